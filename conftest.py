@@ -1,0 +1,58 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
+os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+
+def pytest_generate_tests(metafunc):
+    """`@pytest.mark.vectors("name")` runs a test once for each `case` of that file."""
+    if marker := metafunc.definition.get_closest_marker("vectors"):
+        folder = Path(os.environ.get("TRL_EXT_VECTORS") or Path(__file__).parent / "tests" / "vectors")
+        cases = json.loads((folder / f"{marker.args[0]}.json").read_text(encoding="utf-8"))["cases"]
+        metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+
+
+@pytest.fixture
+def logged():
+    """A metric's value at each step that logged it."""
+    return lambda trainer, metric: [entry[metric] for entry in trainer.state.log_history if metric in entry]
+
+
+@pytest.fixture
+def surrogate():
+    """PPO's clipped loss for each token."""
+
+    def loss(log_ratio, advantages, low=0.2, high=0.2):
+        ratio = log_ratio.exp()
+        return -(ratio * advantages).minimum(ratio.clamp(1 - low, 1 + high) * advantages)
+
+    return loss
+
+
+@pytest.fixture
+def tensors():
+    """A case's inputs: the mask as booleans, the rest as float64, and `logps` ready to take a gradient."""
+    import torch
+
+    def convert(inputs):
+        result = {k: None if v is None else torch.tensor(v, dtype=torch.float64) for k, v in inputs.items()}
+        return result | {"mask": result["mask"].bool(), "logps": result["logps"].requires_grad_()}
+
+    return convert
+
+
+@pytest.fixture
+def assert_matches():
+    """Compare a tensor, or a list of numbers, with a case's outputs."""
+    import torch
+
+    def check(actual, expected):
+        actual, expected = (torch.as_tensor(x, dtype=torch.float64).detach() for x in (actual, expected))
+        torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)
+
+    return check

@@ -1,0 +1,60 @@
+import math
+
+import pytest
+import torch
+
+from trl_ext import kernels
+
+MASK = torch.tensor([[True, True, False], [False, False, False], [True, False, True]])
+VALUES = torch.tensor([[1.0, 3.0, math.nan], [math.inf, 0.0, 0.0], [-2.0, math.nan, 6.0]])
+
+
+def test_statistics_ignore_whatever_lies_outside_the_mask():
+    assert kernels.masked_row_mean(VALUES, MASK).tolist() == [2, 0, 2]
+    assert kernels.token_covariance(VALUES, 2 * VALUES, MASK).tolist() == [[2, 2, 0], [0, 0, 0], [32, 0, 32]]
+    values = VALUES.clone().requires_grad_()
+    total = kernels.weighted_sum(values, torch.tensor([[2.0], [math.inf], [0.5]]), MASK)
+    total.backward()
+    assert (total.item(), values.grad.tolist()) == (10, [[2, 2, 0], [0, 0, 0], [0.5, 0, 0.5]])
+
+
+def test_bf16_is_summed_in_float32():
+    values = torch.full((1, 1001), 1.0, dtype=torch.bfloat16)
+    assert kernels.weighted_sum(values, values, values.bool()).item() == 1001
+
+
+def test_noise_depends_on_key_row_and_position_alone():
+    whole = kernels.keyed_uniform(2**63 + 5, torch.arange(8), 9)
+    assert torch.equal(kernels.keyed_uniform(2**63 + 5, torch.tensor([6, 2]), 4), whole[[6, 2], :4])
+    for other_key in (5, 2**63 + 4):
+        assert not (kernels.keyed_uniform(other_key, torch.arange(8), 9) == whole).any()
+
+
+def test_noise_is_uniform_and_uncorrelated():
+    noise = kernels.keyed_uniform(1, torch.arange(400), 500)
+    assert (noise.histc(20, 0, 1) - 10_000).abs().max() < 400  # four standard deviations
+    for neighbour in (noise.roll(1, 0), noise.roll(1, 1), kernels.keyed_uniform(2, torch.arange(400), 500)):
+        assert torch.corrcoef(torch.stack([noise.flatten(), neighbour.flatten()]))[0, 1].abs() < 0.01
+
+
+@pytest.mark.parametrize(("ratio", "count"), [(1e-9, 1), (0.29, 28), (0.3, 30), (1.0, 49)])
+def test_selection_takes_the_quota_from_the_open_window(ratio, count):
+    values, mask = torch.arange(120.0).view(6, 20), torch.arange(120).view(6, 20) < 100
+    chosen = kernels.select_in_window(values, mask, kernels.keyed_uniform(0, torch.arange(6), 20), 50, 110, ratio)
+    assert chosen.sum() == count  # 0.29 * 100 falls just short of 29, for the authors too
+    assert ((values[chosen] > 50) & (values[chosen] < 100)).all()
+
+
+def test_every_candidate_is_equally_likely():
+    values, rows = torch.ones(2, 5), torch.arange(2)
+    draws = [
+        kernels.select_in_window(values, values > 0, kernels.keyed_uniform(k, rows, 5), 0, 2, 0.2) for k in range(1000)
+    ]
+    assert (sum(draws) - 200).abs().max() < 50
+
+
+def test_no_kernel_reads_a_value_on_the_host():
+    x, mask = torch.empty(3, 7, device="meta"), torch.empty(3, 7, dtype=torch.bool, device="meta")
+    noise = kernels.keyed_uniform(3, torch.arange(3, device="meta"), 7)
+    chosen = kernels.select_in_window(kernels.token_covariance(x, x, mask), mask, noise, 1, 5, 0.1)
+    assert kernels.weighted_sum(x, kernels.masked_row_mean(x, mask)[:, None], chosen).shape == ()

@@ -1,0 +1,44 @@
+"""Published reinforcement-learning methods for language models, as plugins on unmodified TRL.
+
+The public API is the names below, and the modules `kernels`, `rewards` and `testing`. Names are imported on first use,
+so that the command line starts without loading torch or TRL.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trl_ext.adapter.trainer import GRPOTrainer
+    from trl_ext.engine.run import Run
+    from trl_ext.errors import PluginError, UsageError
+    from trl_ext.plugin import Needs, Plugin
+    from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens
+
+__all__ = [
+    "GRPOTrainer",
+    "Group",
+    "LogProbs",
+    "Needs",
+    "Plugin",
+    "PluginError",
+    "Prompt",
+    "Request",
+    "Rollout",
+    "Run",
+    "Tokens",
+    "UsageError",
+]
+
+_HOMES = {
+    "GRPOTrainer": "adapter.trainer",
+    "Run": "engine.run",
+    **dict.fromkeys(["PluginError", "UsageError"], "errors"),
+    **dict.fromkeys(["Needs", "Plugin"], "plugin"),
+    **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Tokens"], "types"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trl_ext' has no attribute {name!r}")
+    return getattr(import_module(f"trl_ext.{_HOMES[name]}"), name)

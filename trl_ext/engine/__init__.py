@@ -1,0 +1,1 @@
+"""Finds plugins and runs their hooks. Nothing here imports TRL or names a method."""

@@ -1,0 +1,72 @@
+"""Checks on what hooks return. Each raises a plain error, to which the pipeline adds the plugin, hook and step."""
+
+import math
+import operator
+from collections.abc import Collection, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from trl_ext.plugin import Needs
+from trl_ext.types import Group, Rollout
+
+
+def needs(result: object) -> Needs:
+    if not isinstance(result, Needs | None):
+        raise TypeError(f"it must return Needs or None, not {type(result).__name__}")
+    return result or Needs()
+
+
+def prompt_ids(result: Any, count: int, size: int, drawn: Set[int]) -> list[int]:
+    ids = [operator.index(prompt_id) for prompt_id in result]
+    if len(ids) != count or len(set(ids)) != count:
+        raise ValueError(
+            f"it must return {count} distinct ids, but returned {len(ids)}, of which {len(set(ids))} differ"
+        )
+    if strays := [prompt_id for prompt_id in ids if prompt_id in drawn or not 0 <= prompt_id < size]:
+        raise ValueError(f"id {strays[0]} is not among the candidates")
+    return ids
+
+
+def verdict(result: object) -> bool:
+    if not isinstance(result, bool | np.bool_):
+        raise TypeError(f"it must return True or False, not {result!r}")
+    return bool(result)
+
+
+def groups(result: object, objectives: Collection[str]) -> list[Group]:
+    """The groups that hold any rollouts."""
+    if not isinstance(result, Sequence) or not all(isinstance(group, Group) for group in result):
+        raise TypeError("it must return a list of Groups")
+    for group in result:
+        for rollout in group.rollouts:
+            _rollout(rollout, objectives)
+    return [group for group in result if group.rollouts]
+
+
+def shaped_groups(result: object, objectives: Collection[str], before: Sequence[Group]) -> list[Group]:
+    after = groups(result, objectives)
+    if _tokens(after) != _tokens(before):
+        raise ValueError("it must keep the groups and their rows; add or drop rows in edit_groups")
+    if any(rollout.advantage is None for group in after for rollout in group.rollouts):
+        raise ValueError("it left a row without an advantage")
+    return after
+
+
+def _tokens(groups: Sequence[Group]) -> list[list[tuple[tuple[int, ...], ...]]]:
+    return [[(rollout.prompt_ids, rollout.completion_ids) for rollout in group.rollouts] for group in groups]
+
+
+def _rollout(rollout: object, objectives: Collection[str]) -> None:
+    if not isinstance(rollout, Rollout):
+        raise TypeError(f"a group holds a {type(rollout).__name__}, not a Rollout")
+    if not rollout.prompt_ids or not rollout.completion_ids:
+        raise ValueError("a rollout has an empty prompt or completion")
+    for name in ("reward", "advantage", "behaviour_logps", "kl_weight"):
+        value = getattr(rollout, name)
+        if value is not None and not math.isfinite(sum(value) if isinstance(value, tuple) else value):
+            raise ValueError(f"a rollout's {name} is not finite")
+    if rollout.objective is not None and rollout.objective not in objectives:
+        raise ValueError(
+            f"a rollout names the objective {rollout.objective!r}, but no plugin of that name has the hook"
+        )

@@ -1,0 +1,76 @@
+"""What each plugin did: its metrics for the logs, and its effects and time for the closing summary."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+Gather = Callable[[list[T]], list[T]]
+"""Joins the lists of all ranks, in rank order."""
+
+Kind = Literal["mean", "sum", "effect", "fault"]
+_Key = tuple[str, str, Kind]  # plugin, metric, kind
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One line of the closing summary."""
+
+    plugin: str
+    effects: dict[str, float]
+    idle_reason: str
+    """Empty if the plugin had an effect."""
+    time_share: float
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.on_micro_batch = False
+        """Whether hooks are running on this rank's own rows, rather than alike on every rank."""
+        self.idle_reasons: dict[str, str] = {}
+        self.effects: dict[str, dict[str, float]] = {}
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._pending: dict[bool, list[tuple[_Key, Any]]] = {False: [], True: []}
+
+    def record(self, plugin: str, metric: str, kind: Kind, value: Any) -> None:
+        """Note a number or a one-element tensor. A tensor is first read in `flush`, so nothing waits for the device."""
+        value = value.detach() if hasattr(value, "detach") else float(value)
+        self._pending[self.on_micro_batch].append(((plugin, metric, kind), value))
+
+    def flush(self, gather: Gather[Any]) -> tuple[dict[str, float], list[tuple[str, str]]]:
+        """This step's metrics over all ranks, and the (plugin, message) of each fault that was recorded as true."""
+        shared, own = ([(key, float(value)) for key, value in self._pending[local]] for local in (False, True))
+        self._pending = {False: [], True: []}
+        totals: defaultdict[_Key, float] = defaultdict(float)
+        counts: Counter[_Key] = Counter()
+        for key, value in shared + gather(own):
+            totals[key] += value
+            counts[key] += 1
+        metrics, faults = {}, []
+        for key, total in totals.items():
+            plugin, metric, kind = key
+            if kind == "fault":
+                faults += [(plugin, metric)] if total else []
+                continue
+            metrics[f"{plugin}/{metric}"] = total / counts[key] if kind == "mean" else total
+            if kind == "effect":
+                effects = self.effects.setdefault(plugin, {})
+                effects[metric] = effects.get(metric, 0.0) + total
+        return metrics, faults
+
+    @contextmanager
+    def timed(self, plugin: str) -> Iterator[None]:
+        """Charge the time to `plugin`, less any that is charged to a plugin inside the block."""
+        start, charged = time.perf_counter(), sum(self.seconds.values())
+        try:
+            yield
+        finally:
+            self.seconds[plugin] += time.perf_counter() - start - (sum(self.seconds.values()) - charged)
+
+    def outcome(self, plugin: str, run_seconds: float) -> Outcome:
+        effects = self.effects.get(plugin, {})
+        reason = self.idle_reasons.get(plugin, "it counted none with run.count")
+        return Outcome(plugin, effects, "" if any(effects.values()) else reason, self.seconds[plugin] / run_seconds)

@@ -1,0 +1,185 @@
+"""The stages that turn prompts into the groups of one update. They run alike on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from trl_ext.engine import checks
+from trl_ext.engine.advantages import with_advantages
+from trl_ext.engine.hooks import Hooks
+from trl_ext.engine.ledger import Ledger
+from trl_ext.engine.prompts import Cursor
+from trl_ext.engine.run import Run, Services
+from trl_ext.errors import PluginError, UsageError, require_columns
+from trl_ext.plugin import Needs, Plugin
+from trl_ext.types import Group
+
+T = TypeVar("T")
+
+
+class Pipeline:
+    """Building one runs every plugin's `setup`, and refuses what cannot work. That needs no model."""
+
+    def __init__(self, plugins: Mapping[str, Plugin], args: Any, dataset: Any) -> None:
+        self.plugins, self.args, self.dataset = plugins, args, dataset
+        self.size = len(dataset) if isinstance(dataset, Sized) else None
+        self.batch_prompts: int = args.generation_batch_size // args.num_generations
+        self.hooks, self.ledger = Hooks(plugins), Ledger()
+        self.runs = {name: Run(name, self) for name in plugins}
+        self._services: Services | None = None
+        self._fresh: list[Group] = []
+        self.rewind()
+        self._check_size()
+        self.needs = dict.fromkeys(plugins, Needs())
+        for name in self.hooks.owners("setup"):
+            self.needs[name] = self.call(name, "setup", checks.needs)
+        for name in plugins:
+            self._check_needs(name)
+
+    def rewind(self) -> None:
+        """Go back to the first batch."""
+        self.step, self.progress, self.batches = 0, 0.0, 0
+        self.cursor = Cursor(self.size or 0, self.args.seed, self.args.shuffle_dataset)
+
+    @property
+    def services(self) -> Services:
+        if self._services is None:
+            raise RuntimeError("services are not available in setup, which runs before the model loads")
+        return self._services
+
+    @services.setter
+    def services(self, services: Services) -> None:
+        self._services = services
+
+    def call(self, name: str, hook: str, check: Callable[[Any], T], **arguments: Any) -> T:
+        """Call one plugin's hook, and pass its result through `check`."""
+        try:
+            with self.ledger.timed(name):
+                return check(self.hooks.call(name, hook, {"run": self.runs[name], **arguments}))
+        except PluginError:
+            raise
+        except UsageError as error:
+            raise UsageError(f"Plugin {name!r}: {error}") from error
+        except Exception as error:
+            raise self.failure(name, f"{hook}: {type(error).__name__}: {error}") from error
+
+    def failure(self, name: str, what: str) -> PluginError:
+        return PluginError(f"At step {self.step}, plugin {name!r} failed in {what}")
+
+    def next_batch(
+        self, step: int, progress: float, streamed: Sequence[Mapping[str, Any]] | None = None
+    ) -> list[Group]:
+        """The groups to train on, with their advantages. `streamed` holds the rows of a dataset without an index."""
+        self.step, self.progress, self._fresh = step, progress, []
+        self.batches += 1
+        if streamed is not None:
+            start = (self.batches - 1) * self.batch_prompts
+            groups = self._edit(self._sample([Group(start + i, row, ()) for i, row in enumerate(streamed)]))
+        elif self.hooks.owners("keep_group"):
+            groups = self._fill()
+        else:
+            groups = self._edit(self.draw(self.select(self.batch_prompts)))
+        normalise_first = self.args.multi_objective_aggregation == "normalize_then_sum"
+        groups = with_advantages(
+            groups, self.args.scale_rewards, self.services.reward_weights if normalise_first else None
+        )
+        for name in self.hooks.owners("shape_advantages"):
+            check = partial(checks.shaped_groups, objectives=self.hooks.owners("objective"), before=groups)
+            groups = self.call(name, "shape_advantages", check, groups=list(groups))
+        return groups
+
+    def end_step(self, trained: Sequence[Group]) -> None:
+        for name in self.hooks.owners("end_step"):
+            self.call(name, "end_step", lambda _: None, fresh=list(self._fresh), trained=list(trained))
+
+    def select(self, count: int) -> list[int]:
+        """Up to `count` prompts that this batch has not drawn yet."""
+        if self.size is None:
+            raise UsageError("A streamed dataset cannot be drawn from at will. Load it without streaming.")
+        drawn = {group.prompt_id for group in self._fresh}
+        count = min(count, self.size - len(drawn))
+        owners = self.hooks.owners("select_prompts")
+        if not owners or not count:
+            return self.cursor.take(count, drawn)
+        candidates = np.delete(np.arange(self.size, dtype=np.int64), list(drawn))
+        check = partial(checks.prompt_ids, count=count, size=self.size, drawn=drawn)
+        return self.call(owners[0], "select_prompts", check, count=count, candidates=candidates)
+
+    def draw(self, prompt_ids: Sequence[int]) -> list[Group]:
+        return self._sample([Group(int(i), self.dataset[int(i)], ()) for i in prompt_ids])
+
+    def _sample(self, prompts: Sequence[Group]) -> list[Group]:
+        groups = self.services.draw(prompts)
+        self._fresh += groups
+        return groups
+
+    def _edit(self, groups: list[Group]) -> list[Group]:
+        check = partial(checks.groups, objectives=self.hooks.owners("objective"))
+        for name in self.hooks.owners("edit_groups"):
+            groups = self.call(name, "edit_groups", check, groups=list(groups))
+            with self.ledger.timed(name):
+                groups = self.services.score(groups)
+        return groups
+
+    def _fill(self) -> list[Group]:
+        """Draw, edit and filter in rounds, until enough prompts have kept a group."""
+        filters = self.hooks.owners("keep_group")
+        cap = min((self.needs[name].max_rounds for name in filters if self.needs[name].max_rounds), default=None)
+        per_round = max(self.needs[name].prompts_per_round or self.batch_prompts for name in filters)
+        kept: list[Group] = []
+        filled: list[int] = []
+        rounds = 0
+        while len(filled) < self.batch_prompts and rounds != cap and (ids := self.select(per_round)):
+            with self.ledger.timed(filters[0]) if rounds else nullcontext():
+                drawn = self.draw(ids)
+            survivors = [group for group in self._edit(drawn) if all(self._keeps(name, group) for name in filters)]
+            kept += survivors
+            alive = {group.prompt_id for group in survivors}
+            filled += [prompt_id for prompt_id in ids if prompt_id in alive]
+            rounds += 1
+        shortfall = max(self.batch_prompts - len(filled), 0)
+        for name in filters:
+            run = self.runs[name]
+            run.log("rounds", rounds)
+            run.log("shortfall", shortfall)
+            if shortfall:
+                limit = f"the cap of {cap} rounds" if rounds == cap else "the end of the dataset"
+                run.warn(
+                    f"reached {limit} before the batch was full, so the step trains on the groups that were kept. "
+                    f"The metric {name}/shortfall counts the missing prompts at every step."
+                )
+        surplus = set(filled[self.batch_prompts :])
+        return [group for group in kept if group.prompt_id not in surplus]
+
+    def _keeps(self, name: str, group: Group) -> bool:
+        keep = self.call(name, "keep_group", checks.verdict, group=group)
+        self.runs[name].count("groups_dropped", not keep)
+        return keep
+
+    def _check_size(self) -> None:
+        if self.size is not None and self.size < self.batch_prompts:
+            raise UsageError(
+                f"The training set has {self.size} prompts, but one batch takes {self.batch_prompts} "
+                "(generation_batch_size / num_generations). Add prompts, or lower the batch size."
+            )
+
+    def _check_needs(self, name: str) -> None:
+        needs = self.needs[name]
+        for other in needs.conflicts:
+            if other in self.plugins:
+                raise UsageError(f"Plugins {name!r} and {other!r} clash: they cannot run together. Remove one.")
+        if self.dataset is None:
+            return
+        if needs.columns:
+            require_columns(f"Plugin {name!r}", needs.columns, next(iter(self.dataset)))
+        chooses = name in self.hooks.owners("select_prompts") + self.hooks.owners("keep_group")
+        if self.size is None and (needs.prompt_ids or chooses):
+            raise UsageError(
+                f"Plugin {name!r} must choose or recognise prompts, which a streamed dataset does not allow. "
+                "Load the dataset without streaming."
+            )

@@ -1,0 +1,164 @@
+"""A plugin's window on the training run."""
+
+from __future__ import annotations
+
+import logging
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+
+from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens
+
+if TYPE_CHECKING:
+    import torch
+
+    from trl_ext.engine.pipeline import Pipeline
+
+T = TypeVar("T")
+logger = logging.getLogger("trl_ext")
+
+
+class Services(Protocol):
+    """What the engine asks of a trainer. Every call is made on all ranks, and gives the same result on each."""
+
+    device: torch.device
+    reward_weights: dict[str, float]
+
+    def draw(self, prompts: Sequence[Group]) -> list[Group]: ...
+    def generate(self, requests: Sequence[Request]) -> list[Rollout]: ...
+    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool) -> Rollout: ...
+    def score(self, groups: Sequence[Group]) -> list[Group]: ...
+    def logprobs(self, rollouts: Sequence[Rollout]) -> list[LogProbs]: ...
+    def once(self, function: Callable[[], T]) -> T: ...
+
+
+class Run:
+    """Facts about the run, a place to report, and the services. Each plugin has its own."""
+
+    def __init__(self, name: str, pipeline: Pipeline) -> None:
+        self.name = name
+        """The plugin's name in this run."""
+        self._pipeline = pipeline
+        self._rng: tuple[int, np.random.Generator] | None = None
+        self._warned: set[str] = set()
+
+    # Facts
+
+    @property
+    def args(self) -> Any:
+        """The run's `trl.GRPOConfig`. Read it; do not change it."""
+        return self._pipeline.args
+
+    @property
+    def plugins(self) -> tuple[str, ...]:
+        """The names of all the run's plugins, in recipe order."""
+        return tuple(self._pipeline.plugins)
+
+    @property
+    def dataset(self) -> Any:
+        """The training set, indexed by prompt id. It is None under `trl-ext check --offline`."""
+        return self._pipeline.dataset
+
+    @property
+    def epochs(self) -> float | None:
+        """How often the run will visit each prompt, in TRL's order and without refills. None if that is unknown."""
+        if not self._pipeline.size:
+            return None
+        args = self.args
+        if args.max_steps <= 0:
+            return float(args.num_train_epochs)
+        batches: float = (
+            args.max_steps * args.gradient_accumulation_steps / (args.steps_per_generation * args.num_iterations)
+        )
+        return math.ceil(batches) / (self._pipeline.size // self._pipeline.batch_prompts)
+
+    @property
+    def step(self) -> int:
+        """The optimiser steps that had been taken when the current batch was generated."""
+        return self._pipeline.step
+
+    @property
+    def progress(self) -> float:
+        """`step` as a share of the run's steps."""
+        return self._pipeline.progress
+
+    # Randomness: keyed by the seed, the plugin and the batch, so it is the same on all ranks and after a resume.
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """The plugin's own generator, for all but the token hooks."""
+        self._refuse_on_micro_batch("run.rng")
+        if self._rng is None or self._rng[0] != self._pipeline.batches:
+            self._rng = self._pipeline.batches, np.random.default_rng(self._key())
+        return self._rng[1]
+
+    def noise(self, tokens: Tokens) -> torch.Tensor:
+        """`(B, T)` uniform draws in [0, 1) that do not depend on how rows are cut into micro-batches."""
+        from trl_ext.kernels import keyed_uniform  # here, so that listing plugins need not load torch
+
+        return keyed_uniform(self._key(tokens.iteration), tokens.rows, tokens.mask.shape[1])
+
+    def _key(self, *more: int) -> int:
+        parts = [self.args.seed % 2**32, zlib.crc32(self.name.encode()), self._pipeline.batches, *more]
+        return int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0])
+
+    # Reporting
+
+    def log(self, metric: str, value: float | torch.Tensor) -> None:
+        """Log `<plugin>/<metric>`: the mean of the values given in a step, on any rank."""
+        self._pipeline.ledger.record(self.name, metric, "mean", value)
+
+    def count(self, effect: str, amount: float | torch.Tensor) -> None:
+        """Count something that the plugin changed, such as "rows_added". Logged per step; totalled in the summary."""
+        self._pipeline.ledger.record(self.name, effect, "effect", amount)
+
+    def explain_idle(self, reason: str) -> None:
+        """Give the reason that the summary shows if the plugin never counts an effect."""
+        self._pipeline.ledger.idle_reasons[self.name] = reason
+
+    def warn(self, message: str) -> None:
+        """Warn the user, once for each message."""
+        if message not in self._warned and self.args.process_index == 0:
+            logger.warning("%s: %s", self.name, message)
+        self._warned.add(message)
+
+    # Services: each shares its work out over the ranks.
+
+    def draw(self, prompts: int | Sequence[int]) -> list[Group]:
+        """Sample and score a group for each of these prompt ids, or for this many prompts not yet drawn."""
+        self._services("draw")
+        return self._pipeline.draw(self._pipeline.select(prompts) if isinstance(prompts, int) else prompts)
+
+    def generate(self, requests: Sequence[Request]) -> list[Rollout]:
+        """Sample one unscored completion for each request, with the run's sampling settings, but no `rollout_func`."""
+        rollouts = self._services("generate").generate(requests)
+        tokens = sum(len(r.completion_ids) - len(q.prefix) for r, q in zip(rollouts, requests, strict=True))
+        self._pipeline.ledger.record(self.name, "generated_tokens", "sum", tokens)
+        return [rollout.replace(origin=self.name) for rollout in rollouts]
+
+    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool = True) -> Rollout:
+        """An unscored rollout with this completion, cut to the length limit. `finished` appends the end token."""
+        return self._services("rollout_from_text").rollout_from_text(prompt, text, finished).replace(origin=self.name)
+
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        """Run the reward functions, against its group's dataset row, on each rollout that has no rewards yet."""
+        return self._services("score").score(groups)
+
+    def logprobs(self, rollouts: Sequence[Rollout]) -> list[LogProbs]:
+        """The current policy's log-probs and entropy. They are kept for the batch, so two plugins pay only once."""
+        return self._services("logprobs").logprobs(rollouts)
+
+    def once(self, function: Callable[[], T]) -> T:
+        """Call `function` on one rank, and give every rank its result. Use it for calls to the outside world."""
+        return self._services("once").once(function)
+
+    def _services(self, name: str) -> Services:
+        self._refuse_on_micro_batch(f"run.{name}")
+        return self._pipeline.services
+
+    def _refuse_on_micro_batch(self, name: str) -> None:
+        if self._pipeline.ledger.on_micro_batch:
+            raise RuntimeError(f"{name} is not available on a micro-batch, which only one rank sees")

@@ -1,0 +1,112 @@
+"""Calls the token hooks. Their values are checked on the device, and a fault is raised before the optimiser steps."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from trl_ext.engine.pipeline import Pipeline
+from trl_ext.kernels import pad_rows
+from trl_ext.types import Rollout, Tokens
+
+
+def padded_advantages(rollouts: Sequence[Rollout], width: int, device: torch.device) -> Tensor:
+    """`(B, 1)`, or `(B, width)` if any row has them per token."""
+    values = [rollout.advantage or 0.0 for rollout in rollouts]
+    if not any(isinstance(value, tuple) for value in values):
+        return torch.tensor(values, dtype=torch.float32, device=device)[:, None]
+    return pad_rows([v if isinstance(v, tuple) else (v,) * width for v in values], width=width, device=device)
+
+
+def padded_or(rows: Sequence[Sequence[float] | None], fallback: Tensor, mask: Tensor) -> Tensor:
+    """`rows` as a tensor, with `fallback` in rows that are None and outside the mask, where nothing may overflow."""
+    if all(row is None for row in rows):
+        return fallback
+    values = pad_rows([row or () for row in rows], torch.nan, width=mask.shape[1], device=mask.device)
+    return torch.where(mask & ~values.isnan(), values, fallback)
+
+
+def batch_weights(pipeline: Pipeline, rollouts: Sequence[Rollout]) -> list[tuple[float, ...] | None]:
+    """Each row's token weights from the plugins in batch scope, or None where they are all 1."""
+    owners = [name for name in pipeline.hooks.owners("token_weights") if pipeline.needs[name].token_scope == "batch"]
+    if not owners or not rollouts:
+        return [None] * len(rollouts)
+    with pipeline.ledger.timed(owners[0]):
+        device = pipeline.services.device
+        current = pipeline.services.logprobs(rollouts)
+        logps = pad_rows([row.logps for row in current], device=device)
+        mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool, device=device)
+        tokens = Tokens(
+            logps=logps,
+            old_logps=padded_or([rollout.behaviour_logps for rollout in rollouts], logps, mask),
+            ref_logps=None,
+            entropy=pad_rows([row.entropy for row in current], device=device),
+            advantages=padded_advantages(rollouts, mask.shape[1], device).expand_as(mask),
+            mask=mask,
+            rollouts=tuple(rollouts),
+            rows=torch.arange(len(rollouts), device=device),
+        )
+        weights = torch.where(mask, _product(pipeline, owners, tokens), 1.0).cpu()
+        changed = (weights != 1).any(dim=1).tolist()
+        return [
+            tuple(weights[i, : len(rollout.completion_ids)].tolist()) if changed[i] else None
+            for i, rollout in enumerate(rollouts)
+        ]
+
+
+def micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor:
+    """The product of the other plugins' token weights, as `(B, T)` or `(B, 1)`."""
+    owners = [name for name in pipeline.hooks.owners("token_weights") if pipeline.needs[name].token_scope != "batch"]
+    with _on_micro_batch(pipeline):
+        return _product(pipeline, owners, replace(tokens, logps=tokens.logps.detach()))
+
+
+def objectives(pipeline: Pipeline, tokens: Tokens) -> Tensor | None:
+    """The `(B, T)` loss of the rows that name an objective, and 0 elsewhere. None if no row does."""
+    total = None
+    with _on_micro_batch(pipeline):
+        for name in pipeline.hooks.owners("objective"):
+            owned = [rollout.objective == name for rollout in tokens.rollouts]
+            if not any(owned):
+                continue
+            mask = tokens.mask & torch.tensor(owned, device=tokens.mask.device)[:, None]
+            # Cut the gradient at the source: a NaN in another row's term would survive a mask on the result.
+            view = replace(tokens, mask=mask, logps=torch.where(mask, tokens.logps, tokens.logps.detach()))
+            loss = pipeline.call(name, "objective", partial(_shaped, shapes=[mask.shape]), tokens=view)
+            if not loss.requires_grad and tokens.logps.requires_grad:
+                raise pipeline.failure(name, "objective: its loss has no gradient; compute it from tokens.logps")
+            loss = torch.where(mask, loss, 0.0)
+            pipeline.ledger.record(name, "objective: its loss is not finite", "fault", ~loss.isfinite().all())
+            total = loss if total is None else total + loss
+    return total
+
+
+def _product(pipeline: Pipeline, owners: Sequence[str], tokens: Tokens) -> Tensor:
+    product = torch.ones(len(tokens.rollouts), 1, device=tokens.mask.device)
+    check = partial(_shaped, shapes=[tokens.mask.shape, product.shape])
+    for name in owners:
+        weights = pipeline.call(name, "token_weights", check, tokens=tokens).detach().float()
+        valid = weights.isfinite() & (weights >= 0)
+        fault = (tokens.mask & ~valid).any()
+        pipeline.ledger.record(name, "token_weights: a weight is negative or not finite", "fault", fault)
+        product = product * torch.where(valid, weights, 0.0)
+    return product
+
+
+def _shaped(result: object, shapes: Sequence[torch.Size]) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape not in shapes:
+        got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise ValueError(f"it must return a tensor of shape {' or '.join(str(tuple(s)) for s in shapes)}, not {got}")
+    return result
+
+
+@contextmanager
+def _on_micro_batch(pipeline: Pipeline) -> Iterator[None]:
+    pipeline.ledger.on_micro_batch = True
+    try:
+        yield
+    finally:
+        pipeline.ledger.on_micro_batch = False

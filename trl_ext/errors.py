@@ -1,0 +1,37 @@
+"""The two kinds of error, and the wording that their messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """The user's input is at fault. The message names the cause and the cure; commands exit with status 2."""
+
+
+class PluginError(RuntimeError):
+    """A plugin raised, or returned something invalid. The message names the plugin, the hook and the step."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that `name` is not a known `kind`, and offer the nearest name that is."""
+    choices = sorted(known)
+    message = f"Unknown {kind} {name!r}."
+    if not choices:
+        return f"{message} There are none."
+    if close := get_close_matches(str(name).lower(), choices, n=1):
+        return f"{message} Did you mean {close[0]!r}?"
+    if len(choices) <= 50:
+        return f"{message} Choose from: {', '.join(choices)}."
+    return f"{message} The nearest is {get_close_matches(str(name).lower(), choices, n=1, cutoff=0)[0]!r}."
+
+
+def require_columns(user: str, wanted: Iterable[str], present: Iterable[str]) -> None:
+    """Refuse a dataset that lacks a column which `user` reads."""
+    columns = list(present)
+    for column in wanted:
+        if column not in columns:
+            cure = f"set `{column}_column`" if column in ("prompt", "answer", "solution") else "add it"
+            raise UsageError(
+                f"{user} needs the column {column!r}, but the dataset has only {', '.join(map(repr, columns))}. "
+                f"Rename a column, or {cure}."
+            )

@@ -1,0 +1,109 @@
+"""Every hook, in the order in which they fire.
+
+A plugin implements a hook by having a method of that name, with whichever of the arguments it wants. Where several
+plugins implement one, they are called in recipe order. No hook runs during evaluation.
+
+The hooks up to `shape_advantages`, and `end_step`, fire once for each generation batch (or round of one), and see the
+global batch, identical on every rank. Write them as single-process code, and take all randomness from `run.rng`.
+
+The token hooks see tensors on the training device. They should not wait for it (no `.item()`, no branching on a
+tensor), and they take randomness from `run.noise`. On a micro-batch they run on one rank only, so there they cannot
+call a service, and must not change the plugin's state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import pluggy
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from trl_ext.engine.run import Run
+    from trl_ext.plugin import Needs
+    from trl_ext.types import Group, Tokens
+
+spec = pluggy.HookspecMarker("trl_ext")
+
+
+class HookSpecs(Protocol):
+    @spec
+    def setup(self, run: Run) -> Needs | None:
+        """Look at the settings and the data, and say what the plugin needs.
+
+        Runs before any weights load, and under `trl-ext check`, so no service is available. Raise `UsageError` for
+        settings under which the plugin would do nothing in a run of any length; use `run.warn` for lesser doubts.
+        """
+
+    @spec
+    def select_prompts(self, count: int, candidates: NDArray[np.int64], run: Run) -> Sequence[int]:
+        """Choose `count` distinct prompt ids out of `candidates`, the ids not yet drawn for this batch.
+
+        One plugin at most may own this; without one, prompts come in TRL's order. It fires after the previous batch's
+        `end_step`, and again for each refill.
+        """
+
+    @spec
+    def edit_groups(self, groups: list[Group], run: Run) -> Sequence[Group]:
+        """Add, replace or drop scored rollouts and groups. Each plugin receives the result of the one before.
+
+        Replace only rollouts that are `fresh`, and give new ones `origin=run.name`, so that editors never overwrite
+        each other. The core scores any row that comes back without rewards.
+        """
+
+    @spec
+    def keep_group(self, group: Group, run: Run) -> bool:
+        """Whether an edited group is worth training on. All plugins must agree.
+
+        The core draws further prompts, and edits them, until a batch's worth of prompts have each kept a group. It
+        throws away any surplus. At `Needs.max_rounds`, or when every prompt has been drawn, it warns and trains on
+        what it has.
+        """
+
+    @spec
+    def shape_advantages(self, groups: list[Group], run: Run) -> Sequence[Group]:
+        """Change `advantage`, for a row or per token, or narrow `loss_mask`. Chained like `edit_groups`.
+
+        Every rollout arrives with an advantage: its preset one, or TRL's. The groups must keep their rows.
+        """
+
+    @spec
+    def token_weights(self, tokens: Tokens, run: Run) -> Tensor:
+        """Weights of at least 0 for the policy loss, as `(B, T)` or `(B, 1)`. All plugins' weights are multiplied.
+
+        They carry no gradient. They leave the denominator, the KL penalty and the entropy bonus as they are.
+        `Needs.token_scope` decides which rows `tokens` holds.
+        """
+
+    @spec
+    def objective(self, tokens: Tokens, run: Run) -> Tensor:
+        """The `(B, T)` loss of the rows whose `Rollout.objective` names this plugin, in place of TRL's surrogate.
+
+        `tokens.mask` covers just those rows. The core applies the token weights, and the normaliser of `loss_type`.
+        The KL penalty and the entropy bonus still reach these rows. TRL's clipping, `top_entropy_quantile`,
+        `off_policy_mask_threshold` and the vLLM correction do not.
+        """
+
+    @spec
+    def end_step(self, fresh: list[Group], trained: list[Group], run: Run) -> None:
+        """Learn from a finished generation batch: the place to update buffers and curricula.
+
+        `fresh` holds every group that was drawn, unedited, dropped ones too. `trained` holds the groups of the update.
+        It fires just before that update, so `run.logprobs` still describes the policy that sampled them.
+        """
+
+    @spec
+    def state_dict(self) -> Any:
+        """The state to save with each checkpoint.
+
+        It may hold None, booleans, numbers, strings, lists, tuples, sets, dicts with any of these as keys, arrays,
+        tensors, Rollouts and Groups. Anything else fails the first save.
+        """
+
+    @spec
+    def load_state_dict(self, state: Any, version: int) -> None:
+        """Take back what `state_dict` returned, after `setup`. `version` is the `state_version` that saved it."""

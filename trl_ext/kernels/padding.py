@@ -1,0 +1,27 @@
+"""From ragged rows to one tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_STAGING = {torch.bool: np.bool_, torch.int64: np.int64, torch.float32: np.float32}
+
+
+def pad_rows(
+    rows: Sequence[Sequence[float]],
+    fill: float = 0,
+    *,
+    width: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """`(B, width)`, padded on the right with `fill`, and sent to the device in one copy."""
+    width = max(map(len, rows), default=0) if width is None else width
+    padded: NDArray[Any] = np.full((len(rows), width), fill, dtype=_STAGING.get(dtype, np.float64))
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return torch.from_numpy(padded).to(device=device, dtype=dtype)

@@ -1,0 +1,40 @@
+"""Random draws that do not depend on how rows are batched, and random selection with them."""
+
+import torch
+from torch import Tensor
+
+_LOW_32 = 0xFFFFFFFF
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A 32-bit integer hash. The multipliers are below 2**31, so no product leaves int64."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_32
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32
+    return x ^ (x >> 15)
+
+
+def keyed_uniform(key: int, rows: Tensor, width: int) -> Tensor:
+    """`(B, width)` float32 in [0, 1). An entry depends only on the 64-bit `key`, its id in `rows`, and its column."""
+    by_row = _mix(_mix(rows.long() & _LOW_32) ^ (key & _LOW_32))
+    by_column = _mix(_mix(torch.arange(width, device=rows.device)) ^ ((key >> 32) & _LOW_32))
+    return (_mix((by_row[:, None] + by_column * 3) & _LOW_32) >> 8).float() / 2**24
+
+
+def select_in_window(
+    values: Tensor, mask: Tensor, noise: Tensor, lower: float, upper: float, ratio: float, allowed: Tensor | None = None
+) -> Tensor:
+    """`(B, T)` boolean: a uniform draw, without replacement, from the tokens with lower < value < upper.
+
+    It takes max(1, floor(ratio · N)) of them, or all if there are fewer, where N counts every token under the mask.
+    Tokens outside `allowed` count towards N but are never drawn. `noise` holds one uniform draw for each token.
+    """
+    candidates = mask & (values > lower) & (values < upper)
+    if allowed is not None:
+        candidates = candidates & allowed
+    exact = torch.float32 if mask.device.type == "mps" else torch.float64  # float32 can round ratio · N across a whole
+    quota = (mask.sum().to(exact) * ratio).floor().clamp(min=1)
+    # The quota lives on the device, so take as many as it could be, and discard the rest there.
+    most = min(max(1, int(ratio * mask.numel())), mask.numel())
+    order = torch.where(candidates, noise, 2.0).flatten().topk(most, largest=False).indices
+    within_quota = torch.arange(most, device=mask.device) < quota
+    return torch.zeros_like(mask).flatten().scatter(0, order, within_quota).view(mask.shape) & candidates

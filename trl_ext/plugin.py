@@ -1,0 +1,52 @@
+"""The base class of plugins, and what one can ask of the core."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Plugin(BaseModel):
+    """A method. Its typed fields are its options, and its public methods are its hooks (see `trl_ext.hookspec`).
+
+    Helpers and state go under names that start with an underscore. Any other method that is not a hook is an error,
+    so a misspelt hook cannot pass unnoticed.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    name: ClassVar[str] = ""
+    """For an instance passed in Python; by default the class name as `my-plugin`. An entry point brings its own."""
+    paper: ClassVar[str] = ""
+    sourcing: ClassVar[str] = ""
+    """What the implementation rests on: the authors' code, the paper's formula, or second-hand notes."""
+    departures: ClassVar[tuple[str, ...]] = ()
+    """Where it differs from the paper."""
+    state_version: ClassVar[int] = 1
+    """Raise it when `state_dict` changes shape; `load_state_dict` receives the version that was saved."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a plugin's `setup` tells the core. All of it is checked before any weights load."""
+
+    columns: tuple[str, ...] = ()
+    """Dataset columns that it reads."""
+    prompt_ids: bool = False
+    """Whether it must recognise a prompt across steps, which a streamed dataset does not allow."""
+    generation: str = ""
+    """Any extra generation, in words, for `trl-ext check`."""
+    conflicts: tuple[str, ...] = ()
+    """Plugins that it cannot run beside."""
+    token_scope: Literal["row", "micro_batch", "batch"] = "micro_batch"
+    """What its token hooks must see at once.
+
+    - "row": a row's result depends on that row alone, so the core may skip and regroup rows.
+    - "micro_batch": every row of one micro-batch on one rank. This switches off the fast paths that move rows.
+    - "batch": `token_weights` is called once, before the update, on the whole generation batch, and its result
+      serves every update on that batch. `objective` is called as for "row".
+    """
+    max_rounds: int = 10
+    """With `keep_group`: the most rounds of drawing for one batch, or 0 for no cap. The smallest cap holds."""
+    prompts_per_round: int | None = None
+    """With `keep_group`: the prompts that each round draws; by default one batch's worth. The largest holds."""

@@ -1,0 +1,164 @@
+"""What a plugin sees. Shapes are written with B for rows and T for completion positions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Prompt = str | list[dict[str, Any]]
+"""Plain text, or chat messages."""
+
+_PER_TOKEN = ("loss_mask", "behaviour_logps", "advantage")
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """One completion, as a row to train on. Per-token fields have one entry for each completion token."""
+
+    prompt_ids: tuple[int, ...]
+    """The prompt that the row is trained under, which need not be the one that it was sampled under."""
+    completion_ids: tuple[int, ...]
+    text: str = ""
+    """The completion, decoded without special tokens."""
+    finished: bool = True
+    """False if the completion was cut off at the length limit."""
+    loss_mask: tuple[bool, ...] | None = None
+    """The tokens that the loss covers and counts. None means all of them."""
+    rewards: Mapping[str, float | None] = field(default_factory=dict)
+    """Each reward function's score. Empty until the row is scored."""
+    reward: float | None = None
+    """The weighted total. None if no function could score the row."""
+    correct: bool | None = None
+    """Whether `correctness_reward` reached `correct_threshold`. None if that function could not score the row."""
+    origin: str = "policy"
+    """"policy" for the step's own samples, else the name of the plugin that put the row there."""
+    step: int = 0
+    """The optimiser step at which the completion was made."""
+    behaviour_logps: tuple[float, ...] | None = None
+    """The denominator of the importance ratio. None means the policy as it is when the batch is generated."""
+    advantage: float | tuple[float, ...] | None = None
+    """For the row, or for each token. The core fills it in before `shape_advantages`, unless it is already set."""
+    kl_weight: float = 1.0
+    """Multiplies the KL penalty on this row."""
+    objective: str | None = None
+    """The plugin whose `objective` hook gives this row's loss. None means TRL's `loss_type`."""
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    """Notes for plugins and for people. The core does not read them."""
+
+    def __post_init__(self) -> None:
+        for name in ("prompt_ids", "completion_ids", *_PER_TOKEN):
+            value = getattr(self, name)
+            if hasattr(value, "tolist"):  # tensors and arrays
+                value = value.tolist()
+            if isinstance(value, Sequence):
+                value = tuple(value)
+                if name in _PER_TOKEN and len(value) != len(self.completion_ids):
+                    raise ValueError(f"{name} has {len(value)} entries for {len(self.completion_ids)} tokens")
+            object.__setattr__(self, name, value)
+
+    @property
+    def fresh(self) -> bool:
+        """Whether the policy sampled this row for this step. Editors replace only such rows."""
+        return self.origin == "policy"
+
+    @property
+    def mask(self) -> tuple[bool, ...]:
+        """`loss_mask`, written out."""
+        return (True,) * len(self.completion_ids) if self.loss_mask is None else self.loss_mask
+
+    @property
+    def has_advantage(self) -> bool:
+        """Whether any token has an advantage other than zero."""
+        return any(self.advantage) if isinstance(self.advantage, tuple) else bool(self.advantage)
+
+    def replace(self, **changes: Any) -> Rollout:
+        """A changed copy. New tokens clear the rewards, log-probs and advantage, unless `changes` sets those too."""
+        changed = {
+            n for n in ("prompt_ids", "completion_ids") if n in changes and tuple(changes[n]) != getattr(self, n)
+        }
+        stale: dict[str, Any] = {}
+        if changed:
+            stale = {"rewards": {}, "reward": None, "correct": None, "behaviour_logps": None, "advantage": None}
+        if "completion_ids" in changed:
+            if "text" not in changes:
+                raise ValueError("new completion_ids need their `text` too")
+            stale["loss_mask"] = None
+        return dataclasses.replace(self, **(stale | changes))
+
+    def scaled(self, factor: float) -> Rollout:
+        """A copy with its advantage, of either form, multiplied by `factor`."""
+        if self.advantage is None:
+            raise ValueError("the row has no advantage yet; scale it in shape_advantages")
+        if isinstance(self.advantage, tuple):
+            return self.replace(advantage=tuple(value * factor for value in self.advantage))
+        return self.replace(advantage=self.advantage * factor)
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Rollouts that share a baseline. A group has any size, and two groups may share a prompt."""
+
+    prompt_id: int
+    """The row's index in the training set. On a streamed dataset it is only a running count."""
+    row: Mapping[str, Any]
+    """The dataset row, whose columns reach the reward functions."""
+    rollouts: tuple[Rollout, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rollouts", tuple(self.rollouts))
+
+    @property
+    def prompt(self) -> Prompt:
+        prompt: Prompt = self.row["prompt"]
+        return prompt
+
+    @property
+    def flat(self) -> bool:
+        """Whether all the total rewards are equal. A standard deviation would be fooled by rounding."""
+        return len({rollout.reward for rollout in self.rollouts} - {None}) <= 1
+
+    def with_rollouts(self, rollouts: Sequence[Rollout]) -> Group:
+        return Group(self.prompt_id, self.row, tuple(rollouts))
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One completion for `Run.generate` to sample."""
+
+    prompt: Prompt
+    prefix: tuple[int, ...] = ()
+    """Token ids that the completion starts with. They count towards `max_completion_length`."""
+
+
+class LogProbs(NamedTuple):
+    """The current policy on one completion, per token, at the sampling temperature."""
+
+    logps: tuple[float, ...]
+    entropy: tuple[float, ...]
+    """Over the whole vocabulary, in nats."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """Rows as padded `(B, T)` tensors on the training device. Values outside `mask` are finite, and mean nothing."""
+
+    logps: Tensor
+    """Under the current policy. They carry a gradient in `objective` only."""
+    old_logps: Tensor
+    ref_logps: Tensor | None
+    """None when `beta` is 0, and in batch scope."""
+    entropy: Tensor
+    """Without gradient."""
+    advantages: Tensor
+    mask: Tensor
+    """Boolean: the tokens that the loss covers."""
+    rollouts: tuple[Rollout, ...]
+    rows: Tensor
+    """`(B,)`: each row's index in the generation batch, the same on any number of ranks."""
+    iteration: int = 0
+    """How many times these rows have been trained on before (see `num_iterations`)."""
