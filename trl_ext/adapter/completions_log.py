@@ -1,0 +1,42 @@
+"""Keeps TRL's table of completions (`log_completions`) true to the rows that are trained on."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import trl
+
+from trl_ext.types import Group
+
+
+def clear(trainer: Any, capacity: int) -> None:
+    for key, column in trainer._logs.items():
+        is_table = isinstance(column, dict)
+        trainer._logs[key] = defaultdict(lambda: deque(maxlen=capacity)) if is_table else deque(maxlen=capacity)
+
+
+def extra_columns(trainer: Any) -> dict[str, list[Any]]:
+    """What the reward functions gave to `log_extra`, where it has one value for each row."""
+    rows = len(trainer._logs["prompt"])
+    return {name: list(values) for name, values in trainer._logs["extra"].items() if len(values) == rows}
+
+
+def write(trainer: Any, groups: Sequence[Group], extras: Sequence[Mapping[str, Any]]) -> None:
+    """Replace the table with these groups. `extras` holds each row's extra columns."""
+    rows = [(group, rollout) for group in groups for rollout in group.rollouts]
+    clear(trainer, max(len(rows), trainer.args.generation_batch_size))
+    redact = getattr(trl.trainer.utils, "redact_secrets", lambda value: value)  # only newer TRL has it
+    logs = trainer._logs
+    for group, rollout in rows:
+        chat = not isinstance(group.prompt, str)
+        logs["prompt"].append(redact(group.prompt))
+        logs["completion"].append(redact([{"role": "assistant", "content": rollout.text}] if chat else rollout.text))
+        advantage = rollout.advantage
+        logs["advantages"].append(fmean(advantage) if isinstance(advantage, tuple) else advantage)
+        for name in trainer.reward_func_names:
+            score = rollout.rewards.get(name)
+            logs["rewards"][name].append(math.nan if score is None else score)
+    for name in sorted({name for extra in extras for name in extra}):
+        logs["extra"][name].extend(extra.get(name) for extra in extras)

@@ -1,0 +1,156 @@
+"""Feeds the training loop: builds a block when one is due, and hands out its passes."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import trl
+
+from trl_ext.adapter import completions_log
+from trl_ext.adapter.forward import Row
+from trl_ext.adapter.loss import Pass
+from trl_ext.adapter.seams import patched
+from trl_ext.adapter.services import Services
+from trl_ext.engine import token_hooks
+from trl_ext.engine.block import Block, deal, passes_of_rank, regroup, split_evenly, token_scales
+from trl_ext.engine.pipeline import Pipeline
+from trl_ext.errors import PluginError
+from trl_ext.fast.paths import FastPaths
+from trl_ext.types import Group, Rollout
+
+
+class Driver:
+    """TRL's `_step`, which counts micro-steps, is the position: a block lasts for a fixed number of them."""
+
+    def __init__(self, trainer: Any, pipeline: Pipeline, services: Services, paths: FastPaths) -> None:
+        self._trainer, self._pipeline, self._services, self._paths = trainer, pipeline, services, paths
+        self._ranks, args = services.ranks, trainer.args
+        self._segment_steps = math.gcd(args.steps_per_generation, args.gradient_accumulation_steps)
+        self._segments: int = args.steps_per_generation // self._segment_steps
+        self.block_steps: int = args.steps_per_generation * args.num_iterations
+        self._block: Block | None = None
+
+    def passes(self, loader_batch: Sequence[Mapping[str, Any]]) -> list[Pass]:
+        """This rank's work for the current micro-step. All of a segment's work falls on its last micro-step."""
+        args, position = self._trainer.args, self._trainer._step % self.block_steps
+        if position == 0 or self._block is None:
+            self._block = self._build(loader_batch)
+        if (position + 1) % self._segment_steps:
+            return []
+        block = self._block
+        iteration, segment = divmod(position // self._segment_steps, self._segments)
+        passes = block.segments[segment]
+        if self._paths.dead_rows:
+            live = sorted(i for batch in passes for i in batch if block.is_live(i, args.beta))
+            if len(live) < sum(map(len, passes)):
+                passes = regroup(live, args.per_device_train_batch_size, self._ranks.count)
+        lengths = [sum(rollout.mask) for rollout in block.rollouts]
+        micro_batches = [batch for batches in block.segments for batch in batches]
+        scales = token_scales(args.loss_type, lengths, micro_batches, args.max_completion_length)
+        return [
+            Pass(block, rows, scales, iteration, idle=not passes)
+            for rows in passes_of_rank(passes, self._ranks.index, self._ranks.count)
+        ]
+
+    def unfinished(self) -> dict[str, Any] | None:
+        """The block, if later steps will train on it again, in a form that any number of ranks can resume."""
+        position = self._trainer._step % self.block_steps
+        if position == 0 or self._block is None:
+            return None
+        return {"block": vars(self._block), "shape": self._shape()}
+
+    def resume(self, global_step: int, unfinished: dict[str, Any] | None) -> None:
+        self._trainer._step = global_step * self._trainer.args.gradient_accumulation_steps
+        self._block = None
+        if unfinished is not None and unfinished["shape"] == self._shape():
+            self._block = Block(**unfinished["block"])
+
+    def _shape(self) -> tuple[int, int, bool]:
+        return self._segments, self._trainer.args.num_iterations, bool(self._trainer.args.beta)
+
+    def _build(self, loader_batch: Sequence[Mapping[str, Any]]) -> Block:
+        trainer, pipeline, services = self._trainer, self._pipeline, self._services
+        services.start_batch()
+        streamed = None
+        if pipeline.size is None:
+            streamed = self._ranks.gather(list(loader_batch))[:: trainer.num_generations]
+        state = trainer.state
+        groups = pipeline.next_batch(state.global_step, state.global_step / max(state.max_steps, 1), streamed)
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        sampled = [services.sampled(rollout) for rollout in rollouts]
+        corrects = trainer.use_vllm and trainer.args.vllm_importance_sampling_correction
+        block = Block(
+            rollouts=rollouts,
+            segments=self._deal(rollouts) if pipeline.plugins else self._deal_as_trl(rollouts),
+            weights=token_hooks.batch_weights(pipeline, rollouts),
+            left_pads=[0] * len(rollouts) if pipeline.plugins else self._pads_as_trl(rollouts),
+            sampler_logps=[row.logps for row in sampled] if corrects or any(row.logps for row in sampled) else None,
+            old_logps=[rollout.behaviour_logps for rollout in rollouts],
+            ref_logps=[None] * len(rollouts),
+        )
+        if pipeline.plugins:
+            self._check_ranks_agree(groups)
+            completions_log.write(trainer, groups, [row.log_columns for row in sampled])
+        self._add_logprobs(block)
+        pipeline.end_step(groups)
+        return block
+
+    def _add_logprobs(self, block: Block) -> None:
+        """Old and reference log-probs, for just the rows that will use them."""
+        args, services = self._trainer.args, self._services
+        rows = {
+            i: Row(rollout.prompt_ids, rollout.completion_ids, block.left_pads[i])
+            for i, rollout in enumerate(block.rollouts)
+            if not self._paths.dead_rows or block.is_live(i, args.beta)
+        }
+        if args.gradient_accumulation_steps % self.block_steps:  # the policy will move while the block is in use
+            wanted = [i for i in rows if block.old_logps[i] is None]
+            for i, result in zip(wanted, services.policy_logprobs([rows[i] for i in wanted]), strict=True):
+                block.old_logps[i] = result.logps
+        if args.beta:
+            for i, result in zip(rows, services.reference_logprobs(list(rows.values())), strict=True):
+                block.ref_logps[i] = result.logps
+
+    def _deal(self, rollouts: Sequence[Rollout]) -> list[list[list[int]]]:
+        """As TRL would on one rank, but for any number of rows, and alike on any number of ranks."""
+        order = self._ranks.first(torch.randperm(len(rollouts)).tolist())
+        lengths = [len(rollout.completion_ids) * any(rollout.mask) for rollout in rollouts]
+        return deal(order, lengths, self._segments, self._trainer.args.per_device_train_batch_size)
+
+    def _deal_as_trl(self, rollouts: Sequence[Rollout]) -> list[list[list[int]]]:
+        """Let TRL shuffle and split a batch of row numbers, so that without plugins the update is TRL's own."""
+        trainer = self._trainer
+        rows = self._ranks.shard(range(len(rollouts)))
+        lengths = torch.tensor([len(rollouts[i].completion_ids) * any(rollouts[i].mask) for i in rows])
+        mask = torch.arange(max(int(lengths.max()), 1)) < lengths[:, None]
+        batch = {"rows": torch.tensor(rows), "completion_ids": mask, "completion_mask": mask}
+        start = trainer._step - trainer._step % self.block_steps
+        with patched(trainer, _generate_and_score_completions=lambda _: batch, _step=start, _buffered_inputs=[]):
+            trl.GRPOTrainer._prepare_inputs(trainer, batch)
+            by_rank = self._ranks.gather([[part["rows"].tolist() for part in trainer._buffered_inputs]])
+        return split_evenly([part for step in zip(*by_rank, strict=True) for part in step], self._segments)
+
+    def _pads_as_trl(self, rollouts: Sequence[Rollout]) -> list[int]:
+        """TRL pads each rank's prompts on the left, which a model with absolute positions can tell."""
+        pads = []
+        for lengths in split_evenly([len(rollout.prompt_ids) for rollout in rollouts], self._ranks.count):
+            width = max(lengths) + -max(lengths) % (self._trainer.pad_to_multiple_of or 1)
+            pads += [width - length for length in lengths]
+        return pads
+
+    def _check_ranks_agree(self, groups: Sequence[Group]) -> None:
+        if self._ranks.count == 1:
+            return
+        rows = [
+            (group.prompt_id, hash(r.prompt_ids + r.completion_ids), hash(r.mask), hash(r.advantage), r.objective)
+            for group in groups
+            for r in group.rollouts
+        ]
+        if len(set(self._ranks.gather([zlib.crc32(repr(rows).encode())]))) > 1:
+            raise PluginError(
+                f"At step {self._pipeline.step} the ranks built different batches. "
+                f"One of {list(self._pipeline.plugins)} depends on its process: "
+                "it must take randomness from run.rng, and call the outside through run.once."
+            )

@@ -1,0 +1,85 @@
+"""The private parts of TRL's trainer that the adapter relies on, and the means of reaching into them."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import trl
+
+from trl_ext.errors import UsageError
+
+SUPPORTED = "trl>=1.15,<1.21"
+
+# Each method, with the parameters that it must start with.
+_METHODS = {
+    "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
+    "_compute_loss": ("model", "inputs"),
+    "_generate": ("prompts",),
+    "_generate_and_score_completions": ("inputs",),
+    "_generate_single_turn": ("prompt_ids", "images", "multimodal_fields", "num_generations"),
+    "_get_output_dir": ("trial",),
+    "_get_per_token_logps_and_entropies": (
+        *("model", "input_ids", "attention_mask", "logits_to_keep"),
+        *("batch_size", "compute_entropy", "compute_aux_loss"),
+    ),
+    "_prepare_inputs": ("generation_batch",),
+    "_save_checkpoint": ("model", "trial"),
+    "_tokenize_prompts": ("prompts",),
+}
+_ATTRIBUTES = (
+    *("_buffered_inputs", "_current_train_step_time", "_logs", "_metrics", "_pending_extra_logs"),
+    *("_pending_metrics", "_step", "_tokenizer", "aux_loss_enabled", "beta", "eos_token_ids"),
+    *("importance_sampling_level", "reward_func_names", "reward_weights", "rollout_func", "use_vllm"),
+)
+
+
+def check_methods() -> None:
+    for name, expected in _METHODS.items():
+        method = getattr(trl.GRPOTrainer, name, None)
+        if method is None or tuple(inspect.signature(method).parameters)[1 : len(expected) + 1] != expected:
+            raise _mismatch(f"GRPOTrainer.{name}({', '.join(expected)})")
+    if not hasattr(trl.trainer.utils, "add_fused_lm_head"):
+        raise _mismatch("fused language-model head")
+
+
+def check_attributes(trainer: Any) -> None:
+    for name in _ATTRIBUTES:
+        if not hasattr(trainer, name):
+            raise _mismatch(f"GRPOTrainer.{name}")
+
+
+def corrects_vllm_in_loss() -> bool:
+    """Older TRL works out the vLLM correction while it generates, from rows that plugins have not edited yet."""
+    return "importance_sampling_ratio" not in trl.GRPOTrainer._compute_loss.__code__.co_consts
+
+
+def _mismatch(missing: str) -> UsageError:
+    return UsageError(f"TRL {trl.__version__} has no {missing}, which trl-ext needs. Run: pip install '{SUPPORTED}'")
+
+
+@contextmanager
+def patched(target: Any, **values: Any) -> Iterator[None]:
+    """Set attributes of one object, methods included, for the length of the block."""
+    before = {name: vars(target)[name] for name in values if name in vars(target)}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(target)[name]
+        vars(target).update(before)
+
+
+@contextmanager
+def recorded(target: Any, method: str) -> Iterator[list[Any]]:
+    """Collect what a method of one object returns during the block."""
+    results: list[Any] = []
+    original = getattr(target, method)
+
+    def spy(*args: Any, **kwargs: Any) -> Any:
+        results.append(original(*args, **kwargs))
+        return results[-1]
+
+    with patched(target, **{method: spy}):
+        yield results

@@ -1,0 +1,198 @@
+"""The services that plugins call, built on TRL's own generation and scoring."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from trl_ext.adapter import completions_log
+from trl_ext.adapter.forward import Row, forward, frozen
+from trl_ext.adapter.ranks import Ranks
+from trl_ext.adapter.scores import Scorer
+from trl_ext.adapter.seams import patched, recorded
+from trl_ext.errors import UsageError
+from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout
+
+T = TypeVar("T")
+
+
+class Sampled(NamedTuple):
+    """What TRL reported about a fresh rollout, beyond what a Rollout holds."""
+
+    logps: tuple[float, ...] | None
+    log_columns: dict[str, Any]
+
+
+def _row(rollout: Rollout) -> Row:
+    return Row(rollout.prompt_ids, rollout.completion_ids)
+
+
+class Services:
+    def __init__(self, trainer: Any, scorer: Scorer) -> None:
+        self._trainer, self._scorer = trainer, scorer
+        self.ranks = Ranks(trainer.accelerator)
+        self.device: torch.device = trainer.accelerator.device
+        self.reward_weights = scorer.weights
+        self._rows_at_once: int = trainer.args.generation_batch_size // self.ranks.count
+        self._rollout_fields: set[str] = set()
+        self.start_batch()
+
+    def start_batch(self) -> None:
+        """Forget all that was known of the previous policy."""
+        self._logprobs: dict[Row, LogProbs] = {}
+        self._sampled: dict[Row, Sampled] = {}
+
+    def sampled(self, rollout: Rollout) -> Sampled:
+        """Empty for a row that was injected, or whose tokens were changed."""
+        nothing = Sampled(None, {})
+        return self._sampled.get(_row(rollout), nothing) if rollout.fresh else nothing
+
+    def draw(self, prompts: Sequence[Group]) -> list[Group]:
+        size = self._trainer.num_generations
+        at_once = self._trainer.args.generation_batch_size // size
+        rollouts: list[Rollout] = []
+        for start in range(0, len(prompts), at_once):
+            rows = [group.row for group in prompts[start : start + at_once]]
+            spare = -len(rows) % (self.ranks.count // math.gcd(self.ranks.count, size))  # whole groups, equal shares
+            inputs = [
+                copy.deepcopy(dict(row))
+                for row in self.ranks.shard([r for r in rows + rows[-1:] * spare for _ in range(size)])
+            ]
+            rollouts += self._draw(inputs)[: len(rows) * size]
+        return [group.with_rollouts(rollouts[i * size : (i + 1) * size]) for i, group in enumerate(prompts)]
+
+    def _draw(self, inputs: list[dict[str, Any]]) -> list[Rollout]:
+        trainer, columns = self._trainer, set(inputs[0])
+        completions_log.clear(trainer, len(inputs) * self.ranks.count)
+        with (
+            recorded(trainer, "_generate") as generated,
+            recorded(trainer, "_calculate_rewards") as rewards,
+            # Old and reference log-probs wait until it is known which rows are trained on.
+            patched(trainer, _get_per_token_logps_and_entropies=lambda *args, **kwargs: (None, None, None)),
+        ):
+            trainer._generate_and_score_completions(inputs)
+        self._rollout_fields |= set(inputs[0]) - columns
+        prompt_ids, completion_ids, masks, _, logps = generated[0][:5]
+        local = [
+            (
+                self._rollout(prompt_ids[i], completion_ids[i], None if masks is None else masks[i]),
+                None if logps is None else tuple(math.nan if value is None else float(value) for value in logps[i]),
+            )
+            for i in range(len(inputs))
+        ]
+        rollouts = []
+        extras = completions_log.extra_columns(trainer)
+        for i, ((rollout, row_logps), scores) in enumerate(
+            zip(self.ranks.gather(local), rewards[0].tolist(), strict=True)
+        ):
+            rollouts.append(self._scorer.apply(rollout, scores))
+            self._sampled[_row(rollout)] = Sampled(row_logps, {name: values[i] for name, values in extras.items()})
+        return rollouts
+
+    def generate(self, requests: Sequence[Request]) -> list[Rollout]:
+        return self.ranks.map(self._generate, requests, self._rows_at_once)
+
+    def _generate(self, requests: list[Request]) -> list[Rollout]:
+        prompts = [self._tokenize(request.prompt) for request in requests]
+        contexts = [[*ids, *request.prefix] for ids, request in zip(prompts, requests, strict=True)]
+        # One generation each: asked for more, vLLM's server mode would send only every nth prompt.
+        tails = self._trainer._generate_single_turn(contexts, None, {}, 1)[0]
+        limit = self._trainer.max_completion_length
+        return [
+            self._rollout(ids, [*request.prefix, *tail][:limit])
+            for ids, request, tail in zip(prompts, requests, tails, strict=True)
+        ]
+
+    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool) -> Rollout:
+        tokenizer = self._trainer._tokenizer
+        ids = tokenizer(text, add_special_tokens=False)["input_ids"] + [tokenizer.eos_token_id] * finished
+        if not ids:
+            raise ValueError("an unfinished rollout needs some text")
+        return self._rollout(self._tokenize(prompt), ids[: self._trainer.max_completion_length])
+
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        todo = [(group, rollout) for group in groups for rollout in group.rollouts if not rollout.rewards]
+        scores = iter(self.ranks.map(self._score, todo, self._rows_at_once))
+        return [
+            group.with_rollouts([r if r.rewards else self._scorer.apply(r, next(scores)) for r in group.rollouts])
+            for group in groups
+        ]
+
+    def _score(self, rows: list[tuple[Group, Rollout]]) -> list[list[float]]:
+        trainer = self._trainer
+        inputs = [dict.fromkeys(self._rollout_fields) | copy.deepcopy(dict(group.row)) for group, _ in rows]
+        prompts = [row["prompt"] for row in inputs]
+        given = {
+            "prompt_ids": [list(rollout.prompt_ids) for _, rollout in rows],
+            "completion_ids": [list(rollout.completion_ids) for _, rollout in rows],
+            "logprobs": None,
+        }
+        # TRL's metrics describe the policy's own rollouts, so these rows write theirs to scratch.
+        scratch: dict[str, Any] = {"_pending_metrics": defaultdict(list), "_pending_extra_logs": defaultdict(list)}
+        scratch["_metrics"] = defaultdict(lambda: defaultdict(list))
+        with (
+            patched(trainer, rollout_func=lambda *_: given, use_vllm=False, **scratch),
+            patched(trainer.state, num_input_tokens_seen=trainer.state.num_input_tokens_seen),
+        ):
+            completions = trainer._generate(prompts)[3]  # decoded exactly as sampled ones are
+            scores = trainer._calculate_rewards(inputs, prompts, completions, given["completion_ids"])
+        return self.ranks.shard(scores.tolist())
+
+    def logprobs(self, rollouts: Sequence[Rollout]) -> list[LogProbs]:
+        return self.policy_logprobs([_row(rollout) for rollout in rollouts])
+
+    def policy_logprobs(self, rows: Sequence[Row]) -> list[LogProbs]:
+        missing = [row for row in dict.fromkeys(rows) if row not in self._logprobs]
+        self._logprobs.update(zip(missing, self._forward(missing, reference=False), strict=True))
+        return [self._logprobs[row] for row in rows]
+
+    def reference_logprobs(self, rows: Sequence[Row]) -> list[LogProbs]:
+        return self._forward(rows, reference=True)
+
+    def _forward(self, rows: Sequence[Row], reference: bool) -> list[LogProbs]:
+        if not rows:
+            return []
+        with frozen(self._trainer, reference) as model:
+
+            def run(share: list[Row]) -> list[LogProbs]:
+                lengths = [len(row.completion_ids) for row in share]
+                output = forward(self._trainer, model, share, max(lengths))
+                values = zip(output.logps.tolist(), output.entropy.tolist(), lengths, strict=True)
+                return [LogProbs(tuple(logps[:n]), tuple(entropy[:n])) for logps, entropy, n in values]
+
+            return self.ranks.map(run, rows, self._trainer.args.per_device_train_batch_size)
+
+    def once(self, function: Callable[[], T]) -> T:
+        result, failure = [], None
+        if self.ranks.index == 0:
+            try:
+                result.append(function())
+            except Exception as error:  # the other ranks are waiting, and must hear of it
+                failure = error
+        result, message = self.ranks.first((result, None if failure is None else repr(failure)))
+        if message is not None:
+            raise failure or RuntimeError(f"the call failed on rank 0 with {message}")
+        return result[0]
+
+    def _tokenize(self, prompt: Prompt) -> list[int]:
+        prompt_ids, images, _ = self._trainer._tokenize_prompts([prompt])
+        if images:
+            raise UsageError("Plugins do not support images in prompts.")
+        return list(prompt_ids[0])
+
+    def _rollout(self, prompt_ids: Any, completion_ids: Any, mask: Sequence[int] | None = None) -> Rollout:
+        trainer = self._trainer
+        finished = int(completion_ids[-1]) in (*trainer.eos_token_ids, trainer._tokenizer.pad_token_id)
+        if trainer.mask_truncated_completions and not finished:
+            mask = [0] * len(completion_ids)
+        return Rollout(
+            prompt_ids=prompt_ids,
+            completion_ids=completion_ids,
+            text=trainer._tokenizer.decode(completion_ids, skip_special_tokens=True),
+            finished=finished,
+            loss_mask=None if mask is None else tuple(map(bool, mask)),
+            step=trainer.state.global_step,
+        )

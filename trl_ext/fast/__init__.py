@@ -1,0 +1,1 @@
+"""Work that cannot change the gradient, and how to skip it."""

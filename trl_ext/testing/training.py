@@ -1,0 +1,105 @@
+"""A small trainer whose weight update is the gradient, and ways to look at what it did."""
+
+import inspect
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import datasets
+import torch
+import trl
+from pydantic import PrivateAttr
+from torch import Tensor
+
+from trl_ext import Group, GRPOTrainer, Plugin
+from trl_ext.testing.models import Script, scripted, tiny_model, tiny_tokenizer
+
+LEARNING_RATE = 0.1
+_CONFIG = {
+    "use_cpu": True,
+    "bf16": False,
+    "optim": "sgd",
+    "learning_rate": LEARNING_RATE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "max_steps": 1,
+    "num_generations": 4,
+    "per_device_train_batch_size": 8,
+    "max_completion_length": 12,
+    "shuffle_dataset": False,
+    "activation_checkpointing": False,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "dataloader_pin_memory": False,
+}
+
+
+def starts_with_answer(completions: Sequence[Any], answer: Sequence[str], **_: Any) -> list[float | None]:
+    """1 if the completion starts with `answer`. One that starts with "?" cannot be scored."""
+    texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
+    return [None if text.startswith("?") else float(text.startswith(a)) for text, a in zip(texts, answer, strict=True)]
+
+
+def make_trainer(
+    prompts: Any,
+    script: Script | Mapping[str, Sequence[str]] | None = None,
+    *,
+    model: Any = None,
+    trainer_class: Any = GRPOTrainer,
+    **settings: Any,
+) -> Any:
+    """A trainer on the tiny model: one step of plain gradient descent, on two prompts with four rollouts each.
+
+    Args:
+        prompts: A list of prompts, whose answer is "y", or a dataset. A completion is correct if it starts with that.
+        script: The completions of each prompt, or a function that gives them. None samples from the model.
+        settings: Any argument of the trainer, such as `plugins`, or of `trl.GRPOConfig`.
+    """
+    model = tiny_model() if model is None else model
+    if script is not None:
+        scripted(model, script if callable(script) else lambda prompt, sample, _: script[prompt][sample])
+    if isinstance(prompts, list):
+        prompts = datasets.Dataset.from_list([{"prompt": prompt, "answer": "y"} for prompt in prompts])
+    names = {*inspect.signature(trl.GRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
+    keywords = {"reward_funcs": starts_with_answer} | {key: settings.pop(key) for key in names & set(settings)}
+    scratch = tempfile.TemporaryDirectory()
+    config = trl.GRPOConfig(**(_CONFIG | {"output_dir": scratch.name} | settings))
+    trainer = trainer_class(model, args=config, train_dataset=prompts, processing_class=tiny_tokenizer(), **keywords)
+    trainer._testing_scratch = scratch  # removed along with the trainer
+    return trainer
+
+
+def weights(model: Any) -> Tensor:
+    """All parameters, as one float64 vector."""
+    return torch.cat([parameter.detach().double().flatten() for parameter in model.parameters()])
+
+
+def weight_update(trainer: Any, **train_arguments: Any) -> Tensor:
+    """Train, and return how far the weights moved."""
+    before = weights(trainer.model)
+    trainer.train(**train_arguments)
+    return weights(trainer.model) - before
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """‖actual − expected‖ / ‖expected‖. It is NaN for two zero vectors, so an idle run passes no comparison."""
+    return float((actual - expected).norm() / expected.norm())
+
+
+class Recorder(Plugin):
+    """Keeps the groups of every batch: as they were drawn, and as they were trained on."""
+
+    _batches: list[tuple[list[Group], list[Group]]] = PrivateAttr(default_factory=list)
+
+    @property
+    def fresh(self) -> list[list[Group]]:
+        return [fresh for fresh, _ in self._batches]
+
+    @property
+    def trained(self) -> list[list[Group]]:
+        return [trained for _, trained in self._batches]
+
+    def end_step(self, fresh: list[Group], trained: list[Group]) -> None:
+        self._batches.append((fresh, trained))
