@@ -1,0 +1,87 @@
+import datasets
+import pytest
+import torch
+
+from trl_ext import UsageError
+from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
+from trl_ext_critique.critique_grpo import best_refinement, shaped_loss
+
+ATTEMPTS = {"Q1": ["no", "nah", "nix", "never"], "Q22": ["yes", "nope", "y", "n"]}
+REWRITES = {
+    "no": "non",
+    "nah": "y, now",
+    "nix": "yep",
+    "never": "nein",
+    "yes": "not",
+    "nope": "n2",
+    "y": "n3",
+    "n": "n4",
+}
+TEMPLATE = "{question}|{response}|{critique}"
+
+
+def train(prompts, options=None, **settings):
+    asked, recorder = [], Recorder()
+
+    def script(prompt, sample, _):
+        if "|" not in prompt:
+            return ATTEMPTS["Q22" if "Q22" in prompt else "Q1"][sample]
+        asked.append(prompt)
+        return REWRITES[prompt.split("|")[1]]
+
+    plugins = [{"critique": {"template": TEMPLATE} | (options or {})}, recorder]
+    trainer = make_trainer(prompts, script, plugins=plugins, **settings)
+    return trainer, weight_update(trainer), asked, recorder.trained[0]
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("rows_at_once", [8, 1])
+def test_the_best_rewrite_replaces_row_zero_under_the_original_prompt(chat, rows_at_once, logged):
+    policy, loss = PlainPolicy(), 0
+    for question, rewrite in [("Q1", "y, now"), ("Q22", "not")]:  # the first right one; else the first
+        prompt, texts = f"u:{question}<eos>a:" if chat else question, [rewrite, *ATTEMPTS[question][1:]]
+        for row, advantage in enumerate(standardise([float(text[0] == "y") for text in texts])):
+            logps = policy.logps(prompt, texts[row])
+            loss -= advantage * (logps if row else logps.exp() / (logps.exp() + 0.1)).sum() / (8 * 12)
+    policy.step(loss)
+    prompts = [[{"role": "user", "content": question}] if chat else question for question in ATTEMPTS]
+    batches = {"per_device_train_batch_size": rows_at_once, "gradient_accumulation_steps": 8 // rows_at_once}
+    trainer, update, _, _ = train(prompts, loss_type="dr_grpo", **batches)
+    assert relative_error(update, policy.update) < 1e-4
+    assert trainer.outcomes[0].effects == {"rows_replaced": 2, "groups_rescued": 1}
+    assert logged(trainer, "reward") == [0.25]  # the policy's own, before the edit
+
+
+def test_the_critique_gives_a_verdict_and_only_the_final_answer():
+    data = datasets.Dataset.from_dict({"prompt": ["Q1 {x}", "Q22"], "answer": ["Secret working.\n#### {y}"] * 2})
+    reward = lambda completions, **_: [float(c[0] == "y") for c in completions]  # noqa: E731
+    asked = train(data, reward_funcs=reward)[2]
+    assert len(asked) == 8
+    assert asked[0] == "Q1 {x}|no|The attempt is wrong. The right final answer is {y}.\n\n"
+    assert train(data, {"critique_type": "simple"}, reward_funcs=reward)[2][4] == "Q22|yes|The attempt is correct.\n\n"
+
+
+def test_a_missing_answer_column_is_refused():
+    with pytest.raises(UsageError, match=r"'answer'.*only 'prompt'"):
+        train(datasets.Dataset.from_dict({"prompt": list(ATTEMPTS)}))
+
+
+@pytest.mark.vectors("critique-grpo-selection")
+def test_the_authors_selection(case):
+    chosen = [best_refinement(scores, [s == 1 for s in scores]) for scores in case["inputs"]["refinement_scores"]]
+    assert chosen == case["outputs"]["selected_index"]
+
+
+@pytest.mark.vectors("critique-grpo")
+def test_the_authors_loss(case, tensors, surrogate, assert_matches):
+    given, options, expected = tensors(case["inputs"]), case["options"], case["outputs"]
+    logps, mask, clip = given["logps"], given["mask"], options["clip"] or torch.inf
+    advantages = torch.tensor(expected["advantages"], dtype=torch.float64)[:, None]
+    rewrites = shaped_loss(logps, advantages, options["gamma"])
+    losses = torch.where(
+        given["off_policy_mask"].bool(), rewrites, surrogate(logps - given["old_logps"], advantages, clip, clip)
+    )
+    loss = losses[mask].sum() / (mask.shape[1] if options["aggregation"] == "sum-over-width" else mask.sum())
+    loss.backward()
+    assert_matches(loss, expected["loss"])
+    assert_matches(logps.grad, expected["grad_logps"])

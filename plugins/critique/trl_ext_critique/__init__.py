@@ -1,0 +1,1 @@
+"""Critique plugins for trl-ext."""

@@ -1,0 +1,1 @@
+"""Curriculum plugins for trl-ext."""

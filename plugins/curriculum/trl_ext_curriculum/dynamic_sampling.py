@@ -1,0 +1,45 @@
+"""DAPO's dynamic sampling."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from trl_ext import Group, Needs, Plugin, Run
+
+
+def is_informative(scores: Sequence[float | None]) -> bool:
+    """Whether the known scores differ. A group of one row is kept, as in the authors' code."""
+    return len(scores) == 1 or len(set(scores) - {None}) > 1
+
+
+class DynamicSampling(Plugin):
+    """Drops groups that are all right or all wrong, and draws new prompts until the batch is full."""
+
+    paper = "DAPO, arXiv 2503.14476"
+    sourcing = "authors' code; matches their outputs"
+    departures = (
+        "At the cap it warns and trains on what it has, where the authors' code ends the run.",
+        "A round draws one batch of prompts by default, as in the authors' config; their 32B script draws three.",
+    )
+
+    metric: Literal["correct", "reward"] = "correct"
+    """What must vary within a group: correctness, or the total reward."""
+    max_rounds: int = Field(10, ge=0)
+    """The most rounds of generation for one batch, the first included. 0 means no cap."""
+    prompts_per_round: int | None = Field(None, ge=1)
+    """The prompts that each round draws. By default, one batch's worth."""
+
+    def setup(self, run: Run) -> Needs:
+        run.explain_idle("no group was all right or all wrong")
+        rounds = f"up to {self.max_rounds}" if self.max_rounds else "any number of"
+        return Needs(
+            generation=f"{rounds} rounds of prompts for each batch",
+            max_rounds=self.max_rounds,
+            prompts_per_round=self.prompts_per_round,
+        )
+
+    def keep_group(self, group: Group) -> bool:
+        if self.metric == "reward":
+            return is_informative([rollout.reward for rollout in group.rollouts])
+        return is_informative([rollout.correct for rollout in group.rollouts])

@@ -1,0 +1,78 @@
+"""VADE: choose prompts by Thompson sampling on their success rates."""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PrivateAttr, model_validator
+
+from trl_ext import Group, Needs, Plugin, Run
+
+Counts = NDArray[np.float64]
+"""`(prompts, 2)`: decayed successes and failures."""
+
+
+def most_informative(rates: NDArray[np.float64], count: int) -> NDArray[np.intp]:
+    """The positions of the `count` highest p(1 − p)², best first. The score peaks at a success rate of 1/3."""
+    gain = rates * (1 - rates) ** 2
+    best = np.argpartition(-gain, count - 1)[:count]
+    return best[np.lexsort((best, -gain[best]))]
+
+
+def decayed(counts: Counts, seen: dict[int, tuple[int, int]], decay_selected: float, decay_idle: float) -> Counts:
+    """The counts after a step. `seen` holds the successes and failures of each prompt that it sampled."""
+    result = counts * decay_idle
+    for prompt_id, outcome in seen.items():
+        result[prompt_id] = decay_selected * counts[prompt_id] + outcome
+    return result
+
+
+class Vade(Plugin):
+    """Tracks each prompt's success rate, and picks informative prompts before generating."""
+
+    paper = "VADE, arXiv 2511.18902"
+    sourcing = "second-hand: the abstract and a third party's notes; not a verified reproduction"
+    departures = ("Both decay rates are unverified, and the counts start at zero; the authors' values are unknown.",)
+
+    decay_selected: float = Field(0.2, ge=0, le=1)
+    """λ1: the share of its history that a prompt keeps when it is sampled."""
+    decay_idle: float = Field(0.999, ge=0, le=1)
+    """λ2: the share that every other prompt keeps at each step."""
+
+    _counts: Counts = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _selected_prompts_forget_faster(self) -> Self:
+        if self.decay_selected > self.decay_idle:
+            raise ValueError(f"decay_selected ({self.decay_selected}) must not exceed decay_idle ({self.decay_idle})")
+        return self
+
+    def setup(self, run: Run) -> Needs:
+        self._counts = np.zeros((len(run.dataset) if hasattr(run.dataset, "__len__") else 0, 2))
+        if len(self._counts) == run.args.generation_batch_size // run.args.num_generations:
+            run.warn(
+                "one batch takes every prompt, so there is nothing to choose. Add prompts, or lower the batch size."
+            )
+        return Needs(prompt_ids=True)
+
+    def select_prompts(self, count: int, candidates: NDArray[np.int64], run: Run) -> list[int]:
+        successes, failures = self._counts[candidates].T
+        chosen = most_informative(run.rng.beta(successes + 1, failures + 1), count)
+        run.count("prompts_chosen", count)
+        run.log("revisited_share", float(np.mean(successes[chosen] + failures[chosen] > 0)))
+        run.log("expected_success", float(np.mean(((successes + 1) / (successes + failures + 2))[chosen])))
+        return [int(prompt_id) for prompt_id in candidates[chosen]]
+
+    def end_step(self, fresh: list[Group]) -> None:
+        seen: dict[int, tuple[int, int]] = {}
+        for group in fresh:
+            verdicts = [rollout.correct for rollout in group.rollouts]
+            successes, failures = seen.get(group.prompt_id, (0, 0))
+            seen[group.prompt_id] = successes + verdicts.count(True), failures + verdicts.count(False)
+        self._counts = decayed(self._counts, seen, self.decay_selected, self.decay_idle)
+
+    def state_dict(self) -> Counts:
+        return self._counts
+
+    def load_state_dict(self, state: Counts) -> None:
+        self._counts = state

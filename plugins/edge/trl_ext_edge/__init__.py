@@ -1,0 +1,1 @@
+"""EDGE-GRPO plugins for trl-ext."""

@@ -1,0 +1,1 @@
+"""Entropy-control plugins for trl-ext."""

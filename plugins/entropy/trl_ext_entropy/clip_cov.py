@@ -1,0 +1,87 @@
+"""Clip-Cov: drop the gradient of a few tokens whose log-prob and advantage covary strongly."""
+
+from typing import Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from trl_ext import Needs, Plugin, Run, Tokens, UsageError
+from trl_ext.kernels import masked_row_mean, select_in_window, token_covariance
+
+_CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
+
+
+def already_clipped(log_ratio: Tensor, advantages: Tensor, epsilon_low: float, epsilon_high: float) -> Tensor:
+    """The tokens whose gradient the PPO clip has removed."""
+    ratio = log_ratio.exp()
+    return ((advantages > 0) & (ratio > 1 + epsilon_high)) | ((advantages < 0) & (ratio < 1 - epsilon_low))
+
+
+def tokens_to_drop(
+    logps: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    clipped: Tensor,
+    noise: Tensor,
+    ratio: float,
+    lower: float,
+    upper: float,
+) -> Tensor:
+    """A random max(1, floor(ratio · N)) of the unclipped tokens with lower < (A − Ā)(l − l̄) < upper."""
+    covariance = token_covariance(advantages, logps, mask)
+    return select_in_window(covariance, mask, noise, lower, upper, ratio, allowed=~clipped)
+
+
+class ClipCov(Plugin):
+    """Slows entropy collapse by dropping the gradient of a few random high-covariance tokens."""
+
+    paper = "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models, arXiv 2505.22617"
+    sourcing = "authors' code; matches their outputs"
+    departures = (
+        "By default the means and the quota span the generation batch, and tokens are drawn once for it, from the "
+        "log-probs at generation. `scope: micro_batch` is the authors' rule.",
+    )
+
+    ratio: float = Field(2e-4, gt=0, le=1)
+    """The share of all tokens to drop. At least one is dropped, if any lies in the window."""
+    lower: float = Field(1.0, allow_inf_nan=True)
+    """The covariance above which a token may be dropped."""
+    upper: float = Field(5.0, allow_inf_nan=True)
+    """The covariance from which a token is left alone again."""
+    scope: Literal["batch", "micro_batch"] = "batch"
+    """The tokens that the means and the quota span: the generation batch, or one micro-batch on one rank."""
+
+    @model_validator(mode="after")
+    def _window_is_open(self) -> Self:
+        if not self.lower < self.upper:
+            raise ValueError(f"lower ({self.lower}) must be below upper ({self.upper})")
+        return self
+
+    def setup(self, run: Run) -> Needs:
+        if self.scope == "micro_batch" and run.args.per_device_train_batch_size == 1 and self.lower >= 0:
+            raise UsageError(
+                "on a micro-batch of one row every covariance is 0, so no token would ever be dropped. "
+                "Raise per_device_train_batch_size, or set `scope: batch`."
+            )
+        if run.args.scale_rewards == "none" or "edge-advantage" in run.plugins:
+            cause = "scale_rewards: none" if run.args.scale_rewards == "none" else "edge-advantage"
+            run.warn(f"the window is meant for standardised advantages, and {cause} changes which tokens fall in it.")
+        run.explain_idle(f"no token's covariance lay between {self.lower:g} and {self.upper:g}")
+        return Needs(token_scope=self.scope)
+
+    def token_weights(self, tokens: Tokens, run: Run) -> Tensor:
+        args = run.args
+        clipped = torch.zeros_like(tokens.mask)
+        if args.loss_type in _CLIPPING_LOSSES:
+            log_ratio = tokens.logps - tokens.old_logps
+            if args.importance_sampling_level == "sequence":
+                log_ratio = masked_row_mean(log_ratio, tokens.mask)[:, None]
+            epsilon_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
+            clipped = already_clipped(log_ratio, tokens.advantages, args.epsilon, epsilon_high)
+        dropped = tokens_to_drop(
+            tokens.logps, tokens.advantages, tokens.mask, clipped, run.noise(tokens), self.ratio, self.lower, self.upper
+        )
+        run.count("tokens_dropped", dropped.sum())
+        run.log("dropped_share", dropped.sum() / tokens.mask.sum().clamp(min=1))
+        return (~dropped).float()

@@ -1,0 +1,1 @@
+"""Replay plugins for trl-ext."""

@@ -1,0 +1,112 @@
+"""RePO: train on earlier rollouts of the same prompt, beside the fresh ones."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from pydantic import Field, PrivateAttr, model_validator
+
+from trl_ext import Group, Needs, Plugin, Rollout, Run, Tokens
+from trl_ext_replay.buffer import Buffer
+from trl_ext_replay.selection import Strategy, select
+
+
+class Replay(Plugin):
+    """Adds stored rollouts of each prompt to its update, weighed against the policy that wrote them."""
+
+    paper = "RePO: Replay-Enhanced Policy Optimization, arXiv 2506.09340"
+    sourcing = "authors' code; matches their outputs"
+    departures = (
+        "Fresh and replayed rows share the normaliser of loss_type. Under bnpo the authors give each part its own.",
+        "The KL penalty, on fresh rows only, has that normaliser too. The authors always take its token mean.",
+        "Selection uses the weighted total reward, unscorable rows are not stored, and the buffer has a token limit.",
+    )
+
+    replay_strategy: Strategy = "highest_k"
+    """How stored rollouts are chosen. `all` ignores num_replays."""
+    num_replays: int = Field(8, ge=1)
+    """K: the most rollouts to replay for a prompt."""
+    min_cache_to_replay: int = Field(16, ge=1)
+    """The rollouts that a prompt must have in store before any is replayed."""
+    max_cache_size: int = Field(16, ge=1)
+    """The rollouts kept for each prompt; the oldest go first."""
+    adv_norm_mode: Literal["split", "mixed"] = "split"
+    """Whether replayed rows have a baseline of their own, or share the fresh rows'."""
+    off_policy_loss_coef: float = Field(1.0, ge=0)
+    """λ: the weight of the replayed rows' loss."""
+    max_tokens: int = Field(20_000_000, ge=1)
+    """The size of the whole buffer, prompts included. A stored token takes up to 80 bytes on each rank."""
+
+    _buffer: Buffer = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _can_have_an_effect(self) -> Self:
+        if self.min_cache_to_replay > self.max_cache_size:
+            raise ValueError(
+                f"min_cache_to_replay ({self.min_cache_to_replay}) exceeds max_cache_size ({self.max_cache_size}), "
+                "so nothing would ever be replayed"
+            )
+        most = self.max_cache_size if self.replay_strategy == "all" else min(self.num_replays, self.max_cache_size)
+        if self.adv_norm_mode == "split" and most == 1:
+            raise ValueError(
+                "one replayed row has no baseline of its own; raise num_replays, or use `adv_norm_mode: mixed`"
+            )
+        return self
+
+    def setup(self, run: Run) -> Needs:
+        self._buffer = Buffer(self.max_cache_size, self.max_tokens)
+        visits = math.ceil(self.min_cache_to_replay / run.args.num_generations)
+        rule = (
+            f"replay starts at a prompt's visit number {visits + 1} (min_cache_to_replay is {self.min_cache_to_replay})"
+        )
+        run.explain_idle(f"no prompt came up often enough: {rule}")
+        if run.epochs is not None and run.epochs <= visits:
+            run.warn(
+                f"{rule}, but this run lasts {run.epochs:.3g} epochs. Unless prompts recur sooner, train for longer."
+            )
+        return Needs(prompt_ids=True, token_scope="row")
+
+    def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
+        result = []
+        for group in groups:
+            rows = self._choose(group, run)
+            run.count("rows_added", len(rows))
+            for row in rows:
+                run.log("age", run.step - row.step)
+            if self.adv_norm_mode == "split":
+                result += [group, group.with_rollouts(rows)]
+            else:
+                result.append(group.with_rollouts([*group.rollouts, *rows]))
+        return result
+
+    def token_weights(self, tokens: Tokens, run: Run) -> torch.Tensor:
+        weights = [[self.off_policy_loss_coef if row.origin == run.name else 1.0] for row in tokens.rollouts]
+        return torch.tensor(weights, device=tokens.mask.device)
+
+    def end_step(self, fresh: list[Group], run: Run) -> None:
+        scored = [[rollout for rollout in group.rollouts if rollout.reward is not None] for group in fresh]
+        results = iter(run.logprobs([rollout for rollouts in scored for rollout in rollouts]))
+        evicted = 0
+        for group, rollouts in zip(fresh, scored, strict=True):
+            stored = [rollout.replace(behaviour_logps=next(results).logps, kl_weight=0.0) for rollout in rollouts]
+            evicted += self._buffer.add(group.prompt_id, stored)
+        run.log("buffer_tokens", self._buffer.tokens)
+        run.log("rows_evicted", evicted)
+        if evicted:
+            run.warn(f"the buffer is full at max_tokens={self.max_tokens}, so some prompts lose their rollouts.")
+            run.explain_idle("rollouts were evicted before their prompts came up again; raise max_tokens")
+
+    def state_dict(self) -> dict[int, list[Rollout]]:
+        return self._buffer.queues
+
+    def load_state_dict(self, state: dict[int, list[Rollout]]) -> None:
+        self._buffer = Buffer(self.max_cache_size, self.max_tokens)
+        for prompt_id, rollouts in state.items():
+            self._buffer.add(prompt_id, rollouts)
+
+    def _choose(self, group: Group, run: Run) -> list[Rollout]:
+        queue = self._buffer.queues.get(group.prompt_id, [])
+        if len(queue) < self.min_cache_to_replay or not any(rollout.fresh for rollout in group.rollouts):
+            return []
+        positions = select(self.replay_strategy, [row.reward or 0.0 for row in queue], self.num_replays, run.rng)
+        return [queue[position].replace(origin=run.name) for position in positions]

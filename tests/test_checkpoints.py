@@ -1,0 +1,100 @@
+import json
+import math
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import trl
+
+from trl_ext import Group, Plugin, PluginError, Rollout, UsageError
+from trl_ext.engine.codec import Decoder, Encoder
+from trl_ext.testing import Recorder, make_trainer, weights
+
+PROMPTS = [f"{'q' * (i % 3 + 1)}{i}" for i in range(7)]
+ALL_BUT_VADE = [
+    {"replay": {"min_cache_to_replay": 4, "num_replays": 3}},
+    {"critique": {"template": "{critique}"}},
+    {"dynamic-sampling": {"max_rounds": 2}},
+    "edge-advantage",
+    {"clip-cov": {"ratio": 0.05, "lower": 0.1}},
+]
+
+
+def parity(completion_ids, **_):
+    return [float(ids[0] % 3 == 0) for ids in completion_ids]
+
+
+def run(folder, plugins, resume=None, prompts=PROMPTS, **settings):
+    defaults = {"max_steps": 8, "shuffle_dataset": True, "optim": "adamw_torch", "learning_rate": 0.01}
+    saving = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 1, "max_completion_length": 4}
+    if plugins is not None:
+        settings["plugins"] = plugins
+    trainer = make_trainer(prompts, reward_funcs=parity, **(defaults | saving | settings))
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("plugins", [[], ALL_BUT_VADE, ["vade", *ALL_BUT_VADE]], ids=["none", "five", "six"])
+@pytest.mark.parametrize("iterations", [1, 2])
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, plugins, iterations):
+    whole = run(tmp_path / "whole", plugins, num_iterations=iterations)
+    assert all(not outcome.idle_reason for outcome in whole.outcomes)
+    resumed = run(tmp_path / "resumed", plugins, tmp_path / "whole" / "checkpoint-5", num_iterations=iterations)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert [outcome.effects for outcome in resumed.outcomes] == [outcome.effects for outcome in whole.outcomes]
+
+
+def test_evaluation_calls_no_hook(tmp_path):
+    recorder, held_out = Recorder(), datasets.Dataset.from_dict({"prompt": ["x", "y"]})
+    trainer = run(
+        tmp_path, [recorder], eval_dataset=held_out, eval_strategy="steps", eval_steps=1, max_steps=2, num_iterations=2
+    )
+    assert len(recorder.fresh) == 1
+    assert sum("eval_reward" in entry for entry in trainer.state.log_history) == 2
+
+
+def test_a_checkpoint_of_stock_trl_resumes_at_the_next_prompts(tmp_path, caplog):
+    run(tmp_path, None, trainer_class=trl.GRPOTrainer, max_steps=2, shuffle_dataset=False)
+    recorder = Recorder()
+    run(tmp_path, [recorder], resume=True, max_steps=3, shuffle_dataset=False)
+    assert [group.prompt_id for group in recorder.fresh[0]] == [4, 5]
+    assert "start afresh" in caplog.text
+
+
+def test_changes_since_the_checkpoint_are_reported_or_refused(tmp_path, caplog):
+    run(tmp_path, ["vade", "edge-advantage"], max_steps=1)
+    saved = tmp_path / "checkpoint-1"
+    run(tmp_path, [{"vade": {"decay_idle": 0.5}}, "clip-cov"], saved, max_steps=2)
+    for words in ("resumes with decay_idle=0.5", "'clip-cov' is not in the checkpoint", "'edge-advantage' was in"):
+        assert words in caplog.text
+    with pytest.raises(UsageError, match="same dataset"):
+        run(tmp_path, ["vade"], saved, prompts=PROMPTS[:5])
+    state = saved / "trl_ext" / "state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 99}))
+    with pytest.raises(UsageError, match="newer trl-ext"):
+        run(tmp_path, ["vade"], saved)
+
+
+def test_state_that_cannot_be_saved_names_its_plugin(tmp_path):
+    class Hoarder(Plugin):
+        def state_dict(self):
+            return {"file": object()}
+
+        def load_state_dict(self, state): ...
+
+    with pytest.raises(PluginError, match=r"'hoarder' failed in state_dict.*object cannot be saved"):
+        run(tmp_path, [Hoarder()])
+
+
+def test_state_comes_back_equal(tmp_path):
+    rollout = Rollout(tuple(range(40)), tuple(range(20)), "é", behaviour_logps=(-0.1,) * 20, meta={"k": [1, None]})
+    plain = {1: (2, [3.5, math.inf]), (4, "x"): {True}, "big": [2**70] * 20, "g": Group(3, {"prompt": "p"}, (rollout,))}
+    array, tensor = np.arange(6, dtype=np.int16).reshape(2, 3).T, torch.ones(2, dtype=torch.bfloat16)
+    encoder = Encoder()
+    encoder.write(encoder.encode([plain, array, tensor]), tmp_path / "state")
+    decoder = Decoder(tmp_path / "state")
+    loaded = decoder.decode(decoder.document)
+    assert loaded[0] == plain
+    np.testing.assert_array_equal(loaded[1], array, strict=True)
+    torch.testing.assert_close(loaded[2], tensor)

@@ -1,0 +1,258 @@
+"""What the core promises to the author of a plugin."""
+
+import functools
+import math
+import subprocess
+import sys
+from importlib.metadata import EntryPoint
+
+import datasets
+import pandas as pd
+import pytest
+import torch
+import trl
+from peft import LoraConfig
+
+from trl_ext import Needs, Plugin, PluginError, Request, Rollout, UsageError
+from trl_ext.engine import discovery
+from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
+
+ROLLOUTS = {"a?": ["yes", "no", "not so", "y"], "bb?": ["n", "yeah", "nope", "nah"]}
+
+
+def plugin(name="mine", **hooks):
+    return type("Mine", (Plugin,), {"__module__": __name__, "name": name, **hooks})()
+
+
+def trainer_with(*plugins, **settings):
+    return make_trainer(list(ROLLOUTS), ROLLOUTS, plugins=list(plugins), **settings)
+
+
+def each_rollout(change):
+    return lambda self, groups: [group.with_rollouts([change(r) for r in group.rollouts]) for group in groups]
+
+
+def test_chained_hooks_run_in_recipe_order():
+    add = plugin("add", shape_advantages=each_rollout(lambda r: r.replace(advantage=r.advantage + 1)))
+    double = plugin("double", shape_advantages=each_rollout(lambda r: r.scaled(2)))
+    recorder = Recorder()
+    trainer_with(add, double, recorder, scale_rewards="none").train()
+    assert [rollout.advantage for rollout in recorder.trained[0][0].rollouts] == [3, 1, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("plugins", "message"),
+    [
+        ([plugin(edit_group=lambda self: None)], "Did you mean 'edit_groups'"),
+        ([plugin(edit_groups=lambda self, batch: None)], "batch"),
+        ([plugin(state_dict=lambda self: {})], "load_state_dict"),
+        (["vade", plugin(select_prompts=lambda self: [])], "'vade' and 'mine' clash"),
+        ([plugin(setup=lambda self: Needs(conflicts=("vade",))), "vade"], "'mine' and 'vade' clash"),
+        (["vade", {"vade": {}}], "twice"),
+        (["clip_cov"], "Did you mean 'clip-cov'"),
+        ([{"clip-cov": {"ration": 1}}], "Did you mean 'ratio'"),
+        ([{"clip-cov": {"ratio": 2}}], "'ratio' is 2"),
+        ([{"clip-cov": {"lower": 6}}], "below upper"),
+        ([{"clip-cov": None, "ratio": 0.1}], "indent"),
+    ],
+)
+def test_a_bad_plugin_list_is_refused_before_the_model_loads(plugins, message):
+    with pytest.raises(UsageError, match=message):
+        make_trainer(list(ROLLOUTS), model="no/such-model", plugins=plugins)
+
+
+@pytest.mark.parametrize(
+    ("hooks", "message"),
+    [
+        ({"edit_groups": lambda self: 1 / 0}, "edit_groups: ZeroDivisionError"),
+        ({"edit_groups": lambda self: None}, "edit_groups.*list of Groups"),
+        ({"edit_groups": each_rollout(lambda r: r.replace(objective="nobody"))}, "objective 'nobody'"),
+        ({"select_prompts": lambda self: [0, 0]}, "select_prompts.*distinct"),
+        ({"keep_group": lambda self: None}, "keep_group.*True or False"),
+        ({"shape_advantages": lambda self, groups: groups[1:]}, "shape_advantages.*keep the groups"),
+        ({"shape_advantages": each_rollout(lambda r: r.scaled(math.nan))}, "advantage is not finite"),
+        ({"token_weights": lambda self, tokens: tokens.logps[0]}, "token_weights.*shape"),
+        ({"token_weights": lambda self, tokens: tokens.logps}, "token_weights.*negative"),
+        ({"token_weights": lambda self, run: run.logprobs([])}, "not available on a micro-batch"),
+        (
+            {
+                "edit_groups": each_rollout(lambda r: r.replace(objective="mine")),
+                "objective": lambda self, tokens: tokens.logps / 0,
+            },
+            "objective.*not finite",
+        ),
+    ],
+)
+def test_a_faulty_hook_is_named_before_any_weight_moves(hooks, message):
+    trainer = trainer_with(plugin(**hooks))
+    with pytest.raises(PluginError, match=f"step 0, plugin 'mine' failed in .*{message}"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("rows_at_once", [1, 8])
+def test_per_token_advantages_and_a_narrowed_mask(level, rows_at_once):
+    def change(rollout):
+        positions = range(len(rollout.completion_ids))
+        return rollout.replace(
+            advantage=[rollout.advantage + t for t in positions], loss_mask=[t != 1 for t in positions]
+        )
+
+    policy, terms = PlainPolicy(), []
+    for prompt, texts in ROLLOUTS.items():
+        for text, advantage in zip(texts, standardise([float(t[0] == "y") for t in texts]), strict=True):
+            terms += [-(advantage + t) * logp for t, logp in enumerate(policy.logps(prompt, text)) if t != 1]
+    policy.step(sum(terms) / len(terms))
+    batches = {"per_device_train_batch_size": rows_at_once, "gradient_accumulation_steps": 8 // rows_at_once}
+    trainer = trainer_with(plugin(shape_advantages=each_rollout(change)), importance_sampling_level=level, **batches)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+
+
+def test_an_odd_number_of_rows_is_trained_whole_and_within_the_batch_size():
+    def edit_groups(self, groups, run):
+        extra = [run.rollout_from_text("a?", text) for text in ("yup", "nix", "nein")]
+        return [groups[0].with_rollouts([*groups[0].rollouts, *extra]), groups[1], groups[1].with_rollouts(extra[:1])]
+
+    policy, loss = PlainPolicy(), 0
+    for prompt, texts in (ROLLOUTS | {"a?": [*ROLLOUTS["a?"], "yup", "nix", "nein"]}).items():
+        for text, advantage in zip(texts, standardise([float(t[0] == "y") for t in texts]), strict=True):
+            loss -= advantage * policy.logps(prompt, text).mean() / 12  # the group of one has no advantage, but counts
+    policy.step(loss)
+    batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    trainer, sizes = trainer_with(plugin(edit_groups=edit_groups), loss_type="grpo", **batches), []
+    trainer.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: sizes.append(len(ids[0])))
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+    assert max(sizes) <= 4
+
+
+def test_an_old_log_prob_outside_the_mask_cannot_reach_the_gradient():
+    def update(old):
+        def change(r):
+            rest = len(r.completion_ids) - 1
+            return r.replace(behaviour_logps=[old] + [-4.0] * rest, loss_mask=[False] + [True] * rest)
+
+        return weight_update(trainer_with(plugin(edit_groups=each_rollout(change))))
+
+    assert relative_error(update(-200.0), update(0.0)) == 0
+
+
+def test_the_services():
+    seen = {}
+
+    def edit_groups(self, groups, run):
+        seen["drawn"] = run.draw(1) + run.draw([0])
+        prefix = groups[0].rollouts[0].completion_ids[:2]
+        seen["generated"] = run.generate([Request("bb?"), Request("a?", prefix)])
+        seen["scored"] = run.score([groups[0].with_rollouts(seen["generated"])])[0].rollouts
+        seen["logprobs"], seen["once"] = run.logprobs(seen["generated"]), run.once(lambda: 7)
+        return groups
+
+    rollouts, recorder = ROLLOUTS | {"ccc": ["n"] * 4, "a?ye": ["s!"]}, Recorder()
+    make_trainer(list(rollouts)[:3], rollouts, plugins=[plugin(edit_groups=edit_groups), recorder]).train()
+    assert [group.prompt_id for group in seen["drawn"]] == [2, 0]
+    assert [group.prompt_id for group in recorder.fresh[0]] == [0, 1, 2, 0]
+    assert [(r.text, r.origin, r.correct) for r in seen["scored"]] == [("n", "mine", False), ("yes!", "mine", True)]
+    assert seen["logprobs"][1].logps == pytest.approx(PlainPolicy().logps("a?", "yes!").tolist(), abs=1e-5)
+    assert seen["logprobs"][1].entropy == pytest.approx(PlainPolicy().entropy("a?", "yes!").tolist(), abs=1e-5)
+    assert seen["once"] == 7
+
+
+def test_new_tokens_clear_what_was_known_of_the_old_ones():
+    row = Rollout((1,), (2, 3), rewards={"r": 1.0}, reward=1.0, correct=True, behaviour_logps=(-1, -1), advantage=0.5)
+    assert row.replace(prompt_ids=(9,)) == Rollout((9,), (2, 3))
+    assert row.replace(completion_ids=(4,), text="x") == Rollout((1,), (4,), "x")
+    assert row.replace(completion_ids=[2, 3]) == row
+
+
+def test_logged_completions_are_the_rows_that_were_trained_on(tmp_path):
+    def reward(completions, log_extra, **_):
+        log_extra("shout", [completion.upper() for completion in completions])
+        return [float(completion[0] == "y") for completion in completions]
+
+    def edit_groups(self, groups, run):
+        return [groups[1].with_rollouts([groups[1].rollouts[0], run.rollout_from_text("bb?", "yo")])]
+
+    settings = {"log_completions": True, "output_dir": str(tmp_path), "scale_rewards": "none", "reward_funcs": reward}
+    trainer_with(plugin(edit_groups=edit_groups), **settings).train()
+    table = pd.read_parquet(tmp_path / "completions" / "completions_00001.parquet").fillna("-")
+    rows = table[["prompt", "completion", "reward", "advantage", "shout"]].to_numpy().tolist()
+    assert rows == [["bb?", "n", 0, -0.5, "N"], ["bb?", "yo", 1, 0.5, "-"]]
+
+
+def test_correctness_follows_the_named_reward_and_its_threshold():
+    def graded(completions, scale, **_):
+        return [scale * (completion[0] == "y") for completion in completions]
+
+    class Judge:
+        def __call__(self, completions, **_):
+            return [0.7 * (len(completion) > 2) for completion in completions]
+
+    funcs = [functools.partial(graded, scale=1), functools.partial(graded, scale=2), Judge()]
+    recorder = Recorder()
+    trainer_with(recorder, reward_funcs=funcs, correctness_reward="Judge", correct_threshold=0.7).train()
+    rollouts = recorder.fresh[0][0].rollouts
+    assert [rollout.correct for rollout in rollouts] == [True, False, True, False]
+    assert rollouts[3].rewards == {"graded": 1, "graded_2": 2, "Judge": 0}
+    with pytest.raises(UsageError, match="matches 2"):
+        trainer_with(reward_funcs=funcs, correctness_reward="graded")
+
+
+def test_an_infinite_reward_names_its_function():
+    def boundless(completions, **_):
+        return [math.inf] * len(completions)
+
+    with pytest.raises(UsageError, match="'boundless' returned inf"):
+        trainer_with(reward_funcs=boundless).train()
+
+
+def test_equal_rewards_give_no_advantage_at_all():
+    assert not weight_update(trainer_with(reward_funcs=lambda completions, **_: [0.1] * len(completions))).any()
+
+
+def test_a_streamed_dataset_trains_as_an_indexed_one_does():
+    data = datasets.Dataset.from_dict({"prompt": list(ROLLOUTS), "answer": ["y", "y"]})
+    indexed, streamed = (
+        weight_update(make_trainer(rows, ROLLOUTS, plugins=["edge-advantage"]))
+        for rows in (data, data.to_iterable_dataset())
+    )
+    assert relative_error(streamed, indexed) == 0
+
+
+def test_plugins_are_refused_with_what_they_cannot_handle():
+    with pytest.raises(UsageError, match="tools"):
+        trainer_with("vade", tools=[len])
+    with pytest.raises(UsageError, match="images"):
+        make_trainer(datasets.Dataset.from_dict({"prompt": ["a", "b"], "image": [None, None]}), plugins=["vade"])
+
+
+def test_another_trl_is_refused_with_the_supported_range(monkeypatch):
+    monkeypatch.setattr(trl.GRPOTrainer, "_calculate_rewards", lambda self, batch: None)
+    with pytest.raises(UsageError, match=rf"TRL {trl.__version__}.*_calculate_rewards.*>=1\.15,<1\.21"):
+        trainer_with()
+
+
+def test_one_name_with_two_targets_is_an_error_but_one_target_twice_is_not(monkeypatch):
+    points = [EntryPoint("x", "trl_ext_edge.advantage:EdgeAdvantage", "trl_ext")] * 2
+    monkeypatch.setattr(discovery, "entry_points", lambda group: points)
+    assert list(discovery.resolve(["x"])) == ["x"]
+    points.append(EntryPoint("x", "elsewhere:Other", "trl_ext"))
+    with pytest.raises(UsageError, match=r"EdgeAdvantage.*elsewhere:Other"):
+        discovery.resolve(["x"])
+
+
+def test_only_the_named_plugins_are_imported_and_they_do_not_import_trl():
+    code = "import sys; from trl_ext.engine.discovery import resolve; resolve(['vade']); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert [name for name in modules if name.startswith("trl_ext_") and "." in name] == ["trl_ext_curriculum.vade"]
+    assert "trl" not in modules
+
+
+def test_a_token_weight_of_zero_leaves_the_kl_penalty():
+    def update(**settings):
+        lora = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        return weight_update(make_trainer(list(ROLLOUTS), ROLLOUTS, beta=0.5, peft_config=lora, **settings))
+
+    silenced = update(plugins=[plugin(token_weights=lambda self, tokens: torch.zeros_like(tokens.logps))])
+    flat = update(trainer_class=trl.GRPOTrainer, reward_funcs=lambda completions, **_: [1.0] * len(completions))
+    assert relative_error(silenced, flat) < 1e-4

@@ -1,0 +1,33 @@
+"""Two CPU ranks against one. All scenarios share one launch."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from trl_ext.testing import relative_error
+
+SCRIPT = Path(__file__).with_name("two_ranks.py")
+
+
+def test_two_ranks_give_the_update_of_one(tmp_path, subtests):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
+    subprocess.run(
+        [*launch, "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", SCRIPT, tmp_path], check=True, timeout=400
+    )
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    one_rank = runpy.run_path(SCRIPT)
+    for name, settings in one_rank["SCENARIOS"].items():
+        with subtests.test(name):
+            update, metrics, effects = one_rank["train"](**settings)
+            assert torch.equal(first[name][0], second[name][0])
+            assert relative_error(first[name][0], update) < 1e-4
+            assert first[name][1]["loss"] == pytest.approx(metrics["loss"], abs=1e-5)
+            assert first[name][2] == effects
+    assert all(any(effects.values()) for effects in first["six plugins, dapo"][2])
+    assert first["an idle rank"][1]["one-odd-row/seen"] == 5
+    assert relative_error(*first["bnpo"]) < 1e-4  # without plugins, rows meet in micro-batches as in TRL
+    assert "different batches" in first["drift"]

@@ -1,0 +1,94 @@
+"""Scenarios that test_ranks.py runs on one rank and, as a script under torchrun, on two."""
+
+import os
+import random
+import sys
+import zlib
+from pathlib import Path
+
+import torch
+import trl
+from peft import LoraConfig
+
+from trl_ext import Plugin, PluginError, Request
+from trl_ext.testing import make_trainer, weight_update
+
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+PROMPTS = [f"{'q' * (i % 3 + 1)}{i}" for i in range(5)]
+SIX = [
+    "vade",
+    {"replay": {"min_cache_to_replay": 4, "num_replays": 3}},
+    {"critique": {"template": "{question}{response}{critique}"}},
+    {"dynamic-sampling": {"max_rounds": 2}},
+    "edge-advantage",
+    {"clip-cov": {"ratio": 0.05, "lower": 0.1}},
+]
+
+
+def script(prompt, sample, visit):
+    number = zlib.crc32(f"{prompt} {sample} {visit}".encode())
+    return ("y" if number % 4 == 0 and prompt != "qq1" else "n") + "abcdefg"[: number % 7]
+
+
+class OneOddRow(Plugin):
+    """Leaves a rank without work: one request, one prompt, and a batch of three rows."""
+
+    def edit_groups(self, groups, run):
+        extra = run.generate([Request("again")])[0].replace(advantage=1.0)
+        run.draw(1)
+        return [groups[0].with_rollouts([*groups[0].rollouts[: run.once(lambda: 2)], extra])]
+
+    def token_weights(self, tokens, run):
+        if any(not rollout.fresh for rollout in tokens.rollouts):
+            run.log("seen", 5.0)
+        return run.noise(tokens)
+
+
+class Drifting(Plugin):
+    def shape_advantages(self, groups):
+        return [group.with_rollouts([r.replace(advantage=random.random()) for r in group.rollouts]) for group in groups]
+
+
+def lora():
+    return LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+
+
+SCENARIOS = {
+    **{
+        f"six plugins, {loss}": {"plugins": SIX, "loss_type": loss}
+        for loss in ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
+    },
+    "six plugins, no fast path": {"plugins": SIX, "fast": False},
+    "six plugins, KL and two updates": {"plugins": SIX, "beta": 0.1, "peft_config": lora(), "num_iterations": 2},
+    "six plugins, entropy bonus": {"plugins": SIX, "entropy_coef": 0.05},
+    "six plugins, two steps a batch": {
+        "plugins": SIX,
+        "gradient_accumulation_steps": 2 // RANKS,
+        "steps_per_generation": 4 // RANKS,
+    },
+    "an idle rank": {"plugins": [OneOddRow()]},
+    "no plugins": {},
+}
+
+
+def train(**settings):
+    defaults = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 4 // RANKS,
+        "max_steps": 4,
+        "learning_rate": 0.03,
+    }
+    trainer = make_trainer(PROMPTS, script, **(defaults | settings))
+    update = weight_update(trainer)
+    return update, trainer.state.log_history[0], [outcome.effects for outcome in getattr(trainer, "outcomes", ())]
+
+
+if __name__ == "__main__":
+    results = {name: train(**settings) for name, settings in SCENARIOS.items()}
+    results["bnpo"] = [train(loss_type="bnpo", **more)[0] for more in ({}, {"trainer_class": trl.GRPOTrainer})]
+    try:
+        train(plugins=[Drifting()])
+    except PluginError as error:
+        results["drift"] = str(error)
+    torch.save(results, Path(sys.argv[1], f"rank{os.environ['RANK']}.pt"))
+    torch.distributed.destroy_process_group()
