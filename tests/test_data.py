@@ -1,0 +1,67 @@
+"""Local data files, as people save them."""
+
+import json
+
+import pandas as pd
+import pytest
+import trl
+
+from trl_ext import UsageError
+from trl_ext.recipe import data
+from trl_ext.recipe.schema import Extras
+
+ROWS = [{"prompt": "Café, 1+1?", "answer": "007"}, {"prompt": 'Say "NA"\nnow', "answer": "1,50"}]
+CSV = 'prompt,answer\n"Café, 1+1?",007\n"Say ""NA""\nnow","1,50"\n'
+JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def load(path, **extras):
+    train, _ = data.load(trl.ScriptArguments(str(path)), trl.DatasetMixtureConfig(), Extras(**extras), held_out=False)
+    return [{"prompt": row["prompt"], "answer": row["answer"]} for row in train]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.csv", CSV.encode()),
+        ("excel.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("windows.csv", CSV.encode("cp1252")),
+        ("titled.csv", ("My questions\n\n" + CSV.replace("prompt,answer", " Prompt ,ANSWER") + ",\n\n").encode()),
+        ("semicolons.csv", 'prompt;answer\nCafé, 1+1?;007\n"Say ""NA""\nnow";1,50\n'.encode()),
+        ("unicode.tsv", 'prompt\tanswer\nCafé, 1+1?\t007\n"Say ""NA""\nnow"\t1,50\n'.encode("utf-16")),
+        ("plain.jsonl", JSON_LINES.encode()),
+        ("spaced.jsonl", JSON_LINES.replace("}\n", "}\r\n\r\n").encode("utf-8-sig")),
+        ("list.json", json.dumps(ROWS, indent=2).encode()),
+        ("table.parquet", pd.DataFrame(ROWS).to_parquet()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_form_gives_the_same_rows(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert load(tmp_path / name) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": \n{"prompt": "c"}', "a.jsonl, line 2: this is not valid JSON"),
+        ("a.jsonl", '{"prompt": "a"}\n\n{"answer": 1}', "line 3: 'prompt' is empty"),
+        ("a.csv", "prompt,answer\na,1\nb,1,50", "line 3: 3 values under 2 columns"),
+        ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3', "line 3: .*Close the quote"),
+        ("a.csv", "question,answer\na,1", "only 'question', 'answer'.*prompt_column"),
+        ("a.csv", "prompt,answer\n", "no rows"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UsageError, match=message):
+        load(tmp_path / name)
+
+
+def test_columns_are_mapped_and_a_system_prompt_makes_a_chat(tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        '{"prompt": "old", "q": "Why?", "a": 7}\n{"prompt": "old", "q": "So?", "a": "1/2"}'
+    )
+    first = load(tmp_path / "a.jsonl", prompt_column="q", answer_column="a", system_prompt="Be brief.")[0]
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    assert first == {"prompt": messages, "answer": "7"}

@@ -1,0 +1,3 @@
+from trl_ext.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,80 @@
+"""`trl-ext plugins`"""
+
+import inspect
+import json
+from argparse import Namespace
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from trl_ext.engine import discovery
+from trl_ext.engine.hooks import hooks_of
+from trl_ext.errors import UsageError
+from trl_ext.terminal import print_table
+
+
+def run(options: Namespace) -> None:
+    entries = [describe(options.name)] if options.name else [_describe_or_fault(name) for name in discovery.installed()]
+    if options.json:
+        print(json.dumps(entries, indent=2, default=str))
+    elif options.name:
+        _print_one(entries[0])
+    else:
+        print_table(("plugin", "what it does", "options", "paper and source"), map(_row, entries))
+        print("trl-ext plugins NAME explains a plugin's options, and where it departs from its paper.")
+
+
+def describe(name: str) -> dict[str, Any]:
+    kind = discovery.load(name)
+    return {
+        "name": name,
+        "summary": inspect.cleandoc(kind.__doc__ or "").partition("\n")[0],
+        "paper": kind.paper,
+        "sourcing": kind.sourcing,
+        "departures": list(kind.departures),
+        "hooks": hooks_of(kind),
+        "options": {option: _option(field) for option, field in kind.model_fields.items()},
+    }
+
+
+def _describe_or_fault(name: str) -> dict[str, Any]:
+    try:
+        return describe(name)
+    except UsageError as error:  # one broken plugin must not hide the others
+        return {"name": name, "error": str(error)}
+
+
+def _option(field: FieldInfo) -> dict[str, Any]:
+    option = {"description": " ".join((field.description or "").split())}
+    choices = {"choices": list(get_args(field.annotation))} if get_origin(field.annotation) is Literal else {}
+    return option | choices | ({} if field.is_required() else {"default": field.get_default(call_default_factory=True)})
+
+
+def _default(option: dict[str, Any]) -> str:
+    value = option.get("default", "(required)")
+    return value if isinstance(value, str) and "\n" not in value else json.dumps(value, default=str)
+
+
+def _row(entry: dict[str, Any]) -> tuple[str, ...]:
+    if "error" in entry:
+        return entry["name"], entry["error"], "", ""
+    defaults = {name: _default(option) for name, option in entry["options"].items()}
+    options = "".join(f"{name}: {text if len(text) < 24 else '...'}\n" for name, text in defaults.items())
+    return entry["name"], entry["summary"], options, f"{entry['paper']}\n({entry['sourcing'] or 'source not stated'})\n"
+
+
+def _print_one(entry: dict[str, Any]) -> None:
+    print(f"{entry['name']}: {entry['summary']}")
+    print(f"Paper:  {entry['paper']}\nSource: {entry['sourcing']}\nHooks:  {', '.join(entry['hooks'])}")
+    rows = [
+        (
+            name,
+            _default(option),
+            option["description"]
+            + (f" One of: {', '.join(map(str, option['choices']))}." if "choices" in option else ""),
+        )
+        for name, option in entry["options"].items()
+    ]
+    print_table(("option", "default", "meaning"), rows)
+    if entry["departures"]:
+        print("Departures from the paper:", *entry["departures"], sep="\n- ")

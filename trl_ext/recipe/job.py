@@ -1,0 +1,94 @@
+"""A recipe, checked as far as it can be without weights, and ready to become a trainer."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import trl
+from trl.scripts.grpo import GRPOScriptArguments
+
+from trl_ext.adapter import scores, seams, support
+from trl_ext.adapter.trainer import GRPOTrainer
+from trl_ext.engine.discovery import resolve
+from trl_ext.engine.pipeline import Pipeline
+from trl_ext.errors import UsageError
+from trl_ext.recipe import data, model_checks, reward_funcs, schema
+from trl_ext.recipe.device import machine_defaults
+
+
+@dataclass(frozen=True)
+class Job:
+    args: Any
+    model: Any
+    script: Any
+    extras: schema.Extras
+    reward_funcs: list[Any]
+    train_set: Any
+    held_out: Any
+    pipeline: Pipeline
+    """The plugins, set up. The trainer builds its own."""
+
+    def trainer(self) -> GRPOTrainer:
+        try:
+            return GRPOTrainer(
+                model=self.model.model_name_or_path,
+                reward_funcs=list(self.reward_funcs),
+                args=self.args,
+                train_dataset=self.train_set,
+                eval_dataset=self.held_out if self.args.eval_strategy != "no" else None,
+                quantization_config=trl.get_quantization_config(self.model),
+                peft_config=trl.get_peft_config(self.model),
+                plugins=self.extras.plugins,
+                fast=self.extras.fast,
+                correctness_reward=self.extras.correctness_reward,
+                correct_threshold=self.extras.correct_threshold,
+            )
+        except (OSError, ValueError) as error:  # how transformers and TRL refuse files and settings
+            raise UsageError(str(error)) from error
+
+
+def check_keys(values: Mapping[str, Any]) -> None:
+    """The checks that do not depend on the number of processes."""
+    resolve(schema.validate(values).get("plugins"))
+
+
+def prepare(values: Mapping[str, Any], offline: bool = False) -> Job:
+    """The quickest checks come first. `offline` skips those that need the model, the data or the machine."""
+    seams.check_methods()
+    values = schema.validate(values)
+    extras: schema.Extras = schema.build(schema.Extras, values)
+    os.environ.update({name: str(value) for name, value in (extras.env or {}).items()})
+    plugins = resolve(extras.plugins)
+    script, model, mixture = (
+        schema.build(s, values) for s in (GRPOScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig)
+    )
+    args = schema.build(trl.GRPOConfig, machine_defaults(values) | values)
+    args.model_init_kwargs = {
+        "revision": model.model_revision,
+        "attn_implementation": model.attn_implementation,
+        "dtype": model.dtype,
+        **({"device_map": "cpu"} if args.use_cpu and (model.load_in_4bit or model.load_in_8bit) else {}),
+        **(args.model_init_kwargs or {}),
+    }
+    funcs = reward_funcs.load(script)
+    scores.correctness_index(scores.reward_names(funcs), extras.correctness_reward)
+    model_checks.check_settings(args, model, len(funcs))
+    if extras.eval_accuracy and args.use_vllm:
+        raise UsageError("eval_accuracy decodes greedily, which it cannot ask of vLLM. Remove it, or use_vllm.")
+    if not script.dataset_name and not mixture.datasets:
+        raise UsageError("The recipe names no data. Set dataset_name.")
+
+    train_set = held_out = None
+    if not (offline and data.needs_download(script, mixture)):
+        train_set, held_out = data.load(script, mixture, extras, extras.eval_accuracy or args.eval_strategy != "no")
+        for dataset in (train_set, held_out) if held_out is not None else (train_set,):
+            reward_funcs.check_columns(funcs, next(iter(dataset)))
+        if not hasattr(train_set, "__len__") and args.max_steps <= 0:
+            raise UsageError("A streamed dataset has no length. Set max_steps.")
+    support.refuse_plugins(plugins, support.unsupported(args, train_set, {}))
+    pipeline = Pipeline(plugins, args, train_set)
+    if not offline:
+        model_checks.check_machine(args, model)
+        model_checks.check_model(args, model, next(iter(train_set or ()))["prompt"])
+    return Job(args, model, script, extras, funcs, train_set, held_out, pipeline)

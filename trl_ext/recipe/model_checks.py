@@ -1,0 +1,85 @@
+"""What can be known to fail about the model and its settings, without loading weights."""
+
+import copy
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+import trl
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_utils import get_last_checkpoint
+
+from trl_ext.errors import UsageError
+
+
+def check_settings(args: Any, model: Any, reward_count: int) -> None:
+    quantised = model.load_in_4bit or model.load_in_8bit
+    faults = {
+        "The recipe names no model. Set model_name_or_path.": not model.model_name_or_path,
+        "A quantised model cannot be trained whole. Set `use_peft: true`.": quantised and not model.use_peft,
+        f"reward_weights needs one weight for each of the {reward_count} rewards.": (
+            args.reward_weights is not None and len(args.reward_weights) != reward_count
+        ),
+        "sync_ref_model needs a reference model: set beta above 0, and do not use LoRA.": (
+            args.sync_ref_model and (not args.beta or model.use_peft)
+        ),
+        "loss_type dr_grpo divides by max_completion_length. Set it.": (
+            args.loss_type == "dr_grpo" and args.max_completion_length is None
+        ),
+    }
+    for message, is_fault in faults.items():
+        if is_fault:
+            raise UsageError(message)
+
+
+def check_machine(args: Any, model: Any) -> None:
+    """Packages and folders."""
+    for package, key, used in (
+        ("bitsandbytes", "Quantisation", model.load_in_4bit or model.load_in_8bit),
+        ("vllm", "use_vllm", args.use_vllm),
+    ):
+        if used and find_spec(package) is None:
+            raise UsageError(f"{key} needs a package that is missing. Run: pip install {package}")
+    try:
+        for callback in get_reporting_integration_callbacks(args.report_to):
+            callback()
+    except (ValueError, RuntimeError, ImportError) as error:
+        raise UsageError(f"report_to: {error}") from None
+    output = Path(args.output_dir).resolve()
+    nearest = next(folder for folder in (output, *output.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"output_dir cannot be created, since {nearest} is not a writable folder. Choose another.")
+    resume = args.resume_from_checkpoint
+    if resume is True:
+        resume = (output.is_dir() and get_last_checkpoint(output)) or output / "checkpoint-*"
+    if resume and not Path(resume, "trainer_state.json").is_file():
+        raise UsageError(f"resume_from_checkpoint: there is no whole checkpoint at {resume}.")
+
+
+def check_model(args: Any, model: Any, first_prompt: Any) -> None:
+    """Reads the configuration and the tokenizer, and tries any adapter on a model without storage."""
+    name = model.model_name_or_path
+    source = {"revision": args.model_init_kwargs["revision"], "trust_remote_code": args.trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
+    except Exception as error:  # the hub, the network and each tokenizer have errors of their own
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"Cannot load the model {name!r}. Check model_name_or_path. {reason}") from None
+    is_text_only = config.get_text_config() is config  # other models keep their template in a processor
+    if not isinstance(first_prompt, str) and is_text_only and not tokenizer.chat_template:
+        raise UsageError(
+            f"The prompts are chat messages, but {name!r} has no chat template. "
+            "Use an instruction-tuned model, or plain-text prompts without system_prompt."
+        )
+    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    if model.use_peft and architecture is not None:
+        try:
+            with torch.device("meta"):
+                peft.get_peft_model(architecture(copy.deepcopy(config)), trl.get_peft_config(model))
+        except ValueError as error:
+            raise UsageError(f"LoRA does not fit {name!r}. Check lora_target_modules. {error}") from None

@@ -1,0 +1,125 @@
+"""A recipe's YAML, its `extends` chain and the command line's overrides, as one dict."""
+
+import re
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trl_ext.errors import UsageError, unknown
+from trl_ext.importing import file_of
+from trl_ext.recipe.text import read_text
+
+_PATH_KEYS = ("dataset_name", "eval_dataset_name", "model_name_or_path")
+_SCALARS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)",
+    "merge": r"<<",
+}
+
+
+class Typed(str):
+    """A value from the command line. Only its key's type can say whether it is text or YAML."""
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's way to start from none)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in lines:
+                    problem = f"the key {key.value!r} is repeated from line {lines[key.value]}. Keep one of them"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                lines[key.value] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in _SCALARS.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"^(?:{_pattern})$"), None)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = "YAML allows no tab here. Use spaces" if "'\\t'" in str(error.problem) else error.problem
+        raise UsageError(f"{source}{where}: {problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UsageError(f"{source} is not a YAML file: {' '.join(str(error).split())}") from None
+
+
+def shipped() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    folder = package / "_recipes" if (package / "_recipes").is_dir() else package.parent / "recipes"  # or a checkout
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:
+    """A key in a later file, or on the command line, replaces the earlier value whole."""
+    return _read_chain(_find(name, Path()), ()) | _overrides(flags)
+
+
+def _find(name: str, folder: Path, avoid: Path | None = None) -> Path:
+    path = folder / Path(name).expanduser()
+    if path.is_file() and not (path.resolve() == avoid and Path(name).stem in shipped()):
+        return path
+    if found := shipped().get(name.removesuffix(".yaml")):
+        return found
+    raise UsageError(f"There is no file {path}. " + unknown("shipped recipe", name, shipped()))
+
+
+def _read_chain(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        loop = " -> ".join(file.name for file in (*children, path))
+        raise UsageError(f"The recipes extend each other in a loop: {loop}. Remove one `extends`.")
+    values = parse_yaml(read_text(path), str(path))
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must hold `key: value` lines.")
+    values = {str(key): _anchored(key, value, path.parent) for key, value in values.items()}
+    base = values.pop("extends", None)
+    if base is None:
+        return values
+    if not isinstance(base, str):
+        raise UsageError(f"{path}: `extends` takes one path, or the name of one shipped recipe.")
+    return _read_chain(_find(base, path.parent, path.resolve()), (*children, path.resolve())) | values
+
+
+def _anchored(key: object, value: Any, folder: Path) -> Any:
+    """Paths are relative to the recipe that holds them, if they exist there, and else to the working directory."""
+    if key in ("plugins", "reward_funcs"):
+        if isinstance(value, list):
+            return [_anchored(key, item, folder) if not isinstance(item, list) else item for item in value]
+        if isinstance(value, dict):
+            return {_anchored(key, name, folder): options for name, options in value.items()}
+        if isinstance(value, str) and (file := file_of(value)) and (folder / file).is_file():
+            return f"{(folder / file).resolve()}{value.removeprefix(file)}"
+    elif key in _PATH_KEYS and isinstance(value, str) and value and (folder / value).exists():
+        return str((folder / value).resolve())
+    return value
+
+
+def _overrides(flags: Sequence[str]) -> dict[str, Any]:
+    """`--key value`, `--key=value`, `--key one two` for a list, and `--key` alone for true."""
+    words: dict[str, list[str]] = {}
+    key = None
+    for flag in flags:
+        if flag.startswith("--"):
+            name, has_value, value = flag[2:].partition("=")
+            key = name.replace("-", "_")
+            if key in words:
+                raise UsageError(f"--{key} is given twice. Keep one.")
+            words[key] = [value] if has_value else []
+        elif key is None:
+            raise UsageError(f"Cannot read {flag!r}. After the recipe, write overrides as --key value.")
+        else:
+            words[key].append(flag)
+    return {
+        key: [*map(Typed, given)] if len(given) > 1 else Typed(given[0]) if given else True
+        for key, given in words.items()
+    }

@@ -1,0 +1,51 @@
+"""From the names in `reward_funcs` to functions, and the columns that they read."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import trl.rewards
+from trl.trainer.utils import get_callable_name
+
+from trl_ext import rewards
+from trl_ext.errors import UsageError, require_columns, unknown
+from trl_ext.importing import load_object
+
+_OURS = ("answer_format", "exact_answer", "math_answer")
+_TRLS = ("accuracy_reward", "get_soft_overlong_punishment", "reasoning_accuracy_reward", "think_format_reward")
+_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+
+
+def load(script: Any) -> list[Any]:
+    models = [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
+    funcs = models + [_load(name) for name in script.reward_funcs or ()]
+    if not funcs:
+        raise UsageError("The recipe has no reward. Set reward_funcs, for instance to [exact_answer].")
+    return funcs
+
+
+def _load(name: str) -> Any:
+    if name in _OURS:
+        return getattr(rewards, name)
+    if name == "get_soft_overlong_punishment":
+        return trl.rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)  # TRL's values
+    if name in _TRLS:
+        return getattr(trl.rewards, name)
+    if "." not in name:
+        raise UsageError(unknown("reward function", name, _OURS + _TRLS) + " Name your own as file.py:function.")
+    func = load_object(name)
+    if not callable(func):
+        raise UsageError(f"The reward {name!r} is not a function.")
+    return func
+
+
+def check_columns(funcs: Sequence[Any], columns: Iterable[str]) -> None:
+    """A parameter without a default must be a column, and a function must accept all that TRL passes."""
+    columns = list(columns)
+    for func in filter(callable, funcs):
+        user, parameters = f"The reward {get_callable_name(func)!r}", inspect.signature(func).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        require_columns(user, [p.name for p in named if p.default is p.empty and p.name not in _ALWAYS_PASSED], columns)
+        passed = {*_ALWAYS_PASSED, *columns} - {"prompt", "completion"}
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters) and not passed <= {p.name for p in named}:
+            raise UsageError(f"{user} is passed every column and more. Add **kwargs to its parameters.")

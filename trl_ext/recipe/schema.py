@@ -1,0 +1,132 @@
+"""The keys of a recipe: which exist, and what values each takes."""
+
+import dataclasses
+import math
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from types import UnionType
+from typing import Any
+
+import trl
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from trl.scripts.grpo import GRPOScriptArguments
+
+from trl_ext.errors import UsageError, unknown
+from trl_ext.recipe.reading import Typed, parse_yaml
+
+
+@dataclass
+class Extras:
+    """The keys that trl-ext adds to those of `trl grpo`. docs/recipes.md describes them."""
+
+    plugins: list[Any] | None = None
+    fast: bool = True
+    correctness_reward: str | None = None
+    correct_threshold: float = 1.0
+    prompt_column: str = "prompt"
+    answer_column: str = "answer"
+    solution_column: str = "solution"
+    system_prompt: str | None = None
+    eval_dataset_name: str | None = None
+    eval_accuracy: bool = False
+    env: dict[str, Any] | None = None
+
+
+SECTIONS = (Extras, GRPOScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig, trl.GRPOConfig)
+
+# Types that TRL accepts beyond those it declares.
+_TYPES = {"scale_rewards": bool | str, "resume_from_checkpoint": bool | str | None, "datasets": list[dict[str, Any]]}
+# TRL checks these late, or never.
+_CHOICES = {
+    "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
+    "scale_rewards": ("group", "batch", "none", True, False),
+    "importance_sampling_level": ("token", "sequence"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+    "vllm_mode": ("server", "colocate"),
+    "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
+    "dtype": ("auto", "bfloat16", "float16", "float32"),
+    "bnb_4bit_quant_type": ("nf4", "fp4"),
+}
+_RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
+    "above 0": (
+        lambda x: x > 0,
+        (
+            *("generation_batch_size", "gradient_accumulation_steps", "lora_alpha", "lora_r", "max_completion_length"),
+            *("num_generations_eval", "num_iterations", "num_train_epochs", "per_device_eval_batch_size"),
+            *("per_device_train_batch_size", "repetition_penalty", "steps_per_generation", "temperature"),
+        ),
+    ),
+    "at least 0": (
+        lambda x: x >= 0,
+        ("beta", "epsilon", "epsilon_high", "learning_rate", "seed", "top_k", "warmup_steps", "weight_decay"),
+    ),
+    "at least 2": (lambda x: x >= 2, ("num_generations",)),
+    "above 0, or -1 to count epochs instead": (lambda x: x > 0 or x == -1, ("max_steps",)),
+    "above 0 and at most 1": (lambda x: 0 < x <= 1, ("top_entropy_quantile", "top_p")),
+    "at least 0 and below 1": (lambda x: 0 <= x < 1, ("adam_beta1", "adam_beta2", "lora_dropout", "min_p")),
+}
+_SWITCHES = {"on": True, "yes": True, "off": False, "no": False}
+
+
+@cache
+def _declared() -> dict[str, Any]:
+    return {f.name: f.type for section in SECTIONS for f in dataclasses.fields(section) if f.init} | _TYPES
+
+
+def known(key: str) -> bool:
+    return key in _declared()
+
+
+def validate(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value as its key's type."""
+    for key in values:
+        if not known(key):
+            raise UsageError(unknown("key", key, _declared()))
+    return {key: _in_range(key, _convert(key, value)) for key, value in values.items()}
+
+
+def build(section: Any, values: Mapping[str, Any]) -> Any:
+    """One of `SECTIONS`, from its share of the validated values."""
+    try:
+        return section(**{f.name: values[f.name] for f in dataclasses.fields(section) if f.name in values})
+    except (ValueError, TypeError, ImportError, OSError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _convert(key: str, value: Any) -> Any:
+    declared = _declared()[key]
+    members = typing.get_args(declared) if typing.get_origin(declared) in (typing.Union, UnionType) else (declared,)
+    kinds = {typing.get_origin(member) or member for member in members}
+    is_text = kinds & {str, bool, int, float, list, dict} == {str}
+    if isinstance(value, list):
+        value = [parse_yaml(item, f"--{key}") if isinstance(item, Typed) else item for item in value]
+    elif isinstance(value, Typed):
+        value = str(value) if is_text and value != "null" else parse_yaml(value, f"--{key}")
+    if isinstance(value, str) and bool in kinds:
+        value = _SWITCHES.get(value.lower(), value)
+    if isinstance(value, bool) and bool not in kinds:
+        if not value and key.endswith("_strategy"):  # what another YAML reader made of `no`
+            return "no"
+        raise UsageError(f"`{key}` is {str(value).lower()}, but it is not a switch. Give it a value.")
+    if list in kinds and not kinds & {str, dict} and not isinstance(value, list | None):
+        value = [value]
+    config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    try:
+        return TypeAdapter(declared, config=config).validate_python(value)
+    except ValidationError as error:
+        raise UsageError(f"`{key}` is {value!r}. {error.errors()[0]['msg']}.") from None
+
+
+def _in_range(key: str, value: Any) -> Any:
+    if value is None:
+        return None
+    if key in _CHOICES and value not in _CHOICES[key]:
+        raise UsageError(unknown(key, value, (choice for choice in _CHOICES[key] if isinstance(choice, str))))
+    if isinstance(value, float) and math.isnan(value):
+        raise UsageError(f"`{key}` is {value}, but must be a number.")
+    for words, (holds, keys) in _RANGES.items():
+        if key in keys and not holds(value):
+            raise UsageError(f"`{key}` is {value}, but must be {words}.")
+    return value
