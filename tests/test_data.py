@@ -29,6 +29,7 @@ def load(path, **extras):
         ("titled.csv", ("My questions\n\n" + CSV.replace("prompt,answer", " Prompt ,ANSWER") + ",\n\n").encode()),
         ("semicolons.csv", 'prompt;answer\nCafé, 1+1?;007\n"Say ""NA""\nnow";1,50\n'.encode()),
         ("unicode.tsv", 'prompt\tanswer\nCafé, 1+1?\t007\n"Say ""NA""\nnow"\t1,50\n'.encode("utf-16")),
+        ("spaced.csv", 'prompt, answer\n"Café, 1+1?", 007\n"Say ""NA""\nnow", "1,50"\n'.encode()),
         ("plain.jsonl", JSON_LINES.encode()),
         ("spaced.jsonl", JSON_LINES.replace("}\n", "}\r\n\r\n").encode("utf-8-sig")),
         ("list.json", json.dumps(ROWS, indent=2).encode()),

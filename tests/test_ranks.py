@@ -19,7 +19,7 @@ def test_two_ranks_give_the_update_of_one(tmp_path, subtests):
         [*launch, "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", SCRIPT, tmp_path], check=True, timeout=400
     )
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
-    one_rank = runpy.run_path(SCRIPT)
+    one_rank = runpy.run_path(str(SCRIPT))
     for name, settings in one_rank["SCENARIOS"].items():
         with subtests.test(name):
             update, metrics, effects = one_rank["train"](**settings)

@@ -1,7 +1,6 @@
 """TRL's GRPO trainer, with plugins."""
 
 import inspect
-import logging
 import time
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext
@@ -23,8 +22,6 @@ from trl_ext.engine.ledger import Outcome
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
-
-logger = logging.getLogger("trl_ext")
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
@@ -116,8 +113,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if checkpoint.exists(folder):
             driver.resume(step, checkpoint.load(folder, pipeline))
             return
-        if self.plugins and self.accelerator.is_main_process:
-            logger.warning("%s holds no trl-ext state, so the plugins start afresh.", folder)
+        if self.plugins:
+            pipeline.warn(f"{folder} holds no trl-ext state, so the plugins start afresh.")
         driver.resume(step, None)
         pipeline.batches = self._step // driver.block_steps
         for _ in range(pipeline.batches if pipeline.size else 0):

@@ -14,7 +14,7 @@ def run(options: Namespace) -> None:
     if launcher:
         job.check_keys(values)  # once, rather than on every rank
         launch.run(launcher, ["train", options.recipe, *options.overrides])
-    ready = job.prepare(values)
+    ready = job.prepare(values, quiet=True)  # the trainer will give the plugins' warnings
     trainer, args = ready.trainer(), ready.args
     held_out = ready.held_out if ready.extras.eval_accuracy else None
     before = None if held_out is None or args.resume_from_checkpoint else _accuracy(trainer, held_out)

@@ -1,6 +1,5 @@
 """The `trl_ext/` folder of a checkpoint: the prompt cursor, plugin state, and any batch that is still in use."""
 
-import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from trl_ext.errors import UsageError
 
 FORMAT = 1
 _FOLDER = "trl_ext"
-logger = logging.getLogger("trl_ext")
 
 
 def save(checkpoint: Path, pipeline: Pipeline, unfinished: dict[str, Any] | None) -> None:
@@ -56,7 +54,7 @@ def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
         change = f"The training set had {core['cursor']['size']} prompts in {checkpoint}, and has {pipeline.size} now"
         if keyed := [name for name in saved if name in pipeline.needs and pipeline.needs[name].prompt_ids]:
             raise UsageError(f"{change}, but {keyed[0]!r} knows prompts by position. Resume with the same dataset.")
-        _report(pipeline, f"{change}, so the order of prompts changes.")
+        pipeline.warn(f"{change}, so the order of prompts changes.")
     pipeline.batches, pipeline.step, pipeline.progress = core["batches"], core["step"], core["progress"]
     pipeline.cursor.load_state_dict(core["cursor"])
     pipeline.ledger.effects = core["effects"]
@@ -64,20 +62,20 @@ def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
         _load_plugin(pipeline, name, saved.get(name), decoder)
     removed = [name for name in saved if name not in pipeline.plugins]
     for name in removed:
-        _report(pipeline, f"Plugin {name!r} was in the checkpoint but is not in this run, so its state is dropped.")
+        pipeline.warn(f"Plugin {name!r} was in the checkpoint but is not in this run, so its state is dropped.")
     unfinished: dict[str, Any] | None = None if removed else core["unfinished"]  # its rows may need that plugin
     return unfinished
 
 
 def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any] | None, decoder: Decoder) -> None:
     if saved is None:
-        _report(pipeline, f"Plugin {name!r} is not in the checkpoint, so it starts afresh.")
+        pipeline.warn(f"Plugin {name!r} is not in the checkpoint, so it starts afresh.")
         return
     if saved["version"] > pipeline.plugins[name].state_version:
         raise UsageError(f"The checkpoint holds state from a newer version of plugin {name!r}. Upgrade the plugin.")
     for option, value in _options(pipeline, name).items():
         if (before := saved["options"].get(option, value)) != value:
-            _report(pipeline, f"Plugin {name!r} was saved with {option}={before}, and resumes with {option}={value}.")
+            pipeline.warn(f"Plugin {name!r} was saved with {option}={before}, and resumes with {option}={value}.")
     if "state" in saved and name in pipeline.hooks.owners("load_state_dict"):
         state = decoder.decode(saved["state"])
         pipeline.call(name, "load_state_dict", lambda _: None, state=state, version=saved["version"])
@@ -86,8 +84,3 @@ def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any] | None, de
 def _options(pipeline: Pipeline, name: str) -> dict[str, str]:
     """As text, since they are only compared and shown."""
     return {option: getattr(value, "__qualname__", None) or repr(value) for option, value in pipeline.plugins[name]}
-
-
-def _report(pipeline: Pipeline, message: str) -> None:
-    if pipeline.args.process_index == 0:
-        logger.warning(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext
 from functools import partial
@@ -20,13 +21,14 @@ from trl_ext.plugin import Needs, Plugin
 from trl_ext.types import Group
 
 T = TypeVar("T")
+logger = logging.getLogger("trl_ext")
 
 
 class Pipeline:
     """Building one runs every plugin's `setup`, and refuses what cannot work. That needs no model."""
 
-    def __init__(self, plugins: Mapping[str, Plugin], args: Any, dataset: Any) -> None:
-        self.plugins, self.args, self.dataset = plugins, args, dataset
+    def __init__(self, plugins: Mapping[str, Plugin], args: Any, dataset: Any, quiet: bool = False) -> None:
+        self.plugins, self.args, self.dataset, self._quiet = plugins, args, dataset, quiet
         self.size = len(dataset) if isinstance(dataset, Sized) else None
         self.batch_prompts: int = args.generation_batch_size // args.num_generations
         self.hooks, self.ledger = Hooks(plugins), Ledger()
@@ -67,6 +69,10 @@ class Pipeline:
             raise UsageError(f"Plugin {name!r}: {error}") from error
         except Exception as error:
             raise self.failure(name, f"{hook}: {type(error).__name__}: {error}") from error
+
+    def warn(self, message: str) -> None:
+        if self.args.process_index == 0 and not self._quiet:
+            logger.warning(message)
 
     def failure(self, name: str, what: str) -> PluginError:
         return PluginError(f"At step {self.step}, plugin {name!r} failed in {what}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from trl_ext.engine.pipeline import Pipeline
 
 T = TypeVar("T")
-logger = logging.getLogger("trl_ext")
 
 
 class Services(Protocol):
@@ -121,8 +119,8 @@ class Run:
 
     def warn(self, message: str) -> None:
         """Warn the user, once for each message."""
-        if message not in self._warned and self.args.process_index == 0:
-            logger.warning("%s: %s", self.name, message)
+        if message not in self._warned:
+            self._pipeline.warn(f"{self.name}: {message}")
         self._warned.add(message)
 
     # Services: each shares its work out over the ranks.

@@ -53,7 +53,7 @@ def check_keys(values: Mapping[str, Any]) -> None:
     resolve(schema.validate(values).get("plugins"))
 
 
-def prepare(values: Mapping[str, Any], offline: bool = False) -> Job:
+def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = False) -> Job:
     """The quickest checks come first. `offline` skips those that need the model, the data or the machine."""
     seams.check_methods()
     values = schema.validate(values)
@@ -87,7 +87,7 @@ def prepare(values: Mapping[str, Any], offline: bool = False) -> Job:
         if not hasattr(train_set, "__len__") and args.max_steps <= 0:
             raise UsageError("A streamed dataset has no length. Set max_steps.")
     support.refuse_plugins(plugins, support.unsupported(args, train_set, {}))
-    pipeline = Pipeline(plugins, args, train_set)
+    pipeline = Pipeline(plugins, args, train_set, quiet)
     if not offline:
         model_checks.check_machine(args, model)
         model_checks.check_model(args, model, next(iter(train_set or ()))["prompt"])

@@ -103,7 +103,9 @@ def _find_header(path: Path, text: str, prompt_column: str) -> tuple[str, int]:
 
 
 def _records(path: Path, text: str, delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text.split("\n", start)[-1]), delimiter=delimiter, strict=True)
+    table = text.split("\n", start)[-1]
+    spaced = f"{delimiter} " in table.partition("\n")[0]  # as the header has it, so have the rows
+    reader = csv.reader(io.StringIO(table), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = start + 1
     try:
         for cells in reader:
