@@ -3,8 +3,12 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
+torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
@@ -15,6 +19,11 @@ def pytest_generate_tests(metafunc):
         folder = Path(os.environ.get("TRL_EXT_VECTORS") or Path(__file__).parent / "tests" / "vectors")
         cases = json.loads((folder / f"{marker.args[0]}.json").read_text(encoding="utf-8"))["cases"]
         metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture
@@ -37,7 +46,6 @@ def surrogate():
 @pytest.fixture
 def tensors():
     """A case's inputs: the mask as booleans, the rest as float64, and `logps` ready to take a gradient."""
-    import torch
 
     def convert(inputs):
         result = {k: None if v is None else torch.tensor(v, dtype=torch.float64) for k, v in inputs.items()}
@@ -49,7 +57,6 @@ def tensors():
 @pytest.fixture
 def assert_matches():
     """Compare a tensor, or a list of numbers, with a case's outputs."""
-    import torch
 
     def check(actual, expected):
         actual, expected = (torch.as_tensor(x, dtype=torch.float64).detach() for x in (actual, expected))

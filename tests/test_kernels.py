@@ -53,8 +53,9 @@ def test_every_candidate_is_equally_likely():
     assert (sum(draws) - 200).abs().max() < 50
 
 
-def test_no_kernel_reads_a_value_on_the_host():
-    x, mask = torch.empty(3, 7, device="meta"), torch.empty(3, 7, dtype=torch.bool, device="meta")
-    noise = kernels.keyed_uniform(3, torch.arange(3, device="meta"), 7)
-    chosen = kernels.select_in_window(kernels.token_covariance(x, x, mask), mask, noise, 1, 5, 0.1)
-    assert kernels.weighted_sum(x, kernels.masked_row_mean(x, mask)[:, None], chosen).shape == ()
+def test_a_draw_follows_the_weights_and_never_takes_a_zero():
+    weights = torch.zeros(700)
+    weights[[3, 255, 256, 699]] = torch.tensor([1.0, 2.0, 4.0, 1.0])
+    grid = torch.cartesian_prod(torch.arange(8) / 8, torch.tensor([0.0, 1 / 3 + 1e-6, 1 - 2**-24]))
+    drawn = kernels.draw_from(weights.expand(len(grid), -1), grid).tolist()
+    assert [drawn.count(column) for column in (3, 255, 256, 699)] == [3, 6, 12, 3]

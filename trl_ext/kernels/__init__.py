@@ -1,11 +1,23 @@
-"""Token-level operations on `(B, T)` tensors, for the trainer and for plugins.
+"""Token-level operations, for the trainer and for plugins.
 
-Each is a pure function that runs on its tensors' device and never waits for it. Masks are boolean, and values outside
-the mask are ignored even if they are not finite. Sums are taken in float32 at least.
+Each is a pure function that runs on its tensors' device and never waits for it; randomness comes in as an argument.
+Masks are boolean, and values outside the mask are ignored even if they are not finite. Sums are taken in float32 at
+least. The statistics, the surrogate and the head each have a Triton twin, which `dispatch` picks on a GPU.
 """
 
+from trl_ext.kernels.head import one_pass_head
 from trl_ext.kernels.padding import pad_rows
-from trl_ext.kernels.selection import keyed_uniform, select_in_window
-from trl_ext.kernels.statistics import masked_row_mean, token_covariance, weighted_sum
+from trl_ext.kernels.selection import draw_from, keyed_uniform, select_in_window
+from trl_ext.kernels.statistics import clipped_surrogate, masked_row_mean, token_covariance, weighted_sum
 
-__all__ = ["keyed_uniform", "masked_row_mean", "pad_rows", "select_in_window", "token_covariance", "weighted_sum"]
+__all__ = [
+    "clipped_surrogate",
+    "draw_from",
+    "keyed_uniform",
+    "masked_row_mean",
+    "one_pass_head",
+    "pad_rows",
+    "select_in_window",
+    "token_covariance",
+    "weighted_sum",
+]

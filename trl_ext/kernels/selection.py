@@ -31,10 +31,31 @@ def select_in_window(
     candidates = mask & (values > lower) & (values < upper)
     if allowed is not None:
         candidates = candidates & allowed
-    exact = torch.float32 if mask.device.type == "mps" else torch.float64  # float32 can round ratio · N across a whole
-    quota = (mask.sum().to(exact) * ratio).floor().clamp(min=1)
+    quota = (mask.sum().to(_widest(mask)) * ratio).floor().clamp(min=1)  # float32 could round it across a whole number
     # The quota lives on the device, so take as many as it could be, and discard the rest there.
     most = min(max(1, int(ratio * mask.numel())), mask.numel())
     order = torch.where(candidates, noise, 2.0).flatten().topk(most, largest=False).indices
     within_quota = torch.arange(most, device=mask.device) < quota
     return torch.zeros_like(mask).flatten().scatter(0, order, within_quota).view(mask.shape) & candidates
+
+
+def draw_from(weights: Tensor, noise: Tensor) -> Tensor:
+    """`(B,)`: a column of each row, with probability proportional to its weight. `noise` is `(B, 2)` and uniform.
+
+    It inverts the cumulative sum twice: for a block of columns, and then within that block. One sum over a whole
+    vocabulary would be slower, and in float32 could not tell its rare tokens apart.
+    """
+    size = 256
+    blocks = torch.nn.functional.pad(weights, (0, -weights.shape[1] % size)) if weights.shape[1] % size else weights
+    blocks = blocks.reshape(len(weights), -1, size)
+    block = _invert(blocks.sum(dim=2), noise[:, :1])
+    return block * size + _invert(blocks[torch.arange(len(blocks), device=blocks.device), block], noise[:, 1:])
+
+
+def _invert(weights: Tensor, noise: Tensor) -> Tensor:
+    sums = weights.to(_widest(weights)).cumsum(dim=1)
+    return (sums <= noise * sums[:, -1:]).sum(dim=1).clamp(max=weights.shape[1] - 1)
+
+
+def _widest(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.device.type == "mps" else torch.float64

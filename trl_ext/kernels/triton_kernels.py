@@ -1,0 +1,101 @@
+# mypy: disable-error-code="no-untyped-def,untyped-decorator"
+"""The Triton programs. `triton_ops` launches them.
+
+Each `(B, T)` operand is a pointer with a row stride and a column stride, either of which may be 0, so views and
+broadcasts need no copy. Offsets are 64-bit, and the arithmetic is float32.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _load(pointer, row_stride, column_stride, row, columns, mask):
+    return tl.load(pointer + row * row_stride + columns * column_stride, mask=mask, other=0)
+
+
+@triton.jit
+def row_dot_kernel(A, a_row, a_col, B, b_row, b_col, MASK, m_row, m_col, SUMS, COUNTS, width, BLOCK: tl.constexpr):
+    """For one row: Σ a · b under the mask, and the number of terms."""
+    row = tl.program_id(0).to(tl.int64)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    counts = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, width, BLOCK):
+        columns = (start + tl.arange(0, BLOCK)).to(tl.int64)
+        mask = _load(MASK, m_row, m_col, row, columns, columns < width) != 0
+        a = _load(A, a_row, a_col, row, columns, mask).to(tl.float32)
+        sums += a * _load(B, b_row, b_col, row, columns, mask).to(tl.float32)
+        counts += mask.to(tl.int32)
+    tl.store(SUMS + row, tl.sum(sums))
+    tl.store(COUNTS + row, tl.sum(counts))
+
+
+@triton.jit
+def product_kernel(A, a_row, a_col, B, b_row, b_col, MASK, m_row, m_col, SHIFTS, OUT, width, BLOCK: tl.constexpr):
+    """For one block of a row: (a − s₀)(b − s₁) − s₂ under the mask, and 0 outside it."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = _load(MASK, m_row, m_col, row, columns, columns < width) != 0
+    a = _load(A, a_row, a_col, row, columns, mask).to(tl.float32) - tl.load(SHIFTS)
+    b = _load(B, b_row, b_col, row, columns, mask).to(tl.float32) - tl.load(SHIFTS + 1)
+    tl.store(OUT + row * width + columns, tl.where(mask, a * b - tl.load(SHIFTS + 2), 0.0), mask=columns < width)
+
+
+@triton.jit
+def surrogate_kernel(
+    LOG_RATIO, r_row, r_col, ADVANTAGES, a_row, a_col, WEIGHTS, w_row, w_col, MASK, m_row, m_col,
+    SUMS, GRADIENT, floor, ceiling, width, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """For one row: the weighted clipped loss, and its gradient for each log-ratio. The bounds are logarithms."""
+    row = tl.program_id(0).to(tl.int64)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = (start + tl.arange(0, BLOCK)).to(tl.int64)
+        mask = _load(MASK, m_row, m_col, row, columns, columns < width) != 0
+        log_ratio = _load(LOG_RATIO, r_row, r_col, row, columns, mask).to(tl.float32)
+        advantages = _load(ADVANTAGES, a_row, a_col, row, columns, mask).to(tl.float32)
+        weights = _load(WEIGHTS, w_row, w_col, row, columns, mask).to(tl.float32)
+        clipped = tl.where(advantages > 0, log_ratio > ceiling, log_ratio < floor)
+        exponent = tl.where(clipped, tl.where(advantages > 0, ceiling, floor), log_ratio)
+        loss = -tl.exp(tl.where(advantages == 0, 0.0, exponent)) * advantages * weights
+        sums += loss
+        tl.store(GRADIENT + row * width + columns, tl.where(clipped, 0.0, loss), mask=columns < width)
+    tl.store(SUMS + row, tl.sum(sums))
+
+
+@triton.jit
+def fold_kernel(LOGITS, COLUMNS, PEAK, OTHERS, MOMENT, TARGET, TERMS, OUT, scale, lowest, width, BLOCK: tl.constexpr):
+    """For one token: fold a tile of logits into its running softmax, and write their exponentials to TERMS.
+
+    OUT takes five rows: the new state, and the decay. Nothing is updated in place, so no warp can overtake another.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    logits = LOGITS + row * width
+    target = tl.load(COLUMNS + row)
+    old_peak = tl.load(PEAK + row)
+    peaks = tl.zeros((BLOCK,), tl.float32) + old_peak
+    found = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        z = tl.load(logits + columns, mask=columns < width, other=0).to(tl.float32) * scale
+        peaks = tl.maximum(peaks, tl.where(columns < width, z, old_peak))
+        found += tl.where(columns == target, z, 0.0)
+    peak = tl.max(peaks)
+    others = tl.zeros((BLOCK,), tl.float32)
+    moment = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        z = tl.load(logits + columns, mask=columns < width, other=0).to(tl.float32) * scale
+        z = tl.where(columns < width, tl.maximum(z - peak, lowest), lowest)
+        terms = tl.where((columns < width) & (columns != target), tl.exp(z), 0.0)
+        others += terms
+        moment += terms * z
+        tl.store(TERMS + row * width + columns, terms.to(TERMS.dtype.element_ty), mask=columns < width)
+    decay = tl.exp(old_peak - peak)
+    old_others = tl.load(OTHERS + row)
+    tokens = tl.num_programs(0)
+    tl.store(OUT + row, peak)
+    tl.store(OUT + tokens + row, decay * old_others + tl.sum(others))
+    tl.store(OUT + 2 * tokens + row, decay * (tl.load(MOMENT + row) + (old_peak - peak) * old_others) + tl.sum(moment))
+    tl.store(OUT + 3 * tokens + row, tl.load(TARGET + row) + tl.sum(found))
+    tl.store(OUT + 4 * tokens + row, decay)
