@@ -11,7 +11,7 @@ from trl_ext import Group, Plugin, PluginError, Rollout, UsageError
 from trl_ext.engine.codec import Decoder, Encoder
 from trl_ext.testing import Recorder, make_trainer, weights
 
-PROMPTS = [f"{'q' * (i % 3 + 1)}{i}" for i in range(7)]
+PROMPTS = [f"{'q' * (i % 3 + 1)}{i}" for i in range(5)]
 ALL_BUT_VADE = [
     {"replay": {"min_cache_to_replay": 4, "num_replays": 3}},
     {"critique": {"template": "{critique}"}},
@@ -55,10 +55,10 @@ def test_evaluation_calls_no_hook(tmp_path):
 
 
 def test_a_checkpoint_of_stock_trl_resumes_at_the_next_prompts(tmp_path, caplog):
-    run(tmp_path, None, trainer_class=trl.GRPOTrainer, max_steps=2, shuffle_dataset=False)
+    run(tmp_path, None, trainer_class=trl.GRPOTrainer, max_steps=1, shuffle_dataset=False)
     recorder = Recorder()
-    run(tmp_path, [recorder], resume=True, max_steps=3, shuffle_dataset=False)
-    assert [group.prompt_id for group in recorder.fresh[0]] == [4, 5]
+    run(tmp_path, [recorder], resume=True, max_steps=2, shuffle_dataset=False)
+    assert [group.prompt_id for group in recorder.fresh[0]] == [2, 3]
     assert "start afresh" in caplog.text
 
 
@@ -69,7 +69,7 @@ def test_changes_since_the_checkpoint_are_reported_or_refused(tmp_path, caplog):
     for words in ("resumes with decay_idle=0.5", "'clip-cov' is not in the checkpoint", "'edge-advantage' was in"):
         assert words in caplog.text
     with pytest.raises(UsageError, match="same dataset"):
-        run(tmp_path, ["vade"], saved, prompts=PROMPTS[:5])
+        run(tmp_path, ["vade"], saved, prompts=PROMPTS[:4])
     state = saved / "trl_ext" / "state.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 99}))
     with pytest.raises(UsageError, match="newer trl-ext"):

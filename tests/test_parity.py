@@ -114,11 +114,12 @@ def test_a_step_without_live_rows_still_moves_adam():
 def test_dead_rows_skip_the_forward_pass(logged):
     def rows_trained(**settings):
         trainer, seen = make_trainer(list(ROLLOUTS), ROLLOUTS, **SPLIT, **settings), []
-        trainer.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: seen.append(len(ids[0])))
+        embedding = trainer.model.model.embed_tokens
+        embedding.register_forward_hook(lambda module, ids, _: seen.append(len(ids[0]) * module.training))
         trainer.train()
         return sum(seen), logged(trainer, "reward")
 
-    (plain, reward), (fast, fast_reward) = rows_trained(fast=False), rows_trained()
+    (plain, reward), (fast, fast_reward) = rows_trained(fast=False), rows_trained(fast={"shared_prompt": False})
     assert (plain, fast) == (16, 11)  # less the flat group and the unscorable row
     assert fast_reward == reward
 

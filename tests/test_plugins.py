@@ -120,7 +120,10 @@ def test_an_odd_number_of_rows_is_trained_whole_and_within_the_batch_size():
             loss -= advantage * policy.logps(prompt, text).mean() / 12  # the group of one has no advantage, but counts
     policy.step(loss)
     batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
-    trainer, sizes = trainer_with(plugin(edit_groups=edit_groups), loss_type="grpo", **batches), []
+    trainer, sizes = (
+        trainer_with(plugin(edit_groups=edit_groups), loss_type="grpo", fast={"shared_prompt": False}, **batches),
+        [],
+    )
     trainer.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: sizes.append(len(ids[0])))
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
     assert max(sizes) <= 4

@@ -30,4 +30,5 @@ def test_two_ranks_give_the_update_of_one(tmp_path, subtests):
     assert all(any(effects.values()) for effects in first["six plugins, dapo"][2])
     assert first["an idle rank"][1]["one-odd-row/seen"] == 5
     assert relative_error(*first["bnpo"]) < 1e-4  # without plugins, rows meet in micro-batches as in TRL
+    assert relative_error(first["LoRA with checkpointing"][0], first["plain"]) < 1e-4
     assert "different batches" in first["drift"]

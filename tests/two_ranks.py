@@ -49,6 +49,10 @@ class Drifting(Plugin):
         return [group.with_rollouts([r.replace(advantage=random.random()) for r in group.rollouts]) for group in groups]
 
 
+def third(completion_ids, **_):
+    return [float(ids[0] % 3 == 0) for ids in completion_ids]
+
+
 def lora():
     return LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
 
@@ -68,10 +72,12 @@ SCENARIOS = {
     },
     "an idle rank": {"plugins": [OneOddRow()]},
     "no plugins": {},
+    "LoRA with checkpointing": {"peft_config": lora(), "activation_checkpointing": True},
+    "the sampler, with six plugins": {"script": None, "plugins": SIX, "peft_config": lora(), "reward_funcs": third},
 }
 
 
-def train(**settings):
+def train(script=script, **settings):
     defaults = {
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 4 // RANKS,
@@ -86,6 +92,7 @@ def train(**settings):
 if __name__ == "__main__":
     results = {name: train(**settings) for name, settings in SCENARIOS.items()}
     results["bnpo"] = [train(loss_type="bnpo", **more)[0] for more in ({}, {"trainer_class": trl.GRPOTrainer})]
+    results["plain"] = train(fast=False, **SCENARIOS["LoRA with checkpointing"])[0]
     try:
         train(plugins=[Drifting()])
     except PluginError as error:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from trl_ext.engine.run import Run
     from trl_ext.errors import PluginError, UsageError
     from trl_ext.plugin import Needs, Plugin
-    from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens
+    from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Surrogate, Tokens
 
 __all__ = [
     "GRPOTrainer",
@@ -25,6 +25,7 @@ __all__ = [
     "Request",
     "Rollout",
     "Run",
+    "Surrogate",
     "Tokens",
     "UsageError",
 ]
@@ -34,7 +35,7 @@ _HOMES = {
     "Run": "engine.run",
     **dict.fromkeys(["PluginError", "UsageError"], "errors"),
     **dict.fromkeys(["Needs", "Plugin"], "plugin"),
-    **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Tokens"], "types"),
+    **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "types"),
 }
 
 

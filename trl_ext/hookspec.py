@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from trl_ext.engine.run import Run
     from trl_ext.plugin import Needs
-    from trl_ext.types import Group, Tokens
+    from trl_ext.types import Group, Surrogate, Tokens
 
 spec = pluggy.HookspecMarker("trl_ext")
 
@@ -80,8 +80,10 @@ class HookSpecs(Protocol):
         """
 
     @spec
-    def objective(self, tokens: Tokens, run: Run) -> Tensor:
+    def objective(self, tokens: Tokens, run: Run) -> Tensor | Surrogate:
         """The `(B, T)` loss of the rows whose `Rollout.objective` names this plugin, in place of TRL's surrogate.
+
+        A loss of the clipped form may be returned as a `Surrogate`.
 
         `tokens.mask` covers just those rows. The core applies the token weights, and the normaliser of `loss_type`.
         The KL penalty and the entropy bonus still reach these rows. TRL's clipping, `top_entropy_quantile`,

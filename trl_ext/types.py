@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -141,6 +142,16 @@ class LogProbs(NamedTuple):
     logps: tuple[float, ...]
     entropy: tuple[float, ...]
     """Over the whole vocabulary, in nats."""
+
+
+class Surrogate(NamedTuple):
+    """An objective of PPO's form, −min(ρA, clip(ρ, lower, upper) · A), which the core reduces in one kernel."""
+
+    log_ratio: Tensor
+    """`(B, T)`: log ρ, with gradient."""
+    advantages: Tensor
+    lower: float = 0.0
+    upper: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,6 @@ import torch
 import trl
 
 from trl_ext.adapter import completions_log
-from trl_ext.adapter.forward import Row
 from trl_ext.adapter.loss import Pass
 from trl_ext.adapter.seams import patched
 from trl_ext.adapter.services import Services
@@ -17,42 +16,44 @@ from trl_ext.engine import token_hooks
 from trl_ext.engine.block import Block, deal, passes_of_rank, regroup, split_evenly, token_scales
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import PluginError
-from trl_ext.fast.paths import FastPaths
+from trl_ext.fast.packing import Row
 from trl_ext.types import Group, Rollout
 
 
 class Driver:
     """TRL's `_step`, which counts micro-steps, is the position: a block lasts for a fixed number of them."""
 
-    def __init__(self, trainer: Any, pipeline: Pipeline, services: Services, paths: FastPaths) -> None:
-        self._trainer, self._pipeline, self._services, self._paths = trainer, pipeline, services, paths
+    def __init__(self, trainer: Any, pipeline: Pipeline, services: Services) -> None:
+        self._trainer, self._pipeline, self._services = trainer, pipeline, services
         self._ranks, args = services.ranks, trainer.args
         self._segment_steps = math.gcd(args.steps_per_generation, args.gradient_accumulation_steps)
         self._segments: int = args.steps_per_generation // self._segment_steps
         self.block_steps: int = args.steps_per_generation * args.num_iterations
         self._block: Block | None = None
+        self._scales: list[float] = []
 
     def passes(self, loader_batch: Sequence[Mapping[str, Any]]) -> list[Pass]:
         """This rank's work for the current micro-step. All of a segment's work falls on its last micro-step."""
         args, position = self._trainer.args, self._trainer._step % self.block_steps
         if position == 0 or self._block is None:
-            self._block = self._build(loader_batch)
+            self._use(self._build(loader_batch))
+        assert self._block is not None
         if (position + 1) % self._segment_steps:
             return []
-        block = self._block
+        block, paths = self._block, self._trainer.fast_paths
         iteration, segment = divmod(position // self._segment_steps, self._segments)
         passes = block.segments[segment]
-        if self._paths.dead_rows:
-            live = sorted(i for batch in passes for i in batch if block.is_live(i, args.beta))
-            if len(live) < sum(map(len, passes)):
-                passes = regroup(live, args.per_device_train_batch_size, self._ranks.count)
-        lengths = [sum(rollout.mask) for rollout in block.rollouts]
-        micro_batches = [batch for batches in block.segments for batch in batches]
-        scales = token_scales(args.loss_type, lengths, micro_batches, args.max_completion_length)
+        live = sorted(i for batch in passes for i in batch if self._is_trained(block, i))  # a group's rows are adjacent
+        if len(live) < sum(map(len, passes)) or ("shared_prompt" in paths and paths.can_regroup):
+            passes = regroup(live, args.per_device_train_batch_size, self._ranks.count)
         return [
-            Pass(block, rows, scales, iteration, idle=not passes)
+            Pass(block, rows, self._scales, iteration, idle=not passes)
             for rows in passes_of_rank(passes, self._ranks.index, self._ranks.count)
         ]
+
+    @property
+    def sampled_entropy(self) -> float | None:
+        return None if self._block is None else self._block.sampled_entropy
 
     def unfinished(self) -> dict[str, Any] | None:
         """The block, if later steps will train on it again, in a form that any number of ranks can resume."""
@@ -65,14 +66,25 @@ class Driver:
         self._trainer._step = global_step * self._trainer.args.gradient_accumulation_steps
         self._block = None
         if unfinished is not None and unfinished["shape"] == self._shape():
-            self._block = Block(**unfinished["block"])
+            self._use(Block(**unfinished["block"]))
+
+    def _use(self, block: Block) -> None:
+        args, lengths = self._trainer.args, [sum(rollout.mask) for rollout in block.rollouts]
+        micro_batches = [batch for batches in block.segments for batch in batches]
+        self._block, self._scales = (
+            block,
+            token_scales(args.loss_type, lengths, micro_batches, args.max_completion_length),
+        )
+
+    def _is_trained(self, block: Block, index: int) -> bool:
+        return "dead_rows" not in self._trainer.fast_paths or block.is_live(index)
 
     def _shape(self) -> tuple[int, int, bool]:
         return self._segments, self._trainer.args.num_iterations, bool(self._trainer.args.beta)
 
     def _build(self, loader_batch: Sequence[Mapping[str, Any]]) -> Block:
         trainer, pipeline, services = self._trainer, self._pipeline, self._services
-        services.start_batch()
+        services.start_batch(pipeline.batches)
         streamed = None
         if pipeline.size is None:
             streamed = self._ranks.gather(list(loader_batch))[:: trainer.num_generations]
@@ -94,6 +106,7 @@ class Driver:
             self._check_ranks_agree(groups)
             completions_log.write(trainer, groups, [row.log_columns for row in sampled])
         self._add_logprobs(block)
+        block.sampled_entropy = services.sampled_entropy(pipeline.fresh)
         pipeline.end_step(groups)
         return block
 
@@ -103,7 +116,7 @@ class Driver:
         rows = {
             i: Row(rollout.prompt_ids, rollout.completion_ids, block.left_pads[i])
             for i, rollout in enumerate(block.rollouts)
-            if not self._paths.dead_rows or block.is_live(i, args.beta)
+            if self._is_trained(block, i)
         }
         if args.gradient_accumulation_steps % self.block_steps:  # the policy will move while the block is in use
             wanted = [i for i in rows if block.old_logps[i] is None]

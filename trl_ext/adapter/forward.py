@@ -1,7 +1,11 @@
-"""The forward pass: log-probs and entropy of ragged rows, through TRL's own head."""
+"""The forward pass: log-probs and entropy of ragged rows, by TRL's path or by the fast ones.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+Every call goes through the model that it is given, wrapper and all. Beneath DDP's wrapper, gradients would not be
+averaged, and nothing would say so.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +13,9 @@ from torch import Tensor
 from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import use_adapter
 
-from trl_ext.kernels import pad_rows
-
-
-class Row(NamedTuple):
-    prompt_ids: tuple[int, ...]
-    completion_ids: tuple[int, ...]
-    left_pad: int = 0
+from trl_ext.adapter.seams import patched
+from trl_ext.fast.packing import IGNORED, Row, own_attention, pack
+from trl_ext.kernels import one_pass_head, pad_rows
 
 
 class Output(NamedTuple):
@@ -23,28 +23,82 @@ class Output(NamedTuple):
 
     logps: Tensor
     entropy: Tensor
-    aux_loss: Tensor | None
+    aux_loss: Tensor | None = None
 
 
-def forward(trainer: Any, model: Any, rows: Sequence[Row], width: int, aux_loss: bool = False) -> Output:
+def forward(
+    trainer: Any, model: Any, rows: Sequence[Row], width: int, paths: Container[str], aux_loss: bool = False
+) -> Output:
+    run = _packed if "shared_prompt" in paths else _padded
+    with attention_for(trainer, model, paths):
+        return run(trainer, model, rows, width, "one_pass_head" in paths, aux_loss)
+
+
+def attention_for(trainer: Any, model: Any, paths: Container[str]) -> AbstractContextManager[None]:
+    """Gradient checkpointing runs the layers again, so a backward pass needs this too."""
+    return own_attention(trainer.accelerator.unwrap_model(model)) if "shared_prompt" in paths else nullcontext()
+
+
+def _padded(trainer: Any, model: Any, rows: Sequence[Row], width: int, own_head: bool, aux_loss: bool) -> Output:
     device, pad = trainer.accelerator.device, trainer._tokenizer.pad_token_id
     starts = [row.left_pad + len(row.prompt_ids) for row in rows]
     length = max(starts) + width
     length += -length % (trainer.pad_to_multiple_of or 1)
-    ids = [(pad,) * row.left_pad + row.prompt_ids + row.completion_ids for row in rows]
-    attended = [(0,) * row.left_pad + (1,) * (len(row.prompt_ids) + len(row.completion_ids)) for row in rows]
+
+    def matrix(values: Sequence[tuple[int, ...]], fill: int) -> Tensor:
+        shifted = [(fill,) * row.left_pad + value for row, value in zip(rows, values, strict=True)]
+        return pad_rows(shifted, fill, width=length, dtype=torch.int64, device=device)
+
+    ids = matrix([row.prompt_ids + row.completion_ids for row in rows], pad)
+    attended = matrix([(1,) * (len(row.prompt_ids) + len(row.completion_ids)) for row in rows], 0)
+    columns = torch.tensor(starts, device=device)[:, None] + torch.arange(width, device=device)
+    if own_head:
+        labels = matrix([(IGNORED,) * (len(row.prompt_ids) - 1) + row.completion_ids for row in rows], IGNORED)
+        logps, entropy = _through_own_head(trainer, model, labels, input_ids=ids, attention_mask=attended)
+        return Output(logps.gather(1, columns - 1), entropy.gather(1, columns - 1))
     logps, entropy, aux = trainer._get_per_token_logps_and_entropies(
         model,
-        pad_rows(ids, pad, width=length, dtype=torch.int64, device=device),
-        pad_rows(attended, width=length, dtype=torch.int64, device=device),
+        ids,
+        attended,
         length - min(starts),
         compute_entropy=model is not trainer.ref_model,  # TRL gives the reference model a head without it
         compute_aux_loss=aux_loss,
     )
     entropy = torch.zeros_like(logps) if entropy is None else entropy
-    # TRL returns everything after the shortest prompt, so each row starts at an offset of its own.
-    columns = (torch.tensor(starts)[:, None] - min(starts) + torch.arange(width)).to(logps.device)
-    return Output(logps.gather(1, columns).to(device), entropy.gather(1, columns).to(device), aux)
+    columns = columns - min(starts)  # TRL returns everything after the shortest prompt
+    return Output(logps.to(device).gather(1, columns), entropy.to(device).gather(1, columns), aux)
+
+
+def _packed(trainer: Any, model: Any, rows: Sequence[Row], width: int, own_head: bool, aux_loss: bool) -> Output:
+    device = trainer.accelerator.device
+    if getattr(trainer.model.config, "rope_parameters", None):  # only distances count, so more rows can share
+        rows = [row._replace(left_pad=0) for row in rows]
+    packing = pack(rows, device, trainer.pad_to_multiple_of or 1)
+    inputs = {"input_ids": packing.ids, "position_ids": packing.positions, "trl_ext_layout": packing}
+    if own_head:
+        logps, entropy = _through_own_head(trainer, model, packing.labels, **inputs)
+    else:
+        with trainer.accelerator.autocast():
+            output = model(**inputs, shift_labels=packing.labels, fused_lm_head=True)
+        logps, entropy = output.log_probs, output.log_probs * 0 if output.entropy is None else output.entropy
+    spans = torch.tensor([[len(row.prompt_ids) - 1, len(row.completion_ids)] for row in rows], device=device)
+    steps = torch.arange(width, device=device)
+    inside = steps < spans[:, 1:]
+    places = packing.spread.gather(1, (spans[:, :1] + steps) * inside)
+    return Output(logps[0, places] * inside, entropy[0, places] * inside)
+
+
+def _through_own_head(trainer: Any, model: Any, labels: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+    """Both in the shape of `labels`, which holds the token that each position predicts."""
+    head = trainer.accelerator.unwrap_model(model).get_output_embeddings()
+    with patched(head, forward=lambda hidden: hidden), trainer.accelerator.autocast():
+        hidden = model(**inputs, use_cache=False).logits  # any scale that the model gives its logits carries over
+        mixed = torch.is_autocast_enabled(hidden.device.type) and not trainer.args.cast_lm_head_to_fp32
+        dtype = torch.get_autocast_dtype(hidden.device.type) if mixed else head.weight.dtype
+    scored = labels != IGNORED
+    results = one_pass_head(hidden[scored].to(dtype), head.weight, labels[scored], head.bias, trainer.temperature)
+    logps, entropy = (values.new_zeros(labels.shape).masked_scatter(scored, values) for values in results)
+    return logps, entropy
 
 
 @contextmanager

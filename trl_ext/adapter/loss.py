@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from trl_ext.adapter.forward import Output, Row, forward
+from trl_ext.adapter.forward import Output, forward
 from trl_ext.adapter.seams import patched
 from trl_ext.engine import token_hooks
 from trl_ext.engine.block import Block, token_scales
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.engine.token_hooks import padded_advantages, padded_or
+from trl_ext.fast.packing import Row
 from trl_ext.kernels import masked_row_mean, pad_rows, weighted_sum
 from trl_ext.types import Tokens
 
@@ -62,8 +63,8 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
     loss: Tensor = share * _trl_loss(trainer, output, mask, advantages, tokens.old_logps, sampler_logps, sum(lengths))
 
     row_scales = _column(scales, device) / trainer.current_gradient_accumulation_steps
-    if (objectives := token_hooks.objectives(pipeline, tokens)) is not None:
-        loss = loss + weighted_sum(objectives, weights * row_scales, mask)
+    for objective in token_hooks.objectives(pipeline, tokens, weights * row_scales):
+        loss = loss + objective
     if tokens.ref_logps is not None:
         kl_weights = _column([rollout.kl_weight for rollout in tokens.rollouts], device)
         kl = _kl(tokens.logps, tokens.old_logps, tokens.ref_logps, args.use_bias_correction_kl)
@@ -76,11 +77,12 @@ def _forward(trainer: Any, model: Any, work: Pass) -> tuple[Output, Tokens]:
     block, device = work.block, trainer.accelerator.device
     rollouts = tuple(block.rollouts[i] for i in work.rows)
     mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool, device=device)
-    rows = [  # TRL hides a wholly masked completion from the model, which matters to the auxiliary loss
-        Row(rollout.prompt_ids, rollout.completion_ids if any(rollout.mask) else (), block.left_pads[i])
+    hides = trainer.aux_loss_enabled  # TRL hides a wholly masked completion from the model, and so from that loss
+    rows = [
+        Row(rollout.prompt_ids, () if hides and not any(rollout.mask) else rollout.completion_ids, block.left_pads[i])
         for i, rollout in zip(work.rows, rollouts, strict=True)
     ]
-    output = forward(trainer, model, rows, mask.shape[1], trainer.aux_loss_enabled)
+    output = forward(trainer, model, rows, mask.shape[1], trainer.fast_paths, trainer.aux_loss_enabled)
     current = output.logps.detach()
     return output, Tokens(
         logps=output.logps,
@@ -98,7 +100,8 @@ def _forward(trainer: Any, model: Any, work: Pass) -> tuple[Output, Tokens]:
 def _idle_loss(trainer: Any, model: Any, block: Block) -> Tensor:
     """Zero, by way of the same collectives as a real pass, and with a gradient of zero on every trained weight."""
     width = 2  # TRL's metrics would take a single column for one value per row, and count it despite the mask
-    output = forward(trainer, model, [Row((trainer._tokenizer.eos_token_id,), ())], width, trainer.aux_loss_enabled)
+    end = (trainer._tokenizer.eos_token_id,)
+    output = forward(trainer, model, [Row(end, end)], width, trainer.fast_paths, trainer.aux_loss_enabled)
     zeros = torch.zeros_like(output.logps)
     sampler_logps = None if block.sampler_logps is None else [None]
     loss = _trl_loss(trainer, output, zeros.bool(), zeros, output.logps.detach(), sampler_logps, 0)

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from trl_ext.adapter import completions_log
-from trl_ext.adapter.forward import Row, forward, frozen
+from trl_ext.adapter.forward import forward, frozen
 from trl_ext.adapter.ranks import Ranks
+from trl_ext.adapter.sampling import Sampling
 from trl_ext.adapter.scores import Scorer
 from trl_ext.adapter.seams import patched, recorded
 from trl_ext.errors import UsageError
+from trl_ext.fast.packing import Row
 from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout
 
 T = TypeVar("T")
@@ -38,12 +40,21 @@ class Services:
         self.reward_weights = scorer.weights
         self._rows_at_once: int = trainer.args.generation_batch_size // self.ranks.count
         self._rollout_fields: set[str] = set()
-        self.start_batch()
+        self.start_batch(0)
 
-    def start_batch(self) -> None:
+    def start_batch(self, batch: int) -> None:
         """Forget all that was known of the previous policy."""
         self._logprobs: dict[Row, LogProbs] = {}
         self._sampled: dict[Row, Sampled] = {}
+        self._sampling = Sampling(self._trainer, batch)
+
+    def sampled_entropy(self, groups: Sequence[Group]) -> float | None:
+        """The mean over these fresh groups' tokens, as TRL's `entropy` is, if the sampler recorded it."""
+        rollouts = [rollout for group in groups for rollout in group.rollouts if any(rollout.mask)]
+        if not rollouts or not self._sampling.recorded:
+            return None
+        entropies = [self._sampling.recorded[_row(rollout)].entropy for rollout in rollouts]
+        return sum(map(sum, entropies)) / sum(map(len, entropies))
 
     def sampled(self, rollout: Rollout) -> Sampled:
         """Empty for a row that was injected, or whose tokens were changed."""
@@ -68,6 +79,7 @@ class Services:
         trainer, columns = self._trainer, set(inputs[0])
         completions_log.clear(trainer, len(inputs) * self.ranks.count)
         with (
+            self._sampling.installed(),
             recorded(trainer, "_generate") as generated,
             recorded(trainer, "_calculate_rewards") as rewards,
             # Old and reference log-probs wait until it is known which rows are trained on.
@@ -99,7 +111,8 @@ class Services:
         prompts = [self._tokenize(request.prompt) for request in requests]
         contexts = [[*ids, *request.prefix] for ids, request in zip(prompts, requests, strict=True)]
         # One generation each: asked for more, vLLM's server mode would send only every nth prompt.
-        tails = self._trainer._generate_single_turn(contexts, None, {}, 1)[0]
+        with self._sampling.installed():
+            tails = self._trainer._generate_single_turn(contexts, None, {}, 1)[0]
         limit = self._trainer.max_completion_length
         return [
             self._rollout(ids, [*request.prefix, *tail][:limit])
@@ -142,9 +155,12 @@ class Services:
         return self.ranks.shard(scores.tolist())
 
     def logprobs(self, rollouts: Sequence[Rollout]) -> list[LogProbs]:
-        return self.policy_logprobs([_row(rollout) for rollout in rollouts])
+        rows, known = [_row(rollout) for rollout in rollouts], self._sampling.recorded
+        computed = iter(self.policy_logprobs([row for row in rows if row not in known]))
+        return [known[row] if row in known else next(computed) for row in rows]
 
     def policy_logprobs(self, rows: Sequence[Row]) -> list[LogProbs]:
+        """From the training path, whose rounding a ratio's denominator should share."""
         missing = [row for row in dict.fromkeys(rows) if row not in self._logprobs]
         self._logprobs.update(zip(missing, self._forward(missing, reference=False), strict=True))
         return [self._logprobs[row] for row in rows]
@@ -159,7 +175,7 @@ class Services:
 
             def run(share: list[Row]) -> list[LogProbs]:
                 lengths = [len(row.completion_ids) for row in share]
-                output = forward(self._trainer, model, share, max(lengths))
+                output = forward(self._trainer, model, share, max(lengths), self._trainer.fast_paths)
                 values = zip(output.logps.tolist(), output.entropy.tolist(), lengths, strict=True)
                 return [LogProbs(tuple(logps[:n]), tuple(entropy[:n])) for logps, entropy, n in values]
 

@@ -14,8 +14,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from trl_ext.adapter import scores, seams, support
 from trl_ext.adapter.driver import Driver
+from trl_ext.adapter.forward import attention_for
 from trl_ext.adapter.loss import Pass, pass_loss
 from trl_ext.adapter.services import Services
+from trl_ext.adapter.trial import tried
 from trl_ext.engine import checkpoint, summary
 from trl_ext.engine.discovery import PluginSpec, resolve
 from trl_ext.engine.ledger import Outcome
@@ -29,18 +31,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     Args:
         plugins: In order, each a name, `{name: {option: value}}`, or a `Plugin`.
-        fast: Whether to skip work that cannot change the update. If false and there are no plugins, this is TRL.
+        fast: Whether to use the fast paths, or those to leave out, as in `{"group_sampler": False}`. If false and
+            there are no plugins, this is TRL.
         correctness_reward: The name of the reward function that decides `Rollout.correct`; by default the first.
         correct_threshold: The score of that function from which a rollout is correct.
 
-    After `train`, `outcomes` holds the lines of the closing summary.
+    Once `train` starts, `fast_paths` says which are on. After it, `outcomes` holds the closing summary.
     """
 
     def __init__(
         self,
         *args: Any,
         plugins: Sequence[PluginSpec] | None = None,
-        fast: bool = True,
+        fast: paths.Fast = True,
         correctness_reward: str | None = None,
         correct_threshold: float = 1.0,
         **kwargs: Any,
@@ -49,6 +52,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         given = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
         self.plugins = resolve(plugins)
         self.outcomes: list[Outcome] = []
+        self.fast_paths, self._fast = paths.FastPaths(), fast if paths.wanted(fast) else False
         self._driver: Driver | None = None
         dataset, config = given.get("train_dataset"), given.get("args")
         if isinstance(dataset, Sized) and not len(dataset):
@@ -59,31 +63,25 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         def plan(config: Any) -> tuple[Pipeline | None, str | None]:
             obstacle = support.unsupported(config, dataset, given)
             support.refuse_plugins(self.plugins, obstacle)
-            wanted = self.plugins or (fast and not obstacle)
+            wanted = self.plugins or (self._fast and not obstacle)
             return Pipeline(self.plugins, config, dataset) if wanted else None, obstacle
 
         planned = None if config is None else plan(config)  # refuse what can be refused before the weights load
         super().__init__(*args, **kwargs)
         seams.check_attributes(self)
-        pipeline, obstacle = planned or plan(self.args)
-        self._notes = [f"fast paths: off, because of {obstacle}"] if fast and obstacle else []
+        pipeline, self._obstacle = planned or plan(self.args)
         names = scores.distinct(self.reward_func_names)
         weights = dict(zip(names, self.reward_weights.tolist(), strict=True))
         decider = names[scores.correctness_index(self.reward_func_names, correctness_reward)]
         self._services = Services(self, scores.Scorer(weights, decider, correct_threshold))
         if pipeline is not None:
             self.reward_func_names: list[str] = names
-            self._start(pipeline, fast)
-
-    def _start(self, pipeline: Pipeline, fast: bool) -> None:
-        self._pipeline, pipeline.services = pipeline, self._services
-        chosen = paths.choose(self, pipeline, fast)
-        self._notes = chosen.describe() if fast else []
-        self._driver = Driver(self, pipeline, self._services, chosen)
+            self._pipeline, pipeline.services = pipeline, self._services
+            self._driver = Driver(self, pipeline, self._services)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        for note in self._notes:
-            self.accelerator.print(f"trl-ext: {note}")
+        if self._fast:
+            self._choose_fast_paths()
         if self._driver is None:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         folder = self._last_checkpoint() if resume_from_checkpoint is True else resume_from_checkpoint or None
@@ -94,6 +92,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self.outcomes and self.accelerator.is_main_process:
             summary.show(self.outcomes)
         return result
+
+    def _choose_fast_paths(self) -> None:
+        if self._obstacle:
+            self.fast_paths = paths.FastPaths(dict.fromkeys(paths.NAMES, f"TRL's own loop handles {self._obstacle}"))
+        else:
+            self.fast_paths = tried(self, paths.allowed(self, self._pipeline, self._fast))
+        for line in self.fast_paths.describe():
+            self.accelerator.print(f"trl-ext: {line}")
 
     def _last_checkpoint(self) -> str:
         folder: str | None = get_last_checkpoint(self.args.output_dir) if Path(self.args.output_dir).is_dir() else None
@@ -130,9 +136,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         start = time.perf_counter()
         passes = self._driver.passes(inputs)
         loss = torch.zeros((), device=self.args.device)
+        entropies = self._metrics["train"]["entropy"]
+        logged = len(entropies)
         for work in passes:
-            with nullcontext() if work is passes[-1] else self._accumulating(model):
+            accumulating = nullcontext() if work is passes[-1] else self._accumulating(model)
+            with accumulating, attention_for(self, model, self.fast_paths):
                 loss += transformers.Trainer.training_step(self, model, work, num_items_in_batch)
+        if "dead_rows" in self.fast_paths and self._driver.sampled_entropy is not None:
+            entropies[logged:] = [self._driver.sampled_entropy]  # TRL saw only the live rows
         self._step += 1
         self._current_train_step_time += time.perf_counter() - start
         if self.accelerator.sync_gradients:

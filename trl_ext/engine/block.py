@@ -19,7 +19,7 @@ PerToken = tuple[float, ...] | None
 
 @dataclass
 class Block:
-    """Every list has one entry for each row of the global batch. All of it is saved with a checkpoint."""
+    """Each list but `segments` has one entry for each row of the global batch. All can be saved."""
 
     rollouts: list[Rollout]
     segments: list[list[list[int]]]
@@ -32,11 +32,13 @@ class Block:
     """What vLLM or a `rollout_func` reported. A row that it did not sample has None."""
     old_logps: list[PerToken]
     ref_logps: list[PerToken]
+    sampled_entropy: float | None = None
+    """The mean over all that the policy drew, if the sampler recorded it."""
 
-    def is_live(self, index: int, beta: float) -> bool:
-        """Whether the row can reach the gradient through the policy loss or the KL penalty."""
+    def is_live(self, index: int) -> bool:
+        """Whether the row can reach the gradient through the policy loss."""
         rollout = self.rollouts[index]
-        return any(rollout.mask) and bool(rollout.has_advantage or rollout.objective or beta * rollout.kl_weight)
+        return any(rollout.mask) and bool(rollout.has_advantage or rollout.objective)
 
 
 def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:

@@ -34,7 +34,7 @@ class Pipeline:
         self.hooks, self.ledger = Hooks(plugins), Ledger()
         self.runs = {name: Run(name, self) for name in plugins}
         self._services: Services | None = None
-        self._fresh: list[Group] = []
+        self.fresh: list[Group] = []
         self.rewind()
         self._check_size()
         self.needs = dict.fromkeys(plugins, Needs())
@@ -81,7 +81,7 @@ class Pipeline:
         self, step: int, progress: float, streamed: Sequence[Mapping[str, Any]] | None = None
     ) -> list[Group]:
         """The groups to train on, with their advantages. `streamed` holds the rows of a dataset without an index."""
-        self.step, self.progress, self._fresh = step, progress, []
+        self.step, self.progress, self.fresh = step, progress, []
         self.batches += 1
         if streamed is not None:
             start = (self.batches - 1) * self.batch_prompts
@@ -101,13 +101,13 @@ class Pipeline:
 
     def end_step(self, trained: Sequence[Group]) -> None:
         for name in self.hooks.owners("end_step"):
-            self.call(name, "end_step", lambda _: None, fresh=list(self._fresh), trained=list(trained))
+            self.call(name, "end_step", lambda _: None, fresh=list(self.fresh), trained=list(trained))
 
     def select(self, count: int) -> list[int]:
         """Up to `count` prompts that this batch has not drawn yet."""
         if self.size is None:
             raise UsageError("A streamed dataset cannot be drawn from at will. Load it without streaming.")
-        drawn = {group.prompt_id for group in self._fresh}
+        drawn = {group.prompt_id for group in self.fresh}
         count = min(count, self.size - len(drawn))
         owners = self.hooks.owners("select_prompts")
         if not owners or not count:
@@ -121,7 +121,7 @@ class Pipeline:
 
     def _sample(self, prompts: Sequence[Group]) -> list[Group]:
         groups = self.services.draw(prompts)
-        self._fresh += groups
+        self.fresh += groups
         return groups
 
     def _edit(self, groups: list[Group]) -> list[Group]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from trl_ext.engine.pipeline import Pipeline
-from trl_ext.kernels import pad_rows
-from trl_ext.types import Rollout, Tokens
+from trl_ext.kernels import clipped_surrogate, pad_rows, weighted_sum
+from trl_ext.types import Rollout, Surrogate, Tokens
 
 
 def padded_advantages(rollouts: Sequence[Rollout], width: int, device: torch.device) -> Tensor:
@@ -64,24 +64,33 @@ def micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor:
         return _product(pipeline, owners, replace(tokens, logps=tokens.logps.detach()))
 
 
-def objectives(pipeline: Pipeline, tokens: Tokens) -> Tensor | None:
-    """The `(B, T)` loss of the rows that name an objective, and 0 elsewhere. None if no row does."""
-    total = None
+def objectives(pipeline: Pipeline, tokens: Tokens, weights: Tensor) -> list[Tensor]:
+    """The loss under each objective that a row names, summed over its tokens with these weights."""
     with _on_micro_batch(pipeline):
-        for name in pipeline.hooks.owners("objective"):
-            owned = [rollout.objective == name for rollout in tokens.rollouts]
-            if not any(owned):
-                continue
-            mask = tokens.mask & torch.tensor(owned, device=tokens.mask.device)[:, None]
-            # Cut the gradient at the source: a NaN in another row's term would survive a mask on the result.
-            view = replace(tokens, mask=mask, logps=torch.where(mask, tokens.logps, tokens.logps.detach()))
-            loss = pipeline.call(name, "objective", partial(_shaped, shapes=[mask.shape]), tokens=view)
-            if not loss.requires_grad and tokens.logps.requires_grad:
-                raise pipeline.failure(name, "objective: its loss has no gradient; compute it from tokens.logps")
-            loss = torch.where(mask, loss, 0.0)
-            pipeline.ledger.record(name, "objective: its loss is not finite", "fault", ~loss.isfinite().all())
-            total = loss if total is None else total + loss
-    return total
+        named = {rollout.objective for rollout in tokens.rollouts}
+        return [
+            _objective(pipeline, name, tokens, weights) for name in pipeline.hooks.owners("objective") if name in named
+        ]
+
+
+def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor) -> Tensor:
+    owned = torch.tensor([rollout.objective == name for rollout in tokens.rollouts], device=tokens.mask.device)
+    mask = tokens.mask & owned[:, None]
+
+    def reduce(result: object) -> Tensor:
+        if isinstance(result, Surrogate):
+            log_ratio = _shaped(result.log_ratio, [mask.shape])
+            loss = clipped_surrogate(log_ratio, result.advantages, weights, mask, result.lower, result.upper)
+        else:
+            loss = weighted_sum(_shaped(result, [mask.shape]), weights, mask)
+        if not loss.requires_grad:
+            raise ValueError("its loss has no gradient; compute it from tokens.logps")
+        pipeline.ledger.record(name, "objective: its loss is not finite", "fault", ~loss.isfinite())
+        return loss
+
+    # Cut the gradient at the source: a NaN in another row's term would survive a mask on the result.
+    logps = torch.where(mask, tokens.logps, tokens.logps.detach())
+    return pipeline.call(name, "objective", reduce, tokens=replace(tokens, mask=mask, logps=logps))
 
 
 def _product(pipeline: Pipeline, owners: Sequence[str], tokens: Tokens) -> Tensor:

@@ -13,6 +13,7 @@ from trl_ext.adapter.trainer import GRPOTrainer
 from trl_ext.engine.discovery import resolve
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
+from trl_ext.fast import paths
 from trl_ext.recipe import data, model_checks, reward_funcs, schema
 from trl_ext.recipe.device import machine_defaults
 
@@ -60,6 +61,7 @@ def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = Fals
     extras: schema.Extras = schema.build(schema.Extras, values)
     os.environ.update({name: str(value) for name, value in (extras.env or {}).items()})
     plugins = resolve(extras.plugins)
+    paths.wanted(extras.fast)
     script, model, mixture = (
         schema.build(s, values) for s in (GRPOScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig)
     )

@@ -22,7 +22,7 @@ class Extras:
     """The keys that trl-ext adds to those of `trl grpo`. docs/recipes.md describes them."""
 
     plugins: list[Any] | None = None
-    fast: bool = True
+    fast: bool | dict[str, bool] = True
     correctness_reward: str | None = None
     correct_threshold: float = 1.0
     prompt_column: str = "prompt"

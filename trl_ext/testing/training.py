@@ -73,7 +73,7 @@ def make_trainer(
 
 def weights(model: Any) -> Tensor:
     """All parameters, as one float64 vector."""
-    return torch.cat([parameter.detach().double().flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.detach().cpu().double().flatten() for parameter in model.parameters()])
 
 
 def weight_update(trainer: Any, **train_arguments: Any) -> Tensor:

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from trl_ext import UsageError
+from trl_ext.kernels import clipped_surrogate
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
 from trl_ext_critique.critique_grpo import best_refinement, shaped_loss
 
@@ -73,15 +74,16 @@ def test_the_authors_selection(case):
 
 
 @pytest.mark.vectors("critique-grpo")
-def test_the_authors_loss(case, tensors, surrogate, assert_matches):
+def test_the_authors_loss(case, tensors, assert_matches):
     given, options, expected = tensors(case["inputs"]), case["options"], case["outputs"]
     logps, mask, clip = given["logps"], given["mask"], options["clip"] or torch.inf
     advantages = torch.tensor(expected["advantages"], dtype=torch.float64)[:, None]
-    rewrites = shaped_loss(logps, advantages, options["gamma"])
-    losses = torch.where(
-        given["off_policy_mask"].bool(), rewrites, surrogate(logps - given["old_logps"], advantages, clip, clip)
+    rewritten, shaped = given["off_policy_mask"].bool(), shaped_loss(logps, advantages, options["gamma"])
+    weight = torch.tensor(1.0).double() / (mask.shape[1] if options["aggregation"] == "sum-over-width" else mask.sum())
+    loss = clipped_surrogate(shaped.log_ratio, shaped.advantages, weight, mask & rewritten, shaped.lower, shaped.upper)
+    loss = loss + clipped_surrogate(
+        logps - given["old_logps"], advantages, weight, mask & ~rewritten, 1 - clip, 1 + clip
     )
-    loss = losses[mask].sum() / (mask.shape[1] if options["aggregation"] == "sum-over-width" else mask.sum())
     loss.backward()
     assert_matches(loss, expected["loss"])
     assert_matches(logps.grad, expected["grad_logps"])

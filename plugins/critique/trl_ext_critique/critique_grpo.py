@@ -8,7 +8,7 @@ import torch
 from pydantic import AfterValidator, Field
 from torch import Tensor
 
-from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, Tokens
+from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, Surrogate, Tokens
 from trl_ext.rewards import gold_answer
 from trl_ext_critique.templates import REFINEMENT, check_template, refinement_prompt, verdict
 
@@ -18,9 +18,9 @@ def best_refinement(scores: Sequence[float], correct: Sequence[bool]) -> int:
     return correct.index(True) if True in correct else scores.index(max(scores))
 
 
-def shaped_loss(logps: Tensor, advantages: Tensor, gamma: float) -> Tensor:
-    """−A · p / (p + γ), which is −A · sigmoid(log p − log γ). Its gradient is largest on tokens with p = γ."""
-    return -advantages * torch.sigmoid(logps - math.log(gamma))
+def shaped_loss(logps: Tensor, advantages: Tensor, gamma: float) -> Surrogate:
+    """−A · p / (p + γ), unclipped. That ratio is sigmoid(log p − log γ), whose gradient is largest at p = γ."""
+    return Surrogate(torch.nn.functional.logsigmoid(logps - math.log(gamma)), advantages)
 
 
 class Critique(Plugin):
@@ -70,7 +70,7 @@ class Critique(Plugin):
         ]
         return [self._inject(group, scored, run) for group, scored in zip(groups, run.score(rewrites), strict=True)]
 
-    def objective(self, tokens: Tokens) -> Tensor:
+    def objective(self, tokens: Tokens) -> Surrogate:
         return shaped_loss(tokens.logps, tokens.advantages, self.gamma)
 
     def _critique(self, group: Group, attempt: Rollout) -> str:

@@ -1,0 +1,218 @@
+"""Each fast path gives the plain path's update, or is off with a reason."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from trl_ext import UsageError
+from trl_ext.fast.packing import Row, pack
+from trl_ext.fast.paths import NAMES
+from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_model, weight_update
+
+ROLLOUTS = {
+    "What is one?": ["yes", "yes", "yes, but no", "no"],
+    "What is two, then?": ["n", "never", "no!", "nix"],  # flat
+    "3": ["yy", "", "negative", "y, sure"],
+    "What is on": ["e?yes", "y", "nah", "yes indeed, it is"],  # runs into the first prompt
+}
+UPDATE_PATHS = ["dead_rows", "shared_prompt", "one_pass_head"]
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def lora(**more):
+    return LoraConfig(**{"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | more)
+
+
+def only(*names):
+    return {name: name in names for name in NAMES}
+
+
+def train(fast, architecture="llama", config=None, adapter=True, script=ROLLOUTS, **settings):
+    defaults = {
+        "gradient_accumulation_steps": 2,
+        "num_iterations": 2,
+        "max_steps": 2,
+        "learning_rate": 0.02,
+        "temperature": 0.8,
+    }
+    model = tiny_model(architecture, **config or {})
+    trainer = make_trainer(
+        list(ROLLOUTS),
+        script,
+        model=model,
+        fast=fast,
+        **{"peft_config": lora() if adapter else None} | defaults | settings,
+    )
+    return weight_update(trainer), trainer
+
+
+def paths_on(trainer):
+    return [name for name in NAMES if name in trainer.fast_paths]
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("adapter", [True, False], ids=["lora", "full"])
+def test_each_path_gives_the_plain_update(architecture, adapter):
+    plain, _ = train(False, architecture, adapter=adapter)
+    for names in [*([name] for name in UPDATE_PATHS), UPDATE_PATHS]:
+        update, trainer = train(only(*names), architecture, adapter=adapter)
+        assert paths_on(trainer) == [name for name in names if adapter or name != "one_pass_head"]
+        assert relative_error(update, plain) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation_checkpointing": True},
+        {"activation_checkpointing": True, "adapter": False},
+        {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}},
+        {"config": {"attn_implementation": "eager"}},
+        {"plugins": ["edge-advantage", {"clip-cov": {"lower": 0.1, "ratio": 0.1}}]},
+        {"plugins": [{"clip-cov": {"lower": 0.1, "ratio": 0.1, "scope": "micro_batch"}}]},
+        {"loss_type": "bnpo", "beta": 0.1},
+    ],
+    ids=str,
+)
+def test_the_paths_hold_under_other_settings(settings):
+    update, trainer = train(True, **settings)
+    assert "shared_prompt" in trainer.fast_paths
+    assert relative_error(update, train(False, **settings)[0]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "on"),
+    [
+        ("mistral", {"sliding_window": 12}, ["dead_rows", "one_pass_head"]),
+        (
+            "gemma2",
+            {"final_logit_softcapping": 2.0, "sliding_window": 12, "attn_implementation": "eager"},
+            ["dead_rows"],
+        ),
+        ("gemma2", {"layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}, ["dead_rows"]),
+        ("granite", {"logits_scaling": 3.0}, NAMES),
+        ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.0}, NAMES),
+        ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.5}, ["group_sampler"]),
+    ],
+    ids=[
+        "sliding window",
+        "soft caps",
+        "soft-capped attention",
+        "scaled logits",
+        "experts",
+        "experts with router loss",
+    ],
+)
+def test_an_unusual_model_is_right_or_off(architecture, config, on):
+    settings = {"peft_config": lora(target_modules=["q_proj", "v_proj"]), "mask_truncated_completions": True}
+    assert paths_on(train(True, architecture, config, script=None, max_steps=1, **settings)[1]) == list(on)
+    plain, fast = (train(fast, architecture, config, **settings)[0] for fast in (False, True))
+    assert relative_error(fast, plain) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("settings", "line"),
+    [
+        ({"beta": 0.1}, "dead_rows is off: with beta above 0"),
+        ({"entropy_coef": 0.1}, "one_pass_head is off: the entropy bonus"),
+        ({"adapter": False}, "one_pass_head is off: the head is being trained"),
+        ({"peft_config": lora(lora_dropout=0.1)}, "shared_prompt is off: rows would share their dropout"),
+        ({"repetition_penalty": 1.2}, "group_sampler is off: generation uses repetition_penalty"),
+        ({"fast": {"group_sampler": False}}, "fast paths on: dead_rows, shared_prompt, one_pass_head\n"),
+    ],
+)
+def test_the_first_lines_say_why_a_path_is_off(capsys, settings, line):
+    train(**{"fast": True, "script": None, "max_steps": 1} | settings)
+    assert line in capsys.readouterr().out
+
+
+def test_a_misspelt_path_is_refused():
+    with pytest.raises(UsageError, match="Did you mean 'shared_prompt'"):
+        train({"shared_promt": False})
+
+
+def test_the_trial_catches_a_fault_that_a_fresh_adapter_would_hide():
+    model = get_peft_model(tiny_model(), lora(init_lora_weights=True))
+    mixing = model.base_model.model.model.layers[0].mlp.up_proj.lora_B["default"]
+    mixing.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))  # so tokens meet outside attention
+    trainer = make_trainer(list(ROLLOUTS), model=model, learning_rate=0.0)
+    assert not weight_update(trainer).any()
+    assert paths_on(trainer) == ["dead_rows", "one_pass_head"]
+    assert "log-probs differed" in trainer.fast_paths.off["shared_prompt"]
+
+
+def test_a_group_reads_its_prompt_once():
+    packing = pack(
+        [Row((1, 2, 3, 4), (5, 6)), Row((1, 2, 9), (7,)), Row((1, 2, 3, 4), (8,)), Row((1, 2, 3, 4), (5, 6))], "cpu"
+    )
+    columns = zip(*(part[0].tolist() for part in (packing.positions, packing.ids, packing.labels)), strict=True)
+    assert list(columns) == [
+        (0, 1, -100),
+        (1, 2, -100),
+        (2, 3, -100),
+        (3, 4, 5),
+        (4, 5, 6),
+        (3, 4, 8),
+        (1, 2, -100),
+        (2, 9, 7),
+    ]
+
+
+def first_token(completion_ids, **_):
+    return [float(ids[0] % 3 == 0) for ids in completion_ids]
+
+
+def test_the_sampler_serves_plugins_and_spares_them_a_forward_pass(monkeypatch):
+    plugins = [{"critique": {"critique_type": "simple", "template": "{critique}"}}]
+    plugins += [{"clip-cov": {"lower": 0.1, "ratio": 0.1}}, "edge-advantage", "replay"]
+    recorder = Recorder()
+    trainer = make_trainer(list(ROLLOUTS), plugins=[*plugins, recorder], reward_funcs=first_token)
+    monkeypatch.setattr(type(trainer.model), "_sample", lambda *a, **k: pytest.fail("generate was used"))
+    scored = []
+    forward = trainer._services._forward
+    monkeypatch.setattr(trainer._services, "_forward", lambda rows, **k: scored.extend(rows) or forward(rows, **k))
+    trainer.train()
+    rewrites = [r.completion_ids for group in recorder.trained[0] for r in group.rollouts if not r.fresh]
+    assert [row.completion_ids for row in scored] == rewrites  # which were sampled under another prompt
+    assert len(rewrites) == 2
+
+
+def test_what_the_sampler_records_gives_the_update_and_entropy_of_a_forward_pass(logged):
+    def half_flat(prompts, completion_ids, **_):
+        return [
+            score * (prompt == "What is one?")
+            for prompt, score in zip(prompts, first_token(completion_ids), strict=True)
+        ]
+
+    plugins, recorder = ["edge-advantage", {"clip-cov": {"lower": 0.1, "ratio": 0.1}}], Recorder()
+    settings = {
+        "reward_funcs": half_flat,
+        "num_generations": 8,
+        "per_device_train_batch_size": 32,
+        "gradient_accumulation_steps": 1,
+    }
+    settings |= {"max_steps": 1, "num_iterations": 1}
+    update, trainer = train(True, script=None, plugins=[*plugins, recorder], **settings)
+    rollouts = [rollout for group in recorder.fresh[0] for rollout in group.rollouts]
+    given = {
+        "prompt_ids": [r.prompt_ids for r in rollouts],
+        "completion_ids": [r.completion_ids for r in rollouts],
+        "logprobs": None,
+    }
+    plain, plain_trainer = train(False, script=None, plugins=plugins, rollout_func=lambda *_: given, **settings)
+    assert paths_on(trainer) == list(NAMES)
+    assert relative_error(update, plain) < 1e-4
+    assert logged(trainer, "entropy") == pytest.approx(logged(plain_trainer, "entropy"), rel=1e-5)
+
+
+def test_a_lora_run_in_bf16_leaves_the_base_weights_bit_identical():
+    model = tiny_model().bfloat16()
+    before = [(parameter, parameter.clone()) for parameter in model.parameters()]
+    settings = {"peft_config": lora(), "reward_funcs": first_token, "max_steps": 5, "activation_checkpointing": True}
+    trainer = make_trainer(list(ROLLOUTS), model=model, bf16=True, **settings)
+    assert weight_update(trainer).any()
+    assert paths_on(trainer) == list(NAMES)
+    assert all(torch.equal(parameter, copy) for parameter, copy in before)
+    assert model.training
+    assert model.is_activation_checkpointing
+    assert model.config._attn_implementation == "sdpa"

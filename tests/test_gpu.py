@@ -1,0 +1,53 @@
+"""What only a GPU can show. `make test-gpu` runs this, and test_triton.py on the device."""
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from trl_ext import kernels
+from trl_ext.fast.paths import NAMES
+from trl_ext.testing import make_trainer, relative_error, weight_update
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The Triton kernel")]
+ROLLOUTS = {"a?": ["yes", "no", "not so", "y"], "bb?": ["n", "nay", "nope", "nah"]}
+
+
+def trainer_with(script, **settings):
+    lora = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    plugins = ["edge-advantage", {"clip-cov": {"lower": 0.1, "ratio": 0.1}}]
+    return make_trainer(list(ROLLOUTS), script, use_cpu=False, peft_config=lora, plugins=plugins, **settings)
+
+
+def test_the_fast_paths_give_the_plain_update():
+    plain, fast = (weight_update(trainer_with(ROLLOUTS, fast=fast)) for fast in (False, True))
+    assert relative_error(fast, plain) < 1e-4
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_every_path_passes_its_trial_and_trains(bf16):
+    trainer = trainer_with(
+        None, bf16=bf16, reward_funcs=lambda completion_ids, **_: [ids[0] % 2 for ids in completion_ids]
+    )
+    assert 0 < weight_update(trainer).norm() < torch.inf
+    assert [name for name in NAMES if name in trainer.fast_paths] == list(NAMES)
+
+
+def test_no_kernel_waits_for_the_device():
+    x = torch.randn(8, 2000, device="cuda", requires_grad=True)
+    mask, rows = x.detach() > 0, torch.arange(8, device="cuda")
+
+    def run():
+        covariance = kernels.token_covariance(x, x, mask)
+        chosen = kernels.select_in_window(covariance, mask, kernels.keyed_uniform(1, rows, 2000), 0, 1, 0.1)
+        loss = kernels.clipped_surrogate(x, x, ~chosen * 1.0, mask, 0.8, 1.2) + kernels.weighted_sum(
+            covariance, x, mask
+        )
+        (loss + kernels.masked_row_mean(x, mask).sum() + kernels.one_pass_head(x, x.detach(), rows)[0].sum()).backward()
+
+    run()  # the self-checks do wait, once
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.isfinite().all()

@@ -1,0 +1,57 @@
+"""Nothing on the token level reads a value back from the device. Meta tensors have no values, so a read raises."""
+
+import pytest
+import torch
+
+from trl_ext import Rollout, Tokens, kernels
+from trl_ext.engine import token_hooks
+from trl_ext.engine.discovery import installed, load, resolve
+from trl_ext.engine.hooks import hooks_of
+from trl_ext.engine.pipeline import Pipeline
+from trl_ext.testing import make_trainer
+
+CALLS = {
+    "masked_row_mean": lambda x, mask: kernels.masked_row_mean(x, mask),
+    "token_covariance": lambda x, mask: kernels.token_covariance(x, x.exp(), mask),
+    "weighted_sum": lambda x, mask: kernels.weighted_sum(x, x[:, :1], mask),
+    "clipped_surrogate": lambda x, mask: kernels.clipped_surrogate(x, x.cos(), x.abs(), mask, 0.8, 1.2),
+    "one_pass_head": lambda x, mask: kernels.one_pass_head(x, x.detach().repeat(900, 1), mask.sum(dim=1), None, 0.7)[0],
+    "keyed_uniform": lambda x, mask: kernels.keyed_uniform(2**63 + 1, mask.sum(dim=1), 7),
+    "select_in_window": lambda x, mask: kernels.select_in_window(x, mask, x.sin().abs(), -1, 1, 0.3),
+    "draw_from": lambda x, mask: kernels.draw_from(x.exp(), x[:, :2].sigmoid()),
+}
+
+
+def test_every_kernel_is_covered():
+    assert set(CALLS) == set(kernels.__all__) - {"pad_rows"}  # which takes lists
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_kernel_runs_on_meta_tensors_and_compiles_as_one_graph(name):
+    x = torch.randn(3, 7, generator=torch.Generator().manual_seed(0))
+    results = []
+    for call, device in (
+        (CALLS[name], "meta"),
+        (CALLS[name], "cpu"),
+        (torch.compile(CALLS[name], fullgraph=True, backend="aot_eager"), "cpu"),
+    ):
+        values = x.to(device, copy=True).requires_grad_()
+        result = call(values, (x > -0.5).to(device))
+        if result.requires_grad:
+            result.square().sum().backward()
+        results.append((result, values.grad))
+    torch.testing.assert_close(results[2], results[1])
+
+
+@pytest.mark.parametrize("name", [n for n in installed() if {"token_weights", "objective"} & set(hooks_of(load(n)))])
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_a_token_hook_runs_on_meta_tensors(name, level):
+    trainer = make_trainer(["a", "b"], importance_sampling_level=level)
+    pipeline = Pipeline(resolve([name]), trainer.args, trainer.train_dataset)
+    x, mask = torch.empty(2, 5, device="meta", requires_grad=True), torch.empty(2, 5, dtype=torch.bool, device="meta")
+    rollouts = Rollout((1,), (2,)), Rollout((1,), (2,), origin=name, objective=name)
+    tokens = Tokens(x, x.detach(), None, x.detach(), x.detach(), mask, rollouts, torch.arange(2, device="meta"))
+    weights = token_hooks._product(pipeline, pipeline.hooks.owners("token_weights"), tokens)
+    losses = token_hooks.objectives(pipeline, tokens, weights)
+    assert weights.is_meta
+    assert [loss.is_meta for loss in losses] == [True] * len(pipeline.hooks.owners("objective"))
