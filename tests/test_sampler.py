@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from trl_ext.fast import cache
+from trl_ext.fast import cache, narrow
 from trl_ext.fast.sampler import Settings, sample
 from trl_ext.testing import Recorder, make_trainer, tiny_model
 
@@ -21,7 +21,11 @@ def settings_of(model, **config):
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_greedy_output_is_generates_and_the_records_are_the_models(architecture, monkeypatch):
     monkeypatch.setattr(cache, "_GROWTH", 3)
+    monkeypatch.setattr(narrow, "_LEAST_WEIGHTS", 0)
     model = tiny_model(architecture).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # they start at zero, which would hide a path that drops them
+            parameter.data = torch.arange(len(parameter)).cos() / 20
     samples = sample(model, PROMPTS, settings_of(model, do_sample=False), key=0)
     assert len({len(ids) for ids, _ in samples}) > 1  # so rows retire while others go on
     for prompt, (ids, record) in zip(PROMPTS, samples, strict=True):

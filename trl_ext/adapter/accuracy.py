@@ -4,8 +4,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from trl_ext.adapter.seams import patched
 from trl_ext.adapter.services import Services
+from trl_ext.patching import patched
 from trl_ext.types import Group, Request
 
 

@@ -10,13 +10,13 @@ import trl
 
 from trl_ext.adapter import completions_log
 from trl_ext.adapter.loss import Pass
-from trl_ext.adapter.seams import patched
 from trl_ext.adapter.services import Services
 from trl_ext.engine import token_hooks
 from trl_ext.engine.block import Block, deal, passes_of_rank, regroup, split_evenly, token_scales
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import PluginError
 from trl_ext.fast.packing import Row
+from trl_ext.patching import patched
 from trl_ext.types import Group, Rollout
 
 

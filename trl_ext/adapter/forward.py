@@ -13,9 +13,9 @@ from torch import Tensor
 from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import use_adapter
 
-from trl_ext.adapter.seams import patched
 from trl_ext.fast.packing import IGNORED, Row, own_attention, pack
 from trl_ext.kernels import one_pass_head, pad_rows
+from trl_ext.patching import patched
 
 
 class Output(NamedTuple):

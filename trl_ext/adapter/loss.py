@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from trl_ext.adapter.forward import Output, forward
-from trl_ext.adapter.seams import patched
 from trl_ext.engine import token_hooks
 from trl_ext.engine.block import Block, token_scales
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.engine.token_hooks import padded_advantages, padded_or
 from trl_ext.fast.packing import Row
 from trl_ext.kernels import masked_row_mean, pad_rows, weighted_sum
+from trl_ext.patching import patched
 from trl_ext.types import Tokens
 
 

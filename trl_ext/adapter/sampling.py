@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.adapter.seams import patched
 from trl_ext.fast.packing import Row
 from trl_ext.fast.sampler import Settings, sample
 from trl_ext.kernels import pad_rows
+from trl_ext.patching import patched
 from trl_ext.types import LogProbs
 
 

@@ -1,8 +1,6 @@
-"""The private parts of TRL's trainer that the adapter relies on, and the means of reaching into them."""
+"""The private parts of TRL's trainer that the adapter relies on."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import trl
@@ -56,30 +54,3 @@ def corrects_vllm_in_loss() -> bool:
 
 def _mismatch(missing: str) -> UsageError:
     return UsageError(f"TRL {trl.__version__} has no {missing}, which trl-ext needs. Run: pip install '{SUPPORTED}'")
-
-
-@contextmanager
-def patched(target: Any, **values: Any) -> Iterator[None]:
-    """Set attributes of one object, methods included, for the length of the block."""
-    before = {name: vars(target)[name] for name in values if name in vars(target)}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(target)[name]
-        vars(target).update(before)
-
-
-@contextmanager
-def recorded(target: Any, method: str) -> Iterator[list[Any]]:
-    """Collect what a method of one object returns during the block."""
-    results: list[Any] = []
-    original = getattr(target, method)
-
-    def spy(*args: Any, **kwargs: Any) -> Any:
-        results.append(original(*args, **kwargs))
-        return results[-1]
-
-    with patched(target, **{method: spy}):
-        yield results

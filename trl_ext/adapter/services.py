@@ -13,9 +13,9 @@ from trl_ext.adapter.forward import forward, frozen
 from trl_ext.adapter.ranks import Ranks
 from trl_ext.adapter.sampling import Sampling
 from trl_ext.adapter.scores import Scorer
-from trl_ext.adapter.seams import patched, recorded
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import Row
+from trl_ext.patching import patched, recorded
 from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout
 
 T = TypeVar("T")

@@ -24,6 +24,7 @@ from trl_ext.engine.ledger import Outcome
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
+from trl_ext.patching import patched
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
@@ -158,7 +159,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             yield
             return
         with (
-            seams.patched(state, sync_gradients=False),
+            patched(state, sync_gradients=False),
             nullcontext() if state.plugin_kwargs.get("sync_each_batch") else self.accelerator.no_sync(model),
         ):
             yield

@@ -25,7 +25,7 @@ class FastPaths:
     can_regroup: bool = False
     """Whether rows may move between the micro-batches of an optimiser step."""
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name not in self.off
 
     def describe(self) -> list[str]:
@@ -54,7 +54,7 @@ def allowed(trainer: Any, pipeline: Pipeline, fast: Fast) -> FastPaths:
     coupled, unusual = _rows_are_coupled(trainer, pipeline), _unusual_setup(trainer)
     attention = unusual or _unusual_attention(model.config)
     head = model.get_output_embeddings()
-    reasons = {
+    reasons: dict[str, list[Any]] = {
         "dead_rows": [coupled, args.beta and "with beta above 0 the KL penalty reaches every row"],
         "shared_prompt": [
             attention,

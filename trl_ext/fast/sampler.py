@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from trl_ext.fast.cache import Cache
+from trl_ext.fast.narrow import narrow_products
 from trl_ext.fast.packing import Row, own_attention, pack
 from trl_ext.kernels import draw_from, keyed_uniform
 from trl_ext.types import LogProbs
@@ -83,7 +84,7 @@ def sample(
         logits: Tensor = output.logits[0]
         return logits
 
-    with own_attention(model):
+    with own_attention(model), narrow_products(model):
         ends = packing.spread[torch.arange(len(distinct)), [len(prompt) - 1 for prompt in distinct]]
         logits = logits_of(packing.ids, packing.positions, ends)[owners]
         for step in range(settings.max_new_tokens):

@@ -46,8 +46,8 @@ def one_pass_head(
 ) -> tuple[Tensor, Tensor]:
     """The log-prob of each target, with its gradient for `hidden`, and the entropy, without gradient.
 
-    `hidden` is `(N, D)`, `weight` is `(V, D)` and constant, and `targets` is `(N,)`. The products are taken in the dtype
-    of `hidden`. Memory is one tile of logits, and `(N, D)` for the gradient.
+    `hidden` is `(N, D)`, `weight` is `(V, D)` and constant, and `targets` is `(N,)`. The products have the dtype of
+    `hidden`. Memory is one tile of logits, and `(N, D)` for the gradient.
     """
     return run(hidden, weight, targets, bias, temperature, _fold, _scale_rows)
 
@@ -64,7 +64,7 @@ def run(
     with_gradient = hidden.requires_grad and torch.is_grad_enabled()
     tokens, columns = TILES["cpu" if hidden.is_cpu else "other"]
     with torch.no_grad(), torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False):
-        chunks = zip(hidden.split(tokens), targets.split(tokens), strict=True)
+        chunks = zip(torch.split(hidden, tokens), torch.split(targets, tokens), strict=True)
         parts = [_sweep(h, weight, y, bias, 1 / temperature, columns, fold, with_gradient) for h, y in chunks]
         logps, entropy, gradient = (torch.cat(part) for part in zip(*parts, strict=True))
     if with_gradient:

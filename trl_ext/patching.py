@@ -1,0 +1,32 @@
+"""Changing one object for the length of a block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def patched(target: Any, **values: Any) -> Iterator[None]:
+    """Set attributes of one object, methods included, for the length of the block."""
+    before = {name: vars(target)[name] for name in values if name in vars(target)}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(target)[name]
+        vars(target).update(before)
+
+
+@contextmanager
+def recorded(target: Any, method: str) -> Iterator[list[Any]]:
+    """Collect what a method of one object returns during the block."""
+    results: list[Any] = []
+    original = getattr(target, method)
+
+    def spy(*args: Any, **kwargs: Any) -> Any:
+        results.append(original(*args, **kwargs))
+        return results[-1]
+
+    with patched(target, **{method: spy}):
+        yield results
