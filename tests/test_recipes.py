@@ -38,7 +38,9 @@ def first_token(completion_ids, **_):
 def recipe(tmp_path, monkeypatch):
     """Writes a recipe that extends a working one, in a folder other than the working directory."""
     folder = tmp_path / "project"
-    tiny_model().save_pretrained(folder / "model")
+    model = tiny_model()
+    model.generation_config.repetition_penalty = 1.1  # which TRL's settings override
+    model.save_pretrained(folder / "model")
     tiny_tokenizer().save_pretrained(folder / "model")
     rows = [json.dumps({"question": f"{i}+{i}=", "answer": 2 * i}) for i in range(4)]
     for name, text in {"data.jsonl": "\n".join(rows), "rewards.py": REWARDS, "working.yaml": BASE}.items():
@@ -94,6 +96,13 @@ eval_accuracy: true
     assert all(parameter.any() for name, parameter in adapted.named_parameters() if "lora_B" in name)
 
 
+def test_a_launcher_key_starts_the_ranks(recipe):
+    launch = "nproc_per_node: 2\nrdzv_backend: c10d\nrdzv_endpoint: 127.0.0.1:0\nlocal_addr: 127.0.0.1\n"
+    path = recipe(launch + "per_device_train_batch_size: 2\nplugins: [vade]")  # a whole group only on two ranks
+    subprocess.run([sys.executable, "-m", "trl_ext", "train", path], check=True, timeout=300)
+    assert relative_error(weights(transformers.AutoModelForCausalLM.from_pretrained("out")), weights(tiny_model())) > 0
+
+
 def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
     recipe()
     (tmp_path / "stock").mkdir()
@@ -135,6 +144,9 @@ def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
         ("per_device_train_batch_size: 32", "has 4 prompts, but one batch takes 8"),
         ("reward_funcs: [math_anser]", "Did you mean 'math_answer'?"),
         ("reward_funcs: [accuracy_reward]", "needs the column 'solution', but the dataset has only"),
+        ("reward_funcs: [think_format_reward]", "Set system_prompt"),
+        ("nproc_per_node: 3", "has 4 prompts, but one batch takes 6"),
+        ("fast: {sampler: false}", "Did you mean 'group_sampler'?"),
         ("correctness_reward: first_tokens", "Did you mean 'first_token'?"),
         ("prompt_column: questions", "Did you mean 'question'?"),
         ("dataset_name: nowhere.csv", "Cannot read nowhere.csv"),

@@ -12,13 +12,8 @@ from trl_ext.types import Group, Request
 def greedy_accuracy(trainer: Any, dataset: Any) -> tuple[int, int]:
     """The number of correct answers, and of answers that the correctness reward could score."""
     services: Services = trainer._services
-    config = type(trainer.generation_config)(
-        **{
-            key: trainer.generation_kwargs[key]
-            for key in ("max_new_tokens", "pad_token_id", "bos_token_id", "eos_token_id")
-        },
-        do_sample=False,
-    )
+    kept = {k: v for k, v in trainer.generation_kwargs.items() if k not in ("temperature", "top_k", "top_p", "min_p")}
+    config = type(trainer.generation_config)(**kept | {"do_sample": False})
     verdicts: list[bool | None] = []
     was_training = trainer.model.training
     trainer.model.eval()

@@ -9,9 +9,11 @@ from trl_ext.terminal import print_table
 
 def run(options: Namespace) -> None:
     values = reading.read(options.recipe, options.overrides)
+    reading.apply_env(values)
     from trl_ext.recipe import job, launch  # TRL takes seconds to import, so a fault in the file is reported first
 
-    ready = job.prepare(launch.split(values)[0], options.offline)
+    values, launcher = launch.split(values)
+    ready = job.prepare(values, options.offline, processes=launcher.processes if launcher else None)
     pipeline, args = ready.pipeline, ready.args
     size = "" if pipeline.size is None else f", out of {pipeline.size:,}"
     print(f"Model: {ready.model.model_name_or_path}{' with LoRA' if ready.model.use_peft else ''}")

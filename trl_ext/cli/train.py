@@ -8,12 +8,13 @@ from trl_ext.recipe import reading
 
 def run(options: Namespace) -> None:
     values = reading.read(options.recipe, options.overrides)
+    reading.apply_env(values)
     from trl_ext.recipe import job, launch  # TRL takes seconds to import, so a fault in the file is reported first
 
     values, launcher = launch.split(values)
     if launcher:
-        job.check_keys(values)  # once, rather than on every rank
-        launch.run(launcher, ["train", options.recipe, *options.overrides])
+        job.prepare(values, quiet=True, processes=launcher.processes)  # a launcher would bury the message and status
+        launcher.run(["train", options.recipe, *options.overrides])
     ready = job.prepare(values, quiet=True)  # the trainer will give the plugins' warnings
     trainer, args = ready.trainer(), ready.args
     held_out = ready.held_out if ready.extras.eval_accuracy else None

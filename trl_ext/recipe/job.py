@@ -17,6 +17,8 @@ from trl_ext.fast import paths
 from trl_ext.recipe import data, model_checks, reward_funcs, schema
 from trl_ext.recipe.device import machine_defaults
 
+_NEED_A_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -49,23 +51,21 @@ class Job:
             raise UsageError(str(error)) from error
 
 
-def check_keys(values: Mapping[str, Any]) -> None:
-    """The checks that do not depend on the number of processes."""
-    resolve(schema.validate(values).get("plugins"))
+def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = False, processes: int | None = None) -> Job:
+    """The quickest checks come first.
 
-
-def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = False) -> Job:
-    """The quickest checks come first. `offline` skips those that need the model, the data or the machine."""
+    `offline` skips those that need the model, the data or the machine, and `quiet` holds the plugins' warnings back.
+    `processes` checks for a launch of that size which has not happened yet; the result is then not for training.
+    """
     seams.check_methods()
     values = schema.validate(values)
     extras: schema.Extras = schema.build(schema.Extras, values)
-    os.environ.update({name: str(value) for name, value in (extras.env or {}).items()})
     plugins = resolve(extras.plugins)
     paths.wanted(extras.fast)
     script, model, mixture = (
         schema.build(s, values) for s in (GRPOScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig)
     )
-    args = schema.build(trl.GRPOConfig, machine_defaults(values) | values)
+    args = _config(machine_defaults(values) | values, processes)
     args.model_init_kwargs = {
         "revision": model.model_revision,
         "attn_implementation": model.attn_implementation,
@@ -76,8 +76,11 @@ def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = Fals
     funcs = reward_funcs.load(script)
     scores.correctness_index(scores.reward_names(funcs), extras.correctness_reward)
     model_checks.check_settings(args, model, len(funcs))
-    if extras.eval_accuracy and args.use_vllm:
-        raise UsageError("eval_accuracy decodes greedily, which it cannot ask of vLLM. Remove it, or use_vllm.")
+    sharded = any(
+        values.get(k) or os.environ.get(f"ACCELERATE_USE_{k.upper()}") == "true" for k in ("deepspeed", "fsdp")
+    )
+    if extras.eval_accuracy and (args.use_vllm or sharded):
+        raise UsageError("eval_accuracy does not work with vLLM, DeepSpeed or FSDP. Set it to false.")
     if not script.dataset_name and not mixture.datasets:
         raise UsageError("The recipe names no data. Set dataset_name.")
 
@@ -85,7 +88,7 @@ def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = Fals
     if not (offline and data.needs_download(script, mixture)):
         train_set, held_out = data.load(script, mixture, extras, extras.eval_accuracy or args.eval_strategy != "no")
         for dataset in (train_set, held_out) if held_out is not None else (train_set,):
-            reward_funcs.check_columns(funcs, next(iter(dataset)))
+            reward_funcs.check_row(funcs, next(iter(dataset)))
         if not hasattr(train_set, "__len__") and args.max_steps <= 0:
             raise UsageError("A streamed dataset has no length. Set max_steps.")
     support.refuse_plugins(plugins, support.unsupported(args, train_set, {}))
@@ -94,3 +97,10 @@ def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = Fals
         model_checks.check_machine(args, model)
         model_checks.check_model(args, model, next(iter(train_set or ()))["prompt"])
     return Job(args, model, script, extras, funcs, train_set, held_out, pipeline)
+
+
+def _config(values: Mapping[str, Any], processes: int | None) -> Any:
+    if processes is None:
+        return schema.build(trl.GRPOConfig, values)
+    as_if_launched = type("GRPOConfig", (trl.GRPOConfig,), {"world_size": processes})
+    return schema.build(as_if_launched, {key: value for key, value in values.items() if key not in _NEED_A_LAUNCH})

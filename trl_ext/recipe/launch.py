@@ -3,45 +3,70 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.commands.config import default_config_file, load_config_from_file
+from accelerate.commands.launch import launch_command_parser
+from torch.distributed.run import get_args_parser
 
+from trl_ext.errors import UsageError
 from trl_ext.recipe import schema
 
+_MARK = "TRL_EXT_LAUNCHED"
 
-def split(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The recipe without its launcher's keys, and the launcher's command, if one is needed."""
-    others = {key: value for key, value in values.items() if not schema.known(key)}
-    torchrun, accelerate = _launcher_keys() if others else (set[str](), set[str]())
-    keys = {key: value for key, value in others.items() if key in torchrun | accelerate}
+
+@dataclass(frozen=True)
+class Launcher:
+    command: list[str]
+    processes: int
+    environment: dict[str, str]
+    """As it was before any configuration was built, since that sets variables for the current process."""
+
+    def run(self, arguments: Sequence[str]) -> None:
+        """Replace this process with the launcher, so that signals and the exit status pass straight through."""
+        argv = [sys.executable, "-m", *self.command, "-m", "trl_ext", *arguments]
+        os.execve(sys.executable, argv, self.environment | {_MARK: "1"})
+
+
+def split(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher | None]:
+    """The recipe without its launcher's keys, and the launcher, if one is needed."""
+    parsers = get_args_parser(), launch_command_parser()
+    torchrun, accelerate = (set(vars(parser.parse_args(["script"]))) for parser in parsers)
+    launching = torchrun | accelerate | {"accelerate_config"}
+    keys = {key: value for key, value in values.items() if key in launching and not schema.known(key)}
     recipe = {key: value for key, value in values.items() if key not in keys}
+    if os.environ.keys() & {"LOCAL_RANK", _MARK}:
+        return recipe, None
     devices = 1 if str(values.get("use_cpu")).lower() == "true" else max(torch.accelerator.device_count(), 1)
-    if os.environ.keys() & {"LOCAL_RANK", "TRL_EXT_LAUNCHED"} or (not keys and devices == 1):
-        return recipe, []
-    if keys.keys() <= torchrun:
-        return recipe, ["torch.distributed.run", *_flags({"nproc_per_node": devices} | keys)]
-    if config := keys.pop("accelerate_config", None):
-        packaged = resources.files("trl") / "accelerate_configs" / f"{config}.yaml"
-        keys["config_file"] = packaged if packaged.is_file() else config
-    return recipe, ["accelerate.commands.launch", *_flags(keys)]
+    if keys.keys() - torchrun or (not keys and Path(default_config_file).is_file()):
+        return recipe, _accelerate(keys, devices)
+    if not keys and devices == 1:
+        return recipe, None
+    keys = {"nproc_per_node": devices} | keys
+    processes = _count(keys["nproc_per_node"], devices) * _count(keys.get("nnodes"), 1)
+    return recipe, Launcher(["torch.distributed.run", *_flags(keys)], processes, dict(os.environ))
 
 
-def run(launcher: Sequence[str], arguments: Sequence[str]) -> None:
-    """Replace this process with the launcher, so that signals and the exit status pass straight through."""
-    environment = os.environ | {"TRL_EXT_LAUNCHED": "1"}
-    os.execve(sys.executable, [sys.executable, "-m", *launcher, "-m", "trl_ext", *arguments], environment)
+def _accelerate(keys: dict[str, Any], devices: int) -> Launcher:
+    if name := keys.pop("accelerate_config", None):
+        packaged = resources.files("trl") / "accelerate_configs" / f"{name}.yaml"
+        keys["config_file"] = str(packaged) if packaged.is_file() else name
+    if "config_file" in keys or Path(default_config_file).is_file():
+        try:
+            devices = _count(load_config_from_file(keys.get("config_file")).num_processes, devices)
+        except (OSError, ValueError, TypeError) as error:
+            raise UsageError(f"Cannot read the accelerate configuration: {error}") from None
+    command = ["accelerate.commands.launch", *_flags(keys)]
+    return Launcher(command, _count(keys.get("num_processes"), devices), dict(os.environ))
 
 
-def _launcher_keys() -> tuple[set[str], set[str]]:
-    from accelerate.commands.launch import launch_command_parser
-    from torch.distributed.run import get_args_parser
-
-    torchrun, accelerate = (
-        set(vars(parser.parse_args(["script"]))) for parser in (get_args_parser(), launch_command_parser())
-    )
-    return torchrun, accelerate | {"accelerate_config"}
+def _count(value: object, otherwise: int) -> int:
+    """Launchers also take words, such as `auto`."""
+    return int(str(value)) if str(value).isdecimal() and int(str(value)) else otherwise
 
 
 def _flags(keys: Mapping[str, Any]) -> list[str]:

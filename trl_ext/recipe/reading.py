@@ -1,7 +1,8 @@
 """A recipe's YAML, its `extends` chain and the command line's overrides, as one dict."""
 
+import os
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,13 @@ def shipped() -> dict[str, Path]:
 def read(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:
     """A key in a later file, or on the command line, replaces the earlier value whole."""
     return _read_chain(_find(name, Path()), ()) | _overrides(flags)
+
+
+def apply_env(values: Mapping[str, Any]) -> None:
+    """Set the recipe's `env`. Libraries read their variables on import, so this comes first."""
+    env = parse_yaml(values["env"], "--env") if isinstance(values.get("env"), Typed) else values.get("env")
+    if isinstance(env, dict):  # anything else is refused with the other keys
+        os.environ.update({str(name): str(value) for name, value in env.items()})
 
 
 def _find(name: str, folder: Path, avoid: Path | None = None) -> Path:

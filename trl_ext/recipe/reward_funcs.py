@@ -1,7 +1,7 @@
 """From the names in `reward_funcs` to functions, and the columns that they read."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import trl.rewards
@@ -39,13 +39,15 @@ def _load(name: str) -> Any:
     return func
 
 
-def check_columns(funcs: Sequence[Any], columns: Iterable[str]) -> None:
+def check_row(funcs: Sequence[Any], row: Mapping[str, Any]) -> None:
     """A parameter without a default must be a column, and a function must accept all that TRL passes."""
-    columns = list(columns)
+    columns = list(row)
     for func in filter(callable, funcs):
         user, parameters = f"The reward {get_callable_name(func)!r}", inspect.signature(func).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         require_columns(user, [p.name for p in named if p.default is p.empty and p.name not in _ALWAYS_PASSED], columns)
+        if isinstance(row["prompt"], str) and any(func is getattr(trl.rewards, name) for name in _TRLS):
+            raise UsageError(f"{user} reads chat messages, but the prompts are plain text. Set system_prompt.")
         passed = {*_ALWAYS_PASSED, *columns} - {"prompt", "completion"}
         if not any(p.kind is p.VAR_KEYWORD for p in parameters) and not passed <= {p.name for p in named}:
             raise UsageError(f"{user} is passed every column and more. Add **kwargs to its parameters.")
