@@ -6,6 +6,7 @@ from typing import Any
 
 _LONGEST_ANSWER = 1000
 _MARKS = re.compile(r"\\boxed\s*\{|(?<!#)####(?!#)|<answer>")
+_HEADING = re.compile(r"[ \t*]*(?:\d+[.)] +)?\**[^\W\d]{2}.*\n\s*\S")  # Markdown's: words, with more text below
 _STATEMENT = re.compile(r"\banswer\**(?: is\b\**:?|\s?:)|^A:", re.IGNORECASE | re.MULTILINE)
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?:{_DIGITS})(?:/\d+)?")
@@ -31,7 +32,7 @@ def marked_answer(text: str) -> str | None:
     for mark in list(_MARKS.finditer(text))[:-21:-1]:  # an unclosed mark is passed over, but not without end
         rest = text[mark.end() : mark.end() + _LONGEST_ANSWER]
         if mark[0] == "####":
-            found = _first_line(rest)
+            found = None if _HEADING.match(rest) else _first_line(rest)
         elif mark[0] == "<answer>":
             found = rest.partition("</answer>")[0] if "</answer>" in rest else None
         else:
