@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import datasets
+import torch
 
 from benchmarks.measuring import alternate, now, own_time, table
 from benchmarks.overhead import PLUGINS
@@ -16,15 +17,13 @@ from trl_ext.engine import checkpoint
 from trl_ext.testing import make_trainer, tiny_model
 
 BASE = {"rows": 64, "tokens": 16, "buffer rows": 0, "prompts": 10_000}
-SIZES = {"rows": 512, "tokens": 100, "buffer rows": 8_000, "prompts": 100_000}
+SIZES = {"rows": 256, "tokens": 100, "buffer rows": 4_000, "prompts": 100_000}
 
 
 def work(sizes):
     """The own seconds of two steps and of saving the plugins' state."""
     model = tiny_model(hidden_size=8, num_attention_heads=2, num_hidden_layers=1, initializer_range=0.5)
-    model.lm_head.register_forward_hook(
-        lambda _, __, logits: logits.index_fill(-1, logits.new_ones(1).long(), -1e4)
-    )  # no end token
+    model.lm_head.bias = torch.nn.Parameter(-30.0 * (torch.arange(model.config.vocab_size) == 1))  # no end token
     trainer = make_trainer(
         datasets.Dataset.from_dict({"prompt": [f"{i}?" for i in range(sizes["prompts"])]}),
         model=model,
@@ -40,8 +39,9 @@ def work(sizes):
     trainer.plugins["replay"].load_state_dict(dict.fromkeys(range(-sizes["buffer rows"] // 16, 0), stored))
     with own_time() as gauge, tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         trainer.train()
+        assert "group_sampler" in trainer.fast_paths  # or generation would count as own time
         start = now()
-        checkpoint.save(Path(folder), trainer._pipeline, None)
+        checkpoint.save(Path(folder), trainer._pipeline, trainer._driver.position())
         return gauge() + now() - start
 
 

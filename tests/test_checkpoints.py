@@ -45,6 +45,18 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, plugin
     assert [outcome.effects for outcome in resumed.outcomes] == [outcome.effects for outcome in whole.outcomes]
 
 
+def test_a_resume_after_an_epoch_that_ended_on_a_short_step(tmp_path):
+    settings = {
+        "per_device_train_batch_size": 2,
+        "steps_per_generation": 6,
+        "gradient_accumulation_steps": 4,
+        "max_steps": 5,
+    }
+    whole = run(tmp_path / "whole", ["edge-advantage"], **settings)
+    resumed = run(tmp_path / "resumed", ["edge-advantage"], tmp_path / "whole" / "checkpoint-2", **settings)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
 def test_evaluation_calls_no_hook(tmp_path):
     recorder, held_out = Recorder(), datasets.Dataset.from_dict({"prompt": ["x", "y"]})
     trainer = run(

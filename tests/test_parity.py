@@ -87,11 +87,12 @@ def test_trls_settings_keep_their_meaning(settings):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("bias_correction", [False, True])
-def test_the_kl_penalty_is_trls(tmp_path, lora, bias_correction):
+@pytest.mark.parametrize(("bias_correction", "level"), [(False, "token"), (True, "token"), (True, "sequence")])
+def test_the_kl_penalty_is_trls(tmp_path, lora, bias_correction, level):
     tiny_model().save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     settings = {"beta": 0.5, "use_bias_correction_kl": bias_correction, "max_steps": 4, "num_iterations": 2}
+    settings["importance_sampling_level"] = level
     if lora:
         settings["peft_config"] = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     stock, fast = updates(

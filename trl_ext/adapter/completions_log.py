@@ -29,10 +29,10 @@ def write(trainer: Any, groups: Sequence[Group], extras: Sequence[Mapping[str, A
     clear(trainer, max(len(rows), trainer.args.generation_batch_size))
     redact = getattr(trl.trainer.utils, "redact_secrets", lambda value: value)  # only newer TRL has it
     logs = trainer._logs
-    for group, rollout in rows:
-        chat = not isinstance(group.prompt, str)
-        logs["prompt"].append(redact(group.prompt))
-        logs["completion"].append(redact([{"role": "assistant", "content": rollout.text}] if chat else rollout.text))
+    completions = [r.text if isinstance(g.prompt, str) else [{"role": "assistant", "content": r.text}] for g, r in rows]
+    logs["prompt"].extend(redact([group.prompt for group, _ in rows]))
+    logs["completion"].extend(redact(completions))
+    for _, rollout in rows:
         advantage = rollout.advantage
         logs["advantages"].append(fmean(advantage) if isinstance(advantage, tuple) else advantage)
         for name in trainer.reward_func_names:

@@ -55,18 +55,20 @@ class Driver:
     def sampled_entropy(self) -> float | None:
         return None if self._block is None else self._block.sampled_entropy
 
-    def unfinished(self) -> dict[str, Any] | None:
-        """The block, if later steps will train on it again, in a form that any number of ranks can resume."""
-        position = self._trainer._step % self.block_steps
-        if position == 0 or self._block is None:
-            return None
-        return {"block": vars(self._block), "shape": self._shape()}
+    def position(self) -> dict[str, Any]:
+        """Where training stands, with the block if later steps use it again. Any number of ranks can resume from it."""
+        in_use = self._block is not None and self._trainer._step % self.block_steps
+        segments = self._trainer._step // self._segment_steps
+        return {"segments": segments, "shape": self._shape(), "block": vars(self._block) if in_use else None}
 
-    def resume(self, global_step: int, unfinished: dict[str, Any] | None) -> None:
-        self._trainer._step = global_step * self._trainer.args.gradient_accumulation_steps
+    def resume(self, global_step: int, position: dict[str, Any] | None) -> None:
         self._block = None
-        if unfinished is not None and unfinished["shape"] == self._shape():
-            self._use(Block(**unfinished["block"]))
+        if position is None or position["shape"] != self._shape():
+            self._trainer._step = global_step * self._trainer.args.gradient_accumulation_steps
+            return
+        self._trainer._step = position["segments"] * self._segment_steps  # an epoch's last step may have been short
+        if position["block"] is not None:
+            self._use(Block(**position["block"]))
 
     def _use(self, block: Block) -> None:
         args, lengths = self._trainer.args, [sum(rollout.mask) for rollout in block.rollouts]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trl_ext.adapter.forward import Output, forward
+from trl_ext.adapter.seams import weighs_kl_by_sequence
 from trl_ext.engine import token_hooks
 from trl_ext.engine.block import Block, token_scales
 from trl_ext.engine.pipeline import Pipeline
@@ -67,7 +68,7 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
         loss = loss + objective
     if tokens.ref_logps is not None:
         kl_weights = _column([rollout.kl_weight for rollout in tokens.rollouts], device)
-        kl = _kl(tokens.logps, tokens.old_logps, tokens.ref_logps, args.use_bias_correction_kl)
+        kl = _kl(args, tokens, tokens.ref_logps)
         loss = loss + trainer.beta * weighted_sum(kl, kl_weights * row_scales, mask)
         _log_kl(trainer, kl.detach(), mask & (kl_weights != 0))
     return loss
@@ -158,11 +159,13 @@ def _trl_loss(
     return loss
 
 
-def _kl(logps: Tensor, old_logps: Tensor, ref_logps: Tensor, bias_correction: bool) -> Tensor:
+def _kl(args: Any, tokens: Tokens, ref_logps: Tensor) -> Tensor:
     """The k3 estimator, optionally weighted by the importance ratio."""
-    gap = ref_logps - logps
+    gap, log_ratio = ref_logps - tokens.logps, tokens.logps - tokens.old_logps
+    if args.importance_sampling_level == "sequence" and weighs_kl_by_sequence():
+        log_ratio = masked_row_mean(log_ratio, tokens.mask)[:, None]
     kl = gap.exp() - gap - 1
-    return kl * (logps - old_logps).exp() if bias_correction else kl
+    return kl * log_ratio.exp() if args.use_bias_correction_kl else kl
 
 
 def _log_kl(trainer: Any, kl: Tensor, mask: Tensor) -> None:

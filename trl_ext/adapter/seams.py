@@ -1,5 +1,6 @@
 """The private parts of TRL's trainer that the adapter relies on."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -50,6 +51,12 @@ def check_attributes(trainer: Any) -> None:
 def corrects_vllm_in_loss() -> bool:
     """Older TRL works out the vLLM correction while it generates, from rows that plugins have not edited yet."""
     return "importance_sampling_ratio" not in trl.GRPOTrainer._compute_loss.__code__.co_consts
+
+
+@functools.cache
+def weighs_kl_by_sequence() -> bool:
+    """Under sequence-level importance sampling, older TRL corrects the KL penalty with the row's ratio."""
+    return "per_token_kl * coef_1" in inspect.getsource(trl.GRPOTrainer._compute_loss)
 
 
 def _mismatch(missing: str) -> UsageError:

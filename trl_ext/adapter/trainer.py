@@ -27,6 +27,10 @@ from trl_ext.fast import paths
 from trl_ext.patching import patched
 
 
+def _no_rows(_: object) -> list[Any]:
+    return []
+
+
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Takes every argument of `trl.GRPOTrainer`, and these:
 
@@ -127,6 +131,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         for _ in range(pipeline.batches if pipeline.size else 0):
             pipeline.cursor.take(pipeline.batch_prompts)
 
+    def get_train_dataloader(self) -> Any:
+        """TRL's loader reads a whole generation batch for every micro-step. With the core's cursor it only counts."""
+        if self._driver is None or self._pipeline.size is None:
+            return super().get_train_dataloader()
+        with patched(self, train_dataset=range(self._pipeline.size), data_collator=_no_rows):
+            return super().get_train_dataloader()
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """One micro-step, which here holds any number of forward and backward passes."""
         if self._driver is None:
@@ -185,5 +196,5 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._driver is not None and self.args.should_save:  # first, since TRL goes on to delete older checkpoints
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-            checkpoint.save(folder, self._pipeline, self._driver.unfinished())
+            checkpoint.save(folder, self._pipeline, self._driver.position())
         super()._save_checkpoint(model, trial)

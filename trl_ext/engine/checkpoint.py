@@ -14,7 +14,7 @@ FORMAT = 1
 _FOLDER = "trl_ext"
 
 
-def save(checkpoint: Path, pipeline: Pipeline, unfinished: dict[str, Any] | None) -> None:
+def save(checkpoint: Path, pipeline: Pipeline, position: dict[str, Any]) -> None:
     """Write the folder whole or not at all."""
     encoder = Encoder()
     plugins = {}
@@ -28,7 +28,7 @@ def save(checkpoint: Path, pipeline: Pipeline, unfinished: dict[str, Any] | None
         "progress": pipeline.progress,
         "cursor": pipeline.cursor.state_dict(),
         "effects": pipeline.ledger.effects,
-        "unfinished": unfinished,
+        "position": position,
     }
     partial, final = checkpoint / f"{_FOLDER}.partial", checkpoint / _FOLDER
     partial.mkdir(parents=True, exist_ok=True)
@@ -41,8 +41,8 @@ def exists(checkpoint: Path) -> bool:
     return (checkpoint / _FOLDER).is_dir()
 
 
-def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
-    """Restore the pipeline and its plugins. Returns the `unfinished` that was saved, if it is still valid."""
+def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any]:
+    """Restore the pipeline and its plugins, and return the `position` that was saved."""
     try:
         decoder = Decoder(checkpoint / _FOLDER / "state")
     except (OSError, ValueError, SafetensorError) as error:
@@ -63,8 +63,8 @@ def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
     removed = [name for name in saved if name not in pipeline.plugins]
     for name in removed:
         pipeline.warn(f"Plugin {name!r} was in the checkpoint but is not in this run, so its state is dropped.")
-    unfinished: dict[str, Any] | None = None if removed else core["unfinished"]  # its rows may need that plugin
-    return unfinished
+    position: dict[str, Any] = core["position"]
+    return position | {"block": None} if removed else position  # its rows may need a removed plugin
 
 
 def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any] | None, decoder: Decoder) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trl_ext.fast.cache import Cache
 from trl_ext.fast.narrow import narrow_products
@@ -14,6 +15,8 @@ from trl_ext.fast.packing import Row, own_attention, pack
 from trl_ext.kernels import draw_from, keyed_uniform
 from trl_ext.types import LogProbs
 
+# Not cuDNN, which builds and keeps a graph for each shape. Here every step has a new one.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _HANDLED = {"do_sample", "eos_token_id", "max_new_tokens", "min_p", "temperature", "top_k", "top_p"}
 _IRRELEVANT = {
     *("_from_model_config", "bos_token_id", "disable_compile", "max_length", "output_attentions"),
@@ -84,7 +87,7 @@ def sample(
         logits: Tensor = output.logits[0]
         return logits
 
-    with own_attention(model), narrow_products(model):
+    with own_attention(model), narrow_products(model), sdpa_kernel(_BACKENDS):
         ends = packing.spread[torch.arange(len(distinct)), [len(prompt) - 1 for prompt in distinct]]
         logits = logits_of(packing.ids, packing.positions, ends)[owners]
         for step in range(settings.max_new_tokens):
