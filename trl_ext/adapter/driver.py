@@ -10,6 +10,7 @@ import trl
 
 from trl_ext.adapter import completions_log
 from trl_ext.adapter.loss import Pass
+from trl_ext.adapter.seams import sorts_by_length
 from trl_ext.adapter.services import Services
 from trl_ext.engine import token_hooks
 from trl_ext.engine.block import Block, deal, passes_of_rank, regroup, split_evenly, token_scales
@@ -131,7 +132,7 @@ class Driver:
     def _deal(self, rollouts: Sequence[Rollout]) -> list[list[list[int]]]:
         """As TRL would on one rank, but for any number of rows, and alike on any number of ranks."""
         order = self._ranks.first(torch.randperm(len(rollouts)).tolist())
-        lengths = [len(rollout.completion_ids) * any(rollout.mask) for rollout in rollouts]
+        lengths = [len(r.completion_ids) * any(r.mask) if sorts_by_length() else 0 for r in rollouts]
         return deal(order, lengths, self._segments, self._trainer.args.per_device_train_batch_size)
 
     def _deal_as_trl(self, rollouts: Sequence[Rollout]) -> list[list[list[int]]]:

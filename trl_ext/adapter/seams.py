@@ -59,5 +59,11 @@ def weighs_kl_by_sequence() -> bool:
     return "per_token_kl * coef_1" in inspect.getsource(trl.GRPOTrainer._compute_loss)
 
 
+@functools.cache
+def sorts_by_length() -> bool:
+    """Newer TRL puts rows of similar lengths into one micro-batch, which changes any mean over a micro-batch."""
+    return "argsort" in inspect.getsource(trl.GRPOTrainer._prepare_inputs)
+
+
 def _mismatch(missing: str) -> UsageError:
     return UsageError(f"TRL {trl.__version__} has no {missing}, which trl-ext needs. Run: pip install '{SUPPORTED}'")
