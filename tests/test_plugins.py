@@ -13,7 +13,7 @@ import torch
 import trl
 from peft import LoraConfig
 
-from trl_ext import Needs, Plugin, PluginError, Request, Rollout, UsageError
+from trl_ext import GRPOTrainer, Needs, Plugin, PluginError, Request, Rollout, UsageError
 from trl_ext.engine import discovery
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
 
@@ -227,6 +227,25 @@ def test_plugins_are_refused_with_what_they_cannot_handle():
         trainer_with("vade", tools=[len])
     with pytest.raises(UsageError, match="images"):
         make_trainer(datasets.Dataset.from_dict({"prompt": ["a", "b"], "image": [None, None]}), plugins=["vade"])
+
+
+def test_a_dataset_that_is_swapped_in_later_is_the_one_trained_on():
+    recorder = Recorder()
+    trainer = make_trainer(["old", "older"], ROLLOUTS, plugins=[recorder])
+    trainer.train_dataset = datasets.Dataset.from_dict({"prompt": list(ROLLOUTS), "answer": ["y", "y"]})
+    trainer.train()
+    assert [group.prompt for group in recorder.trained[0]] == list(ROLLOUTS)
+
+
+def test_a_subclass_keeps_its_own_sampler_or_is_refused():
+    class LastTwo(GRPOTrainer):
+        def _get_train_sampler(self, dataset=None):
+            return [1] * 4 + [2] * 4
+
+    update = weight_update(make_trainer(["unused", *ROLLOUTS], ROLLOUTS, trainer_class=LastTwo))
+    assert relative_error(update, weight_update(trainer_with())) < 1e-4
+    with pytest.raises(UsageError, match="_get_train_sampler"):
+        trainer_with("vade", trainer_class=LastTwo)
 
 
 def test_another_trl_is_refused_with_the_supported_range(monkeypatch):

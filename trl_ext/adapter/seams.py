@@ -22,6 +22,7 @@ _METHODS = {
         *("model", "input_ids", "attention_mask", "logits_to_keep"),
         *("batch_size", "compute_entropy", "compute_aux_loss"),
     ),
+    "_get_train_sampler": ("dataset",),
     "_prepare_inputs": ("generation_batch",),
     "_save_checkpoint": ("model", "trial"),
     "_tokenize_prompts": ("prompts",),

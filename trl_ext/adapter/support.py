@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import trl
+
 from trl_ext.adapter.seams import corrects_vllm_in_loss
 from trl_ext.errors import UsageError
 
@@ -20,6 +22,12 @@ def unsupported(args: Any, dataset: Any, trainer_kwargs: Mapping[str, Any]) -> s
         if args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or _is_structured(args):
             return f"the vLLM correction under top_p, top_k, min_p or structured outputs {cure}"
     return None
+
+
+def own_order(trainer_class: Any) -> str | None:
+    """The core's cursor would silently take the place of a subclass's sampler."""
+    overridden = trainer_class._get_train_sampler is not trl.GRPOTrainer._get_train_sampler
+    return "a subclass's own _get_train_sampler" if overridden else None
 
 
 def refuse_plugins(plugins: Mapping[str, Any], obstacle: str | None) -> None:

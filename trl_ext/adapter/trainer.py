@@ -66,7 +66,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             scores.correctness_index(scores.reward_names(given.get("reward_funcs")), correctness_reward)
 
         def plan(config: Any) -> tuple[Pipeline | None, str | None]:
-            obstacle = support.unsupported(config, dataset, given)
+            obstacle = support.unsupported(config, dataset, given) or support.own_order(type(self))
             support.refuse_plugins(self.plugins, obstacle)
             wanted = self.plugins or (self._fast and not obstacle)
             return Pipeline(self.plugins, config, dataset) if wanted else None, obstacle
@@ -81,10 +81,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._services = Services(self, scores.Scorer(weights, decider, correct_threshold))
         if pipeline is not None:
             self.reward_func_names: list[str] = names
-            self._pipeline, pipeline.services = pipeline, self._services
-            self._driver = Driver(self, pipeline, self._services)
+            self._attach(pipeline)
+
+    def _attach(self, pipeline: Pipeline) -> None:
+        self._pipeline: Pipeline = pipeline
+        pipeline.services = self._services
+        self._driver = Driver(self, pipeline, self._services)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if self._driver is not None and self.train_dataset is not self._pipeline.dataset:  # the user has swapped it
+            self._attach(Pipeline(self.plugins, self.args, self.train_dataset))
         if self._fast:
             self._choose_fast_paths()
         if self._driver is None:
