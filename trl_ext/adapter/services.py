@@ -127,8 +127,8 @@ class Services:
         return self._rollout(self._tokenize(prompt), ids[: self._trainer.max_completion_length])
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
-        todo = [(group, rollout) for group in groups for rollout in group.rollouts if not rollout.rewards]
-        scores = iter(self.ranks.map(self._score, todo, self._rows_at_once))
+        unscored = [(group, rollout) for group in groups for rollout in group.rollouts if not rollout.rewards]
+        scores = iter(self.ranks.map(self._score, unscored, self._rows_at_once))
         return [
             group.with_rollouts([r if r.rewards else self._scorer.apply(r, next(scores)) for r in group.rollouts])
             for group in groups
