@@ -1,4 +1,4 @@
-"""Every hook, in the order in which they fire.
+"""Every hook, in the order in which they fire, except that `end_step` comes before the hooks on micro-batches.
 
 A plugin implements a hook by having a method of that name, with whichever of the arguments it wants. Where several
 plugins implement one, they are called in recipe order. No hook runs during evaluation.

@@ -21,6 +21,11 @@ from trl_ext.patching import patched
 from trl_ext.types import Group, Rollout
 
 
+def _sorting_length(rollout: Rollout) -> int:
+    """The length by which TRL orders a row. A wholly masked completion has none."""
+    return len(rollout.completion_ids) if any(rollout.mask) else 0
+
+
 class Driver:
     """TRL's `_step`, which counts micro-steps, is the position: a block lasts for a fixed number of them."""
 
@@ -74,10 +79,8 @@ class Driver:
     def _use(self, block: Block) -> None:
         args, lengths = self._trainer.args, [sum(rollout.mask) for rollout in block.rollouts]
         micro_batches = [batch for batches in block.segments for batch in batches]
-        self._block, self._scales = (
-            block,
-            token_scales(args.loss_type, lengths, micro_batches, args.max_completion_length),
-        )
+        self._block = block
+        self._scales = token_scales(args.loss_type, lengths, micro_batches, args.max_completion_length)
 
     def _is_trained(self, block: Block, index: int) -> bool:
         return "dead_rows" not in self._trainer.fast_paths or block.is_live(index)
@@ -132,14 +135,14 @@ class Driver:
     def _deal(self, rollouts: Sequence[Rollout]) -> list[list[list[int]]]:
         """As TRL would on one rank, but for any number of rows, and alike on any number of ranks."""
         order = self._ranks.first(torch.randperm(len(rollouts)).tolist())
-        lengths = [len(r.completion_ids) * any(r.mask) if sorts_by_length() else 0 for r in rollouts]
+        lengths = [_sorting_length(r) if sorts_by_length() else 0 for r in rollouts]
         return deal(order, lengths, self._segments, self._trainer.args.per_device_train_batch_size)
 
     def _deal_as_trl(self, rollouts: Sequence[Rollout]) -> list[list[list[int]]]:
         """Let TRL shuffle and split a batch of row numbers, so that without plugins the update is TRL's own."""
         trainer = self._trainer
         rows = self._ranks.shard(range(len(rollouts)))
-        lengths = torch.tensor([len(rollouts[i].completion_ids) * any(rollouts[i].mask) for i in rows])
+        lengths = torch.tensor([_sorting_length(rollouts[i]) for i in rows])
         mask = torch.arange(max(int(lengths.max()), 1)) < lengths[:, None]
         batch = {"rows": torch.tensor(rows), "completion_ids": mask, "completion_mask": mask}
         start = trainer._step - trainer._step % self.block_steps

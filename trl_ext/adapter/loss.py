@@ -41,7 +41,7 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
         with patched(trainer, _metrics={"train": defaultdict(list)} if work.idle else trainer._metrics):
             return _idle_loss(trainer, model, work.block)
     args, block = trainer.args, work.block
-    output, tokens = _forward(trainer, model, work)
+    output, tokens, advantages = _forward(trainer, model, work)
     mask, device = tokens.mask, tokens.mask.device
     weights = token_hooks.micro_batch_weights(pipeline, tokens)
     if any(block.weights[i] is not None for i in work.rows):
@@ -49,8 +49,7 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
             [block.weights[i] or () for i in work.rows], 1.0, width=mask.shape[1], device=device
         )
 
-    # TRL expects a fixed number of equal micro-batches, and gives each the same share of the loss.
-    slots: int = args.steps_per_generation * trainer.accelerator.num_processes
+    slots = _slots(trainer)
     share = slots / sum(map(len, block.segments))
     lengths = [sum(rollout.mask) for rollout in tokens.rollouts]
     trl_scales = token_scales(args.loss_type, lengths, [range(len(lengths))], args.max_completion_length)
@@ -59,7 +58,7 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
         0.0 if rollout.objective else scale / (trl_scale * share)
         for rollout, scale, trl_scale in zip(tokens.rollouts, scales, trl_scales, strict=True)
     ]
-    advantages = padded_advantages(tokens.rollouts, mask.shape[1], device) * weights * _column(corrections, device)
+    advantages = advantages * weights * _column(corrections, device)
     sampler_logps = None if block.sampler_logps is None else [block.sampler_logps[i] for i in work.rows]
     loss: Tensor = share * _trl_loss(trainer, output, mask, advantages, tokens.old_logps, sampler_logps, sum(lengths))
 
@@ -74,7 +73,13 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
     return loss
 
 
-def _forward(trainer: Any, model: Any, work: Pass) -> tuple[Output, Tokens]:
+def _slots(trainer: Any) -> int:
+    """TRL expects a batch to be this many equal micro-batches, and gives each the same share of the loss."""
+    return int(trainer.args.steps_per_generation * trainer.accelerator.num_processes)
+
+
+def _forward(trainer: Any, model: Any, work: Pass) -> tuple[Output, Tokens, Tensor]:
+    """The last result is the advantages before they are spread over the tokens: `(B, 1)`, if the rows allow it."""
     block, device = work.block, trainer.accelerator.device
     rollouts = tuple(block.rollouts[i] for i in work.rows)
     mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool, device=device)
@@ -85,17 +90,19 @@ def _forward(trainer: Any, model: Any, work: Pass) -> tuple[Output, Tokens]:
     ]
     output = forward(trainer, model, rows, mask.shape[1], trainer.fast_paths, trainer.aux_loss_enabled)
     current = output.logps.detach()
-    return output, Tokens(
+    advantages = padded_advantages(rollouts, mask.shape[1], device)
+    tokens = Tokens(
         logps=output.logps,
         old_logps=padded_or([block.old_logps[i] for i in work.rows], current, mask),
         ref_logps=padded_or([block.ref_logps[i] for i in work.rows], current, mask) if trainer.beta else None,
         entropy=output.entropy.detach(),
-        advantages=padded_advantages(rollouts, mask.shape[1], device).expand_as(mask),
+        advantages=advantages.expand_as(mask),
         mask=mask,
         rollouts=rollouts,
         rows=torch.tensor(work.rows, device=device),
         iteration=work.iteration,
     )
+    return output, tokens, advantages
 
 
 def _idle_loss(trainer: Any, model: Any, block: Block) -> Tensor:
@@ -127,7 +134,6 @@ def _trl_loss(
         # keeps them apart: it is the token-level loss with every token's log-ratio moved to the mean of its row.
         log_ratio = output.logps.detach() - old_logps
         level, shift = "token", log_ratio - masked_row_mean(log_ratio, mask)[:, None]
-    slots = trainer.args.steps_per_generation * trainer.accelerator.num_processes
     ids = torch.zeros_like(mask, dtype=torch.long)  # TRL only hands them to the forward pass, which is done
     inputs = {
         "prompt_ids": ids[:, :0],
@@ -136,7 +142,7 @@ def _trl_loss(
         "completion_mask": mask.long(),
         "advantages": advantages,
         "old_per_token_logps": old_logps + shift,
-        "num_items_in_batch": torch.tensor(max(token_count, 1) * slots, device=mask.device),
+        "num_items_in_batch": torch.tensor(max(token_count, 1) * _slots(trainer), device=mask.device),
     }
     if sampler_logps is not None:  # TRL reads NaN as "no correction"
         inputs["sampling_per_token_logps"] = (

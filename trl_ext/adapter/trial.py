@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_ext.adapter.forward import attention_for, forward
+from trl_ext.adapter.forward import forward
 from trl_ext.adapter.ranks import Ranks
 from trl_ext.fast.packing import Row
 from trl_ext.fast.paths import FastPaths
@@ -55,11 +55,10 @@ def _fault(trainer: Any, trial: Callable[[], tuple[list[Tensor], list[Tensor]]])
 def _results(trainer: Any, rows: list[Row], paths: Any) -> list[Tensor]:
     """Log-probs, entropy, and the gradient of the first trained weight, which has come through every layer."""
     model = trainer.model
-    with attention_for(trainer, model, paths):
-        logps, entropy, _ = forward(trainer, model, rows, _LENGTH, paths)
-        first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
-        signs = torch.arange(logps.numel(), device=logps.device).view_as(logps).cos()
-        (gradient,) = torch.autograd.grad(logps, first, signs)
+    logps, entropy, _ = forward(trainer, model, rows, _LENGTH, paths)
+    first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+    signs = torch.arange(logps.numel(), device=logps.device).view_as(logps).cos()
+    (gradient,) = torch.autograd.grad(logps, first, signs)  # in evaluation mode, no checkpoint runs a layer again
     return [logps.detach(), entropy.detach(), gradient.float()]
 
 

@@ -16,7 +16,7 @@ _ONE_OWNER = ("select_prompts",)
 
 
 def hooks_of(kind: type[Plugin]) -> list[str]:
-    """The hooks of a plugin class, in firing order. Every public method must be one."""
+    """The hooks of a plugin class, in the order of `hookspec`. Every public method must be one."""
     methods = {n for n, _ in inspect.getmembers(kind, inspect.isfunction) if n[0] != "_" and not hasattr(Plugin, n)}
     if strays := sorted(methods - set(HOOKS)):
         raise UsageError(
