@@ -3,6 +3,7 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: task:progressions
 reward_funcs: [exact_answer]
 eval_accuracy: true
+eval_temperature: 0
 output_dir: runs/quickstart
 
 plugins:

@@ -14,5 +14,5 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 120
+        console.width = 120 if len(headers) < 6 else 200
     console.print(table)

@@ -37,6 +37,9 @@ class Driver:
         self.block_steps: int = args.steps_per_generation * args.num_iterations
         self._block: Block | None = None
         self._scales: list[float] = []
+        self._applied: list[tuple[list[int], torch.Tensor]] = []
+        self.groups: list[Group] = []
+        """Those of the current block, unless it came from a checkpoint."""
 
     def passes(self, loader_batch: Sequence[Mapping[str, Any]]) -> list[Pass]:
         """This rank's work for the current micro-step. All of a segment's work falls on its last micro-step."""
@@ -53,13 +56,25 @@ class Driver:
         if len(live) < sum(map(len, passes)) or ("shared_prompt" in paths and paths.can_regroup):
             passes = regroup(live, args.per_device_train_batch_size, self._ranks.count)
         return [
-            Pass(block, rows, self._scales, iteration, idle=not passes)
+            Pass(block, rows, self._scales, iteration, not passes, [] if iteration else self._applied)
             for rows in passes_of_rank(passes, self._ranks.index, self._ranks.count)
         ]
 
     @property
     def sampled_entropy(self) -> float | None:
         return None if self._block is None else self._block.sampled_entropy
+
+    @property
+    def all_rows_seen(self) -> bool:
+        """Whether every row of the block has had its first pass."""
+        return not 0 < self._trainer._step % self.block_steps < self._trainer.args.steps_per_generation
+
+    def token_weights(self) -> list[Sequence[float] | None]:
+        """Each row's, in its first pass on any rank. None for a row that had no pass."""
+        assert self._block is not None
+        own = [pair for rows, weights in self._applied for pair in zip(rows, weights.tolist(), strict=True)]
+        seen = dict(self._ranks.gather(own))
+        return [seen[i][: len(r.completion_ids)] if i in seen else None for i, r in enumerate(self._block.rollouts)]
 
     def position(self) -> dict[str, Any]:
         """Where training stands, with the block if later steps use it again. Any number of ranks can resume from it."""
@@ -68,7 +83,7 @@ class Driver:
         return {"segments": segments, "shape": self._shape(), "block": vars(self._block) if in_use else None}
 
     def resume(self, global_step: int, position: dict[str, Any] | None) -> None:
-        self._block = None
+        self._block, self.groups = None, []
         if position is None or position["shape"] != self._shape():
             self._trainer._step = global_step * self._trainer.args.gradient_accumulation_steps
             return
@@ -97,6 +112,8 @@ class Driver:
         state = trainer.state
         groups = pipeline.next_batch(state.global_step, state.global_step / max(state.max_steps, 1), streamed)
         rollouts = [rollout for group in groups for rollout in group.rollouts]
+        self.groups, self._applied = groups, []
+        services.count_injected(rollouts, state.global_step)
         sampled = [services.sampled(rollout) for rollout in rollouts]
         corrects = trainer.use_vllm and trainer.args.vllm_importance_sampling_correction
         block = Block(

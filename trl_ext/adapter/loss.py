@@ -33,6 +33,8 @@ class Pass(NamedTuple):
     iteration: int
     idle: bool
     """Whether no rank has any rows."""
+    applied: list[tuple[list[int], Tensor]]
+    """Receives the rows and their token weights."""
 
 
 def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tensor:
@@ -48,6 +50,7 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
         weights = weights * pad_rows(
             [block.weights[i] or () for i in work.rows], 1.0, width=mask.shape[1], device=device
         )
+    work.applied.append((work.rows, weights.expand_as(mask)))
 
     slots = _slots(trainer)
     share = slots / sum(map(len, block.segments))

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -40,12 +40,33 @@ class Services:
         self.reward_weights = scorer.weights
         self._rows_at_once: int = trainer.args.generation_batch_size // self.ranks.count
         self._rollout_fields: set[str] = set()
+        self.spent = Counter[str]()
         self.start_batch(0)
+
+    def apart(self, batch: int, rows_at_once: int) -> "Services":
+        """Services for work outside training, which leave no trace in these."""
+        other = Services(self._trainer, self._scorer)
+        other._rows_at_once = rows_at_once
+        other.start_batch(batch)
+        return other
+
+    def take_spent(self) -> dict[str, int]:
+        """The generated and injected tokens since the last call."""
+        spent, self.spent = self.spent, Counter()
+        return dict(spent)
+
+    def count_injected(self, rollouts: Sequence[Rollout], step: int) -> None:
+        """Of the rows that plugins put in, count each token that was not generated for this batch."""
+        for rollout in rollouts:
+            if not rollout.fresh:
+                ids = rollout.completion_ids
+                self.spent["injected_tokens"] += len(ids) - self._generated.get(ids, 0) * (rollout.step == step)
 
     def start_batch(self, batch: int) -> None:
         """Forget all that was known of the previous policy."""
         self._logprobs: dict[Row, LogProbs] = {}
         self._sampled: dict[Row, Sampled] = {}
+        self._generated: dict[tuple[int, ...], int] = {}
         self._sampling = Sampling(self._trainer, batch)
 
     def sampled_entropy(self, groups: Sequence[Group]) -> float | None:
@@ -73,6 +94,7 @@ class Services:
                 for row in self.ranks.shard([r for r in rows + rows[-1:] * spare for _ in range(size)])
             ]
             rollouts += self._draw(inputs)[: len(rows) * size]
+        self.spent["generated_tokens"] += sum(len(rollout.completion_ids) for rollout in rollouts)
         return [group.with_rollouts(rollouts[i * size : (i + 1) * size]) for i, group in enumerate(prompts)]
 
     def _draw(self, inputs: list[dict[str, Any]]) -> list[Rollout]:
@@ -105,7 +127,11 @@ class Services:
         return rollouts
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
-        return self.ranks.map(self._generate, requests, self._rows_at_once)
+        rollouts = self.ranks.map(self._generate, requests, self._rows_at_once)
+        for request, rollout in zip(requests, rollouts, strict=True):
+            self._generated[rollout.completion_ids] = count = len(rollout.completion_ids) - len(request.prefix)
+            self.spent["generated_tokens"] += count
+        return rollouts
 
     def _generate(self, requests: list[Request]) -> list[Rollout]:
         prompts = [self._tokenize(request.prompt) for request in requests]

@@ -13,7 +13,7 @@ def unsupported(args: Any, dataset: Any, trainer_kwargs: Mapping[str, Any]) -> s
     """What stands in the way, as far as can be told without the model."""
     if trainer_kwargs.get("tools") or trainer_kwargs.get("environment_factory"):
         return "tools or environments"
-    if dataset is not None and _has_images(next(iter(dataset), {})):
+    if dataset is not None and has_images(next(iter(dataset), {})):
         return "images"
     if args.use_vllm and args.vllm_importance_sampling_correction:
         cure = "(set vllm_importance_sampling_correction to false)"
@@ -39,7 +39,7 @@ def _is_structured(args: Any) -> bool:
     return args.vllm_structured_outputs_regex is not None or "structured_outputs" in (args.generation_kwargs or {})
 
 
-def _has_images(row: Mapping[str, Any]) -> bool:
+def has_images(row: Mapping[str, Any]) -> bool:
     messages = row["prompt"] if isinstance(row.get("prompt"), list) else []
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     return "image" in row or "images" in row or any(part.get("type") == "image" for part in parts)

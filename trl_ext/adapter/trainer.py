@@ -24,7 +24,7 @@ from trl_ext.engine.ledger import Outcome
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
-from trl_ext.patching import patched
+from trl_ext.patching import patched, recorded
 
 
 def _no_rows(_: object) -> list[Any]:
@@ -91,8 +91,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if self._driver is not None and self.train_dataset is not self._pipeline.dataset:  # the user has swapped it
             self._attach(Pipeline(self.plugins, self.args, self.train_dataset))
-        if self._fast:
-            self._choose_fast_paths()
+        self.choose_fast_paths()
         if self._driver is None:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         folder = self._last_checkpoint() if resume_from_checkpoint is True else resume_from_checkpoint or None
@@ -104,7 +103,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             summary.show(self.outcomes)
         return result
 
-    def _choose_fast_paths(self) -> None:
+    def choose_fast_paths(self) -> None:
+        """Try the fast paths on the model, and set `fast_paths`. `train` does this by itself."""
+        if not self._fast:
+            return
         if self._obstacle:
             self.fast_paths = paths.FastPaths(dict.fromkeys(paths.NAMES, f"TRL's own loop handles {self._obstacle}"))
         else:
@@ -188,6 +190,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         for name, value in (metrics | {"step_time": self._current_train_step_time}).items():
             self._metrics["train"][name].append(value)
         self._current_train_step_time: float = 0.0
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        if self._driver is not None or not self.model.training:
+            return super()._generate_and_score_completions(inputs)
+        with recorded(self, "_generate") as generated:  # in TRL's own loop no service counts the tokens
+            batch = super()._generate_and_score_completions(inputs)
+        self._services.spent["generated_tokens"] += sum(self._services.ranks.gather([sum(map(len, generated[0][1]))]))
+        return batch
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
         if isinstance(generation_batch, Pass):

@@ -24,6 +24,29 @@ def _parser() -> argparse.ArgumentParser:
     recipe_command("train", "train from a recipe, and save the model or adapter in output_dir")
     check = recipe_command("check", "check a recipe without loading weights, and show what each plugin will do")
     check.add_argument("--offline", action="store_true", help="skip what needs the model, the data or the machine")
+    evaluate = commands.add_parser(
+        "eval",
+        help="measure held-out pass@1 and pass@k, with intervals",
+        epilog="Keys of a recipe may follow: --eval_dataset_name test.jsonl --eval_samples 16 --eval_by difficulty",
+        allow_abbrev=False,
+    )
+    evaluate.add_argument("model", metavar="RUN_OR_MODEL", help="a run folder, a checkpoint, an adapter or a model")
+    evaluate.add_argument("--recipe", help="gives the data, prompts and rewards; by default, the run's own")
+    evaluate.add_argument("--json", action="store_true", help="print JSON")
+    compare = recipe_command("compare", "run a recipe against sets of plugins over several seeds")
+    compare.add_argument(
+        "--against",
+        nargs="+",
+        default=[],
+        metavar="SET",
+        help="plugins to run in place of the recipe's, as vade,replay or 'clip-cov: {ratio: 1e-3}'; none; or another "
+        "recipe's .yaml file. By default the recipe is compared with plain GRPO",
+    )
+    compare.add_argument("--seeds", type=int, default=5, metavar="N", help="how many, from the recipe's on (5)")
+    compare.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time (1)")
+    report = commands.add_parser("report", help="write one HTML page about runs or a comparison")
+    report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders of them; the baseline first")
+    report.add_argument("-o", "--output", metavar="FILE", help="by default, report.html in the first folder")
     plugins = commands.add_parser("plugins", help="list the installed plugins, or describe one")
     plugins.add_argument("name", metavar="NAME", nargs="?", help="show this plugin's options, paper and departures")
     plugins.add_argument("--json", action="store_true", help="print a JSON list")

@@ -90,14 +90,16 @@ class Pipeline:
             groups = self._fill()
         else:
             groups = self._edit(self.draw(self.select(self.batch_prompts)))
-        normalise_first = self.args.multi_objective_aggregation == "normalize_then_sum"
-        groups = with_advantages(
-            groups, self.args.scale_rewards, self.services.reward_weights if normalise_first else None
-        )
+        groups = self.with_advantages(groups)
         for name in self.hooks.owners("shape_advantages"):
             check = partial(checks.shaped_groups, objectives=self.hooks.owners("objective"), before=groups)
             groups = self.call(name, "shape_advantages", check, groups=list(groups))
         return groups
+
+    def with_advantages(self, groups: Sequence[Group]) -> list[Group]:
+        normalise_first = self.args.multi_objective_aggregation == "normalize_then_sum"
+        per_reward = self.services.reward_weights if normalise_first else None
+        return with_advantages(groups, self.args.scale_rewards, per_reward)
 
     def end_step(self, trained: Sequence[Group]) -> None:
         for name in self.hooks.owners("end_step"):

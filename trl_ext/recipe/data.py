@@ -14,33 +14,31 @@ from trl_ext.errors import UsageError, require_columns, unknown
 from trl_ext.recipe import tables
 from trl_ext.recipe.schema import Extras
 
-_TASK = "task:"
-
 
 def needs_download(script: Any, mixture: Any) -> bool:
-    return bool(mixture.datasets) or not script.dataset_name.startswith(_TASK)
+    return bool(mixture.datasets) or not script.dataset_name.startswith(tasks.PREFIX)
 
 
 def load(script: Any, mixture: Any, extras: Extras, held_out: bool) -> tuple[Any, Any]:
     """The training set, and the held-out set if it is wanted."""
     splits = _splits(None if mixture.datasets else script.dataset_name, script, mixture, extras)
     train = _prepared(_split(splits, script.dataset_train_split, "dataset_train_split"), extras)
-    if not held_out:
-        return train, None
-    if extras.eval_dataset_name:
-        splits = _splits(extras.eval_dataset_name, script, mixture, extras)
-        if len(splits) == 1:
-            return train, _prepared(next(iter(splits.values())), extras)
-    return train, _prepared(
-        _split(splits, script.dataset_test_split, "eval_dataset_name or dataset_test_split"), extras
-    )
+    return train, load_held_out(script, mixture, extras, splits) if held_out else None
+
+
+def load_held_out(script: Any, mixture: Any, extras: Extras, splits: Mapping[str, Any] | None = None) -> Any:
+    """`splits` are those of the training data, if it is loaded."""
+    if extras.eval_dataset_name or splits is None:
+        name = extras.eval_dataset_name or (None if mixture.datasets else script.dataset_name)
+        splits = _splits(name, script, mixture, extras)
+        if len(splits) == 1 and extras.eval_dataset_name:
+            return _prepared(next(iter(splits.values())), extras)
+    return _prepared(_split(splits, script.dataset_test_split, "eval_dataset_name or dataset_test_split"), extras)
 
 
 def _splits(name: str | None, script: Any, mixture: Any, extras: Extras) -> Mapping[str, Any]:
-    if name is not None and name.startswith(_TASK):
-        return {
-            split: datasets.Dataset.from_list(rows) for split, rows in tasks.build(name.removeprefix(_TASK)).items()
-        }
+    if name is not None and name.startswith(tasks.PREFIX):
+        return {split: datasets.Dataset.from_list(rows) for split, rows in tasks.build(name).items()}
     if name is not None and Path(name).suffix.lower() in tables.SUFFIXES and not Path(name).is_dir():
         return {script.dataset_train_split: _from_file(Path(name).expanduser(), extras)}
     if name is not None and Path(name).is_file():

@@ -1,6 +1,5 @@
 """A recipe, checked as far as it can be without weights, and ready to become a trainer."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +13,16 @@ from trl_ext.engine.discovery import resolve
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
-from trl_ext.recipe import data, model_checks, reward_funcs, schema
+from trl_ext.recipe import data, model_checks, models, reward_funcs, schema
 from trl_ext.recipe.device import machine_defaults
+from trl_ext.recipe.evaluation import Evaluation
 
 _NEED_A_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
 
 
 @dataclass(frozen=True)
 class Job:
+    values: dict[str, Any]
     args: Any
     model: Any
     script: Any
@@ -29,19 +30,18 @@ class Job:
     reward_funcs: list[Any]
     train_set: Any
     held_out: Any
+    evaluation: Evaluation | None
     pipeline: Pipeline
     """The plugins, set up. The trainer builds its own."""
 
     def trainer(self) -> GRPOTrainer:
         try:
             return GRPOTrainer(
-                model=self.model.model_name_or_path,
+                **models.trainer_arguments(self.args, self.model),
                 reward_funcs=list(self.reward_funcs),
                 args=self.args,
                 train_dataset=self.train_set,
                 eval_dataset=self.held_out if self.args.eval_strategy != "no" else None,
-                quantization_config=trl.get_quantization_config(self.model),
-                peft_config=trl.get_peft_config(self.model),
                 plugins=self.extras.plugins,
                 fast=self.extras.fast,
                 correctness_reward=self.extras.correctness_reward,
@@ -51,11 +51,18 @@ class Job:
             raise UsageError(str(error)) from error
 
 
-def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = False, processes: int | None = None) -> Job:
+def prepare(
+    values: Mapping[str, Any],
+    offline: bool = False,
+    quiet: bool = False,
+    processes: int | None = None,
+    training: bool = True,
+) -> Job:
     """The quickest checks come first.
 
     `offline` skips those that need the model, the data or the machine, and `quiet` holds the plugins' warnings back.
     `processes` checks for a launch of that size which has not happened yet; the result is then not for training.
+    Without `training`, a job that evaluates needs no training data.
     """
     seams.check_methods()
     values = schema.validate(values)
@@ -75,28 +82,29 @@ def prepare(values: Mapping[str, Any], offline: bool = False, quiet: bool = Fals
     }
     funcs = reward_funcs.load(script)
     scores.correctness_index(scores.reward_names(funcs), extras.correctness_reward)
-    model_checks.check_settings(args, model, len(funcs))
-    sharded = any(
-        values.get(k) or os.environ.get(f"ACCELERATE_USE_{k.upper()}") == "true" for k in ("deepspeed", "fsdp")
-    )
-    if extras.eval_accuracy and (args.use_vllm or sharded):
-        raise UsageError("eval_accuracy does not work with vLLM, DeepSpeed or FSDP. Set it to false.")
-    if not script.dataset_name and not mixture.datasets:
-        raise UsageError("The recipe names no data. Set dataset_name.")
+    model_checks.check_settings(args, model, len(funcs), training)
+    evaluates = bool(extras.eval_accuracy or extras.eval_every)
+    only_evaluates = evaluates and not training
+    if not script.dataset_name and not mixture.datasets and not (only_evaluates and extras.eval_dataset_name):
+        raise UsageError(f"The recipe names no data. Set {'eval_' * only_evaluates}dataset_name.")
 
     train_set = held_out = None
     if not (offline and data.needs_download(script, mixture)):
-        train_set, held_out = data.load(script, mixture, extras, extras.eval_accuracy or args.eval_strategy != "no")
+        if only_evaluates:
+            train_set = held_out = data.load_held_out(script, mixture, extras)
+        else:
+            train_set, held_out = data.load(script, mixture, extras, evaluates or args.eval_strategy != "no")
         for dataset in (train_set, held_out) if held_out is not None else (train_set,):
             reward_funcs.check_row(funcs, next(iter(dataset)))
         if not hasattr(train_set, "__len__") and args.max_steps <= 0:
             raise UsageError("A streamed dataset has no length. Set max_steps.")
     support.refuse_plugins(plugins, support.unsupported(args, train_set, {}))
     pipeline = Pipeline(plugins, args, train_set, quiet)
+    evaluation = Evaluation(extras, args, held_out) if evaluates else None
     if not offline:
         model_checks.check_machine(args, model)
         model_checks.check_model(args, model, next(iter(train_set or ()))["prompt"])
-    return Job(args, model, script, extras, funcs, train_set, held_out, pipeline)
+    return Job(values, args, model, script, extras, funcs, train_set, held_out, evaluation, pipeline)
 
 
 def _config(values: Mapping[str, Any], processes: int | None) -> Any:

@@ -13,19 +13,22 @@ import trl
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_utils import get_last_checkpoint
 
+from trl_ext import tasks
 from trl_ext.errors import UsageError
+from trl_ext.recipe.models import adapter_base
 
 
-def check_settings(args: Any, model: Any, reward_count: int) -> None:
-    quantised = model.load_in_4bit or model.load_in_8bit
+def check_settings(args: Any, model: Any, reward_count: int, training: bool) -> None:
+    adapted = model.use_peft or bool(adapter_base(model.model_name_or_path or ""))
+    quantised = training and (model.load_in_4bit or model.load_in_8bit)
     faults = {
         "The recipe names no model. Set model_name_or_path.": not model.model_name_or_path,
-        "A quantised model cannot be trained whole. Set `use_peft: true`.": quantised and not model.use_peft,
+        "A quantised model cannot be trained whole. Set `use_peft: true`.": quantised and not adapted,
         f"reward_weights needs one weight for each of the {reward_count} rewards.": (
             args.reward_weights is not None and len(args.reward_weights) != reward_count
         ),
         "sync_ref_model needs a reference model: set beta above 0, and do not use LoRA.": (
-            args.sync_ref_model and (not args.beta or model.use_peft)
+            args.sync_ref_model and (not args.beta or adapted)
         ),
         "loss_type dr_grpo divides by max_completion_length. Set it.": (
             args.loss_type == "dr_grpo" and args.max_completion_length is None
@@ -62,7 +65,12 @@ def check_machine(args: Any, model: Any) -> None:
 
 def check_model(args: Any, model: Any, first_prompt: Any) -> None:
     """Reads the configuration and the tokenizer, and tries any adapter on a model without storage."""
-    name = model.model_name_or_path
+    name = adapter_base(model.model_name_or_path) or model.model_name_or_path
+    if name.startswith(tasks.PREFIX):
+        tasks.check_model(name)
+        if not isinstance(first_prompt, str):
+            raise UsageError(f"{name} has no chat template. Use plain-text prompts without system_prompt.")
+        return
     source = {"revision": args.model_init_kwargs["revision"], "trust_remote_code": args.trust_remote_code}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)
@@ -77,7 +85,7 @@ def check_model(args: Any, model: Any, first_prompt: Any) -> None:
             "Use an instruction-tuned model, or plain-text prompts without system_prompt."
         )
     architecture = getattr(transformers, (config.architectures or [""])[0], None)
-    if model.use_peft and architecture is not None:
+    if model.use_peft and name == model.model_name_or_path and architecture is not None:
         try:
             with torch.device("meta"):
                 peft.get_peft_model(architecture(copy.deepcopy(config)), trl.get_peft_config(model))

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from trl_ext.analysis.folder import RUN, RunFolder
 from trl_ext.errors import UsageError, unknown
 from trl_ext.importing import file_of
 from trl_ext.recipe.text import read_text
@@ -40,8 +41,29 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+
 for _tag, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"^(?:{_pattern})$"), None)
+    for _side in (_Loader, _Dumper):
+        _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"^(?:{_pattern})$"), None)
+_Dumper.add_representer(Typed, lambda dumper, value: dumper.represent_scalar("!typed", str(value)))
+_Loader.add_constructor("!typed", lambda loader, node: Typed(node.value))
+
+
+def dump(value: Any, inline: bool = False) -> str:
+    """YAML that `parse_yaml` reads back as the same value."""
+    text = yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=inline, allow_unicode=True, width=10**6)
+    text = text.removesuffix("...\n")
+    return text.strip()[1:-1] if inline and isinstance(value, dict) else text.strip() if inline else text
+
+
+def typed(value: Any, key: str) -> Any:
+    """With any value from the command line read as YAML."""
+    if isinstance(value, list):
+        return [typed(item, key) for item in value]
+    return parse_yaml(value, f"--{key}") if isinstance(value, Typed) else value
 
 
 def parse_yaml(text: str, source: str) -> Any:
@@ -66,9 +88,24 @@ def read(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:
     return _read_chain(_find(name, Path()), ()) | _overrides(flags)
 
 
+def for_model(model: str, recipe: str | None, flags: Sequence[str]) -> dict[str, Any]:
+    """The settings to sample `model` with. A run folder, or a checkpoint in one, brings its own recipe."""
+    path = Path(model).expanduser()
+    homes = [home for home in (path, path.resolve().parent) if path.is_dir() and (home / RUN).is_file()]
+    if homes[:1] == [path] and not RunFolder(path).about["finished"]:
+        raise UsageError(f"The run in {path} has not finished, so it has no final model. Name one of its checkpoints.")
+    values = read(recipe) if recipe else RunFolder(homes[0]).about["recipe"] if homes else {}
+    return values | {"model_name_or_path": str(path) if path.is_dir() else model} | _overrides(flags)
+
+
+def anchored(values: Mapping[Any, Any], folder: Path) -> dict[str, Any]:
+    """With each path that exists under `folder` made absolute."""
+    return {str(key): _anchored(key, value, folder) for key, value in values.items()}
+
+
 def apply_env(values: Mapping[str, Any]) -> None:
     """Set the recipe's `env`. Libraries read their variables on import, so this comes first."""
-    env = parse_yaml(values["env"], "--env") if isinstance(values.get("env"), Typed) else values.get("env")
+    env = typed(values.get("env"), "env")
     if isinstance(env, dict):  # anything else is refused with the other keys
         os.environ.update({str(name): str(value) for name, value in env.items()})
 
@@ -89,7 +126,7 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     values = parse_yaml(read_text(path), str(path))
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold `key: value` lines.")
-    values = {str(key): _anchored(key, value, path.parent) for key, value in values.items()}
+    values = anchored(values, path.parent)
     base = values.pop("extends", None)
     if base is None:
         return values

@@ -14,7 +14,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from trl.scripts.grpo import GRPOScriptArguments
 
 from trl_ext.errors import UsageError, unknown
-from trl_ext.recipe.reading import Typed, parse_yaml
+from trl_ext.recipe.reading import Typed, typed
 
 
 @dataclass
@@ -31,6 +31,13 @@ class Extras:
     system_prompt: str | None = None
     eval_dataset_name: str | None = None
     eval_accuracy: bool = False
+    eval_every: float | None = None
+    eval_samples: int | None = None
+    eval_k: list[int] | None = None
+    eval_temperature: float | None = None
+    eval_by: list[str] | None = None
+    eval_limit: int | None = None
+    eval_batch_size: int | None = None
     env: dict[str, Any] | None = None
 
 
@@ -56,11 +63,19 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
             *("generation_batch_size", "gradient_accumulation_steps", "lora_alpha", "lora_r", "max_completion_length"),
             *("num_generations_eval", "num_iterations", "num_train_epochs", "per_device_eval_batch_size"),
             *("per_device_train_batch_size", "repetition_penalty", "steps_per_generation", "temperature"),
+            *("eval_batch_size", "eval_limit", "eval_samples"),
         ),
     ),
     "at least 0": (
         lambda x: x >= 0,
-        ("beta", "epsilon", "epsilon_high", "learning_rate", "seed", "top_k", "warmup_steps", "weight_decay"),
+        (
+            *("beta", "epsilon", "epsilon_high", "eval_temperature", "learning_rate", "seed", "top_k"),
+            *("warmup_steps", "weight_decay"),
+        ),
+    ),
+    "a number of steps, or a share of the run below 1": (
+        lambda x: 0 < x < 1 or (x > 0 and x % 1 == 0),
+        ("eval_every",),
     ),
     "at least 2": (lambda x: x >= 2, ("num_generations",)),
     "above 0, or -1 to count epochs instead": (lambda x: x > 0 or x == -1, ("max_steps",)),
@@ -100,10 +115,7 @@ def _convert(key: str, value: Any) -> Any:
     members = typing.get_args(declared) if typing.get_origin(declared) in (typing.Union, UnionType) else (declared,)
     kinds = {typing.get_origin(member) or member for member in members}
     is_text = kinds & {str, bool, int, float, list, dict} == {str}
-    if isinstance(value, list):
-        value = [parse_yaml(item, f"--{key}") if isinstance(item, Typed) else item for item in value]
-    elif isinstance(value, Typed):
-        value = str(value) if is_text and value != "null" else parse_yaml(value, f"--{key}")
+    value = str(value) if isinstance(value, Typed) and is_text and value != "null" else typed(value, key)
     if isinstance(value, str) and bool in kinds:
         value = _SWITCHES.get(value.lower(), value)
     if isinstance(value, bool) and bool not in kinds:

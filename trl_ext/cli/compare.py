@@ -1,0 +1,68 @@
+"""`trl-ext compare`"""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from trl_ext.analysis import comparison
+from trl_ext.errors import UsageError
+from trl_ext.experiment import runner
+from trl_ext.recipe import reading
+from trl_ext.terminal import print_table
+
+
+def run(options: Namespace) -> None:
+    if options.seeds < 2:
+        raise UsageError("One seed cannot tell a gain from luck. Set --seeds to 2 or more.")
+    if options.jobs < 1:
+        raise UsageError("--jobs must be at least 1.")
+    base = reading.read(options.recipe, options.overrides)
+    recipes = _recipes(base, options)
+    if not options.against:
+        if not base.get("plugins"):
+            raise UsageError("The recipe has no plugins to compare with plain GRPO. Name some with --against.")
+        recipes.insert(0, ("plain GRPO", base | {"plugins": []}))
+    names = [name for name, _ in recipes]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(
+            f"{repeated[0]!r} would run twice: the recipe itself is the baseline. Leave it out of --against."
+        )
+    plans = [runner.Plan(name, _complete(values), _seeds(values, options.seeds)) for name, values in recipes]
+    root = Path(str(base.get("output_dir") or "trainer_output"), "compare")
+    arms = runner.run(plans, root, options.jobs)
+    if obstacle := comparison.obstacle(arms):
+        raise UsageError(f"The runs cannot be compared: {obstacle}")
+    print_table(*comparison.table(comparison.compare(arms)))
+    print(f"{comparison.LEGEND}\nFor the curves, run: trl-ext report {root}")
+
+
+def _recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[str, Any]]]:
+    recipes = [(_name(base.get("plugins")), base)]
+    for text in options.against:
+        if text.endswith((".yaml", ".yml")):
+            recipes.append((text.rpartition(".")[0], reading.read(text, options.overrides)))
+        else:
+            plugins = [] if text == "none" else reading.parse_yaml(text if text[:1] == "[" else f"[{text}]", text)
+            recipes.append((_name(plugins), base | {"plugins": plugins}))
+    return recipes
+
+
+def _name(plugins: Any) -> str:
+    entries = reading.typed(plugins, "plugins")
+    names = [reading.dump(entry, inline=True) for entry in (entries if isinstance(entries, list) else [entries])]
+    return " + ".join(name.rpartition(".py:")[2] for name in names) if entries else "plain GRPO"
+
+
+def _complete(values: dict[str, Any]) -> dict[str, Any]:
+    """Equal budgets fall between evaluations, so there must be several."""
+    plugins = reading.typed(values.get("plugins"), "plugins") or []
+    use_cpu = {"use_cpu": reading.typed(values["use_cpu"], "use_cpu")} if "use_cpu" in values else {}
+    values = values | use_cpu | {"plugins": plugins, "eval_every": values.get("eval_every") or 0.1}
+    return reading.anchored(values, Path())
+
+
+def _seeds(values: dict[str, Any], count: int) -> range:
+    first = reading.typed(values.get("seed", 42), "seed")
+    if not isinstance(first, int):
+        raise UsageError(f"`seed` is {first!r}, but must be a whole number.")
+    return range(first, first + count)

@@ -1,0 +1,27 @@
+"""`trl-ext eval`"""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+
+from trl_ext.recipe import reading
+from trl_ext.terminal import print_table
+
+
+def run(options: Namespace) -> None:
+    values = reading.for_model(options.model, options.recipe, options.overrides)
+    reading.apply_env(values)
+    from trl_ext.analysis import accuracy, folder
+    from trl_ext.recipe import inference  # TRL takes seconds to import, so a fault in the input is reported first
+
+    with redirect_stdout(sys.stderr), inference.loaded(values, held_out=True) as (job, trainer):
+        assert job.evaluation is not None
+        summary = job.evaluation(trainer)
+    if options.json:
+        print(json.dumps({"format": folder.FORMAT} | summary, indent=2))
+        return
+    print_table(*accuracy.table(summary))
+    print(f"95% intervals. Samples of each prompt: {summary['samples']}, at temperature {summary['temperature']:g}.")
+    if summary["unscorable"]:
+        print(f"{summary['unscorable']} prompts could not be scored, and are left out.")

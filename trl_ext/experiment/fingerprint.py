@@ -1,0 +1,60 @@
+"""A digest of all that decides a run's result, so that a kept run is never taken for a changed experiment."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from trl_ext.analysis.arms import INCIDENTAL
+from trl_ext.engine.discovery import installed
+from trl_ext.importing import file_of
+
+_CORE = ("adapter", "engine", "fast", "kernels", "recipe", "rewards", "tasks")
+_LARGE = 64 << 20
+
+
+def fingerprint(values: Mapping[str, Any]) -> str:
+    """Covers the recipe, the local data, model and code that it names, and the libraries. Not a hub's files."""
+    settings = {key: value for key, value in values.items() if key not in INCIDENTAL}
+    facts = [settings, [version(name) for name in ("trl", "transformers", "torch")]]
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
+    for path in _files(values):
+        stat = path.stat()
+        digest.update(path.read_bytes() if stat.st_size < _LARGE else f"{stat.st_size} {stat.st_mtime_ns}".encode())
+    return digest.hexdigest()[:10]
+
+
+def _files(values: Mapping[str, Any]) -> Iterator[Path]:
+    for part in _CORE:
+        yield from sorted(Path(__file__).parents[1].joinpath(part).glob("*.py"))
+    for key in ("dataset_name", "eval_dataset_name", "model_name_or_path"):
+        if values.get(key) and os.path.exists(path := Path(str(values[key])).expanduser()):
+            yield from [path] if path.is_file() else sorted(file for file in path.iterdir() if file.is_file())
+    points = installed()
+    for name in _texts([values.get("plugins"), values.get("reward_funcs")]):
+        if (file := file_of(name)) and os.path.isfile(file):
+            yield Path(file)
+        elif name in points:
+            yield from _sources(find_spec(points[name][0].module.partition(".")[0]))
+        elif "." in name and name.partition(".")[0].isidentifier():  # a dotted path into the working directory
+            yield from _sources(PathFinder.find_spec(name.partition(".")[0], [os.getcwd()]))
+
+
+def _sources(spec: Any) -> list[Path]:
+    if spec is None:
+        return []
+    folders = spec.submodule_search_locations
+    return sorted(file for folder in folders for file in Path(folder).rglob("*.py")) if folders else [Path(spec.origin)]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value if isinstance(value, list) else (*value, *value.values()):
+            yield from _texts(item)
