@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-gpu bench lint format
+.PHONY: setup demo test test-gpu bench results lint format
 
 setup: $(INSTALLED)
 
@@ -24,6 +24,9 @@ test-gpu: setup
 bench: setup
 	-$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+results: setup
+	$(BIN)/python -m benchmarks.results $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

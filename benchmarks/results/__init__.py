@@ -1,0 +1,1 @@
+"""Regenerates the tables and the picture of docs/results.md."""

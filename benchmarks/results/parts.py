@@ -1,0 +1,103 @@
+"""Each part runs its experiments, and returns the blocks of the page that it fills."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks.results import picture, protocol
+from trl_ext.analysis import comparison
+from trl_ext.analysis.arms import Arm
+from trl_ext.analysis.comparison import compare, describe, verdict
+from trl_ext.experiment.runner import Plan, run
+from trl_ext.recipe import reading
+
+ROOT = Path("runs/results")
+PLAIN = "plain GRPO"
+
+
+def tuning(jobs: int) -> dict[str, str]:
+    ground, seeds = reading.read("proving-ground"), protocol.TUNING_SEEDS
+    plans = [Plan(reading.dump(c, inline=True), ground | c, seeds) for c in protocol.BASELINES]
+    arms = run(plans, ROOT / "tuning", jobs)
+    best = max(zip(compare(arms), arms, plans, strict=True), key=lambda entry: entry[0].accuracy)
+    plans = [Plan(reading.dump(c, inline=True), {**best[2].values, "plugins": c}, seeds) for c in protocol.COMBINATIONS]
+    rows = compare([best[1], *run(plans, ROOT / "tuning", jobs)])[1:]
+    baselines = [[f"`{row.name}`", f"{row.accuracy:.3f}"] for row in compare(arms)]
+    combinations = [[f"`{row.name}`", f"{row.accuracy:.3f}", _ratio(row)] for row in rows]
+    return {
+        "baselines": _table([PLAIN, "pass@1"], baselines),
+        "combinations": _table(["plugins", "pass@1", "tokens to match"], combinations),
+    }
+
+
+def ground(jobs: int) -> dict[str, str]:
+    values, seeds = reading.read("proving-ground"), protocol.SEEDS
+    plans = [Plan(PLAIN, values, seeds)]
+    plans += [Plan(n, values | {"plugins": [{n: dict(t.options)}]}, seeds) for n, t in protocol.TRIALS.items()]
+    plans += [
+        Plan("frugal", reading.read("frugal"), seeds),
+        Plan(f"{PLAIN}, other seeds", values, protocol.OTHER_SEEDS),
+    ]
+    arms = run(plans, ROOT / "ground", jobs)
+    rows = compare(arms)
+    picture.draw(arms, rows, Path("docs/results.png"))
+    return {
+        "levels": _levels(arms[0]),
+        "accuracy": _comparison(rows),
+        "mechanisms": _mechanisms({arm.name: arm for arm in arms}),
+    }
+
+
+def quickstart(jobs: int) -> dict[str, str]:
+    values = reading.read("quickstart") | {"eval_every": 10, "use_cpu": True}
+    seeds = protocol.QUICKSTART_SEEDS
+    plans = [Plan(PLAIN, values | {"plugins": []}, seeds), Plan("quickstart", values, seeds)]
+    return {"quickstart": _comparison(compare(run(plans, ROOT / "quickstart", jobs)))}
+
+
+def _comparison(rows: Sequence[comparison.Row]) -> str:
+    def cells(row: comparison.Row) -> list[str]:
+        differences = [_marked(describe(d), verdict(d) != "no clear difference") for d in row.differences.values()]
+        words = verdict(row.differences["step"]) if differences else "baseline"
+        generated, injected, seconds = row.costs.values()
+        costs = [f"{generated / 1000:.1f}k + {injected / 1000:.1f}k", f"{seconds:.0f}", _ratio(row)]
+        return [row.name, f"{row.accuracy:.3f}", words, *(differences or ["", "", ""]), *costs]
+
+    costs = ["tokens generated + injected", "seconds", "tokens to match"]
+    return _table(["", "pass@1", "at equal steps", *comparison.BUDGETS.values(), *costs], [cells(r) for r in rows])
+
+
+def _mechanisms(arms: dict[str, Arm]) -> str:
+    rows = []
+    for name, trial in protocol.TRIALS.items():
+        measure, sides = trial.mechanism, (arms[PLAIN], arms[name])
+        change = comparison.difference(sides[1], sides[0], measure.of, len(protocol.TRIALS))
+        found = verdict(change)
+        works = "not shown" if found.startswith("no") else "**yes**" if (found == "better") == measure.rises else "no"
+        means = [f"{fmean(map(measure.of, side.runs)):.3f}" for side in sides]
+        rows.append([name, f"{'raise' if measure.rises else 'lower'} {measure.words}", *means, describe(change), works])
+    return _table(["plugin", "should", PLAIN, "with it", "difference", "works"], rows)
+
+
+def _levels(arm: Arm) -> str:
+    levels = list(arm.runs[0].evals[0]["by"]["level"])
+
+    def row(words: str, at: int) -> list[Any]:
+        means = [fmean(r.evals[at]["by"]["level"][level]["pass@1"]["mean"] for r in arm.runs) for level in levels]
+        entropy = fmean(value for r in arm.runs for value in list(r.series["entropy"].values())[at * 8 :][:8])
+        return [words, *(f"{mean:.2f}" for mean in (*means, entropy))]
+
+    return _table(["pass@1 at level", *levels, "entropy"], [row("at the start", 0), row(f"after {PLAIN}", -1)])
+
+
+def _ratio(row: comparison.Row) -> str:
+    return "never" if row.tokens_to_match is None else f"{row.tokens_to_match:.2f}×"
+
+
+def _marked(text: str, clear: bool) -> str:
+    return f"**{text}**" if clear else text
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headers, ["---"] * len(headers), *rows))

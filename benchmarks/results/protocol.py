@@ -1,0 +1,74 @@
+"""What is run, on which seeds, and what each plugin is expected to do. All of it is set before the results are seen."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from trl_ext.analysis.folder import RunFolder
+
+SEEDS, TUNING_SEEDS, OTHER_SEEDS = range(1, 9), range(101, 104), range(201, 209)
+QUICKSTART_SEEDS = range(1, 4)
+
+BASELINES = [
+    {"learning_rate": rate, "lr_scheduler_type": schedule}
+    for schedule in ("constant", "linear")
+    for rate in (5e-4, 1e-3, 2e-3, 4e-3)
+]
+_EAGER_REPLAY = {"replay": {"min_cache_to_replay": 8, "replay_strategy": "max_variance_k"}}
+COMBINATIONS = [
+    ["vade", "edge-advantage"],
+    ["vade", "critique"],
+    ["vade", _EAGER_REPLAY],
+    ["vade", "dynamic-sampling"],
+    ["critique", _EAGER_REPLAY],
+    ["critique", "edge-advantage"],
+    ["vade", "critique", "edge-advantage"],
+    ["vade", "critique", _EAGER_REPLAY],
+]
+
+
+@dataclass(frozen=True)
+class Measure:
+    words: str
+    of: Callable[[RunFolder], float]
+    rises: bool
+
+
+def _mean(metric: str, share: float = 1.0) -> Callable[[RunFolder], float]:
+    """Over the last `share` of the run."""
+    return lambda run: fmean(v for step, v in run.series[metric].items() if step > (1 - share) * run.about["steps"])
+
+
+def _distinct_advantages(run: RunFolder) -> float:
+    counts = [len({round(row["advantage"], 6) for row in g["rows"] if row["fate"] == "trained"}) for g in run.groups]
+    return fmean(count for count in counts if count > 1)
+
+
+def _unsolved_levels(run: RunFolder) -> float:
+    return fmean(run.evals[-1]["by"]["level"][level]["pass@1"]["mean"] for level in ("7", "8"))
+
+
+ENTROPY = Measure("entropy in the last quarter", _mean("entropy", 0.25), rises=True)
+FLAT_DRAWN = Measure("flat share of the groups drawn", _mean("frac_reward_zero_std"), rises=False)
+FLAT_TRAINED = Measure("flat share of the groups trained on", _mean("flat_trained"), rises=False)
+LIVE_ROWS = Measure("rows with an advantage, per step", _mean("live_rows"), rises=True)
+UNSOLVED = Measure("held-out pass@1 on levels 7 and 8", _unsolved_levels, rises=True)
+DIVERSITY = Measure("distinct advantages in a mixed group", _distinct_advantages, rises=True)
+
+
+@dataclass(frozen=True)
+class Trial:
+    mechanism: Measure
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Only those that have no default, or whose default assumes a run of another size."""
+
+
+TRIALS = {
+    "edge-advantage": Trial(DIVERSITY),
+    "replay": Trial(LIVE_ROWS),
+    "critique": Trial(UNSOLVED),
+    "vade": Trial(FLAT_DRAWN),
+    "dynamic-sampling": Trial(FLAT_TRAINED),
+    "clip-cov": Trial(ENTROPY),
+}
