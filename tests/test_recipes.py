@@ -13,45 +13,7 @@ import trl
 from trl_ext.cli import main
 from trl_ext.engine.discovery import installed
 from trl_ext.recipe import job, reading
-from trl_ext.testing import relative_error, tiny_model, tiny_tokenizer, weights
-
-BASE = """
-model_name_or_path: model
-dataset_name: data.jsonl
-prompt_column: question
-reward_funcs: [rewards.py:first_token]
-num_generations: 4
-per_device_train_batch_size: 8
-max_completion_length: 4
-max_steps: 3
-learning_rate: 1e-2
-save_strategy: no
-dtype: float32
-"""
-REWARDS = """
-def first_token(completion_ids, **_):
-    return [float(ids[0] % 3 == 0) for ids in completion_ids]
-"""
-
-
-@pytest.fixture
-def recipe(tmp_path, monkeypatch):
-    """Writes a recipe that extends a working one, in a folder other than the working directory."""
-    folder = tmp_path / "project"
-    model = tiny_model()
-    model.generation_config.repetition_penalty = 1.1  # which TRL's settings override
-    model.save_pretrained(folder / "model")
-    tiny_tokenizer().save_pretrained(folder / "model")
-    rows = [json.dumps({"question": f"{i}+{i}=", "answer": 2 * i}) for i in range(4)]
-    for name, text in {"data.jsonl": "\n".join(rows), "rewards.py": REWARDS, "working.yaml": BASE}.items():
-        (folder / name).write_text(text)
-    monkeypatch.chdir(tmp_path)
-
-    def write(text=""):
-        (folder / "recipe.yaml").write_text(f"extends: working.yaml\noutput_dir: out\n{text}")
-        return str(folder / "recipe.yaml")
-
-    return write
+from trl_ext.testing import relative_error, tiny_model, weights
 
 
 @pytest.mark.parametrize("name", reading.shipped())
@@ -107,9 +69,11 @@ def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
     recipe()
     (tmp_path / "stock").mkdir()
     (tmp_path / "stock" / "train.jsonl").write_text("".join(json.dumps({"prompt": f"{i}+"}) + "\n" for i in range(4)))
-    (tmp_path / "stock_rewards.py").write_text(REWARDS)
+    (tmp_path / "stock_rewards.py").write_text((tmp_path / "project" / "rewards.py").read_text())
     config = (
-        BASE.replace("data.jsonl", "stock")
+        (tmp_path / "project" / "working.yaml")
+        .read_text()
+        .replace("data.jsonl", "stock")
         .replace("rewards.py:", "stock_rewards.")
         .replace(": model", ": project/model")
     )
@@ -151,6 +115,10 @@ def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
         ("prompt_column: questions", "Did you mean 'question'?"),
         ("dataset_name: nowhere.csv", "Cannot read nowhere.csv"),
         ("eval_accuracy: true", "Set eval_dataset_name"),
+        ("eval_every: 1\neval_dataset_name: data.jsonl\neval_by: [levle]", "eval_by: Unknown column 'levle'"),
+        ("eval_every: 1\neval_dataset_name: data.jsonl\neval_k: [9]", "from 1 to eval_samples (8)"),
+        ("eval_every: 2.5", "a number of steps, or a share"),
+        ("model_name_or_path: task:progressions", "only task:running-sums"),
         ("use_peft: true\nlora_target_modules: [nothing]", "Check lora_target_modules"),
         ("model_name_or_path: ./nowhere", "Check model_name_or_path"),
         ("resume_from_checkpoint: true", "no whole checkpoint"),

@@ -1,0 +1,109 @@
+"""`trl-ext compare`: its arithmetic on made-up runs, and the command on real ones."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from trl_ext.analysis import arms, comparison, folder
+from trl_ext.cli import main
+from trl_ext.experiment.fingerprint import fingerprint
+from trl_ext.recipe import reading
+
+
+def made_up(path, seed, plugins, slope, tokens=100, injected=0, seconds=1.0, protocol="same"):
+    """Ten steps, over which accuracy rises in a line from a start that depends on the seed."""
+    path = path / f"{plugins}{seed}"
+    folder.write(
+        path / folder.RUN, [{"seed": seed, "plugins": {p: {} for p in plugins}, "recipe": {"plugins": plugins}}]
+    )
+    costs = {"generated_tokens": tokens, "injected_tokens": injected, "seconds": seconds}
+    records = [
+        {"step": step, "held_out/pass@1": seed % 3 / 10 + slope * step} | {k: v * step for k, v in costs.items()}
+        for step in (0, 5, 10)
+    ]
+    folder.write(path / folder.METRICS, records)
+    folder.write(path / folder.EVALS, [{"protocol": protocol, "samples": 10, "overall": {"prompts": 1000}}])
+    return str(path)
+
+
+def test_a_gain_per_step_can_be_a_loss_per_token(tmp_path):
+    paths = [made_up(tmp_path, seed, [], 0.02) for seed in range(3)]
+    paths += [made_up(tmp_path, seed, ["dear"], 0.04, tokens=400, injected=100, seconds=2) for seed in (2, 0, 1)]
+    base, dear = comparison.compare(arms.find(paths))
+    assert (base.name, dear.name) == ("plain GRPO", "dear")
+    assert [d.mean for d in dear.differences.values()] == pytest.approx([0.2, -0.1, 0])
+    assert [comparison.verdict(d) for d in dear.differences.values()] == ["better", "worse", "no clear difference"]
+    assert (base.tokens_to_match, dear.tokens_to_match) == pytest.approx((1, 2.5))
+
+
+def test_the_same_gain_is_unclear_without_paired_seeds(tmp_path):
+    paths = [made_up(tmp_path, seed, [], 0.02) for seed in range(3)]
+    paths += [made_up(tmp_path, seed, ["other"], 0.04) for seed in range(3, 6)]
+    change = comparison.compare(arms.find(paths))[1].differences["step"]
+    assert (change.mean, comparison.verdict(change)) == (pytest.approx(0.2), "no clear difference")
+
+
+def test_runs_on_other_held_out_data_are_not_compared(tmp_path):
+    paths = [made_up(tmp_path, 0, [], 0.02), made_up(tmp_path, 0, ["x"], 0.02, protocol="other")]
+    assert "held-out data" in comparison.obstacle(arms.find(paths))
+
+
+def test_a_run_is_kept_only_while_all_that_it_rests_on_is_unchanged(recipe):
+    path = Path(recipe("plugins: [mine.py:Mine]"))
+    path.with_name("mine.py").write_text("")
+    seen = [fingerprint(reading.read(str(path)))]
+    assert fingerprint(reading.read(str(path), ["--seed", "3", "--output_dir", "x"])) == seen[0]
+    for name in ("mine.py", "rewards.py", "data.jsonl", "model/config.json"):
+        with (path.parent / name).open("a") as file:
+            file.write("\n")
+        seen.append(fingerprint(reading.read(str(path))))
+    seen.append(fingerprint(reading.read(str(path), ["--beta", "1"])))
+    assert len(set(seen)) == 6
+
+
+def test_a_recipe_survives_being_written_out(recipe):
+    values = reading.read(recipe("run_name: '2e-4'\nbeta: 1e-7"), ["--system_prompt", "null: [", "--a", "1", "off"])
+    again = reading.parse_yaml(reading.dump(values), "")
+    assert again == values
+    assert [type(value) for value in again.values()] == [type(value) for value in values.values()]
+
+
+def test_compare_runs_what_is_missing_and_no_more(recipe):
+    path = recipe("eval_dataset_name: data.jsonl\nuse_cpu: true")
+    command = [
+        sys.executable,
+        "-m",
+        "trl_ext",
+        "compare",
+        path,
+        "--seeds",
+        "2",
+        "--against",
+        "clip-cov: {lower: 99, upper: 100}",
+    ]
+    first = subprocess.run(command, capture_output=True, text=True, check=True)
+    words = " ".join(first.stdout.split())
+    assert words.count("+0.000 ±") >= 2  # it drops no token, so paired runs are the same
+    assert "no clear difference" in words
+    assert "[4/4]" in first.stderr
+    plain, other = arms.find(["out"])
+    assert [run.seed for run in plain.runs] == [run.seed for run in other.runs] == [42, 43]
+    assert plain.runs[0].series["reward"] == other.runs[0].series["reward"] != other.runs[1].series["reward"]
+    folder.write(other.runs[1].path / folder.RUN, [other.runs[1].about | {"finished": False}])
+    second = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert second.stderr.splitlines() == ["[4/4] clip-cov: {lower: 99, upper: 100}, seed 43"]
+    refused = subprocess.run([*command, "vade", "clipcov"], capture_output=True, text=True, check=False)
+    assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1)
+    assert "Did you mean 'clip-cov'?" in refused.stderr
+    assert not list(Path("out").glob("compare/vade*/seed-*"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [([], "no plugins to compare"), (["--against", "none"], "would run twice"), (["--seeds", "1"], "from luck")],
+)
+def test_a_comparison_that_can_show_nothing_is_refused(recipe, capsys, flags, message):
+    assert main(["compare", recipe(), *flags]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,21 @@
+"""`trl-ext report`"""
+
+from argparse import Namespace
+from pathlib import Path
+
+from trl_ext.analysis import arms
+from trl_ext.errors import UsageError
+from trl_ext.report import page
+
+
+def run(options: Namespace) -> None:
+    path = Path(options.output or Path(options.runs[0], "report.html")).expanduser()
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"The report is a web page, but --output is {path}. Give it a name that ends in .html.")
+    text = page(arms.find(options.runs))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another file with --output.") from None
+    print(f"Wrote {path}")

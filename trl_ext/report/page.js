@@ -1,0 +1,143 @@
+"use strict";
+// Text from the data goes into the page as text nodes only. None of it goes to Plotly, which reads markup in labels.
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const COLOURS = ["#374151", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7c3aed"];
+const colour = (arm) => COLOURS[arm && 1 + ((arm - 1) % (COLOURS.length - 1))];
+const number = (value) => (value === null ? "" : String(Number(value.toFixed(3))));
+
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+function table(headers, rows) {
+  return element("table", {}, element("tr", {}, ...headers.map((text) => element("th", {}, text))), ...rows);
+}
+
+function fill(id, labels) {
+  byId(id).replaceChildren(...labels.map((label, index) => new Option(label, index)));
+}
+
+function plot(node, traces, height, x, y) {
+  const layout = {
+    height, showlegend: false, margin: { l: y ? 60 : 44, r: 8, t: 8, b: 40 },
+    xaxis: { title: { text: x }, zeroline: false }, yaxis: { title: { text: y }, zeroline: false },
+  };
+  Plotly.newPlot(node, traces, layout, { displayModeBar: false, responsive: true });
+}
+
+function showComparison() {
+  const { headers, rows, note } = data.comparison;
+  const cell = (text) => element("td", { className: /\n(better|worse)$/.exec(text)?.[1] ?? "" }, text);
+  if (rows) byId("comparison").append(table(headers, rows.map((row) => element("tr", {}, ...row.map(cell)))));
+  byId("comparison-note").textContent = note;
+}
+
+function showCurves() {
+  const axis = byId("axis"), metrics = data.sections[byId("section").value]?.[1] ?? [];
+  const chosen = [...byId("arms").querySelectorAll("input:checked")].map((box) => Number(box.value));
+  byId("curves").querySelectorAll(".js-plotly-plot").forEach((node) => Plotly.purge(node));
+  const figures = metrics.map((m) => element("figure", {}, element("figcaption", {}, data.titles[m] ?? m), element("div")));
+  byId("curves").replaceChildren(...figures);
+  metrics.forEach((metric, index) => {
+    const traces = chosen.filter((arm) => data.arms[arm].curves[metric]).flatMap((arm) => {
+      const curve = data.arms[arm].curves[metric], x = curve[axis.value], color = colour(arm);
+      const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
+      return [
+        { ...edge, y: curve.low },
+        { ...edge, y: curve.high, fill: "tonexty", fillcolor: `${color}26` },
+        { x, y: curve.mean, mode: x.length > 1 ? "lines" : "markers", line: { color, width: 2 }, hoverinfo: "x+y" },
+      ];
+    });
+    plot(figures[index].lastChild, traces, 220, axis.selectedOptions[0].text);
+  });
+}
+
+function chooseSection() {
+  const metrics = data.sections[byId("section").value][1], boxes = [...byId("arms").querySelectorAll("input")];
+  const having = boxes.filter((box) => metrics.some((metric) => data.arms[box.value].curves[metric]));
+  if (!having.some((box) => box.checked)) having[0].checked = true;
+  showCurves();
+}
+
+const runs = data.arms.flatMap((arm) => arm.runs.filter((run, i) => !i || run.groups.length).map((run) => ({ arm, run })));
+const isChanged = (row) => row.fate !== "trained" || row.weights !== null || row.advantage !== row.advantage_before;
+let groups = [];
+
+function showRun() {
+  const { run } = runs[byId("run").value];
+  groups = run.groups.filter((group) => !byId("changed").checked || group.rows.some(isChanged));
+  fill("group", groups.map((group) => `step ${group.step}, prompt ${group.prompt_id}`));
+  byId("recipe").textContent = JSON.stringify({ recipe: run.recipe, versions: run.versions }, null, 2);
+  showGroup();
+}
+
+function token(text, weight) {
+  if (weight === 1) return text;
+  const node = element("span", { className: `token ${weight < 1 ? "less" : "more"}`, title: `weight ${weight}` }, text);
+  node.style.setProperty("--strength", 0.15 + 0.45 * Math.min(Math.abs(weight - 1), 1));
+  return node;
+}
+
+function groupRow(row) {
+  const remarks = Object.entries(row.notes).map(([name, text]) => `${name}: ${text}`);
+  if (row.length > row.tokens.length) remarks.unshift(`${row.length - row.tokens.length} more tokens`);
+  const completion = element("td", { className: "completion" },
+    ...row.tokens.map((text, i) => token(text, row.weights?.[i] ?? 1)),
+    ...remarks.map((text) => element("div", { className: "remark" }, text)));
+  const trained = row.fate === "trained", verdict = { true: " ✓", false: " ✗" }[row.correct] ?? "";
+  const cells = [
+    trained ? row.origin : `${row.origin} (${row.fate})`, number(row.reward) + verdict,
+    number(row.advantage_before), number(row.advantage),
+  ];
+  const className = !trained ? "left-out" : row.origin === "policy" ? "" : "injected";
+  return element("tr", { className }, ...cells.map((text) => element("td", {}, text)), completion);
+}
+
+function showGroup() {
+  const index = byId("group").selectedIndex, group = groups[index];
+  byId("previous").disabled = index <= 0;
+  byId("next").disabled = index >= groups.length - 1;
+  byId("prompt").textContent = group?.prompt ?? "This run has no such group.";
+  const headers = ["from", "reward", "advantage before", "after", "completion"];
+  byId("rows").replaceChildren(group ? table(headers, group.rows.map(groupRow)) : "");
+}
+
+function showFit() {
+  const arm = Number(byId("fit-arm").value), { points, a, b, words } = data.arms[arm].fit, color = colour(arm);
+  const traces = [{ x: points.map((p) => p[0]), y: points.map((p) => p[1]), mode: "markers", marker: { color } }];
+  if (a !== undefined) {
+    const highest = Math.max(...traces[0].x), x = Array.from({ length: 51 }, (_, i) => (highest * i) / 50);
+    traces.push({ x, y: x.map((h) => b - a * Math.exp(h)), mode: "lines", line: { color, dash: "dot" } });
+  }
+  byId("fit-words").textContent = words;
+  plot(byId("fit"), traces.map((trace) => ({ ...trace, hoverinfo: "x+y" })), 320, "entropy, in nats", "held-out pass@1");
+}
+
+data.arms.forEach((arm, index) => {
+  const box = element("input", { type: "checkbox", value: index, checked: index < COLOURS.length, onchange: showCurves });
+  const label = element("label", {}, box, ` ${arm.name}`);
+  label.style.color = box.style.accentColor = colour(index);
+  byId("arms").append(label);
+});
+fill("section", data.sections.map(([title]) => title));
+fill("run", runs.map(({ arm, run }) => `${arm.name}, seed ${run.seed}${run.finished ? "" : " (unfinished)"}`));
+fill("fit-arm", data.arms.map((arm) => arm.name));
+byId("run").value = Math.max(runs.findIndex(({ run }) => run.groups.some((group) => group.rows.some(isChanged))), 0);
+byId("section").onchange = chooseSection;
+byId("axis").onchange = showCurves;
+byId("run").onchange = byId("changed").onchange = showRun;
+byId("group").onchange = showGroup;
+byId("fit-arm").onchange = showFit;
+for (const [id, move] of [["previous", -1], ["next", 1]]) {
+  byId(id).onclick = () => {
+    byId("group").selectedIndex += move;
+    showGroup();
+  };
+}
+showComparison();
+showCurves();
+showRun();
+showFit();
