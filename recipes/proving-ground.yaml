@@ -11,7 +11,7 @@ num_generations: 8
 per_device_train_batch_size: 128 # 16 of the 256 prompts
 max_completion_length: 8
 max_steps: 64
-learning_rate: 3e-4
+learning_rate: 2e-3 # the best for plain GRPO, and near the edge: 4e-3 diverges
 lr_scheduler_type: constant
 activation_checkpointing: false
 logging_steps: 1

@@ -12,7 +12,7 @@ from trl_ext.experiment.fingerprint import fingerprint
 from trl_ext.recipe import reading
 
 
-def made_up(path, seed, plugins, slope, tokens=100, injected=0, seconds=1.0, protocol="same"):
+def made_up(path, seed, plugins, slope, tokens=100, injected=0, seconds=1.0, protocol="same", every=1):
     """Ten steps, over which accuracy rises in a line from a start that depends on the seed."""
     path = path / f"{plugins}{seed}"
     folder.write(
@@ -21,7 +21,7 @@ def made_up(path, seed, plugins, slope, tokens=100, injected=0, seconds=1.0, pro
     costs = {"generated_tokens": tokens, "injected_tokens": injected, "seconds": seconds}
     records = [
         {"step": step, "held_out/pass@1": seed % 3 / 10 + slope * step} | {k: v * step for k, v in costs.items()}
-        for step in (0, 5, 10)
+        for step in range(0, 11, every)
     ]
     folder.write(path / folder.METRICS, records)
     folder.write(path / folder.EVALS, [{"protocol": protocol, "samples": 10, "overall": {"prompts": 1000}}])
@@ -45,6 +45,15 @@ def test_the_same_gain_is_unclear_without_paired_seeds(tmp_path):
     assert (change.mean, comparison.verdict(change)) == (pytest.approx(0.2), "no clear difference")
 
 
+def test_what_the_runs_cannot_show_is_not_claimed(tmp_path):
+    paths = [made_up(tmp_path, seed, [], -0.01) for seed in range(3)]
+    paths += [made_up(tmp_path, seed, ["sparse"], 0.01, tokens=200, every=10) for seed in range(3)]
+    paths += [made_up(tmp_path, seed, ["shifted"], -0.009) for seed in range(1, 4)]
+    _, sparse, shifted = comparison.table(comparison.compare(arms.find(paths)))[1]
+    assert (sparse[4], sparse[-1]) == ("n/a\ntoo few evaluations", "n/a")
+    assert shifted[3].endswith("no clear difference")  # two seeds are shared, but all three count
+
+
 def test_runs_on_other_held_out_data_are_not_compared(tmp_path):
     paths = [made_up(tmp_path, 0, [], 0.02), made_up(tmp_path, 0, ["x"], 0.02, protocol="other")]
     assert "held-out data" in comparison.obstacle(arms.find(paths))
@@ -55,23 +64,26 @@ def test_a_run_is_kept_only_while_all_that_it_rests_on_is_unchanged(recipe):
     path.with_name("mine.py").write_text("")
     seen = [fingerprint(reading.read(str(path)))]
     assert fingerprint(reading.read(str(path), ["--seed", "3", "--output_dir", "x"])) == seen[0]
-    for name in ("mine.py", "rewards.py", "data.jsonl", "model/config.json"):
+    for name in ("mine.py", "rewards.py", "data.jsonl", "model/config.json", "model/deep/file"):
+        (path.parent / name).parent.mkdir(exist_ok=True)
         with (path.parent / name).open("a") as file:
             file.write("\n")
         seen.append(fingerprint(reading.read(str(path))))
     seen.append(fingerprint(reading.read(str(path), ["--beta", "1"])))
-    assert len(set(seen)) == 6
+    assert len(set(seen)) == 7
 
 
 def test_a_recipe_survives_being_written_out(recipe):
     values = reading.read(recipe("run_name: '2e-4'\nbeta: 1e-7"), ["--system_prompt", "null: [", "--a", "1", "off"])
-    again = reading.parse_yaml(reading.dump(values), "")
-    assert again == values
-    assert [type(value) for value in again.values()] == [type(value) for value in values.values()]
+    path, *flags = reading.as_arguments(values, Path("again.yaml"))
+    again = reading.read(path, flags)
+    assert {key: (value, type(value)) for key, value in again.items()} == {k: (v, type(v)) for k, v in values.items()}
 
 
 def test_compare_runs_what_is_missing_and_no_more(recipe):
-    path = recipe("eval_dataset_name: data.jsonl\nuse_cpu: true")
+    path = recipe(
+        "eval_dataset_name: data.jsonl\nuse_cpu: true\nhub_token: hunter2\nmodel_init_kwargs: {token: hunter2}"
+    )
     command = [
         sys.executable,
         "-m",
@@ -91,6 +103,9 @@ def test_compare_runs_what_is_missing_and_no_more(recipe):
     plain, other = arms.find(["out"])
     assert [run.seed for run in plain.runs] == [run.seed for run in other.runs] == [42, 43]
     assert plain.runs[0].series["reward"] == other.runs[0].series["reward"] != other.runs[1].series["reward"]
+    assert not any(
+        b"hunter2" in file.read_bytes() for file in Path("out").rglob("*") if file.suffix != ".bin" and file.is_file()
+    )
     folder.write(other.runs[1].path / folder.RUN, [other.runs[1].about | {"finished": False}])
     second = subprocess.run(command, capture_output=True, text=True, check=True)
     assert second.stderr.splitlines() == ["[4/4] clip-cov: {lower: 99, upper: 100}, seed 43"]

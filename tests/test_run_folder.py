@@ -40,6 +40,8 @@ def saved(name):
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_evaluation_leaves_training_as_it_was_and_tokens_are_counted(recipe, fast):
+    noisy = "import random\ndef first_token(completions, **_): return [random.random() * 2 for _ in completions]"
+    Path(recipe()).with_name("rewards.py").write_text(noisy)
     assert main(["train", recipe(f"fast: {fast}"), "--output_dir", "bare"]) == 0
     assert main(["train", recipe(f"fast: {fast}\nenv: {{A_KEY: hunter2}}\nhub_token: hunter2\n{EVALUATED}")]) == 0
     assert torch.equal(saved("bare"), saved("out"))
@@ -95,6 +97,19 @@ def test_eval_of_a_run_repeats_its_last_evaluation(recipe, capsys, adapter):
     first, *_, last = RunFolder(Path("out")).evals
     assert json.loads(capsys.readouterr().out)["by"] == last["by"] != first["by"]
     assert list(last["overall"]) == ["prompts", "pass@1", "pass@3"]
+
+
+def test_an_earlier_run_is_kept_resumed_or_wholly_replaced(recipe, capsys):
+    path = recipe("use_peft: true\nsave_strategy: steps")
+    assert main(["train", path]) == 0
+    first = Path("out/adapter_model.safetensors").read_bytes()
+    assert main(["train", path]) == 2
+    assert "holds an earlier run" in capsys.readouterr().err
+    assert main(["train", path, "--resume_from_checkpoint"]) == 0  # there is no step left to take
+    assert Path("out/adapter_model.safetensors").read_bytes() == first
+    assert main(["train", path, "--overwrite_output_dir", "--model_name_or_path", "out/checkpoint-3"]) == 2
+    assert main(["train", recipe(), "--overwrite_output_dir"]) == 0
+    assert not [*Path("out").glob("adapter*"), *Path("out").glob("checkpoint*")]
 
 
 def test_eval_of_a_bare_model_matches_greedy_decoding(recipe, capsys):

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.results import picture, protocol
 from trl_ext.analysis import comparison
 from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import compare, describe, verdict
+from trl_ext.analysis.comparison import compare, describe, describe_ratio, verdict
 from trl_ext.experiment.runner import Plan, run
 from trl_ext.recipe import reading
 
@@ -18,13 +18,13 @@ PLAIN = "plain GRPO"
 
 def tuning(jobs: int) -> dict[str, str]:
     ground, seeds = reading.read("proving-ground"), protocol.TUNING_SEEDS
-    plans = [Plan(reading.dump(c, inline=True), ground | c, seeds) for c in protocol.BASELINES]
+    plans = [Plan(reading.one_line(c), ground | c, seeds) for c in protocol.BASELINES]
     arms = run(plans, ROOT / "tuning", jobs)
     best = max(zip(compare(arms), arms, plans, strict=True), key=lambda entry: entry[0].accuracy)
-    plans = [Plan(reading.dump(c, inline=True), {**best[2].values, "plugins": c}, seeds) for c in protocol.COMBINATIONS]
+    plans = [Plan(reading.one_line(c), {**best[2].values, "plugins": c}, seeds) for c in protocol.COMBINATIONS]
     rows = compare([best[1], *run(plans, ROOT / "tuning", jobs)])[1:]
     baselines = [[f"`{row.name}`", f"{row.accuracy:.3f}"] for row in compare(arms)]
-    combinations = [[f"`{row.name}`", f"{row.accuracy:.3f}", _ratio(row)] for row in rows]
+    combinations = [[f"`{row.name}`", f"{row.accuracy:.3f}", describe_ratio(row.tokens_to_match)] for row in rows]
     return {
         "baselines": _table([PLAIN, "pass@1"], baselines),
         "combinations": _table(["plugins", "pass@1", "tokens to match"], combinations),
@@ -36,7 +36,7 @@ def ground(jobs: int) -> dict[str, str]:
     plans = [Plan(PLAIN, values, seeds)]
     plans += [Plan(n, values | {"plugins": [{n: dict(t.options)}]}, seeds) for n, t in protocol.TRIALS.items()]
     plans += [
-        Plan("frugal", reading.read("frugal"), seeds),
+        Plan("best-combination", reading.read("best-combination"), seeds),
         Plan(f"{PLAIN}, other seeds", values, protocol.OTHER_SEEDS),
     ]
     arms = run(plans, ROOT / "ground", jobs)
@@ -50,7 +50,7 @@ def ground(jobs: int) -> dict[str, str]:
 
 
 def quickstart(jobs: int) -> dict[str, str]:
-    values = reading.read("quickstart") | {"eval_every": 10, "use_cpu": True}
+    values = reading.read("quickstart") | {"eval_every": 5, "use_cpu": True}
     seeds = protocol.QUICKSTART_SEEDS
     plans = [Plan(PLAIN, values | {"plugins": []}, seeds), Plan("quickstart", values, seeds)]
     return {"quickstart": _comparison(compare(run(plans, ROOT / "quickstart", jobs)))}
@@ -58,10 +58,14 @@ def quickstart(jobs: int) -> dict[str, str]:
 
 def _comparison(rows: Sequence[comparison.Row]) -> str:
     def cells(row: comparison.Row) -> list[str]:
-        differences = [_marked(describe(d), verdict(d) != "no clear difference") for d in row.differences.values()]
+        differences = [_marked(describe(d), verdict(d) in ("better", "worse")) for d in row.differences.values()]
         words = verdict(row.differences["step"]) if differences else "baseline"
         generated, injected, seconds = row.costs.values()
-        costs = [f"{generated / 1000:.1f}k + {injected / 1000:.1f}k", f"{seconds:.0f}", _ratio(row)]
+        costs = [
+            f"{generated / 1000:.1f}k + {injected / 1000:.1f}k",
+            f"{seconds:.0f}",
+            describe_ratio(row.tokens_to_match),
+        ]
         return [row.name, f"{row.accuracy:.3f}", words, *(differences or ["", "", ""]), *costs]
 
     costs = ["tokens generated + injected", "seconds", "tokens to match"]
@@ -89,10 +93,6 @@ def _levels(arm: Arm) -> str:
         return [words, *(f"{mean:.2f}" for mean in (*means, entropy))]
 
     return _table(["pass@1 at level", *levels, "entropy"], [row("at the start", 0), row(f"after {PLAIN}", -1)])
-
-
-def _ratio(row: comparison.Row) -> str:
-    return "never" if row.tokens_to_match is None else f"{row.tokens_to_match:.2f}×"
 
 
 def _marked(text: str, clear: bool) -> str:

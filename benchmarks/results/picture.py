@@ -22,7 +22,7 @@ def draw(arms: Sequence[Arm], rows: Sequence[Row], path: Path) -> None:
     forest.set_yticks(range(len(rows) - 1), [row.name for row in rows[1:]])
     forest.invert_yaxis()
     forest.set_xlabel("held-out pass@1 less plain GRPO's, at equal steps")
-    for arm in (arm for arm in arms if arm is arms[0] or arm.name == "frugal"):
+    for arm in (arm for arm in arms if arm is arms[0] or arm.name == "best-combination"):
         tokens, accuracy = np.array([curve(run, "generated_tokens", "injected_tokens") for run in arm.runs]).swapaxes(
             0, 1
         )

@@ -1,4 +1,4 @@
-"""What is run, on which seeds, and what each plugin is expected to do. All of it is set before the results are seen."""
+"""What is run, on which seeds, and what each plugin is expected to do. None of it rests on a result on `SEEDS`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,9 +13,10 @@ QUICKSTART_SEEDS = range(1, 4)
 BASELINES = [
     {"learning_rate": rate, "lr_scheduler_type": schedule}
     for schedule in ("constant", "linear")
-    for rate in (5e-4, 1e-3, 2e-3, 4e-3)
+    for rate in (5e-4, 1e-3, 1.5e-3, 2e-3, 3e-3, 4e-3)
 ]
 _EAGER_REPLAY = {"replay": {"min_cache_to_replay": 8, "replay_strategy": "max_variance_k"}}
+_PATIENT_VADE = {"vade": {"decay_selected": 0.9}}
 COMBINATIONS = [
     ["vade", "edge-advantage"],
     ["vade", "critique"],
@@ -25,6 +26,10 @@ COMBINATIONS = [
     ["critique", "edge-advantage"],
     ["vade", "critique", "edge-advantage"],
     ["vade", "critique", _EAGER_REPLAY],
+    [_PATIENT_VADE, "edge-advantage"],
+    [_PATIENT_VADE, "clip-cov"],
+    [_PATIENT_VADE, "critique"],
+    ["edge-advantage", "clip-cov"],
 ]
 
 

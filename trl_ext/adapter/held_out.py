@@ -1,5 +1,6 @@
 """Samples and scores prompts outside training, without disturbing it."""
 
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +41,7 @@ def _evaluating(trainer: Any, temperature: float | None, key: int) -> Iterator[N
         changes = {"generation_kwargs": settings, "generation_config": type(trainer.generation_config)(**settings)}
     device, modes = trainer.accelerator.device, {module: module.training for module in trainer.model.modules()}
     devices = [] if device.type == "cpu" else [device]
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # which a reward function may draw from
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"), patched(trainer, **changes):
         parts = [trainer.args.seed % 2**32, key, trainer.accelerator.process_index]
         seed = int(np.random.SeedSequence(parts).generate_state(1)[0])
@@ -48,5 +50,7 @@ def _evaluating(trainer: Any, temperature: float | None, key: int) -> Iterator[N
         try:
             yield
         finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
             for module, mode in modes.items():
                 module.training = mode

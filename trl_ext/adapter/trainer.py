@@ -146,6 +146,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         with patched(self, train_dataset=range(self._pipeline.size), data_collator=_no_rows):
             return super().get_train_dataloader()
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Resumed from a run's last checkpoint, transformers would take one step more."""
+        return (
+            ([], None) if self.state.global_step >= self.state.max_steps else super().get_batch_samples(*args, **kwargs)
+        )
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """One micro-step, which here holds any number of forward and backward passes."""
         if self._driver is None:

@@ -23,10 +23,13 @@ class Row:
     accuracy: float
     """At the end of the runs."""
     costs: dict[str, float]
-    differences: dict[str, Estimate]
-    """From the baseline, at each kind of budget. Empty for the baseline itself."""
-    tokens_to_match: float | None
-    """The share of the baseline's tokens, injected ones included, at which the arm first has its final accuracy."""
+    differences: dict[str, Estimate | None]
+    """From the baseline, at each kind of budget; None if the evaluations are too far apart. Empty for the baseline."""
+    tokens_to_match: float
+    """The share of the baseline's tokens, injected ones included, at which the arm first has its final accuracy.
+
+    Infinite if it never does, and NaN if the baseline did not improve.
+    """
 
 
 def curve(run: RunFolder, *costs: str) -> tuple[list[float], list[float]]:
@@ -62,21 +65,28 @@ def compare(arms: Sequence[Arm], comparisons: int | None = None) -> list[Row]:
 def difference(
     arm: Arm, base: Arm, measure: Callable[[RunFolder], float], comparisons: int = 1, resolution: float = 0.0
 ) -> Estimate:
-    """Paired over the seeds that both have. With fewer than two of those, over all seeds and unpaired."""
+    """Paired if both ran on the same seeds."""
     ours, theirs = ({run.seed: measure(run) for run in side.runs} for side in (arm, base))
-    if len(shared := ours.keys() & theirs.keys()) > 1:
-        return intervals.paired([ours[seed] - theirs[seed] for seed in sorted(shared)], comparisons, resolution)
+    if ours.keys() == theirs.keys():
+        return intervals.paired([ours[seed] - theirs[seed] for seed in sorted(ours)], comparisons, resolution)
     return intervals.unpaired([*ours.values()], [*theirs.values()], comparisons, resolution)
 
 
-def verdict(estimate: Estimate) -> str:
+def verdict(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "too few evaluations"
     return "better" if estimate.low > 0 else "worse" if estimate.high < 0 else "no clear difference"
 
 
-def describe(estimate: Estimate, digits: int = 3) -> str:
-    if math.isinf(estimate.high):
-        return f"{estimate.mean:+.{digits}f} (one seed)"
-    return f"{estimate.mean:+.{digits}f} ± {estimate.high - estimate.mean:.{digits}f}"
+def describe(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "n/a"
+    spread = "(one seed)" if math.isinf(estimate.high) else f"± {estimate.high - estimate.mean:.3f}"
+    return f"{estimate.mean:+.3f} {spread}"
+
+
+def describe_ratio(ratio: float) -> str:
+    return "n/a" if math.isnan(ratio) else "never" if math.isinf(ratio) else f"{ratio:.2f}×"
 
 
 def table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
@@ -88,7 +98,7 @@ def table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
             f"{row.accuracy:.3f}",
             *([f"{describe(d)}\n{verdict(d)}" for d in row.differences.values()] or ["baseline"] * len(BUDGETS)),
             *(f"{row.costs[cost]:,.0f}" for cost in COSTS),
-            "never" if row.tokens_to_match is None else f"{row.tokens_to_match:.2f}×",
+            describe_ratio(row.tokens_to_match),
         ]
         for row in rows
     ]
@@ -105,23 +115,29 @@ def _final(arm: Arm) -> float:
     return fmean(curve(run, "step")[1][-1] for run in arm.runs)
 
 
-def _at_equal(budget: str, arm: Arm, base: Arm, comparisons: int) -> Estimate:
+def _at_equal(budget: str, arm: Arm, base: Arm, comparisons: int) -> Estimate | None:
     """At the most that every run of both arms spent, so that no curve is extrapolated."""
     runs = [*arm.runs, *base.runs]
     spent = min(curve(run, budget)[0][-1] for run in runs)
+    for marks in (curve(run, budget)[0] for run in runs):
+        below, above = max((m for m in marks if m <= spent), default=0), min(m for m in marks if m >= spent)
+        if above - below > spent / 2 and min(spent - below, above - spent) > spent / 20:  # a line would be a guess
+            return None
     last = base.runs[0].evals[-1]
     resolution = 1 / (last["samples"] * last["overall"]["prompts"])
     return difference(arm, base, lambda run: float(np.interp(spent, *curve(run, budget))), comparisons, resolution)
 
 
-def _tokens_to_match(arm: Arm, base: Arm) -> float | None:
+def _tokens_to_match(arm: Arm, base: Arm) -> float:
     costs, target = ("generated_tokens", "injected_tokens"), _final(base) - 1e-12
+    if target <= fmean(curve(run, "step")[1][0] for run in base.runs):
+        return math.nan
     steps = min((curve(run, "step")[0] for run in arm.runs), key=max)
     curves = [[np.interp(steps, curve(run, "step")[0], values) for values in curve(run, *costs)] for run in arm.runs]
     tokens, accuracy = np.mean(curves, axis=0)
     reached = np.flatnonzero(accuracy >= target)
     if not len(reached):
-        return None
+        return math.inf
     around = slice(max(reached[0] - 1, 0), reached[0] + 1)
     spent = fmean(curve(run, *costs)[0][-1] for run in base.runs)
     return float(np.interp(target, accuracy[around], tokens[around])) / spent

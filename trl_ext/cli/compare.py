@@ -28,7 +28,7 @@ def run(options: Namespace) -> None:
             f"{repeated[0]!r} would run twice: the recipe itself is the baseline. Leave it out of --against."
         )
     plans = [runner.Plan(name, _complete(values), _seeds(values, options.seeds)) for name, values in recipes]
-    root = Path(str(base.get("output_dir") or "trainer_output"), "compare")
+    root = Path(str(base.get("output_dir") or "trainer_output"), "compare").expanduser()
     arms = runner.run(plans, root, options.jobs)
     if obstacle := comparison.obstacle(arms):
         raise UsageError(f"The runs cannot be compared: {obstacle}")
@@ -48,9 +48,7 @@ def _recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[s
 
 
 def _name(plugins: Any) -> str:
-    entries = reading.typed(plugins, "plugins")
-    names = [reading.dump(entry, inline=True) for entry in (entries if isinstance(entries, list) else [entries])]
-    return " + ".join(name.rpartition(".py:")[2] for name in names) if entries else "plain GRPO"
+    return reading.one_line(reading.typed(plugins, "plugins") or "plain GRPO").replace(f"{Path.cwd()}/", "")
 
 
 def _complete(values: dict[str, Any]) -> dict[str, Any]:

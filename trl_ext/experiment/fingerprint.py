@@ -1,11 +1,13 @@
 """A digest of all that decides a run's result, so that a kept run is never taken for a changed experiment."""
 
+import glob
 import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.machinery import PathFinder
-from importlib.metadata import version
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,13 +17,15 @@ from trl_ext.engine.discovery import installed
 from trl_ext.importing import file_of
 
 _CORE = ("adapter", "engine", "fast", "kernels", "recipe", "rewards", "tasks")
+_LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
+_SOURCES = ("dataset_name", "eval_dataset_name", "datasets", "model_name_or_path", "reward_model_name_or_path")
 _LARGE = 64 << 20
 
 
 def fingerprint(values: Mapping[str, Any]) -> str:
     """Covers the recipe, the local data, model and code that it names, and the libraries. Not a hub's files."""
     settings = {key: value for key, value in values.items() if key not in INCIDENTAL}
-    facts = [settings, [version(name) for name in ("trl", "transformers", "torch")]]
+    facts = [settings, sorted(f"{d.name} {d.version}" for n in _LIBRARIES for d in distributions(name=n))]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
     for path in _files(values):
         stat = path.stat()
@@ -32,9 +36,8 @@ def fingerprint(values: Mapping[str, Any]) -> str:
 def _files(values: Mapping[str, Any]) -> Iterator[Path]:
     for part in _CORE:
         yield from sorted(Path(__file__).parents[1].joinpath(part).glob("*.py"))
-    for key in ("dataset_name", "eval_dataset_name", "model_name_or_path"):
-        if values.get(key) and os.path.exists(path := Path(str(values[key])).expanduser()):
-            yield from [path] if path.is_file() else sorted(file for file in path.iterdir() if file.is_file())
+    for name in _texts([values.get(key) for key in _SOURCES]):
+        yield from _local(name)
     points = installed()
     for name in _texts([values.get("plugins"), values.get("reward_funcs")]):
         if (file := file_of(name)) and os.path.isfile(file):
@@ -43,6 +46,17 @@ def _files(values: Mapping[str, Any]) -> Iterator[Path]:
             yield from _sources(find_spec(points[name][0].module.partition(".")[0]))
         elif "." in name and name.partition(".")[0].isidentifier():  # a dotted path into the working directory
             yield from _sources(PathFinder.find_spec(name.partition(".")[0], [os.getcwd()]))
+
+
+def _local(name: str) -> Iterator[Path]:
+    """The files that a path or a pattern stands for, with those of an adapter's base model."""
+    for match in sorted(glob.glob(os.path.expanduser(name), recursive=True)) if name else ():
+        yield from [Path(match)] if os.path.isfile(match) else ()
+        for parent, children, files in os.walk(match):
+            children[:] = sorted(c for c in children if not c.startswith((".", "checkpoint-")) and c != "compare")
+            yield from (Path(parent, file) for file in sorted(files))
+        with suppress(OSError, ValueError, KeyError):
+            yield from _local(json.loads(Path(match, "adapter_config.json").read_bytes())["base_model_name_or_path"])
 
 
 def _sources(spec: Any) -> list[Path]:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class _Task:
 
 def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
     """The finished arms. Every recipe is checked before any is trained, and a seed's runs follow one another."""
-    root, result, checks, tasks = root.resolve(), [], [], []
+    root, result, checks, tasks = root.expanduser().resolve(), [], [], []
     for plan in plans:
         home = root / f"{re.sub(r'[^A-Za-z0-9]+', '-', plan.name).strip('-')[:40]}-{fingerprint(plan.values)}"
         result.append(Arm(plan.name, [RunFolder(home / f"seed-{seed}") for seed in plan.seeds]))
@@ -82,11 +83,12 @@ def _run_all(tasks: Sequence[_Task], jobs: int, total: int) -> None:
     if not tasks:
         return
     waiting, running, done = list(tasks), dict[Any, _Task](), total - len(tasks)
-    with tqdm(desc=tasks[0].command, total=total, initial=done, unit="run", leave=False, disable=None) as bar:
+    bar = tqdm(desc=tasks[0].command, total=total, initial=done, unit="run", leave=False, disable=None)
+    with bar, tempfile.TemporaryDirectory() as scratch:  # recipes may hold secrets, so they stay out of run folders
         try:
             while waiting or running:
                 while waiting and len(running) < jobs:
-                    running[_start(waiting[0], jobs)] = waiting[0]
+                    running[_start(waiting[0], jobs, Path(scratch))] = waiting[0]
                     waiting.pop(0)
                 wait([process.sentinel for process in running], timeout=2)
                 for process in [process for process in running if not process.is_alive()]:
@@ -102,34 +104,35 @@ def _run_all(tasks: Sequence[_Task], jobs: int, total: int) -> None:
                 process.join()
 
 
-def _start(task: _Task, jobs: int) -> Any:
-    values = {**task.values, "output_dir": str(task.path), "run_name": task.name}
-    values["resume_from_checkpoint"] = any(task.path.glob("checkpoint-*/trainer_state.json")) or None
+def _start(task: _Task, jobs: int, scratch: Path) -> Any:
+    whole = [state.parent for state in task.path.glob("checkpoint-*/trainer_state.json")]
+    last = max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
+    values = {**task.values, "output_dir": str(task.path), "run_name": task.name, "push_to_hub": False}
+    values |= {"resume_from_checkpoint": last and str(last), "overwrite_output_dir": last is None}
     # Forking saves importing TRL for each run, but a process that has touched a GPU cannot be forked.
     forks = values.get("use_cpu") is True and not values.get("env") and sys.platform == "linux"
     context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
     context.set_forkserver_preload(["trl_ext.recipe.training", "trl_ext.recipe.launch"])
     threads = max((os.cpu_count() or 1) // jobs, 1) if jobs > 1 else None
     task.path.mkdir(parents=True, exist_ok=True)
-    (task.path / "recipe.yaml").write_text(reading.dump({k: v for k, v in values.items() if k != "env"}), "utf-8")
-    process = context.Process(target=_work, args=(task.command, task.path, {"env": values.get("env")}, threads))
+    arguments = reading.as_arguments(values, Path(tempfile.mkdtemp(dir=scratch), "recipe.yaml"))
+    process = context.Process(target=_work, args=(task, arguments, threads))
     process.start()
     return process
 
 
-def _work(command: str, path: Path, env: Mapping[str, Any], threads: int | None) -> None:
-    """In the child. `env` may hold secrets, so it is not in the recipe's file."""
-    with (path / _LOG).open("a", encoding="utf-8") as log:
+def _work(task: _Task, arguments: Sequence[str], threads: int | None) -> None:
+    with (task.path / _LOG).open("a", encoding="utf-8") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
-    reading.apply_env(env)
+    reading.apply_env(task.values)
     import torch
 
     from trl_ext.cli import main
 
     if threads:
         torch.set_num_threads(threads)
-    sys.exit(main([command, str(path / "recipe.yaml")]))
+    sys.exit(main([task.command, *arguments]))
 
 
 def _raise_if_failed(task: _Task, status: int) -> None:

@@ -58,7 +58,13 @@ class Evaluation:
 
     def _protocol(self, trainer: Any) -> str:
         """Accuracies can be compared if this is the same."""
-        questions = [[row["prompt"][-1:] if isinstance(row["prompt"], list) else row["prompt"]] for row in self._rows]
+        questions = [r["prompt"][-1:] if isinstance(r["prompt"], list) else r["prompt"] for r in self._rows]
         reward = self._extras.correctness_reward or trainer.reward_func_names[0]
-        facts = [questions, reward, self._extras.correct_threshold, self._temperature]
+        facts = [
+            questions,
+            [row.get("answer") for row in self._rows],
+            reward,
+            self._extras.correct_threshold,
+            self._temperature,
+        ]
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:16]

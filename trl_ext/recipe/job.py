@@ -13,7 +13,7 @@ from trl_ext.engine.discovery import resolve
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
-from trl_ext.recipe import data, model_checks, models, reward_funcs, schema
+from trl_ext.recipe import data, model_checks, models, output, reward_funcs, schema
 from trl_ext.recipe.device import machine_defaults
 from trl_ext.recipe.evaluation import Evaluation
 
@@ -103,6 +103,7 @@ def prepare(
     evaluation = Evaluation(extras, args, held_out) if evaluates else None
     if not offline:
         model_checks.check_machine(args, model)
+        output.check(args, model.model_name_or_path, extras.overwrite_output_dir)
         model_checks.check_model(args, model, next(iter(train_set or ()))["prompt"])
     return Job(values, args, model, script, extras, funcs, train_set, held_out, evaluation, pipeline)
 

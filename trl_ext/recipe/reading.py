@@ -14,6 +14,7 @@ from trl_ext.importing import file_of
 from trl_ext.recipe.text import read_text
 
 _PATH_KEYS = ("dataset_name", "eval_dataset_name", "model_name_or_path")
+_SECRETS = ("env", "hub_token", "push_to_hub_token", "token")
 _SCALARS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -41,22 +42,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-class _Dumper(yaml.SafeDumper):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-
-
 for _tag, _pattern in _SCALARS.items():
-    for _side in (_Loader, _Dumper):
-        _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"^(?:{_pattern})$"), None)
-_Dumper.add_representer(Typed, lambda dumper, value: dumper.represent_scalar("!typed", str(value)))
-_Loader.add_constructor("!typed", lambda loader, node: Typed(node.value))
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"^(?:{_pattern})$"), None)
 
 
-def dump(value: Any, inline: bool = False) -> str:
-    """YAML that `parse_yaml` reads back as the same value."""
-    text = yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=inline, allow_unicode=True, width=10**6)
-    text = text.removesuffix("...\n")
-    return text.strip()[1:-1] if inline and isinstance(value, dict) else text.strip() if inline else text
+def one_line(value: Any) -> str:
+    """As it would be typed, to name it by."""
+    if isinstance(value, dict):
+        return ", ".join(f"{k}: {{{one_line(v)}}}" if isinstance(v, dict) else f"{k}: {v}" for k, v in value.items())
+    return " + ".join(map(one_line, value)) if isinstance(value, list) else str(value)
 
 
 def typed(value: Any, key: str) -> Any:
@@ -95,7 +89,28 @@ def for_model(model: str, recipe: str | None, flags: Sequence[str]) -> dict[str,
     if homes[:1] == [path] and not RunFolder(path).about["finished"]:
         raise UsageError(f"The run in {path} has not finished, so it has no final model. Name one of its checkpoints.")
     values = read(recipe) if recipe else RunFolder(homes[0]).about["recipe"] if homes else {}
-    return values | {"model_name_or_path": str(path) if path.is_dir() else model} | _overrides(flags)
+    values = values | {"model_name_or_path": str(path) if path.is_dir() else model} | _overrides(flags)
+    if not recipe and not homes and not values.keys() & {"reward_funcs", "reward_model_name_or_path"}:
+        raise UsageError(f"{model} is not a run folder. For a bare model, give --recipe, or the data and reward_funcs.")
+    return values
+
+
+def as_arguments(values: Mapping[str, Any], path: Path) -> list[str]:
+    """Write a recipe, and return the command-line arguments that `read` turns into these values again."""
+    words = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
+    flags = {key: given for key, given in words.items() if given and isinstance(given[0], Typed)}
+    stored = {key: value for key, value in values.items() if key not in flags}
+    path.write_text(yaml.safe_dump(stored, default_style='"', sort_keys=False), encoding="utf-8")
+    return [str(path), *(word for key, given in flags.items() for word in (f"--{key}={given[0]}", *given[1:]))]
+
+
+def without_secrets(value: Any) -> Any:
+    """Fit to be saved and shared: without `env`, and without access tokens at any depth."""
+    if isinstance(value, list | tuple):
+        return [without_secrets(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: without_secrets(item) for key, item in value.items() if key not in _SECRETS}
+    return value
 
 
 def anchored(values: Mapping[Any, Any], folder: Path) -> dict[str, Any]:

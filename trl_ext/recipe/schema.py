@@ -38,6 +38,7 @@ class Extras:
     eval_by: list[str] | None = None
     eval_limit: int | None = None
     eval_batch_size: int | None = None
+    overwrite_output_dir: bool = False
     env: dict[str, Any] | None = None
 
 

@@ -7,22 +7,26 @@ from typing import Any
 
 from trl_ext.adapter.recording import Recording
 from trl_ext.analysis import accuracy
+from trl_ext.analysis.folder import RUN
 from trl_ext.engine import discovery
-from trl_ext.recipe import reading
+from trl_ext.recipe import output, reading
 from trl_ext.recipe.job import Job
 from trl_ext.terminal import print_table
 
 _PACKAGES = ("trl-ext", "trl", "transformers", "accelerate", "peft", "datasets", "torch")
-_SECRETS = ("env", "hub_token", "push_to_hub_token")
 
 
 def train(job: Job) -> None:
     trainer, args = job.trainer(), job.args
     resume, evaluation = args.resume_from_checkpoint, job.evaluation
-    earlier = None if not resume else Path(args.output_dir) if resume is True else Path(resume).resolve().parent
+    homes = [] if not resume else [Path(str(resume)).resolve().parent] * (resume is not True) + [Path(args.output_dir)]
+    earlier = next((home for home in homes if (home / RUN).is_file()), None)
+    if resume and earlier is None:
+        trainer.accelerator.print("trl-ext: the checkpoint has no run folder, so tokens and seconds count from here.")
     evaluate = None if evaluation is None else lambda: evaluation(trainer)
-    recording = Recording(trainer, _about(job), evaluate, job.extras.eval_every, earlier)
+    recording = Recording(trainer, reading.without_secrets(_about(job)), evaluate, job.extras.eval_every, earlier)
     trainer.add_callback(recording)
+    output.clear(args)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
     trainer.save_state()
@@ -41,7 +45,7 @@ def _about(job: Job) -> dict[str, Any]:
     return {
         "seed": job.args.seed,
         "plugins": {name: dict(plugin) for name, plugin in job.pipeline.plugins.items()},
-        "recipe": reading.anchored({key: value for key, value in job.values.items() if key not in _SECRETS}, Path()),
+        "recipe": reading.anchored(job.values, Path()),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in (*_PACKAGES, *homes)},
         "processes": job.args.world_size,
         "settings": job.args.to_dict(),
