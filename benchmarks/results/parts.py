@@ -49,6 +49,21 @@ def ground(jobs: int) -> dict[str, str]:
     }
 
 
+def follow_ups(jobs: int) -> dict[str, str]:
+    values, rows = reading.read("proving-ground"), []
+    for name, options, keys in protocol.FOLLOW_UPS:
+        trial = protocol.TRIALS[name]
+        plugins = {"plugins": [{name: {**trial.options, **options}}]}
+        plans = [Plan(n, values | keys | more, protocol.TUNING_SEEDS) for n, more in ((PLAIN, {}), (name, plugins))]
+        arms = run(plans, ROOT / "follow-ups", jobs)
+        change = comparison.difference(arms[1], arms[0], trial.mechanism.of)
+        means = [f"{fmean(map(trial.mechanism.of, arm.runs)):.3f}" for arm in arms]
+        accuracy = " → ".join(f"{row.accuracy:.3f}" for row in compare(arms))
+        changed = reading.one_line(options | {key: value for key, value in keys.items() if key != "eval_every"})
+        rows.append([name, f"`{changed}`", trial.mechanism.words, " → ".join(means), describe(change), accuracy])
+    return {"follow-ups": _table(["plugin", "changed", "measure", "plain → with it", "difference", "pass@1"], rows)}
+
+
 def quickstart(jobs: int) -> dict[str, str]:
     values = reading.read("quickstart") | {"eval_every": 5, "use_cpu": True}
     seeds = protocol.QUICKSTART_SEEDS

@@ -1,4 +1,4 @@
-"""What is run, on which seeds, and what each plugin is expected to do. None of it rests on a result on `SEEDS`."""
+"""What is run, on which seeds, and what each plugin is expected to do. Only `FOLLOW_UPS` rests on the results."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -77,3 +77,11 @@ TRIALS = {
     "dynamic-sampling": Trial(FLAT_TRAINED),
     "clip-cov": Trial(ENTROPY),
 }
+
+FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
+    ("vade", {"decay_selected": 0.9}, {}),
+    ("critique", {"gamma": 0.001}, {}),
+    ("critique", {}, {"max_steps": 192, "learning_rate": 1e-3, "eval_every": 192}),
+    ("clip-cov", {"ratio": 0.02, "lower": 0.1, "upper": 100}, {}),
+]
+"""(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on `TUNING_SEEDS`."""

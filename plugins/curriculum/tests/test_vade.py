@@ -4,7 +4,7 @@ import pytest
 
 from trl_ext import UsageError
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
-from trl_ext_curriculum.vade import Vade, most_informative
+from trl_ext_curriculum.vade import Vade, decayed, most_informative
 
 ROLLOUTS = {f"p{i}": ["y" * (j + 1) if j < i % 5 else "n" * (j + 1) for j in range(4)] for i in range(10)}
 
@@ -49,3 +49,14 @@ def test_a_streamed_dataset_is_refused():
     stream = datasets.Dataset.from_dict({"prompt": list(ROLLOUTS)}).to_iterable_dataset()
     with pytest.raises(UsageError, match="streamed"):
         make_trainer(stream, plugins=["vade"])
+
+
+def test_it_draws_fewer_flat_groups_from_a_policy_that_stands_still():
+    rates, rng = np.repeat([0.99, 0.99, 0.19, 0.07, 0.02, 0.01, 0, 0], 32), np.random.default_rng(0)
+    counts, flat = np.zeros((256, 2)), []
+    for _ in range(64):
+        chosen = most_informative(rng.beta(*(counts.T + 1)), 16)
+        correct = rng.binomial(8, rates[chosen])
+        flat += (correct % 8 == 0).tolist()
+        counts = decayed(counts, {i: (k, 8 - k) for i, k in zip(chosen, correct, strict=True)}, 0.2, 0.999)
+    assert np.mean(flat) < np.mean(rates**8 + (1 - rates) ** 8) - 0.1
