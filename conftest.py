@@ -2,6 +2,9 @@ import json
 import os
 from pathlib import Path
 
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # read when the hub's client is imported
+
+import datasets
 import pytest
 import torch
 
@@ -10,7 +13,6 @@ torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 
 def pytest_generate_tests(metafunc):
@@ -18,7 +20,7 @@ def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("vectors"):
         folder = Path(os.environ.get("TRL_EXT_VECTORS") or Path(__file__).parent / "tests" / "vectors")
         cases = json.loads((folder / f"{marker.args[0]}.json").read_text(encoding="utf-8"))["cases"]
-        metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+        metafunc.parametrize("case", cases, ids=[case.get("name", str(i)) for i, case in enumerate(cases)])
 
 
 def pytest_runtest_setup(item):
@@ -41,6 +43,20 @@ def surrogate():
         return -(ratio * advantages).minimum(ratio.clamp(1 - low, 1 + high) * advantages)
 
     return loss
+
+
+@pytest.fixture
+def with_columns():
+    """A dataset of these prompts, whose answer is "y", with more columns."""
+    return lambda prompts, **more: datasets.Dataset.from_dict(
+        {"prompt": [*prompts], "answer": ["y"] * len(prompts)} | more
+    )
+
+
+@pytest.fixture
+def shown():
+    """Groups as lists of their rows' texts."""
+    return lambda groups: [[rollout.text for rollout in group.rollouts] for group in groups]
 
 
 @pytest.fixture

@@ -45,8 +45,8 @@ def test_a_kernel_runs_on_meta_tensors_and_compiles_as_one_graph(name):
 
 @pytest.mark.parametrize("name", [n for n in installed() if {"token_weights", "objective"} & set(hooks_of(load(n)))])
 @pytest.mark.parametrize("level", ["token", "sequence"])
-def test_a_token_hook_runs_on_meta_tensors(name, level):
-    trainer = make_trainer(["a", "b"], importance_sampling_level=level)
+def test_a_token_hook_runs_on_meta_tensors(name, level, with_columns):
+    trainer = make_trainer(with_columns("ab", solution=["y"] * 2), importance_sampling_level=level, num_iterations=2)
     pipeline = Pipeline(resolve([name]), trainer.args, trainer.train_dataset)
     x, mask = torch.empty(2, 5, device="meta", requires_grad=True), torch.empty(2, 5, dtype=torch.bool, device="meta")
     rollouts = Rollout((1,), (2,)), Rollout((1,), (2,), origin=name, objective=name)

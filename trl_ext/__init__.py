@@ -1,7 +1,7 @@
 """Published reinforcement-learning methods for language models, as plugins on unmodified TRL.
 
-The public API is the names below, and the modules `kernels`, `rewards` and `testing`. Names are imported on first use,
-so that the command line starts without loading torch or TRL.
+The public API is the names below, and the modules `critics`, `kernels`, `prompts`, `rewards` and `testing`. Names are
+imported on first use, so that the command line starts without loading torch or TRL.
 """
 
 from importlib import import_module
@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_ext.adapter.trainer import GRPOTrainer
+    from trl_ext.buffer import Buffer, BufferSize
     from trl_ext.engine.run import Run
     from trl_ext.errors import PluginError, UsageError
     from trl_ext.plugin import Needs, Plugin
     from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Surrogate, Tokens
 
 __all__ = [
+    "Buffer",
+    "BufferSize",
     "GRPOTrainer",
     "Group",
     "LogProbs",
@@ -33,6 +36,7 @@ __all__ = [
 _HOMES = {
     "GRPOTrainer": "adapter.trainer",
     "Run": "engine.run",
+    **dict.fromkeys(["Buffer", "BufferSize"], "buffer"),
     **dict.fromkeys(["PluginError", "UsageError"], "errors"),
     **dict.fromkeys(["Needs", "Plugin"], "plugin"),
     **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "types"),

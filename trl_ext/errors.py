@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -23,6 +24,18 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     if len(choices) <= 50:
         return f"{message} Choose from: {', '.join(choices)}."
     return f"{message} The nearest is {get_close_matches(str(name).lower(), choices, n=1, cutoff=0)[0]!r}."
+
+
+def first_fault(error: Any) -> str:
+    """What pydantic found wrong with some options. A value that may hold a secret is not repeated."""
+    fault = error.errors()[0]
+    reason: str = fault["msg"].removeprefix("Value error, ")
+    if not fault["loc"]:
+        return reason
+    option, value = str(fault["loc"][0]), fault["input"]
+    hidden = isinstance(value, dict) or "key" in option or "url" in option
+    given = "is missing" if fault["type"] == "missing" else "is not valid" if hidden else f"is {value!r}"
+    return f"option {option!r} {given}. {reason}"
 
 
 def require_columns(user: str, wanted: Iterable[str], present: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Every hook, in the order in which they fire, except that `end_step` comes before the hooks on micro-batches.
+"""Every hook, in the order in which they fire, except that `end_step` comes before `start_update`.
 
 A plugin implements a hook by having a method of that name, with whichever of the arguments it wants. Where several
 plugins implement one, they are called in recipe order. No hook runs during evaluation.
@@ -40,6 +40,14 @@ class HookSpecs(Protocol):
         """
 
     @spec
+    def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
+        """Those of the prompt ids that may be drawn now. Each plugin receives the result of the one before.
+
+        It fires before every draw, and works with any owner of `select_prompts`. If too few are left, the batch is
+        smaller. A filter that would leave a batch with no prompt at all is passed over, with a warning.
+        """
+
+    @spec
     def select_prompts(self, count: int, candidates: NDArray[np.int64], run: Run) -> Sequence[int]:
         """Choose `count` distinct prompt ids out of `candidates`, the ids not yet drawn for this batch.
 
@@ -52,7 +60,7 @@ class HookSpecs(Protocol):
         """Add, replace or drop scored rollouts and groups. Each plugin receives the result of the one before.
 
         Replace only rollouts that are `fresh`, and give new ones `origin=run.name`, so that editors never overwrite
-        each other. The core scores any row that comes back without rewards.
+        each other. The core scores any row that comes back with neither rewards nor an advantage.
         """
 
     @spec
@@ -72,6 +80,15 @@ class HookSpecs(Protocol):
         """
 
     @spec
+    def start_update(self, tokens: Tokens, run: Run) -> None:
+        """Look at all the rows that the next optimiser step takes from this batch, under the weights as they are now.
+
+        It is for statistics that `objective` needs across micro-batches and ranks, and costs a forward pass without
+        gradient. It fires on every rank, before any of those micro-batches, so what it keeps needs no saving. A row
+        that the core will skip for want of an advantage has its current log-probs as its old ones.
+        """
+
+    @spec
     def token_weights(self, tokens: Tokens, run: Run) -> Tensor:
         """Weights of at least 0 for the policy loss, as `(B, T)` or `(B, 1)`. All plugins' weights are multiplied.
 
@@ -83,7 +100,8 @@ class HookSpecs(Protocol):
     def objective(self, tokens: Tokens, run: Run) -> Tensor | Surrogate:
         """The `(B, T)` loss of the rows whose `Rollout.objective` names this plugin, in place of TRL's surrogate.
 
-        A loss of the clipped form may be returned as a `Surrogate`.
+        A loss of the clipped form may be returned as a `Surrogate`. With `Needs.all_rows`, the core names this plugin
+        in every row that names no other.
 
         `tokens.mask` covers just those rows. The core applies the token weights, and the normaliser of `loss_type`.
         The KL penalty and the entropy bonus still reach these rows. TRL's clipping, `top_entropy_quantile`,

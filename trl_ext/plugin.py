@@ -31,13 +31,15 @@ class Needs:
     """What a plugin's `setup` tells the core. All of it is checked before any weights load."""
 
     columns: tuple[str, ...] = ()
-    """Dataset columns that it reads."""
+    """Dataset columns that it reads. Each must hold something in at least one row."""
     prompt_ids: bool = False
     """Whether it must recognise a prompt across steps, which a streamed dataset does not allow."""
     generation: str = ""
     """Any extra generation, in words, for `trl-ext check`."""
     conflicts: tuple[str, ...] = ()
     """Plugins that it cannot run beside."""
+    all_rows: bool = False
+    """Whether its `objective` takes every row that names no other. Only one plugin can ask for that."""
     token_scope: Literal["row", "micro_batch", "batch"] = "micro_batch"
     """What its token hooks must see at once.
 

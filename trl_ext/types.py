@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,13 +45,18 @@ class Rollout:
     behaviour_logps: tuple[float, ...] | None = None
     """The denominator of the importance ratio. None means the policy as it is when the batch is generated."""
     advantage: float | tuple[float, ...] | None = None
-    """For the row, or for each token. The core fills it in before `shape_advantages`, unless it is already set."""
+    """For the row, or for each token. The core fills it in before `shape_advantages`.
+
+    A row that an editor has already given one is neither scored nor part of any baseline.
+    """
+    weight: float = 1.0
+    """Multiplies the policy loss on this row, as a token weight does."""
     kl_weight: float = 1.0
     """Multiplies the KL penalty on this row."""
     objective: str | None = None
     """The plugin whose `objective` hook gives this row's loss. None means TRL's `loss_type`."""
     meta: Mapping[str, Any] = field(default_factory=dict)
-    """Notes for plugins and for people. The core does not read them."""
+    """Notes for plugins. Those that are text are shown in the report."""
 
     def __post_init__(self) -> None:
         for name in ("prompt_ids", "completion_ids", *_PER_TOKEN):
@@ -77,6 +84,11 @@ class Rollout:
         """Whether any token has an advantage other than zero."""
         return any(self.advantage) if isinstance(self.advantage, tuple) else bool(self.advantage)
 
+    @property
+    def mean_advantage(self) -> float:
+        """Over the row's tokens; 0 if it has none yet."""
+        return sum(self.advantage) / len(self.advantage) if isinstance(self.advantage, tuple) else self.advantage or 0.0
+
     def replace(self, **changes: Any) -> Rollout:
         """A changed copy. New tokens clear the rewards, log-probs and advantage, unless `changes` sets those too."""
         changed = {
@@ -90,6 +102,10 @@ class Rollout:
                 raise ValueError("new completion_ids need their `text` too")
             stale["loss_mask"] = None
         return dataclasses.replace(self, **(stale | changes))
+
+    def under(self, other: Rollout) -> Rollout:
+        """This completion, with its rewards, as an answer to the prompt of `other`."""
+        return self.replace(prompt_ids=other.prompt_ids, rewards=self.rewards, reward=self.reward, correct=self.correct)
 
     def scaled(self, factor: float) -> Rollout:
         """A copy with its advantage, of either form, multiplied by `factor`."""
@@ -123,8 +139,31 @@ class Group:
         """Whether all the total rewards are equal. A standard deviation would be fooled by rounding."""
         return len({rollout.reward for rollout in self.rollouts} - {None}) <= 1
 
+    @property
+    def fresh(self) -> tuple[Rollout, ...]:
+        """The rows that the policy sampled for this step. A group that a plugin made has none."""
+        return tuple(rollout for rollout in self.rollouts if rollout.fresh)
+
+    def texts(self, column: str) -> list[str]:
+        """What a column of the row holds: a text, a list of them (or that as JSON), a chat's last reply, or nothing."""
+        cell = self.row.get(column)
+        if isinstance(cell, str) and (cell == "[]" or cell.startswith('["')):
+            with suppress(ValueError):
+                cell = json.loads(cell)
+        items = list(cell) if isinstance(cell, list | tuple) else [cell]
+        if items and isinstance(items[-1], Mapping):
+            items = [items[-1].get("content")]
+        return [str(item) for item in items if item is not None and item == item and str(item).strip()]
+
     def with_rollouts(self, rollouts: Sequence[Rollout]) -> Group:
         return Group(self.prompt_id, self.row, tuple(rollouts))
+
+    def replacing(self, old: Sequence[Rollout], new: Sequence[Rollout]) -> Group:
+        """With each of `new` in the place of one of `old`, as far as both go. `old` must be its own fresh rows."""
+        swaps = {id(before): after for before, after in zip(old, new, strict=False)}
+        if not swaps.keys() <= set(map(id, self.fresh)):
+            raise ValueError("only a group's own fresh rows can be replaced")
+        return self.with_rollouts([swaps.pop(id(rollout), rollout) for rollout in self.rollouts])
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +172,9 @@ class Request:
 
     prompt: Prompt
     prefix: tuple[int, ...] = ()
-    """Token ids that the completion starts with. They count towards `max_completion_length`."""
+    """Token ids that the completion starts with."""
+    max_tokens: int | None = None
+    """The most tokens to sample. By default, what the prefix leaves of `max_completion_length`."""
 
 
 class LogProbs(NamedTuple):
@@ -153,6 +194,11 @@ class Surrogate(NamedTuple):
     lower: float = 0.0
     upper: float = math.inf
 
+    @classmethod
+    def saturating(cls, logps: Tensor, advantages: Tensor, gamma: float) -> Surrogate:
+        """−A · p / (p + γ), unclipped, for tokens that another writer chose. Its gradient is largest at p = γ."""
+        return cls(-(math.log(gamma) - logps).logaddexp(logps.new_zeros(())), advantages)
+
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
@@ -162,7 +208,7 @@ class Tokens:
     """Under the current policy. They carry a gradient in `objective` only."""
     old_logps: Tensor
     ref_logps: Tensor | None
-    """None when `beta` is 0, and in batch scope."""
+    """None when `beta` is 0, and on anything but a micro-batch."""
     entropy: Tensor
     """Without gradient."""
     advantages: Tensor

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 import trl
@@ -33,8 +32,7 @@ def write(trainer: Any, groups: Sequence[Group], extras: Sequence[Mapping[str, A
     logs["prompt"].extend(redact([group.prompt for group, _ in rows]))
     logs["completion"].extend(redact(completions))
     for _, rollout in rows:
-        advantage = rollout.advantage
-        logs["advantages"].append(fmean(advantage) if isinstance(advantage, tuple) else advantage)
+        logs["advantages"].append(rollout.mean_advantage)
         for name in trainer.reward_func_names:
             score = rollout.rewards.get(name)
             logs["rewards"][name].append(math.nan if score is None else score)

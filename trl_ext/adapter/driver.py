@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ class Driver:
         block, paths = self._block, self._trainer.fast_paths
         iteration, segment = divmod(position // self._segment_steps, self._segments)
         passes = block.segments[segment]
+        self._start_update(block, sorted(i for batch in passes for i in batch), iteration)
         live = sorted(i for batch in passes for i in batch if self._is_trained(block, i))  # a group's rows are adjacent
         if len(live) < sum(map(len, passes)) or ("shared_prompt" in paths and paths.can_regroup):
             passes = regroup(live, args.per_device_train_batch_size, self._ranks.count)
@@ -90,6 +92,21 @@ class Driver:
         self._trainer._step = position["segments"] * self._segment_steps  # an epoch's last step may have been short
         if position["block"] is not None:
             self._use(Block(**position["block"]))
+
+    def _start_update(self, block: Block, rows: list[int], iteration: int) -> None:
+        pipeline, services = self._pipeline, self._services
+        owners = pipeline.hooks.owners("start_update")
+        if not owners or not rows:
+            return
+        with pipeline.ledger.timed(owners[0]):
+            if self._trainer.state.global_step != pipeline.step:
+                services.policy_moved()
+            rollouts = [block.rollouts[i] for i in rows]
+            current = services.policy_logprobs([Row(r.prompt_ids, r.completion_ids) for r in rollouts])
+            tokens = token_hooks.as_tokens(rollouts, current, [block.old_logps[i] for i in rows], services.device)
+            tokens = replace(tokens, rows=torch.tensor(rows, device=services.device), iteration=iteration)
+        for name in owners:
+            pipeline.call(name, "start_update", lambda _: None, tokens=tokens)
 
     def _use(self, block: Block) -> None:
         args, lengths = self._trainer.args, [sum(rollout.mask) for rollout in block.rollouts]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from trl.models.utils import disable_gradient_checkpointing
-from trl.trainer.utils import use_adapter
+from trl.trainer.utils import add_fused_lm_head, use_adapter
 
 from trl_ext.fast.packing import IGNORED, Row, own_attention, pack
 from trl_ext.kernels import one_pass_head, pad_rows
@@ -99,6 +99,23 @@ def _through_own_head(trainer: Any, model: Any, labels: Tensor, **inputs: Any) -
     results = one_pass_head(hidden[scored].to(dtype), head.weight, labels[scored], head.bias, trainer.temperature)
     logps, entropy = (values.new_zeros(labels.shape).masked_scatter(scored, values) for values in results)
     return logps, entropy
+
+
+@contextmanager
+def at_temperature(trainer: Any, temperature: float | None) -> Iterator[None]:
+    """TRL's head has its temperature built in, so a second one stands in front of it for a while."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    with (
+        patched(model, forward=model.forward),
+        patched(trainer, temperature=temperature),
+        trainer.accelerator.autocast(),
+    ):
+        to_fp32 = trainer.args.cast_lm_head_to_fp32
+        add_fused_lm_head(
+            model, temperature=temperature, cast_lm_head_to_fp32=to_fp32, outputs=("log_probs", "entropy")
+        )
+        yield
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
     args, block = trainer.args, work.block
     output, tokens, advantages = _forward(trainer, model, work)
     mask, device = tokens.mask, tokens.mask.device
-    weights = token_hooks.micro_batch_weights(pipeline, tokens)
+    weights = token_hooks.micro_batch_weights(pipeline, tokens) * _column([r.weight for r in tokens.rollouts], device)
     if any(block.weights[i] is not None for i in work.rows):
         weights = weights * pad_rows(
             [block.weights[i] or () for i in work.rows], 1.0, width=mask.shape[1], device=device

@@ -15,6 +15,15 @@ from trl_ext.patching import patched
 from trl_ext.types import LogProbs
 
 
+def with_budget(trainer: Any, tokens: int | None) -> AbstractContextManager[None]:
+    """Sample this many new tokens at most, in place of `max_completion_length`."""
+    if tokens is None:
+        return nullcontext()
+    if trainer.use_vllm:
+        return patched(trainer.vllm_generation, max_completion_length=tokens)
+    return patched(trainer.generation_config, max_new_tokens=tokens)
+
+
 class Sampling:
     """The sampler's calls for one generation batch. They are keyed by the seed, the batch and their own order."""
 

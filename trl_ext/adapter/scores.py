@@ -43,7 +43,7 @@ def distinct(names: Sequence[str]) -> list[str]:
 class Scorer:
     def __init__(self, weights: dict[str, float], correctness_reward: str, threshold: float) -> None:
         self.weights = weights
-        self._correctness_reward = correctness_reward
+        self.correctness_reward = correctness_reward
         self._threshold = float(np.float32(threshold))  # TRL rounds rewards to float32, where 0.7 is below 0.7
 
     def apply(self, rollout: Rollout, scores: Sequence[float]) -> Rollout:
@@ -56,7 +56,7 @@ class Scorer:
                     f"The reward function {name!r} returned {score} for the completion {rollout.text[:80]!r}. "
                     "Return a finite number, or None for a row that it cannot score."
                 )
-        verdict = rewards[self._correctness_reward]
+        verdict = rewards[self.correctness_reward]
         return rollout.replace(
             rewards=rewards,
             reward=math.fsum(score * self.weights[name] for name, score in known.items()) if known else None,

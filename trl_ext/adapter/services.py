@@ -9,16 +9,18 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from trl_ext.adapter import completions_log
-from trl_ext.adapter.forward import forward, frozen
+from trl_ext.adapter.forward import at_temperature, forward, frozen
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.adapter.sampling import Sampling
+from trl_ext.adapter.sampling import Sampling, with_budget
 from trl_ext.adapter.scores import Scorer
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import Row
 from trl_ext.patching import patched, recorded
+from trl_ext.quoting import quoted
 from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout
 
 T = TypeVar("T")
+_THINK = "<think>"
 
 
 class Sampled(NamedTuple):
@@ -37,7 +39,7 @@ class Services:
         self._trainer, self._scorer = trainer, scorer
         self.ranks = Ranks(trainer.accelerator)
         self.device: torch.device = trainer.accelerator.device
-        self.reward_weights = scorer.weights
+        self.reward_weights, self.correctness_reward = scorer.weights, scorer.correctness_reward
         self._rows_at_once: int = trainer.args.generation_batch_size // self.ranks.count
         self._rollout_fields: set[str] = set()
         self.spent = Counter[str]()
@@ -127,36 +129,49 @@ class Services:
         return rollouts
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
-        rollouts = self.ranks.map(self._generate, requests, self._rows_at_once)
-        for request, rollout in zip(requests, rollouts, strict=True):
-            self._generated[rollout.completion_ids] = count = len(rollout.completion_ids) - len(request.prefix)
-            self.spent["generated_tokens"] += count
-        return rollouts
+        results = self.ranks.map(self._generate, requests, self._rows_at_once)
+        for request, (rollout, sampled) in zip(requests, results, strict=True):
+            self._generated[rollout.completion_ids] = len(rollout.completion_ids) - len(request.prefix)
+            self.spent["generated_tokens"] += sampled
+        return [rollout for rollout, _ in results]
 
-    def _generate(self, requests: list[Request]) -> list[Rollout]:
-        prompts = [self._tokenize(request.prompt) for request in requests]
+    def _generate(self, requests: list[Request]) -> list[tuple[Rollout, int]]:
+        """Each rollout, and how many tokens were sampled for it. All are sampled up to the largest budget."""
+        prompts = [self.tokenize(request.prompt) for request in requests]
         contexts = [[*ids, *request.prefix] for ids, request in zip(prompts, requests, strict=True)]
-        # One generation each: asked for more, vLLM's server mode would send only every nth prompt.
-        with self._sampling.installed():
-            tails = self._trainer._generate_single_turn(contexts, None, {}, 1)[0]
         limit = self._trainer.max_completion_length
+        budgets = [r.max_tokens or (limit and max(limit - len(r.prefix), 0)) for r in requests]
+        all_budgets = self.ranks.gather(budgets)
+        most = None if None in all_budgets else max(*all_budgets, 1)
+        # One generation each: asked for more, vLLM's server mode would send only every nth prompt.
+        with self._sampling.installed(), with_budget(self._trainer, most):
+            tails = self._trainer._generate_single_turn(contexts, None, {}, 1)[0]
         return [
-            self._rollout(ids, [*request.prefix, *tail][:limit])
-            for ids, request, tail in zip(prompts, requests, tails, strict=True)
+            (self._rollout(ids, [*request.prefix, *tail[:budget]]), len(tail))
+            for ids, request, tail, budget in zip(prompts, requests, tails, budgets, strict=True)
         ]
 
-    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool) -> Rollout:
-        tokenizer = self._trainer._tokenizer
-        ids = tokenizer(text, add_special_tokens=False)["input_ids"] + [tokenizer.eos_token_id] * finished
+    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout:
+        tokenizer, prompt_ids = self._trainer._tokenizer, self.tokenize(prompt)
+        if text.lstrip().startswith(_THINK) and tokenizer.decode(prompt_ids[-8:]).rstrip().endswith(_THINK):
+            text = text.lstrip().removeprefix(_THINK).lstrip("\n")  # the chat template has opened it already
+        ids = tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        ids = [*prefix, *(ids + [tokenizer.eos_token_id] * finished)[: self._trainer.max_completion_length]]
         if not ids:
             raise ValueError("an unfinished rollout needs some text")
-        return self._rollout(self._tokenize(prompt), ids[: self._trainer.max_completion_length])
+        return self._rollout(prompt_ids, ids)
+
+    def quote(self, text: str) -> str:
+        return quoted(text, self._trainer._tokenizer)
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
-        unscored = [(group, rollout) for group in groups for rollout in group.rollouts if not rollout.rewards]
+        def waits(rollout: Rollout) -> bool:
+            return not rollout.rewards and rollout.advantage is None
+
+        unscored = [(group, rollout) for group in groups for rollout in group.rollouts if waits(rollout)]
         scores = iter(self.ranks.map(self._score, unscored, self._rows_at_once))
         return [
-            group.with_rollouts([r if r.rewards else self._scorer.apply(r, next(scores)) for r in group.rollouts])
+            group.with_rollouts([self._scorer.apply(r, next(scores)) if waits(r) else r for r in group.rollouts])
             for group in groups
         ]
 
@@ -180,8 +195,11 @@ class Services:
             scores = trainer._calculate_rewards(inputs, prompts, completions, given["completion_ids"])
         return self.ranks.shard(scores.tolist())
 
-    def logprobs(self, rollouts: Sequence[Rollout]) -> list[LogProbs]:
+    def logprobs(self, rollouts: Sequence[Rollout], temperature: float | None = None) -> list[LogProbs]:
         rows, known = [_row(rollout) for rollout in rollouts], self._sampling.recorded
+        if temperature not in (None, self._trainer.temperature):
+            with at_temperature(self._trainer, temperature):
+                return self._forward(rows, reference=False)
         computed = iter(self.policy_logprobs([row for row in rows if row not in known]))
         return [known[row] if row in known else next(computed) for row in rows]
 
@@ -190,6 +208,10 @@ class Services:
         missing = [row for row in dict.fromkeys(rows) if row not in self._logprobs]
         self._logprobs.update(zip(missing, self._forward(missing, reference=False), strict=True))
         return [self._logprobs[row] for row in rows]
+
+    def policy_moved(self) -> None:
+        """Forget the log-probs that were kept, since an optimiser step has made them stale."""
+        self._logprobs, self._sampling.recorded = {}, {}
 
     def reference_logprobs(self, rows: Sequence[Row]) -> list[LogProbs]:
         return self._forward(rows, reference=True)
@@ -219,7 +241,7 @@ class Services:
             raise failure or RuntimeError(f"the call failed on rank 0 with {message}")
         return result[0]
 
-    def _tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt) -> list[int]:
         prompt_ids, images, _ = self._trainer._tokenize_prompts([prompt])
         if images:
             raise UsageError("Plugins do not support images in prompts.")

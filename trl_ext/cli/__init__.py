@@ -21,17 +21,17 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as quickstart")
         return command
 
+    def model_command(name: str, summary: str) -> argparse.ArgumentParser:
+        epilog = "Any key of a recipe may follow: --temperature 0.7 --eval_samples 16 --eval_by difficulty"
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        command.add_argument("model", metavar="RUN_OR_MODEL", help="a run folder, a checkpoint, an adapter or a model")
+        command.add_argument("--recipe", help="gives the data, prompts and rewards; by default, the run's own")
+        return command
+
     recipe_command("train", "train from a recipe, and save the model or adapter in output_dir")
     check = recipe_command("check", "check a recipe without loading weights, and show what each plugin will do")
     check.add_argument("--offline", action="store_true", help="skip what needs the model, the data or the machine")
-    evaluate = commands.add_parser(
-        "eval",
-        help="measure held-out pass@1 and pass@k, with intervals",
-        epilog="Keys of a recipe may follow: --eval_dataset_name test.jsonl --eval_samples 16 --eval_by difficulty",
-        allow_abbrev=False,
-    )
-    evaluate.add_argument("model", metavar="RUN_OR_MODEL", help="a run folder, a checkpoint, an adapter or a model")
-    evaluate.add_argument("--recipe", help="gives the data, prompts and rewards; by default, the run's own")
+    evaluate = model_command("eval", "measure held-out pass@1 and pass@k, with intervals")
     evaluate.add_argument("--json", action="store_true", help="print JSON")
     compare = recipe_command("compare", "run a recipe against sets of plugins over several seeds")
     compare.add_argument(
@@ -47,6 +47,13 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="write one HTML page about runs or a comparison")
     report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders of them; the baseline first")
     report.add_argument("-o", "--output", metavar="FILE", help="by default, report.html in the first folder")
+    collect = model_command("collect", "sample a model over a dataset, and keep the verified solutions")
+    collect.add_argument("-o", "--output", required=True, metavar="FILE", help="the dataset to write, as .jsonl")
+    collect.add_argument("--samples", type=int, default=16, metavar="N", help="completions of each prompt (16)")
+    collect.add_argument("--min_correct", type=int, default=1, metavar="N", help="fewer count as none (1)")
+    collect.add_argument("--keep", type=int, metavar="N", help="the most distinct solutions of a prompt (all)")
+    collect.add_argument("--column", default="solution", help="where they go, in place of what it held (solution)")
+    collect.add_argument("--drop_unsolved", action="store_true", help="leave out the prompts that have none")
     plugins = commands.add_parser("plugins", help="list the installed plugins, or describe one")
     plugins.add_argument("name", metavar="NAME", nargs="?", help="show this plugin's options, paper and departures")
     plugins.add_argument("--json", action="store_true", help="print a JSON list")

@@ -14,7 +14,8 @@ from trl_ext.terminal import print_table
 
 
 def run(options: Namespace) -> None:
-    entries = [describe(options.name)] if options.name else [_describe_or_fault(name) for name in discovery.installed()]
+    known = discovery.installed()
+    entries = [describe(options.name, known)] if options.name else [_describe_or_fault(name, known) for name in known]
     if options.json:
         print(json.dumps(entries, indent=2, default=str))
     elif options.name:
@@ -24,8 +25,8 @@ def run(options: Namespace) -> None:
         print("trl-ext plugins NAME explains a plugin's options, and where it departs from its paper.")
 
 
-def describe(name: str) -> dict[str, Any]:
-    kind = discovery.load(name)
+def describe(name: str, known: dict[str, Any]) -> dict[str, Any]:
+    kind = discovery.load(name, known)
     return {
         "name": name,
         "summary": inspect.cleandoc(kind.__doc__ or "").partition("\n")[0],
@@ -37,9 +38,9 @@ def describe(name: str) -> dict[str, Any]:
     }
 
 
-def _describe_or_fault(name: str) -> dict[str, Any]:
+def _describe_or_fault(name: str, known: dict[str, Any]) -> dict[str, Any]:
     try:
-        return describe(name)
+        return describe(name, known)
     except UsageError as error:  # one broken plugin must not hide the others
         return {"name": name, "error": str(error)}
 

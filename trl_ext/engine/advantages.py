@@ -18,10 +18,14 @@ def with_advantages(
     weight when rewards are normalised before they are summed.
     """
     scores: list[_Scores]
+    counted = [
+        group.with_rollouts([r if r.advantage is None else r.replace(rewards={}, reward=None) for r in group.rollouts])
+        for group in groups
+    ]
     if per_reward is not None:
-        scores, scale_rewards = [_normalised_sum(group, per_reward) for group in groups], "batch"
+        scores, scale_rewards = [_normalised_sum(group, per_reward) for group in counted], "batch"
     else:
-        scores = [[rollout.reward for rollout in group.rollouts] for group in groups]
+        scores = [[rollout.reward for rollout in group.rollouts] for group in counted]
     batch_scale = _std([score for row in scores for score in row]) + _EPSILON
     result = []
     for group, row in zip(groups, scores, strict=True):

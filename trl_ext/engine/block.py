@@ -38,7 +38,7 @@ class Block:
     def is_live(self, index: int) -> bool:
         """Whether the row can reach the gradient through the policy loss."""
         rollout = self.rollouts[index]
-        return any(rollout.mask) and bool(rollout.has_advantage or rollout.objective)
+        return any(rollout.mask) and rollout.weight > 0 and bool(rollout.has_advantage or rollout.objective)
 
 
 def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:

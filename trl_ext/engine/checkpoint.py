@@ -1,5 +1,6 @@
 """The `trl_ext/` folder of a checkpoint: the prompt cursor, plugin state, and any batch that is still in use."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -83,4 +84,4 @@ def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any] | None, de
 
 def _options(pipeline: Pipeline, name: str) -> dict[str, str]:
     """As text, since they are only compared and shown."""
-    return {option: getattr(value, "__qualname__", None) or repr(value) for option, value in pipeline.plugins[name]}
+    return {option: re.sub(r" at 0x\w+", "", repr(value)) for option, value in pipeline.plugins[name]}

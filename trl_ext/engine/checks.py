@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trl_ext.plugin import Needs
 from trl_ext.types import Group, Rollout
@@ -17,13 +18,24 @@ def needs(result: object) -> Needs:
     return result or Needs()
 
 
-def prompt_ids(result: Any, count: int, size: int, drawn: Set[int]) -> list[int]:
+def subset(result: Any, allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The ids as a mask like `allowed`."""
+    ids, kept = np.asarray(result), np.zeros_like(allowed)
+    if not ids.size:
+        return kept
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= len(kept) or not allowed[ids].all():
+        raise ValueError("it must return some of the candidates' ids")
+    kept[ids] = True
+    return kept
+
+
+def prompt_ids(result: Any, count: int, allowed: NDArray[np.bool_]) -> list[int]:
     ids = [operator.index(prompt_id) for prompt_id in result]
     if len(ids) != count or len(set(ids)) != count:
         raise ValueError(
             f"it must return {count} distinct ids, but returned {len(ids)}, of which {len(set(ids))} differ"
         )
-    if strays := [prompt_id for prompt_id in ids if prompt_id in drawn or not 0 <= prompt_id < size]:
+    if strays := [prompt_id for prompt_id in ids if not 0 <= prompt_id < len(allowed) or not allowed[prompt_id]]:
         raise ValueError(f"id {strays[0]} is not among the candidates")
     return ids
 
@@ -62,10 +74,12 @@ def _rollout(rollout: object, objectives: Collection[str]) -> None:
         raise TypeError(f"a group holds a {type(rollout).__name__}, not a Rollout")
     if not rollout.prompt_ids or not rollout.completion_ids:
         raise ValueError("a rollout has an empty prompt or completion")
-    for name in ("reward", "advantage", "behaviour_logps", "kl_weight"):
+    for name in ("reward", "advantage", "behaviour_logps", "weight", "kl_weight"):
         value = getattr(rollout, name)
         if value is not None and not math.isfinite(sum(value) if isinstance(value, tuple) else value):
             raise ValueError(f"a rollout's {name} is not finite")
+    if rollout.weight < 0:
+        raise ValueError("a rollout's weight is negative")
     if rollout.objective is not None and rollout.objective not in objectives:
         raise ValueError(
             f"a rollout names the objective {rollout.objective!r}, but no plugin of that name has the hook"

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, first_fault, unknown
 from trl_ext.importing import file_of, load_object
 from trl_ext.plugin import Plugin
 
@@ -22,16 +22,15 @@ def installed() -> dict[str, list[EntryPoint]]:
     return {name: list(found[name].values()) for name in sorted(found)}
 
 
-def load(name: str) -> type[Plugin]:
-    """The plugin class that is installed as `name`, or that `file.py:Class` points to."""
-    loaded = load_object(name) if file_of(name) else _load_installed(name)
+def load(name: str, known: dict[str, list[EntryPoint]] | None = None) -> type[Plugin]:
+    """The plugin class that is installed as `name`, or that `file.py:Class` points to. `known` saves a search."""
+    loaded = load_object(name) if file_of(name) else _load_installed(name, known or installed())
     if not (isinstance(loaded, type) and issubclass(loaded, Plugin)):
         raise UsageError(f"Plugin {name!r} must be a subclass of trl_ext.Plugin, but is {loaded!r}.")
     return loaded
 
 
-def _load_installed(name: str) -> object:
-    known = installed()
+def _load_installed(name: str, known: dict[str, list[EntryPoint]]) -> object:
     if name not in known:
         raise UsageError(unknown("plugin", name, known))
     sources = [f"{point.dist.name if point.dist else '?'} ({point.value})" for point in known[name]]
@@ -84,9 +83,4 @@ def _configure(name: str, kind: type[Plugin], options: Mapping[str, Any]) -> Plu
     try:
         return kind(**options)
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        if fault["loc"]:
-            given = "is missing" if fault["type"] == "missing" else f"is {fault['input']!r}"
-            reason = f"option {fault['loc'][0]!r} {given}. {reason}"
-        raise UsageError(f"Plugin {name!r}: {reason}.") from None
+        raise UsageError(f"Plugin {name!r}: {first_fault(error).rstrip('.')}.") from None

@@ -42,6 +42,7 @@ class Pipeline:
             self.needs[name] = self.call(name, "setup", checks.needs)
         for name in plugins:
             self._check_needs(name)
+        self._objective = self._default_objective()
 
     def rewind(self) -> None:
         """Go back to the first batch."""
@@ -94,7 +95,11 @@ class Pipeline:
         for name in self.hooks.owners("shape_advantages"):
             check = partial(checks.shaped_groups, objectives=self.hooks.owners("objective"), before=groups)
             groups = self.call(name, "shape_advantages", check, groups=list(groups))
-        return groups
+        if self._objective is None:
+            return groups
+        return [
+            g.with_rollouts([r.replace(objective=r.objective or self._objective) for r in g.rollouts]) for g in groups
+        ]
 
     def with_advantages(self, groups: Sequence[Group]) -> list[Group]:
         normalise_first = self.args.multi_objective_aggregation == "normalize_then_sum"
@@ -109,14 +114,21 @@ class Pipeline:
         """Up to `count` prompts that this batch has not drawn yet."""
         if self.size is None:
             raise UsageError("A streamed dataset cannot be drawn from at will. Load it without streaming.")
-        drawn = {group.prompt_id for group in self.fresh}
-        count = min(count, self.size - len(drawn))
+        allowed = np.ones(self.size, dtype=np.bool_)
+        allowed[[group.prompt_id for group in self.fresh]] = False
+        for name in self.hooks.owners("filter_prompts"):
+            check_subset = partial(checks.subset, allowed=allowed)
+            kept = self.call(name, "filter_prompts", check_subset, candidates=np.flatnonzero(allowed))
+            if not kept.any() and not self.fresh:
+                self.runs[name].warn("it would leave a batch with no prompt, so it is passed over there.")
+                continue
+            allowed = kept
+        count = min(count, int(np.count_nonzero(allowed)))
         owners = self.hooks.owners("select_prompts")
         if not owners or not count:
-            return self.cursor.take(count, drawn)
-        candidates = np.delete(np.arange(self.size, dtype=np.int64), list(drawn))
-        check = partial(checks.prompt_ids, count=count, size=self.size, drawn=drawn)
-        return self.call(owners[0], "select_prompts", check, count=count, candidates=candidates)
+            return self.cursor.take(count, allowed)
+        check = partial(checks.prompt_ids, count=count, allowed=allowed)
+        return self.call(owners[0], "select_prompts", check, count=count, candidates=np.flatnonzero(allowed))
 
     def draw(self, prompt_ids: Sequence[int]) -> list[Group]:
         return self._sample([Group(int(i), self.dataset[int(i)], ()) for i in prompt_ids])
@@ -169,6 +181,12 @@ class Pipeline:
         self.runs[name].count("groups_dropped", not keep)
         return keep
 
+    def _default_objective(self) -> str | None:
+        names = [name for name in self.hooks.owners("objective") if self.needs[name].all_rows]
+        if len(names) > 1:
+            raise UsageError(f"Plugins {names[0]!r} and {names[1]!r} clash: each replaces the whole loss. Remove one.")
+        return names[0] if names else None
+
     def _check_size(self) -> None:
         if self.size is not None and self.size < self.batch_prompts:
             raise UsageError(
@@ -185,7 +203,10 @@ class Pipeline:
             return
         if needs.columns:
             require_columns(f"Plugin {name!r}", needs.columns, next(iter(self.dataset)))
-        chooses = name in self.hooks.owners("select_prompts") + self.hooks.owners("keep_group")
+        for column in needs.columns if self.size else ():
+            if not any(Group(0, row, ()).texts(column) for row in self.dataset):
+                raise UsageError(f"Plugin {name!r} reads the column {column!r}, which is empty in every row. Fill it.")
+        chooses = any(name in self.hooks.owners(hook) for hook in ("filter_prompts", "select_prompts", "keep_group"))
         if self.size is None and (needs.prompt_ids or chooses):
             raise UsageError(
                 f"Plugin {name!r} must choose or recognise prompts, which a streamed dataset does not allow. "

@@ -1,9 +1,10 @@
 """TRL's order of prompts, as a cursor that can be drawn from at any time, and saved."""
 
-from collections.abc import Set
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 
 class Cursor:
@@ -12,8 +13,8 @@ class Cursor:
         self._generator = torch.Generator().manual_seed(seed)
         self._start_epoch()
 
-    def take(self, count: int, skip: Set[int] = frozenset()) -> list[int]:
-        """The next `count` distinct ids that are not in `skip`. There must be that many."""
+    def take(self, count: int, allowed: NDArray[np.bool_] | None = None) -> list[int]:
+        """The next `count` distinct ids that are `allowed`. There must be that many."""
         if self._position + count > self._size:  # TRL, too, drops an epoch's last, partial batch
             self._start_epoch()
         taken: dict[int, None] = {}
@@ -22,7 +23,7 @@ class Cursor:
                 self._start_epoch()
             prompt_id = int(self._order[self._position])
             self._position += 1
-            if prompt_id not in skip:
+            if allowed is None or allowed[prompt_id]:
                 taken[prompt_id] = None
         return list(taken)
 

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from trl_ext.errors import UsageError, require_columns
 from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens
 
 if TYPE_CHECKING:
@@ -24,12 +26,15 @@ class Services(Protocol):
 
     device: torch.device
     reward_weights: dict[str, float]
+    correctness_reward: str
 
     def draw(self, prompts: Sequence[Group]) -> list[Group]: ...
     def generate(self, requests: Sequence[Request]) -> list[Rollout]: ...
-    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool) -> Rollout: ...
+    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout: ...
+    def tokenize(self, prompt: Prompt) -> list[int]: ...
+    def quote(self, text: str) -> str: ...
     def score(self, groups: Sequence[Group]) -> list[Group]: ...
-    def logprobs(self, rollouts: Sequence[Rollout]) -> list[LogProbs]: ...
+    def logprobs(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]: ...
     def once(self, function: Callable[[], T]) -> T: ...
 
 
@@ -61,6 +66,30 @@ class Run:
         return self._pipeline.dataset
 
     @property
+    def dataset_size(self) -> int:
+        """The number of prompts. It is 0 for a streamed dataset, and under `trl-ext check --offline`."""
+        return self._pipeline.size or 0
+
+    @property
+    def batch_prompts(self) -> int:
+        """The prompts of one generation batch."""
+        return self._pipeline.batch_prompts
+
+    def numbers(self, column: str, order: Sequence[str] = ()) -> NDArray[np.float64]:
+        """A column of the training set as numbers, by prompt id. Names count as their places in `order`."""
+        require_columns("It", [column], self.dataset[0])
+        places, result = {name.casefold(): place for place, name in enumerate(order)}, []
+        for number, cell in enumerate(self.dataset[column], 1):
+            try:
+                result.append(float(places[str(cell).strip().casefold()] if order else cell))
+            except (KeyError, TypeError, ValueError):
+                result.append(math.nan)
+            if not math.isfinite(result[-1]):
+                wanted = f"one of {', '.join(order)}" if order else "a number"
+                raise UsageError(f"in row {number} of the dataset, {column!r} is {cell!r}. It must be {wanted}.")
+        return np.array(result)
+
+    @property
     def epochs(self) -> float | None:
         """How often the run will visit each prompt, in TRL's order and without refills. None if that is unknown."""
         if not self._pipeline.size:
@@ -72,6 +101,16 @@ class Run:
             args.max_steps * args.gradient_accumulation_steps / (args.steps_per_generation * args.num_iterations)
         )
         return math.ceil(batches) / (self._pipeline.size // self._pipeline.batch_prompts)
+
+    @property
+    def on_policy(self) -> bool:
+        """Whether a batch is used up in one optimiser step, so that every fresh row's importance ratio is 1."""
+        return not self.args.gradient_accumulation_steps % (self.args.steps_per_generation * self.args.num_iterations)
+
+    @property
+    def correctness_reward(self) -> str:
+        """The key in `Rollout.rewards` of the score that decides `correct`. Not known in `setup`."""
+        return self._pipeline.services.correctness_reward
 
     @property
     def step(self) -> int:
@@ -109,6 +148,10 @@ class Run:
         """Log `<plugin>/<metric>`: the mean of the values given in a step, on any rank."""
         self._pipeline.ledger.record(self.name, metric, "mean", value)
 
+    def tally(self, metric: str, amount: float) -> None:
+        """Log `<plugin>/<metric>`: the sum of the amounts given in a step. Unlike `count`, it claims no effect."""
+        self._pipeline.ledger.record(self.name, metric, "sum", amount)
+
     def count(self, effect: str, amount: float | torch.Tensor) -> None:
         """Count something that the plugin changed, such as "rows_added". Logged per step; totalled in the summary."""
         self._pipeline.ledger.record(self.name, effect, "effect", amount)
@@ -134,20 +177,51 @@ class Run:
         """Sample one unscored completion for each request, with the run's sampling settings, but no `rollout_func`."""
         rollouts = self._services("generate").generate(requests)
         tokens = sum(len(r.completion_ids) - len(q.prefix) for r, q in zip(rollouts, requests, strict=True))
-        self._pipeline.ledger.record(self.name, "generated_tokens", "sum", tokens)
+        self.tally("generated_tokens", tokens)
         return [rollout.replace(origin=self.name) for rollout in rollouts]
 
-    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool = True) -> Rollout:
-        """An unscored rollout with this completion, cut to the length limit. `finished` appends the end token."""
-        return self._services("rollout_from_text").rollout_from_text(prompt, text, finished).replace(origin=self.name)
+    def rollout_from_text(
+        self, prompt: Prompt, text: str, finished: bool = True, prefix: Sequence[int] = ()
+    ) -> Rollout:
+        """An unscored rollout: the ids of `prefix`, then the text, cut to the length limit. `finished` ends it."""
+        rollout = self._services("rollout_from_text").rollout_from_text(prompt, text, finished, prefix)
+        return rollout.replace(origin=self.name)
+
+    def solutions(self, group: Group, column: str, count: int) -> list[Rollout]:
+        """Up to `count` of the texts in a column of the group's row, drawn without replacement, as unscored rollouts.
+
+        A group without fresh rows, which another plugin made, has none.
+        """
+        texts = group.texts(column) if group.fresh else []
+        return [
+            self.rollout_from_text(group.prompt, texts[i]) for i in sorted(self.rng.permutation(len(texts))[:count])
+        ]
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that the policy would read, chat template and all."""
+        return self._services("tokenize").tokenize(prompt)
+
+    def quote(self, text: str) -> str:
+        """Text that is safe inside a prompt: where it spells a control token, such as an end of turn, that is split."""
+        return self._services("quote").quote(text)
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
-        """Run the reward functions, against its group's dataset row, on each rollout that has no rewards yet."""
+        """Run the reward functions, against its group's dataset row, on each rollout with no rewards or advantage."""
         return self._services("score").score(groups)
 
-    def logprobs(self, rollouts: Sequence[Rollout]) -> list[LogProbs]:
-        """The current policy's log-probs and entropy. They are kept for the batch, so two plugins pay only once."""
-        return self._services("logprobs").logprobs(rollouts)
+    def logprobs(self, rollouts: Sequence[Rollout], temperature: float | None = None) -> list[LogProbs]:
+        """The current policy's log-probs and entropy.
+
+        At the sampling temperature, the default, they are kept for the batch, so two plugins pay only once.
+        """
+        return self._services("logprobs").logprobs(rollouts, temperature)
+
+    def tokens(self, rollouts: Sequence[Rollout]) -> Tokens:
+        """At least one row, with `logprobs`, as tensors without gradient."""
+        from trl_ext.engine.token_hooks import as_tokens  # here, so that listing plugins need not load torch
+
+        old_logps = [rollout.behaviour_logps for rollout in rollouts]
+        return as_tokens(rollouts, self.logprobs(rollouts), old_logps, self._pipeline.services.device)
 
     def once(self, function: Callable[[], T]) -> T:
         """Call `function` on one rank, and give every rank its result. Use it for calls to the outside world."""

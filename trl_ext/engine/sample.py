@@ -1,7 +1,6 @@
 """A few groups of a batch, beside what plain GRPO would have made of them, for people to look at."""
 
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 from trl_ext.types import Group, Rollout
@@ -31,11 +30,11 @@ def sample_batch(
     pairs = [(group.prompt_id, rollout) for group in trained for rollout in group.rollouts]
     for (prompt_id, rollout), row_weights in reversed(list(zip(pairs, weights, strict=True))):
         twins = [i for i, r in enumerate(waiting[prompt_id]) if r.completion_ids == rollout.completion_ids]
-        before = _mean(waiting[prompt_id].pop(twins[-1])) if twins and rollout.fresh else None
+        before = waiting[prompt_id].pop(twins[-1]).mean_advantage if twins and rollout.fresh else None
         rows[prompt_id].insert(0, ("trained", rollout, before, row_weights))
     for prompt_id, left in waiting.items():
         fate = "replaced" if rows[prompt_id] else "dropped"
-        rows[prompt_id] += [(fate, rollout, _mean(rollout), None) for rollout in left]
+        rows[prompt_id] += [(fate, rollout, rollout.mean_advantage, None) for rollout in left]
     return [
         {
             "prompt_id": prompt_id,
@@ -49,7 +48,7 @@ def sample_batch(
 def _changes(rows: Sequence[_Row]) -> set[str]:
     changes = {f"{fate} {r.origin} {r.has_advantage}" for fate, r, _, _ in rows}
     changes |= {"weights" for _, _, _, weights in rows if weights and any(weight != 1 for weight in weights)}
-    return changes | {"advantage" for _, r, before, _ in rows if before is not None and before != _mean(r)}
+    return changes | {"advantage" for _, r, before, _ in rows if before is not None and before != r.mean_advantage}
 
 
 def _varied(changes: Mapping[int, set[str]]) -> list[int]:
@@ -76,16 +75,12 @@ def _entry(
         "reward": rollout.reward,
         "correct": rollout.correct,
         "advantage_before": before,
-        "advantage": _mean(rollout) if fate == "trained" else None,
+        "advantage": rollout.mean_advantage if fate == "trained" else None,
         "length": len(rollout.completion_ids),
         "tokens": pieces(rollout.completion_ids[:TOKENS]),
         "weights": [round(w, 4) for w in applied[:TOKENS]] if any(w != 1 for w in applied) else None,
         "notes": {name: note[:CHARACTERS] for name, note in rollout.meta.items() if isinstance(note, str)},
     }
-
-
-def _mean(rollout: Rollout) -> float | None:
-    return fmean(rollout.advantage) if isinstance(rollout.advantage, tuple) else rollout.advantage
 
 
 def _prompt_text(group: Group) -> str:

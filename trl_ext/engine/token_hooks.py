@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.kernels import clipped_surrogate, pad_rows, weighted_sum
-from trl_ext.types import Rollout, Surrogate, Tokens
+from trl_ext.types import LogProbs, Rollout, Surrogate, Tokens
 
 
 def padded_advantages(rollouts: Sequence[Rollout], width: int, device: torch.device) -> Tensor:
@@ -29,27 +29,35 @@ def padded_or(rows: Sequence[Sequence[float] | None], fallback: Tensor, mask: Te
     return torch.where(mask & ~values.isnan(), values, fallback)
 
 
+def as_tokens(
+    rollouts: Sequence[Rollout],
+    current: Sequence[LogProbs],
+    old_logps: Sequence[Sequence[float] | None],
+    device: torch.device,
+) -> Tokens:
+    """Without gradient. The rows are numbered from 0."""
+    logps = pad_rows([row.logps for row in current], device=device)
+    mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool, device=device)
+    return Tokens(
+        logps=logps,
+        old_logps=padded_or(old_logps, logps, mask),
+        ref_logps=None,
+        entropy=pad_rows([row.entropy for row in current], device=device),
+        advantages=padded_advantages(rollouts, mask.shape[1], device).expand_as(mask),
+        mask=mask,
+        rollouts=tuple(rollouts),
+        rows=torch.arange(len(rollouts), device=device),
+    )
+
+
 def batch_weights(pipeline: Pipeline, rollouts: Sequence[Rollout]) -> list[tuple[float, ...] | None]:
     """Each row's token weights from the plugins in batch scope, or None where they are all 1."""
     owners = [name for name in pipeline.hooks.owners("token_weights") if pipeline.needs[name].token_scope == "batch"]
     if not owners or not rollouts:
         return [None] * len(rollouts)
     with pipeline.ledger.timed(owners[0]):
-        device = pipeline.services.device
-        current = pipeline.services.logprobs(rollouts)
-        logps = pad_rows([row.logps for row in current], device=device)
-        mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool, device=device)
-        tokens = Tokens(
-            logps=logps,
-            old_logps=padded_or([rollout.behaviour_logps for rollout in rollouts], logps, mask),
-            ref_logps=None,
-            entropy=pad_rows([row.entropy for row in current], device=device),
-            advantages=padded_advantages(rollouts, mask.shape[1], device).expand_as(mask),
-            mask=mask,
-            rollouts=tuple(rollouts),
-            rows=torch.arange(len(rollouts), device=device),
-        )
-        weights = torch.where(mask, _product(pipeline, owners, tokens), 1.0).cpu()
+        tokens = pipeline.runs[owners[0]].tokens(rollouts)
+        weights = torch.where(tokens.mask, _product(pipeline, owners, tokens), 1.0).cpu()
         changed = (weights != 1).any(dim=1).tolist()
         return [
             tuple(weights[i, : len(rollout.completion_ids)].tolist()) if changed[i] else None

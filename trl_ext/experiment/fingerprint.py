@@ -16,7 +16,7 @@ from trl_ext.analysis.arms import INCIDENTAL
 from trl_ext.engine.discovery import installed
 from trl_ext.importing import file_of
 
-_CORE = ("adapter", "engine", "fast", "kernels", "recipe", "rewards", "tasks")
+_CORE = (".", "adapter", "critics", "engine", "fast", "kernels", "recipe", "rewards", "tasks")
 _LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
 _SOURCES = ("dataset_name", "eval_dataset_name", "datasets", "model_name_or_path", "reward_model_name_or_path")
 _LARGE = 64 << 20

@@ -27,6 +27,7 @@ def select_in_window(
 
     It takes max(1, floor(ratio · N)) of them, or all if there are fewer, where N counts every token under the mask.
     Tokens outside `allowed` count towards N but are never drawn. `noise` holds one uniform draw for each token.
+    The lowest are taken, so other values in its place select by rank.
     """
     candidates = mask & (values > lower) & (values < upper)
     if allowed is not None:
@@ -34,7 +35,7 @@ def select_in_window(
     quota = (mask.sum().to(_widest(mask)) * ratio).floor().clamp(min=1)  # float32 could round it across a whole number
     # The quota lives on the device, so take as many as it could be, and discard the rest there.
     most = min(max(1, int(ratio * mask.numel())), mask.numel())
-    order = torch.where(candidates, noise, 2.0).flatten().topk(most, largest=False).indices
+    order = torch.where(candidates, noise, torch.inf).flatten().topk(most, largest=False).indices
     within_quota = torch.arange(most, device=mask.device) < quota
     return torch.zeros_like(mask).flatten().scatter(0, order, within_quota).view(mask.shape) & candidates
 

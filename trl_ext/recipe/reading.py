@@ -156,8 +156,8 @@ def _anchored(key: object, value: Any, folder: Path) -> Any:
         if isinstance(value, list):
             return [_anchored(key, item, folder) if not isinstance(item, list) else item for item in value]
         if isinstance(value, dict):
-            return {_anchored(key, name, folder): options for name, options in value.items()}
-        if isinstance(value, str) and (file := file_of(value)) and (folder / file).is_file():
+            return {_anchored(key, name, folder): _anchored(key, item, folder) for name, item in value.items()}
+        if isinstance(value, str) and (file := file_of(value)) and os.path.isfile(folder / file):
             return f"{(folder / file).resolve()}{value.removeprefix(file)}"
     elif key in _PATH_KEYS and isinstance(value, str) and value and (folder / value).exists():
         return str((folder / value).resolve())

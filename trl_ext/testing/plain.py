@@ -27,10 +27,10 @@ class PlainPolicy:
         self._tokenizer = tiny_tokenizer()
         self._start = weights(self.model)
 
-    def logps(self, prompt: str, completion: str) -> Tensor:
+    def logps(self, prompt: str, completion: str, temperature: float = 1.0) -> Tensor:
         """Of each character of the completion, and of the end token after it."""
         distributions, ids = self._distributions(prompt, completion)
-        return distributions[torch.arange(len(ids)), ids]
+        return (distributions / temperature).log_softmax(dim=1)[torch.arange(len(ids)), ids]
 
     def entropy(self, prompt: str, completion: str) -> Tensor:
         distributions, _ = self._distributions(prompt, completion)

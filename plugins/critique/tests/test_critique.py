@@ -2,10 +2,10 @@ import datasets
 import pytest
 import torch
 
-from trl_ext import UsageError
+from trl_ext import Surrogate, UsageError
 from trl_ext.kernels import clipped_surrogate
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
-from trl_ext_critique.critique_grpo import best_refinement, shaped_loss
+from trl_ext_critique.critique_grpo import best_refinement
 
 ATTEMPTS = {"Q1": ["no", "nah", "nix", "never"], "Q22": ["yes", "nope", "y", "n"]}
 REWRITES = {
@@ -62,6 +62,14 @@ def test_the_critique_gives_a_verdict_and_only_the_final_answer():
     assert train(data, {"critique_type": "simple"}, reward_funcs=reward)[2][4] == "Q22|yes|The attempt is correct.\n\n"
 
 
+def test_a_written_critique_replaces_the_verdict_on_wrong_attempts_only():
+    asked = train(list(ATTEMPTS), {"critic": lambda response, **_: f"<think>hm</think> {{{response}}} <eos> is off"})[2]
+    assert asked[4:6] == [
+        "Q22|yes|The attempt is correct. The right final answer is y.\n\n",
+        "Q22|nope|{nope} < eos> is off\n\n",
+    ]
+
+
 def test_a_missing_answer_column_is_refused():
     with pytest.raises(UsageError, match=r"'answer'.*only 'prompt'"):
         train(datasets.Dataset.from_dict({"prompt": list(ATTEMPTS)}))
@@ -78,7 +86,7 @@ def test_the_authors_loss(case, tensors, assert_matches):
     given, options, expected = tensors(case["inputs"]), case["options"], case["outputs"]
     logps, mask, clip = given["logps"], given["mask"], options["clip"] or torch.inf
     advantages = torch.tensor(expected["advantages"], dtype=torch.float64)[:, None]
-    rewritten, shaped = given["off_policy_mask"].bool(), shaped_loss(logps, advantages, options["gamma"])
+    rewritten, shaped = given["off_policy_mask"].bool(), Surrogate.saturating(logps, advantages, options["gamma"])
     weight = torch.tensor(1.0).double() / (mask.shape[1] if options["aggregation"] == "sum-over-width" else mask.sum())
     loss = clipped_surrogate(shaped.log_ratio, shaped.advantages, weight, mask & rewritten, shaped.lower, shaped.upper)
     loss = loss + clipped_surrogate(

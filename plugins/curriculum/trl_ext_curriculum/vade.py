@@ -48,8 +48,8 @@ class Vade(Plugin):
         return self
 
     def setup(self, run: Run) -> Needs:
-        self._counts = np.zeros((len(run.dataset) if hasattr(run.dataset, "__len__") else 0, 2))
-        if len(self._counts) == run.args.generation_batch_size // run.args.num_generations:
+        self._counts = np.zeros((run.dataset_size, 2))
+        if run.dataset_size == run.batch_prompts:
             run.warn(
                 "one batch takes every prompt, so there is nothing to choose. Add prompts, or lower the batch size."
             )

@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
 
-from trl_ext import Rollout
+from trl_ext import Buffer, Rollout
 from trl_ext.kernels import masked_row_mean
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
-from trl_ext_replay.buffer import Buffer
 from trl_ext_replay.selection import select
 
 VISITS = [["yes", "no", "not so", "nah"], ["n", "nope", "y", "yeah!"], ["nix", "nein", "non", "nay"]]
@@ -83,9 +82,10 @@ def test_a_single_epoch_is_warned_of_and_explained(caplog, capsys):
 
 
 def test_the_token_limit_evicts_the_prompt_that_was_stored_longest_ago():
-    buffer, row = Buffer(per_prompt=2, max_tokens=20), Rollout((1, 2), (3, 4, 5))
-    assert [buffer.add(prompt_id, [row] * rows) for prompt_id, rows in [(0, 1), (1, 2), (0, 3), (2, 1)]] == [0, 0, 0, 2]
-    assert (list(buffer.queues), buffer.tokens) == ([0, 2], 15)
+    buffer, row = Buffer(per_key=2, max_tokens=20), Rollout((1, 2), (3, 4, 5))
+    for prompt_id, rows in [(0, 1), (1, 2), (0, 3), (2, 1)]:
+        buffer.add(prompt_id, [row] * rows)
+    assert (list(buffer.items()), buffer.tokens) == ([(0, [row] * 2), (2, [row])], 15)
 
 
 @settings(derandomize=True, max_examples=200, database=None)

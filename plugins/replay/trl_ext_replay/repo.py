@@ -3,11 +3,9 @@
 import math
 from typing import Literal, Self
 
-import torch
 from pydantic import Field, PrivateAttr, model_validator
 
-from trl_ext import Group, Needs, Plugin, Rollout, Run, Tokens
-from trl_ext_replay.buffer import Buffer
+from trl_ext import Buffer, BufferSize, Group, Needs, Plugin, Rollout, Run
 from trl_ext_replay.selection import Strategy, select
 
 
@@ -34,8 +32,7 @@ class Replay(Plugin):
     """Whether replayed rows have a baseline of their own, or share the fresh rows'."""
     off_policy_loss_coef: float = Field(1.0, ge=0)
     """λ: the weight of the replayed rows' loss."""
-    max_tokens: int = Field(20_000_000, ge=1)
-    """The size of the whole buffer, prompts included. A stored token takes up to 80 bytes on each rank."""
+    max_tokens: BufferSize = 20_000_000
 
     _buffer: Buffer = PrivateAttr()
 
@@ -54,7 +51,7 @@ class Replay(Plugin):
         return self
 
     def setup(self, run: Run) -> Needs:
-        self._buffer = Buffer(self.max_cache_size, self.max_tokens)
+        self.load_state_dict({})
         visits = math.ceil(self.min_cache_to_replay / run.args.num_generations)
         rule = (
             f"replay starts at a prompt's visit number {visits + 1} (min_cache_to_replay is {self.min_cache_to_replay})"
@@ -64,7 +61,7 @@ class Replay(Plugin):
             run.warn(
                 f"{rule}, but this run lasts {run.epochs:.3g} epochs. Unless prompts recur sooner, train for longer."
             )
-        return Needs(prompt_ids=True, token_scope="row")
+        return Needs(prompt_ids=True)
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         result = []
@@ -79,34 +76,23 @@ class Replay(Plugin):
                 result.append(group.with_rollouts([*group.rollouts, *rows]))
         return result
 
-    def token_weights(self, tokens: Tokens, run: Run) -> torch.Tensor:
-        weights = [[self.off_policy_loss_coef if row.origin == run.name else 1.0] for row in tokens.rollouts]
-        return torch.tensor(weights, device=tokens.mask.device)
-
     def end_step(self, fresh: list[Group], run: Run) -> None:
         scored = [[rollout for rollout in group.rollouts if rollout.reward is not None] for group in fresh]
         results = iter(run.logprobs([rollout for rollouts in scored for rollout in rollouts]))
-        evicted = 0
         for group, rollouts in zip(fresh, scored, strict=True):
             stored = [rollout.replace(behaviour_logps=next(results).logps, kl_weight=0.0) for rollout in rollouts]
-            evicted += self._buffer.add(group.prompt_id, stored)
-        run.log("buffer_tokens", self._buffer.tokens)
-        run.log("rows_evicted", evicted)
-        if evicted:
-            run.warn(f"the buffer is full at max_tokens={self.max_tokens}, so some prompts lose their rollouts.")
-            run.explain_idle("rollouts were evicted before their prompts came up again; raise max_tokens")
+            self._buffer.add(group.prompt_id, stored)
+        self._buffer.report(run)
 
     def state_dict(self) -> dict[int, list[Rollout]]:
-        return self._buffer.queues
+        return dict(self._buffer)
 
     def load_state_dict(self, state: dict[int, list[Rollout]]) -> None:
-        self._buffer = Buffer(self.max_cache_size, self.max_tokens)
-        for prompt_id, rollouts in state.items():
-            self._buffer.add(prompt_id, rollouts)
+        self._buffer = Buffer(self.max_tokens, self.max_cache_size, state)
 
     def _choose(self, group: Group, run: Run) -> list[Rollout]:
-        queue = self._buffer.queues.get(group.prompt_id, [])
-        if len(queue) < self.min_cache_to_replay or not any(rollout.fresh for rollout in group.rollouts):
+        queue = self._buffer.get(group.prompt_id, [])
+        if len(queue) < self.min_cache_to_replay or not group.fresh:
             return []
         positions = select(self.replay_strategy, [row.reward or 0.0 for row in queue], self.num_replays, run.rng)
-        return [queue[position].replace(origin=run.name) for position in positions]
+        return [queue[position].replace(origin=run.name, weight=self.off_policy_loss_coef) for position in positions]

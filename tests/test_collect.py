@@ -1,0 +1,47 @@
+import json
+from pathlib import Path
+
+from trl_ext.cli import main
+from trl_ext.recipe import collecting
+
+REWARD = """
+def first_token(completions, prompts, **_):
+    return [text[:1].isalpha() and prompt != "0+0=" for text, prompt in zip(completions, prompts)]
+"""
+
+
+def collect(recipe_path, output, *flags):
+    settings = ["--samples", "48", "--eval_batch_size", "48", "--max_completion_length", "40"]
+    return main(["collect", "project/model", "--recipe", recipe_path, "-o", output, *settings, *flags])
+
+
+def test_it_keeps_verified_solutions_resumes_and_feeds_a_plugin(recipe, monkeypatch, capsys):
+    path = recipe()
+    Path(path).with_name("rewards.py").write_text(REWARD)
+    assert collect(path, "whole.jsonl") == 0
+    rows = [json.loads(line) for line in Path("whole.jsonl").read_text().splitlines()]
+    assert [(row["question"], bool(row["solution"])) for row in rows] == [(f"{i}+{i}=", i > 0) for i in range(4)]
+    assert all(text[0].isalpha() and len(text) < 40 for row in rows for text in row["solution"])
+
+    calls, sample = [], collecting.sample_groups
+
+    def interrupted(*arguments):
+        calls.append(arguments[-1])
+        if calls == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return sample(*arguments)
+
+    monkeypatch.setattr(collecting, "sample_groups", interrupted)
+    assert collect(path, "again.jsonl") == 130
+    assert collect(path, "again.jsonl", "--temperature", "0.5") == 2
+    assert collect(path, "again.jsonl") == 0
+    assert calls == [0, 1, 2, 2, 3]
+    assert Path("again.jsonl").read_text() == Path("whole.jsonl").read_text()
+    assert collect(path, "again.jsonl") == 2
+
+    assert collect(path, "few.jsonl", "--keep", "1", "--drop_unsolved") == 0
+    few = [json.loads(line)["solution"] for line in Path("few.jsonl").read_text().splitlines()]
+    assert few == [row["solution"][:1] for row in rows[1:]]
+    capsys.readouterr()
+    assert main(["train", path, "--dataset_name", "few.jsonl", "--plugins", "rlep"]) == 0
+    assert "6 rows added" in capsys.readouterr().out

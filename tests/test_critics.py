@@ -1,0 +1,163 @@
+"""Each kind of critic through the real trainer. The endpoint is a stand-in on loopback."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+from trl_ext import Plugin, UsageError
+from trl_ext.cli import main
+from trl_ext.critics import AnyCritic, Attempt
+from trl_ext.engine.discovery import resolve
+from trl_ext.testing import make_trainer, tiny_model, tiny_tokenizer
+
+SCRIPT = {"Q": ["y", "no", "nah", "no"]}
+KEY, VERDICT = "sk-hunter2", "The attempt is wrong."
+
+
+def critiques(critic, steps=1, script=SCRIPT):
+    """What the critic wrote about the three wrong attempts, at each step."""
+    written = []
+
+    class Asks(Plugin):
+        critic: AnyCritic
+
+        def setup(self, run):
+            self.critic.check(run)
+
+        def edit_groups(self, groups, run):
+            written.append(self.critic.critiques([Attempt(groups[0], row, False) for row in groups[0].fresh], run)[1:])
+            return groups
+
+    trainer = make_trainer(["Q"], script, plugins=[Asks(critic=critic)], per_device_train_batch_size=4, max_steps=steps)
+    trainer.train()
+    return written, [entry.get("asks/critic_failures") for entry in trainer.state.log_history[:steps]]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """`server.reply(text)` gives a status, headers and the content. `server.calls` holds (time, text, key)."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
+            stand_in.calls.append((time.monotonic(), text, self.headers["Authorization"]))
+            status, headers, content = stand_in.reply(text) if self.path == "/v1/chat/completions" else (404, {}, "")
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": content}}]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("CRITIC_KEY", f"{KEY}\n")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stand_in:
+        stand_in.calls, stand_in.reply = [], lambda text: (200, {}, f"on {text}")
+        stand_in.handle_error = lambda *_: None  # a client that timed out has hung up
+        url = f"http://127.0.0.1:{stand_in.server_port}/v1/"
+        stand_in.critic = {"type": "endpoint", "base_url": url, "model": "m", "request": "{response}", "backoff": 0}
+        threading.Thread(target=stand_in.serve_forever, args=[0.01], daemon=True).start()
+        yield stand_in
+        stand_in.shutdown()
+
+
+def test_calls_overlap_and_none_is_made_twice(server):
+    both = threading.Barrier(2, timeout=30)
+    server.reply = lambda text: (both.wait() * 0 + 200, {}, f"on {text}")
+    assert critiques(server.critic, steps=2) == ([["on no", "on nah", "on no"]] * 2, [0, 0])
+    assert sorted(call[1:] for call in server.calls) == [("nah", None), ("no", None)]
+
+
+def test_a_retry_waits_as_long_as_the_server_asks(server):
+    server.reply = lambda _: (429, {"Retry-After": "1"}, "") if len(server.calls) == 1 else (200, {}, "fine")
+    assert critiques(server.critic | {"concurrency": 1})[0] == [["fine"] * 3]
+    assert server.calls[1][0] - server.calls[0][0] >= 1
+
+
+@pytest.mark.parametrize("fault", ["slow", "500", "empty", "redirect"])
+def test_a_failed_review_falls_back_and_is_counted(server, fault):
+    release = threading.Event()
+
+    def reply(text):
+        if text == "no":
+            return 200, {}, "fine"
+        release.wait(30 * (fault == "slow"))
+        return {"500": (500, {}, "x"), "redirect": (307, {"Location": "/elsewhere"}, "x")}.get(fault, (200, {}, None))
+
+    server.reply = reply
+    result = critiques(server.critic | {"timeout": 0.5, "retries": 1})
+    release.set()
+    assert result == ([["fine", VERDICT, "fine"]], [1])
+    assert sum(text == "nah" for _, text, _ in server.calls) == (2 if fault in ("slow", "500") else 1)
+
+
+def test_a_critic_that_keeps_failing_stops_the_run_and_the_key_goes_nowhere_else(server, recipe, capsys, caplog):
+    server.reply = lambda _: (401, {}, f"{KEY} is wrong")
+    critic = json.dumps(server.critic | {"api_key_env": "CRITIC_KEY"})
+    path = recipe(f"plugins: [critique: {{critic: {critic}}}]\nmax_steps: 5\nsave_strategy: steps\nsave_steps: 1")
+    assert main(["train", path]) == 2
+    printed = capsys.readouterr()
+    assert "keeps failing" in printed.err
+    assert "at step 2, the first with: http://127.0.0.1" in printed.err
+    assert {key for _, _, key in server.calls} == {f"Bearer {KEY}"}
+    assert KEY not in printed.out + printed.err + caplog.text
+    assert not any(KEY.encode() in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize(
+    ("critic", "message"),
+    [
+        ({"type": "endpoint", "model": "m"}, "'base_url' is missing"),
+        ({"type": "endpoint", "model": "m", "base_url": f"http://me:{KEY}@127.0.0.1"}, "use api_key_env"),
+        ({"type": "endpoint", "model": "m", "base_url": "http://127.0.0.1", "api_key_env": KEY}, "not the key"),
+        ({"type": "endpoint", "api_key": KEY}, "Did you mean 'api_key_env'"),
+        ("polcy", "Did you mean 'policy'"),
+        ({"type": "template", "template": "{answer.__class__}"}, "may hold"),
+        ("missing.py:critic", "Cannot import"),
+    ],
+)
+def test_a_bad_critic_is_refused_without_repeating_a_key(critic, message):
+    with pytest.raises(UsageError, match=message) as refusal:
+        resolve([{"critique": {"critic": critic}}])
+    assert KEY not in str(refusal.value)
+
+
+def test_a_missing_key_is_refused_at_the_start(server):
+    with pytest.raises(UsageError, match="NO_SUCH_KEY"):
+        critiques(server.critic | {"api_key_env": "NO_SUCH_KEY"})
+
+
+def test_a_function_sees_the_attempt_and_may_fail():
+    def critic(question, response, row, **_):
+        return f"{question} {response} {row['answer']}" if response == "no" else 1 / 0
+
+    assert critiques(critic) == ([["Q no y", VERDICT, "Q no y"]], [1])
+
+
+def test_the_policy_is_told_to_keep_the_answer_to_itself():
+    asked = []
+
+    def script(prompt, sample, _):
+        asked.append(prompt)
+        return SCRIPT["Q"][sample] if prompt == "Q" else "a critique longer than a completion"
+
+    assert critiques("policy", script=script)[0] == [["a critique longer than a completion"] * 3]
+    assert asked[-1].endswith("Do not give the final answer away.\n\n")
+
+
+def test_a_local_model_writes_what_it_would_alone(tmp_path):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    ids = tokenizer("u:no<eos>a:", return_tensors="pt")["input_ids"]
+    with torch.no_grad():
+        alone = tokenizer.decode(model.generate(ids, max_new_tokens=5)[0, ids.shape[1] :], skip_special_tokens=True)
+    written, _ = critiques({"type": "model", "model": str(tmp_path), "request": "{response}", "max_tokens": 5})
+    assert written[0][0] == alone.strip() != written[0][1]

@@ -1,0 +1,68 @@
+"""The bounded store that plugins keep rollouts in."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from trl_ext.engine.run import Run
+from trl_ext.types import Rollout
+
+BufferSize = Annotated[
+    int,
+    Field(ge=1, description="The size of the buffer, prompts included. A token takes up to 80 bytes on each rank."),
+]
+"""The type of a plugin's `max_tokens` option."""
+
+
+class Buffer(Mapping[int, list[Rollout]]):
+    """A first-in-first-out queue for each key, such as a prompt id. Past `max_tokens`, the stalest keys are evicted.
+
+    Save it as `dict(buffer)`, and pass that back as `state`.
+    """
+
+    def __init__(
+        self, max_tokens: int, per_key: int | None = None, state: Mapping[int, Sequence[Rollout]] | None = None
+    ) -> None:
+        self._max_tokens, self._per_key = max_tokens, per_key
+        self._queues: OrderedDict[int, list[Rollout]] = OrderedDict()
+        self.tokens = self._evicted = 0
+        for key, rollouts in (state or {}).items():
+            self.add(key, rollouts)
+
+    def add(self, key: int, rollouts: Sequence[Rollout]) -> None:
+        if not rollouts:
+            return
+        self._queues[key] = [*self.remove(key), *rollouts][-(self._per_key or 0) :]
+        self.tokens += _tokens(self._queues[key])
+        while self.tokens > self._max_tokens:
+            self._evicted += len(self.remove(next(iter(self._queues))))
+
+    def remove(self, key: int) -> list[Rollout]:
+        """Take a key's rollouts out, if it has any."""
+        queue = self._queues.pop(key, [])
+        self.tokens -= _tokens(queue)
+        return queue
+
+    def report(self, run: Run) -> None:
+        """Log `buffer_tokens`, and `rows_evicted` since the last report."""
+        run.log("buffer_tokens", self.tokens)
+        run.log("rows_evicted", self._evicted)
+        if self._evicted:
+            run.warn(f"the buffer is full at max_tokens={self._max_tokens}, so the stalest rollouts are lost.")
+            run.explain_idle("rollouts were evicted before they could be used; raise max_tokens")
+        self._evicted = 0
+
+    def __getitem__(self, key: int) -> list[Rollout]:
+        return self._queues[key]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._queues)
+
+    def __len__(self) -> int:
+        return len(self._queues)
+
+
+def _tokens(rollouts: Sequence[Rollout]) -> int:
+    return sum(len(rollout.prompt_ids) + len(rollout.completion_ids) for rollout in rollouts)

@@ -1,0 +1,31 @@
+"""`trl-ext collect`"""
+
+from argparse import Namespace
+from pathlib import Path
+
+from trl_ext.errors import UsageError
+from trl_ext.experiment.fingerprint import fingerprint
+from trl_ext.recipe import reading
+
+
+def run(options: Namespace) -> None:
+    path = Path(options.output).expanduser()
+    if path.suffix != ".jsonl":
+        raise UsageError(f"The result is JSON Lines, but --output is {path}. Give it a name that ends in .jsonl.")
+    if path.exists():
+        raise UsageError(f"{path} exists already. Move it, or choose another --output.")
+    if not 1 <= options.min_correct <= options.samples or (options.keep is not None and options.keep < 1):
+        raise UsageError("--min_correct must be from 1 to --samples, and --keep at least 1.")
+    if options.column in ("prompt", "answer"):
+        raise UsageError(f"--column {options.column} would overwrite what the rewards read. Choose another.")
+    values = reading.for_model(options.model, options.recipe, options.overrides)
+    reading.apply_env(values)
+    from trl_ext.recipe import collecting, inference  # TRL takes seconds to import, so the input's faults come first
+
+    progress = collecting.Progress(path, [fingerprint(values), str(values.get("seed")), options.samples])
+    with inference.loaded(values, held_out=False) as (job, trainer):
+        found = collecting.sample(job, trainer, options.samples, progress)
+    kept = [list(dict.fromkeys(texts))[: options.keep] if len(texts) >= options.min_correct else [] for texts in found]
+    pairs = zip(job.train_set, kept, strict=True)
+    progress.finish({**row, options.column: texts} for row, texts in pairs if texts or not options.drop_unsolved)
+    print(f"Wrote {path}: {sum(map(len, kept)):,} solutions, for {sum(map(bool, kept)):,} of {len(kept):,} prompts.")
