@@ -24,7 +24,6 @@ class EdgeAdvantage(Plugin):
     departures = (
         "The entropy is detached. The authors' divisor is not, which adds a gradient that their paper does not show.",
         "Padding is left out of a row's mean entropy, and the mean of those is always taken over the group.",
-        "This is the advantage alone, without the paper's guided error correction.",
     )
 
     floor: float = Field(1e-8, gt=0)
