@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from trl_ext import UsageError
+from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, weight_update
+from trl_ext_entropy.kl_cov import held_loss, tokens_to_hold
+
+SCRIPT = {"a": ["yes", "no", "nah", "never"], "bb": ["n", "nope", "nix", "non"]}  # the flat group counts too
+
+
+@pytest.mark.parametrize(("scope", "rows_at_once"), [("batch", 8), ("batch", 1), ("micro_batch", 8)])
+def test_the_tokens_of_highest_covariance_are_held_and_none_is_clipped(scope, rows_at_once):
+    policy, rows = PlainPolicy(), [(prompt, text) for prompt, texts in SCRIPT.items() for text in texts]
+    by_row = standardise([1, 0, 0, 0]) + [0] * 4
+    advantages = torch.tensor([a for a, (_, text) in zip(by_row, rows, strict=True) for _ in range(len(text) + 1)])
+    old = torch.cat([policy.logps(*row) for row in rows]).detach()
+    for _ in range(2):
+        logps = torch.cat([policy.logps(*row) for row in rows])
+        ranked = old if scope == "batch" else logps.detach()
+        top = ((advantages - advantages.mean()) * (ranked - ranked.mean())).argsort(descending=True)[: len(old) // 4]
+        policy.step((2 * (logps - old)[top].abs().sum() - (advantages * (logps - old).exp()).sum()) / len(old))
+    batches = {"per_device_train_batch_size": rows_at_once, "gradient_accumulation_steps": 8 // rows_at_once}
+    plugins = [{"kl-cov": {"ratio": 0.25, "coefficient": 2, "scope": scope}}]
+    trainer = make_trainer(list(SCRIPT), SCRIPT, plugins=plugins, num_iterations=2, max_steps=2, **batches)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["kl-cov", "bapo"])
+def test_one_update_for_each_generation_is_refused(name):
+    with pytest.raises(UsageError, match="num_iterations"):
+        make_trainer(list(SCRIPT), plugins=[name])
+
+
+@pytest.mark.vectors("kl-cov")
+def test_the_authors_selection_and_loss(case, tensors, assert_matches):
+    given, options, expected = tensors(case["inputs"]), case["options"], case["outputs"]
+    logps, mask = given["logps"], given["mask"]
+    advantages = given["advantages"][:, None].expand_as(mask)
+    held = tokens_to_hold(logps, advantages, mask, options["kl_cov_ratio"])
+    assert held.int().tolist() == expected["selected_mask"]
+    terms = held_loss(logps - given["old_logps"], advantages, held, options["ppo_kl_coef"]) * mask
+    loss = terms.sum() / mask.sum() if options["aggregation"] == "token-mean" else (terms.sum(1) / mask.sum(1)).mean()
+    loss.backward()
+    assert_matches(loss, expected["loss"])
+    assert_matches(logps.grad, expected["grad_logps"])

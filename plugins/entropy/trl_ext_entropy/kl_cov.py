@@ -1,0 +1,80 @@
+"""KL-Cov: hold the tokens whose log-prob and advantage covary most to the policy that sampled them."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field, PrivateAttr
+from torch import Tensor
+
+from trl_ext import Group, Needs, Plugin, Run, Tokens, UsageError
+from trl_ext.kernels import select_in_window, token_covariance
+
+
+def tokens_to_hold(logps: Tensor, advantages: Tensor, mask: Tensor, ratio: float) -> Tensor:
+    """The max(1, floor(ratio · N)) tokens with the largest (A − Ā)(l − l̄)."""
+    covariance = token_covariance(advantages, logps.detach(), mask)
+    return select_in_window(covariance, mask, -covariance, -torch.inf, torch.inf, ratio)
+
+
+def held_loss(log_ratio: Tensor, advantages: Tensor, held: Tensor, coefficient: float) -> Tensor:
+    """−A · ρ, unclipped, plus β · |log ρ| on the held tokens."""
+    return -advantages * log_ratio.exp() + coefficient * held * log_ratio.abs()
+
+
+class KlCov(Plugin):
+    """Slows entropy collapse with a penalty on the few tokens of highest covariance, in place of PPO's clip."""
+
+    paper = "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models, arXiv 2505.22617"
+    sourcing = "authors' code; matches their outputs"
+    departures = (
+        "By default the means and the quota span the generation batch, and tokens are chosen once for it, from the "
+        "log-probs at generation. `scope: micro_batch` is the authors' rule.",
+        "`ratio` is a fraction, as in verl. The authors' option is in percent: their 0.2 is 0.002.",
+    )
+
+    ratio: float = Field(2e-3, gt=0, le=1)
+    """The share of all tokens to hold, and one at least."""
+    coefficient: float = Field(1.0, gt=0)
+    """β: the weight of the penalty."""
+    scope: Literal["batch", "micro_batch"] = "batch"
+    """The tokens that the means and the quota span: the generation batch, or one micro-batch on one rank."""
+
+    _held: Tensor | None = PrivateAttr(None)
+
+    def setup(self, run: Run) -> Needs:
+        if run.on_policy:
+            raise UsageError(
+                "with one update for each generation the policy has not moved, so the penalty is always 0. "
+                "Set num_iterations to 2 or more, or steps_per_generation above gradient_accumulation_steps."
+            )
+        if self.scope == "micro_batch" and run.args.per_device_train_batch_size == 1:
+            raise UsageError(
+                "on a micro-batch of one row every covariance is 0. "
+                "Raise per_device_train_batch_size, or set `scope: batch`."
+            )
+        self._held = None
+        return Needs(all_rows=True, token_scope="row" if self.scope == "batch" else "micro_batch")
+
+    def end_step(self, trained: list[Group], run: Run) -> None:
+        rows = [rollout for group in trained for rollout in group.rollouts]
+        if self.scope == "batch" and rows:
+            tokens = run.tokens(rows)
+            own = torch.tensor([[row.objective == run.name] for row in rows], device=tokens.mask.device)
+            self._held = tokens_to_hold(tokens.logps, tokens.advantages, tokens.mask & own, self.ratio)
+            run.count("tokens_held", self._held.sum())
+
+    def objective(self, tokens: Tokens, run: Run) -> Tensor:
+        if self.scope == "batch" and self._held is not None:
+            held = self._held.to(tokens.mask.device)[tokens.rows, : tokens.mask.shape[1]]
+        else:
+            held = tokens_to_hold(tokens.logps, tokens.advantages, tokens.mask, self.ratio)
+            run.count("tokens_held", held.sum())
+        log_ratio = torch.where(tokens.mask, tokens.logps - tokens.old_logps, 0.0)
+        run.log("drift", log_ratio.abs().sum() / tokens.mask.sum().clamp(min=1))
+        return held_loss(log_ratio, tokens.advantages, held, self.coefficient)
+
+    def state_dict(self) -> Tensor | None:
+        return self._held
+
+    def load_state_dict(self, state: Tensor | None) -> None:
+        self._held = state
