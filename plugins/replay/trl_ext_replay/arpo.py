@@ -1,0 +1,67 @@
+"""ARPO's replay: a group that wholly failed gets one earlier success."""
+
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from pydantic import Field, PrivateAttr
+
+from trl_ext import Buffer, BufferSize, Group, Needs, Plugin, Rollout, Run
+
+
+def has_failed(scores: Sequence[float], std_below: float, mean_below: float) -> bool:
+    return bool(scores) and pstdev(scores) < std_below and fmean(scores) < mean_below
+
+
+class Arpo(Plugin):
+    """Swaps an earlier success of the same prompt into a group that has none."""
+
+    paper = "ARPO: End-to-End Policy Optimization for GUI Agents with Experience Replay, arXiv 2505.16282"
+    sourcing = "authors' code; matches their outputs"
+    departures = (
+        "The buffer has a token limit, and is saved with checkpoints.",
+        "The paper's filter of unsolvable tasks is a separate step: `trl-ext collect --drop_unsolved`.",
+    )
+
+    buffer_size: int = Field(8, ge=1)
+    """The successes kept for each prompt; the oldest go first."""
+    success_threshold: float = 0.1
+    """A rollout is stored if the correctness reward gave it more than this."""
+    std_below: float = Field(0.05, gt=0)
+    """A group has failed if the standard deviation of that reward is below this, ..."""
+    mean_below: float = 0.2
+    """... and its mean is below this."""
+    max_tokens: BufferSize = 20_000_000
+
+    _buffer: Buffer = PrivateAttr()
+
+    def setup(self, run: Run) -> Needs:
+        self.load_state_dict({})
+        run.explain_idle("no prompt that had once been solved came up again and wholly failed")
+        if run.epochs is not None and run.epochs <= 1:
+            run.warn(f"replay starts at a prompt's second visit, but this run lasts {run.epochs:.3g} epochs.")
+        return Needs(prompt_ids=True)
+
+    def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
+        for i, group in enumerate(groups):
+            scores = [score for row in group.rollouts if (score := row.rewards.get(run.correctness_reward)) is not None]
+            stored = self._buffer.get(group.prompt_id)
+            if stored and group.fresh and has_failed(scores, self.std_below, self.mean_below):
+                success = stored[run.rng.integers(len(stored))]
+                groups[i] = group.replacing(group.fresh, [success.replace(origin=run.name)])
+                run.count("rows_replaced", 1)
+                run.log("age", run.step - success.step)
+        return groups
+
+    def end_step(self, fresh: list[Group], run: Run) -> None:
+        for group in fresh:
+            scores = [(row, row.rewards[run.correctness_reward]) for row in group.rollouts]
+            self._buffer.add(
+                group.prompt_id, [row for row, e in scores if e is not None and e > self.success_threshold]
+            )
+        self._buffer.report(run)
+
+    def state_dict(self) -> dict[int, list[Rollout]]:
+        return dict(self._buffer)
+
+    def load_state_dict(self, state: dict[int, list[Rollout]]) -> None:
+        self._buffer = Buffer(self.max_tokens, self.buffer_size, state)
