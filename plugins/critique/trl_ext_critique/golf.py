@@ -1,0 +1,90 @@
+"""GOLF: refine from a group's pooled failures, and feed a success back into the group."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, Surrogate, Tokens, prompts
+from trl_ext.critics import AnyCritic, Attempt, TemplateCritic
+
+_FAILURE = "A failed attempt, which scored {reward}:\n{response}\n\nFeedback on it:\n{critique}"
+_REQUEST = (
+    "{question}\n\n{failures}\n\n"
+    "Write one complete solution that keeps what is sound in these attempts and repairs the rest. Do not mention the "
+    "attempts or the feedback, and do not reason backwards from a given answer."
+)
+
+
+class Golf(Plugin):
+    """Has the policy refine a group's pooled failures, trains on the refinements, and injects one that succeeds."""
+
+    paper = "GOLF, arXiv 2603.04597"
+    sourcing = "authors' code; the paper's objective differs, and is known only second-hand"
+    departures = (
+        "The request is our own wording, and uses the task's chat settings. All-correct groups generate nothing.",
+        "An injected row is the whole refinement. For code, the authors inject only its code block.",
+    )
+
+    critic: AnyCritic = TemplateCritic()
+    """Writes the feedback. The default is a verdict with the final answer, if there is an `answer` column."""
+    success_threshold: float = Field(0.125, gt=0, le=1)
+    """τ: a refinement is injected while fewer than ⌈τ · n⌉ of a group's n rows are correct."""
+    num_injected: int = Field(1, ge=1)
+    """k: the most failed rows to replace."""
+    gamma: float = Field(0.1, gt=0)
+    """γ in an injected row's loss, −A · p / (p + γ)."""
+    max_prompt_tokens: int = Field(8192, ge=1)
+    """Failures are added to the request, shortest first, for as long as it fits in this."""
+    template: Annotated[str, prompts.fields("failures", optional=("question",))] = _REQUEST
+    """The request to refine, with {question} and {failures}."""
+    failure_template: Annotated[str, prompts.fields(optional=("response", "critique", "reward"))] = _FAILURE
+    """One failure in the request, with {response}, {critique} and {reward}."""
+
+    def setup(self, run: Run) -> Needs:
+        self.critic.check(run)
+        run.explain_idle("no group had a failure that fitted in max_prompt_tokens")
+        return Needs(generation="a second group for each prompt with a failure, which is trained on", token_scope="row")
+
+    def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
+        failed = [[Attempt(g, row, reveal=True) for row in g.fresh if row.correct is False] for g in groups]
+        critiques = iter(self.critic.critiques([attempt for part in failed for attempt in part], run))
+        asked = {i: self._request(part, [next(critiques) for _ in part], run) for i, part in enumerate(failed)}
+        requests = {i: request for i, request in asked.items() if request}
+        size = run.args.num_generations
+        generated = iter(run.generate([request for request in requests.values() for _ in range(size)]))
+        refined = run.score([groups[i].with_rollouts([next(generated) for _ in range(size)]) for i in requests])
+        run.count("groups_added", len(refined))
+        for i, refinements in zip(requests, refined, strict=True):
+            groups[i] = self._inject(groups[i], [row for row in refinements.rollouts if row.correct], run)
+        return groups + refined
+
+    def objective(self, tokens: Tokens) -> Surrogate:
+        return Surrogate.saturating(tokens.logps, tokens.advantages, self.gamma)
+
+    def _request(self, attempts: Sequence[Attempt], critiques: Sequence[str], run: Run) -> Request | None:
+        request, listed = None, []
+        for attempt, text in sorted(
+            zip(attempts, critiques, strict=True), key=lambda p: len(p[0].rollout.completion_ids)
+        ):
+            score = f"{attempt.rollout.reward:g}"
+            listed.append(prompts.fill(run, self.failure_template, **attempt.fields, critique=text, reward=score))
+            question = prompts.fill(run, self.template, **attempt.fields, failures="\n\n".join(listed))
+            prompt = prompts.with_question(attempt.group.prompt, question)
+            if len(run.tokenize(prompt)) > self.max_prompt_tokens:
+                break
+            request = Request(prompt)
+        return request
+
+    def _inject(self, group: Group, successes: Sequence[Rollout], run: Run) -> Group:
+        run.log("refinement_accuracy", len(successes) / run.args.num_generations)
+        needed = math.ceil(self.success_threshold * len(group.rollouts) - 1e-9)
+        if sum(bool(row.correct) for row in group.rollouts) >= needed:
+            return group
+        failed = [row for row in group.fresh if row.correct is False]
+        old, new = (
+            [rows[i] for i in run.rng.permutation(len(rows))[: self.num_injected]] for rows in (failed, successes)
+        )
+        run.count("rows_replaced", min(len(old), len(new)))
+        return group.replacing(old, [row.under(failed[0]).replace(objective=run.name) for row in new])
