@@ -1,0 +1,75 @@
+"""A schedule over a difficulty column."""
+
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PrivateAttr
+
+from trl_ext import Group, Needs, Plugin, Run, UsageError
+
+
+def stages_of(difficulty: NDArray[np.float64], most: int) -> NDArray[np.int64]:
+    """Each prompt's stage, from 0: one for each value, or `most` of about equal size. Equal values share a stage."""
+    if len(np.unique(difficulty)) > most:
+        difficulty = (np.searchsorted(np.sort(difficulty), difficulty) * most // len(difficulty)).astype(float)
+    return np.unique(difficulty, return_inverse=True)[1]
+
+
+class EasyToHard(Plugin):
+    """Starts on the easiest prompts, and lets harder ones in by steps or as the policy succeeds."""
+
+    paper = "no single paper: a plain curriculum"
+    sourcing = "our own design"
+
+    column: str = "difficulty"
+    """Holds a number that rises with difficulty, or one of the names in `order`."""
+    order: tuple[str, ...] = ()
+    """The column's values from easy to hard, if they are names."""
+    stages: int = Field(10, ge=2)
+    """The most stages. A column with more values is cut into this many, of about equal size."""
+    pace: Literal["steps", "success"] = "steps"
+    """What lets the next stage in. Earlier stages stay."""
+    ramp: float = Field(0.5, gt=0, le=1)
+    """With `steps`: the share of the run after which every stage is in."""
+    success_threshold: float = Field(0.6, gt=0, le=1)
+    """With `success`: the accuracy that the newest stage must reach ..."""
+    window: int = Field(32, ge=1)
+    """... over its latest groups, this many."""
+
+    _stages: NDArray[np.int64] = PrivateAttr()
+    _newest: int = PrivateAttr()
+    _recent: list[float] = PrivateAttr()
+
+    def setup(self, run: Run) -> Needs:
+        self.load_state_dict({"newest": 0, "recent": []})
+        if run.dataset_size:
+            self._stages = stages_of(run.numbers(self.column, self.order), self.stages)
+            if not self._stages.any():
+                raise UsageError(f"every prompt is equally hard by {self.column!r}. Set `column` to another.")
+        run.explain_idle("one batch needs prompts of every stage")
+        return Needs(prompt_ids=True)
+
+    def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
+        last = int(self._stages.max())
+        due = int(run.progress / self.ramp * last + 1e-9) if self.pace == "steps" else self._newest
+        fills_a_batch = int(np.partition(self._stages, run.batch_prompts - 1)[run.batch_prompts - 1])
+        self._newest = min(max(due, fills_a_batch), last)
+        run.log("stage", self._newest + 1)
+        run.count("draws_narrowed", self._newest < last)
+        return candidates[self._stages[candidates] <= self._newest]
+
+    def end_step(self, fresh: list[Group]) -> None:
+        for group in fresh if self.pace == "success" else ():
+            verdicts = [rollout.correct for rollout in group.rollouts if rollout.correct is not None]
+            if verdicts and self._stages[group.prompt_id] == self._newest:
+                self._recent = [*self._recent, fmean(verdicts)][-self.window :]
+        if len(self._recent) == self.window and fmean(self._recent) >= self.success_threshold:
+            self._newest, self._recent = self._newest + 1, []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"newest": self._newest, "recent": self._recent}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._newest, self._recent = state["newest"], state["recent"]

@@ -1,0 +1,54 @@
+"""History resampling: between epochs, drop the prompts that every rollout solved."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PrivateAttr
+
+from trl_ext import Group, Needs, Plugin, Run
+
+
+class HistoryResampling(Plugin):
+    """Drops for good, at the end of each epoch, the prompts whose rollouts were all correct in it."""
+
+    paper = "SRPO, arXiv 2504.14286"
+    sourcing = "second-hand: the abstract and third parties' articles; not a verified reproduction"
+    departures = (
+        "The run keeps its number of steps, so it makes more passes over what is left.",
+        "Prompts that an epoch did not visit stay, and so do enough to fill one batch. The sources are silent on both.",
+    )
+
+    _active: NDArray[np.bool_] = PrivateAttr()
+    _mastered: dict[int, bool] = PrivateAttr()
+    _drawn: int = PrivateAttr()
+
+    def setup(self, run: Run) -> Needs:
+        self.load_state_dict({"active": np.ones(run.dataset_size, dtype=np.bool_), "mastered": {}, "drawn": 0})
+        run.explain_idle("no epoch ended with a prompt that every rollout had solved")
+        if run.epochs is not None and run.epochs <= 1:
+            run.warn(f"it acts between epochs, but this run lasts {run.epochs:.3g}.")
+        return Needs(prompt_ids=True)
+
+    def filter_prompts(self, candidates: NDArray[np.int64]) -> NDArray[np.int64]:
+        return candidates[self._active[candidates]]
+
+    def end_step(self, fresh: list[Group], run: Run) -> None:
+        for group in fresh:
+            solved = all(rollout.correct for rollout in group.rollouts)
+            self._mastered[group.prompt_id] = solved and self._mastered.get(group.prompt_id, True)
+        self._drawn += len(fresh)
+        active = int(self._active.sum())
+        if self._drawn + run.batch_prompts > active:  # an epoch is the whole batches that the active prompts fill
+            mastered = [prompt_id for prompt_id, solved in self._mastered.items() if solved and self._active[prompt_id]]
+            dropped = mastered[: max(active - run.batch_prompts, 0)]
+            self._active[dropped] = False
+            self._mastered, self._drawn = {}, 0
+            run.count("prompts_dropped", len(dropped))
+        run.log("active_prompts", int(self._active.sum()))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"active": self._active, "mastered": self._mastered, "drawn": self._drawn}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._active, self._mastered, self._drawn = state["active"], state["mastered"], state["drawn"]

@@ -1,0 +1,84 @@
+"""Retrospective sampling: phases of longer and longer prompts, which carry the unsolved ones forward."""
+
+from itertools import pairwise
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PrivateAttr
+
+from trl_ext import Group, Needs, Plugin, Run, UsageError
+
+
+def pool(phases: NDArray[np.int64], phase: int, counts: NDArray[np.int64], carry_up_to: float) -> NDArray[np.bool_]:
+    """A phase's own prompts, and earlier ones whose accuracy so far is at most `carry_up_to`."""
+    correct, scored = counts.T
+    result: NDArray[np.bool_] = (phases == phase) | (
+        (phases < phase) & (scored > 0) & (correct <= carry_up_to * scored)
+    )
+    return result
+
+
+class RetrospectiveSampling(Plugin):
+    """Trains on short prompts first, and carries those that it never solved into the later phases."""
+
+    paper = "QwenLong-L1, arXiv 2505.17667"
+    sourcing = "the paper's text; the authors publish no code for it"
+    departures = (
+        "It is the experiments' rule, with accuracy as seen in training. The method's weighted sampling is left out.",
+        "Phases share the run's steps equally, and prompts past the last limit join the last phase.",
+    )
+
+    length_limits: Annotated[tuple[float, ...], Field(min_length=2)] | None = None
+    """The longest prompt of each phase, in tokens; the paper's are 20000 and 60000. By default, two halves."""
+    length_column: str | None = None
+    """A numeric column to use in place of the prompt's length."""
+    carry_up_to: float = Field(0.0, ge=0, le=1)
+    """The highest accuracy at which a prompt is carried forward."""
+
+    _counts: NDArray[np.int64] = PrivateAttr()
+    _phases: NDArray[np.int64] | None = PrivateAttr()
+
+    def setup(self, run: Run) -> Needs:
+        if any(first >= second for first, second in pairwise(self.length_limits or ())):
+            raise UsageError("length_limits must rise.")
+        self._counts, self._phases = np.zeros((run.dataset_size, 2), dtype=np.int64), None
+        if self.length_column and run.dataset_size:
+            self._phases = self._assign(run.numbers(self.length_column))
+        return Needs(prompt_ids=True)
+
+    def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
+        if self._phases is None:  # the tokenizer comes with the model
+            self._phases = self._assign(
+                np.array([len(run.tokenize(row["prompt"])) for row in run.dataset], dtype=float)
+            )
+        phase = int(run.progress * (self._phases.max() + 1))
+        allowed = pool(self._phases, phase, self._counts, self.carry_up_to)
+        run.log("phase", phase + 1)
+        run.log("carried_prompts", int((allowed & (self._phases < phase)).sum()))
+        run.count("draws_narrowed", not allowed.all())
+        return candidates[allowed[candidates]]
+
+    def end_step(self, fresh: list[Group]) -> None:
+        for group in fresh:
+            verdicts = [rollout.correct for rollout in group.rollouts if rollout.correct is not None]
+            self._counts[group.prompt_id] += sum(verdicts), len(verdicts)
+
+    def state_dict(self) -> NDArray[np.int64]:
+        return self._counts
+
+    def load_state_dict(self, state: NDArray[np.int64]) -> None:
+        self._counts = state
+
+    def _assign(self, lengths: NDArray[np.float64]) -> NDArray[np.int64]:
+        """Each prompt's phase, counted from 0 over the phases that have any."""
+        shorter = lengths[lengths < lengths.max()]
+        middle = [min(np.median(lengths), shorter.max())] if len(shorter) else []
+        limits = middle if self.length_limits is None else list(self.length_limits[:-1])
+        used, phases = np.unique(np.searchsorted(limits, lengths), return_inverse=True)
+        if len(used) < 2:
+            raise UsageError(
+                f"all prompts, of lengths {lengths.min():g} to {lengths.max():g}, fall in one phase. "
+                "Change length_limits or length_column."
+            )
+        return phases
