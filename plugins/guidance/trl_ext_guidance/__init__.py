@@ -1,0 +1,1 @@
+"""Plugins that put reference solutions beside the policy's own rollouts."""

@@ -1,0 +1,48 @@
+"""AHPO: imitate an expert, but only on prompts that the policy still mostly fails."""
+
+from pydantic import Field
+from torch import Tensor
+
+from trl_ext import Group, Needs, Plugin, Run, Tokens
+
+
+def needs_expert(group: Group, threshold: int) -> bool:
+    """ξ: whether fewer than `threshold` of the policy's own rollouts are correct. An unscorable group says nothing."""
+    verdicts = [rollout.correct for rollout in group.fresh if rollout.correct is not None]
+    return bool(verdicts) and sum(verdicts) < threshold
+
+
+class Ahpo(Plugin):
+    """Adds a reference solution's likelihood to the loss while a prompt has too few successes."""
+
+    paper = "MM-HELIX, arXiv 2510.08540"
+    sourcing = "the paper's formula; the authors publish no trainer"
+    departures = (
+        "The paper leaves its normaliser undefined. Here expert rows share that of loss_type, and count only when on.",
+    )
+
+    column: str = "solution"
+    """Holds an expert's solution, or a list of them. A prompt without one gets plain GRPO."""
+    success_threshold: int = Field(2, ge=1)
+    """R̂: the expert's term is on while a group has fewer successes than this."""
+    num_experts: int = Field(1, ge=1)
+    """The most solutions to add for a prompt."""
+
+    def setup(self, run: Run) -> Needs:
+        if self.success_threshold > run.args.num_generations:
+            run.warn("success_threshold exceeds num_generations, so the expert's term never switches off.")
+        run.explain_idle(f"no prompt with a solution had fewer than {self.success_threshold} successes")
+        return Needs(columns=(self.column,), token_scope="row")
+
+    def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
+        gated = [group for group in groups if needs_expert(group, self.success_threshold)]
+        experts = [
+            group.with_rollouts([row.replace(advantage=1.0, objective=run.name)])
+            for group in gated
+            for row in run.solutions(group, self.column, self.num_experts)
+        ]
+        run.count("rows_added", len(experts))
+        return groups + experts
+
+    def objective(self, tokens: Tokens) -> Tensor:
+        return -tokens.logps
