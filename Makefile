@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-gpu bench results lint format
+.PHONY: setup demo test test-all test-gpu bench results lint format
 
 setup: $(INSTALLED)
 
@@ -16,6 +16,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-all: setup
+	TRL_EXT_ALL=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

@@ -1,4 +1,4 @@
-# All six plugins together. No paper reports this combination.
+# Six plugins of five families together. No paper reports this combination.
 extends: base
 output_dir: runs/combined
 plugins:

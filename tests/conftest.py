@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -41,3 +43,11 @@ def recipe(tmp_path, monkeypatch):
         return str(folder / "recipe.yaml")
 
     return write
+
+
+@pytest.fixture
+def on_two_ranks():
+    """Runs a script under torchrun, on loopback."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
+    launch += ["--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    return lambda *script: subprocess.run([*launch, *script], check=True, timeout=600)

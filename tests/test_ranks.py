@@ -1,8 +1,6 @@
 """Two CPU ranks against one. All scenarios share one launch."""
 
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,11 +11,8 @@ from trl_ext.testing import relative_error
 SCRIPT = Path(__file__).with_name("two_ranks.py")
 
 
-def test_two_ranks_give_the_update_of_one(tmp_path, subtests):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
-    subprocess.run(
-        [*launch, "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", SCRIPT, tmp_path], check=True, timeout=400
-    )
+def test_two_ranks_give_the_update_of_one(tmp_path, subtests, on_two_ranks):
+    on_two_ranks(SCRIPT, tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     one_rank = runpy.run_path(str(SCRIPT))
     for name, settings in one_rank["SCENARIOS"].items():
