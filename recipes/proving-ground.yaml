@@ -18,7 +18,7 @@ logging_steps: 1
 save_strategy: "no"
 seed: 1
 
-eval_every: 8
-eval_samples: 4
+eval_every: 4
+eval_samples: 2
 eval_by: [level]
 eval_batch_size: 1024

@@ -6,14 +6,14 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.results import picture, protocol
-from trl_ext.analysis import comparison
+from trl_ext.analysis import comparison, intervals
 from trl_ext.analysis.arms import Arm
 from trl_ext.analysis.comparison import compare, describe, describe_ratio, verdict
 from trl_ext.experiment.runner import Plan, run
 from trl_ext.recipe import reading
 
 ROOT = Path("runs/results")
-PLAIN = "plain GRPO"
+PLAIN, REUSED = "plain GRPO", "plain GRPO, 2 updates a batch"
 
 
 def tuning(jobs: int) -> dict[str, str]:
@@ -33,28 +33,26 @@ def tuning(jobs: int) -> dict[str, str]:
 
 def ground(jobs: int) -> dict[str, str]:
     values, seeds = reading.read("proving-ground"), protocol.SEEDS
-    plans = [Plan(PLAIN, values, seeds)]
-    plans += [Plan(n, values | {"plugins": [{n: dict(t.options)}]}, seeds) for n, t in protocol.TRIALS.items()]
-    plans += [
-        Plan("best-combination", reading.read("best-combination"), seeds),
-        Plan(f"{PLAIN}, other seeds", values, protocol.OTHER_SEEDS),
-    ]
-    arms = run(plans, ROOT / "ground", jobs)
-    rows = compare(arms)
-    picture.draw(arms, rows, Path("docs/results.png"))
-    return {
-        "levels": _levels(arms[0]),
-        "accuracy": _comparison(rows),
-        "mechanisms": _mechanisms({arm.name: arm for arm in arms}),
-    }
+    plans = {False: [Plan(PLAIN, values, seeds)], True: [Plan(REUSED, values | protocol.REUSE, seeds)]}
+    for name, trial in protocol.TRIALS.items():
+        base = plans[trial.reuses_batches][0]
+        plans[trial.reuses_batches].append(Plan(name, {**base.values, "plugins": [{name: dict(trial.options)}]}, seeds))
+    plans[False].append(Plan("best-combination", reading.read("best-combination"), seeds))
+    plans[False].append(Plan(f"{PLAIN}, other seeds", values, protocol.OTHER_SEEDS))
+    arms = {arm.name: arm for arm in run(plans[False] + plans[True], ROOT / "ground", jobs)}
+    comparisons = (len(arms) - len(plans)) * len(comparison.BUDGETS)
+    rows = [row for part in plans.values() for row in compare([arms[plan.name] for plan in part], comparisons)]
+    picture.draw(list(arms.values()), rows, Path("docs/results.png"))
+    return {"levels": _levels(arms[PLAIN]), "accuracy": _comparison(rows), "mechanisms": _mechanisms(arms)}
 
 
 def follow_ups(jobs: int) -> dict[str, str]:
-    values, rows = reading.read("proving-ground"), []
+    rows = []
     for name, options, keys in protocol.FOLLOW_UPS:
         trial = protocol.TRIALS[name]
+        values = reading.read("proving-ground") | (protocol.REUSE if trial.reuses_batches else {})
         plugins = {"plugins": [{name: {**trial.options, **options}}]}
-        plans = [Plan(n, values | keys | more, protocol.TUNING_SEEDS) for n, more in ((PLAIN, {}), (name, plugins))]
+        plans = [Plan(n, values | keys | more, protocol.OTHER_SEEDS) for n, more in ((PLAIN, {}), (name, plugins))]
         arms = run(plans, ROOT / "follow-ups", jobs)
         change = comparison.difference(arms[1], arms[0], trial.mechanism.of)
         means = [f"{fmean(map(trial.mechanism.of, arm.runs)):.3f}" for arm in arms]
@@ -90,11 +88,13 @@ def _comparison(rows: Sequence[comparison.Row]) -> str:
 def _mechanisms(arms: dict[str, Arm]) -> str:
     rows = []
     for name, trial in protocol.TRIALS.items():
-        measure, sides = trial.mechanism, (arms[PLAIN], arms[name])
-        change = comparison.difference(sides[1], sides[0], measure.of, len(protocol.TRIALS))
+        measure, runs = trial.mechanism, arms[name].runs
+        plain = runs if measure.at_first else arms[REUSED if trial.reuses_batches else PLAIN].runs
+        sides = [[*map(measure.at_first or measure.of, plain)], [*map(measure.of, runs)]]
+        change = intervals.paired([ours - theirs for theirs, ours in zip(*sides, strict=True)], len(protocol.TRIALS))
         found = verdict(change)
         works = "not shown" if found.startswith("no") else "**yes**" if (found == "better") == measure.rises else "no"
-        means = [f"{fmean(map(measure.of, side.runs)):.3f}" for side in sides]
+        means = [f"{fmean(side):.3f}" for side in sides]
         rows.append([name, f"{'raise' if measure.rises else 'lower'} {measure.words}", *means, describe(change), works])
     return _table(["plugin", "should", PLAIN, "with it", "difference", "works"], rows)
 

@@ -15,11 +15,12 @@ _COLOURS = {"better": "#0b7a53", "worse": "#c2410c", "no clear difference": "#6b
 def draw(arms: Sequence[Arm], rows: Sequence[Row], path: Path) -> None:
     figure = Figure(figsize=(11, max(4, 1.2 + 0.26 * len(rows))), layout="constrained")
     forest, curves = figure.subplots(1, 2)
-    for place, row in enumerate(rows[1:]):
+    compared = [row for row in rows if row.differences]
+    for place, row in enumerate(compared):
         change = row.differences["step"]
         forest.errorbar(change.mean, place, xerr=change.high - change.mean, fmt="o", color=_COLOURS[verdict(change)])
     forest.axvline(0, color="black", linewidth=0.8)
-    forest.set_yticks(range(len(rows) - 1), [row.name for row in rows[1:]])
+    forest.set_yticks(range(len(compared)), [row.name for row in compared])
     forest.invert_yaxis()
     forest.set_xlabel("held-out pass@1 less plain GRPO's, at equal steps")
     for arm in (arm for arm in arms if arm is arms[0] or arm.name == "best-combination"):

@@ -14,6 +14,10 @@ BASELINES = [
     {"learning_rate": rate, "lr_scheduler_type": schedule}
     for schedule in ("constant", "linear")
     for rate in (5e-4, 1e-3, 1.5e-3, 2e-3, 3e-3, 4e-3)
+] + [
+    {"learning_rate": rate, "lr_scheduler_type": schedule, "warmup_steps": 6}
+    for schedule in ("constant_with_warmup", "cosine")
+    for rate in (2e-3, 3e-3)
 ]
 _EAGER_REPLAY = {"replay": {"min_cache_to_replay": 8, "replay_strategy": "max_variance_k"}}
 _PATIENT_VADE = {"vade": {"decay_selected": 0.9}}
@@ -30,6 +34,7 @@ COMBINATIONS = [
     [_PATIENT_VADE, "clip-cov"],
     [_PATIENT_VADE, "critique"],
     ["edge-advantage", "clip-cov"],
+    *(["ahpo", other] for other in ("edge-advantage", "history-resampling", "luffy", "rlep")),
 ]
 
 
@@ -38,6 +43,8 @@ class Measure:
     words: str
     of: Callable[[RunFolder], float]
     rises: bool
+    at_first: Callable[[RunFolder], float] | None = None
+    """If plain GRPO has no such measure: the run's own early value, which stands in for plain GRPO's."""
 
 
 def _mean(metric: str, share: float = 1.0) -> Callable[[RunFolder], float]:
@@ -59,6 +66,12 @@ FLAT_DRAWN = Measure("flat share of the groups drawn", _mean("frac_reward_zero_s
 FLAT_TRAINED = Measure("flat share of the groups trained on", _mean("flat_trained"), rises=False)
 LIVE_ROWS = Measure("rows with an advantage, per step", _mean("live_rows"), rises=True)
 UNSOLVED = Measure("held-out pass@1 on levels 7 and 8", _unsolved_levels, rises=True)
+RETRIES = Measure(
+    "the retries' accuracy, from the first quarter to the last",
+    _mean("reflect-retry/retry_accuracy", 0.25),
+    rises=True,
+    at_first=lambda run: fmean(list(run.series["reflect-retry/retry_accuracy"].values())[: run.about["steps"] // 4]),
+)
 DIVERSITY = Measure("distinct advantages in a mixed group", _distinct_advantages, rises=True)
 
 
@@ -67,15 +80,36 @@ class Trial:
     mechanism: Measure
     options: Mapping[str, Any] = field(default_factory=dict)
     """Only those that have no default, or whose default assumes a run of another size."""
+    reuses_batches: bool = False
+    """Whether it needs `REUSE`. Its baseline then has that too."""
+
+
+REUSE = {"num_iterations": 2, "max_steps": 128, "eval_every": 8}
 
 
 TRIALS = {
     "edge-advantage": Trial(DIVERSITY),
+    "edge-correction": Trial(FLAT_TRAINED, {"max_tokens": 8}),
     "replay": Trial(LIVE_ROWS),
+    "rlep": Trial(UNSOLVED),
+    "arpo": Trial(FLAT_TRAINED),
+    "spear": Trial(LIVE_ROWS, {"replay_size": 32, "warmup_batches": 16}),
     "critique": Trial(UNSOLVED),
+    "golf": Trial(UNSOLVED),
+    "rltf": Trial(UNSOLVED, {"critic": {"type": "template", "template": "{solution}"}}),
+    "reflect-retry": Trial(RETRIES),
     "vade": Trial(FLAT_DRAWN),
     "dynamic-sampling": Trial(FLAT_TRAINED),
+    "vcrl": Trial(FLAT_TRAINED),
+    "history-resampling": Trial(FLAT_DRAWN),
+    "retrospective-sampling": Trial(ENTROPY, {"length_column": "level"}),
+    "easy-to-hard": Trial(FLAT_DRAWN, {"column": "level"}),
+    "luffy": Trial(UNSOLVED),
+    "ahpo": Trial(UNSOLVED),
     "clip-cov": Trial(ENTROPY),
+    "dcpo": Trial(ENTROPY),
+    "kl-cov": Trial(ENTROPY, reuses_batches=True),
+    "bapo": Trial(ENTROPY, reuses_batches=True),
 }
 
 FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
@@ -84,4 +118,4 @@ FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
     ("critique", {}, {"max_steps": 192, "learning_rate": 1e-3, "eval_every": 192}),
     ("clip-cov", {"ratio": 0.02, "lower": 0.1, "upper": 100}, {}),
 ]
-"""(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on `TUNING_SEEDS`."""
+"""(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on `OTHER_SEEDS`."""
