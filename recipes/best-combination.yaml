@@ -2,4 +2,4 @@
 # GRPO. docs/results.md has the figures. It is a result about that task, and no advice about yours.
 extends: proving-ground
 output_dir: runs/best-combination
-plugins: [critique, edge-advantage]
+plugins: [ahpo, history-resampling]

@@ -60,7 +60,8 @@ class HookSpecs(Protocol):
         """Add, replace or drop scored rollouts and groups. Each plugin receives the result of the one before.
 
         Replace only rollouts that are `fresh`, and give new ones `origin=run.name`, so that editors never overwrite
-        each other. The core scores any row that comes back with neither rewards nor an advantage.
+        each other. Make an extra group with `Group.sibling`, and leave alone those whose `drawn` is empty.
+        The core scores any row that comes back with neither rewards nor an advantage.
         """
 
     @spec

@@ -13,7 +13,9 @@ class Plugin(BaseModel):
     so a misspelt hook cannot pass unnoticed.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, hide_input_in_errors=True
+    )
 
     name: ClassVar[str] = ""
     """For an instance passed in Python; by default the class name as `my-plugin`. An entry point brings its own."""
@@ -38,6 +40,10 @@ class Needs:
     """Any extra generation, in words, for `trl-ext check`."""
     conflicts: tuple[str, ...] = ()
     """Plugins that it cannot run beside."""
+    after: tuple[str, ...] = ()
+    """Plugins that must be listed before it, if at all, since it would leave them nothing to do."""
+    first_editor: bool = False
+    """Whether it must come before every other `edit_groups`, as when it draws groups that they should see."""
     all_rows: bool = False
     """Whether its `objective` takes every row that names no other. Only one plugin can ask for that."""
     token_scope: Literal["row", "micro_batch", "batch"] = "micro_batch"

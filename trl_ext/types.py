@@ -125,6 +125,8 @@ class Group:
     row: Mapping[str, Any]
     """The dataset row, whose columns reach the reward functions."""
     rollouts: tuple[Rollout, ...]
+    drawn: tuple[Rollout, ...] = ()
+    """What the policy sampled for this group, before any edit. Empty if a plugin made the group."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rollouts", tuple(self.rollouts))
@@ -141,7 +143,7 @@ class Group:
 
     @property
     def fresh(self) -> tuple[Rollout, ...]:
-        """The rows that the policy sampled for this step. A group that a plugin made has none."""
+        """The policy's own rows that no editor has replaced yet."""
         return tuple(rollout for rollout in self.rollouts if rollout.fresh)
 
     def texts(self, column: str) -> list[str]:
@@ -156,6 +158,11 @@ class Group:
         return [str(item) for item in items if item is not None and item == item and str(item).strip()]
 
     def with_rollouts(self, rollouts: Sequence[Rollout]) -> Group:
+        """This group, edited."""
+        return Group(self.prompt_id, self.row, tuple(rollouts), self.drawn)
+
+    def sibling(self, rollouts: Sequence[Rollout]) -> Group:
+        """A new group for the same prompt, with a baseline of its own."""
         return Group(self.prompt_id, self.row, tuple(rollouts))
 
     def replacing(self, old: Sequence[Rollout], new: Sequence[Rollout]) -> Group:

@@ -56,6 +56,8 @@ class ModelCritic(PromptedCritic):
     def check(self, run: Run) -> None:
         import transformers
 
+        if transformers.integrations.is_deepspeed_zero3_enabled():
+            raise UsageError("under ZeRO-3 a `model` critic cannot run on one rank. Serve it, and use an `endpoint`.")
         try:
             if run.dataset is not None:
                 transformers.AutoConfig.from_pretrained(self.model)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -134,7 +135,7 @@ class Pipeline:
         return self._sample([Group(int(i), self.dataset[int(i)], ()) for i in prompt_ids])
 
     def _sample(self, prompts: Sequence[Group]) -> list[Group]:
-        groups = self.services.draw(prompts)
+        groups = [replace(group, drawn=group.rollouts) for group in self.services.draw(prompts)]
         self.fresh += groups
         return groups
 
@@ -157,10 +158,13 @@ class Pipeline:
         while len(filled) < self.batch_prompts and rounds != cap and (ids := self.select(per_round)):
             with self.ledger.timed(filters[0]) if rounds else nullcontext():
                 drawn = self.draw(ids)
-            survivors = [group for group in self._edit(drawn) if all(self._keeps(name, group) for name in filters)]
+            edited = self._edit(drawn)
+            survivors = [group for group in edited if all(self._keeps(name, group) for name in filters)]
             kept += survivors
-            alive = {group.prompt_id for group in survivors}
-            filled += [prompt_id for prompt_id in ids if prompt_id in alive]
+            # A plugin's own group stands for its prompt only where an editor has taken the drawn one away.
+            stood_in = set(ids) - {group.prompt_id for group in edited if group.drawn}
+            alive = [group.prompt_id for group in survivors if group.drawn or group.prompt_id in stood_in]
+            filled = list(dict.fromkeys(filled + alive))
             rounds += 1
         shortfall = max(self.batch_prompts - len(filled), 0)
         for name in filters:
@@ -185,6 +189,15 @@ class Pipeline:
         names = [name for name in self.hooks.owners("objective") if self.needs[name].all_rows]
         if len(names) > 1:
             raise UsageError(f"Plugins {names[0]!r} and {names[1]!r} clash: each replaces the whole loss. Remove one.")
+        args = self.args
+        lost = {
+            "the vLLM correction": args.use_vllm and args.vllm_importance_sampling_correction,
+            "importance_sampling_level": args.importance_sampling_level != "token",
+            f"the surrogate of {args.loss_type}": args.loss_type in ("cispo", "sapo", "vespo"),
+            "top_entropy_quantile": args.top_entropy_quantile < 1,
+        }
+        for setting in (setting for setting, is_set in lost.items() if is_set and names):
+            self.runs[names[0]].warn(f"it replaces TRL's policy loss, so {setting} has no effect.")
         return names[0] if names else None
 
     def _check_size(self) -> None:
@@ -199,6 +212,12 @@ class Pipeline:
         for other in needs.conflicts:
             if other in self.plugins:
                 raise UsageError(f"Plugins {name!r} and {other!r} clash: they cannot run together. Remove one.")
+        order, editors = list(self.plugins), self.hooks.owners("edit_groups")
+        for other in order[order.index(name) + 1 :]:
+            if other in needs.after:
+                raise UsageError(f"Plugin {name!r} would leave {other!r} little to work on. List {other!r} first.")
+        if needs.first_editor and editors[:1] not in ([], [name]):
+            raise UsageError(f"Plugin {name!r} adds groups that {editors[0]!r} would not see. List {name!r} first.")
         if self.dataset is None:
             return
         if needs.columns:

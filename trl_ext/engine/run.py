@@ -113,6 +113,11 @@ class Run:
         return self._pipeline.services.correctness_reward
 
     @property
+    def drawn(self) -> list[Group]:
+        """Every group that has been drawn for this batch so far, unedited."""
+        return list(self._pipeline.fresh)
+
+    @property
     def step(self) -> int:
         """The optimiser steps that had been taken when the current batch was generated."""
         return self._pipeline.step
@@ -190,9 +195,9 @@ class Run:
     def solutions(self, group: Group, column: str, count: int) -> list[Rollout]:
         """Up to `count` of the texts in a column of the group's row, drawn without replacement, as unscored rollouts.
 
-        A group without fresh rows, which another plugin made, has none.
+        A group that a plugin made has none.
         """
-        texts = group.texts(column) if group.fresh else []
+        texts = group.texts(column) if group.drawn else []
         return [
             self.rollout_from_text(group.prompt, texts[i]) for i in sorted(self.rng.permutation(len(texts))[:count])
         ]

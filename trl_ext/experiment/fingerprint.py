@@ -19,6 +19,7 @@ from trl_ext.importing import file_of
 _CORE = (".", "adapter", "critics", "engine", "fast", "kernels", "recipe", "rewards", "tasks")
 _LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
 _SOURCES = ("dataset_name", "eval_dataset_name", "datasets", "model_name_or_path", "reward_model_name_or_path")
+_OUR_OUTPUT = (".progress.jsonl", ".partial", ".html")
 _LARGE = 64 << 20
 
 
@@ -54,7 +55,7 @@ def _local(name: str) -> Iterator[Path]:
         yield from [Path(match)] if os.path.isfile(match) else ()
         for parent, children, files in os.walk(match):
             children[:] = sorted(c for c in children if not c.startswith((".", "checkpoint-")) and c != "compare")
-            yield from (Path(parent, file) for file in sorted(files))
+            yield from (Path(parent, file) for file in sorted(files) if not file.endswith(_OUR_OUTPUT))
         with suppress(OSError, ValueError, KeyError):
             yield from _local(json.loads(Path(match, "adapter_config.json").read_bytes())["base_model_name_or_path"])
 

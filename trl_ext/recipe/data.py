@@ -1,6 +1,7 @@
 """Loads the training and held-out sets, and gives them the columns `prompt`, `answer` and `solution`."""
 
 import json
+import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,8 @@ from trl_ext import tasks
 from trl_ext.errors import UsageError, require_columns, unknown
 from trl_ext.recipe import tables
 from trl_ext.recipe.schema import Extras
+
+logger = logging.getLogger("trl_ext")
 
 
 def needs_download(script: Any, mixture: Any) -> bool:
@@ -134,6 +137,10 @@ def _prepared(dataset: Any, extras: Extras) -> Any:
         raise UsageError(f"In the dataset's first row, {sources['prompt']!r} {fault}.")
     if extras.system_prompt is None and all(role == name for role, name in sources.items()):
         return dataset
+    if sources.get("solution", "solution") != "solution" and "solution" in first:
+        logger.warning(
+            f"The dataset has a `solution` column, but solution_column puts {sources['solution']!r} in its place."
+        )
     replaced = [role for role in sources if role in first]  # their old types must not bind the new values
     return dataset.map(
         partial(_with_roles, sources=sources, system_prompt=extras.system_prompt), remove_columns=replaced

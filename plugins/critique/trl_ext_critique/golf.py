@@ -54,7 +54,7 @@ class Golf(Plugin):
         requests = {i: request for i, request in asked.items() if request}
         size = run.args.num_generations
         generated = iter(run.generate([request for request in requests.values() for _ in range(size)]))
-        refined = run.score([groups[i].with_rollouts([next(generated) for _ in range(size)]) for i in requests])
+        refined = run.score([groups[i].sibling([next(generated) for _ in range(size)]) for i in requests])
         run.count("groups_added", len(refined))
         for i, refinements in zip(requests, refined, strict=True):
             groups[i] = self._inject(groups[i], [row for row in refinements.rollouts if row.correct], run)

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from trl_ext import Group, Needs, Plugin, Prompt, Request, Run, prompts
+from trl_ext import Group, Needs, Plugin, Prompt, Request, Run, UsageError, prompts
 
+_ON_FIRST_ATTEMPTS = ("arpo", "critique", "dcpo", "edge-correction", "luffy", "rlep", "spear")
 _Template = Annotated[str, prompts.fields(optional=("question",))]
 
 
@@ -30,7 +31,12 @@ class ReflectRetry(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no attempt was wrong")
-        return Needs(generation="for each prompt with a failure, a group of reflections and a retry after each")
+        for other in () if self.train_attempts else [name for name in run.plugins if name in _ON_FIRST_ATTEMPTS]:
+            raise UsageError(f"it drops the first attempts, which {other!r} works on. Set `train_attempts: true`.")
+        return Needs(
+            generation="for each prompt with a failure, a group of reflections and a retry after each",
+            after=() if self.train_attempts else ("ahpo", "golf", "replay", "rltf", "vcrl"),
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         contexts = []
@@ -53,9 +59,9 @@ class ReflectRetry(Plugin):
         for retry in retries:
             run.log("retry_accuracy", bool(retry.correct))
         size = run.args.num_generations
-        added = [contexts[start][0].with_rollouts(rows[start : start + size]) for start in range(0, len(rows), size)]
+        added = [contexts[start][0].sibling(rows[start : start + size]) for start in range(0, len(rows), size)]
         run.count("groups_added", len(added))
-        return [group for group in groups if self.train_attempts or not group.fresh] + added
+        return [group for group in groups if self.train_attempts or not group.drawn] + added
 
     def _follow(self, group: Group, prompt: Prompt, response: str, template: str, run: Run) -> Prompt:
         reply = prompts.fill(run, template, question=prompts.question_of(group.prompt))

@@ -58,7 +58,7 @@ class Rltf(Plugin):
         pairs = [pair for part, rows in zip(attempts, revised, strict=True) for pair in zip(part, rows, strict=True)]
         extra = self._distilled(pairs, run) if self.mode == "self_distillation" else self._critiques(pairs, run)
         weight = self.coefficient * (run.progress if self.ramp else 1)
-        second_turns = [group.with_rollouts(rows) for group, rows in zip(groups, revised, strict=True)]
+        second_turns = [group.sibling(rows) for group, rows in zip(groups, revised, strict=True)]
         for i, (part, rows) in enumerate(zip(attempts, revised, strict=True)):
             first = [attempt.rollout for attempt in part]
             returns = [(r.reward or 0.0) + self.gamma * (s.reward or 0.0) for r, s in zip(first, rows, strict=True)]
@@ -66,7 +66,7 @@ class Rltf(Plugin):
             for row in rows:
                 run.log("revision_accuracy", bool(row.correct))
         run.count("rows_added", len(pairs) + len(extra))
-        return groups + second_turns + [group.with_rollouts([row.replace(weight=weight)]) for group, row in extra]
+        return groups + second_turns + [group.sibling([row.replace(weight=weight)]) for group, row in extra]
 
     def objective(self, tokens: Tokens) -> Tensor:
         return -tokens.logps
@@ -75,7 +75,7 @@ class Rltf(Plugin):
         rows = [(attempt.group, row.under(attempt.rollout)) for attempt, row in pairs if row.reward is not None]
         result = []
         for (group, row), own in zip(rows, run.logprobs([row for _, row in rows]), strict=True):
-            baseline = fmean(first.reward for first in group.fresh if first.reward is not None)
+            baseline = fmean(first.reward for first in group.drawn if first.reward is not None)
             advantages = distilled_advantages(row.reward or 0.0, baseline, own.logps, self.min_logp)
             result.append((group, row.replace(advantage=advantages)))
         return result
@@ -83,6 +83,8 @@ class Rltf(Plugin):
     def _critiques(self, pairs: Sequence[tuple[Attempt, Rollout]], run: Run) -> list[tuple[Group, Rollout]]:
         result = []
         for attempt, row in pairs:
+            if row.meta["critique"] == attempt.fields["verdict"]:  # the critic failed, so there is nothing to learn
+                continue
             asked = prompts.fill(run, self.feedback_template, **attempt.fields)
             target = run.rollout_from_text(prompts.with_question(attempt.group.prompt, asked), row.meta["critique"])
             result.append((attempt.group, target.replace(advantage=1.0, objective=run.name)))

@@ -31,7 +31,7 @@ class EasyToHard(Plugin):
     """The most stages. A column with more values is cut into this many, of about equal size."""
     pace: Literal["steps", "success"] = "steps"
     """What lets the next stage in. Earlier stages stay."""
-    ramp: float = Field(0.5, gt=0, le=1)
+    ramp: float = Field(0.5, gt=0, lt=1)
     """With `steps`: the share of the run after which every stage is in."""
     success_threshold: float = Field(0.6, gt=0, le=1)
     """With `success`: the accuracy that the newest stage must reach ..."""
@@ -46,16 +46,18 @@ class EasyToHard(Plugin):
         self.load_state_dict({"newest": 0, "recent": []})
         if run.dataset_size:
             self._stages = stages_of(run.numbers(self.column, self.order), self.stages)
-            if not self._stages.any():
-                raise UsageError(f"every prompt is equally hard by {self.column!r}. Set `column` to another.")
-        run.explain_idle("one batch needs prompts of every stage")
+            self._newest = int(np.partition(self._stages, run.batch_prompts - 1)[run.batch_prompts - 1])
+            if self._newest == self._stages.max():
+                raise UsageError(
+                    f"the first batch already needs the hardest prompts by {self.column!r}. "
+                    "Set `column` to another, or lower generation_batch_size."
+                )
         return Needs(prompt_ids=True)
 
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
         last = int(self._stages.max())
-        due = int(run.progress / self.ramp * last + 1e-9) if self.pace == "steps" else self._newest
-        fills_a_batch = int(np.partition(self._stages, run.batch_prompts - 1)[run.batch_prompts - 1])
-        self._newest = min(max(due, fills_a_batch), last)
+        due = int(run.progress / self.ramp * last + 1e-9) if self.pace == "steps" else 0
+        self._newest = min(max(due, self._newest), last)
         run.log("stage", self._newest + 1)
         run.count("draws_narrowed", self._newest < last)
         return candidates[self._stages[candidates] <= self._newest]

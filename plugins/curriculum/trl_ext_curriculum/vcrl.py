@@ -44,11 +44,15 @@ class Vcrl(Plugin):
     def setup(self, run: Run) -> Needs:
         self.load_state_dict({"bank": {}, "replays": {}})
         run.explain_idle("every group reached the threshold")
-        return Needs(prompt_ids=True, generation="a new group for each one dropped, while the bank has prompts")
+        return Needs(
+            prompt_ids=True,
+            first_editor=True,
+            generation="a new group for each one dropped, while the bank has prompts",
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        kept = [group for group in groups if not group.fresh or self._qualifies(group, run)]
-        present = {group.prompt_id for group in groups}
+        kept = [group for group in groups if not group.drawn or self._qualifies(group, run)]
+        present = {group.prompt_id for group in run.drawn}
         ids = [prompt_id for prompt_id in self._ranked() if prompt_id not in present][: len(groups) - len(kept)]
         for prompt_id in ids:
             del self._bank[prompt_id]

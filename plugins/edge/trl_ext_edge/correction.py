@@ -46,6 +46,7 @@ class EdgeCorrection(Plugin):
         return Needs(
             columns=("answer",) * bool(self.inject) + ("solution",) * bool(self.replace),
             generation=f"up to {self.max_tokens} more tokens of some wrong responses" if self.reflect else "",
+            after=("arpo", "critique", "golf", "luffy", "reflect-retry", "rltf"),  # they need the wrong responses
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:

@@ -81,8 +81,8 @@ class Bapo(Plugin):
     def start_update(self, tokens: Tokens, run: Run) -> None:
         share = self.positive_share or (0.5 if self.variant == "code" else 0.4)
         search = (code_search if self.variant == "code" else paper_search)(share / (1 - share))
-        own = tokens.mask.new_tensor([[row.objective == run.name] for row in tokens.rollouts])
-        self._bounds = balanced_bounds(tokens.logps, tokens.old_logps, tokens.advantages, tokens.mask & own, search)
+        weights = tokens.logps.new_tensor([[row.weight * (row.objective == run.name)] for row in tokens.rollouts])
+        self._bounds = balanced_bounds(tokens.logps, tokens.old_logps, tokens.advantages * weights, tokens.mask, search)
         run.log("clip_low", self._bounds[0])
         run.log("clip_high", self._bounds[1])
         run.count("updates_rebalanced", (self._bounds != self._bounds.new_tensor(search.bounds[0])).any())

@@ -50,9 +50,9 @@ class Dcpo(Plugin):
         run.explain_idle("no rollout was correct")
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        scored = [row for group in groups for row in group.fresh if row.correct is not None]
-        correct = [row for row in scored if row.correct]
-        alpha = strength(self._entropy, self.target_entropy, self.max_distance, len(correct) / max(len(scored), 1))
+        verdicts = [row.correct for group in run.drawn for row in group.rollouts if row.correct is not None]
+        correct = [row for group in groups for row in group.fresh if row.correct]
+        alpha = strength(self._entropy, self.target_entropy, self.max_distance, sum(verdicts) / max(len(verdicts), 1))
         factor = self.hot if self._entropy <= self.target_entropy else self.cold
         run.log("alpha", alpha)
         run.log("temperature", factor)

@@ -8,7 +8,7 @@ from trl_ext import Group, Needs, Plugin, Run, Tokens
 
 def needs_expert(group: Group, threshold: int) -> bool:
     """ξ: whether fewer than `threshold` of the policy's own rollouts are correct. An unscorable group says nothing."""
-    verdicts = [rollout.correct for rollout in group.fresh if rollout.correct is not None]
+    verdicts = [rollout.correct for rollout in group.drawn if rollout.correct is not None]
     return bool(verdicts) and sum(verdicts) < threshold
 
 
@@ -37,7 +37,7 @@ class Ahpo(Plugin):
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         gated = [group for group in groups if needs_expert(group, self.success_threshold)]
         experts = [
-            group.with_rollouts([row.replace(advantage=1.0, objective=run.name)])
+            group.sibling([row.replace(advantage=1.0, objective=run.name)])
             for group in gated
             for row in run.solutions(group, self.column, self.num_experts)
         ]

@@ -49,7 +49,7 @@ class Luffy(Plugin):
         return Needs(columns=(self.column,), generation=generation, token_scope="row")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        rows = {i: row for i, group in enumerate(groups) for row in run.solutions(group, self.column, 1)}
+        rows = {i: row for i, g in enumerate(groups) if g.fresh for row in run.solutions(g, self.column, 1)}
         shares = run.rng.uniform(self.min_prefix_ratio, self.max_prefix_ratio, len(groups))
         given = {i: math.floor(shares[i] * len(row.completion_ids)) for i, row in rows.items()}
         cut = [i for i, row in rows.items() if given[i] < len(row.completion_ids)]

@@ -71,7 +71,7 @@ class Replay(Plugin):
             for row in rows:
                 run.log("age", run.step - row.step)
             if self.adv_norm_mode == "split":
-                result += [group, group.with_rollouts(rows)]
+                result += [group, group.sibling(rows)]
             else:
                 result.append(group.with_rollouts([*group.rollouts, *rows]))
         return result
@@ -92,7 +92,7 @@ class Replay(Plugin):
 
     def _choose(self, group: Group, run: Run) -> list[Rollout]:
         queue = self._buffer.get(group.prompt_id, [])
-        if len(queue) < self.min_cache_to_replay or not group.fresh:
+        if len(queue) < self.min_cache_to_replay or not group.drawn:
             return []
         positions = select(self.replay_strategy, [row.reward or 0.0 for row in queue], self.num_replays, run.rng)
         return [queue[position].replace(origin=run.name, weight=self.off_policy_loss_coef) for position in positions]

@@ -26,6 +26,7 @@ class Spear(Plugin):
     departures = (
         "Replayed rows join the same optimiser step, and share its normaliser. The authors take separate steps.",
         "It needs no tools: there is no bonus for tool calls, and rollouts without one are stored too.",
+        "If the groups' median standard deviation is 0, replayed advantages are not divided by it.",
         "The authors' baseline also filters groups and uses Clip-Cov. The recipe adds Clip-Cov, but not that filter.",
     )
 
