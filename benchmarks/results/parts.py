@@ -52,7 +52,7 @@ def follow_ups(jobs: int) -> dict[str, str]:
         trial = protocol.TRIALS[name]
         values = reading.read("proving-ground") | (protocol.REUSE if trial.reuses_batches else {})
         plugins = {"plugins": [{name: {**trial.options, **options}}]}
-        plans = [Plan(n, values | keys | more, protocol.OTHER_SEEDS) for n, more in ((PLAIN, {}), (name, plugins))]
+        plans = [Plan(n, values | keys | more, protocol.OTHER_SEEDS[:5]) for n, more in ((PLAIN, {}), (name, plugins))]
         arms = run(plans, ROOT / "follow-ups", jobs)
         change = comparison.difference(arms[1], arms[0], trial.mechanism.of)
         means = [f"{fmean(map(trial.mechanism.of, arm.runs)):.3f}" for arm in arms]

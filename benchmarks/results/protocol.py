@@ -117,5 +117,7 @@ FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
     ("critique", {"gamma": 0.001}, {}),
     ("critique", {}, {"max_steps": 192, "learning_rate": 1e-3, "eval_every": 192}),
     ("clip-cov", {"ratio": 0.02, "lower": 0.1, "upper": 100}, {}),
+    ("kl-cov", {"ratio": 0.1}, {}),
+    ("golf", {"max_prompt_tokens": 24, "failure_template": "{response} {critique}"}, {}),
 ]
-"""(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on `OTHER_SEEDS`."""
+"""(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on five other seeds."""
