@@ -11,7 +11,11 @@ from trl_ext.types import Rollout
 
 BufferSize = Annotated[
     int,
-    Field(ge=1, description="The size of the buffer, prompts included. A token takes up to 80 bytes on each rank."),
+    Field(
+        ge=1,
+        le=10**9,
+        description="The size of the buffer, prompts included. A token takes up to 80 bytes on each rank.",
+    ),
 ]
 """The type of a plugin's `max_tokens` option."""
 

@@ -43,8 +43,8 @@ def _files(values: Mapping[str, Any]) -> Iterator[Path]:
     for name in _texts([values.get("plugins"), values.get("reward_funcs")]):
         if (file := file_of(name)) and os.path.isfile(file):
             yield Path(file)
-        elif name in points:
-            yield from _sources(find_spec(points[name][0].module.partition(".")[0]))
+        elif found := points.get(name) or points.get(name.lower().replace("_", "-")):
+            yield from _sources(find_spec(found[0].module.partition(".")[0]))
         elif "." in name and name.partition(".")[0].isidentifier():  # a dotted path into the working directory
             yield from _sources(PathFinder.find_spec(name.partition(".")[0], [os.getcwd()]))
 

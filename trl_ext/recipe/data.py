@@ -107,7 +107,7 @@ def _uniform(values: list[Any]) -> list[Any]:
     """A column has one type, so numbers beside text, and integers too long for Arrow, become text."""
     scalars = all(isinstance(value, str | int | float | None) for value in values)
     if scalars and any(isinstance(v, str) or (isinstance(v, int) and abs(v) >= 2**53) for v in values):
-        return [value if isinstance(value, str | None) else json.dumps(value) for value in values]
+        return [v if isinstance(v, str | None) else getattr(v, "text", None) or json.dumps(v) for v in values]
     return values
 
 

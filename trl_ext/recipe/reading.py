@@ -13,7 +13,16 @@ from trl_ext.errors import UsageError, unknown
 from trl_ext.importing import file_of
 from trl_ext.recipe.text import read_text
 
-_PATH_KEYS = ("dataset_name", "eval_dataset_name", "model_name_or_path")
+_PATH_KEYS = (
+    "dataset_name",
+    "eval_dataset_name",
+    "model_name_or_path",
+    "reward_model_name_or_path",
+    "config_file",
+    "deepspeed",
+    "fsdp_config",
+)
+_MOST_BYTES, _MOST_VALUES, _DEEPEST = 2**18, 20_000, 32
 _SECRETS = ("env", "hub_token", "push_to_hub_token", "token")
 _SCALARS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
     "null": r"~|null|Null|NULL|",
@@ -30,6 +39,31 @@ class Typed(str):
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's way to start from none)
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth, self._extents = 0, dict[int, tuple[int, int]]()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Counts each node's values and depth as they would be with every alias written out."""
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        self._depth += 1
+        node = super().compose_node(parent, index) if self._depth <= _DEEPEST else None
+        self._depth -= 1
+        if node is not None and not is_alias:
+            items = [] if isinstance(node, yaml.ScalarNode) else node.value
+            parts = [
+                self._extents[id(part)] for item in items for part in (item if isinstance(item, tuple) else [item])
+            ]
+            self._extents[id(node)] = (
+                1 + sum(size for size, _ in parts),
+                1 + max((depth for _, depth in parts), default=0),
+            )
+        size, depth = self._extents.get(id(node), (0, _DEEPEST + 1))  # an alias inside its own anchor has no end
+        if size > _MOST_VALUES or depth > _DEEPEST:
+            limit = f"has over {_MOST_VALUES:,} values" if size > _MOST_VALUES else f"nests over {_DEEPEST} deep"
+            raise yaml.MarkedYAMLError(problem=f"with aliases written out, it {limit}. Simplify it", problem_mark=mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         lines: dict[str, int] = {}
@@ -66,7 +100,8 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "YAML allows no tab here. Use spaces" if "'\\t'" in str(error.problem) else error.problem
-        raise UsageError(f"{source}{where}: {problem}.") from None
+        hint = " The text holds a no-break space: type an ordinary one." if "\xa0" in text else ""
+        raise UsageError(f"{source}{where}: {problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UsageError(f"{source} is not a YAML file: {' '.join(str(error).split())}") from None
 
@@ -138,6 +173,10 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         loop = " -> ".join(file.name for file in (*children, path))
         raise UsageError(f"The recipes extend each other in a loop: {loop}. Remove one `extends`.")
+    if len(children) > _DEEPEST:
+        raise UsageError(f"{children[0]} starts a chain of over {_DEEPEST} `extends`. Merge some of the recipes.")
+    if path.stat().st_size > _MOST_BYTES:
+        raise UsageError(f"{path} is over {_MOST_BYTES // 1024} KiB, too large for a recipe. Is it the data file?")
     values = parse_yaml(read_text(path), str(path))
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold `key: value` lines.")
@@ -159,7 +198,7 @@ def _anchored(key: object, value: Any, folder: Path) -> Any:
             return {_anchored(key, name, folder): _anchored(key, item, folder) for name, item in value.items()}
         if isinstance(value, str) and (file := file_of(value)) and os.path.isfile(folder / file):
             return f"{(folder / file).resolve()}{value.removeprefix(file)}"
-    elif key in _PATH_KEYS and isinstance(value, str) and value and (folder / value).exists():
+    elif key in _PATH_KEYS and isinstance(value, str) and value and os.path.exists(folder / value):
         return str((folder / value).resolve())
     return value
 

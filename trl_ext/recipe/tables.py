@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,20 @@ from trl_ext.recipe.text import read_text
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 Rows = list[tuple[str, dict[str, Any]]]
 """Each row, after its place in the file: "line 3", or "row 3"."""
+
+LONGEST_ROW = 10_000_000
+logger = logging.getLogger("trl_ext")
+
+
+class Number(float):
+    """A JSON number that remembers how it was typed."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Number":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
 
 
 def same_name(one: str, other: str) -> bool:
@@ -55,7 +70,7 @@ def _json(path: Path, text: str) -> Rows:
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    decoder, position, line = json.JSONDecoder(), 0, 1
+    decoder, position, line = json.JSONDecoder(parse_float=Number), 0, 1
     while position < len(text):
         end = position + 1
         if not text[position].isspace() and text[position] != "\ufeff":  # joined files keep their byte-order marks
@@ -64,6 +79,12 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             except json.JSONDecodeError as error:
                 where = line if path.suffix.lower() == ".jsonl" else error.lineno
                 raise UsageError(f"{path}, line {where}: this is not valid JSON ({error.msg}).") from None
+            except (RecursionError, ValueError) as error:
+                raise UsageError(
+                    f"{path}, line {line}: too deep, or a number too long ({type(error).__name__})."
+                ) from None
+            if not isinstance(value, list) and end - position > LONGEST_ROW:
+                raise _too_long(path, line)
             yield line, value
         line += text.count("\n", position, end)
         position = end
@@ -85,10 +106,22 @@ def _delimited(path: Path, text: str, prompt_column: str) -> Rows:
                 f"{path}, line {line}: {len(cells)} values under {len(names)} columns. "
                 f"Put quotes around a value that holds {delimiter!r}."
             )
+        if sum(map(len, cells)) > LONGEST_ROW:
+            raise _too_long(path, line)
         if cells != header:  # joined files repeat it
             cells += [""] * (len(names) - len(cells))
             rows.append((f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}))
+    if len(rows) > 1 and next(iter(rows[-1][1].values()), "").strip(" :").casefold() in (
+        "total",
+        "totals",
+        "grand total",
+    ):
+        logger.warning(f"{path}, {rows.pop()[0]}: this row of totals is left out.")
     return rows
+
+
+def _too_long(path: Path, line: int) -> UsageError:
+    return UsageError(f"{path}, line {line}: the row has over {LONGEST_ROW:,} characters. Shorten it, or remove it.")
 
 
 def _find_header(path: Path, text: str, prompt_column: str) -> tuple[str, int]:

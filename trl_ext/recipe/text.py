@@ -1,10 +1,12 @@
 """Reads a text file in whichever encoding an editor or a spreadsheet saved it."""
 
 import codecs
+import re
 from pathlib import Path
 
 from trl_ext.errors import UsageError
 
+_FENCED = re.compile(r"[ \t]*```\w*(\n.*\n)```\s*", re.DOTALL)
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
@@ -18,7 +20,9 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: the text is not valid {error.encoding}. Save it as UTF-8.") from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    fenced = _FENCED.fullmatch(text)  # pasted from a chat or a page; the lines keep their numbers
+    return fenced[1] if fenced else text
 
 
 def _decode(data: bytes) -> str:
