@@ -8,6 +8,7 @@ import torch
 import trl
 
 from trl_ext import Group, Plugin, PluginError, Rollout, UsageError
+from trl_ext.engine import manifest
 from trl_ext.engine.codec import Decoder, Encoder
 from trl_ext.testing import Recorder, make_trainer, weights
 
@@ -84,6 +85,7 @@ def test_changes_since_the_checkpoint_are_reported_or_refused(tmp_path, caplog):
         run(tmp_path, ["vade"], saved, prompts=PROMPTS[:4])
     state = saved / "trl_ext" / "state.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 99}))
+    manifest.seal(saved)
     with pytest.raises(UsageError, match="newer trl-ext"):
         run(tmp_path, ["vade"], saved)
 
@@ -110,3 +112,55 @@ def test_state_comes_back_equal(tmp_path):
     assert loaded[0] == plain
     np.testing.assert_array_equal(loaded[1], array, strict=True)
     torch.testing.assert_close(loaded[2], tensor)
+
+
+@pytest.mark.parametrize("step", [3, 4, 5, 6])  # an epoch has four steps, and a batch lasts for two
+@pytest.mark.parametrize("fast", [False, True])
+def test_without_plugins_any_step_resumes_exactly_too(tmp_path, step, fast):
+    settings = {"num_iterations": 2, "fast": fast, "max_steps": 10}
+    whole = run(tmp_path / "whole", [], **settings)
+    resumed = run(tmp_path / "resumed", [], tmp_path / "whole" / f"checkpoint-{step}", **settings)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+@pytest.mark.parametrize("step", [3, 4, 5])
+@pytest.mark.parametrize("settings", [{"plugins": ["edge-advantage"]}, {"plugins": [], "fast": False}])
+def test_a_streamed_dataset_resumes_exactly(tmp_path, step, settings):
+    def stream():
+        return datasets.Dataset.from_dict({"prompt": PROMPTS}).to_iterable_dataset()
+
+    whole = run(tmp_path / "whole", prompts=stream(), num_iterations=2, **settings)
+    saved = tmp_path / "whole" / f"checkpoint-{step}"
+    resumed = run(tmp_path / "resumed", resume=saved, prompts=stream(), num_iterations=2, **settings)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+def test_an_evaluation_between_a_batchs_two_uses_changes_nothing_and_resumes(tmp_path):
+    held_out = datasets.Dataset.from_dict({"prompt": ["x", "y"]})
+    settings = {"num_iterations": 2, "max_steps": 2}
+    evaluating = settings | {"eval_dataset": held_out, "eval_strategy": "steps", "eval_steps": 1}
+    plain, whole = run(tmp_path / "plain", ["vade"], **settings), run(tmp_path / "whole", ["vade"], **evaluating)
+    resumed = run(tmp_path / "resumed", ["vade"], tmp_path / "whole" / "checkpoint-1", **evaluating)
+    for other in (whole, resumed):
+        assert torch.equal(weights(other.model), weights(plain.model))
+        np.testing.assert_array_equal(other.plugins["vade"].state_dict(), plain.plugins["vade"].state_dict())
+
+
+def test_extra_draws_neither_shorten_the_run_nor_shift_its_prompts_on_resume(tmp_path):
+    class Greedy(Plugin):
+        def edit_groups(self, groups, run):
+            return groups + run.draw(3)
+
+    recorders, settings = [Recorder(), Recorder()], {"prompts": list("abcdefgh"), "max_steps": 6}
+    run(tmp_path / "whole", [Greedy(), recorders[0]], **settings)
+    run(tmp_path / "resumed", [Greedy(), recorders[1]], tmp_path / "whole" / "checkpoint-3", **settings)
+    whole, resumed = ([[group.prompt for group in batch] for batch in recorder.fresh] for recorder in recorders)
+    assert (len(whole), whole[3:]) == (6, resumed)
+    assert (tmp_path / "whole" / "checkpoint-6").is_dir()
+
+
+def test_state_of_a_newer_plugin_is_refused(tmp_path, monkeypatch):
+    trainer = run(tmp_path, ["vade"], max_steps=1)
+    monkeypatch.setattr(type(trainer.plugins["vade"]), "state_version", 0)
+    with pytest.raises(UsageError, match="newer version of plugin 'vade'"):
+        run(tmp_path, ["vade"], True)

@@ -26,4 +26,17 @@ def test_two_ranks_give_the_update_of_one(tmp_path, subtests, on_two_ranks):
     assert first["an idle rank"][1]["one-odd-row/seen"] == 5
     assert relative_error(*first["bnpo"]) < 1e-4  # without plugins, rows meet in micro-batches as in TRL
     assert relative_error(first["LoRA with checkpointing"][0], first["plain"]) < 1e-4
-    assert "different batches" in first["drift"]
+    assert torch.equal(first["resumed"], first["saved"])
+    on_one = one_rank["train"](**one_rank["RESUMED"], resume=tmp_path / "saved" / "checkpoint-3")[0]
+    assert relative_error(on_one, first["saved"]) < 1e-4
+    causes = [
+        "only here",
+        "only here",
+        "cannot be saved",
+        "ZeroDivisionError",
+        "ZeroDivisionError",
+        "different batches",
+    ]
+    for name, cause in zip(one_rank["FAULTS"], causes, strict=True):
+        assert cause in first[name]
+        assert cause in second[name]

@@ -1,6 +1,7 @@
 """The command line, from a recipe to a saved model."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ import trl
 
 from trl_ext.cli import main
 from trl_ext.engine.discovery import installed
-from trl_ext.recipe import job, reading
+from trl_ext.recipe import job, launch, reading
 from trl_ext.testing import relative_error, tiny_model, weights
 
 
@@ -58,8 +59,12 @@ eval_accuracy: true
     assert all(parameter.any() for name, parameter in adapted.named_parameters() if "lora_B" in name)
 
 
-def test_a_launcher_key_starts_the_ranks(recipe):
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_a_launcher_key_starts_the_ranks(recipe, launcher):
     launch = "nproc_per_node: 2\nrdzv_backend: c10d\nrdzv_endpoint: 127.0.0.1:0\nlocal_addr: 127.0.0.1\n"
+    if launcher == "accelerate":
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            launch = f"accelerate_config: ddp\nnum_processes: 2\nmain_process_port: {free.getsockname()[1]}\n"
     path = recipe(launch + "per_device_train_batch_size: 2\nplugins: [vade]")  # a whole group only on two ranks
     subprocess.run([sys.executable, "-m", "trl_ext", "train", path], check=True, timeout=300)
     assert relative_error(weights(transformers.AutoModelForCausalLM.from_pretrained("out")), weights(tiny_model())) > 0
@@ -123,6 +128,7 @@ def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
         ("model_name_or_path: ./nowhere", "Check model_name_or_path"),
         ("resume_from_checkpoint: true", "no whole checkpoint"),
         ("plugins:\n\t- vade", "Use spaces"),
+        ("plugins: [replay: {max_tokens: 1e12}]", "less than or equal to 1000000000"),
     ],
 )
 def test_bad_input_is_refused_in_one_message_before_weights_load(
@@ -167,6 +173,36 @@ def test_recipes_that_extend_each_other_are_refused(tmp_path, capsys):
     (tmp_path / "b.yaml").write_text("extends: a.yaml")
     assert main(["check", str(tmp_path / "a.yaml")]) == 2
     assert "a.yaml -> b.yaml -> a.yaml" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(28)),
+            "20,000 values",
+        ),
+        ("a: " + "[" * 5000 + "]" * 5000, "nests over 32 deep"),
+        ("plugins: &self [*self]", "nests over 32 deep"),
+        ("# padding\n" * 30_000, "over 256 KiB"),
+    ],
+    ids=["aliases", "nesting", "a loop", "size"],
+)
+def test_a_recipe_past_a_limit_is_refused(tmp_path, capsys, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    assert main(["check", str(tmp_path / "a.yaml")]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_aliases_and_other_spellings_of_a_name_work(recipe):
+    path = recipe("num_iterations: &two 2\nseed: *two\nplugins: [Clip_Cov: {ratio: 0.5}]")
+    ready = job.prepare(reading.read(path), offline=True)
+    assert (ready.args.seed, ready.pipeline.plugins["clip-cov"].ratio) == (2, 0.5)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "deepspeed"])
+def test_accelerate_reads_the_shipped_configurations(name):
+    assert launch.split({"accelerate_config": name})[1].processes == 8
 
 
 def test_help_imports_nothing_heavy():

@@ -10,7 +10,7 @@ import torch
 import trl
 from peft import LoraConfig
 
-from trl_ext import Plugin, PluginError, Request
+from trl_ext import Plugin, Request
 from trl_ext.testing import make_trainer, weight_update
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
@@ -49,6 +49,41 @@ class Drifting(Plugin):
         return [group.with_rollouts([r.replace(advantage=random.random()) for r in group.rollouts]) for group in groups]
 
 
+class FailsOnOneRank(Plugin):
+    hook: str
+
+    def edit_groups(self, groups, run):
+        self._fail("edit_groups")
+        run.generate([Request("again")])
+        return groups
+
+    def token_weights(self, tokens):
+        self._fail("token_weights")
+        return torch.ones_like(tokens.logps)
+
+    def state_dict(self):
+        return object() if self.hook == "state_dict" else None
+
+    def load_state_dict(self): ...
+
+    def _fail(self, hook):
+        if hook == self.hook and os.environ["RANK"] == "1":
+            raise KeyError("only here")
+
+
+def failing_reward(completions, **_):
+    return [1 / (1 - int(os.environ["RANK"]))] * len(completions)
+
+
+FAULTS = {
+    **{hook: {"plugins": [FailsOnOneRank(hook=hook)]} for hook in ("edit_groups", "token_weights")},
+    "state_dict": {"plugins": [FailsOnOneRank(hook="state_dict")], "save_strategy": "steps", "save_steps": 1},
+    "reward": {"plugins": SIX, "reward_funcs": failing_reward},
+    "reward in TRL's loop": {"fast": False, "reward_funcs": failing_reward},
+    "drift": {"plugins": [Drifting()]},
+}
+
+
 def third(completion_ids, **_):
     return [float(ids[0] % 3 == 0) for ids in completion_ids]
 
@@ -77,7 +112,10 @@ SCENARIOS = {
 }
 
 
-def train(script=script, **settings):
+RESUMED = SCENARIOS["the sampler, with six plugins"] | {"num_iterations": 2, "max_steps": 6}
+
+
+def train(script=script, resume=None, **settings):
     defaults = {
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 4 // RANKS,
@@ -85,7 +123,7 @@ def train(script=script, **settings):
         "learning_rate": 0.03,
     }
     trainer = make_trainer(PROMPTS, script, **(defaults | settings))
-    update = weight_update(trainer)
+    update = weight_update(trainer, resume_from_checkpoint=resume)
     return update, trainer.state.log_history[0], [outcome.effects for outcome in getattr(trainer, "outcomes", ())]
 
 
@@ -93,9 +131,13 @@ if __name__ == "__main__":
     results = {name: train(**settings) for name, settings in SCENARIOS.items()}
     results["bnpo"] = [train(loss_type="bnpo", **more)[0] for more in ({}, {"trainer_class": trl.GRPOTrainer})]
     results["plain"] = train(fast=False, **SCENARIOS["LoRA with checkpointing"])[0]
-    try:
-        train(plugins=[Drifting()])
-    except PluginError as error:
-        results["drift"] = str(error)
+    saving = {"output_dir": Path(sys.argv[1], "saved"), "save_strategy": "steps", "save_steps": 3}
+    results["saved"] = train(**RESUMED, **saving)[0]
+    results["resumed"] = train(**RESUMED, resume=saving["output_dir"] / "checkpoint-3")[0]
+    for name, settings in FAULTS.items():
+        try:
+            train(**settings)
+        except Exception as error:
+            results[name] = repr(error)
     torch.save(results, Path(sys.argv[1], f"rank{os.environ['RANK']}.pt"))
     torch.distributed.destroy_process_group()

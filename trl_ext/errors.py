@@ -13,6 +13,16 @@ class PluginError(RuntimeError):
     """A plugin raised, or returned something invalid. The message names the plugin, the hook and the step."""
 
 
+def shared(error: Exception) -> Exception:
+    """Mark an error that every rank has heard of."""
+    vars(error)["_on_all_ranks"] = True
+    return error
+
+
+def is_shared(error: BaseException | None) -> bool:
+    return error is not None and ("_on_all_ranks" in vars(error) or is_shared(error.__cause__))
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is not a known `kind`, and offer the nearest name that is."""
     choices = sorted(known)

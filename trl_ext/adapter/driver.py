@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from trl_ext.adapter import completions_log
 from trl_ext.adapter.loss import Pass
 from trl_ext.adapter.seams import sorts_by_length
 from trl_ext.adapter.services import Services
-from trl_ext.engine import token_hooks
+from trl_ext.engine import checkpoint, token_hooks
 from trl_ext.engine.block import Block, deal, passes_of_rank, regroup, split_evenly, token_scales
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import PluginError
@@ -84,7 +85,20 @@ class Driver:
         segments = self._trainer._step // self._segment_steps
         return {"segments": segments, "shape": self._shape(), "block": vars(self._block) if in_use else None}
 
-    def resume(self, global_step: int, position: dict[str, Any] | None) -> None:
+    def restore(self, folder: Path | None, step: int) -> None:
+        """Go to a checkpoint of that step, or to the start."""
+        pipeline = self._pipeline
+        pipeline.rewind()
+        position = checkpoint.load(folder, pipeline) if folder else None
+        self._resume(step, position)
+        if folder and position is None:
+            if pipeline.plugins:
+                pipeline.warn(f"{folder} holds no state of plugins, so they start afresh.")
+            pipeline.batches = self._trainer._step // self.block_steps
+            for _ in range(pipeline.batches if pipeline.size else 0):
+                pipeline.cursor.take(pipeline.batch_prompts)
+
+    def _resume(self, global_step: int, position: dict[str, Any] | None) -> None:
         self._block, self.groups = None, []
         if position is None or position["shape"] != self._shape():
             self._trainer._step = global_step * self._trainer.args.gradient_accumulation_steps

@@ -6,7 +6,8 @@ objectives and the KL penalty are added here, since TRL can weight neither by ro
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,6 +19,7 @@ from trl_ext.engine import token_hooks
 from trl_ext.engine.block import Block, token_scales
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.engine.token_hooks import padded_advantages, padded_or
+from trl_ext.errors import PluginError, UsageError
 from trl_ext.fast.packing import Row
 from trl_ext.kernels import masked_row_mean, pad_rows, weighted_sum
 from trl_ext.patching import patched
@@ -45,7 +47,9 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
     args, block = trainer.args, work.block
     output, tokens, advantages = _forward(trainer, model, work)
     mask, device = tokens.mask, tokens.mask.device
-    weights = token_hooks.micro_batch_weights(pipeline, tokens) * _column([r.weight for r in tokens.rollouts], device)
+    weights = _column([rollout.weight for rollout in tokens.rollouts], device)
+    with _raised_later(trainer):
+        weights = weights * token_hooks.micro_batch_weights(pipeline, tokens)
     if any(block.weights[i] is not None for i in work.rows):
         weights = weights * pad_rows(
             [block.weights[i] or () for i in work.rows], 1.0, width=mask.shape[1], device=device
@@ -66,14 +70,25 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
     loss: Tensor = share * _trl_loss(trainer, output, mask, advantages, tokens.old_logps, sampler_logps, sum(lengths))
 
     row_scales = _column(scales, device) / trainer.current_gradient_accumulation_steps
-    for objective in token_hooks.objectives(pipeline, tokens, weights * row_scales):
-        loss = loss + objective
+    with _raised_later(trainer):
+        loss = sum(token_hooks.objectives(pipeline, tokens, weights * row_scales), loss)
     if tokens.ref_logps is not None:
         kl_weights = _column([rollout.kl_weight for rollout in tokens.rollouts], device)
         kl = _kl(args, tokens, tokens.ref_logps)
         loss = loss + trainer.beta * weighted_sum(kl, kl_weights * row_scales, mask)
         _log_kl(trainer, kl.detach(), mask & (kl_weights != 0))
     return loss
+
+
+@contextmanager
+def _raised_later(trainer: Any) -> Iterator[None]:
+    """The other ranks are in the middle of a pass. They hear of a hook's error just before the optimiser steps."""
+    try:
+        yield
+    except (PluginError, UsageError) as error:
+        if trainer.accelerator.num_processes == 1:
+            raise
+        trainer._hook_error = trainer._hook_error or error
 
 
 def _slots(trainer: Any) -> int:

@@ -1,9 +1,12 @@
 """Sharing a list of work out over the ranks, and joining the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
+
+from trl_ext.errors import PluginError, UsageError, is_shared, shared
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,6 +24,29 @@ class Ranks:
     def first(self, value: T) -> T:
         """The value that rank 0 passed."""
         return self.gather([value] if self.index == 0 else [])[0]
+
+    def agree(self, error: Exception | None = None) -> None:
+        """Meet the other ranks. If any of them brings an error, it is raised on those that bring none."""
+        if self.count == 1:
+            return
+        kind = next((kind for kind in (UsageError, PluginError) if isinstance(error, kind)), RuntimeError)
+        words = repr(error) if kind is RuntimeError else str(error)
+        failures = self.gather([] if error is None else [(kind, f"On rank {self.index}: {words}")])
+        if error is not None:
+            shared(error)
+        elif failures:
+            raise shared(failures[0][0](failures[0][1]))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error in the block, on any rank, is raised on all. Each collective in it must come after an `agree`."""
+        try:
+            yield
+        except Exception as error:
+            if not is_shared(error):
+                self.agree(error)
+            raise
+        self.agree()
 
     def shard(self, items: Sequence[T]) -> list[T]:
         """This rank's consecutive share. The last item is repeated to make shares equal, as sharded weights need."""

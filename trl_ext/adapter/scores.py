@@ -50,12 +50,6 @@ class Scorer:
         """`scores` has one entry for each function, and NaN where it returned None."""
         rewards = {name: None if math.isnan(score) else score for name, score in zip(self.weights, scores, strict=True)}
         known = {name: score for name, score in rewards.items() if score is not None}
-        for name, score in known.items():
-            if math.isinf(score):
-                raise UsageError(
-                    f"The reward function {name!r} returned {score} for the completion {rollout.text[:80]!r}. "
-                    "Return a finite number, or None for a row that it cannot score."
-                )
         verdict = rewards[self.correctness_reward]
         return rollout.replace(
             rewards=rewards,

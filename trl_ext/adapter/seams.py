@@ -23,6 +23,9 @@ _METHODS = {
         *("batch_size", "compute_entropy", "compute_aux_loss"),
     ),
     "_get_train_sampler": ("dataset",),
+    "_init_training_state": (),
+    "_maybe_log_save_evaluate": ("tr_loss", "grad_norm", "model", "trial"),
+    "_push_from_checkpoint": ("checkpoint_folder",),
     "_prepare_inputs": ("generation_batch",),
     "_save_checkpoint": ("model", "trial"),
     "_tokenize_prompts": ("prompts",),
@@ -39,6 +42,8 @@ def check_methods() -> None:
         method = getattr(trl.GRPOTrainer, name, None)
         if method is None or tuple(inspect.signature(method).parameters)[1 : len(expected) + 1] != expected:
             raise _mismatch(f"GRPOTrainer.{name}({', '.join(expected)})")
+    if not hasattr(trl.trainer.grpo_trainer, "gather"):
+        raise _mismatch("grpo_trainer.gather")
     if not hasattr(trl.trainer.utils, "add_fused_lm_head"):
         raise _mismatch("fused language-model head")
 

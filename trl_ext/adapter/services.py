@@ -4,7 +4,8 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -230,16 +231,15 @@ class Services:
             return self.ranks.map(run, rows, self._trainer.args.per_device_train_batch_size)
 
     def once(self, function: Callable[[], T]) -> T:
-        result, failure = [], None
-        if self.ranks.index == 0:
-            try:
-                result.append(function())
-            except Exception as error:  # the other ranks are waiting, and must hear of it
-                failure = error
-        result, message = self.ranks.first((result, None if failure is None else repr(failure)))
-        if message is not None:
-            raise failure or RuntimeError(f"the call failed on rank 0 with {message}")
-        return result[0]
+        with self.together():
+            result = function() if self.ranks.index == 0 else None
+        return cast(T, self.ranks.first(result))
+
+    def agree(self) -> None:
+        self.ranks.agree()
+
+    def together(self) -> AbstractContextManager[None]:
+        return self.ranks.together()
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         prompt_ids, images, _ = self._trainer._tokenize_prompts([prompt])

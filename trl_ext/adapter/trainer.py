@@ -1,30 +1,35 @@
 """TRL's GRPO trainer, with plugins."""
 
 import inspect
+import logging
 import time
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 import trl
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from trl_ext.adapter import scores, seams, support
+from trl_ext.adapter import guards, own_loop, resuming, scores, seams, support
 from trl_ext.adapter.driver import Driver
 from trl_ext.adapter.forward import attention_for
 from trl_ext.adapter.loss import Pass, pass_loss
 from trl_ext.adapter.services import Services
+from trl_ext.adapter.stopping import Stopping
 from trl_ext.adapter.trial import tried
 from trl_ext.engine import checkpoint, summary
 from trl_ext.engine.discovery import PluginSpec, resolve
 from trl_ext.engine.ledger import Outcome
-from trl_ext.engine.pipeline import Pipeline
+from trl_ext.engine.pipeline import Pipeline, check_size
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
 from trl_ext.patching import patched, recorded
+
+logger = logging.getLogger("trl_ext")
 
 
 def _no_rows(_: object) -> list[Any]:
@@ -59,6 +64,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self.outcomes: list[Outcome] = []
         self.fast_paths, self._fast = paths.FastPaths(), fast if paths.wanted(fast) else False
         self._driver: Driver | None = None
+        self._saved: Path | None = None
+        self._hook_error: Exception | None = None
+        self._resumed: Any = None
         dataset, config = given.get("train_dataset"), given.get("args")
         if isinstance(dataset, Sized) and not len(dataset):
             raise UsageError("The training set is empty. Check the file, the split and any filter.")
@@ -68,8 +76,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         def plan(config: Any) -> tuple[Pipeline | None, str | None]:
             obstacle = support.unsupported(config, dataset, given) or support.own_order(type(self))
             support.refuse_plugins(self.plugins, obstacle)
-            wanted = self.plugins or (self._fast and not obstacle)
-            return Pipeline(self.plugins, config, dataset) if wanted else None, obstacle
+            if self.plugins or (self._fast and not obstacle):
+                return Pipeline(self.plugins, config, dataset), obstacle
+            check_size(dataset, config)
+            return None, obstacle
 
         planned = None if config is None else plan(config)  # refuse what can be refused before the weights load
         super().__init__(*args, **kwargs)
@@ -92,12 +102,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self._driver is not None and self.train_dataset is not self._pipeline.dataset:  # the user has swapped it
             self._attach(Pipeline(self.plugins, self.args, self.train_dataset))
         self.choose_fast_paths()
-        if self._driver is None:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
-        folder = self._last_checkpoint() if resume_from_checkpoint is True else resume_from_checkpoint or None
-        self._restore(self._driver, None if folder is None else Path(folder))
+        folder = None
+        if resume_from_checkpoint:
+            folder, skipped = resuming.choose(resume_from_checkpoint, self.args.output_dir, self._services.ranks)
+            for line in skipped:
+                self._warn(f"{line} Resuming from {folder.name} instead.")
+        self._restore(folder)
         start = time.perf_counter()
-        result = super().train(folder, *args, **kwargs)
+        with Stopping(self).watching():
+            result = super().train(folder and str(folder), *args, **kwargs)
         self.outcomes = [self._pipeline.ledger.outcome(name, time.perf_counter() - start) for name in self.plugins]
         if self.outcomes and self.accelerator.is_main_process:
             summary.show(self.outcomes)
@@ -114,37 +127,33 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         for line in self.fast_paths.describe():
             self.accelerator.print(f"trl-ext: {line}")
 
-    def _last_checkpoint(self) -> str:
-        folder: str | None = get_last_checkpoint(self.args.output_dir) if Path(self.args.output_dir).is_dir() else None
-        if folder is None:
-            raise UsageError(f"There is no checkpoint in {self.args.output_dir} to resume from.")
-        return folder
+    def _warn(self, message: str) -> None:
+        if self.accelerator.is_main_process:
+            logger.warning(message)
 
-    def _restore(self, driver: Driver, folder: Path | None) -> None:
-        pipeline = self._pipeline
-        pipeline.rewind()
-        if folder is None:
-            driver.resume(0, None)
-            return
-        if not (folder / "trainer_state.json").is_file():
-            raise UsageError(f"{folder} is not a whole checkpoint: it has no trainer_state.json. Name another.")
-        step = transformers.TrainerState.load_from_json(folder / "trainer_state.json").global_step
-        if checkpoint.exists(folder):
-            driver.resume(step, checkpoint.load(folder, pipeline))
-            return
-        if self.plugins:
-            pipeline.warn(f"{folder} holds no trl-ext state, so the plugins start afresh.")
-        driver.resume(step, None)
-        pipeline.batches = self._step // driver.block_steps
-        for _ in range(pipeline.batches if pipeline.size else 0):
-            pipeline.cursor.take(pipeline.batch_prompts)
+    def _restore(self, folder: Path | None) -> None:
+        self._saved, self._hook_error = folder and folder.resolve(), None
+        self._resumed = state = folder and transformers.TrainerState.load_from_json(folder / "trainer_state.json")
+        if folder and self.args.sync_ref_model:
+            self._warn("A checkpoint does not hold the reference model, so sync_ref_model starts it afresh.")
+        if self._driver is not None:
+            self._driver.restore(folder, state.global_step if state else 0)
+        elif folder and (saved := checkpoint.load_own_loop(folder, self._warn)) and not own_loop.resume(self, saved):
+            self._warn("The batch sizes or the ranks have changed, so a batch that was in use is generated again.")
 
     def get_train_dataloader(self) -> Any:
         """TRL's loader reads a whole generation batch for every micro-step. With the core's cursor it only counts."""
         if self._driver is None or self._pipeline.size is None:
-            return super().get_train_dataloader()
+            loader = super().get_train_dataloader()
+            own_loop.skip_epochs(self, loader, int(self._resumed.epoch + 1e-9) if self._resumed else 0)
+            return loader
         with patched(self, train_dataset=range(self._pipeline.size), data_collator=_no_rows):
             return super().get_train_dataloader()
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(*args, **kwargs)
+        on_a_stream = self._resumed and not isinstance(self.train_dataset, Sized) and not self.args.ignore_data_skip
+        return own_loop.stream_position(self._resumed, self.args) if on_a_stream else position
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Resumed from a run's last checkpoint, transformers would take one step more."""
@@ -190,6 +199,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             yield
 
     def _finish_step(self) -> None:
+        if self.plugins:
+            with self._services.together():
+                if self._hook_error is not None:
+                    raise self._hook_error
         metrics, faults = self._pipeline.ledger.flush(self._services.ranks.gather) if self.plugins else ({}, [])
         if faults:
             raise self._pipeline.failure(*faults[0])
@@ -215,8 +228,29 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             return pass_loss(self, self._pipeline, model, inputs)
         return super().compute_loss(model, inputs, *args, **kwargs)
 
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        with guards.checked_rollouts(self):
+            return super()._generate(*args, **kwargs)
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._generate_single_turn(*args, **kwargs)
+        if self.use_vllm and not self.tools:  # with tools, ranks differ in their calls
+            with self._services.together():
+                guards.refuse_empty(result[0], "vLLM", "The prompt may fill its context: raise the maximum length.")
+        return result
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        return guards.checked_rewards(self, partial(super()._calculate_rewards, *args, **kwargs))
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._driver is not None and self.args.should_save:  # first, since TRL goes on to delete older checkpoints
-            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-            checkpoint.save(folder, self._pipeline, self._driver.position())
-        super()._save_checkpoint(model, trial)
+        folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}").resolve()
+        if folder == self._saved:  # writing it again would put the only good checkpoint at risk
+            return
+        position = own_loop.position(self) if self._driver is None else self._driver.position()
+
+        def ours() -> None:
+            if self.args.should_save:
+                checkpoint.save(folder, self._pipeline if self._driver else None, position)
+
+        resuming.save_whole(self, folder, ours, partial(super()._save_checkpoint, model, trial))
+        self._saved = folder

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +26,21 @@ T = TypeVar("T")
 logger = logging.getLogger("trl_ext")
 
 
+def check_size(dataset: Any, args: Any) -> None:
+    """Stock TRL would train for no steps, and say nothing. Of a stream, one batch is read."""
+    prompts = args.generation_batch_size // args.num_generations
+    if dataset is None:
+        return
+    size = len(dataset) if isinstance(dataset, Sized) else sum(1 for _ in islice(dataset, prompts))
+    if not size:
+        raise UsageError("The training set is empty. Check the file, the split and any filter.")
+    if size < prompts:
+        raise UsageError(
+            f"The training set has {size} prompts, but one batch takes {prompts} "
+            "(generation_batch_size / num_generations). Add prompts, or lower the batch size."
+        )
+
+
 class Pipeline:
     """Building one runs every plugin's `setup`, and refuses what cannot work. That needs no model."""
 
@@ -37,7 +53,7 @@ class Pipeline:
         self._services: Services | None = None
         self.fresh: list[Group] = []
         self.rewind()
-        self._check_size()
+        check_size(dataset, args)
         self.needs = dict.fromkeys(plugins, Needs())
         for name in self.hooks.owners("setup"):
             self.needs[name] = self.call(name, "setup", checks.needs)
@@ -61,7 +77,12 @@ class Pipeline:
         self._services = services
 
     def call(self, name: str, hook: str, check: Callable[[Any], T], **arguments: Any) -> T:
-        """Call one plugin's hook, and pass its result through `check`."""
+        """Call one plugin's hook, and pass its result through `check`. Where all ranks call it, all get its error."""
+        alone = self.ledger.on_micro_batch or hook in ("setup", "state_dict")
+        with nullcontext() if alone else self.services.together():
+            return self._call(name, hook, check, arguments)
+
+    def _call(self, name: str, hook: str, check: Callable[[Any], T], arguments: Mapping[str, Any]) -> T:
         try:
             with self.ledger.timed(name):
                 return check(self.hooks.call(name, hook, {"run": self.runs[name], **arguments}))
@@ -199,13 +220,6 @@ class Pipeline:
         for setting in (setting for setting, is_set in lost.items() if is_set and names):
             self.runs[names[0]].warn(f"it replaces TRL's policy loss, so {setting} has no effect.")
         return names[0] if names else None
-
-    def _check_size(self) -> None:
-        if self.size is not None and self.size < self.batch_prompts:
-            raise UsageError(
-                f"The training set has {self.size} prompts, but one batch takes {self.batch_prompts} "
-                "(generation_batch_size / num_generations). Add prompts, or lower the batch size."
-            )
 
     def _check_needs(self, name: str) -> None:
         needs = self.needs[name]

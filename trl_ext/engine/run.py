@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
@@ -36,6 +37,8 @@ class Services(Protocol):
     def score(self, groups: Sequence[Group]) -> list[Group]: ...
     def logprobs(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]: ...
     def once(self, function: Callable[[], T]) -> T: ...
+    def agree(self) -> None: ...
+    def together(self) -> AbstractContextManager[None]: ...
 
 
 class Run:
@@ -234,6 +237,8 @@ class Run:
 
     def _services(self, name: str) -> Services:
         self._refuse_on_micro_batch(f"run.{name}")
+        if name in ("draw", "generate", "logprobs", "once", "score"):  # a rank that has failed would never join in
+            self._pipeline.services.agree()
         return self._pipeline.services
 
     def _refuse_on_micro_batch(self, name: str) -> None:

@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from trl_ext.analysis import arms, folder
 from trl_ext.analysis.arms import Arm
 from trl_ext.analysis.folder import RunFolder
+from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
 from trl_ext.experiment.fingerprint import fingerprint
 from trl_ext.recipe import reading
@@ -105,8 +106,7 @@ def _run_all(tasks: Sequence[_Task], jobs: int, total: int) -> None:
 
 
 def _start(task: _Task, jobs: int, scratch: Path) -> Any:
-    whole = [state.parent for state in task.path.glob("checkpoint-*/trainer_state.json")]
-    last = max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
+    last = next((path for path in manifest.listed(task.path) if not manifest.fault(path)), None)
     values = {**task.values, "output_dir": str(task.path), "run_name": task.name, "push_to_hub": False}
     values |= {"resume_from_checkpoint": last and str(last), "overwrite_output_dir": last is None}
     # Forking saves importing TRL for each run, but a process that has touched a GPU cannot be forked.

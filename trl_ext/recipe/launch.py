@@ -14,7 +14,7 @@ from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 
 from trl_ext.errors import UsageError
-from trl_ext.recipe import schema
+from trl_ext.recipe import reading, schema
 
 _MARK = "TRL_EXT_LAUNCHED"
 
@@ -53,8 +53,8 @@ def split(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher | None]:
 
 def _accelerate(keys: dict[str, Any], devices: int) -> Launcher:
     if name := keys.pop("accelerate_config", None):
-        packaged = resources.files("trl") / "accelerate_configs" / f"{name}.yaml"
-        keys["config_file"] = str(packaged) if packaged.is_file() else name
+        homes = reading.shipped()["base"].parent / "accelerate", resources.files("trl") / "accelerate_configs"
+        keys["config_file"] = next((str(f) for home in homes if (f := home / f"{name}.yaml").is_file()), name)
     if "config_file" in keys or Path(default_config_file).is_file():
         try:
             devices = _count(load_config_from_file(keys.get("config_file")).num_processes, devices)

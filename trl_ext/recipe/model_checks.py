@@ -11,9 +11,9 @@ import torch
 import transformers
 import trl
 from transformers.integrations import get_reporting_integration_callbacks
-from transformers.trainer_utils import get_last_checkpoint
 
 from trl_ext import tasks
+from trl_ext.adapter import resuming
 from trl_ext.errors import UsageError
 from trl_ext.recipe.models import adapter_base
 
@@ -56,11 +56,8 @@ def check_machine(args: Any, model: Any) -> None:
     nearest = next(folder for folder in (output, *output.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"output_dir cannot be created, since {nearest} is not a writable folder. Choose another.")
-    resume = args.resume_from_checkpoint
-    if resume is True:
-        resume = (output.is_dir() and get_last_checkpoint(output)) or output / "checkpoint-*"
-    if resume and not Path(resume, "trainer_state.json").is_file():
-        raise UsageError(f"resume_from_checkpoint: there is no whole checkpoint at {resume}.")
+    if args.resume_from_checkpoint:
+        resuming.choose(args.resume_from_checkpoint, args.output_dir)
 
 
 def check_model(args: Any, model: Any, first_prompt: Any) -> None:

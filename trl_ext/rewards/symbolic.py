@@ -39,7 +39,9 @@ class _Worker:
     def _start(self) -> "subprocess.Popen[str]":
         # -P keeps this folder off the import path. The worker needs nothing from trl_ext.
         pipe = subprocess.PIPE
-        process = subprocess.Popen([sys.executable, "-P", __file__], stdin=pipe, stdout=pipe, text=True)
+        # In a session of its own, or a Ctrl-C would kill it and spoil the scores of the step that is then saved.
+        command = [sys.executable, "-P", __file__]
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
         assert process.stdout
         if process.stdout.readline() != "ready\n":
             raise RuntimeError("math_answer could not start math-verify; see the error above, and reinstall it")

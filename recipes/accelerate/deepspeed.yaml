@@ -1,0 +1,9 @@
+# ZeRO stage 2: gradients and optimiser state are sharded, and the weights stay whole. This file has not been run.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8
+deepspeed_config:
+  deepspeed_multinode_launcher: standard
+  zero_stage: 2
