@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-all test-gpu bench results lint format
+.PHONY: setup demo test test-all test-trl test-gpu bench results lint format
 
 setup: $(INSTALLED)
 
@@ -19,6 +19,20 @@ test: setup
 
 test-all: setup
 	TRL_EXT_ALL=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+# Each TRL goes into a folder of its own, ahead of the one in .venv.
+TRL ?= 1.15 1.16 1.17 1.18 1.19 1.20
+TESTS ?= tests/test_parity.py plugins
+test-trl: setup
+	@failed=; missing=; ran=; for minor in $(TRL); do \
+		folder=.venv/trl-$$minor; \
+		test -d $$folder || $(BIN)/python -m pip install --quiet --no-deps --target $$folder "trl==$$minor.*" \
+			|| { missing="$$missing $$minor"; continue; }; \
+		ran="$$ran $$minor"; export PYTHONPATH=$$PWD/$$folder; \
+		$(BIN)/python -c "from importlib.metadata import version; print('TRL', version('trl'))"; \
+		$(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS) || failed="$$failed $$minor"; \
+	done; echo "Ran:$$ran. Failed:$${failed:- none}. Could not be installed:$${missing:- none}."; \
+	test -n "$$ran" && test -z "$$failed"
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

@@ -36,7 +36,7 @@ def mixed(prompts, completions, **_):
     return [float(p == "q0" or text[:1] == "y" or zlib.crc32(text.encode()) % 4 == 0) for p, text in pairs]
 
 
-def trainer(*names, reward=mixed, **settings):
+def trainer(*names, reward=mixed, data=lambda rows: rows, **settings):
     defaults = {
         "plugins": [{name: OPTIONS.get(name)} for name in names],
         "reward_funcs": reward,
@@ -47,7 +47,7 @@ def trainer(*names, reward=mixed, **settings):
         "max_steps": 14,
         "learning_rate": 0.02,
     }
-    return make_trainer(datasets.Dataset.from_list(ROWS), **(defaults | settings))
+    return make_trainer(data(datasets.Dataset.from_list(ROWS)), **(defaults | settings))
 
 
 if __name__ == "__main__":

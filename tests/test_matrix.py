@@ -47,6 +47,26 @@ def test_it_survives_groups_that_are_all_right_all_wrong_or_unscorable(name, sco
     assert run.state.global_step == 6
 
 
+@pytest.mark.parametrize("name", installed())
+def test_it_works_on_a_stream_as_on_an_index_or_is_refused(name):
+    try:
+        streamed = trainer(name, data=lambda rows: rows.to_iterable_dataset(), max_steps=4)
+    except UsageError as error:
+        refusal = str(error)
+    else:
+        assert relative_error(weight_update(streamed), weight_update(trainer(name, max_steps=4))) < 1e-4
+        return
+    assert "streamed dataset" in refusal
+
+
+@pytest.mark.parametrize("name", installed())
+def test_it_is_refused_with_tools_environments_and_images(name):
+    images = {"data": lambda rows: rows.add_column("image", [None] * len(rows))}
+    for settings in ({"tools": [print]}, {"environment_factory": object}, images):
+        with pytest.raises(UsageError, match=rf"\({name}\) do not work with"):
+            trainer(name, **settings)
+
+
 def test_two_ranks_give_the_update_of_one(tmp_path, subtests, on_two_ranks):
     on_two_ranks(SCRIPT, tmp_path)
     first, second = (torch.load(tmp_path / rank) for rank in "01")
