@@ -12,6 +12,7 @@ from trl_ext.engine.discovery import installed
 from trl_ext.testing import make_trainer, weight_update
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
+SHORT = 8  # steps, which span two epochs
 OPTIONS = {  # only where a default assumes a far longer run
     "replay": {"min_cache_to_replay": 4},
     "spear": {"replay_size": 2, "warmup_batches": 4},
@@ -51,5 +52,8 @@ def trainer(*names, reward=mixed, data=lambda rows: rows, **settings):
 
 
 if __name__ == "__main__":
-    torch.save({name: weight_update(trainer(name)) for name in installed()}, Path(sys.argv[1], os.environ["RANK"]))
+    torch.save(
+        {name: weight_update(trainer(name, max_steps=SHORT)) for name in installed()},
+        Path(sys.argv[1], os.environ["RANK"]),
+    )
     torch.distributed.destroy_process_group()

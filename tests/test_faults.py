@@ -17,7 +17,7 @@ def test_an_infinite_reward_is_named(fast):
     def endless(completions, **_):
         return [0.0] * 7 + [-math.inf]
 
-    with pytest.raises(UsageError, match="'endless' returned an infinite"):
+    with pytest.raises(UsageError, match="'endless' returned -inf"):
         make_trainer(list(SCRIPT), SCRIPT, reward_funcs=endless, fast=fast).train()
 
 

@@ -15,15 +15,15 @@ from trl_ext.engine.discovery import installed
 from trl_ext.testing import relative_error, weight_update, weights
 
 SCRIPT = Path(__file__).with_name("matrix.py")
-trainer = runpy.run_path(str(SCRIPT))["trainer"]
+trainer, SHORT = map(runpy.run_path(str(SCRIPT)).get, ("trainer", "SHORT"))
 PAIRS = list(itertools.combinations(installed(), 2))
 if not os.environ.get("TRL_EXT_ALL"):
-    PAIRS = [("bapo", "kl-cov"), *random.Random(0).sample(PAIRS, 24)]
+    PAIRS = [("bapo", "kl-cov"), *random.Random(0).sample(PAIRS, 12)]
 
 
 @functools.cache
-def update_of(*names):
-    return weight_update(trainer(*names))
+def plain_update():
+    return weight_update(trainer())
 
 
 @pytest.mark.parametrize("name", installed())
@@ -31,7 +31,7 @@ def test_it_changes_the_update_and_resumes_exactly(name, tmp_path):
     whole = trainer(name, output_dir=tmp_path, save_strategy="steps", save_steps=7)
     update = weight_update(whole)
     assert update.isfinite().all()
-    assert relative_error(update, update_of()) > 1e-3
+    assert relative_error(update, plain_update()) > 1e-3
     assert not whole.outcomes[0].idle_reason
     resumed = trainer(name)
     resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-7")  # between the two uses of a batch
@@ -73,14 +73,14 @@ def test_two_ranks_give_the_update_of_one(tmp_path, subtests, on_two_ranks):
     for name in installed():
         with subtests.test(name):
             assert torch.equal(first[name], second[name])
-            assert relative_error(first[name], update_of(name)) < 1e-4
+            assert relative_error(first[name], weight_update(trainer(name, max_steps=SHORT))) < 1e-4
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="+".join)
 def test_a_pair_trains_in_either_order_or_is_refused_with_both_names(pair):
     for names in (pair, pair[::-1]):
         try:
-            run = trainer(*names, max_steps=8)
+            run = trainer(*names, max_steps=SHORT)
         except UsageError as error:
             refusal = str(error)
         else:

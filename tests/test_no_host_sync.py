@@ -48,6 +48,7 @@ def test_a_kernel_runs_on_meta_tensors_and_compiles_as_one_graph(name):
 def test_a_token_hook_runs_on_meta_tensors(name, level, with_columns):
     trainer = make_trainer(with_columns("ab", solution=["y"] * 2), importance_sampling_level=level, num_iterations=2)
     pipeline = Pipeline(resolve([name]), trainer.args, trainer.train_dataset)
+    pipeline.services = trainer._services
     x, mask = torch.empty(2, 5, device="meta", requires_grad=True), torch.empty(2, 5, dtype=torch.bool, device="meta")
     rollouts = Rollout((1,), (2,)), Rollout((1,), (2,), origin=name, objective=name)
     tokens = Tokens(x, x.detach(), None, x.detach(), x.detach(), mask, rollouts, torch.arange(2, device="meta"))

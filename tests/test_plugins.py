@@ -49,7 +49,7 @@ def test_chained_hooks_run_in_recipe_order():
         (["vade", plugin(select_prompts=lambda self: [])], "'vade' and 'mine' clash"),
         ([plugin(setup=lambda self: Needs(conflicts=("vade",))), "vade"], "'mine' and 'vade' clash"),
         (["vade", {"vade": {}}], "twice"),
-        (["clip_cov"], "Did you mean 'clip-cov'"),
+        (["clipcov"], "Did you mean 'clip-cov'"),
         ([{"clip-cov": {"ration": 1}}], "Did you mean 'ratio'"),
         ([{"clip-cov": {"ratio": 2}}], "'ratio' is 2"),
         ([{"clip-cov": {"lower": 6}}], "below upper"),

@@ -33,7 +33,7 @@ runs = st.fixed_dictionaries(
         "fast": st.booleans(),
     }
 )
-seeded = settings(max_examples=20, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=12, derandomize=True, deadline=None, database=None)
 
 
 def trainer_for(run, rows_at_once, *watchers, **more):

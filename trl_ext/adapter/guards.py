@@ -29,10 +29,10 @@ def checked_rewards(trainer: Any, calculate: Callable[[], Any]) -> Any:
             if not gathered:
                 ranks.agree(error)
             raise
-    for column in torch.isinf(scores).any(dim=0).nonzero()[:1, 0].tolist():
+    for row, column in torch.isinf(scores).nonzero()[:1].tolist():
         raise UsageError(
             f"At step {trainer.state.global_step} the reward function {trainer.reward_func_names[column]!r} returned "
-            "an infinite score. Return a number that fits a float32, or None for a row that it cannot score."
+            f"{scores[row, column]}. Return a number that fits a float32, or None for a row that it cannot score."
         )
     return scores
 
