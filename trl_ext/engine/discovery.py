@@ -64,8 +64,9 @@ def _build(spec: object) -> tuple[str, Plugin]:
     if isinstance(entry, Mapping) and len(entry) == 1:
         ((name, options),) = entry.items()
         if isinstance(name, str) and isinstance(options, Mapping | None):
-            name = name if file_of(name) else _as_installed(name)
-            kind = load(name)
+            known = {} if file_of(name) else installed()
+            name = _as_installed(name, known)
+            kind = load(name, known)
             return _own_name(kind) if file_of(name) else name, _configure(name, kind, options or {})
     raise UsageError(
         f"Cannot read the plugin entry {spec!r}. An entry is a name, `name: {{option: value}}` (in YAML, indent the "
@@ -73,9 +74,9 @@ def _build(spec: object) -> tuple[str, Plugin]:
     )
 
 
-def _as_installed(name: str) -> str:
+def _as_installed(name: str, known: Mapping[str, object]) -> str:
     """`Clip_Cov` means `clip-cov`."""
-    known, spelt = installed(), name.strip().lower().replace("_", "-")
+    spelt = name.strip().lower().replace("_", "-")
     return spelt if name not in known and spelt in known else name
 
 

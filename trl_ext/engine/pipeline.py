@@ -208,6 +208,8 @@ class Pipeline:
 
     def _default_objective(self) -> str | None:
         names = [name for name in self.hooks.owners("objective") if self.needs[name].all_rows]
+        if not names:
+            return None
         if len(names) > 1:
             raise UsageError(f"Plugins {names[0]!r} and {names[1]!r} clash: each replaces the whole loss. Remove one.")
         args = self.args
@@ -217,9 +219,10 @@ class Pipeline:
             f"the surrogate of {args.loss_type}": args.loss_type in ("cispo", "sapo", "vespo"),
             "top_entropy_quantile": args.top_entropy_quantile < 1,
         }
-        for setting in (setting for setting, is_set in lost.items() if is_set and names):
-            self.runs[names[0]].warn(f"it replaces TRL's policy loss, so {setting} has no effect.")
-        return names[0] if names else None
+        for setting, is_set in lost.items():
+            if is_set:
+                self.runs[names[0]].warn(f"it replaces TRL's policy loss, so {setting} has no effect.")
+        return names[0]
 
     def _check_needs(self, name: str) -> None:
         needs = self.needs[name]

@@ -16,6 +16,7 @@ Rows = list[tuple[str, dict[str, Any]]]
 """Each row, after its place in the file: "line 3", or "row 3"."""
 
 LONGEST_ROW = 10_000_000
+_TOTALS = ("total", "totals", "grand total")
 logger = logging.getLogger("trl_ext")
 
 
@@ -111,12 +112,9 @@ def _delimited(path: Path, text: str, prompt_column: str) -> Rows:
         if cells != header:  # joined files repeat it
             cells += [""] * (len(names) - len(cells))
             rows.append((f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}))
-    if len(rows) > 1 and next(iter(rows[-1][1].values()), "").strip(" :").casefold() in (
-        "total",
-        "totals",
-        "grand total",
-    ):
-        logger.warning(f"{path}, {rows.pop()[0]}: this row of totals is left out.")
+    if len(rows) > 1 and next(iter(rows[-1][1].values()), "").strip(" :").casefold() in _TOTALS:
+        place, _ = rows.pop()
+        logger.warning(f"{path}, {place}: this row of totals is left out.")
     return rows
 
 
