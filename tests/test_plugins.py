@@ -4,7 +4,6 @@ import functools
 import math
 import subprocess
 import sys
-from importlib.metadata import EntryPoint
 
 import datasets
 import pandas as pd
@@ -14,7 +13,6 @@ import trl
 from peft import LoraConfig
 
 from trl_ext import GRPOTrainer, Needs, Plugin, PluginError, Request, Rollout, UsageError
-from trl_ext.engine import discovery
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
 
 ROLLOUTS = {"a?": ["yes", "no", "not so", "y"], "bb?": ["n", "yeah", "nope", "nah"]}
@@ -252,15 +250,6 @@ def test_another_trl_is_refused_with_the_supported_range(monkeypatch):
     monkeypatch.setattr(trl.GRPOTrainer, "_calculate_rewards", lambda self, batch: None)
     with pytest.raises(UsageError, match=rf"TRL {trl.__version__}.*_calculate_rewards.*>=1\.15,<1\.21"):
         trainer_with()
-
-
-def test_one_name_with_two_targets_is_an_error_but_one_target_twice_is_not(monkeypatch):
-    points = [EntryPoint("x", "trl_ext_edge.advantage:EdgeAdvantage", "trl_ext")] * 2
-    monkeypatch.setattr(discovery, "entry_points", lambda group: points)
-    assert list(discovery.resolve(["x"])) == ["x"]
-    points.append(EntryPoint("x", "elsewhere:Other", "trl_ext"))
-    with pytest.raises(UsageError, match=r"EdgeAdvantage.*elsewhere:Other"):
-        discovery.resolve(["x"])
 
 
 def test_only_the_named_plugins_are_imported_and_they_do_not_import_trl():

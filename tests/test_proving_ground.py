@@ -19,8 +19,7 @@ def test_the_answers_are_right_and_no_prompt_is_in_two_splits():
     assert len(set(prompts)) == len(prompts) == 8 * 600
 
 
-def test_plain_grpo_learns_and_meets_the_troubles_that_plugins_treat(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_plain_grpo_learns_and_meets_the_troubles_that_plugins_treat(tmp_path):
     assert main(["train", "proving-ground", "--output_dir", str(tmp_path / "run"), "--eval_every", "64"]) == 0
     series = RunFolder(tmp_path / "run").series
     assert series["held_out/pass@1"][64] > series["held_out/pass@1"][0] + 0.15
@@ -35,4 +34,4 @@ def test_every_plugin_has_its_rows_in_the_results():
     page = (Path(__file__).parents[1] / "docs" / "results.md").read_text(encoding="utf-8")
     for block in ("accuracy", "mechanisms"):
         table = page.partition(f"<!-- {block} -->")[2].partition("<!-- end -->")[0]
-        assert set(installed()) <= set(re.findall(r"^\| (\S+)", table, re.MULTILINE))
+        assert set(installed().names) <= set(re.findall(r"^\| (\S+)", table, re.MULTILINE))

@@ -24,10 +24,10 @@ def test_every_shipped_recipe_passes_check(name, capsys):
 
 
 def test_every_plugin_has_a_recipe_and_is_listed(capsys):
-    assert set(installed()) <= set(reading.shipped())
+    assert set(installed().names) <= set(reading.shipped())
     assert main(["plugins", "--json"]) == 0
     listed = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)}
-    assert list(listed) == list(installed())
+    assert list(listed) == list(installed().names)
     assert listed["clip-cov"]["options"]["ratio"]["default"] == 2e-4
     assert all(entry["paper"] and entry["sourcing"] for entry in listed.values())
     assert main(["plugins", "vade"]) == 0

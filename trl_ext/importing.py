@@ -21,7 +21,7 @@ def load_object(reference: str) -> Any:
     source, _, name = reference.rpartition(":" if ":" in reference else ".")
     try:
         module = _load_file(Path(source).resolve()) if file_of(reference) else _load_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"Cannot import {source!r} for {reference!r}: {type(error).__name__}: {error}") from error
     if not hasattr(module, name):
         raise UsageError(f"{source}: " + unknown("name", name, (n for n in vars(module) if not n.startswith("_"))))

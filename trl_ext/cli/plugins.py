@@ -10,12 +10,16 @@ from pydantic.fields import FieldInfo
 from trl_ext.engine import discovery
 from trl_ext.engine.hooks import hooks_of
 from trl_ext.errors import UsageError
+from trl_ext.publishing import Catalogue
 from trl_ext.terminal import print_table
 
 
 def run(options: Namespace) -> None:
     known = discovery.installed()
-    entries = [describe(options.name, known)] if options.name else [_describe_or_fault(name, known) for name in known]
+    if options.name:
+        entries = [describe(known.spelt(options.name), known)]
+    else:
+        entries = [_describe_or_fault(name, known) for name in known.names]
     if options.json:
         print(json.dumps(entries, indent=2, default=str))
     elif options.name:
@@ -25,7 +29,7 @@ def run(options: Namespace) -> None:
         print("trl-ext plugins NAME explains a plugin's options, and where it departs from its paper.")
 
 
-def describe(name: str, known: dict[str, Any]) -> dict[str, Any]:
+def describe(name: str, known: Catalogue) -> dict[str, Any]:
     kind = discovery.load(name, known)
     return {
         "name": name,
@@ -38,7 +42,7 @@ def describe(name: str, known: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _describe_or_fault(name: str, known: dict[str, Any]) -> dict[str, Any]:
+def _describe_or_fault(name: str, known: Catalogue) -> dict[str, Any]:
     try:
         return describe(name, known)
     except UsageError as error:  # one broken plugin must not hide the others

@@ -1,20 +1,23 @@
-"""Sources of written feedback on an attempt, for any plugin that needs it. docs/critics.md describes them.
+"""Sources of written feedback on an attempt, for any plugin that needs it.
 
 A plugin declares an option of the type `AnyCritic`, calls its `check` in `setup`, and then its `critiques`, or
 `revisions`.
 """
 
+import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, SerializeAsAny, ValidationError
+from pydantic import BeforeValidator, GetJsonSchemaHandler, SerializeAsAny, ValidationError
 
 from trl_ext.critics.base import Attempt, Critic
 from trl_ext.critics.endpoint import EndpointCritic
 from trl_ext.critics.local import FunctionCritic, ModelCritic, PolicyCritic, TemplateCritic
 from trl_ext.critics.revising import REVISION, RevisionTemplate, revisions
-from trl_ext.errors import first_fault, unknown
+from trl_ext.errors import UsageError, first_fault, unknown
 from trl_ext.importing import file_of
+from trl_ext.publishing import Catalogue
 
 __all__ = [
     "REVISION",
@@ -43,16 +46,37 @@ def _build(spec: object) -> object:
     if not isinstance(spec, Mapping):
         return spec
     options: dict[str, Any] = dict(spec)
-    name = str(options.pop("type", ""))
-    if name not in _TYPES:
-        raise ValueError(unknown("critic `type`", name, _TYPES).rstrip("."))
-    for option in options.keys() - _TYPES[name].model_fields.keys():
-        raise ValueError(unknown(f"option of the {name} critic", option, _TYPES[name].model_fields).rstrip("."))
+    name, known = str(options.pop("type", "")), Catalogue("critic", _TYPES)
+    if name not in known.names:
+        raise ValueError(unknown("critic `type`", name, known.names).rstrip("."))
+    kind = _load(name, known)
+    for option in options.keys() - kind.model_fields.keys():
+        raise ValueError(unknown(f"option of the {name} critic", option, kind.model_fields).rstrip("."))
     try:
-        return _TYPES[name](**options)
+        return kind(**options)
     except ValidationError as error:
         raise ValueError(first_fault(error)) from None
 
 
-AnyCritic = Annotated[SerializeAsAny[Critic], BeforeValidator(_build)]
+def _load(name: str, known: Catalogue) -> type[Critic]:
+    kind = known.load(name)
+    if not (isinstance(kind, type) and issubclass(kind, Critic)) or inspect.isabstract(kind):
+        raise known.fault(name, "it must be a subclass of trl_ext.critics.Critic that implements `review`.")
+    return kind
+
+
+class _AsWritten:
+    """The JSON Schema of a critic as a recipe writes it."""
+
+    def __get_pydantic_json_schema__(self, _: object, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        known, forms = Catalogue("critic", _TYPES), [dict[str, Any](type="string", pattern=r"\.py:")]
+        for name in known.names:
+            with suppress(UsageError):
+                schema = handler.resolve_ref_schema(handler(_load(name, known).__pydantic_core_schema__))
+                typed = {"properties": {"type": {"const": name}, **schema["properties"]}}
+                forms += [{"const": name}, schema | typed | {"required": ["type", *schema.get("required", ())]}]
+        return {"anyOf": forms}
+
+
+AnyCritic = Annotated[SerializeAsAny[Critic], BeforeValidator(_build), _AsWritten()]
 """A Critic; a function or `file.py:function`; a type's name; or `{type: name, option: value, ...}`."""

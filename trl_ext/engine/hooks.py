@@ -1,8 +1,8 @@
 """Checks plugins against the hook specifications, and lists a hook's implementations in recipe order."""
 
 import inspect
-from collections.abc import Mapping
-from types import SimpleNamespace
+from collections.abc import Mapping, Sequence
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import pluggy
@@ -17,15 +17,31 @@ _ONE_OWNER = ("select_prompts",)
 
 def hooks_of(kind: type[Plugin]) -> list[str]:
     """The hooks of a plugin class, in the order of `hookspec`. Every public method must be one."""
-    methods = {n for n, _ in inspect.getmembers(kind, inspect.isfunction) if n[0] != "_" and not hasattr(Plugin, n)}
+    members = {n: inspect.getattr_static(kind, n) for n in dir(kind) if n[0] != "_" and not hasattr(Plugin, n)}
+    methods = {n for n, member in members.items() if n in HOOKS or isinstance(member, FunctionType | staticmethod)}
     if strays := sorted(methods - set(HOOKS)):
         raise UsageError(
             f"Plugin class {kind.__name__}: {unknown('hook', strays[0], HOOKS)} "
-            "If it is a helper, start its name with an underscore."
+            "If it is a helper, start its name with an underscore; if it is a newer hook, upgrade trl-ext."
         )
+    for hook in sorted(methods):
+        if not _fits(members[hook], offered := list(inspect.signature(vars(HookSpecs)[hook]).parameters)):
+            given = inspect.signature(members[hook]).parameters if callable(members[hook]) else ["..."]
+            raise UsageError(
+                f"{kind.__name__}.{hook}({', '.join(given)}) does not fit the hook. It must be a plain method, "
+                f"with no arguments but those of {hook}({', '.join(offered)})."
+            )
     if ("state_dict" in methods) != ("load_state_dict" in methods):
         raise UsageError(f"Plugin class {kind.__name__} needs both state_dict and load_state_dict, or neither.")
     return [hook for hook in HOOKS if hook in methods]
+
+
+def _fits(method: object, offered: Sequence[str]) -> bool:
+    if not isinstance(method, FunctionType) or inspect.iscoroutinefunction(method):
+        return False
+    given = list(inspect.signature(method).parameters.values())
+    by_name = all(p.name in offered[1:] and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in given[1:])
+    return bool(given) and given[0].name not in offered[1:] and by_name
 
 
 class _Manager(pluggy.PluginManager):
@@ -40,13 +56,14 @@ class Hooks:
         for name, plugin in plugins.items():
             # A namespace, since pluggy would read every attribute of a model, and takes equal models for one plugin.
             methods = SimpleNamespace(owner=name, **{hook: getattr(plugin, hook) for hook in hooks_of(type(plugin))})
-            try:
-                manager.register(methods, name)
-            except pluggy.PluginValidationError as error:
-                raise UsageError(" ".join(str(error).split())) from None
+            manager.register(methods, name)
         # pluggy keeps them in order of registration. Its own calls would run them backwards, and could not chain.
         self._impls = {
-            hook: {impl.plugin_name: impl for impl in getattr(manager.hook, hook).get_hookimpls()} for hook in HOOKS
+            hook: {
+                impl.plugin_name: (impl.function, tuple(inspect.signature(impl.function).parameters))
+                for impl in getattr(manager.hook, hook).get_hookimpls()
+            }
+            for hook in HOOKS
         }
         for hook in _ONE_OWNER:
             if len(owners := self.owners(hook)) > 1:
@@ -59,5 +76,5 @@ class Hooks:
 
     def call(self, plugin: str, hook: str, arguments: Mapping[str, Any]) -> Any:
         """Call one plugin's hook with the arguments that it names."""
-        impl = self._impls[hook][plugin]
-        return impl.function(**{n: arguments[n] for n in (*impl.argnames, *impl.kwargnames) if n in arguments})
+        function, names = self._impls[hook][plugin]
+        return function(**{name: arguments[name] for name in names})

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.analysis.arms import INCIDENTAL
-from trl_ext.engine.discovery import installed
 from trl_ext.importing import file_of
+from trl_ext.publishing import GROUPS, Catalogue
 
 _CORE = (".", "adapter", "critics", "engine", "fast", "kernels", "recipe", "rewards", "tasks")
 _LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
@@ -39,11 +39,11 @@ def _files(values: Mapping[str, Any]) -> Iterator[Path]:
         yield from sorted(Path(__file__).parents[1].joinpath(part).glob("*.py"))
     for name in _texts([values.get(key) for key in _SOURCES]):
         yield from _local(name)
-    points = installed()
+    catalogues = [Catalogue(kind) for kind in GROUPS]
     for name in _texts([values.get("plugins"), values.get("reward_funcs")]):
         if (file := file_of(name)) and os.path.isfile(file):
             yield Path(file)
-        elif found := points.get(name) or points.get(name.lower().replace("_", "-")):
+        elif found := [point for known in catalogues for point in known.points(known.spelt(name))]:
             yield from _sources(find_spec(found[0].module.partition(".")[0]))
         elif "." in name and name.partition(".")[0].isidentifier():  # a dotted path into the working directory
             yield from _sources(PathFinder.find_spec(name.partition(".")[0], [os.getcwd()]))

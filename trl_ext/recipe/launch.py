@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,23 @@ class Launcher:
         os.execve(sys.executable, argv, self.environment | {_MARK: "1"})
 
 
-def split(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher | None]:
-    """The recipe without its launcher's keys, and the launcher, if one is needed."""
+@cache
+def _keys() -> tuple[set[str], set[str]]:
+    """Those of torchrun, and those of accelerate."""
     parsers = get_args_parser(), launch_command_parser()
     torchrun, accelerate = (set(vars(parser.parse_args(["script"]))) for parser in parsers)
-    launching = torchrun | accelerate | {"accelerate_config"}
-    keys = {key: value for key, value in values.items() if key in launching and not schema.known(key)}
+    return torchrun, accelerate | {"accelerate_config"}
+
+
+def own_keys() -> set[str]:
+    """The keys of a recipe that only a launcher reads."""
+    return {key for keys in _keys() for key in keys if not schema.known(key)}
+
+
+def split(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher | None]:
+    """The recipe without its launcher's keys, and the launcher, if one is needed."""
+    torchrun, launching = _keys()[0], own_keys()
+    keys = {key: value for key, value in values.items() if key in launching}
     recipe = {key: value for key, value in values.items() if key not in keys}
     if os.environ.keys() & {"LOCAL_RANK", _MARK}:
         return recipe, None

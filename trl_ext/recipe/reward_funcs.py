@@ -1,5 +1,6 @@
 """From the names in `reward_funcs` to functions, and the columns that they read."""
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,33 +11,55 @@ from trl.trainer.utils import get_callable_name
 from trl_ext import rewards
 from trl_ext.errors import UsageError, require_columns, unknown
 from trl_ext.importing import load_object
+from trl_ext.publishing import Catalogue
 
 _OURS = ("answer_format", "exact_answer", "math_answer")
 _TRLS = ("accuracy_reward", "get_soft_overlong_punishment", "reasoning_accuracy_reward", "think_format_reward")
 _ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
+def catalogue() -> Catalogue:
+    built_in = {name: getattr(rewards, name) for name in _OURS} | {name: getattr(trl.rewards, name) for name in _TRLS}
+    overlong = trl.rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)  # TRL's values
+    return Catalogue("reward function", built_in | {"get_soft_overlong_punishment": overlong})
+
+
 def load(script: Any) -> list[Any]:
     models = [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
-    funcs = models + [_load(name) for name in script.reward_funcs or ()]
+    known = catalogue()
+    funcs = models + [_load(known.spelt(name), known) for name in script.reward_funcs or ()]
     if not funcs:
         raise UsageError("The recipe has no reward. Set reward_funcs, for instance to [exact_answer].")
     return funcs
 
 
-def _load(name: str) -> Any:
-    if name in _OURS:
-        return getattr(rewards, name)
-    if name == "get_soft_overlong_punishment":
-        return trl.rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)  # TRL's values
-    if name in _TRLS:
-        return getattr(trl.rewards, name)
+def _load(name: str, known: Catalogue) -> Any:
+    if name in known.names:
+        func = known.load(name)
+        if not callable(func) or isinstance(func, type):
+            raise known.fault(name, f"it must be a function, but is {func!r}.")
+        return _renamed(func, name) if known.points(name) else func
     if "." not in name:
-        raise UsageError(unknown("reward function", name, _OURS + _TRLS) + " Name your own as file.py:function.")
+        raise UsageError(unknown("reward function", name, known.names) + " Name your own as file.py:function.")
     func = load_object(name)
     if not callable(func):
         raise UsageError(f"The reward {name!r} is not a function.")
     return func
+
+
+def _renamed(func: Any, name: str) -> Any:
+    """So that metrics and `correctness_reward` know a published reward by the name that the recipe uses."""
+
+    def call(**arguments: Any) -> Any:
+        return func(**arguments)
+
+    async def wait(**arguments: Any) -> Any:
+        return await func(**arguments)
+
+    is_async = inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
+    wrapper = functools.update_wrapper(wait if is_async else call, func, updated=())
+    wrapper.__name__ = name
+    return wrapper
 
 
 def check_row(funcs: Sequence[Any], row: Mapping[str, Any]) -> None:

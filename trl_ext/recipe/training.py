@@ -41,7 +41,7 @@ def train(job: Job) -> None:
 
 def _about(job: Job) -> dict[str, Any]:
     installed = discovery.installed()
-    homes = {point.dist.name for name in job.pipeline.plugins for point in installed.get(name, ()) if point.dist}
+    homes = {point.dist.name for name in job.pipeline.plugins for point in installed.points(name) if point.dist}
     return {
         "seed": job.args.seed,
         "plugins": {name: dict(plugin) for name, plugin in job.pipeline.plugins.items()},
