@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -15,12 +16,24 @@ if not torch.cuda.is_available():
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="every pair of plugins, and other long variants")
+
+
 def pytest_generate_tests(metafunc):
     """`@pytest.mark.vectors("name")` runs a test once for each `case` of that file."""
     if marker := metafunc.definition.get_closest_marker("vectors"):
         folder = Path(os.environ.get("TRL_EXT_VECTORS") or Path(__file__).parent / "tests" / "vectors")
         cases = json.loads((folder / f"{marker.args[0]}.json").read_text(encoding="utf-8"))["cases"]
         metafunc.parametrize("case", cases, ids=[case.get("name", str(i)) for i, case in enumerate(cases)])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each `train` collects garbage, which would spend a quarter of a second on the imported modules
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

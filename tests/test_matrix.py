@@ -1,56 +1,53 @@
 """What must hold for every installed plugin, and for every pair of them."""
 
-import functools
 import itertools
-import os
 import random
-import runpy
-from pathlib import Path
 
+import datasets
 import pytest
-import torch
 
 from trl_ext import UsageError
 from trl_ext.engine.discovery import installed
-from trl_ext.testing import relative_error, weight_update, weights
+from trl_ext.testing import check_plugin, relative_error, weight_update
+from trl_ext.testing.conformance import ROWS, short_run
 
-SCRIPT = Path(__file__).with_name("matrix.py")
-trainer, SHORT = map(runpy.run_path(str(SCRIPT)).get, ("trainer", "SHORT"))
-PAIRS = list(itertools.combinations(installed(), 2))
-if not os.environ.get("TRL_EXT_ALL"):
-    PAIRS = [("bapo", "kl-cov"), *random.Random(0).sample(PAIRS, 12)]
-
-
-@functools.cache
-def plain_update():
-    return weight_update(trainer())
-
-
-@pytest.mark.parametrize("name", installed())
-def test_it_changes_the_update_and_resumes_exactly(name, tmp_path):
-    whole = trainer(name, output_dir=tmp_path, save_strategy="steps", save_steps=7)
-    update = weight_update(whole)
-    assert update.isfinite().all()
-    assert relative_error(update, plain_update()) > 1e-3
-    assert not whole.outcomes[0].idle_reason
-    resumed = trainer(name)
-    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-7")  # between the two uses of a batch
-    assert torch.equal(weights(resumed.model), weights(whole.model))
-    assert resumed.outcomes[0].effects == whole.outcomes[0].effects
+NAMES = installed().names
+OPTIONS = {  # only where a default assumes a far longer run
+    "replay": {"min_cache_to_replay": 4},
+    "spear": {"replay_size": 2, "warmup_batches": 4},
+    "clip-cov": {"ratio": 0.05, "lower": 0.1},
+    "edge-correction": {"max_tokens": 3, "interjection": "!"},
+    "rltf": {
+        "critic": {"type": "policy", "max_tokens": 3, "request": "{response}?"},
+        "template": "{question}{critique}",
+    },
+    "critique": {"template": "{question}{response}{critique}", "critique_type": "simple"},
+    "golf": {"template": "{question}{failures}", "failure_template": "{response}"},
+    "bapo": {"positive_share": 0.6},
+}
 
 
-@pytest.mark.parametrize("name", installed())
-@pytest.mark.parametrize("score", [1.0, 0.0, None])
-def test_it_survives_groups_that_are_all_right_all_wrong_or_unscorable(name, score):
-    run = trainer(name, reward=lambda completions, **_: [score] * len(completions), max_steps=6)
-    assert weight_update(run).isfinite().all()
-    assert run.state.global_step == 6
+def pytest_generate_tests(metafunc):
+    if "pair" in metafunc.fixturenames:
+        pairs = list(itertools.combinations(NAMES, 2))
+        if not metafunc.config.getoption("all"):
+            pairs = [("bapo", "kl-cov"), *random.Random(0).sample(pairs, 12)]
+        metafunc.parametrize("pair", pairs, ids="+".join)
 
 
-@pytest.mark.parametrize("name", installed())
+def trainer(*names, **settings):
+    return short_run([{name: OPTIONS.get(name)} for name in names], **settings)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_conforms(name):
+    check_plugin({name: OPTIONS.get(name)})
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_it_works_on_a_stream_as_on_an_index_or_is_refused(name):
     try:
-        streamed = trainer(name, data=lambda rows: rows.to_iterable_dataset(), max_steps=4)
+        streamed = trainer(name, prompts=datasets.Dataset.from_list(ROWS).to_iterable_dataset(), max_steps=4)
     except UsageError as error:
         refusal = str(error)
     else:
@@ -59,28 +56,18 @@ def test_it_works_on_a_stream_as_on_an_index_or_is_refused(name):
     assert "streamed dataset" in refusal
 
 
-@pytest.mark.parametrize("name", installed())
+@pytest.mark.parametrize("name", NAMES)
 def test_it_is_refused_with_tools_environments_and_images(name):
-    images = {"data": lambda rows: rows.add_column("image", [None] * len(rows))}
+    images = {"prompts": [row | {"image": None} for row in ROWS]}
     for settings in ({"tools": [print]}, {"environment_factory": object}, images):
         with pytest.raises(UsageError, match=rf"\({name}\) do not work with"):
             trainer(name, **settings)
 
 
-def test_two_ranks_give_the_update_of_one(tmp_path, subtests, on_two_ranks):
-    on_two_ranks(SCRIPT, tmp_path)
-    first, second = (torch.load(tmp_path / rank) for rank in "01")
-    for name in installed():
-        with subtests.test(name):
-            assert torch.equal(first[name], second[name])
-            assert relative_error(first[name], weight_update(trainer(name, max_steps=SHORT))) < 1e-4
-
-
-@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
 def test_a_pair_trains_in_either_order_or_is_refused_with_both_names(pair):
     for names in (pair, pair[::-1]):
         try:
-            run = trainer(*names, max_steps=SHORT)
+            run = trainer(*names, max_steps=8)
         except UsageError as error:
             refusal = str(error)
         else:

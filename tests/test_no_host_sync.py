@@ -1,14 +1,11 @@
-"""Nothing on the token level reads a value back from the device. Meta tensors have no values, so a read raises."""
+"""No kernel reads a value back from the device. Meta tensors have no values, so a read raises."""
 
 import pytest
 import torch
 
-from trl_ext import Rollout, Tokens, kernels
-from trl_ext.engine import token_hooks
-from trl_ext.engine.discovery import installed, load, resolve
-from trl_ext.engine.hooks import hooks_of
-from trl_ext.engine.pipeline import Pipeline
-from trl_ext.testing import make_trainer
+from trl_ext import kernels
+from trl_ext.testing import check_plugin
+from trl_ext.testing.conformance import CHECKS
 
 CALLS = {
     "masked_row_mean": lambda x, mask: kernels.masked_row_mean(x, mask),
@@ -43,16 +40,7 @@ def test_a_kernel_runs_on_meta_tensors_and_compiles_as_one_graph(name):
     torch.testing.assert_close(results[2], results[1])
 
 
-@pytest.mark.parametrize("name", [n for n in installed() if {"token_weights", "objective"} & set(hooks_of(load(n)))])
-@pytest.mark.parametrize("level", ["token", "sequence"])
-def test_a_token_hook_runs_on_meta_tensors(name, level, with_columns):
-    trainer = make_trainer(with_columns("ab", solution=["y"] * 2), importance_sampling_level=level, num_iterations=2)
-    pipeline = Pipeline(resolve([name]), trainer.args, trainer.train_dataset)
-    pipeline.services = trainer._services
-    x, mask = torch.empty(2, 5, device="meta", requires_grad=True), torch.empty(2, 5, dtype=torch.bool, device="meta")
-    rollouts = Rollout((1,), (2,)), Rollout((1,), (2,), origin=name, objective=name)
-    tokens = Tokens(x, x.detach(), None, x.detach(), x.detach(), mask, rollouts, torch.arange(2, device="meta"))
-    weights = token_hooks._product(pipeline, pipeline.hooks.owners("token_weights"), tokens)
-    losses = token_hooks.objectives(pipeline, tokens, weights)
-    assert weights.is_meta
-    assert [loss.is_meta for loss in losses] == [True] * len(pipeline.hooks.owners("objective"))
+@pytest.mark.parametrize("name", ["clip-cov", "luffy"])
+def test_token_hooks_at_the_sequence_level(name):
+    options = {"clip-cov": {"ratio": 0.05, "lower": 0.1}}.get(name)
+    check_plugin({name: options}, skip=set(CHECKS) - {"no_host_sync"}, importance_sampling_level="sequence")

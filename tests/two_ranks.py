@@ -1,5 +1,7 @@
 """Scenarios that test_ranks.py runs on one rank and, as a script under torchrun, on two."""
 
+import atexit
+import gc
 import os
 import random
 import sys
@@ -128,6 +130,8 @@ def train(script=script, resume=None, **settings):
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    atexit.register(gc.unfreeze)
     results = {name: train(**settings) for name, settings in SCENARIOS.items()}
     results["bnpo"] = [train(loss_type="bnpo", **more)[0] for more in ({}, {"trainer_class": trl.GRPOTrainer})]
     results["plain"] = train(fast=False, **SCENARIOS["LoRA with checkpointing"])[0]

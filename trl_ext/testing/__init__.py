@@ -1,12 +1,18 @@
 """Tools for testing a plugin through the real trainer, on a CPU and without a download."""
 
+from trl_ext.testing.builders import FakeRun, make_group, make_tokens
+from trl_ext.testing.conformance import check_plugin
 from trl_ext.testing.models import scripted, tiny_model, tiny_tokenizer
 from trl_ext.testing.plain import PlainPolicy, standardise
 from trl_ext.testing.training import Recorder, make_trainer, relative_error, weight_update, weights
 
 __all__ = [
+    "FakeRun",
     "PlainPolicy",
     "Recorder",
+    "check_plugin",
+    "make_group",
+    "make_tokens",
     "make_trainer",
     "relative_error",
     "scripted",

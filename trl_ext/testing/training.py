@@ -2,7 +2,7 @@
 
 import inspect
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import datasets
@@ -50,18 +50,25 @@ def make_trainer(
     trainer_class: Any = GRPOTrainer,
     **settings: Any,
 ) -> Any:
-    """A trainer on the tiny model: one step of plain gradient descent, on two prompts with four rollouts each.
+    """A trainer on the tiny model: one step of plain gradient descent, on up to two prompts with four rollouts each.
 
     Args:
-        prompts: A list of prompts, whose answer is "y", or a dataset. A completion is correct if it starts with that.
-        script: The completions of each prompt, or a function that gives them. None samples from the model.
+        prompts: A dataset; a list of prompts, or of dataset rows; or `{prompt: completions}`, which is the script too.
+            A completion scores 1 if it starts with the row's `answer`, by default "y", None if with "?", and else 0.
+        script: The completions of each prompt, or a function of the prompt, the sample's number within the call, and
+            the number of earlier calls that held the prompt. None samples from the model.
         settings: Any argument of the trainer, such as `plugins`, or of `trl.GRPOConfig`.
     """
     model = tiny_model() if model is None else model
+    if isinstance(prompts, Mapping):
+        prompts, script = list(prompts), script or prompts
     if script is not None:
         scripted(model, script if callable(script) else lambda prompt, sample, _: script[prompt][sample])
-    if isinstance(prompts, list):
-        prompts = datasets.Dataset.from_list([{"prompt": prompt, "answer": "y"} for prompt in prompts])
+    if isinstance(prompts, list | tuple):
+        rows = [{"answer": "y"} | (row if isinstance(row, dict) else {"prompt": row}) for row in prompts]
+        prompts = datasets.Dataset.from_list(rows)
+    if isinstance(prompts, Sized) and len(prompts) == 1:
+        settings = {"per_device_train_batch_size": settings.get("num_generations", 4)} | settings
     names = {*inspect.signature(trl.GRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
     keywords = {"reward_funcs": starts_with_answer} | {key: settings.pop(key) for key in names & set(settings)}
     scratch = tempfile.TemporaryDirectory()

@@ -1,0 +1,125 @@
+"""Each check of `check_plugin` fails on a plugin with just that fault."""
+
+import random
+import statistics
+
+import numpy as np
+import pytest
+import torch
+from pydantic import PrivateAttr
+
+from trl_ext import Needs, Plugin, UsageError
+from trl_ext.testing import FakeRun, check_plugin, make_group, make_tokens
+from trl_ext.testing.conformance import CHECKS
+
+
+class Sound(Plugin):
+    """Has state, randomness and a token hook. Each subclass spoils one thing."""
+
+    _batches: int = PrivateAttr(0)
+
+    def setup(self):
+        return Needs(token_scope="row")
+
+    def shape_advantages(self, groups, run):
+        self._batches += 1
+        run.count("groups", len(groups))
+        return [g.with_rollouts([r.scaled(self._factor(g, run) / self._batches) for r in g.rollouts]) for g in groups]
+
+    def token_weights(self, tokens, run):
+        return run.noise(tokens) * self._level(tokens)
+
+    def state_dict(self):
+        return self._batches
+
+    def load_state_dict(self, state):
+        self._batches = state
+
+    def _factor(self, group, run):
+        return 1 + run.rng.random()
+
+    def _level(self, tokens):
+        return tokens.entropy
+
+
+def spoilt(**methods):
+    return type("Spoilt", (Sound,), {"__module__": __name__, **methods})()
+
+
+def rewards(group):
+    return [row.reward for row in group.rollouts]
+
+
+def known(group):
+    return [reward for reward in rewards(group) if reward is not None]
+
+
+class CountsOnly(Plugin):
+    def end_step(self, run):
+        run.count("nothing", 1)
+
+
+class NeverCounts(Plugin):
+    def token_weights(self, tokens):
+        return tokens.entropy
+
+
+FAULTS = {
+    "an error": ("trains", spoilt(_factor=lambda *_: {}["missing"])),
+    "no effect": ("has_effect", CountsOnly()),
+    "an effect that is not counted": ("has_effect", NeverCounts()),
+    "python's generator": ("deterministic", spoilt(_factor=lambda *_: 1 + random.random())),
+    "numpy's generator": ("deterministic", spoilt(_factor=lambda *_: 1 + np.random.rand())),
+    "torch's generator": ("deterministic", spoilt(_level=lambda self, tokens: torch.rand_like(tokens.logps))),
+    "unsaved state": ("resumes", spoilt(load_state_dict=lambda self: None)),
+    "a sum over None": ("odd_groups", spoilt(_factor=lambda self, group, run: 1 + sum(rewards(group)))),
+    "no successes": (
+        "odd_groups",
+        spoilt(_factor=lambda self, group, run: 1 / statistics.fmean([r for g in run.drawn for r in known(g)] or [1])),
+    ),
+    ".item()": ("no_host_sync", spoilt(_level=lambda self, tokens: tokens.mask.max().item())),
+    "a boolean index": ("no_host_sync", spoilt(_level=lambda self, tokens: tokens.mask[tokens.mask].max())),
+    "a CPU tensor": ("no_host_sync", spoilt(_level=lambda self, tokens: torch.ones(tokens.mask.shape))),
+    "a setting of one rank": ("two_ranks", spoilt(_factor=lambda self, _, run: run.args.gradient_accumulation_steps)),
+}
+
+
+def test_a_sound_plugin_passes_and_is_left_untouched():
+    plugin = Sound()
+    check_plugin(plugin)
+    assert plugin.state_dict() == 0
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_fails_its_own_check(fault, request):
+    check, plugin = FAULTS[fault]
+    others = () if request.config.getoption("all") else set(CHECKS) - {check}  # with --all, the earlier ones must pass
+    with pytest.raises(AssertionError, match=f"fails the check '{check}'"):
+        check_plugin(plugin, skip=others)
+
+
+def test_every_check_has_a_fault_and_a_misspelt_one_is_refused():
+    assert {check for check, _ in FAULTS.values()} == set(CHECKS)
+    with pytest.raises(UsageError, match="Did you mean 'two_ranks'"):
+        check_plugin(Sound(), skip=["two-ranks"])
+
+
+def test_built_groups_are_like_drawn_ones():
+    run = FakeRun(prompts={"a": ["yes", "no", "?", "no"]})
+    assert run.draw([0]) == [make_group([1, 0, None, 0])]
+
+
+def test_built_tokens_are_padded_and_take_a_gradient():
+    tokens = make_tokens([[-1, -2], [-3]], [2, [5]], old_logps=[[0, 0], [-1]])
+    (tokens.advantages * (tokens.logps - tokens.old_logps) * tokens.mask).sum().backward()
+    assert tokens.logps.grad.tolist() == [[2, 2], [5, 0]]
+    assert tokens.old_logps.tolist() == [[0, 0], [-1, 0]]
+
+
+def test_a_fake_run_keeps_its_metrics():
+    run = FakeRun(step=3, progress=0.5)
+    for value in (1, 3):
+        run.log("mean", value)
+        run.count("sum", torch.tensor(value))
+        assert run.metrics == {"mean": (1 + value) / 2, "sum": 1 + 3 * (value == 3)}
+    assert (run.step, run.progress) == (3, 0.5)

@@ -1,0 +1,108 @@
+"""Arguments for calling a hook by hand: groups, tokens and a run."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trl_ext.engine.run import Run
+from trl_ext.engine.token_hooks import padded_advantages
+from trl_ext.kernels import pad_rows
+from trl_ext.plugin import Plugin
+from trl_ext.testing.models import tiny_tokenizer
+from trl_ext.testing.training import make_trainer, starts_with_answer
+from trl_ext.types import Group, Rollout, Tokens
+
+_Rows = Sequence[Sequence[float]]
+_Advantages = Sequence[float | Sequence[float]]
+
+
+def make_group(
+    rewards: Sequence[float | None],
+    texts: Sequence[str] | None = None,
+    advantages: _Advantages | None = None,
+    *,
+    prompt: str = "a",
+    prompt_id: int = 0,
+    **columns: Any,
+) -> Group:
+    """A group as the policy would have drawn it, with one row for each reward.
+
+    A reward of 1 or more is correct, and None is unscorable. `columns` join the dataset row.
+    """
+    if texts is None:
+        texts = ["?" if reward is None else "yes" if reward >= 1 else "no" for reward in rewards]
+    tokenizer = tiny_tokenizer()
+    given: Sequence[Any] = advantages or [None] * len(rewards)
+    rollouts = tuple(
+        Rollout(
+            prompt_ids=tokenizer(prompt)["input_ids"],
+            completion_ids=tokenizer(text + tokenizer.eos_token)["input_ids"],
+            text=text,
+            rewards={starts_with_answer.__name__: reward},
+            reward=reward,
+            correct=None if reward is None else reward >= 1,
+        ).replace(advantage=advantage)
+        for reward, text, advantage in zip(rewards, texts, given, strict=True)
+    )
+    return Group(prompt_id, {"prompt": prompt, "answer": "y"} | columns, rollouts, drawn=rollouts)
+
+
+def make_tokens(
+    logps: _Rows,
+    advantages: _Advantages | None = None,
+    *,
+    old_logps: _Rows | None = None,
+    ref_logps: _Rows | None = None,
+    entropy: _Rows | None = None,
+) -> Tokens:
+    """Tokens from rows of any lengths. `logps` takes a gradient.
+
+    By default each advantage and each entropy is 1, and the old log-probs are the current ones.
+    """
+    rollouts = tuple(
+        Rollout((0,), (0,) * len(row)).replace(advantage=advantage)
+        for row, advantage in zip(logps, advantages or [1.0] * len(logps), strict=True)
+    )
+    mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool)
+    return Tokens(
+        logps=pad_rows(logps).requires_grad_(),
+        old_logps=pad_rows(old_logps or logps),
+        ref_logps=pad_rows(ref_logps) if ref_logps else None,
+        entropy=pad_rows(entropy) if entropy else mask.float(),
+        advantages=padded_advantages(rollouts, mask.shape[1], mask.device).expand_as(mask),
+        mask=mask,
+        rollouts=rollouts,
+        rows=torch.arange(len(rollouts)),
+    )
+
+
+class FakeRun(Run):
+    """A `Run` that never trains. Its services use the tiny model.
+
+    It calls the `setup` of `plugin`, if one is given. The other arguments are those of `make_trainer`.
+    """
+
+    def __init__(
+        self,
+        plugin: Plugin | None = None,
+        prompts: Any = ("a", "b"),
+        script: Any = None,
+        *,
+        step: int = 0,
+        progress: float = 0.0,
+        **settings: Any,
+    ) -> None:
+        self._trainer = make_trainer(prompts, script, plugins=[Plugin() if plugin is None else plugin], **settings)
+        self._trainer.model.train()
+        pipeline = self._trainer._pipeline
+        pipeline.step, pipeline.progress, pipeline.batches = step, progress, step + 1
+        self._trainer.state.global_step = step
+        super().__init__(next(iter(pipeline.plugins)), pipeline)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """All that has been logged and counted so far, without the plugin's name in front."""
+        metrics, _ = copy.deepcopy(self._pipeline.ledger).flush(lambda own: own)
+        return {name.removeprefix(f"{self.name}/"): value for name, value in metrics.items()}
