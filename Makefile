@@ -18,7 +18,7 @@ test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-all: setup
-	TRL_EXT_ALL=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --all
 
 # Each TRL goes into a folder of its own, ahead of the one in .venv.
 TRL ?= 1.15 1.16 1.17 1.18 1.19 1.20
@@ -48,8 +48,9 @@ results: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy trl_ext $(wildcard plugins/*/trl_ext_*) hatch_build.py
+	$(BIN)/mypy trl_ext tools $(wildcard plugins/*/trl_ext_*) hatch_build.py
 
 format: setup
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
+	$(BIN)/python -m tools.pages

@@ -1,6 +1,10 @@
 import json
+import os
+import site
 import subprocess
 import sys
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +29,15 @@ def first_token(completion_ids, **_):
 """
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory, worker_id):
+    """The proving ground's model is built once in a run, for all workers."""
+    base = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str((base if worker_id == "master" else base.parent) / "cache"))
+        yield
+
+
 @pytest.fixture
 def recipe(tmp_path, monkeypatch):
     """Writes a recipe that extends a working one, in a folder other than the working directory."""
@@ -43,6 +56,32 @@ def recipe(tmp_path, monkeypatch):
         return str(folder / "recipe.yaml")
 
     return write
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Runs commands in an empty folder, in a new environment that borrows this one's packages and needs no index."""
+    venv.create(tmp_path / ".env")
+    (packages,) = tmp_path.glob(".env/lib/*/site-packages")
+    (packages / "zz_borrowed.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
+    for command in ("pip", "pytest", "trl-ext"):
+        script = tmp_path / ".env" / "bin" / command
+        script.write_text(f'#!/bin/sh\nexec python -P -m {command.replace("-", "_")} "$@"\n')
+        script.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path / ".env" / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    offline = {
+        "PIP_NO_INDEX": "1",
+        "PIP_NO_DEPS": "1",
+        "PIP_NO_BUILD_ISOLATION": "0",
+    }  # pip reads that 0 as "no isolation"
+
+    def run(commands):
+        settings = {"cwd": tmp_path, "env": os.environ | offline | {"PATH": path}, "text": True, "timeout": 600}
+        done = subprocess.run(["bash", "-ec", commands], capture_output=True, **settings)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
 
 
 @pytest.fixture

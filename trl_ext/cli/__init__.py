@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from trl_ext.errors import UsageError
+from trl_ext.scaffold import KINDS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,6 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     plugins = commands.add_parser("plugins", help="list the installed plugins, or describe one")
     plugins.add_argument("name", metavar="NAME", nargs="?", help="show this plugin's options, paper and departures")
     plugins.add_argument("--json", action="store_true", help="print a JSON list")
+    new = commands.add_parser("new", help="write an installable plugin package, with its tests, in a new folder")
+    new.add_argument("name", metavar="NAME", help="the plugin's name, and the folder's, such as my-method")
+    new.add_argument("--kind", choices=KINDS, default=KINDS[0], help="the example to start from (%(default)s)")
+    commands.add_parser("schema", help="print the JSON Schema of recipes, with the installed plugins' options")
     return parser
 
 

@@ -1,0 +1,141 @@
+"""One small plugin for each hook. docs/hooks.md shows them, and a recipe can name them: examples/hooks.py:DropFlat."""
+
+import numpy as np
+import torch
+from pydantic import PrivateAttr
+
+from trl_ext import Needs, Plugin, Surrogate, UsageError
+
+
+class AddSolution(Plugin):
+    """Adds the dataset's solution to each group."""
+
+    def setup(self, run):
+        if run.args.max_completion_length < 2:
+            raise UsageError("no solution would fit. Raise max_completion_length.")
+        return Needs(columns=("solution",))
+
+    def edit_groups(self, groups, run):
+        added = [run.solutions(group, "solution", 1) for group in groups]
+        run.count("rows_added", sum(map(len, added)))
+        return [group.with_rollouts([*group.rollouts, *rows]) for group, rows in zip(groups, added, strict=True)]
+
+
+class EasyFirst(Plugin):
+    """Keeps to the easier half of the prompts for the first half of the run."""
+
+    _easy = PrivateAttr()
+
+    def setup(self, run):
+        if run.dataset_size:  # it is 0 under `trl-ext check --offline`
+            difficulty = run.numbers("difficulty")
+            self._easy = difficulty <= np.median(difficulty)
+
+    def filter_prompts(self, candidates, run):
+        run.count("draws_narrowed", run.progress < 0.5)
+        return candidates[self._easy[candidates]] if run.progress < 0.5 else candidates
+
+
+class AtRandom(Plugin):
+    """Draws prompts without regard to epochs."""
+
+    def select_prompts(self, count, candidates, run):
+        run.count("prompts_chosen", count)
+        return run.rng.choice(candidates, count, replace=False)
+
+
+class DropFlat(Plugin):
+    """Trains only on groups whose rewards differ."""
+
+    def setup(self):
+        return Needs(max_rounds=2, generation="a second round of prompts for the groups that were dropped")
+
+    def keep_group(self, group):
+        return not group.flat
+
+
+class CapAdvantages(Plugin):
+    """Keeps every advantage within 1."""
+
+    def shape_advantages(self, groups, run):
+        run.count("rows_capped", sum(abs(row.mean_advantage) > 1 for group in groups for row in group.rollouts))
+        return [g.with_rollouts([r.replace(advantage=np.clip(r.advantage, -1, 1)) for r in g.rollouts]) for g in groups]
+
+
+class UncertainTokens(Plugin):
+    """Trains only on tokens whose entropy is above the mean of the whole update."""
+
+    _mean = PrivateAttr()
+
+    def setup(self):
+        return Needs(token_scope="row")
+
+    def start_update(self, tokens):
+        self._mean = tokens.entropy[tokens.mask].mean()
+
+    def token_weights(self, tokens, run):
+        kept = tokens.entropy > self._mean
+        run.count("tokens_dropped", (tokens.mask & ~kept).sum())
+        return kept.float()
+
+
+class TokenDropout(Plugin):
+    """Drops the gradient of a random tenth of the tokens."""
+
+    def setup(self):
+        return Needs(token_scope="row")
+
+    def token_weights(self, tokens, run):
+        dropped = tokens.mask & (run.noise(tokens) < 0.1)
+        run.count("tokens_dropped", dropped.sum())
+        return torch.where(dropped, 0.0, 1.0)
+
+
+class Unclipped(Plugin):
+    """The importance-weighted policy gradient, without PPO's clip."""
+
+    def setup(self):
+        return Needs(all_rows=True, token_scope="row")
+
+    def objective(self, tokens, run):
+        run.count("tokens_trained", tokens.mask.sum())
+        return Surrogate(tokens.logps - tokens.old_logps, tokens.advantages)  # or any (B, T) tensor of losses
+
+
+class LeastSeen(Plugin):
+    """Draws the prompts that have had the fewest informative groups."""
+
+    _seen = PrivateAttr()
+
+    def setup(self, run):
+        self._seen = np.zeros(run.dataset_size)
+
+    def select_prompts(self, count, candidates, run):
+        run.count("prompts_chosen", count)
+        return candidates[np.argsort(self._seen[candidates] + run.rng.random(len(candidates)))[:count]]
+
+    def end_step(self, fresh):
+        for group in fresh:
+            self._seen[group.prompt_id] += not group.flat
+
+    def state_dict(self):
+        return self._seen
+
+    def load_state_dict(self, state):
+        self._seen = state
+
+
+EXAMPLES = {
+    "setup": EasyFirst,
+    "filter_prompts": EasyFirst,
+    "select_prompts": AtRandom,
+    "edit_groups": AddSolution,
+    "keep_group": DropFlat,
+    "shape_advantages": CapAdvantages,
+    "start_update": UncertainTokens,
+    "token_weights": TokenDropout,
+    "objective": Unclipped,
+    "end_step": LeastSeen,
+    "state_dict": LeastSeen,
+    "load_state_dict": LeastSeen,
+}

@@ -1,0 +1,52 @@
+"""Writes a new plugin package from the files in `templates`."""
+
+import keyword
+import re
+from pathlib import Path
+from string import Template
+
+from trl_ext.errors import UsageError
+
+KINDS = ("advantage", "batch-editing", "curriculum", "token-weight")
+_TEMPLATES = Path(__file__).with_name("templates")
+_IMPORTED = ("FakeRun", "Field", "Group", "Needs", "PlainPolicy", "Plugin", "PrivateAttr", "Recorder", "Run", "Tensor")
+
+
+def write(path: Path, kind: str) -> Path:
+    """The last part of `path` is the plugin's name. Returns the folder, whose name is spelt as recipes spell it."""
+    from importlib.metadata import version  # here, so that `--help` is instant
+    from importlib.util import find_spec
+
+    from trl_ext.publishing import Catalogue
+
+    name = path.name.lower().replace("_", "-")
+    if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 40:
+        raise UsageError(f"{path.name!r} cannot name a plugin. Use up to 40 letters, digits and hyphens: my-method.")
+    if name in ("none", "null", "true", "false"):
+        raise UsageError(f"A recipe would not read {name!r} as a name. Choose another.")
+    folder, package, known = path.with_name(name), f"trl_ext_{name.replace('-', '_')}", Catalogue("plugin")
+    if name in known.names or find_spec(package):
+        owner = known.source(name) or f"the package {package}"
+        raise UsageError(f"The name {name!r} is taken by {owner}. Choose another.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} already exists, and is not an empty folder. Choose another name, or move it.")
+    title = name.title().replace("-", "")
+    title += "Method" * (title in (*_IMPORTED, "Tokens") or keyword.iskeyword(title))
+    values = {"name": name, "package": package, "Class": title, "version": version("trl-ext")}
+    files = {
+        "pyproject.toml": "pyproject.toml",
+        "README.md": "README.md",
+        "recipe.yaml": "recipe.yaml",
+        ".gitignore": "gitignore",
+        f"{package}/__init__.py": f"{kind}.py",
+        f"{package}/py.typed": "py.typed",
+        f"tests/test_{name.replace('-', '_')}.py": f"{kind}-test.py",
+    }
+    try:
+        for target, source in files.items():
+            text = Template((_TEMPLATES / f"{source}.in").read_text(encoding="utf-8")).substitute(values)
+            (folder / target).parent.mkdir(parents=True, exist_ok=True)
+            (folder / target).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another place.") from None
+    return folder
