@@ -48,7 +48,8 @@ results: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy trl_ext tools $(wildcard plugins/*/trl_ext_*) hatch_build.py
+	$(BIN)/mypy trl_ext tools $(wildcard plugins/*/trl_ext_* examples/*/trl_ext_*) hatch_build.py
+	$(BIN)/lint-imports --no-cache
 
 format: setup
 	$(BIN)/ruff check --fix-only --quiet .

@@ -62,7 +62,7 @@ def _train(output: Path, flag: str) -> None:
 
 def _start(target, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trl_ext.recipe.training", "trl_ext.recipe.launch", "trl_ext.testing"])
+    context.set_forkserver_preload(["trl_ext.jobs.training", "trl_ext.recipe.launch", "trl_ext.testing"])
     process = context.Process(target=target, args=arguments)
     process.start()
     return process

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from trl_ext.adapter import driver, loss, sampling, services, trainer
-from trl_ext.recipe.device import bf16_is_faster_on_cpu
+from trl_ext.jobs.device import bf16_is_faster_on_cpu
 
 GPU = torch.cuda.is_available()
 BF16 = torch.cuda.is_bf16_supported() if GPU else bf16_is_faster_on_cpu()

@@ -7,7 +7,8 @@ from statistics import fmean, median
 import psutil
 import transformers
 
-from trl_ext.recipe import job, reading
+from trl_ext.jobs import job
+from trl_ext.recipe import reading
 from trl_ext.terminal import print_table
 
 STEPS, WINDOW = 2000, 250

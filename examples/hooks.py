@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from pydantic import PrivateAttr
 
-from trl_ext import Needs, Plugin, Surrogate, UsageError
+from trl_ext import Needs, Plugin, Request, Surrogate, UsageError
 
 
 class AddSolution(Plugin):
@@ -36,6 +36,46 @@ class EasyFirst(Plugin):
         return candidates[self._easy[candidates]] if run.progress < 0.5 else candidates
 
 
+class GrowBatch(Plugin):
+    """Starts on small batches, and reaches the full size at the end of the run."""
+
+    def count_prompts(self, count, run):
+        fewer = max(round(count * run.progress), 1)
+        run.count("prompts_saved", count - fewer)
+        return fewer
+
+
+class HeadStart(Plugin):
+    """Starts one rollout of each group with the first token of the solution."""
+
+    def shape_requests(self, requests, group, run):
+        starts = [run.rollout_from_text(group.prompt, text).completion_ids[:1] for text in group.texts("solution")[:1]]
+        run.count("rows_started", len(starts))
+        return [Request(group.prompt, prefix) for prefix in starts] + requests[len(starts) :]
+
+
+class LengthCost(Plugin):
+    """Charges a hundredth for each token."""
+
+    def setup(self):
+        return Needs(total_reward=True)
+
+    def shape_rewards(self, groups, run):
+        run.count("groups_charged", len(groups))
+        return [group.with_rollouts([self._charged(row) for row in group.rollouts]) for group in groups]
+
+    def _charged(self, row):
+        return row if row.reward is None else row.replace(reward=row.reward - 0.01 * len(row.completion_ids))
+
+
+class MedianBaseline(Plugin):
+    """Measures each reward against its group's median."""
+
+    def estimate_advantages(self, groups, run):
+        run.count("groups_estimated", len(groups))
+        return [np.subtract(group.total_rewards, np.median(group.total_rewards)) for group in groups]
+
+
 class AtRandom(Plugin):
     """Draws prompts without regard to epochs."""
 
@@ -48,7 +88,7 @@ class DropFlat(Plugin):
     """Trains only on groups whose rewards differ."""
 
     def setup(self):
-        return Needs(max_rounds=2, generation="a second round of prompts for the groups that were dropped")
+        return Needs(max_rounds=2, cost="a second round of prompts for the groups that were dropped")
 
     def keep_group(self, group):
         return not group.flat
@@ -114,8 +154,8 @@ class LeastSeen(Plugin):
         run.count("prompts_chosen", count)
         return candidates[np.argsort(self._seen[candidates] + run.rng.random(len(candidates)))[:count]]
 
-    def end_step(self, fresh):
-        for group in fresh:
+    def end_step(self, drawn):
+        for group in drawn:
             self._seen[group.prompt_id] += not group.flat
 
     def state_dict(self):
@@ -127,10 +167,14 @@ class LeastSeen(Plugin):
 
 EXAMPLES = {
     "setup": EasyFirst,
+    "count_prompts": GrowBatch,
     "filter_prompts": EasyFirst,
     "select_prompts": AtRandom,
+    "shape_requests": HeadStart,
     "edit_groups": AddSolution,
     "keep_group": DropFlat,
+    "shape_rewards": LengthCost,
+    "estimate_advantages": MedianBaseline,
     "shape_advantages": CapAdvantages,
     "start_update": UncertainTokens,
     "token_weights": TokenDropout,

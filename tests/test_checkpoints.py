@@ -63,7 +63,7 @@ def test_evaluation_calls_no_hook(tmp_path):
     trainer = run(
         tmp_path, [recorder], eval_dataset=held_out, eval_strategy="steps", eval_steps=1, max_steps=2, num_iterations=2
     )
-    assert len(recorder.fresh) == 1
+    assert len(recorder.drawn) == 1
     assert sum("eval_reward" in entry for entry in trainer.state.log_history) == 2
 
 
@@ -71,7 +71,7 @@ def test_a_checkpoint_of_stock_trl_resumes_at_the_next_prompts(tmp_path, caplog)
     run(tmp_path, None, trainer_class=trl.GRPOTrainer, max_steps=1, shuffle_dataset=False)
     recorder = Recorder()
     run(tmp_path, [recorder], resume=True, max_steps=2, shuffle_dataset=False)
-    assert [group.prompt_id for group in recorder.fresh[0]] == [2, 3]
+    assert [group.prompt_id for group in recorder.drawn[0]] == [2, 3]
     assert "start afresh" in caplog.text
 
 
@@ -154,7 +154,7 @@ def test_extra_draws_neither_shorten_the_run_nor_shift_its_prompts_on_resume(tmp
     recorders, settings = [Recorder(), Recorder()], {"prompts": list("abcdefgh"), "max_steps": 6}
     run(tmp_path / "whole", [Greedy(), recorders[0]], **settings)
     run(tmp_path / "resumed", [Greedy(), recorders[1]], tmp_path / "whole" / "checkpoint-3", **settings)
-    whole, resumed = ([[group.prompt for group in batch] for batch in recorder.fresh] for recorder in recorders)
+    whole, resumed = ([[group.prompt for group in batch] for batch in recorder.drawn] for recorder in recorders)
     assert (len(whole), whole[3:]) == (6, resumed)
     assert (tmp_path / "whole" / "checkpoint-6").is_dir()
 

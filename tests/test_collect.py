@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 from trl_ext.cli import main
-from trl_ext.recipe import collecting
+from trl_ext.jobs import collecting
 
 REWARD = """
 def first_token(completions, prompts, **_):

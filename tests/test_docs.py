@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from tools.pages import pages
 from trl_ext.engine.hooks import HOOKS, hooks_of
-from trl_ext.recipe import reading
+from trl_ext.recipe import yaml_text
 from trl_ext.recipe.json_schema import recipe_schema
 from trl_ext.testing import check_plugin
 
@@ -48,7 +48,7 @@ def test_the_code_and_the_recipes_in_the_pages(subtests):
                 if language == "python":
                     exec(text, names)
                 elif language == "yaml":
-                    validator.validate(reading.parse_yaml(text, page.name))
+                    validator.validate(yaml_text.parse_yaml(text, page.name))
 
 
 def test_the_tutorial_from_top_to_bottom(shell):

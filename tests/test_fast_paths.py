@@ -193,7 +193,7 @@ def test_what_the_sampler_records_gives_the_update_and_entropy_of_a_forward_pass
     }
     settings |= {"max_steps": 1, "num_iterations": 1}
     update, trainer = train(True, script=None, plugins=[*plugins, recorder], **settings)
-    rollouts = [rollout for group in recorder.fresh[0] for rollout in group.rollouts]
+    rollouts = [rollout for group in recorder.drawn[0] for rollout in group.rollouts]
     given = {
         "prompt_ids": [r.prompt_ids for r in rollouts],
         "completion_ids": [r.completion_ids for r in rollouts],

@@ -46,6 +46,12 @@ def test_chained_hooks_run_in_recipe_order():
         ([plugin(state_dict=lambda self: {})], "load_state_dict"),
         (["vade", plugin(select_prompts=lambda self: [])], "'vade' and 'mine' clash"),
         ([plugin(setup=lambda self: Needs(conflicts=("vade",))), "vade"], "'mine' and 'vade' clash"),
+        ([plugin(setup=lambda self: Needs(conflicts=("select_prompts",))), "vade"], "'mine' and 'vade' clash"),
+        (["vade", plugin(setup=lambda self: Needs(before=("end_step",)))], "List 'mine' first"),
+        ([plugin(setup=lambda self: Needs(after=("vade",))), "vade"], "List 'vade' first"),
+        ([plugin(setup=lambda self: Needs(after=("vade",), before=("vade",))), "vade"], "each must come before"),
+        ([plugin(setup=lambda self: Needs(unused_hooks=("objective",)))], "no such hook"),
+        (["rloo", "nft"], "only one plugin can own estimate_advantages"),
         (["vade", {"vade": {}}], "twice"),
         (["clipcov"], "Did you mean 'clip-cov'"),
         ([{"clip-cov": {"ration": 1}}], "Did you mean 'ratio'"),
@@ -66,6 +72,11 @@ def test_a_bad_plugin_list_is_refused_before_the_model_loads(plugins, message):
         ({"edit_groups": lambda self: None}, "edit_groups.*list of Groups"),
         ({"edit_groups": each_rollout(lambda r: r.replace(objective="nobody"))}, "objective 'nobody'"),
         ({"select_prompts": lambda self: [0, 0]}, "select_prompts.*distinct"),
+        ({"count_prompts": lambda self: 3}, "count_prompts.*from 1 to 2"),
+        ({"shape_requests": lambda self, requests: requests[1:]}, "shape_requests.*4 Requests"),
+        ({"shape_rewards": lambda self, groups: groups[1:]}, "shape_rewards.*keep the groups"),
+        ({"estimate_advantages": lambda self: [[0] * 4]}, "estimate_advantages.*each group"),
+        ({"estimate_advantages": lambda self: [[math.nan] * 4] * 2}, "estimate_advantages.*not finite"),
         ({"keep_group": lambda self: None}, "keep_group.*True or False"),
         ({"shape_advantages": lambda self, groups: groups[1:]}, "shape_advantages.*keep the groups"),
         ({"shape_advantages": each_rollout(lambda r: r.scaled(math.nan))}, "advantage is not finite"),
@@ -93,9 +104,7 @@ def test_a_faulty_hook_is_named_before_any_weight_moves(hooks, message):
 def test_per_token_advantages_and_a_narrowed_mask(level, rows_at_once):
     def change(rollout):
         positions = range(len(rollout.completion_ids))
-        return rollout.replace(
-            advantage=[rollout.advantage + t for t in positions], loss_mask=[t != 1 for t in positions]
-        )
+        return rollout.replace(advantage=[rollout.advantage + t for t in positions], mask=[t != 1 for t in positions])
 
     policy, terms = PlainPolicy(), []
     for prompt, texts in ROLLOUTS.items():
@@ -131,11 +140,37 @@ def test_an_old_log_prob_outside_the_mask_cannot_reach_the_gradient():
     def update(old):
         def change(r):
             rest = len(r.completion_ids) - 1
-            return r.replace(behaviour_logps=[old] + [-4.0] * rest, loss_mask=[False] + [True] * rest)
+            return r.replace(behaviour_logps=[old] + [-4.0] * rest, mask=[False] + [True] * rest)
 
         return weight_update(trainer_with(plugin(edit_groups=each_rollout(change))))
 
     assert relative_error(update(-200.0), update(0.0)) == 0
+
+
+def test_a_loss_for_each_sequence_takes_token_weights_on_its_gradient():
+    hooks = {
+        "setup": lambda self: Needs(all_rows=True, token_scope="row"),
+        "objective": lambda self, tokens: (tokens.logps * tokens.mask).sum(dim=1) ** 2 / 100,
+        "token_weights": lambda self, tokens: torch.arange(tokens.mask.shape[1]).expand_as(tokens.mask),
+    }
+    policy = PlainPolicy()
+    rows = [policy.logps(prompt, text) for prompt, texts in ROLLOUTS.items() for text in texts]
+    policy.step(sum(2 * row.sum().item() / 100 * (torch.arange(len(row)) * row).sum() for row in rows) / 8)
+    trainer = trainer_with(plugin(**hooks), per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+
+
+def test_a_shaped_request_is_sampled_its_way_and_trained_under_the_groups_prompt():
+    def shape_requests(self, requests):
+        return [Request("bb?", max_tokens=2, meta={"note": "cut"}), *requests[1:]]
+
+    recorder = Recorder()
+    make_trainer(
+        ["a?"], ROLLOUTS | {"bb?": ["yonder"]}, plugins=[plugin(shape_requests=shape_requests), recorder]
+    ).train()
+    first, second, *_ = recorder.drawn[0][0].rollouts
+    assert (first.text, first.correct, first.fresh, first.meta) == ("yo", True, True, {"note": "cut"})
+    assert first.prompt_ids == second.prompt_ids
 
 
 def test_the_services():
@@ -152,7 +187,7 @@ def test_the_services():
     rollouts, recorder = ROLLOUTS | {"ccc": ["n"] * 4, "a?ye": ["s!"]}, Recorder()
     make_trainer(list(rollouts)[:3], rollouts, plugins=[plugin(edit_groups=edit_groups), recorder]).train()
     assert [group.prompt_id for group in seen["drawn"]] == [2, 0]
-    assert [group.prompt_id for group in recorder.fresh[0]] == [0, 1, 2, 0]
+    assert [group.prompt_id for group in recorder.drawn[0]] == [0, 1, 2, 0]
     assert [(r.text, r.origin, r.correct) for r in seen["scored"]] == [("n", "mine", False), ("yes!", "mine", True)]
     assert seen["logprobs"][1].logps == pytest.approx(PlainPolicy().logps("a?", "yes!").tolist(), abs=1e-5)
     assert seen["logprobs"][1].entropy == pytest.approx(PlainPolicy().entropy("a?", "yes!").tolist(), abs=1e-5)
@@ -192,7 +227,7 @@ def test_correctness_follows_the_named_reward_and_its_threshold():
     funcs = [functools.partial(graded, scale=1), functools.partial(graded, scale=2), Judge()]
     recorder = Recorder()
     trainer_with(recorder, reward_funcs=funcs, correctness_reward="Judge", correct_threshold=0.7).train()
-    rollouts = recorder.fresh[0][0].rollouts
+    rollouts = recorder.drawn[0][0].rollouts
     assert [rollout.correct for rollout in rollouts] == [True, False, True, False]
     assert rollouts[3].rewards == {"graded": 1, "graded_2": 2, "Judge": 0}
     with pytest.raises(UsageError, match="matches 2"):

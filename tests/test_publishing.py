@@ -10,7 +10,7 @@ from trl_ext import UsageError
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
 from trl_ext.engine.discovery import resolve
-from trl_ext.recipe import reading
+from trl_ext.recipe import reading, yaml_text
 from trl_ext.recipe.json_schema import recipe_schema
 from trl_ext.testing import Recorder, make_trainer, weight_update
 
@@ -108,7 +108,7 @@ def test_the_schema_takes_the_shipped_recipes_and_knows_keys_and_options(publish
     Draft202012Validator.check_schema(schema := json.loads(capsys.readouterr().out))
     validator = Draft202012Validator(schema)
     for path in reading.shipped().values():
-        validator.validate(reading.parse_yaml(path.read_text(encoding="utf-8"), path.name))
+        validator.validate(yaml_text.parse_yaml(path.read_text(encoding="utf-8"), path.name))
     validator.validate({"plugins": ["my.py:Mine", {"my.py:Other": {"x": 1}}, {"vade": None}], "nproc_per_node": 2})
     faulty = [
         "learning_rat: 1",
@@ -118,4 +118,4 @@ def test_the_schema_takes_the_shipped_recipes_and_knows_keys_and_options(publish
         "reward_funcs: [exact]",
     ]
     faulty += [f"plugins: [{entry}]" for entry in ("vad", "clip-cov: {ration: 1}", "clip-cov: {ratio: 2}")]
-    assert [text for text in faulty if validator.is_valid(reading.parse_yaml(text, ""))] == []
+    assert [text for text in faulty if validator.is_valid(yaml_text.parse_yaml(text, ""))] == []

@@ -13,7 +13,8 @@ import trl
 
 from trl_ext.cli import main
 from trl_ext.engine.discovery import installed
-from trl_ext.recipe import job, launch, reading
+from trl_ext.jobs import job
+from trl_ext.recipe import launch, reading
 from trl_ext.testing import relative_error, tiny_model, weights
 
 
@@ -38,7 +39,7 @@ def test_check_says_which_plugin_acts_where(recipe, capsys):
     assert main(["check", recipe("plugins: [critique, replay, vade]")]) == 0
     words = " ".join(capsys.readouterr().out.split())
     assert "select_prompts vade edit_groups critique, replay" in words
-    assert "Extra generation: critique: one rewrite" in words
+    assert "Extra generation and passes: critique: one rewrite" in words
 
 
 @pytest.mark.parametrize("quantised", [False, True])

@@ -95,7 +95,7 @@ def test_the_recipe_overrides_the_models_top_k_and_either_stop_token_finishes(fa
     model.generation_config.update(do_sample=True, top_k=1, eos_token_id=STOPS)
     trainer = make_trainer(["a", "b"], model=model, plugins=[recorder], fast=fast)
     trainer.train()
-    rollouts = [rollout for group in recorder.fresh[0] for rollout in group.rollouts]
+    rollouts = [rollout for group in recorder.drawn[0] for rollout in group.rollouts]
     assert ("group_sampler" in trainer.fast_paths) == fast
     assert len({rollout.completion_ids for rollout in rollouts}) == 8
     assert len({rollout.completion_ids[-1] for rollout in rollouts if rollout.finished}) > 1

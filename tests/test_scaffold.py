@@ -1,12 +1,15 @@
 """`trl-ext new`"""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
 from trl_ext.cli import main
 from trl_ext.scaffold import KINDS
 
+EXAMPLES = [project.parent for project in Path(__file__).parents[1].glob("examples/*/pyproject.toml")]
 TRAIN = """
 from trl_ext.cli import main
 for name in {names}:
@@ -18,8 +21,10 @@ for name in {names}:
 def test_each_kind_installs_passes_its_tests_is_listed_and_trains_beside_a_bundled_plugin(shell, tmp_path):
     names = [f"my-{kind}" for kind in KINDS]
     shell("\n".join(f"trl-ext new my-{kind} --kind {kind}" for kind in KINDS))
-    shell("ruff check --no-cache --select B,E,F,UP my-* && ruff format --no-cache --check my-* && pip install ./my-*")
-    assert "12 passed" in shell("pytest my-*")
+    for example in EXAMPLES:  # they share the environment, to save starting another
+        shutil.copytree(example, tmp_path / f"my-example-{example.name}")
+    shell("ruff check --no-cache --select B,E,F,I,UP my-* && ruff format --no-cache --check my-* && pip install ./my-*")
+    assert f"{3 * len(KINDS) + 8} passed" in shell("pytest my-*")
     listed = {entry["name"]: entry for entry in json.loads(shell("trl-ext plugins --json"))}
     assert all(listed[name]["options"] for name in names)
     (tmp_path / "train.py").write_text(TRAIN.format(names=names))

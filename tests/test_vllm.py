@@ -4,6 +4,7 @@ The transfer of weights needs NCCL, so it alone is replaced, by a copy within th
 """
 
 import json
+import math
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -13,7 +14,16 @@ from trl.generation import vllm_client, vllm_generation
 
 from trl_ext import Plugin, Request, UsageError
 from trl_ext.adapter.seams import corrects_vllm_in_loss
-from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_model, tiny_tokenizer, weight_update
+from trl_ext.testing import (
+    PlainPolicy,
+    Recorder,
+    make_trainer,
+    relative_error,
+    standardise,
+    tiny_model,
+    tiny_tokenizer,
+    weight_update,
+)
 
 pytestmark = pytest.mark.skipif(not corrects_vllm_in_loss(), reason="plugins need a newer TRL with vLLM's correction")
 SCRIPT = {"a": ["yes", "no", "nah", "n"], "bb": ["n", "y", "nope", "yep"]}
@@ -96,6 +106,20 @@ def test_a_drifting_server_is_corrected_as_trl_corrects_it(server):
     ours = weight_update(make_trainer(list(SCRIPT), plugins=[Recorder()], **server.settings))
     assert relative_error(ours, weight_update(make_trainer(list(SCRIPT), fast=False, **server.settings))) < 1e-4
     assert relative_error(ours, faithful) > 0.05
+
+
+def test_a_prefix_is_not_corrected_and_the_tokens_after_it_are(server):
+    class Starts(Plugin):
+        def shape_requests(self, group, run):
+            return [Request(group.prompt, run.tokenize(start)) for start in ("y", "nn", "n", "no")]
+
+    server.drift = -0.05
+    policy = PlainPolicy()
+    pairs = zip(standardise([1, 0, 0, 0]), ("y", "nn", "n", "no"), strict=True)
+    rows = [a * policy.logps("a", f"{start}yup") for a, start in pairs]
+    policy.step(-torch.cat([torch.cat([row[:-4], math.exp(0.05) * row[-4:]]) for row in rows]).mean())
+    trainer = make_trainer(["a"], plugins=[Starts()], vllm_importance_sampling_mode="token_truncate", **server.settings)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
 
 
 def test_every_hint_and_its_budget_reach_the_server_and_equal_prompts_stay_two_groups(server):

@@ -4,7 +4,8 @@ A plugin implements a hook by having a method of that name, with whichever of th
 plugins implement one, they are called in recipe order. No hook runs during evaluation.
 
 The hooks up to `shape_advantages`, and `end_step`, fire once for each generation batch (or round of one), and see the
-global batch, identical on every rank. Write them as single-process code, and take all randomness from `run.rng`.
+global batch, identical on every rank. Write them as single-process code, and take all randomness from `run.rng`. They
+may call the services of `run`.
 
 The token hooks see tensors on the training device. They should not wait for it (no `.item()`, no branching on a
 tensor), and they take randomness from `run.noise`. On a micro-batch they run on one rank only, so there they cannot
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
     from trl_ext.engine.run import Run
     from trl_ext.plugin import Needs
-    from trl_ext.types import Group, Surrogate, Tokens
+    from trl_ext.types import Group, Request, Surrogate, Tokens
 
 spec = pluggy.HookspecMarker("trl_ext")
 
@@ -40,11 +41,19 @@ class HookSpecs(Protocol):
         """
 
     @spec
+    def count_prompts(self, count: int, run: Run) -> int:
+        """How many prompts this batch draws: from 1 to `count`. Each plugin receives the result of the one before.
+
+        It fires once for each batch, and suits a plugin that fills the rest of the batch itself.
+        """
+
+    @spec
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
         """Those of the prompt ids that may be drawn now. Each plugin receives the result of the one before.
 
         It fires before every draw, and works with any owner of `select_prompts`. If too few are left, the batch is
-        smaller. A filter that would leave a batch with no prompt at all is passed over, with a warning.
+        smaller. A filter that would leave a batch with no prompt at all is passed over, with a warning. It is also the
+        place for work that needs the model before the first batch, or every so many steps.
         """
 
     @spec
@@ -53,6 +62,14 @@ class HookSpecs(Protocol):
 
         One plugin at most may own this; without one, prompts come in TRL's order. It fires after the previous batch's
         `end_step`, and again for each refill.
+        """
+
+    @spec
+    def shape_requests(self, requests: list[Request], group: Group, run: Run) -> Sequence[Request]:
+        """Change how each of a group's rollouts will be sampled. Each plugin receives the result of the one before.
+
+        Return as many requests as were given. The group has no rollouts yet. They will count as the policy's own, and
+        be trained under the group's prompt, prefix and all, whatever prompt they were sampled under.
         """
 
     @spec
@@ -74,10 +91,26 @@ class HookSpecs(Protocol):
         """
 
     @spec
-    def shape_advantages(self, groups: list[Group], run: Run) -> Sequence[Group]:
-        """Change `advantage`, for a row or per token, or narrow `loss_mask`. Chained like `edit_groups`.
+    def shape_rewards(self, groups: list[Group], run: Run) -> Sequence[Group]:
+        """Change `reward`, the total that advantages come from, once the batch is complete. Chained like `edit_groups`.
 
-        Every rollout arrives with an advantage: its preset one, or TRL's. The groups must keep their rows.
+        The groups must keep their rows. Leave alone a row whose reward is None, or which has an advantage already.
+        Under `normalize_then_sum`, advantages come from the named `rewards` instead; see `Needs.total_reward`.
+        """
+
+    @spec
+    def estimate_advantages(self, groups: list[Group], run: Run) -> Sequence[Sequence[float]]:
+        """An advantage for each row of each group, in place of TRL's mean baseline and `scale_rewards`.
+
+        One plugin at most may own this. The groups hold only the rows that have a reward and no advantage yet, so one
+        may be down to a single row. Unscorable rows get 0.
+        """
+
+    @spec
+    def shape_advantages(self, groups: list[Group], run: Run) -> Sequence[Group]:
+        """Change `advantage`, for a row or per token, or narrow `mask`. Chained like `edit_groups`.
+
+        Every rollout arrives with an advantage: its preset one, or the estimate. The groups must keep their rows.
         """
 
     @spec
@@ -101,8 +134,9 @@ class HookSpecs(Protocol):
     def objective(self, tokens: Tokens, run: Run) -> Tensor | Surrogate:
         """The `(B, T)` loss of the rows whose `Rollout.objective` names this plugin, in place of TRL's surrogate.
 
-        A loss of the clipped form may be returned as a `Surrogate`. With `Needs.all_rows`, the core names this plugin
-        in every row that names no other.
+        A loss of the clipped form may be returned as a `Surrogate`. A `(B,)` result is one loss for each sequence,
+        which the core averages over the batch's rows whatever the `loss_type`. With `Needs.all_rows`, the core names
+        this plugin in every row that names no other.
 
         `tokens.mask` covers just those rows. The core applies the token weights, and the normaliser of `loss_type`.
         The KL penalty and the entropy bonus still reach these rows. TRL's clipping, `top_entropy_quantile`,
@@ -110,10 +144,10 @@ class HookSpecs(Protocol):
         """
 
     @spec
-    def end_step(self, fresh: list[Group], trained: list[Group], run: Run) -> None:
+    def end_step(self, drawn: list[Group], trained: list[Group], run: Run) -> None:
         """Learn from a finished generation batch: the place to update buffers and curricula.
 
-        `fresh` holds every group that was drawn, unedited, dropped ones too. `trained` holds the groups of the update.
+        `drawn` is `run.drawn`: every group, unedited, dropped ones too. `trained` holds the groups of the update.
         It fires just before that update, so `run.logprobs` still describes the policy that sampled them.
         """
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Plugin(BaseModel):
-    """A method. Its typed fields are its options, and its public methods are its hooks (see `trl_ext.hookspec`).
+    """A method. Its typed fields are its options, and its public methods are its hooks.
 
     Helpers and state go under names that start with an underscore. Any other method that is not a hook is an error,
     so a misspelt hook cannot pass unnoticed.
@@ -36,20 +36,27 @@ class Needs:
     """Dataset columns that it reads. Each must hold something in at least one row."""
     prompt_ids: bool = False
     """Whether it must recognise a prompt across steps, which a streamed dataset does not allow."""
-    generation: str = ""
-    """Any extra generation, in words, for `trl-ext check`."""
+    reference: bool = False
+    """Whether it reads `Tokens.ref_logps`. The reference model is then loaded even if `beta` is 0."""
+    total_reward: bool = False
+    """Whether it changes `Rollout.reward` alone, which `normalize_then_sum` would ignore."""
+    cost: str = ""
+    """Any extra generation or passes of the model, in words, for `trl-ext check`."""
+    unused_hooks: tuple[str, ...] = ()
+    """Hooks of its own that its options leave nothing to do. The core then acts as if it did not have them."""
     conflicts: tuple[str, ...] = ()
-    """Plugins that it cannot run beside."""
+    """Plugins that it cannot run beside. Here and below, a hook's name stands for every other plugin that has it."""
     after: tuple[str, ...] = ()
     """Plugins that must be listed before it, if at all, since it would leave them nothing to do."""
-    first_editor: bool = False
-    """Whether it must come before every other `edit_groups`, as when it draws groups that they should see."""
+    before: tuple[str, ...] = ()
+    """Plugins that must be listed after it, if at all, since they should see its work."""
     all_rows: bool = False
     """Whether its `objective` takes every row that names no other. Only one plugin can ask for that."""
-    token_scope: Literal["row", "micro_batch", "batch"] = "micro_batch"
+    token_scope: Literal["row", "group", "micro_batch", "batch"] = "micro_batch"
     """What its token hooks must see at once.
 
     - "row": a row's result depends on that row alone, so the core may skip and regroup rows.
+    - "group": as "row", and no group is split between optimiser steps, so that `start_update` sees it whole.
     - "micro_batch": every row of one micro-batch on one rank. This switches off the fast paths that move rows.
     - "batch": `token_weights` is called once, before the update, on the whole generation batch, and its result
       serves every update on that batch. `objective` is called as for "row".

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
 Prompt = str | list[dict[str, Any]]
 """Plain text, or chat messages."""
 
-_PER_TOKEN = ("loss_mask", "behaviour_logps", "advantage")
+_PER_TOKEN = ("mask", "behaviour_logps", "advantage")
+
+
+@lru_cache(maxsize=1024)
+def _whole(length: int) -> tuple[bool, ...]:
+    return (True,) * length  # shared, so that a stored row pays nothing for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +36,8 @@ class Rollout:
     """The completion, decoded without special tokens."""
     finished: bool = True
     """False if the completion was cut off at the length limit."""
-    loss_mask: tuple[bool, ...] | None = None
-    """The tokens that the loss covers and counts. None means all of them."""
+    mask: tuple[bool, ...] = ()
+    """The tokens that the loss covers and counts. If it is left empty, it is filled in with all of them."""
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     """Each reward function's score. Empty until the row is scored."""
     reward: float | None = None
@@ -59,6 +65,8 @@ class Rollout:
     """Notes for plugins. Those that are text are shown in the report."""
 
     def __post_init__(self) -> None:
+        if not len(self.mask):
+            object.__setattr__(self, "mask", _whole(len(self.completion_ids)))
         for name in ("prompt_ids", "completion_ids", *_PER_TOKEN):
             value = getattr(self, name)
             if hasattr(value, "tolist"):  # tensors and arrays
@@ -73,11 +81,6 @@ class Rollout:
     def fresh(self) -> bool:
         """Whether the policy sampled this row for this step. Editors replace only such rows."""
         return self.origin == "policy"
-
-    @property
-    def mask(self) -> tuple[bool, ...]:
-        """`loss_mask`, written out."""
-        return (True,) * len(self.completion_ids) if self.loss_mask is None else self.loss_mask
 
     @property
     def has_advantage(self) -> bool:
@@ -100,7 +103,7 @@ class Rollout:
         if "completion_ids" in changed:
             if "text" not in changes:
                 raise ValueError("new completion_ids need their `text` too")
-            stale["loss_mask"] = None
+            stale["mask"] = ()
         return dataclasses.replace(self, **(stale | changes))
 
     def under(self, other: Rollout) -> Rollout:
@@ -139,7 +142,17 @@ class Group:
     @property
     def flat(self) -> bool:
         """Whether all the total rewards are equal. A standard deviation would be fooled by rounding."""
-        return len({rollout.reward for rollout in self.rollouts} - {None}) <= 1
+        return len(set(self.total_rewards)) <= 1
+
+    @property
+    def total_rewards(self) -> list[float]:
+        """`reward` of each row that has one."""
+        return [rollout.reward for rollout in self.rollouts if rollout.reward is not None]
+
+    @property
+    def verdicts(self) -> list[bool]:
+        """`correct` of each row that has one."""
+        return [rollout.correct for rollout in self.rollouts if rollout.correct is not None]
 
     @property
     def fresh(self) -> tuple[Rollout, ...]:
@@ -175,13 +188,15 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One completion for `Run.generate` to sample."""
+    """One completion to sample."""
 
     prompt: Prompt
     prefix: tuple[int, ...] = ()
     """Token ids that the completion starts with."""
     max_tokens: int | None = None
     """The most tokens to sample. By default, what the prefix leaves of `max_completion_length`."""
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    """Becomes the rollout's."""
 
 
 class LogProbs(NamedTuple):
@@ -215,7 +230,7 @@ class Tokens:
     """Under the current policy. They carry a gradient in `objective` only."""
     old_logps: Tensor
     ref_logps: Tensor | None
-    """None when `beta` is 0, and on anything but a micro-batch."""
+    """None unless `beta` is above 0 or a plugin has `Needs.reference`; also from `Run.tokens` and in batch scope."""
     entropy: Tensor
     """Without gradient."""
     advantages: Tensor
@@ -224,5 +239,5 @@ class Tokens:
     rollouts: tuple[Rollout, ...]
     rows: Tensor
     """`(B,)`: each row's index in the generation batch, the same on any number of ranks."""
-    iteration: int = 0
-    """How many times these rows have been trained on before (see `num_iterations`)."""
+    groups: Tensor
+    """`(B,)`: likewise, the index of each row's group."""

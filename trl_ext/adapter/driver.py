@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from trl_ext.adapter.loss import Pass
 from trl_ext.adapter.seams import sorts_by_length
 from trl_ext.adapter.services import Services
 from trl_ext.engine import checkpoint, token_hooks
-from trl_ext.engine.block import Block, deal, passes_of_rank, regroup, split_evenly, token_scales
+from trl_ext.engine.block import Block, deal, flattened, passes_of_rank, regroup, split_evenly, token_scales
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import PluginError
 from trl_ext.fast.packing import Row
@@ -54,12 +55,13 @@ class Driver:
         block, paths = self._block, self._trainer.fast_paths
         iteration, segment = divmod(position // self._segment_steps, self._segments)
         passes = block.segments[segment]
-        self._start_update(block, sorted(i for batch in passes for i in batch), iteration)
+        self._pipeline.iteration = iteration
+        self._start_update(block, sorted(i for batch in passes for i in batch))
         live = sorted(i for batch in passes for i in batch if self._is_trained(block, i))  # a group's rows are adjacent
         if len(live) < sum(map(len, passes)) or ("shared_prompt" in paths and paths.can_regroup):
             passes = regroup(live, args.per_device_train_batch_size, self._ranks.count)
         return [
-            Pass(block, rows, self._scales, iteration, not passes, [] if iteration else self._applied)
+            Pass(block, rows, self._scales, not passes, [] if iteration else self._applied)
             for rows in passes_of_rank(passes, self._ranks.index, self._ranks.count)
         ]
 
@@ -107,7 +109,7 @@ class Driver:
         if position["block"] is not None:
             self._use(Block(**position["block"]))
 
-    def _start_update(self, block: Block, rows: list[int], iteration: int) -> None:
+    def _start_update(self, block: Block, rows: list[int]) -> None:
         pipeline, services = self._pipeline, self._services
         owners = pipeline.hooks.owners("start_update")
         if not owners or not rows:
@@ -117,8 +119,11 @@ class Driver:
                 services.policy_moved()
             rollouts = [block.rollouts[i] for i in rows]
             current = services.policy_logprobs([Row(r.prompt_ids, r.completion_ids) for r in rollouts])
-            tokens = token_hooks.as_tokens(rollouts, current, [block.old_logps[i] for i in rows], services.device)
-            tokens = replace(tokens, rows=torch.tensor(rows, device=services.device), iteration=iteration)
+            groups = [block.groups[i] for i in rows]
+            old, ref = ([logps[i] for i in rows] for logps in (block.old_logps, block.ref_logps))
+            tokens = token_hooks.as_tokens(rollouts, groups, current, old, services.device)
+            ref_logps = token_hooks.padded_or(ref, tokens.logps, tokens.mask) if pipeline.uses_reference else None
+            tokens = replace(tokens, rows=torch.tensor(rows, device=services.device), ref_logps=ref_logps)
         for name in owners:
             pipeline.call(name, "start_update", lambda _: None, tokens=tokens)
 
@@ -132,7 +137,7 @@ class Driver:
         return "dead_rows" not in self._trainer.fast_paths or block.is_live(index)
 
     def _shape(self) -> tuple[int, int, bool]:
-        return self._segments, self._trainer.args.num_iterations, bool(self._trainer.args.beta)
+        return self._segments, self._trainer.args.num_iterations, self._pipeline.uses_reference
 
     def _build(self, loader_batch: Sequence[Mapping[str, Any]]) -> Block:
         trainer, pipeline, services = self._trainer, self._pipeline, self._services
@@ -142,15 +147,16 @@ class Driver:
             streamed = self._ranks.gather(list(loader_batch))[:: trainer.num_generations]
         state = trainer.state
         groups = pipeline.next_batch(state.global_step, state.global_step / max(state.max_steps, 1), streamed)
-        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        rollouts, indices = flattened(groups)
         self.groups, self._applied = groups, []
         services.count_injected(rollouts, state.global_step)
         sampled = [services.sampled(rollout) for rollout in rollouts]
         corrects = trainer.use_vllm and trainer.args.vllm_importance_sampling_correction
         block = Block(
             rollouts=rollouts,
-            segments=self._deal(rollouts) if pipeline.plugins else self._deal_as_trl(rollouts),
-            weights=token_hooks.batch_weights(pipeline, rollouts),
+            groups=indices,
+            segments=self._deal(rollouts, indices) if pipeline.plugins else self._deal_as_trl(rollouts),
+            weights=token_hooks.batch_weights(pipeline, groups),
             left_pads=[0] * len(rollouts) if pipeline.plugins else self._pads_as_trl(rollouts),
             sampler_logps=[row.logps for row in sampled] if corrects or any(row.logps for row in sampled) else None,
             old_logps=[rollout.behaviour_logps for rollout in rollouts],
@@ -160,7 +166,7 @@ class Driver:
             self._check_ranks_agree(groups)
             completions_log.write(trainer, groups, [row.log_columns for row in sampled])
         self._add_logprobs(block)
-        block.sampled_entropy = services.sampled_entropy(pipeline.fresh)
+        block.sampled_entropy = services.sampled_entropy(pipeline.drawn)
         pipeline.end_step(groups)
         return block
 
@@ -176,13 +182,16 @@ class Driver:
             wanted = [i for i in rows if block.old_logps[i] is None]
             for i, result in zip(wanted, services.policy_logprobs([rows[i] for i in wanted]), strict=True):
                 block.old_logps[i] = result.logps
-        if args.beta:
+        if self._pipeline.uses_reference:
             for i, result in zip(rows, services.reference_logprobs(list(rows.values())), strict=True):
                 block.ref_logps[i] = result.logps
 
-    def _deal(self, rollouts: Sequence[Rollout]) -> list[list[list[int]]]:
+    def _deal(self, rollouts: Sequence[Rollout], groups: Sequence[int]) -> list[list[list[int]]]:
         """As TRL would on one rank, but for any number of rows, and alike on any number of ranks."""
-        order = self._ranks.first(torch.randperm(len(rollouts)).tolist())
+        units = [[row] for row in range(len(rollouts))]
+        if any(needs.token_scope == "group" for needs in self._pipeline.needs.values()):
+            units = [list(rows) for _, rows in groupby(range(len(rollouts)), groups.__getitem__)]
+        order = [units[i] for i in self._ranks.first(torch.randperm(len(units)).tolist())]
         lengths = [_sorting_length(r) if sorts_by_length() else 0 for r in rollouts]
         return deal(order, lengths, self._segments, self._trainer.args.per_device_train_batch_size)
 

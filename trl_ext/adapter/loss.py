@@ -18,7 +18,7 @@ from trl_ext.adapter.seams import weighs_kl_by_sequence
 from trl_ext.engine import token_hooks
 from trl_ext.engine.block import Block, token_scales
 from trl_ext.engine.pipeline import Pipeline
-from trl_ext.engine.token_hooks import padded_advantages, padded_or
+from trl_ext.engine.token_hooks import Scales, padded_advantages, padded_or
 from trl_ext.errors import PluginError, UsageError
 from trl_ext.fast.packing import Row
 from trl_ext.kernels import masked_row_mean, pad_rows, weighted_sum
@@ -32,7 +32,6 @@ class Pass(NamedTuple):
     """Empty when the rank only has to keep step with the others."""
     scales: list[float]
     """`token_scales` of the whole block."""
-    iteration: int
     idle: bool
     """Whether no rank has any rows."""
     applied: list[tuple[list[int], Tensor]]
@@ -45,7 +44,7 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
         with patched(trainer, _metrics={"train": defaultdict(list)} if work.idle else trainer._metrics):
             return _idle_loss(trainer, model, work.block)
     args, block = trainer.args, work.block
-    output, tokens, advantages = _forward(trainer, model, work)
+    output, tokens, advantages = _forward(trainer, model, work, pipeline.uses_reference)
     mask, device = tokens.mask, tokens.mask.device
     weights = _column([rollout.weight for rollout in tokens.rollouts], device)
     with _raised_later(trainer):
@@ -70,9 +69,10 @@ def pass_loss(trainer: Any, pipeline: Pipeline, model: Any, work: Pass) -> Tenso
     loss: Tensor = share * _trl_loss(trainer, output, mask, advantages, tokens.old_logps, sampler_logps, sum(lengths))
 
     row_scales = _column(scales, device) / trainer.current_gradient_accumulation_steps
+    sequence_scale = slots / len(block.rollouts) / trainer.current_gradient_accumulation_steps
     with _raised_later(trainer):
-        loss = sum(token_hooks.objectives(pipeline, tokens, weights * row_scales), loss)
-    if tokens.ref_logps is not None:
+        loss = sum(token_hooks.objectives(pipeline, tokens, weights, Scales(row_scales, sequence_scale)), loss)
+    if trainer.beta and tokens.ref_logps is not None:
         kl_weights = _column([rollout.kl_weight for rollout in tokens.rollouts], device)
         kl = _kl(args, tokens, tokens.ref_logps)
         loss = loss + trainer.beta * weighted_sum(kl, kl_weights * row_scales, mask)
@@ -96,7 +96,7 @@ def _slots(trainer: Any) -> int:
     return int(trainer.args.steps_per_generation * trainer.accelerator.num_processes)
 
 
-def _forward(trainer: Any, model: Any, work: Pass) -> tuple[Output, Tokens, Tensor]:
+def _forward(trainer: Any, model: Any, work: Pass, reference: bool) -> tuple[Output, Tokens, Tensor]:
     """The last result is the advantages before they are spread over the tokens: `(B, 1)`, if the rows allow it."""
     block, device = work.block, trainer.accelerator.device
     rollouts = tuple(block.rollouts[i] for i in work.rows)
@@ -112,13 +112,13 @@ def _forward(trainer: Any, model: Any, work: Pass) -> tuple[Output, Tokens, Tens
     tokens = Tokens(
         logps=output.logps,
         old_logps=padded_or([block.old_logps[i] for i in work.rows], current, mask),
-        ref_logps=padded_or([block.ref_logps[i] for i in work.rows], current, mask) if trainer.beta else None,
+        ref_logps=padded_or([block.ref_logps[i] for i in work.rows], current, mask) if reference else None,
         entropy=output.entropy.detach(),
         advantages=advantages.expand_as(mask),
         mask=mask,
         rollouts=rollouts,
         rows=torch.tensor(work.rows, device=device),
-        iteration=work.iteration,
+        groups=torch.tensor([block.groups[i] for i in work.rows], device=device),
     )
     return output, tokens, advantages
 

@@ -93,7 +93,7 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
         if step >= self._next_sample and driver.all_rows_seen:
             self._next_sample = step + steps / _SAMPLED_BATCHES
             pipeline = self._trainer._pipeline
-            plain = pipeline.with_advantages(pipeline.fresh)
+            plain = pipeline.with_advantages(pipeline.drawn)
             for entry in sample_batch(plain, driver.groups, driver.token_weights(), self._pieces):
                 self._append(GROUPS, entry)
         return {

@@ -73,9 +73,9 @@ class Services:
         self._sampling = Sampling(self._trainer, batch)
 
     def sampled_entropy(self, groups: Sequence[Group]) -> float | None:
-        """The mean over these fresh groups' tokens, as TRL's `entropy` is, if the sampler recorded it."""
+        """The mean over these drawn groups' tokens, as TRL's `entropy` is, if the sampler recorded it."""
         rollouts = [rollout for group in groups for rollout in group.rollouts if any(rollout.mask)]
-        if not rollouts or not self._sampling.recorded:
+        if not rollouts or not all(_row(rollout) in self._sampling.recorded for rollout in rollouts):
             return None
         entropies = [self._sampling.recorded[_row(rollout)].entropy for rollout in rollouts]
         return sum(map(sum, entropies)) / sum(map(len, entropies))
@@ -85,26 +85,26 @@ class Services:
         nothing = Sampled(None, {})
         return self._sampled.get(_row(rollout), nothing) if rollout.fresh else nothing
 
-    def draw(self, prompts: Sequence[Group]) -> list[Group]:
+    def draw(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None = None) -> list[Group]:
         size = self._trainer.num_generations
         at_once = self._trainer.args.generation_batch_size // size
         rollouts: list[Rollout] = []
         for start in range(0, len(prompts), at_once):
-            rows = [group.row for group in prompts[start : start + at_once]]
-            spare = -len(rows) % (self.ranks.count // math.gcd(self.ranks.count, size))  # whole groups, equal shares
-            inputs = [
-                copy.deepcopy(dict(row))
-                for row in self.ranks.shard([r for r in rows + rows[-1:] * spare for _ in range(size)])
-            ]
-            rollouts += self._draw(inputs)[: len(rows) * size]
-        self.spent["generated_tokens"] += sum(len(rollout.completion_ids) for rollout in rollouts)
+            ids = list(range(len(prompts))[start : start + at_once])
+            spare = -len(ids) % (self.ranks.count // math.gcd(self.ranks.count, size))  # whole groups, equal shares
+            own = self.ranks.shard([(i, j) for i in ids + ids[-1:] * spare for j in range(size)])
+            inputs = [copy.deepcopy(dict(prompts[i].row)) for i, _ in own]
+            rollouts += self._draw(inputs, [requests[i][j] for i, j in own] if requests else None)[: len(ids) * size]
+        given = sum(len(request.prefix) for part in requests or () for request in part)
+        self.spent["generated_tokens"] += sum(len(rollout.completion_ids) for rollout in rollouts) - given
+        self.spent["injected_tokens"] += given
         return [group.with_rollouts(rollouts[i * size : (i + 1) * size]) for i, group in enumerate(prompts)]
 
-    def _draw(self, inputs: list[dict[str, Any]]) -> list[Rollout]:
+    def _draw(self, inputs: list[dict[str, Any]], requests: list[Request] | None) -> list[Rollout]:
         trainer, columns = self._trainer, set(inputs[0])
         completions_log.clear(trainer, len(inputs) * self.ranks.count)
         with (
-            self._sampling.installed(),
+            self._sampling.installed() if requests is None else self._answered(inputs, requests),
             recorded(trainer, "_generate") as generated,
             recorded(trainer, "_calculate_rewards") as rewards,
             # Old and reference log-probs wait until it is known which rows are trained on.
@@ -115,7 +115,9 @@ class Services:
         prompt_ids, completion_ids, masks, _, logps = generated[0][:5]
         local = [
             (
-                self._rollout(prompt_ids[i], completion_ids[i], None if masks is None else masks[i]),
+                self._rollout(
+                    prompt_ids[i], completion_ids[i], () if masks is None else masks[i], requests and requests[i].meta
+                ),
                 None if logps is None else tuple(math.nan if value is None else float(value) for value in logps[i]),
             )
             for i in range(len(inputs))
@@ -137,7 +139,15 @@ class Services:
         return [rollout for rollout, _ in results]
 
     def _generate(self, requests: list[Request]) -> list[tuple[Rollout, int]]:
-        """Each rollout, and how many tokens were sampled for it. All are sampled up to the largest budget."""
+        """Each rollout, and how many tokens were sampled for it."""
+        prompts, completions, (tails, *_) = self._complete(requests)
+        return [
+            (self._rollout(ids, completion, meta=request.meta), len(tail))
+            for ids, completion, request, tail in zip(prompts, completions, requests, tails, strict=True)
+        ]
+
+    def _complete(self, requests: list[Request]) -> tuple[list[list[int]], list[list[int]], Any]:
+        """The ids of the prompts and the completions, and what TRL returned. All are sampled to the largest budget."""
         prompts = [self.tokenize(request.prompt) for request in requests]
         contexts = [[*ids, *request.prefix] for ids, request in zip(prompts, requests, strict=True)]
         limit = self._trainer.max_completion_length
@@ -146,11 +156,21 @@ class Services:
         most = None if None in all_budgets else max(*all_budgets, 1)
         # One generation each: asked for more, vLLM's server mode would send only every nth prompt.
         with self._sampling.installed(), with_budget(self._trainer, most):
-            tails = self._trainer._generate_single_turn(contexts, None, {}, 1)[0]
-        return [
-            (self._rollout(ids, [*request.prefix, *tail[:budget]]), len(tail))
-            for ids, request, tail, budget in zip(prompts, requests, tails, budgets, strict=True)
-        ]
+            result = self._trainer._generate_single_turn(contexts, None, {}, 1)
+        parts = zip(requests, result[0], budgets, strict=True)
+        return prompts, [[*request.prefix, *tail[:budget]] for request, tail, budget in parts], result
+
+    def _answered(self, inputs: list[dict[str, Any]], requests: list[Request]) -> AbstractContextManager[None]:
+        """Within it, TRL takes the completions of these requests for its own samples."""
+        _, completions, (_, logps, *rest) = self._complete(requests)
+        if logps is not None:  # NaN is "no correction": for a prefix, and for what was sampled under another prompt
+            logps = [
+                ([math.nan] * len(request.prefix) + list(own))[: len(ids)]
+                if request.prompt == row["prompt"]
+                else [math.nan] * len(ids)
+                for row, request, ids, own in zip(inputs, requests, completions, logps, strict=True)
+            ]
+        return patched(self._trainer, _generate_single_turn=lambda *_: (completions, logps, *[None] * len(rest)))
 
     def rollout_from_text(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout:
         tokenizer, prompt_ids = self._trainer._tokenizer, self.tokenize(prompt)
@@ -161,6 +181,9 @@ class Services:
         if not ids:
             raise ValueError("an unfinished rollout needs some text")
         return self._rollout(prompt_ids, ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._trainer._tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def quote(self, text: str) -> str:
         return quoted(text, self._trainer._tokenizer)
@@ -247,7 +270,7 @@ class Services:
             raise UsageError("Plugins do not support images in prompts.")
         return list(prompt_ids[0])
 
-    def _rollout(self, prompt_ids: Any, completion_ids: Any, mask: Sequence[int] | None = None) -> Rollout:
+    def _rollout(self, prompt_ids: Any, completion_ids: Any, mask: Sequence[int] = (), meta: Any = None) -> Rollout:
         trainer = self._trainer
         finished = int(completion_ids[-1]) in (*trainer.eos_token_ids, trainer._tokenizer.pad_token_id)
         if trainer.mask_truncated_completions and not finished:
@@ -255,8 +278,9 @@ class Services:
         return Rollout(
             prompt_ids=prompt_ids,
             completion_ids=completion_ids,
-            text=trainer._tokenizer.decode(completion_ids, skip_special_tokens=True),
+            text=self.decode(completion_ids),
             finished=finished,
-            loss_mask=None if mask is None else tuple(map(bool, mask)),
+            mask=tuple(map(bool, mask)),
             step=trainer.state.global_step,
+            meta=dict(meta or {}),
         )

@@ -22,9 +22,10 @@ from trl_ext.adapter.services import Services
 from trl_ext.adapter.stopping import Stopping
 from trl_ext.adapter.trial import tried
 from trl_ext.engine import checkpoint, summary
+from trl_ext.engine.compatibility import check_size
 from trl_ext.engine.discovery import PluginSpec, resolve
 from trl_ext.engine.ledger import Outcome
-from trl_ext.engine.pipeline import Pipeline, check_size
+from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
 from trl_ext.patching import patched, recorded
@@ -68,8 +69,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._hook_error: Exception | None = None
         self._resumed: Any = None
         dataset, config = given.get("train_dataset"), given.get("args")
-        if isinstance(dataset, Sized) and not len(dataset):
-            raise UsageError("The training set is empty. Check the file, the split and any filter.")
+        check_size(dataset if isinstance(dataset, Sized) else None, None)
         if not given.get("environment_factory"):  # an environment adds a reward function of its own
             scores.correctness_index(scores.reward_names(given.get("reward_funcs")), correctness_reward)
 
@@ -77,14 +77,22 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             obstacle = support.unsupported(config, dataset, given) or support.own_order(type(self))
             support.refuse_plugins(self.plugins, obstacle)
             if self.plugins or (self._fast and not obstacle):
-                return Pipeline(self.plugins, config, dataset), obstacle
+                pipeline = Pipeline(self.plugins, config, dataset)
+                shapers = dict.fromkeys(pipeline.hooks.owners("shape_requests"))
+                support.refuse_plugins(shapers, given.get("rollout_func") and "a rollout_func")
+                return pipeline, obstacle
             check_size(dataset, config)
             return None, obstacle
 
         planned = None if config is None else plan(config)  # refuse what can be refused before the weights load
-        super().__init__(*args, **kwargs)
+        borrows = bool(planned and planned[0] and planned[0].uses_reference and not planned[0].args.beta)
+        with patched(config, beta=1.0) if borrows else nullcontext():  # TRL keeps a reference only for a KL penalty
+            super().__init__(*args, **kwargs)
         seams.check_attributes(self)
+        self.beta = self.args.beta
         pipeline, self._obstacle = planned or plan(self.args)
+        if not planned and pipeline and pipeline.uses_reference and not self.beta:
+            raise UsageError("A plugin needs the reference model, which must be known early. Pass `args`.")
         names = scores.distinct(self.reward_func_names)
         weights = dict(zip(names, self.reward_weights.tolist(), strict=True))
         decider = names[scores.correctness_index(self.reward_func_names, correctness_reward)]
@@ -101,7 +109,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if self._driver is not None and self.train_dataset is not self._pipeline.dataset:  # the user has swapped it
             self._attach(Pipeline(self.plugins, self.args, self.train_dataset))
-        self.choose_fast_paths()
+        self._choose_fast_paths()
         folder = None
         if resume_from_checkpoint:
             folder, skipped = resuming.choose(resume_from_checkpoint, self.args.output_dir, self._services.ranks)
@@ -116,8 +124,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             summary.show(self.outcomes)
         return result
 
-    def choose_fast_paths(self) -> None:
-        """Try the fast paths on the model, and set `fast_paths`. `train` does this by itself."""
+    def _choose_fast_paths(self) -> None:
         if not self._fast:
             return
         if self._obstacle:

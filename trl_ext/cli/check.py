@@ -10,7 +10,8 @@ from trl_ext.terminal import print_table
 def run(options: Namespace) -> None:
     values = reading.read(options.recipe, options.overrides)
     reading.apply_env(values)
-    from trl_ext.recipe import job, launch  # TRL takes seconds to import, so a fault in the file is reported first
+    from trl_ext.jobs import job  # TRL takes seconds to import, so a fault in the file is reported first
+    from trl_ext.recipe import launch
 
     values, launcher = launch.split(values)
     ready = job.prepare(values, options.offline, processes=launcher.processes if launcher else None)
@@ -21,6 +22,6 @@ def run(options: Namespace) -> None:
     stages = [(hook, ", ".join(owners)) for hook in HOOKS[1:-1] if (owners := pipeline.hooks.owners(hook))]
     if stages:
         print_table(("stage", "plugins, in order"), stages)
-    extra = [f"{name}: {needs.generation}" for name, needs in pipeline.needs.items() if needs.generation]
-    print("Extra generation:", *extra or ["none"], sep="\n  " if extra else " ")
+    extra = [f"{name}: {needs.cost}" for name, needs in pipeline.needs.items() if needs.cost]
+    print("Extra generation and passes:", *extra or ["none"], sep="\n  " if extra else " ")
     print("The recipe is valid" + (", as far as can be told without its model and data." if options.offline else "."))

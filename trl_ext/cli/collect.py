@@ -20,7 +20,7 @@ def run(options: Namespace) -> None:
         raise UsageError(f"--column {options.column} would overwrite what the rewards read. Choose another.")
     values = reading.for_model(options.model, options.recipe, options.overrides)
     reading.apply_env(values)
-    from trl_ext.recipe import collecting, inference  # TRL takes seconds to import, so the input's faults come first
+    from trl_ext.jobs import collecting, inference  # TRL takes seconds to import, so the input's faults come first
 
     progress = collecting.Progress(path, [fingerprint(values), str(values.get("seed")), options.samples])
     with inference.loaded(values, held_out=False) as (job, trainer):

@@ -7,7 +7,7 @@ from typing import Any
 from trl_ext.analysis import comparison
 from trl_ext.errors import UsageError
 from trl_ext.experiment import runner
-from trl_ext.recipe import reading
+from trl_ext.recipe import reading, yaml_text
 from trl_ext.terminal import print_table
 
 
@@ -42,25 +42,25 @@ def _recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[s
         if text.endswith((".yaml", ".yml")):
             recipes.append((text.rpartition(".")[0], reading.read(text, options.overrides)))
         else:
-            plugins = [] if text == "none" else reading.parse_yaml(text if text[:1] == "[" else f"[{text}]", text)
+            plugins = [] if text == "none" else yaml_text.parse_yaml(text if text[:1] == "[" else f"[{text}]", text)
             recipes.append((_name(plugins), base | {"plugins": plugins}))
     return recipes
 
 
 def _name(plugins: Any) -> str:
-    return reading.one_line(reading.typed(plugins, "plugins") or "plain GRPO").replace(f"{Path.cwd()}/", "")
+    return reading.one_line(yaml_text.typed(plugins, "plugins") or "plain GRPO").replace(f"{Path.cwd()}/", "")
 
 
 def _complete(values: dict[str, Any]) -> dict[str, Any]:
     """Equal budgets fall between evaluations, so there must be several."""
-    plugins = reading.typed(values.get("plugins"), "plugins") or []
-    use_cpu = {"use_cpu": reading.typed(values["use_cpu"], "use_cpu")} if "use_cpu" in values else {}
+    plugins = yaml_text.typed(values.get("plugins"), "plugins") or []
+    use_cpu = {"use_cpu": yaml_text.typed(values["use_cpu"], "use_cpu")} if "use_cpu" in values else {}
     values = values | use_cpu | {"plugins": plugins, "eval_every": values.get("eval_every") or 0.1}
     return reading.anchored(values, Path())
 
 
 def _seeds(values: dict[str, Any], count: int) -> range:
-    first = reading.typed(values.get("seed", 42), "seed")
+    first = yaml_text.typed(values.get("seed", 42), "seed")
     if not isinstance(first, int):
         raise UsageError(f"`seed` is {first!r}, but must be a whole number.")
     return range(first, first + count)

@@ -13,7 +13,7 @@ def run(options: Namespace) -> None:
     values = reading.for_model(options.model, options.recipe, options.overrides)
     reading.apply_env(values)
     from trl_ext.analysis import accuracy, folder
-    from trl_ext.recipe import inference  # TRL takes seconds to import, so a fault in the input is reported first
+    from trl_ext.jobs import inference  # TRL takes seconds to import, so a fault in the input is reported first
 
     with redirect_stdout(sys.stderr), inference.loaded(values, held_out=True) as (job, trainer):
         assert job.evaluation is not None

@@ -8,7 +8,8 @@ from trl_ext.recipe import reading
 def run(options: Namespace) -> None:
     values = reading.read(options.recipe, options.overrides)
     reading.apply_env(values)
-    from trl_ext.recipe import job, launch, training  # TRL takes seconds to import, so the file's faults come first
+    from trl_ext.jobs import job, training  # TRL takes seconds to import, so the file's faults come first
+    from trl_ext.recipe import launch
 
     values, launcher = launch.split(values)
     if launcher:

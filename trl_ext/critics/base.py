@@ -35,6 +35,8 @@ class Attempt:
     rollout: Rollout
     reveal: bool
     """Whether the critique may give the final answer."""
+    request: str | None = None
+    """A plugin's own template for asking a language model. With one, a correct attempt is reviewed too."""
 
     @cached_property
     def fields(self) -> Mapping[str, str]:
@@ -63,18 +65,20 @@ class Critic(BaseModel, ABC):
 
     @abstractmethod
     def review(self, attempts: Sequence[Attempt], run: Run) -> Sequence[Review]:
-        """For each wrong attempt, a critique or what went wrong. It runs on all ranks: use `run.once`."""
+        """For each attempt, a critique or what went wrong. It runs on all ranks: use `run.once`."""
 
     def check(self, run: Run) -> None:
         """Refuse what cannot work, before any weights load."""
 
     def critiques(self, attempts: Sequence[Attempt], run: Run) -> list[str]:
-        """One for each attempt. A correct attempt, and one whose review fails, gets the plain verdict."""
-        wrong = [attempt for attempt in attempts if not attempt.rollout.correct]
-        reviews = [_cleaned(review) for review in self.review(wrong, run)] if wrong else []
+        """One for each attempt. One that is not reviewed, or whose review fails, gets the plain verdict."""
+        due = [attempt for attempt in attempts if _is_due(attempt)]
+        reviews = [_cleaned(review) for review in self.review(due, run)] if due else []
+        if len(reviews) != len(due):
+            raise ValueError(f"the critic gave {len(reviews)} reviews for {len(due)} attempts")
         failures = [review for review in reviews if isinstance(review, Exception)]
         if reviews:
-            run.tally("critic_failures", len(failures))
+            run.log("critic_failures", len(failures), total=True)
             self._bad_rounds = self._bad_rounds + 1 if 2 * len(failures) > len(reviews) else 0
         if failures and self._bad_rounds >= self.patience:
             raise UsageError(
@@ -87,7 +91,7 @@ class Critic(BaseModel, ABC):
             )
             self._warned = True
         written = iter(reviews)
-        texts = [None if attempt.rollout.correct else next(written) for attempt in attempts]
+        texts = [next(written) if _is_due(attempt) else None for attempt in attempts]
         return [t if isinstance(t, str) else a.fields["verdict"] for a, t in zip(attempts, texts, strict=True)]
 
 
@@ -97,11 +101,16 @@ class PromptedCritic(Critic):
     request: (
         Annotated[str, prompts.fields("response", optional=("question", "answer", "solution", "verdict"))] | None
     ) = None
-    """What it is asked. By default: to say where the attempt goes wrong, given the solution or else the answer."""
+    """What it is asked. By default the plugin's request, or to say where the attempt goes wrong."""
     max_tokens: int = Field(default=512, ge=1)
 
     def _ask(self, attempt: Attempt, run: Run) -> str:
-        return prompts.fill(run, self.request or _REQUEST + _SECRECY * (not attempt.reveal), **attempt.fields).rstrip()
+        template = self.request or attempt.request or _REQUEST + _SECRECY * (not attempt.reveal)
+        return prompts.fill(run, template, **attempt.fields).rstrip()
+
+
+def _is_due(attempt: Attempt) -> bool:
+    return attempt.request is not None or not attempt.rollout.correct
 
 
 def _cleaned(review: Any) -> Review:

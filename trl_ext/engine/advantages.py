@@ -1,9 +1,9 @@
-"""TRL's advantages, for groups of any size."""
+"""Advantages for groups of any size: TRL's, or a plugin's."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from trl_ext.types import Group
+from trl_ext.types import Group, Rollout
 
 _Scores = Sequence[float | None]
 _EPSILON = 1e-4
@@ -35,6 +35,22 @@ def with_advantages(
             group.with_rollouts([r.replace(advantage=a / scale) if r.advantage is None else r for r, a in pairs])
         )
     return result
+
+
+def estimated(groups: Sequence[Group], estimate: Callable[[list[Group]], list[float]]) -> list[Group]:
+    """Likewise by `estimate`, which sees only the rows that it can and should give an advantage."""
+
+    def waits(rollout: Rollout) -> bool:
+        return rollout.advantage is None and rollout.reward is not None
+
+    asked = [group.with_rollouts(rows) for group in groups if (rows := [*filter(waits, group.rollouts)])]
+    values = iter(estimate(asked))
+    return [
+        group.with_rollouts(
+            [r.replace(advantage=next(values) if waits(r) else r.advantage or 0.0) for r in group.rollouts]
+        )
+        for group in groups
+    ]
 
 
 def _normalised_sum(group: Group, weights: Mapping[str, float]) -> _Scores:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
-from trl_ext.types import Rollout
+from trl_ext.types import Group, Rollout
 
 T = TypeVar("T")
 PerToken = tuple[float, ...] | None
@@ -22,6 +22,7 @@ class Block:
     """Each list but `segments` has one entry for each row of the global batch. All can be saved."""
 
     rollouts: list[Rollout]
+    groups: list[int]
     segments: list[list[list[int]]]
     """Row indices, by segment and micro-batch."""
     weights: list[PerToken]
@@ -41,18 +42,21 @@ class Block:
         return any(rollout.mask) and rollout.weight > 0 and bool(rollout.has_advantage or rollout.objective)
 
 
+def flattened(groups: Sequence[Group]) -> tuple[list[Rollout], list[int]]:
+    """The rows, and the index of each one's group."""
+    return [r for group in groups for r in group.rollouts], [i for i, g in enumerate(groups) for _ in g.rollouts]
+
+
 def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:
     """Consecutive parts whose sizes differ by one at most. Nothing is lost."""
     edges = [-(-len(items) * part // parts) for part in range(parts + 1)] if parts else []
     return [list(items[start:end]) for start, end in pairwise(edges)]
 
 
-def deal(order: Sequence[int], lengths: Sequence[int], segments: int, limit: int) -> list[list[list[int]]]:
-    """Cut shuffled rows into segments, and each segment into micro-batches of similar lengths."""
-    return [
-        split_evenly(sorted(rows, key=lengths.__getitem__), math.ceil(len(rows) / limit))
-        for rows in split_evenly(order, segments)
-    ]
+def deal(units: Sequence[Sequence[int]], lengths: Sequence[int], segments: int, limit: int) -> list[list[list[int]]]:
+    """Cut shuffled units of rows into segments, and each segment into micro-batches of similar lengths."""
+    shares = [[row for unit in share for row in unit] for share in split_evenly(units, segments)]
+    return [split_evenly(sorted(rows, key=lengths.__getitem__), math.ceil(len(rows) / limit)) for rows in shares]
 
 
 def regroup(rows: Sequence[int], limit: int, ranks: int) -> list[list[int]]:

@@ -3,19 +3,47 @@
 import math
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_ext.errors import unknown
 from trl_ext.plugin import Needs
-from trl_ext.types import Group, Rollout
+from trl_ext.types import Group, Request, Rollout
 
 
 def needs(result: object) -> Needs:
     if not isinstance(result, Needs | None):
         raise TypeError(f"it must return Needs or None, not {type(result).__name__}")
+    for name in ("columns", "unused_hooks", "conflicts", "after", "before"):
+        if isinstance(value := getattr(result, name, ()), str):
+            raise TypeError(f"Needs.{name} must be a tuple, such as ({value!r},)")
+    if result and result.token_scope not in (scopes := get_args(Needs.__annotations__["token_scope"])):
+        raise ValueError(unknown("token_scope", result.token_scope, scopes))
     return result or Needs()
+
+
+def count(result: Any, most: int) -> int:
+    if not 1 <= operator.index(result) <= most:
+        raise ValueError(f"it must return a number from 1 to {most}, not {result}")
+    return operator.index(result)
+
+
+def requests(result: object, count: int) -> list[Request]:
+    if not isinstance(result, Sequence) or len(result) != count or not all(isinstance(r, Request) for r in result):
+        raise TypeError(f"it must return {count} Requests, as many as it was given")
+    return list(result)
+
+
+def estimates(result: Any, groups: Sequence[Group]) -> list[float]:
+    """As one list."""
+    if [len(values) for values in result] != [len(group.rollouts) for group in groups]:
+        raise ValueError("it must return a list for each group, with a number for each row")
+    values = [float(value) for part in result for value in part]
+    if not all(map(math.isfinite, values)):
+        raise ValueError("an advantage is not finite")
+    return values
 
 
 def subset(result: Any, allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -56,10 +84,15 @@ def groups(result: object, objectives: Collection[str]) -> list[Group]:
     return [group for group in result if group.rollouts]
 
 
-def shaped_groups(result: object, objectives: Collection[str], before: Sequence[Group]) -> list[Group]:
+def same_rows(result: object, objectives: Collection[str], before: Sequence[Group]) -> list[Group]:
     after = groups(result, objectives)
     if _tokens(after) != _tokens(before):
         raise ValueError("it must keep the groups and their rows; add or drop rows in edit_groups")
+    return after
+
+
+def with_advantages(result: object, objectives: Collection[str], before: Sequence[Group]) -> list[Group]:
+    after = same_rows(result, objectives, before)
     if any(rollout.advantage is None for group in after for rollout in group.rollouts):
         raise ValueError("it left a row without an advantage")
     return after

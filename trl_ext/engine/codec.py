@@ -44,7 +44,8 @@ class Encoder:
         if isinstance(value, dict):
             return {"dict": [[self.encode(key), self.encode(item)] for key, item in value.items()]}
         if isinstance(value, Rollout | Group):
-            return {kind: {field.name: self.encode(getattr(value, field.name)) for field in fields(value)}}
+            names = [f.name for f in fields(value) if not (f.name == "mask" and all(getattr(value, f.name)))]
+            return {kind: {name: self.encode(getattr(value, name)) for name in names}}
         if type(value) is _SEQUENCES.get(kind):
             return {kind: self._pool(list(value)) or [self.encode(item) for item in value]}
         raise TypeError(f"a {kind} cannot be saved; use numbers, strings, lists, tuples, sets, dicts or arrays")

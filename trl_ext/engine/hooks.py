@@ -12,7 +12,6 @@ from trl_ext.hookspec import HookSpecs
 from trl_ext.plugin import Plugin
 
 HOOKS = tuple(name for name in vars(HookSpecs) if not name.startswith("_"))
-_ONE_OWNER = ("select_prompts",)
 
 
 def hooks_of(kind: type[Plugin]) -> list[str]:
@@ -65,11 +64,10 @@ class Hooks:
             }
             for hook in HOOKS
         }
-        for hook in _ONE_OWNER:
-            if len(owners := self.owners(hook)) > 1:
-                raise UsageError(
-                    f"Plugins {owners[0]!r} and {owners[1]!r} clash: only one plugin can own {hook}. Remove one."
-                )
+
+    def drop(self, plugin: str, hook: str) -> None:
+        if self._impls.get(hook, {}).pop(plugin, None) is None:
+            raise UsageError(f"Plugin {plugin!r} lists {hook!r} in unused_hooks, but has no such hook.")
 
     def owners(self, hook: str) -> list[str]:
         return list(self._impls[hook])

@@ -7,38 +7,22 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 
-from trl_ext.engine import checks
-from trl_ext.engine.advantages import with_advantages
+from trl_ext.engine import checks, compatibility
+from trl_ext.engine.advantages import estimated, with_advantages
 from trl_ext.engine.hooks import Hooks
 from trl_ext.engine.ledger import Ledger
 from trl_ext.engine.prompts import Cursor
 from trl_ext.engine.run import Run, Services
-from trl_ext.errors import PluginError, UsageError, require_columns
+from trl_ext.errors import PluginError, UsageError
 from trl_ext.plugin import Needs, Plugin
-from trl_ext.types import Group
+from trl_ext.types import Group, Request
 
 T = TypeVar("T")
 logger = logging.getLogger("trl_ext")
-
-
-def check_size(dataset: Any, args: Any) -> None:
-    """Stock TRL would train for no steps, and say nothing. Of a stream, one batch is read."""
-    prompts = args.generation_batch_size // args.num_generations
-    if dataset is None:
-        return
-    size = len(dataset) if isinstance(dataset, Sized) else sum(1 for _ in islice(dataset, prompts))
-    if not size:
-        raise UsageError("The training set is empty. Check the file, the split and any filter.")
-    if size < prompts:
-        raise UsageError(
-            f"The training set has {size} prompts, but one batch takes {prompts} "
-            "(generation_batch_size / num_generations). Add prompts, or lower the batch size."
-        )
 
 
 class Pipeline:
@@ -51,19 +35,23 @@ class Pipeline:
         self.hooks, self.ledger = Hooks(plugins), Ledger()
         self.runs = {name: Run(name, self) for name in plugins}
         self._services: Services | None = None
-        self.fresh: list[Group] = []
+        self.drawn: list[Group] = []
         self.rewind()
-        check_size(dataset, args)
+        compatibility.check_size(dataset, args)
         self.needs = dict.fromkeys(plugins, Needs())
         for name in self.hooks.owners("setup"):
             self.needs[name] = self.call(name, "setup", checks.needs)
-        for name in plugins:
-            self._check_needs(name)
-        self._objective = self._default_objective()
+            for hook in self.needs[name].unused_hooks:
+                self.hooks.drop(name, hook)
+        self.whole_loss_owners = [name for name in self.hooks.owners("objective") if self.needs[name].all_rows]
+        self.uses_reference = bool(args.beta) or any(needs.reference for needs in self.needs.values())
+        compatibility.check(self)
 
     def rewind(self) -> None:
         """Go back to the first batch."""
         self.step, self.progress, self.batches = 0, 0.0, 0
+        self.iteration = 0
+        """How many times the current rows have been trained on before (see `num_iterations`)."""
         self.cursor = Cursor(self.size or 0, self.args.seed, self.args.shuffle_dataset)
 
     @property
@@ -104,24 +92,40 @@ class Pipeline:
         self, step: int, progress: float, streamed: Sequence[Mapping[str, Any]] | None = None
     ) -> list[Group]:
         """The groups to train on, with their advantages. `streamed` holds the rows of a dataset without an index."""
-        self.step, self.progress, self.fresh = step, progress, []
+        self.step, self.progress, self.iteration, self.drawn = step, progress, 0, []
         self.batches += 1
+        count = self.batch_prompts
+        for name in self.hooks.owners("count_prompts"):
+            count = self.call(name, "count_prompts", partial(checks.count, most=count), count=count)
         if streamed is not None:
             start = (self.batches - 1) * self.batch_prompts
-            groups = self._edit(self._sample([Group(start + i, row, ()) for i, row in enumerate(streamed)]))
+            groups = self._edit(self._sample([Group(start + i, row, ()) for i, row in enumerate(streamed[:count])]))
         elif self.hooks.owners("keep_group"):
-            groups = self._fill()
+            groups = self._fill(count)
         else:
-            groups = self._edit(self.draw(self.select(self.batch_prompts)))
-        groups = self.with_advantages(groups)
-        for name in self.hooks.owners("shape_advantages"):
-            check = partial(checks.shaped_groups, objectives=self.hooks.owners("objective"), before=groups)
-            groups = self.call(name, "shape_advantages", check, groups=list(groups))
-        if self._objective is None:
-            return groups
-        return [
-            g.with_rollouts([r.replace(objective=r.objective or self._objective) for r in g.rollouts]) for g in groups
-        ]
+            groups = self._edit(self.draw(self.select(count)))
+        groups = self._estimate(self._shape("shape_rewards", checks.same_rows, groups))
+        groups = self._shape("shape_advantages", checks.with_advantages, groups)
+        for name in self.whole_loss_owners:
+            groups = [g.with_rollouts([r.replace(objective=r.objective or name) for r in g.rollouts]) for g in groups]
+        return groups
+
+    def _shape(self, hook: str, check: Callable[..., list[Group]], groups: list[Group]) -> list[Group]:
+        for name in self.hooks.owners(hook):
+            checked = partial(check, objectives=self.hooks.owners("objective"), before=groups)
+            groups = self.call(name, hook, checked, groups=list(groups))
+        return groups
+
+    def _estimate(self, groups: list[Group]) -> list[Group]:
+        owners = self.hooks.owners("estimate_advantages")
+        if not owners:
+            return self.with_advantages(groups)
+        return estimated(
+            groups,
+            lambda asked: self.call(
+                owners[0], "estimate_advantages", partial(checks.estimates, groups=asked), groups=list(asked)
+            ),
+        )
 
     def with_advantages(self, groups: Sequence[Group]) -> list[Group]:
         normalise_first = self.args.multi_objective_aggregation == "normalize_then_sum"
@@ -130,19 +134,19 @@ class Pipeline:
 
     def end_step(self, trained: Sequence[Group]) -> None:
         for name in self.hooks.owners("end_step"):
-            self.call(name, "end_step", lambda _: None, fresh=list(self.fresh), trained=list(trained))
+            self.call(name, "end_step", lambda _: None, drawn=list(self.drawn), trained=list(trained))
 
     def select(self, count: int) -> list[int]:
         """Up to `count` prompts that this batch has not drawn yet."""
         if self.size is None:
             raise UsageError("A streamed dataset cannot be drawn from at will. Load it without streaming.")
         allowed = np.ones(self.size, dtype=np.bool_)
-        allowed[[group.prompt_id for group in self.fresh]] = False
+        allowed[[group.prompt_id for group in self.drawn]] = False
         for name in self.hooks.owners("filter_prompts"):
             check_subset = partial(checks.subset, allowed=allowed)
             kept = self.call(name, "filter_prompts", check_subset, candidates=np.flatnonzero(allowed))
-            if not kept.any() and not self.fresh:
-                self.runs[name].warn("it would leave a batch with no prompt, so it is passed over there.")
+            if not kept.any() and not self.drawn:
+                self.runs[name].warn("its filter_prompts leaves no prompt for some batch, so that batch ignores it.")
                 continue
             allowed = kept
         count = min(count, int(np.count_nonzero(allowed)))
@@ -156,9 +160,17 @@ class Pipeline:
         return self._sample([Group(int(i), self.dataset[int(i)], ()) for i in prompt_ids])
 
     def _sample(self, prompts: Sequence[Group]) -> list[Group]:
-        groups = [replace(group, drawn=group.rollouts) for group in self.services.draw(prompts)]
-        self.fresh += groups
+        requests = [self._requests(group) for group in prompts] if self.hooks.owners("shape_requests") else None
+        groups = [replace(group, drawn=group.rollouts) for group in self.services.draw(prompts, requests)]
+        self.drawn += groups
         return groups
+
+    def _requests(self, group: Group) -> list[Request]:
+        requests = [Request(group.prompt)] * self.args.num_generations
+        check = partial(checks.requests, count=len(requests))
+        for name in self.hooks.owners("shape_requests"):
+            requests = self.call(name, "shape_requests", check, requests=requests, group=group)
+        return requests
 
     def _edit(self, groups: list[Group]) -> list[Group]:
         check = partial(checks.groups, objectives=self.hooks.owners("objective"))
@@ -168,15 +180,15 @@ class Pipeline:
                 groups = self.services.score(groups)
         return groups
 
-    def _fill(self) -> list[Group]:
+    def _fill(self, count: int) -> list[Group]:
         """Draw, edit and filter in rounds, until enough prompts have kept a group."""
         filters = self.hooks.owners("keep_group")
         cap = min((self.needs[name].max_rounds for name in filters if self.needs[name].max_rounds), default=None)
-        per_round = max(self.needs[name].prompts_per_round or self.batch_prompts for name in filters)
+        per_round = max(self.needs[name].prompts_per_round or count for name in filters)
         kept: list[Group] = []
         filled: list[int] = []
         rounds = 0
-        while len(filled) < self.batch_prompts and rounds != cap and (ids := self.select(per_round)):
+        while len(filled) < count and rounds != cap and (ids := self.select(per_round)):
             with self.ledger.timed(filters[0]) if rounds else nullcontext():
                 drawn = self.draw(ids)
             edited = self._edit(drawn)
@@ -187,7 +199,7 @@ class Pipeline:
             alive = [group.prompt_id for group in survivors if group.drawn or group.prompt_id in stood_in]
             filled = list(dict.fromkeys(filled + alive))
             rounds += 1
-        shortfall = max(self.batch_prompts - len(filled), 0)
+        shortfall = max(count - len(filled), 0)
         for name in filters:
             run = self.runs[name]
             run.log("rounds", rounds)
@@ -198,53 +210,10 @@ class Pipeline:
                     f"reached {limit} before the batch was full, so the step trains on the groups that were kept. "
                     f"The metric {name}/shortfall counts the missing prompts at every step."
                 )
-        surplus = set(filled[self.batch_prompts :])
+        surplus = set(filled[count:])
         return [group for group in kept if group.prompt_id not in surplus]
 
     def _keeps(self, name: str, group: Group) -> bool:
         keep = self.call(name, "keep_group", checks.verdict, group=group)
         self.runs[name].count("groups_dropped", not keep)
         return keep
-
-    def _default_objective(self) -> str | None:
-        names = [name for name in self.hooks.owners("objective") if self.needs[name].all_rows]
-        if not names:
-            return None
-        if len(names) > 1:
-            raise UsageError(f"Plugins {names[0]!r} and {names[1]!r} clash: each replaces the whole loss. Remove one.")
-        args = self.args
-        lost = {
-            "the vLLM correction": args.use_vllm and args.vllm_importance_sampling_correction,
-            "importance_sampling_level": args.importance_sampling_level != "token",
-            f"the surrogate of {args.loss_type}": args.loss_type in ("cispo", "sapo", "vespo"),
-            "top_entropy_quantile": args.top_entropy_quantile < 1,
-        }
-        for setting, is_set in lost.items():
-            if is_set:
-                self.runs[names[0]].warn(f"it replaces TRL's policy loss, so {setting} has no effect.")
-        return names[0]
-
-    def _check_needs(self, name: str) -> None:
-        needs = self.needs[name]
-        for other in needs.conflicts:
-            if other in self.plugins:
-                raise UsageError(f"Plugins {name!r} and {other!r} clash: they cannot run together. Remove one.")
-        order, editors = list(self.plugins), self.hooks.owners("edit_groups")
-        for other in order[order.index(name) + 1 :]:
-            if other in needs.after:
-                raise UsageError(f"Plugin {name!r} would leave {other!r} little to work on. List {other!r} first.")
-        if needs.first_editor and editors[:1] not in ([], [name]):
-            raise UsageError(f"Plugin {name!r} adds groups that {editors[0]!r} would not see. List {name!r} first.")
-        if self.dataset is None:
-            return
-        if needs.columns:
-            require_columns(f"Plugin {name!r}", needs.columns, next(iter(self.dataset)))
-        for column in needs.columns if self.size else ():
-            if not any(Group(0, row, ()).texts(column) for row in self.dataset):
-                raise UsageError(f"Plugin {name!r} reads the column {column!r}, which is empty in every row. Fill it.")
-        chooses = any(name in self.hooks.owners(hook) for hook in ("filter_prompts", "select_prompts", "keep_group"))
-        if self.size is None and (needs.prompt_ids or chooses):
-            raise UsageError(
-                f"Plugin {name!r} must choose or recognise prompts, which a streamed dataset does not allow. "
-                "Load the dataset without streaming."
-            )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_ext.engine.block import flattened
 from trl_ext.errors import UsageError, require_columns
 from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens
 
@@ -29,10 +30,11 @@ class Services(Protocol):
     reward_weights: dict[str, float]
     correctness_reward: str
 
-    def draw(self, prompts: Sequence[Group]) -> list[Group]: ...
+    def draw(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]: ...
     def generate(self, requests: Sequence[Request]) -> list[Rollout]: ...
     def rollout_from_text(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout: ...
     def tokenize(self, prompt: Prompt) -> list[int]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
     def quote(self, text: str) -> str: ...
     def score(self, groups: Sequence[Group]) -> list[Group]: ...
     def logprobs(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]: ...
@@ -44,9 +46,11 @@ class Services(Protocol):
 class Run:
     """Facts about the run, a place to report, and the services. Each plugin has its own."""
 
+    name: str
+    """The plugin's name in this run."""
+
     def __init__(self, name: str, pipeline: Pipeline) -> None:
         self.name = name
-        """The plugin's name in this run."""
         self._pipeline = pipeline
         self._rng: tuple[int, np.random.Generator] | None = None
         self._warned: set[str] = set()
@@ -116,9 +120,14 @@ class Run:
         return self._pipeline.services.correctness_reward
 
     @property
+    def reward_weights(self) -> Mapping[str, float]:
+        """Each reward function's weight in the total. Not known in `setup`."""
+        return self._pipeline.services.reward_weights
+
+    @property
     def drawn(self) -> list[Group]:
         """Every group that has been drawn for this batch so far, unedited."""
-        return list(self._pipeline.fresh)
+        return list(self._pipeline.drawn)
 
     @property
     def step(self) -> int:
@@ -144,7 +153,7 @@ class Run:
         """`(B, T)` uniform draws in [0, 1) that do not depend on how rows are cut into micro-batches."""
         from trl_ext.kernels import keyed_uniform  # here, so that listing plugins need not load torch
 
-        return keyed_uniform(self._key(tokens.iteration), tokens.rows, tokens.mask.shape[1])
+        return keyed_uniform(self._key(self._pipeline.iteration), tokens.rows, tokens.mask.shape[1])
 
     def _key(self, *more: int) -> int:
         parts = [self.args.seed % 2**32, zlib.crc32(self.name.encode()), self._pipeline.batches, *more]
@@ -152,13 +161,9 @@ class Run:
 
     # Reporting
 
-    def log(self, metric: str, value: float | torch.Tensor) -> None:
-        """Log `<plugin>/<metric>`: the mean of the values given in a step, on any rank."""
-        self._pipeline.ledger.record(self.name, metric, "mean", value)
-
-    def tally(self, metric: str, amount: float) -> None:
-        """Log `<plugin>/<metric>`: the sum of the amounts given in a step. Unlike `count`, it claims no effect."""
-        self._pipeline.ledger.record(self.name, metric, "sum", amount)
+    def log(self, metric: str, value: float | torch.Tensor, *, total: bool = False) -> None:
+        """Log `<plugin>/<metric>`: the mean of the values given in a step, on any rank, or with `total` their sum."""
+        self._pipeline.ledger.record(self.name, metric, "sum" if total else "mean", value)
 
     def count(self, effect: str, amount: float | torch.Tensor) -> None:
         """Count something that the plugin changed, such as "rows_added". Logged per step; totalled in the summary."""
@@ -177,16 +182,33 @@ class Run:
     # Services: each shares its work out over the ranks.
 
     def draw(self, prompts: int | Sequence[int]) -> list[Group]:
-        """Sample and score a group for each of these prompt ids, or for this many prompts not yet drawn."""
+        """Sample and score a group for each of these prompt ids, or for this many prompts not yet drawn.
+
+        They count as the policy's own: they join `drawn`, and TRL's reward metrics.
+        """
         self._services("draw")
         return self._pipeline.draw(self._pipeline.select(prompts) if isinstance(prompts, int) else prompts)
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
-        """Sample one unscored completion for each request, with the run's sampling settings, but no `rollout_func`."""
+        """Sample one unscored completion for each request, in order, with the run's sampling settings.
+
+        It takes any number, and batches them itself. It does not use a `rollout_func`. The tokens count in
+        `<plugin>/generated_tokens` and in a run folder's costs, but not in TRL's `num_tokens`.
+        """
         rollouts = self._services("generate").generate(requests)
         tokens = sum(len(r.completion_ids) - len(q.prefix) for r, q in zip(rollouts, requests, strict=True))
-        self.tally("generated_tokens", tokens)
+        self.log("generated_tokens", tokens, total=True)
         return [rollout.replace(origin=self.name) for rollout in rollouts]
+
+    def sample(self, groups: Sequence[Group], count: int, prompts: Sequence[Prompt] | None = None) -> list[Group]:
+        """For each group, a sibling of `count` new rollouts, scored. Unlike `draw`, it adds nothing to `drawn`.
+
+        They are sampled under `prompts`, by default the groups' own. For a prompt that has no group yet, pass
+        `Group(prompt_id, run.dataset[prompt_id], ())`.
+        """
+        prompts = [group.prompt for group in groups] if prompts is None else prompts
+        rows = self.generate([Request(prompt) for _, prompt in zip(groups, prompts, strict=True) for _ in range(count)])
+        return self.score([group.sibling(rows[i * count : (i + 1) * count]) for i, group in enumerate(groups)])
 
     def rollout_from_text(
         self, prompt: Prompt, text: str, finished: bool = True, prefix: Sequence[int] = ()
@@ -209,6 +231,10 @@ class Run:
         """The ids that the policy would read, chat template and all."""
         return self._services("tokenize").tokenize(prompt)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of some tokens, without special ones, as in `Rollout.text`."""
+        return self._services("decode").decode(ids)
+
     def quote(self, text: str) -> str:
         """Text that is safe inside a prompt: where it spells a control token, such as an end of turn, that is split."""
         return self._services("quote").quote(text)
@@ -224,12 +250,13 @@ class Run:
         """
         return self._services("logprobs").logprobs(rollouts, temperature)
 
-    def tokens(self, rollouts: Sequence[Rollout]) -> Tokens:
-        """At least one row, with `logprobs`, as tensors without gradient."""
+    def tokens(self, groups: Sequence[Group]) -> Tokens:
+        """The rows of at least one group, with `logprobs`, as tensors without gradient."""
         from trl_ext.engine.token_hooks import as_tokens  # here, so that listing plugins need not load torch
 
+        rollouts, indices = flattened(groups)
         old_logps = [rollout.behaviour_logps for rollout in rollouts]
-        return as_tokens(rollouts, self.logprobs(rollouts), old_logps, self._pipeline.services.device)
+        return as_tokens(rollouts, indices, self.logprobs(rollouts), old_logps, self._pipeline.services.device)
 
     def once(self, function: Callable[[], T]) -> T:
         """Call `function` on one rank, and give every rank its result. Use it for calls to the outside world."""

@@ -4,13 +4,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.kernels import clipped_surrogate, pad_rows, weighted_sum
-from trl_ext.types import LogProbs, Rollout, Surrogate, Tokens
+from trl_ext.types import Group, LogProbs, Rollout, Surrogate, Tokens
+
+
+class Scales(NamedTuple):
+    """What turns a sum of losses into the batch's loss."""
+
+    token: Tensor
+    """`(B, 1)`"""
+    sequence: float
 
 
 def padded_advantages(rollouts: Sequence[Rollout], width: int, device: torch.device) -> Tensor:
@@ -31,6 +40,7 @@ def padded_or(rows: Sequence[Sequence[float] | None], fallback: Tensor, mask: Te
 
 def as_tokens(
     rollouts: Sequence[Rollout],
+    groups: Sequence[int],
     current: Sequence[LogProbs],
     old_logps: Sequence[Sequence[float] | None],
     device: torch.device,
@@ -47,16 +57,18 @@ def as_tokens(
         mask=mask,
         rollouts=tuple(rollouts),
         rows=torch.arange(len(rollouts), device=device),
+        groups=torch.tensor(groups, device=device),
     )
 
 
-def batch_weights(pipeline: Pipeline, rollouts: Sequence[Rollout]) -> list[tuple[float, ...] | None]:
+def batch_weights(pipeline: Pipeline, groups: Sequence[Group]) -> list[tuple[float, ...] | None]:
     """Each row's token weights from the plugins in batch scope, or None where they are all 1."""
     owners = [name for name in pipeline.hooks.owners("token_weights") if pipeline.needs[name].token_scope == "batch"]
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
     if not owners or not rollouts:
         return [None] * len(rollouts)
     with pipeline.ledger.timed(owners[0]):
-        tokens = pipeline.runs[owners[0]].tokens(rollouts)
+        tokens = pipeline.runs[owners[0]].tokens(groups)
         weights = torch.where(tokens.mask, _product(pipeline, owners, tokens), 1.0).cpu()
         changed = (weights != 1).any(dim=1).tolist()
         return [
@@ -72,25 +84,28 @@ def micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor:
         return _product(pipeline, owners, replace(tokens, logps=tokens.logps.detach()))
 
 
-def objectives(pipeline: Pipeline, tokens: Tokens, weights: Tensor) -> list[Tensor]:
-    """The loss under each objective that a row names, summed over its tokens with these weights."""
+def objectives(pipeline: Pipeline, tokens: Tokens, weights: Tensor, scales: Scales) -> list[Tensor]:
+    """The loss under each objective that a row names, as its share of the batch's."""
     with _on_micro_batch(pipeline):
         named = {rollout.objective for rollout in tokens.rollouts}
-        return [
-            _objective(pipeline, name, tokens, weights) for name in pipeline.hooks.owners("objective") if name in named
-        ]
+        owners = [name for name in pipeline.hooks.owners("objective") if name in named]
+        return [_objective(pipeline, name, tokens, weights, scales) for name in owners]
 
 
-def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor) -> Tensor:
+def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, scales: Scales) -> Tensor:
     owned = torch.tensor([rollout.objective == name for rollout in tokens.rollouts], device=tokens.mask.device)
     mask = tokens.mask & owned[:, None]
 
     def reduce(result: object) -> Tensor:
         if isinstance(result, Surrogate):
             log_ratio = _shaped(result.log_ratio, [mask.shape])
-            loss = clipped_surrogate(log_ratio, result.advantages, weights, mask, result.lower, result.upper)
-        else:
-            loss = weighted_sum(_shaped(result, [mask.shape]), weights, mask)
+            factors = weights * scales.token
+            loss = clipped_surrogate(log_ratio, result.advantages, factors, mask, result.lower, result.upper)
+        elif (losses := _shaped(result, [mask.shape, owned.shape])).dim() == 2:
+            loss = weighted_sum(losses, weights * scales.token, mask)
+        else:  # a sequence's loss has no term for each token, so the weights go on the tokens' gradients
+            logps.register_hook(lambda gradient: gradient * weights)  # type: ignore[no-untyped-call]
+            loss = torch.where(mask.any(dim=1), losses, 0.0).sum() * scales.sequence
         if not loss.requires_grad:
             raise ValueError("its loss has no gradient; compute it from tokens.logps")
         pipeline.ledger.record(name, "objective: its loss is not finite", "fault", ~loss.isfinite())

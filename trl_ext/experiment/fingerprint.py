@@ -16,7 +16,7 @@ from trl_ext.analysis.arms import INCIDENTAL
 from trl_ext.importing import file_of
 from trl_ext.publishing import GROUPS, Catalogue
 
-_CORE = (".", "adapter", "critics", "engine", "fast", "kernels", "recipe", "rewards", "tasks")
+_CORE = (".", "adapter", "critics", "engine", "fast", "jobs", "kernels", "recipe", "rewards", "tasks")
 _LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
 _SOURCES = ("dataset_name", "eval_dataset_name", "datasets", "model_name_or_path", "reward_model_name_or_path")
 _OUR_OUTPUT = (".progress.jsonl", ".partial", ".html")

@@ -1,5 +1,6 @@
 """Trains whatever runs of a comparison are missing."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -112,7 +113,7 @@ def _start(task: _Task, jobs: int, scratch: Path) -> Any:
     # Forking saves importing TRL for each run, but a process that has touched a GPU cannot be forked.
     forks = values.get("use_cpu") is True and not values.get("env") and sys.platform == "linux"
     context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-    context.set_forkserver_preload(["trl_ext.recipe.training", "trl_ext.recipe.launch"])
+    context.set_forkserver_preload(["trl_ext.jobs.training", "trl_ext.recipe.launch"])
     threads = max((os.cpu_count() or 1) // jobs, 1) if jobs > 1 else None
     task.path.mkdir(parents=True, exist_ok=True)
     arguments = reading.as_arguments(values, Path(tempfile.mkdtemp(dir=scratch), "recipe.yaml"))
@@ -130,6 +131,7 @@ def _work(task: _Task, arguments: Sequence[str], threads: int | None) -> None:
 
     from trl_ext.cli import main
 
+    gc.freeze()  # so that collections skip the imported modules
     if threads:
         torch.set_num_threads(threads)
     sys.exit(main([task.command, *arguments]))

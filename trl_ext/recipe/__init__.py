@@ -1,1 +1,1 @@
-"""From a recipe file to a trainer."""
+"""Reading a recipe: its YAML, its keys, and the data, rewards and launcher that it names."""

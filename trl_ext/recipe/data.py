@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import trl
 
 from trl_ext import tasks
+from trl_ext.adapter import stock
 from trl_ext.errors import UsageError, require_columns, unknown
 from trl_ext.recipe import tables
 from trl_ext.recipe.schema import Extras
@@ -48,7 +48,7 @@ def _splits(name: str | None, script: Any, mixture: Any, extras: Extras) -> Mapp
         raise UsageError(f"Cannot tell the format of {name}. Save it as one of {', '.join(tables.SUFFIXES)}.")
     try:
         loaded: Mapping[str, Any] = (
-            trl.get_dataset(mixture)
+            stock.get_dataset(mixture)
             if name is None
             else datasets.load_dataset(name, name=script.dataset_config, streaming=script.dataset_streaming)
         )

@@ -5,10 +5,8 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import trl.rewards
-from trl.trainer.utils import get_callable_name
-
 from trl_ext import rewards
+from trl_ext.adapter import stock
 from trl_ext.errors import UsageError, require_columns, unknown
 from trl_ext.importing import load_object
 from trl_ext.publishing import Catalogue
@@ -19,8 +17,10 @@ _ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "
 
 
 def catalogue() -> Catalogue:
-    built_in = {name: getattr(rewards, name) for name in _OURS} | {name: getattr(trl.rewards, name) for name in _TRLS}
-    overlong = trl.rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)  # TRL's values
+    built_in = {name: getattr(rewards, name) for name in _OURS} | {name: getattr(stock.rewards, name) for name in _TRLS}
+    overlong = stock.rewards.get_soft_overlong_punishment(
+        max_completion_len=1280, soft_punish_cache=256
+    )  # TRL's values
     return Catalogue("reward function", built_in | {"get_soft_overlong_punishment": overlong})
 
 
@@ -66,10 +66,10 @@ def check_row(funcs: Sequence[Any], row: Mapping[str, Any]) -> None:
     """A parameter without a default must be a column, and a function must accept all that TRL passes."""
     columns = list(row)
     for func in filter(callable, funcs):
-        user, parameters = f"The reward {get_callable_name(func)!r}", inspect.signature(func).parameters.values()
+        user, parameters = f"The reward {stock.get_callable_name(func)!r}", inspect.signature(func).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         require_columns(user, [p.name for p in named if p.default is p.empty and p.name not in _ALWAYS_PASSED], columns)
-        if isinstance(row["prompt"], str) and any(func is getattr(trl.rewards, name) for name in _TRLS):
+        if isinstance(row["prompt"], str) and any(func is getattr(stock.rewards, name) for name in _TRLS):
             raise UsageError(f"{user} reads chat messages, but the prompts are plain text. Set system_prompt.")
         passed = {*_ALWAYS_PASSED, *columns} - {"prompt", "completion"}
         if not any(p.kind is p.VAR_KEYWORD for p in parameters) and not passed <= {p.name for p in named}:

@@ -9,12 +9,11 @@ from functools import cache
 from types import UnionType
 from typing import Any
 
-import trl
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from trl.scripts.grpo import GRPOScriptArguments
 
+from trl_ext.adapter import stock
 from trl_ext.errors import UsageError, unknown
-from trl_ext.recipe.reading import Typed, typed
+from trl_ext.recipe.yaml_text import Typed, typed
 
 
 def _key(default: Any, meaning: str) -> Any:
@@ -46,7 +45,7 @@ class Extras:
     env: dict[str, Any] | None = _key(None, "Environment variables to set first.")
 
 
-SECTIONS = (Extras, GRPOScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig, trl.GRPOConfig)
+SECTIONS = (Extras, stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig, stock.GRPOConfig)
 
 # Types that TRL accepts beyond those it declares.
 _TYPES = {"scale_rewards": bool | str, "resume_from_checkpoint": bool | str | None, "datasets": list[dict[str, Any]]}

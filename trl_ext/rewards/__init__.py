@@ -16,7 +16,7 @@ from trl_ext.rewards.extraction import (
 )
 from trl_ext.rewards.symbolic import equivalent
 
-__all__ = ["answer_format", "exact_answer", "gold_answer", "math_answer"]
+__all__ = ["answer_format", "exact_answer", "gold_answer", "marked_answer", "math_answer"]
 
 _ONLY_MATHS = re.compile(r"(?:\\[a-zA-Z]+|[a-zA-Z](?![a-zA-Z])|[^a-zA-Z\n])+")
 

@@ -7,7 +7,7 @@ from string import Template
 
 from trl_ext.errors import UsageError
 
-KINDS = ("advantage", "batch-editing", "curriculum", "token-weight")
+KINDS = ("advantage", "batch-editing", "curriculum", "objective", "token-weight")
 _TEMPLATES = Path(__file__).with_name("templates")
 _IMPORTED = ("FakeRun", "Field", "Group", "Needs", "PlainPolicy", "Plugin", "PrivateAttr", "Recorder", "Run", "Tensor")
 

@@ -57,7 +57,7 @@ def make_tokens(
     ref_logps: _Rows | None = None,
     entropy: _Rows | None = None,
 ) -> Tokens:
-    """Tokens from rows of any lengths. `logps` takes a gradient.
+    """One group's tokens, from rows of any lengths. `logps` takes a gradient.
 
     By default each advantage and each entropy is 1, and the old log-probs are the current ones.
     """
@@ -75,6 +75,7 @@ def make_tokens(
         mask=mask,
         rollouts=rollouts,
         rows=torch.arange(len(rollouts)),
+        groups=torch.zeros(len(rollouts), dtype=torch.int64),
     )
 
 

@@ -61,6 +61,7 @@ def _work(rank: int, job: bytes, port: int, folder: str) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (for the life of the process)
     gc.freeze()  # so that the trainer's collections skip the imported modules
+    tempfile.tempdir = folder
     torch.set_num_threads(1)
     Path(folder, str(rank)).write_bytes(cloudpickle.dumps(cloudpickle.loads(job)()))
     torch.distributed.destroy_process_group()

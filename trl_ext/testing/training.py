@@ -1,5 +1,6 @@
 """A small trainer whose weight update is the gradient, and ways to look at what it did."""
 
+import functools
 import inspect
 import tempfile
 from collections.abc import Mapping, Sequence, Sized
@@ -7,11 +8,12 @@ from typing import Any
 
 import datasets
 import torch
-import trl
 from pydantic import PrivateAttr
+from safetensors.torch import save_model
 from torch import Tensor
 
-from trl_ext import Group, GRPOTrainer, Plugin
+from trl_ext import Group, GRPOTrainer, Plugin, Run
+from trl_ext.adapter import stock
 from trl_ext.testing.models import Script, scripted, tiny_model, tiny_tokenizer
 
 LEARNING_RATE = 0.1
@@ -42,6 +44,15 @@ def starts_with_answer(completions: Sequence[Any], answer: Sequence[str], **_: A
     return [None if text.startswith("?") else float(text.startswith(a)) for text, a in zip(texts, answer, strict=True)]
 
 
+@functools.cache
+def _saved_model() -> tempfile.TemporaryDirectory[str]:
+    folder, model = tempfile.TemporaryDirectory(), tiny_model()
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder.name)
+    save_model(model, f"{folder.name}/model.safetensors")
+    return folder
+
+
 def make_trainer(
     prompts: Any,
     script: Script | Mapping[str, Sequence[str]] | None = None,
@@ -56,10 +67,13 @@ def make_trainer(
         prompts: A dataset; a list of prompts, or of dataset rows; or `{prompt: completions}`, which is the script too.
             A completion scores 1 if it starts with the row's `answer`, by default "y", None if with "?", and else 0.
         script: The completions of each prompt, or a function of the prompt, the sample's number within the call, and
-            the number of earlier calls that held the prompt. None samples from the model.
+            the number of earlier calls that held the prompt. A call holds up to a batch of rows. None samples from the
+            model.
         settings: Any argument of the trainer, such as `plugins`, or of `trl.GRPOConfig`.
     """
-    model = tiny_model() if model is None else model
+    if model is None:
+        model = tiny_model()
+        model.config.name_or_path = _saved_model().name  # TRL loads a reference model from there
     if isinstance(prompts, Mapping):
         prompts, script = list(prompts), script or prompts
     if script is not None:
@@ -69,10 +83,10 @@ def make_trainer(
         prompts = datasets.Dataset.from_list(rows)
     if isinstance(prompts, Sized) and len(prompts) == 1:
         settings = {"per_device_train_batch_size": settings.get("num_generations", 4)} | settings
-    names = {*inspect.signature(trl.GRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
+    names = {*inspect.signature(stock.GRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
     keywords = {"reward_funcs": starts_with_answer} | {key: settings.pop(key) for key in names & set(settings)}
     scratch = tempfile.TemporaryDirectory()
-    config = trl.GRPOConfig(**(_CONFIG | {"output_dir": scratch.name} | settings))
+    config = stock.GRPOConfig(**(_CONFIG | {"output_dir": scratch.name} | settings))
     trainer = trainer_class(model, args=config, train_dataset=prompts, processing_class=tiny_tokenizer(), **keywords)
     trainer._testing_scratch = scratch  # removed along with the trainer
     return trainer
@@ -101,12 +115,13 @@ class Recorder(Plugin):
     _batches: list[tuple[list[Group], list[Group]]] = PrivateAttr(default_factory=list)
 
     @property
-    def fresh(self) -> list[list[Group]]:
-        return [fresh for fresh, _ in self._batches]
+    def drawn(self) -> list[list[Group]]:
+        return [drawn for drawn, _ in self._batches]
 
     @property
     def trained(self) -> list[list[Group]]:
         return [trained for _, trained in self._batches]
 
-    def end_step(self, fresh: list[Group], trained: list[Group]) -> None:
-        self._batches.append((fresh, trained))
+    def end_step(self, drawn: list[Group], trained: list[Group], run: Run) -> None:
+        self._batches.append((drawn, trained))
+        run.count("batches_recorded", 1)

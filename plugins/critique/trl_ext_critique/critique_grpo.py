@@ -38,7 +38,7 @@ class Critique(Plugin):
         run.explain_idle("the correctness reward could score no rollout, or no rewrite")
         return Needs(
             columns=("answer",) if self.critique_type == "simple_gt" else (),
-            generation="one rewrite of every rollout, which doubles generation",
+            cost="one rewrite of every rollout, which doubles generation",
             token_scope="row",
         )
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, Surrogate, Tokens, prompts
+from trl_ext import Group, Needs, Plugin, Prompt, Rollout, Run, Surrogate, Tokens, prompts
 from trl_ext.critics import AnyCritic, Attempt, TemplateCritic
 
 _FAILURE = "A failed attempt, which scored {reward}:\n{response}\n\nFeedback on it:\n{critique}"
@@ -45,16 +45,14 @@ class Golf(Plugin):
     def setup(self, run: Run) -> Needs:
         self.critic.check(run)
         run.explain_idle("no group had a failure that fitted in max_prompt_tokens")
-        return Needs(generation="a second group for each prompt with a failure, which is trained on", token_scope="row")
+        return Needs(cost="a second group for each prompt with a failure, which is trained on", token_scope="row")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         failed = [[Attempt(g, row, reveal=True) for row in g.fresh if row.correct is False] for g in groups]
         critiques = iter(self.critic.critiques([attempt for part in failed for attempt in part], run))
         asked = {i: self._request(part, [next(critiques) for _ in part], run) for i, part in enumerate(failed)}
         requests = {i: request for i, request in asked.items() if request}
-        size = run.args.num_generations
-        generated = iter(run.generate([request for request in requests.values() for _ in range(size)]))
-        refined = run.score([groups[i].sibling([next(generated) for _ in range(size)]) for i in requests])
+        refined = run.sample([groups[i] for i in requests], run.args.num_generations, list(requests.values()))
         run.count("groups_added", len(refined))
         for i, refinements in zip(requests, refined, strict=True):
             groups[i] = self._inject(groups[i], [row for row in refinements.rollouts if row.correct], run)
@@ -63,7 +61,7 @@ class Golf(Plugin):
     def objective(self, tokens: Tokens) -> Surrogate:
         return Surrogate.saturating(tokens.logps, tokens.advantages, self.gamma)
 
-    def _request(self, attempts: Sequence[Attempt], critiques: Sequence[str], run: Run) -> Request | None:
+    def _request(self, attempts: Sequence[Attempt], critiques: Sequence[str], run: Run) -> Prompt | None:
         request, listed = None, []
         for attempt, text in sorted(
             zip(attempts, critiques, strict=True), key=lambda p: len(p[0].rollout.completion_ids)
@@ -74,7 +72,7 @@ class Golf(Plugin):
             prompt = prompts.with_question(attempt.group.prompt, question)
             if len(run.tokenize(prompt)) > self.max_prompt_tokens:
                 break
-            request = Request(prompt)
+            request = prompt
         return request
 
     def _inject(self, group: Group, successes: Sequence[Rollout], run: Run) -> Group:

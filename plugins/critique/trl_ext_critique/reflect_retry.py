@@ -6,7 +6,10 @@ from pydantic import Field
 
 from trl_ext import Group, Needs, Plugin, Prompt, Request, Run, UsageError, prompts
 
-_ON_FIRST_ATTEMPTS = ("arpo", "critique", "dcpo", "edge-correction", "luffy", "rlep", "spear")
+_ON_FIRST_ATTEMPTS = (
+    *("a-star-po", "arpo", "critique", "dcpo", "edge-correction", "hbpo", "luffy", "policy-rollout", "remix", "rlep"),
+    *("spear", "tba", "tempsamp", "text2grad"),
+)
 _Template = Annotated[str, prompts.fields(optional=("question",))]
 
 
@@ -34,8 +37,8 @@ class ReflectRetry(Plugin):
         for other in () if self.train_attempts else [name for name in run.plugins if name in _ON_FIRST_ATTEMPTS]:
             raise UsageError(f"it drops the first attempts, which {other!r} works on. Set `train_attempts: true`.")
         return Needs(
-            generation="for each prompt with a failure, a group of reflections and a retry after each",
-            after=() if self.train_attempts else ("ahpo", "golf", "replay", "rltf", "vcrl"),
+            cost="for each prompt with a failure, a group of reflections and a retry after each",
+            after=() if self.train_attempts else ("edit_groups",),
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 from torch import Tensor
 
-from trl_ext import Group, Needs, Plugin, Rollout, Run, Tokens, UsageError, prompts
+from trl_ext import Group, Needs, Plugin, Rollout, Run, Tokens, prompts
 from trl_ext.critics import REVISION, AnyCritic, Attempt, PolicyCritic, RevisionTemplate, revisions
 
 _FEEDBACK = "{question}\n\nAn attempt at this question:\n{response}\n\nSay what is wrong with it, and how to do better."
@@ -46,11 +46,13 @@ class Rltf(Plugin):
     """The prompt under which critiques are learnt, with {question} and {response}."""
 
     def setup(self, run: Run) -> Needs:
-        if self.gamma and run.args.multi_objective_aggregation == "normalize_then_sum":
-            raise UsageError("`gamma` adds to the total reward, which normalize_then_sum ignores. Set gamma to 0.")
         self.critic.check(run)
         run.explain_idle("no first answer was wrong")
-        return Needs(generation="one revision of each wrong answer, which is trained on", token_scope="row")
+        return Needs(
+            cost="one revision of each wrong answer, which is trained on",
+            token_scope="row",
+            total_reward=self.gamma > 0,
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         attempts = [[Attempt(g, row, reveal=False) for row in g.fresh if row.correct is False] for g in groups]

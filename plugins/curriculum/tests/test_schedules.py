@@ -14,7 +14,7 @@ def batches(data, plugins, steps, successes=lambda prompt, visit: prompt.count("
         return "y" if sample < successes(prompt, visit) else "n"
 
     make_trainer(data, script, plugins=[*plugins, recorder], max_steps=steps).train()
-    return [[group.prompt for group in batch] for batch in (recorder.trained if trained else recorder.fresh)]
+    return [[group.prompt for group in batch] for batch in (recorder.trained if trained else recorder.drawn)]
 
 
 def test_vcrl_refills_from_its_bank_by_priority_and_at_most_twice():

@@ -34,7 +34,7 @@ class DynamicSampling(Plugin):
         run.explain_idle("no group was all right or all wrong")
         rounds = f"up to {self.max_rounds}" if self.max_rounds else "any number of"
         return Needs(
-            generation=f"{rounds} rounds of prompts for each batch",
+            cost=f"{rounds} rounds of prompts for each batch",
             max_rounds=self.max_rounds,
             prompts_per_round=self.prompts_per_round,
         )

@@ -62,11 +62,10 @@ class EasyToHard(Plugin):
         run.count("draws_narrowed", self._newest < last)
         return candidates[self._stages[candidates] <= self._newest]
 
-    def end_step(self, fresh: list[Group]) -> None:
-        for group in fresh if self.pace == "success" else ():
-            verdicts = [rollout.correct for rollout in group.rollouts if rollout.correct is not None]
-            if verdicts and self._stages[group.prompt_id] == self._newest:
-                self._recent = [*self._recent, fmean(verdicts)][-self.window :]
+    def end_step(self, drawn: list[Group]) -> None:
+        for group in drawn if self.pace == "success" else ():
+            if group.verdicts and self._stages[group.prompt_id] == self._newest:
+                self._recent = [*self._recent, fmean(group.verdicts)][-self.window :]
         if len(self._recent) == self.window and fmean(self._recent) >= self.success_threshold:
             self._newest, self._recent = self._newest + 1, []
 

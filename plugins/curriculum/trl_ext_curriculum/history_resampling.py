@@ -33,11 +33,11 @@ class HistoryResampling(Plugin):
     def filter_prompts(self, candidates: NDArray[np.int64]) -> NDArray[np.int64]:
         return candidates[self._active[candidates]]
 
-    def end_step(self, fresh: list[Group], run: Run) -> None:
-        for group in fresh:
+    def end_step(self, drawn: list[Group], run: Run) -> None:
+        for group in drawn:
             solved = all(rollout.correct for rollout in group.rollouts)
             self._mastered[group.prompt_id] = solved and self._mastered.get(group.prompt_id, True)
-        self._drawn += len(fresh)
+        self._drawn += len(drawn)
         active = int(self._active.sum())
         if self._drawn + run.batch_prompts > active:  # an epoch is the whole batches that the active prompts fill
             mastered = [prompt_id for prompt_id, solved in self._mastered.items() if solved and self._active[prompt_id]]

@@ -59,10 +59,9 @@ class RetrospectiveSampling(Plugin):
         run.count("draws_narrowed", not allowed.all())
         return candidates[allowed[candidates]]
 
-    def end_step(self, fresh: list[Group]) -> None:
-        for group in fresh:
-            verdicts = [rollout.correct for rollout in group.rollouts if rollout.correct is not None]
-            self._counts[group.prompt_id] += sum(verdicts), len(verdicts)
+    def end_step(self, drawn: list[Group]) -> None:
+        for group in drawn:
+            self._counts[group.prompt_id] += sum(group.verdicts), len(group.verdicts)
 
     def state_dict(self) -> NDArray[np.int64]:
         return self._counts

@@ -63,12 +63,11 @@ class Vade(Plugin):
         run.log("expected_success", float(np.mean(((successes + 1) / (successes + failures + 2))[chosen])))
         return [int(prompt_id) for prompt_id in candidates[chosen]]
 
-    def end_step(self, fresh: list[Group]) -> None:
+    def end_step(self, drawn: list[Group]) -> None:
         seen: dict[int, tuple[int, int]] = {}
-        for group in fresh:
-            verdicts = [rollout.correct for rollout in group.rollouts]
+        for group in drawn:
             successes, failures = seen.get(group.prompt_id, (0, 0))
-            seen[group.prompt_id] = successes + verdicts.count(True), failures + verdicts.count(False)
+            seen[group.prompt_id] = successes + group.verdicts.count(True), failures + group.verdicts.count(False)
         self._counts = decayed(self._counts, seen, self.decay_selected, self.decay_idle)
 
     def state_dict(self) -> Counts:

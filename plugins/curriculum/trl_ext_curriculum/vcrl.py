@@ -6,12 +6,11 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from trl_ext import Group, Needs, Plugin, Rollout, Run
+from trl_ext import Group, Needs, Plugin, Run
 
 
-def variance_score(rollouts: Sequence[Rollout]) -> float:
+def variance_score(verdicts: Sequence[bool]) -> float:
     """k(G − k) / (⌊G/2⌋ · ⌈G/2⌉): the variance of correctness, as a share of the most that it can be."""
-    verdicts = [rollout.correct for rollout in rollouts if rollout.correct is not None]
     size, correct = len(verdicts), sum(verdicts)
     return correct * (size - correct) / max(size**2 // 4, 1)
 
@@ -46,8 +45,8 @@ class Vcrl(Plugin):
         run.explain_idle("every group reached the threshold")
         return Needs(
             prompt_ids=True,
-            first_editor=True,
-            generation="a new group for each one dropped, while the bank has prompts",
+            before=("edit_groups",),
+            cost="a new group for each one dropped, while the bank has prompts",
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
@@ -62,12 +61,12 @@ class Vcrl(Plugin):
         run.count("prompts_replayed", len(ids))
         return kept + refills
 
-    def end_step(self, fresh: list[Group], run: Run) -> None:
+    def end_step(self, drawn: list[Group], run: Run) -> None:
         for prompt_id, (priority, wait) in self._bank.items():
             self._bank[prompt_id] = self.momentum * priority + (1 - self.momentum) * (wait + 1), wait + 1
-        for group in fresh:
+        for group in drawn:
             if self._qualifies(group, run) and self._replays[group.prompt_id] < self.max_replays:
-                self._bank[group.prompt_id] = variance_score(group.rollouts), 0
+                self._bank[group.prompt_id] = variance_score(group.verdicts), 0
         for prompt_id in self._ranked()[self.bank_size :]:
             del self._bank[prompt_id]
         run.log("bank_size", len(self._bank))
@@ -79,7 +78,7 @@ class Vcrl(Plugin):
         self._bank, self._replays = state["bank"], Counter(state["replays"])
 
     def _qualifies(self, group: Group, run: Run) -> bool:
-        return variance_score(group.rollouts) >= (
+        return variance_score(group.verdicts) >= (
             self.early_threshold if run.step < self.early_steps else self.threshold
         )
 

@@ -45,8 +45,9 @@ class EdgeCorrection(Plugin):
         run.explain_idle("no response was wrong")
         return Needs(
             columns=("answer",) * bool(self.inject) + ("solution",) * bool(self.replace),
-            generation=f"up to {self.max_tokens} more tokens of some wrong responses" if self.reflect else "",
-            after=("arpo", "critique", "golf", "luffy", "reflect-retry", "rltf"),  # they need the wrong responses
+            cost=f"up to {self.max_tokens} more tokens of some wrong responses" if self.reflect else "",
+            # These need the wrong responses.
+            after=("arpo", "critique", "golf", "luffy", "reflect-retry", "rltf", "tempsamp"),
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
@@ -81,7 +82,7 @@ class EdgeCorrection(Plugin):
 
 def _masked_as(original: Rollout, edited: Rollout) -> Rollout:
     """Tokens that the policy did not write, such as a tool's output, stay out of the loss."""
-    if original.loss_mask is None or not any(original.mask) or not any(edited.mask):
+    if all(original.mask) or not any(original.mask) or not any(edited.mask):
         return edited
     kept = original.mask[: len(original.mask) - original.finished]
-    return edited.replace(loss_mask=kept + edited.mask[len(kept) :])
+    return edited.replace(mask=kept + edited.mask[len(kept) :])

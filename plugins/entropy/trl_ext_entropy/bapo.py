@@ -76,7 +76,7 @@ class Bapo(Plugin):
                 "Set num_iterations to 2 or more, or steps_per_generation above gradient_accumulation_steps."
             )
         run.explain_idle("positive advantages always carried their share at the first bounds")
-        return Needs(all_rows=True, token_scope="row")
+        return Needs(all_rows=True, token_scope="row", cost="a forward pass before each update")
 
     def start_update(self, tokens: Tokens, run: Run) -> None:
         share = self.positive_share or (0.5 if self.variant == "code" else 0.4)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, PrivateAttr
 
-from trl_ext import Group, Plugin, Run
+from trl_ext import Group, Needs, Plugin, Run
 
 
 def strength(entropy: float, target: float, cap: float, success_rate: float) -> float:
@@ -43,14 +43,15 @@ class Dcpo(Plugin):
 
     _entropy: float = PrivateAttr(0.0)
 
-    def setup(self, run: Run) -> None:
+    def setup(self, run: Run) -> Needs:
         self._entropy = 0.0
-        for name in {"dynamic-sampling", "vcrl"} & set(run.plugins):
+        for name in {"clpo", "dynamic-sampling", "nft", "vcrl"} & set(run.plugins):
             run.warn(f"all-correct groups carry its term too, and {name} drops them.")
         run.explain_idle("no rollout was correct")
+        return Needs(cost="a forward pass over the correct rows, at another temperature")
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        verdicts = [row.correct for group in run.drawn for row in group.rollouts if row.correct is not None]
+        verdicts = [verdict for group in run.drawn for verdict in group.verdicts]
         correct = [row for group in groups for row in group.fresh if row.correct]
         alpha = strength(self._entropy, self.target_entropy, self.max_distance, sum(verdicts) / max(len(verdicts), 1))
         factor = self.hot if self._entropy <= self.target_entropy else self.cold
@@ -66,8 +67,8 @@ class Dcpo(Plugin):
         }
         return [g.with_rollouts([mixed.get(id(row)) or row.scaled(1 - alpha) for row in g.rollouts]) for g in groups]
 
-    def end_step(self, fresh: list[Group], run: Run) -> None:
-        rows = [row for group in fresh for row in group.rollouts]
+    def end_step(self, drawn: list[Group], run: Run) -> None:
+        rows = [row for group in drawn for row in group.rollouts]
         results = zip(rows, run.logprobs(rows), strict=True)
         surprises = [-logp for row, own in results for logp, kept in zip(own.logps, row.mask, strict=True) if kept]
         self._entropy = fmean(surprises) if surprises else self._entropy

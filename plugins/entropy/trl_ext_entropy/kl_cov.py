@@ -58,7 +58,7 @@ class KlCov(Plugin):
     def end_step(self, trained: list[Group], run: Run) -> None:
         rows = [rollout for group in trained for rollout in group.rollouts]
         if self.scope == "batch" and rows:
-            tokens = run.tokens(rows)
+            tokens = run.tokens(trained)
             own = torch.tensor([[row.objective == run.name] for row in rows], device=tokens.mask.device)
             self._held = tokens_to_hold(tokens.logps, tokens.advantages, tokens.mask & own, self.ratio)
             run.count("tokens_held", self._held.sum())

@@ -32,7 +32,7 @@ class Ahpo(Plugin):
         if self.success_threshold > run.args.num_generations:
             run.warn("success_threshold exceeds num_generations, so the expert's term never switches off.")
         run.explain_idle(f"no prompt with a solution had fewer than {self.success_threshold} successes")
-        return Needs(columns=(self.column,), token_scope="row")
+        return Needs(columns=(self.column,), token_scope="row", cost="training on a solution for each hard prompt")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         gated = [group for group in groups if needs_expert(group, self.success_threshold)]

@@ -46,7 +46,7 @@ class Luffy(Plugin):
             raise UsageError("no prefix would hold a token. Raise max_prefix_ratio.")
         run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
         generation = "the rest of one solution for each prompt" if self.min_prefix_ratio < 1 else ""
-        return Needs(columns=(self.column,), generation=generation, token_scope="row")
+        return Needs(columns=(self.column,), cost=generation, token_scope="row")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         rows = {i: row for i, g in enumerate(groups) if g.fresh for row in run.solutions(g, self.column, 1)}

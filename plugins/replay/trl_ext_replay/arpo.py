@@ -52,8 +52,8 @@ class Arpo(Plugin):
                 run.log("age", run.step - success.step)
         return groups
 
-    def end_step(self, fresh: list[Group], run: Run) -> None:
-        for group in fresh:
+    def end_step(self, drawn: list[Group], run: Run) -> None:
+        for group in drawn:
             scores = [(row, row.rewards[run.correctness_reward]) for row in group.rollouts]
             self._buffer.add(
                 group.prompt_id, [row for row, e in scores if e is not None and e > self.success_threshold]

@@ -61,7 +61,7 @@ class Replay(Plugin):
             run.warn(
                 f"{rule}, but this run lasts {run.epochs:.3g} epochs. Unless prompts recur sooner, train for longer."
             )
-        return Needs(prompt_ids=True)
+        return Needs(prompt_ids=True, cost=f"training on up to {self.num_replays} stored rows for each prompt")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         result = []
@@ -76,10 +76,10 @@ class Replay(Plugin):
                 result.append(group.with_rollouts([*group.rollouts, *rows]))
         return result
 
-    def end_step(self, fresh: list[Group], run: Run) -> None:
-        scored = [[rollout for rollout in group.rollouts if rollout.reward is not None] for group in fresh]
+    def end_step(self, drawn: list[Group], run: Run) -> None:
+        scored = [[rollout for rollout in group.rollouts if rollout.reward is not None] for group in drawn]
         results = iter(run.logprobs([rollout for rollouts in scored for rollout in rollouts]))
-        for group, rollouts in zip(fresh, scored, strict=True):
+        for group, rollouts in zip(drawn, scored, strict=True):
             stored = [rollout.replace(behaviour_logps=next(results).logps, kl_weight=0.0) for rollout in rollouts]
             self._buffer.add(group.prompt_id, stored)
         self._buffer.report(run)

@@ -19,7 +19,7 @@ class Rlep(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
-        return Needs(columns=(self.column,))
+        return Needs(columns=(self.column,), cost=f"training on up to {self.num_replays} solutions for each prompt")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         added = [run.solutions(group, self.column, self.num_replays) for group in groups]

@@ -56,7 +56,7 @@ class Spear(Plugin):
                 f"the store can never hold over {needed:g} good rows. Lower replay_size, or raise max_age."
             )
         run.explain_idle(f"the store never held over {needed:g} rows that beat the median; lower replay_size")
-        return Needs(prompt_ids=True)
+        return Needs(prompt_ids=True, cost="training on a burst of stored rows")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         survivors = self._recalibrated(run) if self._history else []
@@ -70,12 +70,12 @@ class Spear(Plugin):
         run.log("weight", weight)
         return groups + [Group(row.meta["prompt_id"], run.dataset[row.meta["prompt_id"]], (row,)) for row in rows]
 
-    def end_step(self, fresh: list[Group], trained: list[Group], run: Run) -> None:
+    def end_step(self, drawn: list[Group], trained: list[Group], run: Run) -> None:
         for batch in [batch for batch in self._buffer if max(self._buffer) - batch > self.max_age]:
             self._buffer.remove(batch)
         while sum(map(len, self._history)) > self.baseline_size:
             del self._history[0]
-        rewards = [[row.reward for row in group.rollouts if row.reward is not None] for group in fresh]
+        rewards = [group.total_rewards for group in drawn]
         if moments := [(fmean(values), stdev(values)) for values in rewards if len(values) > 1]:
             self._history.append(moments)
         good = [(g.prompt_id, row) for g in trained for row in g.fresh if row.mean_advantage > 0 and any(row.mask)]

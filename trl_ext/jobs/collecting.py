@@ -11,7 +11,7 @@ from trl_ext.adapter import support
 from trl_ext.adapter.held_out import sample_groups
 from trl_ext.analysis import folder
 from trl_ext.errors import UsageError
-from trl_ext.recipe.job import Job
+from trl_ext.jobs.job import Job
 
 
 class Progress:

@@ -9,8 +9,9 @@ from trl_ext.adapter.recording import Recording
 from trl_ext.analysis import accuracy
 from trl_ext.analysis.folder import RUN
 from trl_ext.engine import discovery
-from trl_ext.recipe import output, reading
-from trl_ext.recipe.job import Job
+from trl_ext.jobs import output
+from trl_ext.jobs.job import Job
+from trl_ext.recipe import reading
 from trl_ext.terminal import print_table
 
 _PACKAGES = ("trl-ext", "trl", "transformers", "accelerate", "peft", "datasets", "torch")

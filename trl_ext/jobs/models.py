@@ -6,9 +6,9 @@ from typing import Any
 
 import peft
 import transformers
-import trl
 
 from trl_ext import tasks
+from trl_ext.adapter import stock
 from trl_ext.errors import UsageError
 
 
@@ -25,11 +25,11 @@ def adapter_base(name: str) -> str | None:
 
 def trainer_arguments(args: Any, model: Any) -> dict[str, Any]:
     """The trainer's arguments that describe the model. An adapter is loaded here, and goes on training."""
-    name, quantization = model.model_name_or_path, trl.get_quantization_config(model)
+    name, quantization = model.model_name_or_path, stock.get_quantization_config(model)
     base = adapter_base(name)
     if base is None:
         name = str(tasks.model(name)) if name.startswith(tasks.PREFIX) else name
-        return {"model": name, "quantization_config": quantization, "peft_config": trl.get_peft_config(model)}
+        return {"model": name, "quantization_config": quantization, "peft_config": stock.get_peft_config(model)}
     settings, args.model_init_kwargs = dict(args.model_init_kwargs), None
     settings |= {"quantization_config": quantization} if quantization else {}
     settings.setdefault("device_map", "auto" if args.world_size == 1 and not args.use_cpu else None)

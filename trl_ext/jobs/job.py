@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import trl
-from trl.scripts.grpo import GRPOScriptArguments
-
-from trl_ext.adapter import scores, seams, support
+from trl_ext.adapter import scores, seams, stock, support
 from trl_ext.adapter.trainer import GRPOTrainer
 from trl_ext.engine.discovery import resolve
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
-from trl_ext.recipe import data, model_checks, models, output, reward_funcs, schema
-from trl_ext.recipe.device import machine_defaults
-from trl_ext.recipe.evaluation import Evaluation
+from trl_ext.jobs import model_checks, models, output
+from trl_ext.jobs.device import machine_defaults
+from trl_ext.jobs.evaluation import Evaluation
+from trl_ext.recipe import data, reward_funcs, schema
 
 _NEED_A_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
 
@@ -70,7 +68,7 @@ def prepare(
     plugins = resolve(extras.plugins)
     paths.wanted(extras.fast)
     script, model, mixture = (
-        schema.build(s, values) for s in (GRPOScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig)
+        schema.build(s, values) for s in (stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig)
     )
     args = _config(machine_defaults(values) | values, processes)
     args.model_init_kwargs = {
@@ -110,6 +108,6 @@ def prepare(
 
 def _config(values: Mapping[str, Any], processes: int | None) -> Any:
     if processes is None:
-        return schema.build(trl.GRPOConfig, values)
-    as_if_launched = type("GRPOConfig", (trl.GRPOConfig,), {"world_size": processes})
+        return schema.build(stock.GRPOConfig, values)
+    as_if_launched = type("GRPOConfig", (stock.GRPOConfig,), {"world_size": processes})
     return schema.build(as_if_launched, {key: value for key, value in values.items() if key not in _NEED_A_LAUNCH})

@@ -9,13 +9,12 @@ from typing import Any
 import peft
 import torch
 import transformers
-import trl
 from transformers.integrations import get_reporting_integration_callbacks
 
 from trl_ext import tasks
-from trl_ext.adapter import resuming
+from trl_ext.adapter import resuming, stock
 from trl_ext.errors import UsageError
-from trl_ext.recipe.models import adapter_base
+from trl_ext.jobs.models import adapter_base
 
 
 def check_settings(args: Any, model: Any, reward_count: int, training: bool) -> None:
@@ -85,6 +84,6 @@ def check_model(args: Any, model: Any, first_prompt: Any) -> None:
     if model.use_peft and name == model.model_name_or_path and architecture is not None:
         try:
             with torch.device("meta"):
-                peft.get_peft_model(architecture(copy.deepcopy(config)), trl.get_peft_config(model))
+                peft.get_peft_model(architecture(copy.deepcopy(config)), stock.get_peft_config(model))
         except ValueError as error:
             raise UsageError(f"LoRA does not fit {name!r}. Check lora_target_modules. {error}") from None

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from trl_ext.recipe import job, launch, schema
+from trl_ext.jobs import job
+from trl_ext.recipe import launch, schema
 
 _TRAINING_ONLY = (
     *("auto_find_batch_size", "beta", "deepspeed", "eval_strategy", "fsdp", "fsdp_config", "generation_batch_size"),
@@ -25,5 +26,5 @@ def loaded(values: Mapping[str, Any], held_out: bool) -> Iterator[tuple[job.Job,
         at_once = values.get("eval_batch_size") or 64
         ready = job.prepare(kept | idle | {"eval_batch_size": at_once}, training=False)
         trainer = ready.trainer()
-        trainer.choose_fast_paths()
+        trainer._choose_fast_paths()
         yield ready, trainer

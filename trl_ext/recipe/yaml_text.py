@@ -1,0 +1,84 @@
+"""YAML as people mean it, within limits, and the command line's values as YAML."""
+
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import yaml
+
+from trl_ext.errors import UsageError
+
+_MOST_VALUES, _DEEPEST = 20_000, 32
+_SCALARS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)",
+    "merge": r"<<",
+}
+
+
+class Typed(str):
+    """A value from the command line. Only its key's type can say whether it is text or YAML."""
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's way to start from none)
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth, self._extents = 0, dict[int, tuple[int, int]]()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Counts each node's values and depth as they would be with every alias written out."""
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        self._depth += 1
+        node = super().compose_node(parent, index) if self._depth <= _DEEPEST else None
+        self._depth -= 1
+        if node is not None and not is_alias:
+            items = [] if isinstance(node, yaml.ScalarNode) else node.value
+            parts = [
+                self._extents[id(part)] for item in items for part in (item if isinstance(item, tuple) else [item])
+            ]
+            self._extents[id(node)] = (
+                1 + sum(size for size, _ in parts),
+                1 + max((depth for _, depth in parts), default=0),
+            )
+        size, depth = self._extents.get(id(node), (0, _DEEPEST + 1))  # an alias inside its own anchor has no end
+        if size > _MOST_VALUES or depth > _DEEPEST:
+            limit = f"has over {_MOST_VALUES:,} values" if size > _MOST_VALUES else f"nests over {_DEEPEST} deep"
+            raise yaml.MarkedYAMLError(problem=f"with aliases written out, it {limit}. Simplify it", problem_mark=mark)
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in lines:
+                    problem = f"the key {key.value!r} is repeated from line {lines[key.value]}. Keep one of them"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                lines[key.value] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in _SCALARS.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"^(?:{_pattern})$"), None)
+
+
+def typed(value: Any, key: str) -> Any:
+    """With any value from the command line read as YAML."""
+    if isinstance(value, list):
+        return [typed(item, key) for item in value]
+    return parse_yaml(value, f"--{key}") if isinstance(value, Typed) else value
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = "YAML allows no tab here. Use spaces" if "'\\t'" in str(error.problem) else error.problem
+        hint = " The text holds a no-break space: type an ordinary one." if "\xa0" in text else ""
+        raise UsageError(f"{source}{where}: {problem}.{hint}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UsageError(f"{source} is not a YAML file: {' '.join(str(error).split())}") from None
