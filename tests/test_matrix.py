@@ -24,6 +24,14 @@ OPTIONS = {  # only where a default assumes a far longer run
     "critique": {"template": "{question}{response}{critique}", "critique_type": "simple"},
     "golf": {"template": "{question}{failures}", "failure_template": "{response}"},
     "bapo": {"positive_share": 0.6},
+    "hbpo": {"budgets": [2, 3], "prefix": "{budget}"},
+    "a-star-po": {"samples": 2},
+    "tba": {"initial_beta": 4, "final_beta": 2, "slope_steps": 8, "recent_share": 0.5},
+    "rec": {"clip_mode": "ring", "drop": True},
+    "expo": {"template": "{question}{answer}", "answer_template": "{answer}"},
+    "rise": {"template": "{response}?"},
+    "text2grad": {"critic": {"type": "template", "template": '{{"good_spans": ["{response}"]}}'}},
+    "clpo": {"hard_template": "{question}", "medium_template": "{question}"},
 }
 
 
@@ -41,7 +49,13 @@ def trainer(*names, **settings):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_it_conforms(name):
-    check_plugin({name: OPTIONS.get(name)})
+    settings = {"scale_rewards": "none"} if name == "max-at-k" else {}  # the rewards are 0 or 1
+    check_plugin({name: OPTIONS.get(name)}, **settings)
+
+
+@pytest.mark.parametrize("plugin", [{"max-at-k": {"max_drift": 0.3}}, {"nft": {"level": "sequence"}}], ids=str)
+def test_another_mode_conforms(plugin):
+    check_plugin(plugin)
 
 
 @pytest.mark.parametrize("name", NAMES)

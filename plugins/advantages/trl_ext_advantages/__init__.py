@@ -1,0 +1,1 @@
+"""Other ways from rewards to advantages."""

@@ -1,0 +1,108 @@
+"""max@k: optimise the expected best reward among k samples."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from pydantic import Field, PrivateAttr
+from torch import Tensor
+
+from trl_ext import Group, Needs, Plugin, Run, Surrogate, Tokens, UsageError
+
+
+def best_of_k_rewards(rewards: Sequence[float], k: int, drifts: Sequence[float] | None = None) -> list[float]:
+    """r̃_i = Σ (1 + Σ_I δ) · max_I r / C(n, k), over the subsets I of size k that hold i, in closed form."""
+    n, k = len(rewards), min(k, len(rewards))
+    order = sorted(range(n), key=rewards.__getitem__)
+    deltas = [drifts[i] if drifts else 0.0 for i in order]
+    below = [math.fsum(deltas[:j]) for j in range(n)]
+
+    def share(a: int, b: int) -> float:
+        return math.comb(a, b) / math.comb(n, k) if 0 <= b <= a else 0.0
+
+    def weight(i: int, j: int) -> float:
+        """Of the subsets that hold the ith worst row, and whose best is the jth."""
+        if i == j:
+            return share(i, k - 1) * (1 + deltas[i]) + share(i - 1, k - 2) * below[i]
+        return share(j - 1, k - 2) * (1 + deltas[i] + deltas[j]) + share(j - 2, k - 3) * (below[j] - deltas[i])
+
+    shaped = {order[i]: math.fsum(weight(i, j) * rewards[order[j]] for j in range(i, n)) for i in range(n)}
+    if drifts and any(drifts):
+        return [shaped[i] for i in range(n)]
+    # Equal rewards tie in the formula, and so do the k lowest. Rounding must not part them.
+    values, kth = {rewards[i]: shaped[i] for i in order}, rewards[order[k - 1]]
+    return [values[max(reward, kth)] for reward in rewards]
+
+
+class MaxAtK(Plugin):
+    """Rewards each rollout for what it adds to the best of k, which keeps the samples diverse."""
+
+    paper = "The Best of N Worlds, arXiv 2510.23393"
+    sourcing = "the paper's formula; the authors publish no code"
+    departures = (
+        "The paper's k and δ_max are unknown. By default k is half the group, and the on-policy form is used.",
+        "The off-policy form keeps PPO's ratio and clip on top, on which the paper is silent.",
+    )
+
+    k: int | None = Field(None, ge=2)
+    """The subset size. By default half of num_generations, and 2 at least."""
+    max_drift: float | None = Field(None, gt=0, le=1)
+    """δ_max. Setting it picks the off-policy form, which recomputes the advantages at every update."""
+
+    _advantages: Tensor = PrivateAttr()
+
+    def setup(self, run: Run) -> Needs:
+        if self._k(run) >= run.args.num_generations:
+            raise UsageError(f"with k = {self._k(run)} all rows of a group would tie. Raise num_generations above k.")
+        run.explain_idle("every group was flat")
+        if self.max_drift is None:
+            return Needs(total_reward=True, unused_hooks=("start_update", "objective"))
+        if run.on_policy:
+            raise UsageError("with one update for each generation δ is 0. Raise num_iterations, or drop max_drift.")
+        if run.args.scale_rewards != "group":
+            raise UsageError("the off-policy form standardises each group. Set `scale_rewards: group`.")
+        return Needs(
+            total_reward=True,
+            all_rows=True,
+            token_scope="group",
+            after=("shape_rewards",),
+            conflicts=("estimate_advantages", "shape_advantages"),
+            cost="a forward pass before each update",
+        )
+
+    def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
+        if run.args.scale_rewards == "group" and max((len(set(g.total_rewards)) for g in groups), default=0) == 2:
+            run.warn(
+                "no group of a batch had over two reward values, and then standardising undoes most of the method. "
+                "If your rewards are 0 or 1, set `scale_rewards: none`."
+            )
+        for number, group in enumerate(groups):
+            rows = list(group.rollouts)
+            raw = {i: row.reward for i, row in enumerate(rows) if row.reward is not None and row.advantage is None}
+            for i, reward in zip(raw, best_of_k_rewards([*raw.values()], self._k(run)) if raw else (), strict=True):
+                rows[i] = rows[i].replace(reward=reward, meta={**rows[i].meta, "raw_reward": raw[i]})
+            groups[number] = group.with_rollouts(rows)
+            run.count("groups_reshaped", not group.flat)
+        return groups
+
+    def start_update(self, tokens: Tokens, run: Run) -> None:
+        limit = self.max_drift or 0.0
+        log_ratios = torch.where(tokens.mask, tokens.logps - tokens.old_logps, 0.0).sum(dim=1)
+        drifts, rows = log_ratios.expm1().clamp(-limit, limit).tolist(), tokens.rows.tolist()
+        members: dict[int, list[int]] = {}
+        for i, group in enumerate(tokens.groups.tolist()):
+            members.setdefault(group, []).extend([i] * ("raw_reward" in tokens.rollouts[i].meta))
+        advantages = torch.full((max(rows) + 1, 1), math.nan)
+        for part in (part for part in members.values() if len(part) > 1):
+            raw = [tokens.rollouts[i].meta["raw_reward"] for i in part]
+            shaped = torch.tensor(best_of_k_rewards(raw, self._k(run), [drifts[i] for i in part]), dtype=torch.float64)
+            advantages[[rows[i] for i in part], 0] = ((shaped - shaped.mean()) / (shaped.std() + 1e-4)).float()
+        self._advantages = advantages.to(tokens.mask.device)
+
+    def objective(self, tokens: Tokens, run: Run) -> Surrogate:
+        own, low, high = self._advantages[tokens.rows], run.args.epsilon, run.args.epsilon_high
+        advantages = torch.where(own.isnan(), tokens.advantages, own)
+        return Surrogate(tokens.logps - tokens.old_logps, advantages, 1 - low, 1 + (low if high is None else high))
+
+    def _k(self, run: Run) -> int:
+        return self.k or max(int(run.args.num_generations) // 2, 2)

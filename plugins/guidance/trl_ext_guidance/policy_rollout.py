@@ -1,0 +1,45 @@
+"""PolicyRollout: half of each group is sampled with a document that it is then trained without."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from trl_ext import Group, Needs, Plugin, Run, prompts
+
+
+class PolicyRollout(Plugin):
+    """Doubles each group with rollouts that saw a rule document or a hint, and trains them under the plain prompt."""
+
+    paper = "Multimodal Policy Internalization, arXiv 2510.09474"
+    sourcing = "the paper's formula; no code could be read"
+    departures = ("Text only, and without the pretraining and fine-tuning stages that come first in the paper.",)
+
+    column: str = "solution"
+    """Holds each prompt's privileged text. A prompt without one keeps its own rows."""
+    document: str | None = Field(None, min_length=1)
+    """One text for all prompts, in place of the column."""
+    num_guided: int | None = Field(None, ge=1)
+    """The guided rollouts of a prompt. By default, num_generations."""
+    template: Annotated[str, prompts.fields("document", optional=("question",))] = "{document}\n\n{question}"
+    """The guided prompt, with {document} and {question}."""
+
+    def setup(self, run: Run) -> Needs:
+        run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
+        cost = f"{self.num_guided or run.args.num_generations} more rollouts of each prompt, which are trained on"
+        return Needs(columns=() if self.document else (self.column,), cost=cost)
+
+    def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
+        asked = {}
+        for i, group in enumerate(groups):
+            if group.drawn and (document := self.document or "\n\n".join(group.texts(self.column))):
+                question = prompts.fill(
+                    run, self.template, question=prompts.question_of(group.prompt), document=document
+                )
+                asked[i] = prompts.with_question(group.prompt, question)
+        size = self.num_guided or run.args.num_generations
+        for i, guided in zip(asked, run.sample([groups[i] for i in asked], size, [*asked.values()]), strict=True):
+            rows = [row.under(groups[i].drawn[0]) for row in guided.rollouts]
+            groups[i] = groups[i].with_rollouts([*groups[i].rollouts, *rows])
+            run.log("guided_accuracy", sum(guided.verdicts) / size)
+        run.count("rows_added", len(asked) * size)
+        return groups

@@ -1,0 +1,1 @@
+"""Losses in place of the clipped surrogate."""

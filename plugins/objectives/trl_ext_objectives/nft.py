@@ -1,0 +1,87 @@
+"""NFT: maximum likelihood on right answers, and on wrong ones through an implicit negative policy."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from trl_ext import Group, Needs, Plugin, Run, Tokens
+from trl_ext.kernels import masked_row_mean
+
+Weighting = Literal["failure_rate", "grpo", "none"]
+
+
+def success_rate(verdicts: Sequence[bool]) -> float:
+    """q, kept away from 0 and 1."""
+    return min(max(fmean(verdicts), 0.02), 0.98) if verdicts else 0.5
+
+
+def row_weight(correct: bool, q: float, weighting: Weighting, negative_weight: float) -> float:
+    """The row's on-policy gradient, which serves as its advantage: ω, or −λ · ω · q / (1 − q)."""
+    omega = {"failure_rate": 1 - q, "grpo": math.sqrt((1 - q) / q), "none": 1.0}[weighting]
+    return omega if correct else -negative_weight * omega * q / (1 - q)
+
+
+def likelihood_loss(log_ratio: Tensor, advantages: Tensor, q: Tensor, floor: float) -> Tensor:
+    """−ω · ln ρ if correct, else −λ · ω · ln z with z = (1 − qρ) / (1 − q). The floor on z passes its gradient on."""
+    log_ratio = log_ratio.clamp(max=10)
+    z = (1 - q * log_ratio.exp()) / (1 - q)
+    floored = z.detach().clamp(min=floor) + (z - z.detach())
+    return torch.where(advantages > 0, -advantages * log_ratio, advantages * (1 - q) / q * floored.log())
+
+
+class Nft(Plugin):
+    """Fine-tunes on right and wrong answers alike, by likelihood, in place of PPO's clip."""
+
+    paper = "NFT, arXiv 2505.18116"
+    sourcing = "authors' code; matches their outputs"
+    departures = (
+        "The normaliser is loss_type's, or the rows at the sequence level. The authors divide a sum by a constant.",
+        "Groups that are all right or all wrong are skipped. The recipe refills the batch with dynamic-sampling.",
+    )
+
+    floor: float = Field(1.0, gt=0)
+    """ε: the least that z counts as."""
+    negative_weight: float = Field(1.0, ge=0)
+    """λ: the weight of wrong answers. 0 is rejection fine-tuning."""
+    weighting: Weighting = "failure_rate"
+    """ω: 1 − q, which on-policy is Dr. GRPO's gradient; √((1 − q) / q), which is GRPO's; or 1."""
+    level: Literal["token", "sequence"] = "token"
+    """Whether ρ is each token's ratio, or the whole completion's."""
+
+    def setup(self, run: Run) -> Needs:
+        run.explain_idle("every group was all right or all wrong")
+        return Needs(all_rows=True, token_scope="row", conflicts=("shape_rewards",))  # it reads only `correct`
+
+    def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
+        return [
+            [
+                row_weight(row.correct, success_rate(group.verdicts), self.weighting, self.negative_weight)
+                if row.correct is not None and len(set(group.verdicts)) == 2
+                else 0.0
+                for row in group.rollouts
+            ]
+            for group in groups
+        ]
+
+    def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
+        for i, group in enumerate(groups):
+            rate = {"success_rate": success_rate(group.verdicts)}
+            rows = [
+                row.replace(meta={**row.meta, **rate}, weight=row.weight * bool(row.has_advantage or row.objective))
+                for row in group.rollouts
+            ]
+            groups[i] = group.with_rollouts(rows)
+            run.count("rows_fitted", sum(row.has_advantage for row in rows))
+        return groups
+
+    def objective(self, tokens: Tokens) -> Tensor:
+        q = tokens.logps.new_tensor([row.meta["success_rate"] for row in tokens.rollouts])
+        log_ratio = torch.where(tokens.mask, tokens.logps - tokens.old_logps, 0.0)
+        if self.level == "sequence":
+            return likelihood_loss(log_ratio.sum(dim=1), masked_row_mean(tokens.advantages, tokens.mask), q, self.floor)
+        return likelihood_loss(log_ratio, tokens.advantages, q[:, None], self.floor)
