@@ -52,6 +52,11 @@ def _mean(metric: str, share: float = 1.0) -> Callable[[RunFolder], float]:
     return lambda run: fmean(v for step, v in run.series[metric].items() if step > (1 - share) * run.about["steps"])
 
 
+def _early(metric: str) -> Callable[[RunFolder], float]:
+    """Over the first quarter of the run."""
+    return lambda run: fmean(list(run.series[metric].values())[: run.about["steps"] // 4])
+
+
 def _distinct_advantages(run: RunFolder) -> float:
     counts = [len({round(row["advantage"], 6) for row in g["rows"] if row["fate"] == "trained"}) for g in run.groups]
     return fmean(count for count in counts if count > 1)
@@ -70,7 +75,20 @@ RETRIES = Measure(
     "the retries' accuracy, from the first quarter to the last",
     _mean("reflect-retry/retry_accuracy", 0.25),
     rises=True,
-    at_first=lambda run: fmean(list(run.series["reflect-retry/retry_accuracy"].values())[: run.about["steps"] // 4]),
+    at_first=_early("reflect-retry/retry_accuracy"),
+)
+RATINGS = Measure(
+    "the ratings' accuracy, from the first quarter to the last",
+    _mean("rise/rating_accuracy", 0.25),
+    rises=True,
+    at_first=_early("rise/rating_accuracy"),
+)
+ACCURACY = Measure("held-out pass@1", lambda run: run.evals[-1]["overall"]["pass@1"]["mean"], rises=True)
+BEST_OF_TWO = Measure("held-out pass@2", lambda run: run.evals[-1]["overall"]["pass@2"]["mean"], rises=True)
+GRADIENT = Measure("the gradient's norm", _mean("grad_norm"), rises=False)
+LENGTH = Measure("tokens in a completion, in the last quarter", _mean("completions/mean_length", 0.25), rises=False)
+GENERATED = Measure(
+    "thousands of tokens generated", lambda run: max(run.series["generated_tokens"].values()) / 1000, rises=False
 )
 DIVERSITY = Measure("distinct advantages in a mixed group", _distinct_advantages, rises=True)
 
@@ -110,6 +128,22 @@ TRIALS = {
     "dcpo": Trial(ENTROPY),
     "kl-cov": Trial(ENTROPY, reuses_batches=True),
     "bapo": Trial(ENTROPY, reuses_batches=True),
+    "rloo": Trial(ACCURACY),
+    "max-at-k": Trial(BEST_OF_TWO),
+    "seed-grpo": Trial(GRADIENT, {"answer_pattern": ".+"}),
+    "d3s": Trial(ACCURACY),
+    "hbpo": Trial(LENGTH, {"prefix": ""}),
+    "a-star-po": Trial(LIVE_ROWS),
+    "nft": Trial(ACCURACY, reuses_batches=True),
+    "rec": Trial(ACCURACY, {"clip_mode": "one-side"}, reuses_batches=True),
+    "tba": Trial(ACCURACY, {"slope_steps": 64}),
+    "remix": Trial(GENERATED, {"mixing_batches": 32}),
+    "tempsamp": Trial(UNSOLVED),
+    "expo": Trial(UNSOLVED, {"answer_template": "\\boxed{{{answer}}}"}),
+    "policy-rollout": Trial(FLAT_TRAINED, {"template": "{question} so {document} is {document}"}),
+    "rise": Trial(RATINGS),
+    "text2grad": Trial(ACCURACY, {"critic": "benchmarks/results/annotator.py:first_slip"}),
+    "clpo": Trial(FLAT_TRAINED),
 }
 
 FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
