@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-all test-trl test-gpu bench results lint format
+.PHONY: setup demo test test-all test-trl test-gpu bench results docs lint format
 
 setup: $(INSTALLED)
 
@@ -51,7 +51,11 @@ lint: setup
 	$(BIN)/mypy trl_ext tools $(wildcard plugins/*/trl_ext_* examples/*/trl_ext_*) hatch_build.py
 	$(BIN)/lint-imports --no-cache
 
+docs: setup
+	$(BIN)/mkdocs build --strict
+
 format: setup
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	$(BIN)/python -m tools.pages
+	$(BIN)/python -m tools.surface

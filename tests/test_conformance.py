@@ -54,6 +54,13 @@ def known(group):
     return [reward for reward in rewards(group) if reward is not None]
 
 
+class WithATable(Sound):
+    _table = PrivateAttr(default_factory=lambda: torch.ones(9))
+
+    def _level(self, tokens):
+        return self._table[: tokens.mask.shape[1]]
+
+
 class CountsOnly(Plugin):
     def end_step(self, run):
         run.count("nothing", 1)
@@ -80,7 +87,9 @@ FAULTS = {
     ".item()": ("no_host_sync", spoilt(_level=lambda self, tokens: tokens.mask.max().item())),
     "a boolean index": ("no_host_sync", spoilt(_level=lambda self, tokens: tokens.mask[tokens.mask].max())),
     "a CPU tensor": ("no_host_sync", spoilt(_level=lambda self, tokens: torch.ones(tokens.mask.shape))),
-    "a setting of one rank": ("two_ranks", spoilt(_factor=lambda self, _, run: run.args.gradient_accumulation_steps)),
+    "a table from setup": ("no_host_sync", WithATable()),
+    "a mean over the micro-batch": ("micro_batches", spoilt(_level=lambda self, tokens: tokens.entropy.mean())),
+    "a setting of one rank": ("two_ranks", spoilt(_factor=lambda self, _, run: run.args.world_size)),
 }
 
 
@@ -96,6 +105,11 @@ def test_a_fault_fails_its_own_check(fault, request):
     others = () if request.config.getoption("all") else set(CHECKS) - {check}  # with --all, the earlier ones must pass
     with pytest.raises(AssertionError, match=f"fails the check '{check}'"):
         check_plugin(plugin, skip=others)
+
+
+def test_a_run_that_is_too_short_to_resume_does_not_pass():
+    with pytest.raises(AssertionError, match="too short"):
+        check_plugin(Sound(), max_steps=2, skip=["has_effect"])
 
 
 def test_every_check_has_a_fault_and_a_misspelt_one_is_refused():

@@ -12,8 +12,9 @@ import torch
 import trl
 from peft import LoraConfig
 
-from trl_ext import GRPOTrainer, Needs, Plugin, PluginError, Request, Rollout, UsageError
+from trl_ext import GRPOTrainer, Needs, Plugin, PluginError, Request, Rollout, Surrogate, UsageError
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
+from trl_ext_guidance.tempsamp import TempSamp
 
 ROLLOUTS = {"a?": ["yes", "no", "not so", "y"], "bb?": ["n", "yeah", "nope", "nah"]}
 
@@ -51,6 +52,8 @@ def test_chained_hooks_run_in_recipe_order():
         ([plugin(setup=lambda self: Needs(after=("vade",))), "vade"], "List 'vade' first"),
         ([plugin(setup=lambda self: Needs(after=("vade",), before=("vade",))), "vade"], "each must come before"),
         ([plugin(setup=lambda self: Needs(unused_hooks=("objective",)))], "no such hook"),
+        ([plugin(setup=lambda self: Needs(after=("edit_group",)))], "Did you mean 'edit_groups'"),
+        (["edge-correction", TempSamp()], "List 'tempsamp' first"),
         (["rloo", "nft"], "only one plugin can own estimate_advantages"),
         (["vade", {"vade": {}}], "twice"),
         (["clipcov"], "Did you mean 'clip-cov'"),
@@ -74,6 +77,15 @@ def test_a_bad_plugin_list_is_refused_before_the_model_loads(plugins, message):
         ({"select_prompts": lambda self: [0, 0]}, "select_prompts.*distinct"),
         ({"count_prompts": lambda self: 3}, "count_prompts.*from 1 to 2"),
         ({"shape_requests": lambda self, requests: requests[1:]}, "shape_requests.*4 Requests"),
+        ({"shape_requests": lambda self: [Request("a", "text")] * 4}, "shape_requests.*token ids"),
+        ({"end_step": lambda self, run: run.generate([Request("a", max_tokens=0)])}, "end_step.*at least 1"),
+        (
+            {
+                "setup": lambda self: Needs(all_rows=True),
+                "objective": lambda self, tokens: Surrogate(tokens.logps, tokens.advantages[:, 0]),
+            },
+            "objective.*shape",
+        ),
         ({"shape_rewards": lambda self, groups: groups[1:]}, "shape_rewards.*keep the groups"),
         ({"estimate_advantages": lambda self: [[0] * 4]}, "estimate_advantages.*each group"),
         ({"estimate_advantages": lambda self: [[math.nan] * 4] * 2}, "estimate_advantages.*not finite"),
@@ -171,6 +183,20 @@ def test_a_shaped_request_is_sampled_its_way_and_trained_under_the_groups_prompt
     first, second, *_ = recorder.drawn[0][0].rollouts
     assert (first.text, first.correct, first.fresh, first.meta) == ("yo", True, True, {"note": "cut"})
     assert first.prompt_ids == second.prompt_ids
+
+
+def test_a_new_total_that_would_be_ignored_is_an_error():
+    doubled = plugin(shape_rewards=each_rollout(lambda r: r.replace(reward=2 * r.reward)))
+    with pytest.raises(PluginError, match="normalize_then_sum ignores"):
+        trainer_with(doubled, multi_objective_aggregation="normalize_then_sum").train()
+
+
+def test_start_update_has_the_reference_of_rows_that_are_skipped():
+    seen = []
+    hooks = {"setup": lambda self: Needs(reference=True), "start_update": lambda self, tokens: seen.append(tokens)}
+    make_trainer(ROLLOUTS | {"bb?": ["n"] * 4}, plugins=[plugin(**hooks)], max_steps=2).train()
+    assert seen[1].ref_logps[-1, :2].tolist() == pytest.approx(PlainPolicy().logps("bb?", "n").tolist(), abs=1e-5)
+    assert seen[1].groups.tolist() == [0] * 4 + [1] * 4
 
 
 def test_the_services():

@@ -3,6 +3,7 @@
 import pytest
 
 from trl_ext import UsageError
+from trl_ext.prompts import with_question
 from trl_ext.testing import Recorder, make_trainer
 
 REPLACE = {"edge-correction": {"reflect": 0, "inject": 0, "replace": 1}}
@@ -44,3 +45,40 @@ def test_a_refill_from_a_bank_does_and_later_editors_see_it(with_columns):
 def test_a_plugin_that_would_be_undone_is_refused(with_columns, plugins, message):
     with pytest.raises(UsageError, match=message):
         train(with_columns, ["a", "b"], plugins)
+
+
+@pytest.mark.parametrize(
+    "plugins",
+    [
+        *(["tba", other] for other in ("d3s", "text2grad", "remix", "dynamic-sampling")),
+        ["a-star-po", "d3s"],
+        ["nft", "text2grad"],
+        ["d3s", "text2grad"],
+        ["clpo", "expo"],
+    ],
+    ids="+".join,
+)
+def test_plugins_that_would_undo_each_other_are_refused(plugins):
+    with pytest.raises(UsageError, match=f"{plugins[1]!r}"):
+        make_trainer(["a", "b"], plugins=plugins)
+
+
+def test_spear_replays_by_the_rewards_as_drawn():
+    def replayed(*others):
+        recorder, spear = Recorder(), {"spear": {"replay_size": 1, "warmup_batches": 0}}
+        script = {prompt: ["yes", "no", "nah", "n"] for prompt in "ab"}
+        make_trainer(script, plugins=[*others, spear, recorder], max_steps=2).train()
+        return [row.advantage for group in recorder.trained[1] for row in group.rollouts if row.origin == "spear"]
+
+    assert replayed("max-at-k") == replayed() == pytest.approx([1.5], abs=1e-4)
+
+
+def test_a_new_task_does_not_take_the_value_of_its_prompt():
+    recorder, plugins = Recorder(), [{"a-star-po": {"column": "v"}}, {"rise": {"template": "{response}?"}}]
+    make_trainer([{"prompt": "a", "v": 9}], lambda *_: "no", plugins=[*plugins, recorder]).train()
+    assert [group.rollouts[0].advantage for group in recorder.trained[0]] == pytest.approx([-9, 0])
+
+
+def test_a_begun_reply_is_kept_in_a_changed_prompt():
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "So"}]
+    assert with_question(chat, "b") == [{"role": "user", "content": "b"}, chat[1]]

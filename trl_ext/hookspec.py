@@ -136,7 +136,7 @@ class HookSpecs(Protocol):
 
         A loss of the clipped form may be returned as a `Surrogate`. A `(B,)` result is one loss for each sequence,
         which the core averages over the batch's rows whatever the `loss_type`. With `Needs.all_rows`, the core names
-        this plugin in every row that names no other.
+        this plugin in every row that names no other, unless the row is unscorable and has no advantage.
 
         `tokens.mask` covers just those rows. The core applies the token weights, and the normaliser of `loss_type`.
         The KL penalty and the entropy bonus still reach these rows. TRL's clipping, `top_entropy_quantile`,

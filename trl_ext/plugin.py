@@ -18,7 +18,7 @@ class Plugin(BaseModel):
     )
 
     name: ClassVar[str] = ""
-    """For an instance passed in Python; by default the class name as `my-plugin`. An entry point brings its own."""
+    """For a class that no entry point names. By default, the class name as `my-plugin`."""
     paper: ClassVar[str] = ""
     sourcing: ClassVar[str] = ""
     """What the implementation rests on: the authors' code, the paper's formula, or second-hand notes."""
@@ -52,15 +52,16 @@ class Needs:
     """Plugins that must be listed after it, if at all, since they should see its work."""
     all_rows: bool = False
     """Whether its `objective` takes every row that names no other. Only one plugin can ask for that."""
-    token_scope: Literal["row", "group", "micro_batch", "batch"] = "micro_batch"
+    token_scope: Literal["row", "micro_batch", "batch"] = "micro_batch"
     """What its token hooks must see at once.
 
     - "row": a row's result depends on that row alone, so the core may skip and regroup rows.
-    - "group": as "row", and no group is split between optimiser steps, so that `start_update` sees it whole.
     - "micro_batch": every row of one micro-batch on one rank. This switches off the fast paths that move rows.
     - "batch": `token_weights` is called once, before the update, on the whole generation batch, and its result
       serves every update on that batch. `objective` is called as for "row".
     """
+    whole_groups: bool = False
+    """Whether `start_update` must see each group whole. Micro-batches still split groups."""
     max_rounds: int = 10
     """With `keep_group`: the most rounds of drawing for one batch, or 0 for no cap. The smallest cap holds."""
     prompts_per_round: int | None = None

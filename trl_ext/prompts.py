@@ -39,11 +39,11 @@ def question_of(prompt: Prompt) -> str:
 
 
 def with_question(prompt: Prompt, question: str) -> Prompt:
-    """The prompt with another question. A chat keeps its system message and earlier turns."""
+    """The prompt with another question. A chat keeps its other turns, and any reply that it has begun."""
     if isinstance(prompt, str):
         return f"{question}\n\n"
     last = _last_user(prompt)
-    return [*prompt[:last], _message("user", question, prompt[last])]
+    return [*prompt[:last], _message("user", question, prompt[last]), *prompt[last + 1 :]]
 
 
 def with_turns(prompt: Prompt, response: str, reply: str) -> Prompt:

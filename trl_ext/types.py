@@ -198,6 +198,13 @@ class Request:
     meta: Mapping[str, Any] = field(default_factory=dict)
     """Becomes the rollout's."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.prefix, str):
+            raise TypeError("a prefix is token ids, such as the completion_ids from run.rollout_from_text")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise ValueError(f"max_tokens must be at least 1, not {self.max_tokens}")
+        object.__setattr__(self, "prefix", tuple(map(int, self.prefix)))
+
 
 class LogProbs(NamedTuple):
     """The current policy on one completion, per token, at the sampling temperature."""
@@ -230,7 +237,7 @@ class Tokens:
     """Under the current policy. They carry a gradient in `objective` only."""
     old_logps: Tensor
     ref_logps: Tensor | None
-    """None unless `beta` is above 0 or a plugin has `Needs.reference`; also from `Run.tokens` and in batch scope."""
+    """Given if `beta` is above 0 or a plugin has `Needs.reference`, but never by `Run.tokens` or in batch scope."""
     entropy: Tensor
     """Without gradient."""
     advantages: Tensor

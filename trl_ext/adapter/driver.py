@@ -173,23 +173,21 @@ class Driver:
     def _add_logprobs(self, block: Block) -> None:
         """Old and reference log-probs, for just the rows that will use them."""
         args, services = self._trainer.args, self._services
-        rows = {
-            i: Row(rollout.prompt_ids, rollout.completion_ids, block.left_pads[i])
-            for i, rollout in enumerate(block.rollouts)
-            if self._is_trained(block, i)
-        }
+        every = {i: Row(r.prompt_ids, r.completion_ids, block.left_pads[i]) for i, r in enumerate(block.rollouts)}
+        rows = {i: row for i, row in every.items() if self._is_trained(block, i)}
         if args.gradient_accumulation_steps % self.block_steps:  # the policy will move while the block is in use
             wanted = [i for i in rows if block.old_logps[i] is None]
             for i, result in zip(wanted, services.policy_logprobs([rows[i] for i in wanted]), strict=True):
                 block.old_logps[i] = result.logps
         if self._pipeline.uses_reference:
+            rows = every if self._pipeline.hooks.owners("start_update") else rows  # which sees skipped rows too
             for i, result in zip(rows, services.reference_logprobs(list(rows.values())), strict=True):
                 block.ref_logps[i] = result.logps
 
     def _deal(self, rollouts: Sequence[Rollout], groups: Sequence[int]) -> list[list[list[int]]]:
         """As TRL would on one rank, but for any number of rows, and alike on any number of ranks."""
         units = [[row] for row in range(len(rollouts))]
-        if any(needs.token_scope == "group" for needs in self._pipeline.needs.values()):
+        if any(needs.whole_groups for needs in self._pipeline.needs.values()):
             units = [list(rows) for _, rows in groupby(range(len(rollouts)), groups.__getitem__)]
         order = [units[i] for i in self._ranks.first(torch.randperm(len(units)).tolist())]
         lengths = [_sorting_length(r) if sorts_by_length() else 0 for r in rollouts]

@@ -47,12 +47,16 @@ def _describe_or_fault(name: str, known: Catalogue) -> dict[str, Any]:
         return describe(name, known)
     except UsageError as error:  # one broken plugin must not hide the others
         return {"name": name, "error": str(error)}
+    except Exception as error:  # such as from an option's default factory
+        return {"name": name, "error": str(known.fault(name, f"{type(error).__name__}: {error}"))}
 
 
 def _option(field: FieldInfo) -> dict[str, Any]:
     option = {"description": " ".join((field.description or "").split())}
     choices = {"choices": list(get_args(field.annotation))} if get_origin(field.annotation) is Literal else {}
-    return option | choices | ({} if field.is_required() else {"default": field.get_default(call_default_factory=True)})
+    if field.is_required() or field.default_factory_takes_validated_data:
+        return option | choices | ({} if field.is_required() else {"default": "(from other options)"})
+    return option | choices | {"default": field.get_default(call_default_factory=True)}
 
 
 def _default(option: dict[str, Any]) -> str:

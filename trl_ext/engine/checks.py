@@ -8,6 +8,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_ext.engine.block import flattened
 from trl_ext.errors import unknown
 from trl_ext.plugin import Needs
 from trl_ext.types import Group, Request, Rollout
@@ -38,6 +39,7 @@ def requests(result: object, count: int) -> list[Request]:
 
 def estimates(result: Any, groups: Sequence[Group]) -> list[float]:
     """As one list."""
+    result = [list(values) for values in result]
     if [len(values) for values in result] != [len(group.rollouts) for group in groups]:
         raise ValueError("it must return a list for each group, with a number for each row")
     values = [float(value) for part in result for value in part]
@@ -88,6 +90,16 @@ def same_rows(result: object, objectives: Collection[str], before: Sequence[Grou
     after = groups(result, objectives)
     if _tokens(after) != _tokens(before):
         raise ValueError("it must keep the groups and their rows; add or drop rows in edit_groups")
+    return after
+
+
+def with_named_rewards(result: object, objectives: Collection[str], before: Sequence[Group]) -> list[Group]:
+    after = same_rows(result, objectives, before)
+    for old, new in zip(flattened(before)[0], flattened(after)[0], strict=True):
+        if new.reward not in (None, old.reward) and new.rewards == old.rewards:
+            raise ValueError(
+                "it changes only the total reward, which normalize_then_sum ignores; use sum_then_normalize"
+            )
     return after
 
 

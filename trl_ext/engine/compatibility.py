@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from trl_ext.engine.hooks import HOOKS
-from trl_ext.errors import UsageError, require_columns
+from trl_ext.errors import UsageError, require_columns, unknown
 from trl_ext.types import Group
 
 if TYPE_CHECKING:
@@ -48,7 +48,11 @@ def _meant(pipeline: Pipeline, name: str, entries: Sequence[str]) -> list[str]:
 
 
 def _check_conflicts(pipeline: Pipeline, name: str) -> None:
-    for other in _meant(pipeline, name, pipeline.needs[name].conflicts):
+    needs = pipeline.needs[name]
+    for entry in (*needs.conflicts, *needs.before, *needs.after):
+        if "_" in entry and entry not in (*HOOKS, *pipeline.plugins):  # plugins' names have hyphens
+            raise UsageError(f"Plugin {name!r}, in its Needs: {unknown('hook', entry, HOOKS)}")
+    for other in _meant(pipeline, name, needs.conflicts):
         raise UsageError(f"Plugins {name!r} and {other!r} clash: one would undo the other's work. Remove one.")
 
 
@@ -74,7 +78,7 @@ def _check_settings(pipeline: Pipeline, name: str) -> None:
             "Set multi_objective_aggregation to sum_then_normalize."
         )
     steps = args.steps_per_generation // math.gcd(args.steps_per_generation, args.gradient_accumulation_steps)
-    if pipeline.needs[name].token_scope == "group" and steps > pipeline.batch_prompts:
+    if pipeline.needs[name].whole_groups and steps > pipeline.batch_prompts:
         raise UsageError(
             f"Plugin {name!r} needs whole groups in each optimiser step, but a batch of {pipeline.batch_prompts} is "
             f"spread over {steps}. Raise gradient_accumulation_steps."

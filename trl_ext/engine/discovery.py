@@ -47,7 +47,9 @@ def resolve(specs: Sequence[PluginSpec] | None) -> dict[str, Plugin]:
 
 def _build(spec: object, known: Catalogue) -> tuple[str, Plugin]:
     if isinstance(spec, Plugin):
-        return _own_name(type(spec)), spec
+        target = f"{type(spec).__module__}:{type(spec).__qualname__}"
+        published = (name for name in known.names for point in known.points(name) if point.value == target)
+        return next(published, _own_name(type(spec))), spec
     entry = {spec: None} if isinstance(spec, str) else spec
     if isinstance(entry, Mapping) and len(entry) == 1:
         ((name, options),) = entry.items()

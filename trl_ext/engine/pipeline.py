@@ -19,10 +19,15 @@ from trl_ext.engine.prompts import Cursor
 from trl_ext.engine.run import Run, Services
 from trl_ext.errors import PluginError, UsageError
 from trl_ext.plugin import Needs, Plugin
-from trl_ext.types import Group, Request
+from trl_ext.types import Group, Request, Rollout
 
 T = TypeVar("T")
 logger = logging.getLogger("trl_ext")
+
+
+def _claimed(rollout: Rollout, objective: str) -> Rollout:
+    says_nothing = rollout.reward is None and not rollout.has_advantage
+    return rollout if rollout.objective or says_nothing else rollout.replace(objective=objective)
 
 
 class Pipeline:
@@ -32,6 +37,7 @@ class Pipeline:
         self.plugins, self.args, self.dataset, self._quiet = plugins, args, dataset, quiet
         self.size = len(dataset) if isinstance(dataset, Sized) else None
         self.batch_prompts: int = args.generation_batch_size // args.num_generations
+        self._normalises_first = args.multi_objective_aggregation == "normalize_then_sum"
         self.hooks, self.ledger = Hooks(plugins), Ledger()
         self.runs = {name: Run(name, self) for name in plugins}
         self._services: Services | None = None
@@ -104,10 +110,11 @@ class Pipeline:
             groups = self._fill(count)
         else:
             groups = self._edit(self.draw(self.select(count)))
-        groups = self._estimate(self._shape("shape_rewards", checks.same_rows, groups))
+        check = checks.with_named_rewards if self._normalises_first else checks.same_rows
+        groups = self._estimate(self._shape("shape_rewards", check, groups))
         groups = self._shape("shape_advantages", checks.with_advantages, groups)
         for name in self.whole_loss_owners:
-            groups = [g.with_rollouts([r.replace(objective=r.objective or name) for r in g.rollouts]) for g in groups]
+            groups = [group.with_rollouts([_claimed(row, name) for row in group.rollouts]) for group in groups]
         return groups
 
     def _shape(self, hook: str, check: Callable[..., list[Group]], groups: list[Group]) -> list[Group]:
@@ -128,8 +135,7 @@ class Pipeline:
         )
 
     def with_advantages(self, groups: Sequence[Group]) -> list[Group]:
-        normalise_first = self.args.multi_objective_aggregation == "normalize_then_sum"
-        per_reward = self.services.reward_weights if normalise_first else None
+        per_reward = self.services.reward_weights if self._normalises_first else None
         return with_advantages(groups, self.args.scale_rewards, per_reward)
 
     def end_step(self, trained: Sequence[Group]) -> None:

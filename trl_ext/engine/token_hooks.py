@@ -99,8 +99,8 @@ def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, s
     def reduce(result: object) -> Tensor:
         if isinstance(result, Surrogate):
             log_ratio = _shaped(result.log_ratio, [mask.shape])
-            factors = weights * scales.token
-            loss = clipped_surrogate(log_ratio, result.advantages, factors, mask, result.lower, result.upper)
+            advantages, factors = _shaped(result.advantages, [mask.shape, owned[:, None].shape]), weights * scales.token
+            loss = clipped_surrogate(log_ratio, advantages, factors, mask, result.lower, result.upper)
         elif (losses := _shaped(result, [mask.shape, owned.shape])).dim() == 2:
             loss = weighted_sum(losses, weights * scales.token, mask)
         else:  # a sequence's loss has no term for each token, so the weights go on the tokens' gradients

@@ -6,11 +6,9 @@ import typing
 import warnings
 from typing import Any
 
-from pydantic import PydanticUserError
 from pydantic.json_schema import GenerateJsonSchema, PydanticJsonSchemaWarning
 
 from trl_ext.engine import discovery
-from trl_ext.errors import UsageError
 from trl_ext.fast import paths
 from trl_ext.recipe import launch, reading, reward_funcs, schema
 
@@ -82,7 +80,7 @@ def _plugin() -> tuple[Schema, Schema]:
                 own = discovery.load(name, known).model_json_schema(
                     ref_template=f"#/$defs/{name}.{{model}}", schema_generator=_Lenient
                 )
-        except (UsageError, PydanticUserError):
+        except Exception:  # another package's code, which `trl-ext plugins` reports
             continue
         definitions |= {f"{name}.{model}": part for model, part in own.pop("$defs", {}).items()}
         options[name] = own | {"type": ["object", "null"]}

@@ -22,8 +22,8 @@ def write(path: Path, kind: str) -> Path:
     name = path.name.lower().replace("_", "-")
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 40:
         raise UsageError(f"{path.name!r} cannot name a plugin. Use up to 40 letters, digits and hyphens: my-method.")
-    if name in ("none", "null", "true", "false"):
-        raise UsageError(f"A recipe would not read {name!r} as a name. Choose another.")
+    if name in ("none", "null", "true", "false", "objective", "setup"):
+        raise UsageError(f"{name!r} already means something else to a recipe or a plugin. Choose another name.")
     folder, package, known = path.with_name(name), f"trl_ext_{name.replace('-', '_')}", Catalogue("plugin")
     if name in known.names or find_spec(package):
         owner = known.source(name) or f"the package {package}"

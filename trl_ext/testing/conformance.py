@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_ext.engine.discovery import PluginSpec, resolve
 from trl_ext.engine.ledger import Ledger
@@ -28,13 +28,23 @@ from trl_ext.testing.ranks import on_two_ranks
 from trl_ext.testing.training import make_trainer, relative_error, weight_update, weights
 from trl_ext.types import Tokens
 
-CHECKS = ("trains", "has_effect", "deterministic", "resumes", "odd_groups", "no_host_sync", "two_ranks")
+CHECKS = (
+    "trains",
+    "has_effect",
+    "deterministic",
+    "resumes",
+    "odd_groups",
+    "no_host_sync",
+    "micro_batches",
+    "two_ranks",
+)
 _ODD_SCORES: dict[str, Sequence[float | None]] = {
     "all right": [1.0],
     "all wrong": [0.0],
     "unscorable": [None],
     "partly unscorable": [None, 1.0, 0.0],
 }
+_STEP_COUNTS = {"gradient_accumulation_steps", "steps_per_generation"}
 _TOKEN_HOOKS = ("token_weights", "objective")
 ROWS = [
     {"prompt": "q" * (i % 3 + 1) + str(i), "answer": "y", "solution": f"y{i}", "difficulty": i // 2} for i in range(6)
@@ -60,6 +70,7 @@ def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[st
     | `resumes` | reaches the same weights from a checkpoint, both between batches and within one |
     | `odd_groups` | survives groups that are all right, all wrong, all unscorable, or partly so |
     | `no_host_sync` | reads no value back from the device in `token_weights` or `objective`, nor mixes in CPU tensors |
+    | `micro_batches` | gives the same update on micro-batches of half the size, if its `token_scope` promises that |
     | `two_ranks` | gives the update of one rank on two |
 
     A run is 10 steps: five batches, each used twice, of three prompts with four rollouts of up to four tokens. The six
@@ -89,9 +100,10 @@ def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[st
 def short_run(plugins: Sequence[PluginSpec], prompts: Any = None, ranks: int = 1, **settings: Any) -> Any:
     """The trainer that the checks use."""
     settings = _SETTINGS | {"reward_funcs": _mixed} | settings
-    settings["gradient_accumulation_steps"], odd = divmod(settings["gradient_accumulation_steps"], ranks)
-    if odd:
-        raise UsageError("two ranks cannot share an odd gradient_accumulation_steps.")
+    for key in settings.keys() & _STEP_COUNTS:
+        settings[key], odd = divmod(settings[key], ranks)
+        if odd:
+            raise UsageError(f"two ranks cannot share an odd {key}.")
     if "model" in settings:
         settings["model"] = copy.deepcopy(settings["model"])
     prompts = datasets.Dataset.from_list(ROWS) if prompts is None else prompts
@@ -114,12 +126,12 @@ class _Trial:
 
     def trains(self) -> str | None:
         self._whole = self._trainer([self._plugin], output_dir=self._folder, save_strategy="steps", save_steps=1)
-        last = self._whole.args.max_steps
-        self._stops = [step for step in (last - 4, last - 3) if step > 0]
-        save = self._whole._save_checkpoint
+        save, self._stops = self._whole._save_checkpoint, list[int]()
 
         def save_at_stops(*args: Any, **kwargs: Any) -> None:
-            if self._whole.state.global_step in self._stops:
+            state = self._whole.state
+            if state.global_step - state.max_steps // 2 in (0, 1) and state.global_step < state.max_steps:
+                self._stops.append(state.global_step)
                 save(*args, **kwargs)
 
         with patched(self._whole, _save_checkpoint=save_at_stops):
@@ -158,7 +170,7 @@ class _Trial:
             same_effects = resumed.outcomes[0].effects == self._whole.outcomes[0].effects
             if not (same_effects and torch.equal(weights(resumed.model), weights(self._whole.model))):
                 return f"resumed at step {step}, the run goes otherwise. Save all of its state in state_dict."
-        return None
+        return None if len(self._stops) == 2 else "the run is too short to be resumed twice. Raise max_steps."
 
     def odd_groups(self) -> str | None:
         for words, scores in _ODD_SCORES.items():
@@ -174,11 +186,12 @@ class _Trial:
     def no_host_sync(self) -> None:
         trainer = self._trainer([self._plugin])
         pipeline = trainer._pipeline
-        call = pipeline.hooks.call
+        call, (plugin,) = pipeline.hooks.call, pipeline.plugins.values()
+        from_setup = tree_leaves(plugin.__pydantic_private__)
 
         def also_without_values(name: str, hook: str, arguments: Mapping[str, Any]) -> Any:
-            if hook in _TOKEN_HOOKS:
-                with _on_meta_device(pipeline, name, arguments["tokens"]) as tokens:
+            if pipeline.ledger.on_micro_batch:
+                with _on_meta_device(pipeline, name, arguments["tokens"], from_setup) as tokens:
                     call(name, hook, {**arguments, "tokens": tokens})
             return call(name, hook, arguments)
 
@@ -186,13 +199,29 @@ class _Trial:
             with patched(pipeline.hooks, call=also_without_values):
                 trainer.train()
 
+    def micro_batches(self) -> str | None:
+        pipeline, settings = self._whole._pipeline, _SETTINGS | dict(self._settings)
+        (needs,), size = pipeline.needs.values(), pipeline.args.per_device_train_batch_size
+        may_differ = needs.token_scope == "micro_batch" or pipeline.args.loss_type == "bnpo"
+        if may_differ or size % 2 or not any(map(pipeline.hooks.owners, _TOKEN_HOOKS)):
+            return None
+        doubled = {key: 2 * settings[key] for key in settings.keys() & _STEP_COUNTS}
+        if self._is_the_update(
+            weight_update(self._trainer([self._plugin], per_device_train_batch_size=size // 2, **doubled))
+        ):
+            return None
+        return "a token hook depends on which rows share a micro-batch. Take such statistics in start_update."
+
     def two_ranks(self) -> str | None:
         trainer, plugin = self._trainer, self._plugin
         sent = [*_leaves([plugin, self._settings]), *resolve([plugin]).values()]
         first, second = on_two_ranks(partial(_update_on_a_rank, trainer, plugin), sent)
-        if torch.equal(first, second) and (first - self._update).norm() <= 1e-4 * self._update.norm():
+        if torch.equal(first, second) and self._is_the_update(first):
             return None
         return "two ranks give another update than one. Depend on no rank, and change no state in a token hook."
+
+    def _is_the_update(self, update: Tensor) -> bool:
+        return bool((update - self._update).norm() <= 1e-4 * self._update.norm())
 
 
 def _update_on_a_rank(trainer: Any, plugin: PluginSpec) -> Tensor:
@@ -230,14 +259,18 @@ def _other_seeds(also_torch: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _on_meta_device(pipeline: Any, name: str, tokens: Tokens) -> Iterator[Tokens]:
-    """The tokens, and the plugin's own tensors, on a device that holds no values: there any read raises."""
-    to_meta = partial(tree_map_only, Tensor, lambda x: x.detach().to("meta").requires_grad_(x.requires_grad))
+def _on_meta_device(pipeline: Any, name: str, tokens: Tokens, from_setup: Sequence[Any]) -> Iterator[Tokens]:
+    """The tokens, and the tensors that the plugin has made since `setup`, on a device where any read raises."""
+
+    def moved(x: Tensor) -> Tensor:
+        return x if any(x is kept for kept in from_setup) else x.detach().to("meta").requires_grad_(x.requires_grad)
+
+    to_meta = partial(tree_map_only, Tensor, moved)
     private = pipeline.plugins[name].__pydantic_private__ or {}
     before = dict(private)
     private.update(to_meta(before))
     ledger = Ledger()
-    ledger.on_micro_batch = pipeline.ledger.on_micro_batch
+    ledger.on_micro_batch = True
     try:
         with patched(pipeline, ledger=ledger):
             yield replace(tokens, **to_meta({f.name: getattr(tokens, f.name) for f in fields(tokens)}))

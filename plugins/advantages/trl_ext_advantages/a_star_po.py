@@ -62,7 +62,7 @@ class AStarPo(Plugin):
             reference=True,
             all_rows=True,
             token_scope="row",
-            conflicts=("shape_rewards",),  # V* is on the scale of the plain rewards
+            conflicts=("shape_rewards", "d3s", "text2grad"),  # V* is of plain rewards, and the loss of whole rows
             cost=f"{first}a pass of the reference model",
         )
 
@@ -79,24 +79,30 @@ class AStarPo(Plugin):
         return candidates[self._table[candidates, 1] > 0] if self.drop_unsolved else candidates
 
     def estimate_advantages(self, groups: list[Group], run: Run) -> list[list[float]]:
-        assert self._table is not None
         run.count("rows_regressed", sum(len(group.rollouts) for group in groups))
-        for group in groups:
-            if math.isnan(self._table[group.prompt_id, 0]):  # none of its first samples could be scored
-                self._table[group.prompt_id] = self._tabulate([group.total_rewards])[0]
-        return [[reward - self._table[g.prompt_id, 0] for reward in g.total_rewards] for g in groups]
+        return [np.subtract(group.total_rewards, self._value(group, run)).tolist() for group in groups]
 
     def objective(self, tokens: Tokens) -> Tensor:
         assert tokens.ref_logps is not None
         targets = masked_row_mean(tokens.advantages, tokens.mask)
-        scored = targets.new_tensor([row.reward is not None or row.has_advantage for row in tokens.rollouts])
-        return scored * regression_loss(tokens.logps - tokens.ref_logps, targets, tokens.mask, self.kl_temperature)
+        return regression_loss(tokens.logps - tokens.ref_logps, targets, tokens.mask, self.kl_temperature)
 
     def state_dict(self) -> NDArray[np.float64] | None:
         return self._table
 
     def load_state_dict(self, state: NDArray[np.float64] | None) -> None:
         self._table = self._table if self.column else state
+
+    def _value(self, group: Group, run: Run) -> float:
+        """From the group itself if another plugin set it a new task, or if no first sample could be scored."""
+        assert self._table is not None
+        value = float(self._table[group.prompt_id, 0])
+        is_known = group.drawn or [*group.rollouts[0].prompt_ids] == run.tokenize(
+            run.dataset[group.prompt_id]["prompt"]
+        )
+        return (
+            value if is_known and not math.isnan(value) else optimal_value(group.total_rewards, self.value_temperature)
+        )
 
     def _tabulate(self, rewards: Sequence[Sequence[float]]) -> NDArray[np.float64]:
         return np.array([(optimal_value(r, self.value_temperature), max(map(abs, r), default=0)) for r in rewards])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from trl_ext import Group, Plugin, Rollout, Run
+from trl_ext import Group, Needs, Plugin, Rollout, Run
 
 
 def most_varied(values: Sequence[float], size: int) -> list[int]:
@@ -51,9 +51,12 @@ class D3s(Plugin):
     scope: Literal["batch", "group"] = "batch"
     """Where the variance is maximised."""
 
-    def setup(self, run: Run) -> None:
+    def setup(self, run: Run) -> Needs:
         if run.args.loss_type not in ("dapo", "cispo", "vespo"):
             run.warn(f"under {run.args.loss_type} dropped rows still count in the normaliser; under dapo they do not.")
+        for name in sorted({"ahpo", "critique", "expo", "golf", "luffy"} & set(run.plugins)):
+            run.warn(f"it keeps the rows of {name} whole, so they weigh far more than without it.")
+        return Needs(after=("dcpo", "edge-advantage", "hbpo", "seed-grpo", "text2grad"))
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
         size, p = int(run.args.num_generations), run.progress

@@ -42,6 +42,7 @@ class MaxAtK(Plugin):
     departures = (
         "The paper's k and δ_max are unknown. By default k is half the group, and the on-policy form is used.",
         "The off-policy form keeps PPO's ratio and clip on top, on which the paper is silent.",
+        "That form leaves flat groups flat. The formula would blow their drift up to advantages of full size.",
     )
 
     k: int | None = Field(None, ge=2)
@@ -64,14 +65,16 @@ class MaxAtK(Plugin):
         return Needs(
             total_reward=True,
             all_rows=True,
-            token_scope="group",
+            token_scope="row",
+            whole_groups=True,
             after=("shape_rewards",),
             conflicts=("estimate_advantages", "shape_advantages"),
             cost="a forward pass before each update",
         )
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
-        if run.args.scale_rewards == "group" and max((len(set(g.total_rewards)) for g in groups), default=0) == 2:
+        two_valued = max((len(set(group.total_rewards)) for group in groups), default=0) == 2
+        if two_valued and run.args.scale_rewards == "group" and self.max_drift is None:
             run.warn(
                 "no group of a batch had over two reward values, and then standardising undoes most of the method. "
                 "If your rewards are 0 or 1, set `scale_rewards: none`."
@@ -93,8 +96,9 @@ class MaxAtK(Plugin):
         for i, group in enumerate(tokens.groups.tolist()):
             members.setdefault(group, []).extend([i] * ("raw_reward" in tokens.rollouts[i].meta))
         advantages = torch.full((max(rows) + 1, 1), math.nan)
-        for part in (part for part in members.values() if len(part) > 1):
-            raw = [tokens.rollouts[i].meta["raw_reward"] for i in part]
+        for part in members.values():
+            if len(set(raw := [tokens.rollouts[i].meta["raw_reward"] for i in part])) < 2:
+                continue
             shaped = torch.tensor(best_of_k_rewards(raw, self._k(run), [drifts[i] for i in part]), dtype=torch.float64)
             advantages[[rows[i] for i in part], 0] = ((shaped - shaped.mean()) / (shaped.std() + 1e-4)).float()
         self._advantages = advantages.to(tokens.mask.device)

@@ -63,7 +63,11 @@ class Clpo(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no rewrite was usable, and no group was dropped")
-        return Needs(columns=("answer",), cost="a rewrite and a second group for each hard or medium prompt")
+        return Needs(
+            columns=("answer",),
+            after=("edit_groups",),
+            cost="a rewrite and a second group for each hard or medium prompt",
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         own = [(group, self._level(group)) for group in groups if group.drawn]

@@ -18,7 +18,8 @@ class Expo(Plugin):
     sourcing = "second-hand: two third parties' notes; not a verified reproduction"
     departures = (
         "The request is our own wording, and explanations are sampled at every step; the sources disagree on that.",
-        "Explanations share the normaliser of loss_type with the other rows. The paper's is not known.",
+        "An explanation shares the normaliser of loss_type, and counts as β times a whole group. The paper's "
+        "normaliser is not known.",
     )
 
     coefficient: float = Field(0.04, gt=0)
@@ -32,6 +33,8 @@ class Expo(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no prompt that was drawn had an answer")
+        if "dynamic-sampling" in run.plugins:
+            run.warn("prompts that dynamic-sampling drops keep their explanations, whose share of the loss then grows.")
         return Needs(
             columns=("answer",), token_scope="row", cost="one explanation for each prompt, which is trained on"
         )
@@ -44,7 +47,7 @@ class Expo(Plugin):
             asked = prompts.fill(run, self.template, question=prompts.question_of(group.prompt), answer=answer)
             room = limit and max(limit - len(run.rollout_from_text(group.prompt, ending).completion_ids), 1)
             requests.append(Request(prompts.with_question(group.prompt, asked), max_tokens=room))
-        weight = self.coefficient * (1 - run.progress * self.anneal)
+        weight = run.args.num_generations * self.coefficient * (1 - run.progress * self.anneal)
         for (group, _), ending, told in zip(known, endings, run.generate(requests), strict=True):
             explanation = told.completion_ids[: len(told.completion_ids) - told.finished]
             row = run.rollout_from_text(group.prompt, ending, prefix=explanation)

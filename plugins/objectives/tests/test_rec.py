@@ -60,6 +60,10 @@ def test_red_drop_keeps_as_many_failures_as_successes_and_all_rows_in_the_denomi
     assert relative_error(update, policy.update) < 1e-4
 
 
+def test_an_unscorable_row_is_not_imitated():
+    assert not weight_update(make_trainer({"a": ["?"] * 4}, plugins=[Rec(regularizer="forward-kl")])).any()
+
+
 def test_the_soft_baseline():
     policy, baselines = PlainPolicy(), {"a": 0.5 * math.log((math.exp(2) + 3) / 4), "bb": 0}
     policy.step(-torch.cat([((t == "yes") - baselines[p]) * policy.logps(p, t) for p, t in ROWS]).mean() / 1.5)

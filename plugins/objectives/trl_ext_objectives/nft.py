@@ -55,7 +55,9 @@ class Nft(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("every group was all right or all wrong")
-        return Needs(all_rows=True, token_scope="row", conflicts=("shape_rewards",))  # it reads only `correct`
+        # It reads only `correct`. A sequence's loss needs all of its tokens, and has one advantage.
+        conflicts = ("shape_rewards",) + ("d3s", "text2grad") * (self.level == "sequence")
+        return Needs(all_rows=True, token_scope="row", conflicts=conflicts, after=("shape_advantages",))
 
     def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
         return [

@@ -67,7 +67,8 @@ class Rec(Plugin):
         if run.on_policy and not acts:
             run.warn("with one update for each generation, fresh rows get plain GRPO's gradient. Raise num_iterations.")
         unused = ("shape_rewards",) * (not self.drop) + ("estimate_advantages",) * (not self.soft_baseline)
-        return Needs(all_rows=True, token_scope="row", unused_hooks=unused)
+        conflicts = ("hbpo",) * self.drop + ("d3s",) * (self.regularizer == "sequence-k2")
+        return Needs(all_rows=True, token_scope="row", unused_hooks=unused, conflicts=conflicts)
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
         for number, group in enumerate(groups):

@@ -57,7 +57,10 @@ class Tba(Plugin):
             prompt_ids=self.recent_share < 1,
             reference=True,
             all_rows=True,
-            token_scope="group",
+            token_scope="row",
+            whole_groups=True,
+            # The loss is of whole rows, and a filter would refill the place of each stored group.
+            conflicts=("d3s", "text2grad") + ("keep_group",) * (self.recent_share < 1),
             before=("edit_groups",) if edits else (),
             unused_hooks=("edit_groups",) * (not edits) + ("end_step",) * (self.recent_share == 1),
             cost="a pass of the reference model, and a forward pass before each update",
@@ -92,7 +95,8 @@ class Tba(Plugin):
         self._buffer.report(run)
 
     def start_update(self, tokens: Tokens, run: Run) -> None:
-        values, counted = self._imbalance(tokens, run)
+        values = self._imbalance(tokens, run)
+        counted = tokens.mask.any(dim=1) & tokens.mask.new_tensor([bool(row.objective) for row in tokens.rollouts])
         peers = (tokens.groups[:, None] == tokens.groups) & counted
         # A row that stands alone has no log Z. It keeps any advantage that another plugin gave it, as in REINFORCE.
         alone = values + masked_row_mean(tokens.advantages, tokens.mask) / self._beta(run)
@@ -102,8 +106,7 @@ class Tba(Plugin):
         run.count("rows_regressed", counted.sum())
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:
-        values, counted = self._imbalance(tokens, run)
-        return counted * (values + self._log_z[tokens.rows]) ** 2
+        return (self._imbalance(tokens, run) + self._log_z[tokens.rows]) ** 2
 
     def state_dict(self) -> dict[int, list[Rollout]]:
         return dict(self._buffer)
@@ -111,13 +114,10 @@ class Tba(Plugin):
     def load_state_dict(self, state: dict[int, list[Rollout]]) -> None:
         self._buffer = Buffer(self.max_tokens, self.buffer_size, state)
 
-    def _imbalance(self, tokens: Tokens, run: Run) -> tuple[Tensor, Tensor]:
-        """With the rows that it means anything for."""
+    def _imbalance(self, tokens: Tokens, run: Run) -> Tensor:
         assert tokens.ref_logps is not None
-        scored = tokens.mask.new_tensor([row.reward is not None or row.has_advantage for row in tokens.rollouts])
         rewards = masked_row_mean(tokens.advantages, tokens.mask)
-        values = imbalance(tokens.logps - tokens.ref_logps, rewards, tokens.mask, self._beta(run))
-        return values, scored & tokens.mask.any(dim=1)
+        return imbalance(tokens.logps - tokens.ref_logps, rewards, tokens.mask, self._beta(run))
 
     def _beta(self, run: Run) -> float:
         if run.step + 1 >= (self.cut_over or self.slope_steps):

@@ -53,7 +53,7 @@ class Remix(Plugin):
         run.explain_idle("no batch came after another while mixing lasted")
         unused = () if run.args.beta else ("shape_advantages",)
         cost = "a forward pass over replayed rows, which saves generating them"
-        return Needs(prompt_ids=True, all_rows=bool(run.args.beta), token_scope="row", unused_hooks=unused, cost=cost)
+        return Needs(prompt_ids=True, all_rows=True, token_scope="row", unused_hooks=unused, cost=cost)
 
     def count_prompts(self, count: int) -> int:
         self._batch += 1
@@ -64,10 +64,11 @@ class Remix(Plugin):
         stored = [group for batch in self._history for group in batch]
         chosen, self._due = [stored[i] for i in sorted(run.rng.permutation(len(stored))[: self._due])], 0
         results = iter(run.logprobs([row for _, rows in chosen for row in rows]))
-        mark = {"origin": run.name, "objective": run.name}
         run.count("groups_replayed", len(chosen))
         for prompt_id, rows in chosen:
-            marked = tuple(row.replace(**mark, meta={**row.meta, "start_logps": next(results).logps}) for row in rows)
+            marked = tuple(
+                row.replace(origin=run.name, meta={**row.meta, "start_logps": next(results).logps}) for row in rows
+            )
             groups.append(Group(prompt_id, run.dataset[prompt_id], marked))
         return groups
 

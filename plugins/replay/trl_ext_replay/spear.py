@@ -80,7 +80,12 @@ class Spear(Plugin):
             self._history.append(moments)
         good = [(g.prompt_id, row) for g in trained for row in g.fresh if row.mean_advantage > 0 and any(row.mask)]
         pairs = zip(good, run.logprobs([row for _, row in good]), strict=True)
-        stored = [row.replace(behaviour_logps=own.logps, meta={"prompt_id": i}) for (i, row), own in pairs]
+        # The median is of the rewards as drawn, and other plugins may have reshaped them since.
+        raw = {(g.prompt_id, row.completion_ids): row.reward for g in drawn for row in g.rollouts}
+        stored = [
+            row.replace(reward=raw.get((i, row.completion_ids)), behaviour_logps=own.logps, meta={"prompt_id": i})
+            for (i, row), own in pairs
+        ]
         self._buffer.add(self._batch, stored)
         self._buffer.report(run)
         self._batch += 1
