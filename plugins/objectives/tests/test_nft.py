@@ -8,7 +8,7 @@ SCRIPT = {"a": ["yes", "no", "nah", "n"], "bb": ["y", "yep", "yo", "yeah"]}  # t
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])
-@pytest.mark.parametrize(("weighting", "omega", "floor"), [("failure_rate", 0.75, 1.0), ("grpo", 3**0.5, 0.5)])
+@pytest.mark.parametrize(("weighting", "omega", "floor"), [("failure_rate", 0.75, 1.0), ("grpo", 3**0.5, 1.2)])
 def test_two_updates_have_the_gradient_of_the_formula(level, weighting, omega, floor):
     policy, q = PlainPolicy(), 0.25
     old = [policy.logps("a", text).detach() for text in SCRIPT["a"]]
