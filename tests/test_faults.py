@@ -25,7 +25,7 @@ def test_an_infinite_reward_is_named(fast):
 @pytest.mark.parametrize(("prompts", "message"), [(["a"], "has 1 prompts, but one batch takes 2"), ([], "is empty")])
 def test_too_little_data_is_refused(fast, prompts, message):
     with pytest.raises(UsageError, match=message):
-        make_trainer(datasets.Dataset.from_dict({"prompt": prompts}), fast=fast)
+        make_trainer(datasets.Dataset.from_dict({"prompt": prompts}), fast=fast, per_device_train_batch_size=8)
 
 
 @both_loops
