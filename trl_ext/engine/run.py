@@ -115,6 +115,12 @@ class Run:
         return not self.args.gradient_accumulation_steps % (self.args.steps_per_generation * self.args.num_iterations)
 
     @property
+    def epsilons(self) -> tuple[float, float]:
+        """How far below and above 1 TRL lets the ratio go: `epsilon`, and `epsilon_high` or else `epsilon` again."""
+        low, high = self.args.epsilon, self.args.epsilon_high
+        return low, low if high is None else high
+
+    @property
     def correctness_reward(self) -> str:
         """The key in `Rollout.rewards` of the score that decides `correct`. Not known in `setup`."""
         return self._pipeline.services.correctness_reward

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trl_ext.engine.block import flattened
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.kernels import clipped_surrogate, pad_rows, weighted_sum
 from trl_ext.types import Group, LogProbs, Rollout, Surrogate, Tokens
@@ -64,7 +65,7 @@ def as_tokens(
 def batch_weights(pipeline: Pipeline, groups: Sequence[Group]) -> list[tuple[float, ...] | None]:
     """Each row's token weights from the plugins in batch scope, or None where they are all 1."""
     owners = [name for name in pipeline.hooks.owners("token_weights") if pipeline.needs[name].token_scope == "batch"]
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    rollouts, _ = flattened(groups)
     if not owners or not rollouts:
         return [None] * len(rollouts)
     with pipeline.ledger.timed(owners[0]):

@@ -104,9 +104,9 @@ class MaxAtK(Plugin):
         self._advantages = advantages.to(tokens.mask.device)
 
     def objective(self, tokens: Tokens, run: Run) -> Surrogate:
-        own, low, high = self._advantages[tokens.rows], run.args.epsilon, run.args.epsilon_high
+        own, (low, high) = self._advantages[tokens.rows], run.epsilons
         advantages = torch.where(own.isnan(), tokens.advantages, own)
-        return Surrogate(tokens.logps - tokens.old_logps, advantages, 1 - low, 1 + (low if high is None else high))
+        return Surrogate(tokens.logps - tokens.old_logps, advantages, 1 - low, 1 + high)
 
     def _k(self, run: Run) -> int:
         return self.k or max(int(run.args.num_generations) // 2, 2)

@@ -77,8 +77,7 @@ class ClipCov(Plugin):
             log_ratio = tokens.logps - tokens.old_logps
             if args.importance_sampling_level == "sequence":
                 log_ratio = masked_row_mean(log_ratio, tokens.mask)[:, None]
-            epsilon_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
-            clipped = already_clipped(log_ratio, tokens.advantages, args.epsilon, epsilon_high)
+            clipped = already_clipped(log_ratio, tokens.advantages, *run.epsilons)
         dropped = tokens_to_drop(
             tokens.logps, tokens.advantages, tokens.mask, clipped, run.noise(tokens), self.ratio, self.lower, self.upper
         )

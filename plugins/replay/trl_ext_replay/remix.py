@@ -91,8 +91,7 @@ class Remix(Plugin):
         starts = [row.meta.get("start_logps", ()) for row in tokens.rollouts]
         start = pad_rows(starts, math.nan, width=mask.shape[1], device=mask.device)
         start = torch.where(mask & ~start.isnan(), start, tokens.old_logps)
-        high = args.epsilon if args.epsilon_high is None else args.epsilon_high
-        loss = shifted_clip_loss(tokens.logps, start, tokens.old_logps, tokens.advantages, args.epsilon, high)
+        loss = shifted_clip_loss(tokens.logps, start, tokens.old_logps, tokens.advantages, *run.epsilons)
         weights = start.new_tensor([[row.kl_weight * args.beta * (1 - share) / share] for row in tokens.rollouts])
         gap = start - tokens.logps
         return loss + weights * (gap.exp() - gap - 1) if args.beta else loss
