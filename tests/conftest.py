@@ -82,11 +82,3 @@ def shell(tmp_path):
         return done.stdout
 
     return run
-
-
-@pytest.fixture
-def on_two_ranks():
-    """Runs a script under torchrun, on loopback."""
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
-    launch += ["--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
-    return lambda *script: subprocess.run([*launch, *script], check=True, timeout=600)

@@ -1,12 +1,8 @@
-"""Scenarios that test_ranks.py runs on one rank and, as a script under torchrun, on two."""
+"""Scenarios that test_ranks.py runs on one rank and on two."""
 
-import atexit
-import gc
 import os
 import random
-import sys
 import zlib
-from pathlib import Path
 
 import torch
 import trl
@@ -129,13 +125,11 @@ def train(script=script, resume=None, **settings):
     return update, trainer.state.log_history[0], [outcome.effects for outcome in getattr(trainer, "outcomes", ())]
 
 
-if __name__ == "__main__":
-    gc.freeze()
-    atexit.register(gc.unfreeze)
+def on_each_rank(folder):
     results = {name: train(**settings) for name, settings in SCENARIOS.items()}
     results["bnpo"] = [train(loss_type="bnpo", **more)[0] for more in ({}, {"trainer_class": trl.GRPOTrainer})]
     results["plain"] = train(fast=False, **SCENARIOS["LoRA with checkpointing"])[0]
-    saving = {"output_dir": Path(sys.argv[1], "saved"), "save_strategy": "steps", "save_steps": 3}
+    saving = {"output_dir": folder / "saved", "save_strategy": "steps", "save_steps": 3}
     results["saved"] = train(**RESUMED, **saving)[0]
     results["resumed"] = train(**RESUMED, resume=saving["output_dir"] / "checkpoint-3")[0]
     for name, settings in FAULTS.items():
@@ -143,5 +137,4 @@ if __name__ == "__main__":
             train(**settings)
         except Exception as error:
             results[name] = repr(error)
-    torch.save(results, Path(sys.argv[1], f"rank{os.environ['RANK']}.pt"))
-    torch.distributed.destroy_process_group()
+    return results
