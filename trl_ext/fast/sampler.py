@@ -117,11 +117,12 @@ def _choose(logits: Tensor, noise: Tensor, settings: Settings) -> tuple[Tensor, 
     scores = logits.float() if settings.temperature == 1 else logits.float() / settings.temperature
     logps = scores.log_softmax(dim=1)
     weights = logps.exp()
-    entropy = -(weights * logps).nansum(dim=1)  # a logit of −inf adds nothing
     if settings.greedy:
         tokens = logits.argmax(dim=1)
     else:
         for narrow in settings.filters:
             scores = narrow(None, scores)
         tokens = draw_from(scores.softmax(dim=1) if settings.filters else weights, noise)
-    return tokens, torch.stack([logps.gather(1, tokens[:, None])[:, 0], entropy])
+    chosen = logps.gather(1, tokens[:, None])[:, 0]
+    entropy = -logps.mul_(weights).nansum(dim=1)  # a logit of −inf adds nothing
+    return tokens, torch.stack([chosen, entropy])
