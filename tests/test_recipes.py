@@ -169,6 +169,17 @@ def test_values_mean_the_same_in_a_recipe_its_base_and_on_the_command_line(recip
     assert isinstance(args, trl.GRPOConfig)
 
 
+def test_the_reference_of_a_plugin_can_be_synced_without_a_kl_penalty(recipe, capsys):
+    syncs = "sync_ref_model: true\nref_model_sync_steps: 1\n"
+    assert main(["check", recipe(syncs)]) == 2
+    assert "sync_ref_model needs a reference model" in capsys.readouterr().err
+    results = []
+    for text in (syncs, ""):
+        assert main(["train", recipe(f"{text}plugins: [tba]\noverwrite_output_dir: true")]) == 0
+        results.append(weights(transformers.AutoModelForCausalLM.from_pretrained("out")).clone())
+    assert not torch.equal(*results)
+
+
 def test_recipes_that_extend_each_other_are_refused(tmp_path, capsys):
     (tmp_path / "a.yaml").write_text("extends: b.yaml")
     (tmp_path / "b.yaml").write_text("extends: a.yaml")

@@ -98,6 +98,7 @@ def prepare(
             raise UsageError("A streamed dataset has no length. Set max_steps.")
     support.refuse_plugins(plugins, support.unsupported(args, train_set, {}))
     pipeline = Pipeline(plugins, args, train_set, quiet)
+    model_checks.check_reference(args, model, pipeline.uses_reference)
     evaluation = Evaluation(extras, args, held_out) if evaluates else None
     if not offline:
         model_checks.check_machine(args, model)

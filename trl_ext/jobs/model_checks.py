@@ -18,16 +18,12 @@ from trl_ext.jobs.models import adapter_base
 
 
 def check_settings(args: Any, model: Any, reward_count: int, training: bool) -> None:
-    adapted = model.use_peft or bool(adapter_base(model.model_name_or_path or ""))
     quantised = training and (model.load_in_4bit or model.load_in_8bit)
     faults = {
         "The recipe names no model. Set model_name_or_path.": not model.model_name_or_path,
-        "A quantised model cannot be trained whole. Set `use_peft: true`.": quantised and not adapted,
+        "A quantised model cannot be trained whole. Set `use_peft: true`.": quantised and not _adapted(model),
         f"reward_weights needs one weight for each of the {reward_count} rewards.": (
             args.reward_weights is not None and len(args.reward_weights) != reward_count
-        ),
-        "sync_ref_model needs a reference model: set beta above 0, and do not use LoRA.": (
-            args.sync_ref_model and (not args.beta or adapted)
         ),
         "loss_type dr_grpo divides by max_completion_length. Set it.": (
             args.loss_type == "dr_grpo" and args.max_completion_length is None
@@ -36,6 +32,15 @@ def check_settings(args: Any, model: Any, reward_count: int, training: bool) -> 
     for message, is_fault in faults.items():
         if is_fault:
             raise UsageError(message)
+
+
+def check_reference(args: Any, model: Any, uses_reference: bool) -> None:
+    if args.sync_ref_model and (not uses_reference or _adapted(model)):
+        raise UsageError("sync_ref_model needs a reference model: set beta above 0, and do not use LoRA.")
+
+
+def _adapted(model: Any) -> bool:
+    return bool(model.use_peft or adapter_base(model.model_name_or_path or ""))
 
 
 def check_machine(args: Any, model: Any) -> None:
