@@ -199,6 +199,35 @@ def test_start_update_has_the_reference_of_rows_that_are_skipped():
     assert seen[1].groups.tolist() == [0] * 4 + [1] * 4
 
 
+@pytest.mark.parametrize(("high", "expected"), [(None, (0.1, 0.1)), (0.3, (0.1, 0.3)), (0.0, (0.1, 0.0))])
+def test_the_epsilons_are_those_that_trl_clips_with(high, expected):
+    seen = []
+    trainer = trainer_with(plugin(setup=lambda self, run: seen.append(run.epsilons)), epsilon=0.1, epsilon_high=high)
+    assert seen[0] == (trainer.epsilon_low, trainer.epsilon_high) == expected
+
+
+@pytest.mark.parametrize("all_rows", [False, True])
+def test_a_replaced_loss_neither_logs_nor_silently_drops_what_is_trls(all_rows, caplog):
+    hooks = {"setup": lambda self: Needs(all_rows=all_rows), "objective": lambda self, tokens: -tokens.logps}
+    settings = {"delta": 2.0, "off_policy_mask_threshold": 0.5, "top_entropy_quantile": 0.5}
+    trainer = trainer_with(plugin(**hooks), **settings)
+    trainer.train()
+    assert ("clip_ratio/region_mean" in trainer.state.log_history[0]) != all_rows
+    assert [f"{name} has no effect" in caplog.text for name in settings] == [all_rows] * 3
+
+
+@pytest.mark.parametrize(("length", "warnings"), [(30, 0), (31, 1)])
+def test_a_request_past_the_models_context_is_reported_once(length, warnings, caplog):
+    def end_step(self, run):
+        run.generate([Request("x" * length, max_tokens=10)])
+
+    script = ROLLOUTS | {"x" * length: ["y"]}
+    trainer = make_trainer(list(ROLLOUTS), script, plugins=[plugin(end_step=end_step)], max_steps=2)
+    trainer.model.config.max_position_embeddings = 40
+    trainer.train()
+    assert caplog.text.count("tokens, but the model's context is 40") == warnings
+
+
 def test_the_services():
     seen = {}
 

@@ -43,6 +43,7 @@ class Services:
         self.reward_weights, self.correctness_reward = scorer.weights, scorer.correctness_reward
         self._rows_at_once: int = trainer.args.generation_batch_size // self.ranks.count
         self._rollout_fields: set[str] = set()
+        self._warned_of_context = False
         self.spent = Counter[str]()
         self.start_batch(0)
 
@@ -153,12 +154,24 @@ class Services:
         limit = self._trainer.max_completion_length
         budgets = [r.max_tokens or (limit and max(limit - len(r.prefix), 0)) for r in requests]
         all_budgets = self.ranks.gather(budgets)
+        self._check_context(self.ranks.gather([len(ids) + (n or 0) for ids, n in zip(contexts, budgets, strict=True)]))
         most = None if None in all_budgets else max(*all_budgets, 1)
         # One generation each: asked for more, vLLM's server mode would send only every nth prompt.
         with self._sampling.installed(), with_budget(self._trainer, most):
             result = self._trainer._generate_single_turn(contexts, None, {}, 1)
         parts = zip(requests, result[0], budgets, strict=True)
         return prompts, [[*request.prefix, *tail[:budget]] for request, tail, budget in parts], result
+
+    def _check_context(self, lengths: Sequence[int]) -> None:
+        """Plugins put whole attempts into prompts, and past its context a model with rotary positions raises no error."""
+        config = self._trainer.accelerator.unwrap_model(self._trainer.model).config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None)
+        if limit and max(lengths) > limit and not self._warned_of_context:
+            self._warned_of_context = True
+            self._trainer._warn(
+                f"A plugin's prompt and its completion may take {max(lengths)} tokens, but the model's context is "
+                f"{limit}. Lower max_completion_length, or use a model with a longer context."
+            )
 
     def _answered(self, inputs: list[dict[str, Any]], requests: list[Request]) -> AbstractContextManager[None]:
         """Within it, TRL takes the completions of these requests for its own samples."""

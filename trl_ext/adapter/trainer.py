@@ -216,6 +216,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         for name, value in (metrics | {"step_time": self._current_train_step_time}).items():
             self._metrics["train"][name].append(value)
         self._current_train_step_time: float = 0.0
+        if self._pipeline.whole_loss_owners:  # TRL's surrogate reached no row, and a 0 would read as "never clipped"
+            for name in [name for name in self._metrics["train"] if name.startswith(("clip_ratio/", "cispo_"))]:
+                del self._metrics["train"][name]
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         if self._driver is not None or not self.model.training:

@@ -88,6 +88,8 @@ def _check_settings(pipeline: Pipeline, name: str) -> None:
         "importance_sampling_level": args.importance_sampling_level != "token",
         f"the surrogate of {args.loss_type}": args.loss_type in ("cispo", "sapo", "vespo"),
         "top_entropy_quantile": args.top_entropy_quantile < 1,
+        "delta": args.delta is not None,
+        "off_policy_mask_threshold": args.off_policy_mask_threshold is not None,
     }
     for setting, is_set in lost.items():
         if is_set and name in pipeline.whole_loss_owners:
