@@ -163,7 +163,7 @@ class Services:
         return prompts, [[*request.prefix, *tail[:budget]] for request, tail, budget in parts], result
 
     def _check_context(self, lengths: Sequence[int]) -> None:
-        """Plugins put whole attempts into prompts, and past its context a model with rotary positions raises no error."""
+        """Plugins put whole attempts into prompts. Past its context, a model with rotary positions raises no error."""
         config = self._trainer.accelerator.unwrap_model(self._trainer.model).config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None)
         if limit and max(lengths) > limit and not self._warned_of_context:
