@@ -65,7 +65,7 @@ class LengthCost(Plugin):
         return [group.with_rollouts([self._charged(row) for row in group.rollouts]) for group in groups]
 
     def _charged(self, row):
-        return row if row.reward is None else row.replace(reward=row.reward - 0.01 * len(row.completion_ids))
+        return row.replace(reward=row.reward - 0.01 * len(row.completion_ids)) if row.awaits_advantage else row
 
 
 class MedianBaseline(Plugin):

@@ -8,4 +8,4 @@ scale_rewards: group
 beta: 0
 epsilon: 0.2
 temperature: 1
-num_train_epochs: 3 # replay starts in the third; the paper has 1,024 prompts, whose rollouts fit in max_tokens
+num_train_epochs: 3 # replay starts in the third; the paper has 1,024 prompts, whose rollouts fit in the buffer

@@ -159,6 +159,18 @@ def test_extra_draws_neither_shorten_the_run_nor_shift_its_prompts_on_resume(tmp
     assert (tmp_path / "whole" / "checkpoint-6").is_dir()
 
 
+def test_the_draws_of_start_update_are_the_same_after_a_resume_within_a_batch(tmp_path):
+    draws = []
+
+    class Draws(Plugin):
+        def start_update(self, run):
+            draws.append(run.rng.random())
+
+    run(tmp_path / "whole", [Draws()], num_iterations=2, max_steps=2)
+    run(tmp_path / "resumed", [Draws()], tmp_path / "whole" / "checkpoint-1", num_iterations=2, max_steps=2)
+    assert draws[0] != draws[1] == draws[2]
+
+
 def test_state_of_a_newer_plugin_is_refused(tmp_path, monkeypatch):
     trainer = run(tmp_path, ["vade"], max_steps=1)
     monkeypatch.setattr(type(trainer.plugins["vade"]), "state_version", 0)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -13,7 +14,7 @@ import trl
 from peft import LoraConfig
 
 from trl_ext import GRPOTrainer, Needs, Plugin, PluginError, Request, Rollout, Surrogate, UsageError
-from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
+from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, tiny_model, weight_update
 from trl_ext_guidance.tempsamp import TempSamp
 
 ROLLOUTS = {"a?": ["yes", "no", "not so", "y"], "bb?": ["n", "yeah", "nope", "nah"]}
@@ -228,11 +229,63 @@ def test_a_request_past_the_models_context_is_reported_once(length, warnings, ca
     assert caplog.text.count("tokens, but the model's context is 40") == warnings
 
 
+def test_a_surplus_prompt_takes_its_siblings_along_but_not_a_stored_group():
+    def edit_groups(self, groups, run):
+        old = [rollout.replace(origin="mine", step=-1) for rollout in groups[-1].rollouts]
+        return [*groups, groups[-1].sibling(old[:2]), run.group(2, old[:3])]
+
+    hooks = {"setup": lambda self: Needs(prompts_per_round=3), "keep_group": lambda self: True}
+    recorder = Recorder()
+    make_trainer(ROLLOUTS | {"c": ["y"] * 4}, plugins=[plugin(edit_groups=edit_groups, **hooks), recorder]).train()
+    assert [(group.prompt_id, len(group.rollouts)) for group in recorder.trained[0]] == [(0, 4), (1, 4), (2, 3)]
+
+
+@pytest.mark.parametrize("rows_at_once", [8, 1])
+def test_logged_means_and_the_loss_take_their_weights(rows_at_once):
+    def objective(self, tokens, run):
+        run.log("logp", (tokens.logps * tokens.mask).sum() / tokens.mask.sum(), weight=tokens.mask.sum())
+        run.log("never", 1.0, weight=0)
+        return (tokens.logps * tokens.mask).sum(dim=1)
+
+    hooks = {"setup": lambda self: Needs(all_rows=True), "edit_groups": each_rollout(lambda r: r.replace(weight=0.1))}
+    batches = {"per_device_train_batch_size": rows_at_once, "gradient_accumulation_steps": 8 // rows_at_once}
+    trainer = trainer_with(plugin(objective=objective, **hooks), **batches)
+    trainer.train()
+    logps = torch.cat([PlainPolicy().logps(prompt, text) for prompt, texts in ROLLOUTS.items() for text in texts])
+    logged = trainer.state.log_history[0]
+    assert logged["mine/logp"] == pytest.approx(logps.mean().item(), rel=1e-5)
+    assert logged["loss"] == pytest.approx(0.1 * logps.sum().item() / 8, rel=1e-4)
+    assert "mine/never" not in logged
+
+
+def test_entropy_is_of_all_that_was_sampled_whatever_is_trained_on():
+    first_token = each_rollout(lambda r: r.replace(mask=[i == 0 for i in range(len(r.mask))]))
+    trainers = [make_trainer(["a", "b"], plugins=p, beta=0.1) for p in ([], [plugin(shape_advantages=first_token)])]
+    for trainer in trainers:
+        trainer.train()
+    plain, narrowed = (trainer.state.log_history[0]["entropy"] for trainer in trainers)
+    assert narrowed == pytest.approx(plain, rel=1e-5)
+
+
+def test_a_sweep_of_samples_is_not_kept_but_can_still_be_asked_for():
+    seen = []
+
+    def end_step(self, run):
+        seen.extend(run.generate([Request(f"{i}", max_tokens=2) for i in range(200)])[:1])
+        seen.append(run.logprobs(seen)[0].logps)
+
+    trainer = make_trainer(["a", "b"], plugins=[plugin(end_step=end_step)])
+    trainer.train()
+    assert len(trainer._services._sampling.recorded) <= 17 * 8
+    logits = tiny_model()(torch.tensor([seen[0].prompt_ids])).logits[0, -1]
+    assert seen[1][0] == pytest.approx(logits.log_softmax(0)[seen[0].completion_ids[0]].item(), abs=1e-5)
+
+
 def test_the_services():
     seen = {}
 
     def edit_groups(self, groups, run):
-        seen["drawn"] = run.draw(1) + run.draw([0])
+        seen["drawn"] = run.draw(np.int64(1)) + run.draw([0])
         prefix = groups[0].rollouts[0].completion_ids[:2]
         seen["generated"] = run.generate([Request("bb?"), Request("a?", prefix)])
         seen["scored"] = run.score([groups[0].with_rollouts(seen["generated"])])[0].rollouts

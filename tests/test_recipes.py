@@ -129,7 +129,7 @@ def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
         ("model_name_or_path: ./nowhere", "Check model_name_or_path"),
         ("resume_from_checkpoint: true", "no whole checkpoint"),
         ("plugins:\n\t- vade", "Use spaces"),
-        ("plugins: [replay: {max_tokens: 1e12}]", "less than or equal to 1000000000"),
+        ("plugins: [replay: {max_buffer_tokens: 1e12}]", "less than or equal to 1000000000"),
     ],
 )
 def test_bad_input_is_refused_in_one_message_before_weights_load(

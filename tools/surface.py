@@ -14,6 +14,7 @@ from tools.pages import MODULES, ROOT, definition, public_members
 from trl_ext import cli, critics
 from trl_ext.engine import discovery
 from trl_ext.engine.hooks import HOOKS
+from trl_ext.engine.ledger import Outcome
 from trl_ext.fast import paths
 from trl_ext.hookspec import HookSpecs
 from trl_ext.publishing import GROUPS
@@ -39,6 +40,7 @@ def surface() -> set[str]:
         "recipe": reading.shipped(),
         "fast path": paths.NAMES,
         "conformance check": CHECKS,
+        "outcome field": [field.name for field in dataclasses.fields(Outcome)],
     }
     return lines | {f"{kind} {name}" for kind, names in listed.items() for name in names}
 

@@ -17,7 +17,7 @@ BufferSize = Annotated[
         description="The size of the buffer, prompts included. A token takes up to 80 bytes on each rank.",
     ),
 ]
-"""The type of a plugin's `max_tokens` option."""
+"""The type of a plugin's `max_buffer_tokens` option."""
 
 
 class Buffer(Mapping[int, list[Rollout]]):
@@ -36,10 +36,17 @@ class Buffer(Mapping[int, list[Rollout]]):
             self.add(key, rollouts)
 
     def add(self, key: int, rollouts: Sequence[Rollout]) -> None:
-        if not rollouts:
+        fitting = [rollout for rollout in rollouts if _tokens([rollout]) <= self._max_tokens]
+        self._evicted += len(rollouts) - len(fitting)
+        if not fitting:
             return
-        self._queues[key] = [*self.remove(key), *rollouts][-(self._per_key or 0) :]
-        self.tokens += _tokens(self._queues[key])
+        queue = [*self.remove(key), *fitting][-(self._per_key or 0) :]
+        size = _tokens(queue)
+        while size > self._max_tokens:
+            size -= _tokens([queue.pop(0)])
+            self._evicted += 1
+        self._queues[key] = queue
+        self.tokens += size
         while self.tokens > self._max_tokens:
             self._evicted += len(self.remove(next(iter(self._queues))))
 
@@ -54,8 +61,8 @@ class Buffer(Mapping[int, list[Rollout]]):
         run.log("buffer_tokens", self.tokens)
         run.log("rows_evicted", self._evicted)
         if self._evicted:
-            run.warn(f"the buffer is full at max_tokens={self._max_tokens}, so the stalest rollouts are lost.")
-            run.explain_idle("rollouts were evicted before they could be used; raise max_tokens")
+            run.warn(f"the buffer is full at max_buffer_tokens={self._max_tokens}, so the stalest rollouts are lost.")
+            run.explain_idle("rollouts were evicted before they could be used; raise max_buffer_tokens")
         self._evicted = 0
 
     def __getitem__(self, key: int) -> list[Rollout]:

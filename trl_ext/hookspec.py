@@ -3,9 +3,9 @@
 A plugin implements a hook by having a method of that name, with whichever of the arguments it wants. Where several
 plugins implement one, they are called in recipe order. No hook runs during evaluation.
 
-The hooks up to `shape_advantages`, and `end_step`, fire once for each generation batch (or round of one), and see the
-global batch, identical on every rank. Write them as single-process code, and take all randomness from `run.rng`. They
-may call the services of `run`.
+The hooks up to `shape_advantages`, and `end_step`, fire for each generation batch (or round of one, or `group`), and
+see the global batch, identical on every rank. Write them as single-process code, and take all randomness from
+`run.rng`. They may call the services of `run`.
 
 The token hooks see tensors on the training device. They should not wait for it (no `.item()`, no branching on a
 tensor), and they take randomness from `run.noise`. On a micro-batch they run on one rank only, so there they cannot
@@ -51,9 +51,10 @@ class HookSpecs(Protocol):
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
         """Those of the prompt ids that may be drawn now. Each plugin receives the result of the one before.
 
-        It fires before every draw, and works with any owner of `select_prompts`. If too few are left, the batch is
-        smaller. A filter that would leave a batch with no prompt at all is passed over, with a warning. It is also the
-        place for work that needs the model before the first batch, or every so many steps.
+        It fires whenever prompts are chosen, and works with any owner of `select_prompts`; ids that a plugin passes to
+        `run.draw` are not filtered. If too few are left, the batch is smaller. A filter that would leave a batch with
+        no prompt at all is passed over, with a warning. It is also the place for work that needs the model before the
+        first batch, or every so many steps.
         """
 
     @spec
@@ -83,18 +84,18 @@ class HookSpecs(Protocol):
 
     @spec
     def keep_group(self, group: Group, run: Run) -> bool:
-        """Whether an edited group is worth training on. All plugins must agree.
+        """Whether an edited group is worth training on. All plugins must agree, and the first refusal settles it.
 
         The core draws further prompts, and edits them, until a batch's worth of prompts have each kept a group. It
-        throws away any surplus. At `Needs.max_rounds`, or when every prompt has been drawn, it warns and trains on
-        what it has.
+        throws away any surplus, with its siblings. At `Needs.max_rounds`, or when every prompt has been drawn, it warns
+        and trains on what it has.
         """
 
     @spec
     def shape_rewards(self, groups: list[Group], run: Run) -> Sequence[Group]:
         """Change `reward`, the total that advantages come from, once the batch is complete. Chained like `edit_groups`.
 
-        The groups must keep their rows. Leave alone a row whose reward is None, or which has an advantage already.
+        The groups must keep their rows. Change only those for which `awaits_advantage` holds.
         Under `normalize_then_sum`, advantages come from the named `rewards` instead; see `Needs.total_reward`.
         """
 

@@ -34,7 +34,7 @@ class Needs:
 
     columns: tuple[str, ...] = ()
     """Dataset columns that it reads. Each must hold something in at least one row."""
-    prompt_ids: bool = False
+    indexed_data: bool = False
     """Whether it must recognise a prompt across steps, which a streamed dataset does not allow."""
     reference: bool = False
     """Whether it reads `Tokens.ref_logps`. The reference model is then loaded even if `beta` is 0."""

@@ -7,9 +7,9 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,6 +34,7 @@ class Rollout:
     completion_ids: tuple[int, ...]
     text: str = ""
     """The completion, decoded without special tokens."""
+    _: KW_ONLY
     finished: bool = True
     """False if the completion was cut off at the length limit."""
     mask: tuple[bool, ...] = ()
@@ -81,6 +82,11 @@ class Rollout:
     def fresh(self) -> bool:
         """Whether the policy sampled this row for this step. Editors replace only such rows."""
         return self.origin == "policy"
+
+    @property
+    def awaits_advantage(self) -> bool:
+        """Whether it has a reward and no advantage yet. Only such rows share a baseline."""
+        return self.reward is not None and self.advantage is None
 
     @property
     def has_advantage(self) -> bool:
@@ -206,7 +212,8 @@ class Request:
         object.__setattr__(self, "prefix", tuple(map(int, self.prefix)))
 
 
-class LogProbs(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class LogProbs:
     """The current policy on one completion, per token, at the sampling temperature."""
 
     logps: tuple[float, ...]
@@ -214,7 +221,8 @@ class LogProbs(NamedTuple):
     """Over the whole vocabulary, in nats."""
 
 
-class Surrogate(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Surrogate:
     """An objective of PPO's form, −min(ρA, clip(ρ, lower, upper) · A), which the core reduces in one kernel."""
 
     log_ratio: Tensor
@@ -229,7 +237,7 @@ class Surrogate(NamedTuple):
         return cls(-(math.log(gamma) - logps).logaddexp(logps.new_zeros(())), advantages)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Tokens:
     """Rows as padded `(B, T)` tensors on the training device. Values outside `mask` are finite, and mean nothing."""
 

@@ -55,7 +55,7 @@ class Driver:
         block, paths = self._block, self._trainer.fast_paths
         iteration, segment = divmod(position // self._segment_steps, self._segments)
         passes = block.segments[segment]
-        self._pipeline.iteration = iteration
+        self._pipeline.iteration, self._pipeline.update = iteration, position // self._segment_steps + 1
         self._start_update(block, sorted(i for batch in passes for i in batch))
         live = sorted(i for batch in passes for i in batch if self._is_trained(block, i))  # a group's rows are adjacent
         if len(live) < sum(map(len, passes)) or ("shared_prompt" in paths and paths.can_regroup):

@@ -22,6 +22,7 @@ from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout
 
 T = TypeVar("T")
 _THINK = "<think>"
+_RECORDED_BATCHES = 16
 
 
 class Sampled(NamedTuple):
@@ -64,13 +65,13 @@ class Services:
         for rollout in rollouts:
             if not rollout.fresh:
                 ids = rollout.completion_ids
-                self.spent["injected_tokens"] += len(ids) - self._generated.get(ids, 0) * (rollout.step == step)
+                self.spent["injected_tokens"] += len(ids) - self._generated.get(hash(ids), 0) * (rollout.step == step)
 
     def start_batch(self, batch: int) -> None:
         """Forget all that was known of the previous policy."""
         self._logprobs: dict[Row, LogProbs] = {}
         self._sampled: dict[Row, Sampled] = {}
-        self._generated: dict[tuple[int, ...], int] = {}
+        self._generated: dict[int, int] = {}
         self._sampling = Sampling(self._trainer, batch)
 
     def sampled_entropy(self, groups: Sequence[Group]) -> float | None:
@@ -135,8 +136,12 @@ class Services:
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
         results = self.ranks.map(self._generate, requests, self._rows_at_once)
         for request, (rollout, sampled) in zip(requests, results, strict=True):
-            self._generated[rollout.completion_ids] = len(rollout.completion_ids) - len(request.prefix)
+            self._generated[hash(rollout.completion_ids)] = len(rollout.completion_ids) - len(request.prefix)
             self.spent["generated_tokens"] += sampled
+        # A plugin may sample the whole dataset within one batch. What is forgotten here can be computed again.
+        extra = [row for row in self._sampling.recorded if row not in self._sampled]
+        for row in extra[: -_RECORDED_BATCHES * self._trainer.args.generation_batch_size]:
+            del self._sampling.recorded[row]
         return [rollout for rollout, _ in results]
 
     def _generate(self, requests: list[Request]) -> list[tuple[Rollout, int]]:

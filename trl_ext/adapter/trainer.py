@@ -47,7 +47,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         correctness_reward: The name of the reward function that decides `Rollout.correct`; by default the first.
         correct_threshold: The score of that function from which a rollout is correct.
 
-    Once `train` starts, `fast_paths` says which are on. After it, `outcomes` holds the closing summary.
+    Once `train` starts, `name in trainer.fast_paths` says whether a path is on. After it, `outcomes` holds the closing
+    summary: for each `plugin`, its `effects`, `idle_reason` and `time_share`.
     """
 
     def __init__(
@@ -184,8 +185,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             accumulating = nullcontext() if work is passes[-1] else self._accumulating(model)
             with accumulating, attention_for(self, model, self.fast_paths):
                 loss += transformers.Trainer.training_step(self, model, work, num_items_in_batch)
-        if "dead_rows" in self.fast_paths and self._driver.sampled_entropy is not None:
-            entropies[logged:] = [self._driver.sampled_entropy]  # TRL saw only the live rows
+        if (self.plugins or "dead_rows" in self.fast_paths) and self._driver.sampled_entropy is not None:
+            entropies[logged:] = [self._driver.sampled_entropy]  # TRL saw only the tokens that were trained on
         self._step += 1
         self._current_train_step_time += time.perf_counter() - start
         if self.accelerator.sync_gradients:

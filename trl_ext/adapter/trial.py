@@ -67,7 +67,7 @@ def _sampled_and_scored(trainer: Any, prompts: list[tuple[int, ...]]) -> tuple[l
         samples = sample(trainer.model, prompts, Settings(_LENGTH, frozenset(), trainer.temperature), key=0)
         rows = [Row(prompt, ids) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
         logps, entropy, _ = forward(trainer, trainer.model, rows, _LENGTH, ())
-    recorded = torch.tensor([record for _, record in samples], device=logps.device)
+    recorded = torch.tensor([(record.logps, record.entropy) for _, record in samples], device=logps.device)
     return [recorded[:, 0], recorded[:, 1]], [logps, entropy]
 
 

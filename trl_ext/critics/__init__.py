@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, GetJsonSchemaHandler, SerializeAsAny, ValidationError
 
-from trl_ext.critics.base import Attempt, Critic
+from trl_ext.critics.base import Attempt, Critic, Review
 from trl_ext.critics.endpoint import EndpointCritic
 from trl_ext.critics.local import FunctionCritic, ModelCritic, PolicyCritic, TemplateCritic
 from trl_ext.critics.revising import REVISION, RevisionTemplate, revisions
@@ -25,6 +25,7 @@ __all__ = [
     "Attempt",
     "Critic",
     "PolicyCritic",
+    "Review",
     "RevisionTemplate",
     "TemplateCritic",
     "revisions",

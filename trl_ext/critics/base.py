@@ -16,6 +16,7 @@ from trl_ext.rewards import gold_answer
 from trl_ext.types import Group, Rollout
 
 Review = str | Exception
+"""A critique, or what went wrong."""
 FIELDS = ("question", "response", "answer", "solution", "verdict")
 
 _REQUEST = (
@@ -40,7 +41,7 @@ class Attempt:
 
     @cached_property
     def fields(self) -> Mapping[str, str]:
-        """The values of `FIELDS`. `solution` falls back on the answer, and either may be empty."""
+        """Question, response, answer, solution and verdict. A missing solution is the answer, which may be empty."""
         answer = gold_answer(self.group.row.get("answer")) or ""
         verdict = "The attempt is correct." if self.rollout.correct else "The attempt is wrong."
         return {

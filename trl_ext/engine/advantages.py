@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from trl_ext.types import Group, Rollout
+from trl_ext.types import Group
 
 _Scores = Sequence[float | None]
 _EPSILON = 1e-4
@@ -39,15 +39,11 @@ def with_advantages(
 
 def estimated(groups: Sequence[Group], estimate: Callable[[list[Group]], list[float]]) -> list[Group]:
     """Likewise by `estimate`, which sees only the rows that it can and should give an advantage."""
-
-    def waits(rollout: Rollout) -> bool:
-        return rollout.advantage is None and rollout.reward is not None
-
-    asked = [group.with_rollouts(rows) for group in groups if (rows := [*filter(waits, group.rollouts)])]
+    asked = [g.with_rollouts(rows) for g in groups if (rows := [r for r in g.rollouts if r.awaits_advantage])]
     values = iter(estimate(asked))
     return [
         group.with_rollouts(
-            [r.replace(advantage=next(values) if waits(r) else r.advantage or 0.0) for r in group.rollouts]
+            [r.replace(advantage=next(values) if r.awaits_advantage else r.advantage or 0.0) for r in group.rollouts]
         )
         for group in groups
     ]

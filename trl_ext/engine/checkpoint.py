@@ -75,7 +75,7 @@ def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
     core, saved = decoder.decode(decoder.document["core"]), decoder.document["plugins"]
     if core["cursor"]["size"] != (pipeline.size or 0):
         change = f"The training set had {core['cursor']['size']} prompts in {checkpoint}, and has {pipeline.size} now"
-        if keyed := [name for name in saved if name in pipeline.needs and pipeline.needs[name].prompt_ids]:
+        if keyed := [name for name in saved if name in pipeline.needs and pipeline.needs[name].indexed_data]:
             raise UsageError(f"{change}, but {keyed[0]!r} knows prompts by position. Resume with the same dataset.")
         pipeline.warn(f"{change}, so the order of prompts changes.")
     pipeline.batches, pipeline.step, pipeline.progress = core["batches"], core["step"], core["progress"]

@@ -106,7 +106,7 @@ def _check_data(pipeline: Pipeline, name: str) -> None:
         if not any(Group(0, row, ()).texts(column) for row in dataset):
             raise UsageError(f"Plugin {name!r} reads the column {column!r}, which is empty in every row. Fill it.")
     chooses = any(name in pipeline.hooks.owners(hook) for hook in ("filter_prompts", "select_prompts", "keep_group"))
-    if pipeline.size is None and (needs.prompt_ids or chooses):
+    if pipeline.size is None and (needs.indexed_data or chooses):
         raise UsageError(
             f"Plugin {name!r} must choose or recognise prompts, which a streamed dataset does not allow. "
             "Load the dataset without streaming."

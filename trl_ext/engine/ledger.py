@@ -1,7 +1,7 @@
 """What each plugin did: its metrics for the logs, and its effects and time for the closing summary."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,29 +33,31 @@ class Ledger:
         self.idle_reasons: dict[str, str] = {}
         self.effects: dict[str, dict[str, float]] = {}
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self._pending: dict[bool, list[tuple[_Key, Any]]] = {False: [], True: []}
+        self._pending: dict[bool, list[tuple[_Key, Any, Any]]] = {False: [], True: []}
 
-    def record(self, plugin: str, metric: str, kind: Kind, value: Any) -> None:
+    def record(self, plugin: str, metric: str, kind: Kind, value: Any, weight: Any = 1.0) -> None:
         """Note a number or a one-element tensor. A tensor is first read in `flush`, so nothing waits for the device."""
-        value = value.detach() if hasattr(value, "detach") else float(value)
-        self._pending[self.on_micro_batch].append(((plugin, metric, kind), value))
+        value, weight = (x.detach() if hasattr(x, "detach") else float(x) for x in (value, weight))
+        self._pending[self.on_micro_batch].append(((plugin, metric, kind), value, weight))
 
     def flush(self, gather: Gather[Any]) -> tuple[dict[str, float], list[tuple[str, str]]]:
         """This step's metrics over all ranks, and the (plugin, message) of each fault that was recorded as true."""
-        shared, own = ([(key, float(value)) for key, value in self._pending[local]] for local in (False, True))
+        shared, own = (
+            [(key, float(v), float(w)) for key, v, w in self._pending[local] if w] for local in (False, True)
+        )
         self._pending = {False: [], True: []}
         totals: defaultdict[_Key, float] = defaultdict(float)
-        counts: Counter[_Key] = Counter()
-        for key, value in shared + gather(own):
-            totals[key] += value
-            counts[key] += 1
+        weights: defaultdict[_Key, float] = defaultdict(float)
+        for key, value, weight in shared + gather(own):
+            totals[key] += value * weight
+            weights[key] += weight
         metrics, faults = {}, []
         for key, total in totals.items():
             plugin, metric, kind = key
             if kind == "fault":
                 faults += [(plugin, metric)] if total else []
                 continue
-            metrics[f"{plugin}/{metric}"] = total / counts[key] if kind == "mean" else total
+            metrics[f"{plugin}/{metric}"] = total / weights[key] if kind == "mean" else total
             if kind == "effect":
                 effects = self.effects.setdefault(plugin, {})
                 effects[metric] = effects.get(metric, 0.0) + total

@@ -58,6 +58,8 @@ class Pipeline:
         self.step, self.progress, self.batches = 0, 0.0, 0
         self.iteration = 0
         """How many times the current rows have been trained on before (see `num_iterations`)."""
+        self.update = 0
+        """Counts the updates on the current batch from 1, and is 0 while the batch is built."""
         self.cursor = Cursor(self.size or 0, self.args.seed, self.args.shuffle_dataset)
 
     @property
@@ -99,7 +101,7 @@ class Pipeline:
     ) -> list[Group]:
         """The groups to train on, with their advantages. `streamed` holds the rows of a dataset without an index."""
         self.step, self.progress, self.iteration, self.drawn = step, progress, 0, []
-        self.batches += 1
+        self.batches, self.update = self.batches + 1, 0
         count = self.batch_prompts
         for name in self.hooks.owners("count_prompts"):
             count = self.call(name, "count_prompts", partial(checks.count, most=count), count=count)
@@ -217,7 +219,12 @@ class Pipeline:
                     f"The metric {name}/shortfall counts the missing prompts at every step."
                 )
         surplus = set(filled[count:])
-        return [group for group in kept if group.prompt_id not in surplus]
+        return [group for group in kept if group.prompt_id not in surplus or self._is_stored(group)]
+
+    def _is_stored(self, group: Group) -> bool:
+        """Whether it comes from earlier steps alone, and is no sibling of a drawn group: those share their row."""
+        is_old = all(rollout.step < self.step for rollout in group.rollouts)
+        return is_old and not any(group.row is drawn.row for drawn in self.drawn)
 
     def _keeps(self, name: str, group: Group) -> bool:
         keep = self.call(name, "keep_group", checks.verdict, group=group)

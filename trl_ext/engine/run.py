@@ -52,7 +52,7 @@ class Run:
     def __init__(self, name: str, pipeline: Pipeline) -> None:
         self.name = name
         self._pipeline = pipeline
-        self._rng: tuple[int, np.random.Generator] | None = None
+        self._rng: tuple[tuple[int, int], np.random.Generator] | None = None
         self._warned: set[str] = set()
 
     # Facts
@@ -95,6 +95,10 @@ class Run:
                 wanted = f"one of {', '.join(order)}" if order else "a number"
                 raise UsageError(f"in row {number} of the dataset, {column!r} is {cell!r}. It must be {wanted}.")
         return np.array(result)
+
+    def group(self, prompt_id: int, rollouts: Sequence[Rollout] = ()) -> Group:
+        """A group of the plugin's own for any prompt of the training set, such as one of stored rollouts."""
+        return Group(int(prompt_id), dict(self.dataset[int(prompt_id)]), tuple(rollouts))
 
     @property
     def epochs(self) -> float | None:
@@ -151,8 +155,9 @@ class Run:
     def rng(self) -> np.random.Generator:
         """The plugin's own generator, for all but the token hooks."""
         self._refuse_on_micro_batch("run.rng")
-        if self._rng is None or self._rng[0] != self._pipeline.batches:
-            self._rng = self._pipeline.batches, np.random.default_rng(self._key())
+        _, update = moment = self._pipeline.batches, self._pipeline.update
+        if self._rng is None or self._rng[0] != moment:
+            self._rng = moment, np.random.default_rng(self._key(0, update) if update else self._key())
         return self._rng[1]
 
     def noise(self, tokens: Tokens) -> torch.Tensor:
@@ -167,9 +172,14 @@ class Run:
 
     # Reporting
 
-    def log(self, metric: str, value: float | torch.Tensor, *, total: bool = False) -> None:
-        """Log `<plugin>/<metric>`: the mean of the values given in a step, on any rank, or with `total` their sum."""
-        self._pipeline.ledger.record(self.name, metric, "sum" if total else "mean", value)
+    def log(
+        self, metric: str, value: float | torch.Tensor, *, total: bool = False, weight: float | torch.Tensor = 1.0
+    ) -> None:
+        """Log `<plugin>/<metric>`: the mean of the values given in a step, on any rank, or with `total` their sum.
+
+        Give a micro-batch's mean over tokens their number as its `weight`, so that its size does not matter.
+        """
+        self._pipeline.ledger.record(self.name, metric, "sum" if total else "mean", value, weight)
 
     def count(self, effect: str, amount: float | torch.Tensor) -> None:
         """Count something that the plugin changed, such as "rows_added". Logged per step; totalled in the summary."""
@@ -190,10 +200,12 @@ class Run:
     def draw(self, prompts: int | Sequence[int]) -> list[Group]:
         """Sample and score a group for each of these prompt ids, or for this many prompts not yet drawn.
 
-        They count as the policy's own: they join `drawn`, and TRL's reward metrics.
+        They count as the policy's own: they join `drawn`, and TRL's reward metrics. Ids pass no `filter_prompts`.
         """
         self._services("draw")
-        return self._pipeline.draw(self._pipeline.select(prompts) if isinstance(prompts, int) else prompts)
+        return self._pipeline.draw(
+            self._pipeline.select(int(prompts)) if isinstance(prompts, int | np.integer) else prompts
+        )
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
         """Sample one unscored completion for each request, in order, with the run's sampling settings.
@@ -210,7 +222,7 @@ class Run:
         """For each group, a sibling of `count` new rollouts, scored. Unlike `draw`, it adds nothing to `drawn`.
 
         They are sampled under `prompts`, by default the groups' own. For a prompt that has no group yet, pass
-        `Group(prompt_id, run.dataset[prompt_id], ())`.
+        `run.group(prompt_id)`.
         """
         prompts = [group.prompt for group in groups] if prompts is None else prompts
         rows = self.generate([Request(prompt) for _, prompt in zip(groups, prompts, strict=True) for _ in range(count)])
@@ -219,7 +231,7 @@ class Run:
     def rollout_from_text(
         self, prompt: Prompt, text: str, finished: bool = True, prefix: Sequence[int] = ()
     ) -> Rollout:
-        """An unscored rollout: the ids of `prefix`, then the text, cut to the length limit. `finished` ends it."""
+        """An unscored rollout: `prefix`, then up to `max_completion_length` tokens of the text. `finished` ends it."""
         rollout = self._services("rollout_from_text").rollout_from_text(prompt, text, finished, prefix)
         return rollout.replace(origin=self.name)
 
@@ -256,8 +268,13 @@ class Run:
         """
         return self._services("logprobs").logprobs(rollouts, temperature)
 
+    def stamped(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        """Copies with `logprobs` as their `behaviour_logps`. Store these: without them a replayed row's ratio is 1."""
+        pairs = zip(rollouts, self.logprobs(rollouts), strict=True)
+        return [rollout.replace(behaviour_logps=result.logps) for rollout, result in pairs]
+
     def tokens(self, groups: Sequence[Group]) -> Tokens:
-        """The rows of at least one group, with `logprobs`, as tensors without gradient."""
+        """The rows of at least one group, with `logprobs`, as tensors without gradient. Both are numbered from 0."""
         from trl_ext.engine.token_hooks import as_tokens  # here, so that listing plugins need not load torch
 
         rollouts, indices = flattened(groups)

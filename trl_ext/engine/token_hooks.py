@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trl_ext.engine.block import flattened
 from trl_ext.engine.pipeline import Pipeline
-from trl_ext.kernels import clipped_surrogate, pad_rows, weighted_sum
+from trl_ext.kernels import clipped_surrogate, masked_row_mean, pad_rows, weighted_sum
 from trl_ext.types import Group, LogProbs, Rollout, Surrogate, Tokens
 
 
@@ -106,6 +106,7 @@ def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, s
             loss = weighted_sum(losses, weights * scales.token, mask)
         else:  # a sequence's loss has no term for each token, so the weights go on the tokens' gradients
             logps.register_hook(lambda gradient: gradient * weights)  # type: ignore[no-untyped-call]
+            losses = losses + losses.detach() * (masked_row_mean(weights.expand_as(mask), mask) - 1)  # for the log
             loss = torch.where(mask.any(dim=1), losses, 0.0).sum() * scales.sequence
         if not loss.requires_grad:
             raise ValueError("its loss has no gradient; compute it from tokens.logps")

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from trl_ext.fast.cache import Cache
 from trl_ext.fast.narrow import narrow_products
 from trl_ext.fast.packing import Row, own_attention, pack
-from trl_ext.kernels import draw_from, keyed_uniform
+from trl_ext.kernels.selection import draw_from, keyed_uniform
 from trl_ext.types import LogProbs
 
 # Not cuDNN, which builds and keeps a graph for each shape. Here every step has a new one.

@@ -7,12 +7,11 @@ least. The statistics, the surrogate and the head each have a Triton twin, which
 
 from trl_ext.kernels.head import one_pass_head
 from trl_ext.kernels.padding import pad_rows
-from trl_ext.kernels.selection import draw_from, keyed_uniform, select_in_window
+from trl_ext.kernels.selection import keyed_uniform, select_in_window
 from trl_ext.kernels.statistics import clipped_surrogate, masked_row_mean, token_covariance, weighted_sum
 
 __all__ = [
     "clipped_surrogate",
-    "draw_from",
     "keyed_uniform",
     "masked_row_mean",
     "one_pass_head",

@@ -58,7 +58,7 @@ def make_trainer(
     script: Script | Mapping[str, Sequence[str]] | None = None,
     *,
     model: Any = None,
-    trainer_class: Any = GRPOTrainer,
+    trainer_class: Any = None,
     **settings: Any,
 ) -> Any:
     """A trainer on the tiny model: one step of plain gradient descent, on up to two prompts with four rollouts each.
@@ -69,6 +69,7 @@ def make_trainer(
         script: The completions of each prompt, or a function of the prompt, the sample's number within the call, and
             the number of earlier calls that held the prompt. A call holds up to a batch of rows. None samples from the
             model.
+        trainer_class: By default, `trl_ext.GRPOTrainer`.
         settings: Any argument of the trainer, such as `plugins`, or of `trl.GRPOConfig`.
     """
     if model is None:
@@ -87,6 +88,7 @@ def make_trainer(
     keywords = {"reward_funcs": starts_with_answer} | {key: settings.pop(key) for key in names & set(settings)}
     scratch = tempfile.TemporaryDirectory()
     config = stock.GRPOConfig(**(_CONFIG | {"output_dir": scratch.name} | settings))
+    trainer_class = trainer_class or GRPOTrainer
     trainer = trainer_class(model, args=config, train_dataset=prompts, processing_class=tiny_tokenizer(), **keywords)
     trainer._testing_scratch = scratch  # removed along with the trainer
     return trainer

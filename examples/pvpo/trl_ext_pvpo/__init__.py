@@ -41,7 +41,7 @@ class Pvpo(Plugin):
         self._period, self._value, self._accuracy = -1, np.empty(0), np.empty(0)
         return Needs(
             columns=(self.teacher_column,) if self.teacher_column else (),
-            prompt_ids=True,
+            indexed_data=True,
             conflicts=("keep_group", "shape_rewards"),  # flat groups carry signal, and V is of the plain rewards
             cost=f"{self.samples} completions of every prompt, at the start and every {self.refresh} steps",
         )
@@ -49,7 +49,7 @@ class Pvpo(Plugin):
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
         if run.step // self.refresh > self._period:
             self._period = run.step // self.refresh
-            groups = run.sample([Group(i, row, ()) for i, row in enumerate(run.dataset)], self.samples)
+            groups = run.sample([run.group(i) for i in range(run.dataset_size)], self.samples)
             self._value, self._accuracy = np.array([estimate(group) for group in groups]).T
             run.count("prompts_removed", int((self._accuracy == 1).sum()))
         return candidates[np.flatnonzero(self._accuracy[candidates] != 1)]

@@ -52,8 +52,9 @@ def test_two_updates_follow_the_formula(max_drift, surrogate):
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
 
 
-def test_drift_gives_a_flat_group_no_advantage():
-    script, settings = {"a": SCRIPT["a"], "bb": ["y", "yes", "yo", "yep"]}, {"num_iterations": 2, "max_steps": 2}
+@pytest.mark.parametrize("last", ["yep", "nah"], ids=["as drawn", "once shaped"])
+def test_drift_gives_a_flat_group_no_advantage(last):
+    script, settings = {"a": SCRIPT["a"], "bb": ["y", "yes", "yo", last]}, {"num_iterations": 2, "max_steps": 2}
     updates = [
         weight_update(make_trainer(script | {"bb": texts}, plugins=[{"max-at-k": {"max_drift": 0.3}}], **settings))
         for texts in (script["bb"], ["n", "nah", "no", "nix"])

@@ -58,7 +58,7 @@ class AStarPo(Plugin):
         first = "" if self.column else f"{self.samples} rollouts of every prompt before the first step, and "
         return Needs(
             columns=(self.column,) if self.column else (),
-            prompt_ids=True,
+            indexed_data=True,
             reference=True,
             all_rows=True,
             token_scope="row",
@@ -73,7 +73,7 @@ class AStarPo(Plugin):
             rewards: list[list[float]] = []
             for start in range(0, run.dataset_size, run.batch_prompts):
                 ids = range(run.dataset_size)[start : start + run.batch_prompts]
-                sampled = run.sample([Group(i, run.dataset[i], ()) for i in ids], self.samples)
+                sampled = run.sample([run.group(i) for i in ids], self.samples)
                 rewards += [group.total_rewards for group in sampled]
             self._table = self._tabulate(rewards)
         return candidates[self._table[candidates, 1] > 0] if self.drop_unsolved else candidates

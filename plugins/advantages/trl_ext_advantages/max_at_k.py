@@ -42,7 +42,7 @@ class MaxAtK(Plugin):
     departures = (
         "The paper's k and δ_max are unknown. By default k is half the group, and the on-policy form is used.",
         "The off-policy form keeps PPO's ratio and clip on top, on which the paper is silent.",
-        "That form leaves flat groups flat. The formula would blow their drift up to advantages of full size.",
+        "That form leaves alone a group that is flat at δ = 0. The formula would blow its drift up to full advantages.",
     )
 
     k: int | None = Field(None, ge=2)
@@ -81,7 +81,7 @@ class MaxAtK(Plugin):
             )
         for number, group in enumerate(groups):
             rows = list(group.rollouts)
-            raw = {i: row.reward for i, row in enumerate(rows) if row.reward is not None and row.advantage is None}
+            raw = {i: row.reward or 0.0 for i, row in enumerate(rows) if row.awaits_advantage}
             for i, reward in zip(raw, best_of_k_rewards([*raw.values()], self._k(run)) if raw else (), strict=True):
                 rows[i] = rows[i].replace(reward=reward, meta={**rows[i].meta, "raw_reward": raw[i]})
             groups[number] = group.with_rollouts(rows)
@@ -97,8 +97,9 @@ class MaxAtK(Plugin):
             members.setdefault(group, []).extend([i] * ("raw_reward" in tokens.rollouts[i].meta))
         advantages = torch.full((max(rows) + 1, 1), math.nan)
         for part in members.values():
-            if len(set(raw := [tokens.rollouts[i].meta["raw_reward"] for i in part])) < 2:
+            if len({tokens.rollouts[i].reward for i in part}) < 2:  # as shaped, when the k lowest rewards tie
                 continue
+            raw = [tokens.rollouts[i].meta["raw_reward"] for i in part]
             shaped = torch.tensor(best_of_k_rewards(raw, self._k(run), [drifts[i] for i in part]), dtype=torch.float64)
             advantages[[rows[i] for i in part], 0] = ((shaped - shaped.mean()) / (shaped.std() + 1e-4)).float()
         self._advantages = advantages.to(tokens.mask.device)

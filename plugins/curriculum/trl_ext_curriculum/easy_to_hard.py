@@ -52,7 +52,7 @@ class EasyToHard(Plugin):
                     f"the first batch already needs the hardest prompts by {self.column!r}. "
                     "Set `column` to another, or lower generation_batch_size."
                 )
-        return Needs(prompt_ids=True)
+        return Needs(indexed_data=True)
 
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
         last = int(self._stages.max())

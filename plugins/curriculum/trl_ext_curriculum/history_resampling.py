@@ -28,7 +28,7 @@ class HistoryResampling(Plugin):
         run.explain_idle("no epoch ended with a prompt that every rollout had solved")
         if run.epochs is not None and run.epochs <= 1:
             run.warn(f"it acts between epochs, but this run lasts {run.epochs:.3g}.")
-        return Needs(prompt_ids=True)
+        return Needs(indexed_data=True)
 
     def filter_prompts(self, candidates: NDArray[np.int64]) -> NDArray[np.int64]:
         return candidates[self._active[candidates]]

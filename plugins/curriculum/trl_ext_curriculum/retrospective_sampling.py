@@ -45,7 +45,7 @@ class RetrospectiveSampling(Plugin):
         self._counts, self._phases = np.zeros((run.dataset_size, 2), dtype=np.int64), None
         if self.length_column and run.dataset_size:
             self._phases = self._assign(run.numbers(self.length_column))
-        return Needs(prompt_ids=True)
+        return Needs(indexed_data=True)
 
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
         if self._phases is None:  # the tokenizer comes with the model

@@ -53,7 +53,7 @@ class Vade(Plugin):
             run.warn(
                 "one batch takes every prompt, so there is nothing to choose. Add prompts, or lower the batch size."
             )
-        return Needs(prompt_ids=True)
+        return Needs(indexed_data=True)
 
     def select_prompts(self, count: int, candidates: NDArray[np.int64], run: Run) -> list[int]:
         successes, failures = self._counts[candidates].T

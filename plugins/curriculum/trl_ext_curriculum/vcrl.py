@@ -44,7 +44,7 @@ class Vcrl(Plugin):
         self.load_state_dict({"bank": {}, "replays": {}})
         run.explain_idle("every group reached the threshold")
         return Needs(
-            prompt_ids=True,
+            indexed_data=True,
             before=("edit_groups",),
             cost="a new group for each one dropped, while the bank has prompts",
         )

@@ -82,5 +82,5 @@ class ClipCov(Plugin):
             tokens.logps, tokens.advantages, tokens.mask, clipped, run.noise(tokens), self.ratio, self.lower, self.upper
         )
         run.count("tokens_dropped", dropped.sum())
-        run.log("dropped_share", dropped.sum() / tokens.mask.sum().clamp(min=1))
+        run.log("dropped_share", dropped.sum() / tokens.mask.sum().clamp(min=1), weight=tokens.mask.sum())
         return (~dropped).float()

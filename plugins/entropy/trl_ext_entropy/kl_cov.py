@@ -70,7 +70,7 @@ class KlCov(Plugin):
             held = tokens_to_hold(tokens.logps, tokens.advantages, tokens.mask, self.ratio)
             run.count("tokens_held", held.sum())
         log_ratio = torch.where(tokens.mask, tokens.logps - tokens.old_logps, 0.0)
-        run.log("drift", log_ratio.abs().sum() / tokens.mask.sum().clamp(min=1))
+        run.log("drift", log_ratio.abs().sum() / tokens.mask.sum().clamp(min=1), weight=tokens.mask.sum())
         return held_loss(log_ratio, tokens.advantages, held, self.coefficient)
 
     def state_dict(self) -> Tensor | None:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trl_ext import UsageError
+from trl_ext import Plugin, UsageError
 from trl_ext.testing import FakeRun, PlainPolicy, Recorder, make_group, make_trainer, relative_error, weight_update
 from trl_ext_objectives.tba import Tba, imbalance
 
@@ -40,6 +40,19 @@ def test_a_batch_that_spans_two_steps_gives_each_a_whole_group():
     assert min(relative_error(update, expected) for expected in updates) < 1e-4
     with pytest.raises(UsageError, match="whole groups"):
         make_trainer(script, plugins=["tba"], per_device_train_batch_size=2, steps_per_generation=4)
+
+
+@pytest.mark.parametrize("reward", [None, 1.0])
+def test_a_row_with_a_preset_advantage_stays_out_of_log_z(reward):
+    class Adds(Plugin):
+        def edit_groups(self, groups, run):
+            row = run.rollout_from_text("bb", "yes").replace(advantage=1.0, reward=reward)
+            return [group.with_rollouts([*group.rollouts, row]) for group in groups]
+
+    policy = PlainPolicy()
+    policy.step(-2 / 8 * policy.logps("bb", "yes").sum() / 5)  # the flat rows are balanced already
+    trainer = make_trainer({"bb": SCRIPT["bb"]}, plugins=[Tba(recent_share=1, **SCHEDULE), Adds()])
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
 
 
 def test_a_stored_group_takes_the_place_of_a_fresh_one():

@@ -72,9 +72,7 @@ class Rec(Plugin):
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
         for number, group in enumerate(groups):
-            rewards = {
-                i: r.reward for i, r in enumerate(group.rollouts) if r.reward is not None and r.advantage is None
-            }
+            rewards = {i: r.reward or 0.0 for i, r in enumerate(group.rollouts) if r.awaits_advantage}
             low = [] if group.flat else [i for i, reward in rewards.items() if reward < fmean(rewards.values())]
             dropped = set(run.rng.permutation(low)[len(rewards) - len(low) :].tolist())
             rows = [row.replace(advantage=0.0) if i in dropped else row for i, row in enumerate(group.rollouts)]
@@ -96,7 +94,7 @@ class Rec(Plugin):
         weights = {"none": 1.0, "importance_sampling": ratio, "advantage": (advantages / self.temperature).exp()}
         loss = -torch.where(kept, advantages * weights[self.weight], 0.0) * logps  # type: ignore[operator]
         run.count("tokens_trained", (mask & kept).sum())
-        run.log("clipped_share", (mask & ~kept).sum() / mask.sum().clamp(min=1))
+        run.log("clipped_share", (mask & ~kept).sum() / mask.sum().clamp(min=1), weight=mask.sum())
         if self.regularizer == "sequence-k2":
             return torch.where(mask, loss, 0.0).sum(dim=1) + tau / 2 * log_ratio.sum(dim=1) ** 2
         if self.regularizer == "none":

@@ -43,7 +43,7 @@ class Tba(Plugin):
     """K: the rows of a group that are trained on. By default, num_generations."""
     buffer_size: int = Field(100, ge=2)
     """The newest distinct rollouts kept for each prompt."""
-    max_tokens: BufferSize = 20_000_000
+    max_buffer_tokens: BufferSize = 20_000_000
 
     _buffer: Buffer = PrivateAttr()
     _log_z: Tensor = PrivateAttr()
@@ -54,7 +54,7 @@ class Tba(Plugin):
         self.load_state_dict({})
         edits = self.recent_share < 1 or self.group_size
         return Needs(
-            prompt_ids=self.recent_share < 1,
+            indexed_data=self.recent_share < 1,
             reference=True,
             all_rows=True,
             token_scope="row",
@@ -75,13 +75,20 @@ class Tba(Plugin):
                 scores = self.reward_priority * np.array([row.reward for row in rows])
                 odds = np.exp(np.maximum(scores - scores.max(), -700))
                 chosen = run.rng.choice(len(rows), size, replace=len(rows) < size, p=odds / odds.sum())
-                replayed = tuple(rows[j].replace(origin=run.name) for j in chosen)
-                groups[i] = Group(prompt_id, run.dataset[prompt_id], replayed)
+                replayed = [rows[j].replace(origin=run.name) for j in chosen]
+                groups[i] = run.group(prompt_id, replayed)
                 run.count("groups_replayed", 1)
             elif size < len(group.rollouts):
                 kept = sorted(run.rng.permutation(len(group.rollouts))[:size])
                 groups[i] = group.with_rollouts([group.rollouts[j] for j in kept])
         return groups
+
+    def shape_rewards(self, groups: list[Group]) -> list[Group]:
+        """Mark the rows whose advantage is preset. It is no reward, so it must stay out of log Z."""
+        return [
+            g.with_rollouts([r.replace(meta={**r.meta, "preset": not r.awaits_advantage}) for r in g.rollouts])
+            for g in groups
+        ]
 
     def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
         """The mean only moves log Z. Taking it out spares float32 the large r / β."""
@@ -97,7 +104,8 @@ class Tba(Plugin):
     def start_update(self, tokens: Tokens, run: Run) -> None:
         values = self._imbalance(tokens, run)
         counted = tokens.mask.any(dim=1) & tokens.mask.new_tensor([bool(row.objective) for row in tokens.rollouts])
-        peers = (tokens.groups[:, None] == tokens.groups) & counted
+        shares = counted & ~tokens.mask.new_tensor([row.meta.get("preset", False) for row in tokens.rollouts])
+        peers = (tokens.groups[:, None] == tokens.groups) & shares & shares[:, None]
         # A row that stands alone has no log Z. It keeps any advantage that another plugin gave it, as in REINFORCE.
         alone = values + masked_row_mean(tokens.advantages, tokens.mask) / self._beta(run)
         means = torch.where(peers.sum(dim=1) > 1, masked_row_mean(values.expand_as(peers), peers), alone)
@@ -112,7 +120,7 @@ class Tba(Plugin):
         return dict(self._buffer)
 
     def load_state_dict(self, state: dict[int, list[Rollout]]) -> None:
-        self._buffer = Buffer(self.max_tokens, self.buffer_size, state)
+        self._buffer = Buffer(self.max_buffer_tokens, self.buffer_size, state)
 
     def _imbalance(self, tokens: Tokens, run: Run) -> Tensor:
         assert tokens.ref_logps is not None

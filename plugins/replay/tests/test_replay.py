@@ -88,6 +88,14 @@ def test_the_token_limit_evicts_the_prompt_that_was_stored_longest_ago():
     assert (list(buffer.items()), buffer.tokens) == ([(0, [row] * 2), (2, [row])], 15)
 
 
+def test_more_than_the_buffer_holds_leaves_the_newest_rows():
+    buffer, rows = Buffer(max_tokens=12), [Rollout((1, 2), (3, 4, last)) for last in range(4)]
+    buffer.add(0, rows)
+    assert (dict(buffer), buffer.tokens) == ({0: rows[2:]}, 10)
+    buffer.add(1, [Rollout((1,), range(12))])
+    assert (dict(buffer), buffer.tokens) == ({0: rows[2:]}, 10)
+
+
 @settings(derandomize=True, max_examples=200, database=None)
 @given(st.lists(st.sampled_from([0.0, 0.25, 0.5, 1.0, 1.1]), min_size=1, max_size=7), st.integers(1, 7))
 def test_max_variance_is_the_best_of_all_subsets(scores, k):

@@ -30,7 +30,7 @@ class Arpo(Plugin):
     """A group has failed if the standard deviation of that reward is below this, ..."""
     mean_below: float = 0.2
     """... and its mean is below this."""
-    max_tokens: BufferSize = 20_000_000
+    max_buffer_tokens: BufferSize = 20_000_000
 
     _buffer: Buffer = PrivateAttr()
 
@@ -39,7 +39,7 @@ class Arpo(Plugin):
         run.explain_idle("no prompt that had once been solved came up again and wholly failed")
         if run.epochs is not None and run.epochs <= 1:
             run.warn(f"replay starts at a prompt's second visit, but this run lasts {run.epochs:.3g} epochs.")
-        return Needs(prompt_ids=True)
+        return Needs(indexed_data=True)
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         for i, group in enumerate(groups):
@@ -64,4 +64,4 @@ class Arpo(Plugin):
         return dict(self._buffer)
 
     def load_state_dict(self, state: dict[int, list[Rollout]]) -> None:
-        self._buffer = Buffer(self.max_tokens, self.buffer_size, state)
+        self._buffer = Buffer(self.max_buffer_tokens, self.buffer_size, state)

@@ -30,6 +30,7 @@ class Remix(Plugin):
     departures = (
         "The reference model is not replaced when mixing ends. For that, start a new run from that checkpoint.",
         "The KL penalty's second anchor is the policy at the start of this batch, not of the one before.",
+        "That anchor is part of the objective: token weights scale it, and rows with another objective lack it.",
         "Whole groups are replayed, chosen uniformly, with their own baselines. The notes do not say how it is done.",
     )
 
@@ -53,7 +54,7 @@ class Remix(Plugin):
         run.explain_idle("no batch came after another while mixing lasted")
         unused = () if run.args.beta else ("shape_advantages",)
         cost = "a forward pass over replayed rows, which saves generating them"
-        return Needs(prompt_ids=True, all_rows=True, token_scope="row", unused_hooks=unused, cost=cost)
+        return Needs(indexed_data=True, all_rows=True, token_scope="row", unused_hooks=unused, cost=cost)
 
     def count_prompts(self, count: int) -> int:
         self._batch += 1
@@ -69,7 +70,7 @@ class Remix(Plugin):
             marked = tuple(
                 row.replace(origin=run.name, meta={**row.meta, "start_logps": next(results).logps}) for row in rows
             )
-            groups.append(Group(prompt_id, run.dataset[prompt_id], marked))
+            groups.append(run.group(prompt_id, marked))
         return groups
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
@@ -82,8 +83,8 @@ class Remix(Plugin):
             self._history = []
             return
         own = [group for group in trained if group.drawn]
-        results = iter(run.logprobs([row for group in own for row in group.drawn]))
-        kept = [(g.prompt_id, [row.replace(behaviour_logps=next(results).logps) for row in g.drawn]) for g in own]
+        rows = iter(run.stamped([row for group in own for row in group.drawn]))
+        kept = [(group.prompt_id, [next(rows) for _ in group.drawn]) for group in own]
         self._history = [*self._history, kept][-self.window :]
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:

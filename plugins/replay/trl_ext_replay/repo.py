@@ -32,7 +32,7 @@ class Replay(Plugin):
     """Whether replayed rows have a baseline of their own, or share the fresh rows'."""
     off_policy_loss_coef: float = Field(1.0, ge=0)
     """λ: the weight of the replayed rows' loss."""
-    max_tokens: BufferSize = 20_000_000
+    max_buffer_tokens: BufferSize = 20_000_000
 
     _buffer: Buffer = PrivateAttr()
 
@@ -61,7 +61,7 @@ class Replay(Plugin):
             run.warn(
                 f"{rule}, but this run lasts {run.epochs:.3g} epochs. Unless prompts recur sooner, train for longer."
             )
-        return Needs(prompt_ids=True, cost=f"training on up to {self.num_replays} stored rows for each prompt")
+        return Needs(indexed_data=True, cost=f"training on up to {self.num_replays} stored rows for each prompt")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         result = []
@@ -78,17 +78,16 @@ class Replay(Plugin):
 
     def end_step(self, drawn: list[Group], run: Run) -> None:
         scored = [[rollout for rollout in group.rollouts if rollout.reward is not None] for group in drawn]
-        results = iter(run.logprobs([rollout for rollouts in scored for rollout in rollouts]))
+        results = iter(run.stamped([rollout for rollouts in scored for rollout in rollouts]))
         for group, rollouts in zip(drawn, scored, strict=True):
-            stored = [rollout.replace(behaviour_logps=next(results).logps, kl_weight=0.0) for rollout in rollouts]
-            self._buffer.add(group.prompt_id, stored)
+            self._buffer.add(group.prompt_id, [next(results).replace(kl_weight=0.0) for _ in rollouts])
         self._buffer.report(run)
 
     def state_dict(self) -> dict[int, list[Rollout]]:
         return dict(self._buffer)
 
     def load_state_dict(self, state: dict[int, list[Rollout]]) -> None:
-        self._buffer = Buffer(self.max_tokens, self.max_cache_size, state)
+        self._buffer = Buffer(self.max_buffer_tokens, self.max_cache_size, state)
 
     def _choose(self, group: Group, run: Run) -> list[Rollout]:
         queue = self._buffer.get(group.prompt_id, [])

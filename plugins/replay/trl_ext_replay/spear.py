@@ -42,7 +42,7 @@ class Spear(Plugin):
     """λ: the final weight of the replayed rows."""
     warmup_batches: int = Field(300, ge=0)
     """The weight rises from 0 on a cosine, over this many generation batches."""
-    max_tokens: BufferSize = 20_000_000
+    max_buffer_tokens: BufferSize = 20_000_000
 
     _batch: int = PrivateAttr()
     _buffer: Buffer = PrivateAttr()
@@ -56,19 +56,19 @@ class Spear(Plugin):
                 f"the store can never hold over {needed:g} good rows. Lower replay_size, or raise max_age."
             )
         run.explain_idle(f"the store never held over {needed:g} rows that beat the median; lower replay_size")
-        return Needs(prompt_ids=True, cost="training on a burst of stored rows")
+        return Needs(indexed_data=True, cost="training on a burst of stored rows")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         survivors = self._recalibrated(run) if self._history else []
         if len(survivors) <= 1.5 * self._size(run):
             return groups
-        self._buffer = Buffer(self.max_tokens)
+        self._buffer = Buffer(self.max_buffer_tokens)
         weight = replay_weight(self._batch, self.warmup_batches, self.coefficient)
         chosen = sorted(run.rng.choice(len(survivors), draw_size(len(survivors), self._size(run)), replace=False))
         rows = [survivors[i].replace(origin=run.name, weight=weight, kl_weight=0.0, objective=None) for i in chosen]
         run.count("rows_added", len(rows))
         run.log("weight", weight)
-        return groups + [Group(row.meta["prompt_id"], run.dataset[row.meta["prompt_id"]], (row,)) for row in rows]
+        return groups + [run.group(row.meta["prompt_id"], [row]) for row in rows]
 
     def end_step(self, drawn: list[Group], trained: list[Group], run: Run) -> None:
         for batch in [batch for batch in self._buffer if max(self._buffer) - batch > self.max_age]:
@@ -79,13 +79,10 @@ class Spear(Plugin):
         if moments := [(fmean(values), stdev(values)) for values in rewards if len(values) > 1]:
             self._history.append(moments)
         good = [(g.prompt_id, row) for g in trained for row in g.fresh if row.mean_advantage > 0 and any(row.mask)]
-        pairs = zip(good, run.logprobs([row for _, row in good]), strict=True)
+        pairs = zip(good, run.stamped([row for _, row in good]), strict=True)
         # The median is of the rewards as drawn, and other plugins may have reshaped them since.
         raw = {(g.prompt_id, row.completion_ids): row.reward for g in drawn for row in g.rollouts}
-        stored = [
-            row.replace(reward=raw.get((i, row.completion_ids)), behaviour_logps=own.logps, meta={"prompt_id": i})
-            for (i, row), own in pairs
-        ]
+        stored = [row.replace(reward=raw.get((i, row.completion_ids)), meta={"prompt_id": i}) for (i, _), row in pairs]
         self._buffer.add(self._batch, stored)
         self._buffer.report(run)
         self._batch += 1
@@ -95,7 +92,7 @@ class Spear(Plugin):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batch, self._history = state["batch"], state["history"]
-        self._buffer = Buffer(self.max_tokens, state=state["buffer"])
+        self._buffer = Buffer(self.max_buffer_tokens, state=state["buffer"])
 
     def _size(self, run: Run) -> int:
         return self.replay_size or int(run.args.generation_batch_size)
