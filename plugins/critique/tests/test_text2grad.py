@@ -58,6 +58,16 @@ def test_spans_reach_tokens_of_several_characters_and_characters_of_several_toke
     assert token_rewards(row, [(quote, 1.0)], decode).nonzero()[0].tolist() == marked
 
 
+@pytest.mark.parametrize("escaped", [True, False])
+@pytest.mark.parametrize("quote", [r"\frac{1}{2}", r"\(x \neq \underline{y}\)", "so\n\\boxed{7}", r"2 \times é"])
+def test_latex_is_found_whether_or_not_its_backslashes_are_doubled(quote, escaped):
+    written = json.dumps(quote) if escaped else json.dumps(quote).replace("\\\\", "\\")
+    text = f"a {quote} b"
+    row = Rollout((0,), range(len(text)), text)
+    rewards = token_rewards(row, parse_spans(f'{{"good_spans": [{written}]}}'), lambda ids: text[: len(ids)])
+    assert rewards.tolist() == [0, 0, *[1] * len(quote), 0, 0]
+
+
 @pytest.mark.parametrize("text", ["", "{" * 10_000, '{"good_spans": "all"}', '{"a":' * 5000])
 def test_what_is_no_annotation(text):
     assert parse_spans(text) is None

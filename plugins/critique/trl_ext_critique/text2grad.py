@@ -1,6 +1,7 @@
 """Text2Grad: a critic quotes good and poor spans of a response, and their tokens are rewarded or penalised."""
 
 import json
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,10 +20,14 @@ _REQUEST = (
     '"good_spans" and "poor_spans", list the short passages that you mean, quoted from it exactly.'
 )
 _VALUES = {"good_spans": 1.0, "poor_spans": -1.0}
+# Critics quote LaTeX without doubling its backslashes, so that \( is no JSON, and \frac begins with a form feed.
+_BACKSLASH = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
+_EITHER = {control: rf"(?:{control}|\\{letter})" for control, letter in zip("\b\f\n\r\t", "bfnrt", strict=True)}
 
 
 def parse_spans(critique: str) -> list[tuple[str, float]] | None:
     """The quotes and their values, from the last JSON object that has either list. None if there is none."""
+    critique = _BACKSLASH.sub(lambda match: match[1] or "\\\\", critique)
     for start in [i for i, character in enumerate(critique) if character == "{"][:-201:-1]:
         with suppress(ValueError, RecursionError):
             found = json.JSONDecoder(strict=False).raw_decode(critique, start)[0]
@@ -43,9 +48,9 @@ def token_rewards(
 
     rewards, counts = np.zeros(len(row.completion_ids)), range(len(row.completion_ids) + 1)
     for quote, value in spans:
-        if quote.strip() and (start := row.text.find(quote)) >= 0:
-            first = bisect_left(counts, start, key=written)
-            rewards[first - (written(first) > start) : bisect_left(counts, start + len(quote), key=written)] = value
+        if quote.strip() and (found := re.search("".join(_EITHER.get(c, re.escape(c)) for c in quote), row.text)):
+            first = bisect_left(counts, found.start(), key=written)
+            rewards[first - (written(first) > found.start()) : bisect_left(counts, found.end(), key=written)] = value
     return rewards
 
 
