@@ -78,6 +78,11 @@ def test_it_is_refused_with_tools_environments_and_images(name):
             trainer(name, **settings)
 
 
+def test_marking_its_rows_does_not_keep_tba_from_plugins_that_shape_rewards():
+    for names in (("tba", "tempsamp"), ("tba", "hbpo")):
+        assert weight_update(trainer(*names, max_steps=4)).any()
+
+
 def test_a_pair_trains_in_either_order_or_is_refused_with_both_names(pair):
     for names in (pair, pair[::-1]):
         try:

@@ -17,6 +17,10 @@ def imbalance(log_ratios: Tensor, rewards: Tensor, mask: Tensor, beta: float) ->
     return torch.where(mask, log_ratios, 0.0).sum(dim=1) - rewards / beta
 
 
+def _key(row: Rollout) -> tuple[object, ...]:
+    return row.prompt_ids, row.completion_ids, row.origin
+
+
 class Tba(Plugin):
     """Fits the policy to the reference tilted by exp(r / β), on fresh groups and on some from a buffer."""
 
@@ -47,6 +51,7 @@ class Tba(Plugin):
 
     _buffer: Buffer = PrivateAttr()
     _log_z: Tensor = PrivateAttr()
+    _estimated: set[tuple[object, ...]] = PrivateAttr()
 
     def setup(self, run: Run) -> Needs:
         if self.cut_over and self.cut_over > self.slope_steps:
@@ -83,16 +88,17 @@ class Tba(Plugin):
                 groups[i] = group.with_rollouts([group.rollouts[j] for j in kept])
         return groups
 
-    def shape_rewards(self, groups: list[Group]) -> list[Group]:
-        """Mark the rows whose advantage is preset. It is no reward, so it must stay out of log Z."""
-        return [
-            g.with_rollouts([r.replace(meta={**r.meta, "preset": not r.awaits_advantage}) for r in g.rollouts])
-            for g in groups
-        ]
-
     def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
         """The mean only moves log Z. Taking it out spares float32 the large r / β."""
+        self._estimated = {_key(row) for group in groups for row in group.rollouts}
         return [[reward - fmean(group.total_rewards) for reward in group.total_rewards] for group in groups]
+
+    def shape_advantages(self, groups: list[Group]) -> list[Group]:
+        """Mark the rows whose advantage was preset. It is no reward, so it must stay out of log Z."""
+        return [
+            g.with_rollouts([r.replace(meta={**r.meta, "preset": _key(r) not in self._estimated}) for r in g.rollouts])
+            for g in groups
+        ]
 
     def end_step(self, drawn: list[Group], run: Run) -> None:
         for group in drawn:
