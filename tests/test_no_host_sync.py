@@ -20,7 +20,7 @@ CALLS = {
 
 
 def test_every_kernel_is_covered():
-    assert set(CALLS) >= set(kernels.__all__) - {"pad_rows"}  # which takes lists
+    assert set(CALLS) == {*kernels.__all__, "draw_from"} - {"pad_rows"}  # the sampler's own, and one that takes lists
 
 
 @pytest.mark.parametrize("name", CALLS)
