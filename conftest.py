@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 import os
@@ -5,6 +6,7 @@ from pathlib import Path
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # read when the hub's client is imported
 
+import accelerate.utils.imports
 import datasets
 import pytest
 import torch
@@ -14,10 +16,17 @@ torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+# accelerate parses a package's metadata at every such question, which takes a fifth of a tiny run.
+accelerate.utils.imports._is_package_available = functools.cache(accelerate.utils.imports._is_package_available)
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="every pair of plugins, and other long variants")
+    parser.addoption("--stacks", action="store_true", help="FSDP and DeepSpeed, as `make test-stacks` runs them")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stacks: runs only with --stacks, and needs DeepSpeed on the path")
 
 
 def pytest_generate_tests(metafunc):
@@ -39,6 +48,10 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("long") and not item.config.getoption("all"):
+        pytest.skip("`make test-all` runs it")
+    if item.get_closest_marker("stacks") and not item.config.getoption("stacks"):
+        pytest.skip("`make test-stacks` runs it")
 
 
 @pytest.fixture

@@ -1,7 +1,14 @@
 # SPEAR (arXiv 2509.22601). From the Qwen3-32B script: everything below but output_dir and the micro-batch.
 extends: base
 output_dir: runs/spear
-plugins: [spear, clip-cov]
+plugins:
+  - spear: # the first three options act once you name your own `tools`
+      tool_bonus: cosine
+      full_bonus_if_correct: true
+      require_tool_call: true
+      keep_share: 0.75
+      mask_repeats: 10
+  - clip-cov
 
 model_name_or_path: Qwen/Qwen3-32B
 loss_type: dr_grpo

@@ -21,7 +21,11 @@ def lora():
 def quantised(folder):
     tiny_model().save_pretrained(folder)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    for module in model.modules():  # as on a CPU where an evaluation would repack the weights for inference
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = True
+    return model
 
 
 def logps(model, text):

@@ -43,5 +43,7 @@ def test_it_keeps_verified_solutions_resumes_and_feeds_a_plugin(recipe, monkeypa
     few = [json.loads(line)["solution"] for line in Path("few.jsonl").read_text().splitlines()]
     assert few == [row["solution"][:1] for row in rows[1:]]
     capsys.readouterr()
-    assert main(["train", path, "--dataset_name", "few.jsonl", "--plugins", "rlep"]) == 0
+    assert (
+        main(["train", path, "--dataset_name", "few.jsonl", "--plugins", "rlep", "--max_completion_length", "60"]) == 0
+    )
     assert "6 rows added" in capsys.readouterr().out

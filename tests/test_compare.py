@@ -80,6 +80,7 @@ def test_a_recipe_survives_being_written_out(recipe):
     assert {key: (value, type(value)) for key, value in again.items()} == {k: (v, type(v)) for k, v in values.items()}
 
 
+@pytest.mark.long  # the tutorial's test runs a comparison too
 def test_compare_runs_what_is_missing_and_no_more(recipe):
     path = recipe(
         "eval_dataset_name: data.jsonl\nuse_cpu: true\nhub_token: hunter2\nmodel_init_kwargs: {token: hunter2}"

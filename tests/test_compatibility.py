@@ -59,10 +59,14 @@ def test_every_plugins_old_state_loads_whole(tmp_path):
         pipeline.services = SimpleNamespace(together=nullcontext)
         checkpoint.load(folder, pipeline)
         decoder = Decoder(folder / "trl_ext" / "state")
+        assert pipeline.roster.plugins.keys() == decoder.document.get("plugins", {}).keys()
         for name, entry in decoder.document.get("plugins", {}).items():
+            if "state" not in entry:
+                continue
+            decoder.home = type(pipeline.roster.plugins[name]).__module__
             loaded.add(name)
-            if entry["version"] == pipeline.plugins[name].state_version:  # a migration needs a test of its own
-                assert plain(pipeline.plugins[name].state_dict()) == plain(decoder.decode(entry["state"]))
+            if entry["version"] == pipeline.roster.plugins[name].state_version:  # a migration needs a test of its own
+                assert plain(pipeline.roster.plugins[name].state_dict()) == plain(decoder.decode(entry["state"]))
     known = discovery.installed()
     assert loaded >= {name for name in known.names if "state_dict" in hooks_of(discovery.load(name, known))}
 

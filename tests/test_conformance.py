@@ -2,14 +2,16 @@
 
 import random
 import statistics
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from pydantic import PrivateAttr
 
-from trl_ext import Needs, Plugin, UsageError
-from trl_ext.testing import FakeRun, check_plugin, make_group, make_tokens
+from trl_ext import Needs, Plugin, Rollout, UsageError
+from trl_ext.testing import FakeRun, check_pair, check_plugin, make_group, make_tokens
+from trl_ext.testing.advisories import ADVISORIES
 from trl_ext.testing.conformance import CHECKS
 
 
@@ -95,7 +97,8 @@ FAULTS = {
 
 def test_a_sound_plugin_passes_and_is_left_untouched():
     plugin = Sound()
-    check_plugin(plugin)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        check_plugin(plugin)
     assert plugin.state_dict() == 0
 
 
@@ -107,6 +110,83 @@ def test_a_fault_fails_its_own_check(fault, request):
         check_plugin(plugin, skip=others)
 
 
+def adding(change):
+    """A plugin that adds the solution to each group, as `change` makes it."""
+
+    def edit_groups(self, groups, run):
+        rows = [change(run.rollout_from_text(g.prompt, g.row["solution"]), g, run) for g in groups]
+        return [group.with_rollouts([*group.rollouts, row]) for group, row in zip(groups, rows, strict=True)]
+
+    return type("Adding", (Plugin,), {"__module__": __name__, "edit_groups": edit_groups})()
+
+
+class KeepsMixed(Plugin):
+    def keep_group(self, group):
+        return len(set(group.verdicts)) == 2
+
+
+class FavoursTheCorrect(Plugin):
+    def shape_advantages(self, groups):
+        return [g.with_rollouts([r.scaled(2 if r.correct else 1) for r in g.rollouts]) for g in groups]
+
+
+class DividesBySpread(Plugin):
+    def estimate_advantages(self, groups):
+        spread = min(statistics.pstdev(group.total_rewards) for group in groups) or 1
+        return [[(r - statistics.fmean(g.total_rewards)) / spread for r in g.total_rewards] for g in groups]
+
+
+class PunishesFailure(Plugin):
+    def shape_advantages(self, groups):
+        return [g.with_rollouts([r.replace(advantage=r.advantage - 0.1) for r in g.rollouts]) for g in groups]
+
+
+def ended_by_hand(row, group, run):
+    return Rollout(row.prompt_ids, (*row.completion_ids[:-1], 1), row.text, origin=run.name, advantage=1.0)
+
+
+DOUBTS = {
+    "a length that counts tools' results": (
+        "tool_results",
+        "length of tools' results",
+        spoilt(_factor=lambda self, group, run: 1 / max(len(row.completion_ids) for row in group.rollouts)),
+    ),
+    "no update on a judge's scores": ("graded_rewards", "update is 0", KeepsMixed()),
+    "undeclared verdicts": ("graded_rewards", "depends on correct_threshold", FavoursTheCorrect()),
+    "a division by next to nothing": ("advantage_scale", "will drown", DividesBySpread()),
+    "a stump": ("whole_rows", "cut short", adding(lambda row, *_: row.replace(mask=(), advantage=1.0))),
+    "the tokenizer's end token": ("whole_rows", "does not end", adding(ended_by_hand)),
+    "a signal in dropped groups": ("beside_a_filter", "update is 0", PunishesFailure()),
+}
+
+
+@pytest.mark.parametrize("doubt", DOUBTS)
+def test_a_silent_fault_gets_a_warning_and_no_error(doubt):
+    check, words, plugin = DOUBTS[doubt]
+    with pytest.warns(UserWarning, match=f"fails the check '{check}'.*{words}"):
+        check_plugin(plugin, skip={*CHECKS, *ADVISORIES} - {check})
+
+
+class DrawsAndDrops(Plugin):
+    """Drops every group that it draws, and keeps a row for each."""
+
+    def edit_groups(self, groups, run):
+        return groups + [g.sibling([g.rollouts[0].replace(origin=run.name)]) for g in run.draw(2)]
+
+
+class DropsEverything(Plugin):
+    def edit_groups(self, groups):
+        return []
+
+
+@pytest.mark.parametrize(
+    ("plugin", "words"), [(DrawsAndDrops(), "outlive their dropped prompts"), (DropsEverything(), "update is 0")]
+)
+def test_a_pair_in_which_one_undoes_the_other_fails(plugin, words):
+    with pytest.raises(AssertionError, match=words):
+        check_pair(plugin, "ahpo")
+
+
 def test_a_run_that_is_too_short_to_resume_does_not_pass():
     with pytest.raises(AssertionError, match="too short"):
         check_plugin(Sound(), max_steps=2, skip=["has_effect"])
@@ -114,6 +194,7 @@ def test_a_run_that_is_too_short_to_resume_does_not_pass():
 
 def test_every_check_has_a_fault_and_a_misspelt_one_is_refused():
     assert {check for check, _ in FAULTS.values()} == set(CHECKS)
+    assert {check for check, _, _ in DOUBTS.values()} == set(ADVISORIES)
     with pytest.raises(UsageError, match="Did you mean 'two_ranks'"):
         check_plugin(Sound(), skip=["two-ranks"])
 

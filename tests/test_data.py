@@ -78,12 +78,11 @@ def test_columns_are_mapped_and_a_system_prompt_makes_a_chat(tmp_path):
 )
 def test_fences_and_totals_are_not_rows_and_numbers_beside_text_stay_as_typed(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    rows = data._from_file(tmp_path / name, Extras())
-    assert list(rows) == [{"prompt": "a", "answer": "1e3"}, {"prompt": "b", "answer": "007"}]
+    assert load(tmp_path / name) == [{"prompt": "a", "answer": "1e3"}, {"prompt": "b", "answer": "007"}]
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.csv", "prompt\n{}\n"), ("a.jsonl", '\n{{"prompt": "{}"}}')])
 def test_a_row_past_the_limit_is_named(tmp_path, name, text):
     (tmp_path / name).write_text(text.format("x" * 10_000_001))
     with pytest.raises(UsageError, match="line 2: the row has over 10,000,000"):
-        data._from_file(tmp_path / name, Extras())
+        load(tmp_path / name)

@@ -12,6 +12,7 @@ from trl_ext.engine.hooks import HOOKS, hooks_of
 from trl_ext.recipe import yaml_text
 from trl_ext.recipe.json_schema import recipe_schema
 from trl_ext.testing import check_plugin
+from trl_ext.testing.advisories import ADVISORIES
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = runpy.run_path(str(ROOT / "examples" / "hooks.py"))["EXAMPLES"]
@@ -35,7 +36,7 @@ def test_each_hook_has_an_example_that_uses_it():
 
 @pytest.mark.parametrize("example", dict.fromkeys(EXAMPLES.values()), ids=lambda example: example.__name__)
 def test_an_example_conforms(example, request):
-    quick = ("deterministic", "resumes", "two_ranks")
+    quick = ("deterministic", "resumes", "two_ranks", *ADVISORIES)
     check_plugin(example(), skip=() if request.config.getoption("all") else quick)
 
 
@@ -51,6 +52,7 @@ def test_the_code_and_the_recipes_in_the_pages(subtests):
                     validator.validate(yaml_text.parse_yaml(text, page.name))
 
 
+@pytest.mark.slow
 def test_the_tutorial_from_top_to_bottom(shell):
     steps = [
         f"cat > {file} <<'END'\n{text}END" if file else text

@@ -1,10 +1,15 @@
 """Each fast path gives the plain path's update, or is off with a reason."""
 
+from functools import partial
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import masking_utils
+from transformers.models.llama import modeling_llama
 
 from trl_ext import UsageError
+from trl_ext.adapter.log_probs import LogProbStore
 from trl_ext.fast.packing import Row, pack
 from trl_ext.fast.paths import NAMES
 from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_model, weight_update
@@ -141,6 +146,69 @@ def test_the_trial_catches_a_fault_that_a_fresh_adapter_would_hide():
     assert "log-probs differed" in trainer.fast_paths.off["shared_prompt"]
 
 
+def test_a_misspelt_path_is_not_on():
+    trainer = make_trainer(list(ROLLOUTS))
+    assert "misspelt" not in trainer.fast_paths
+    trainer.train()
+    assert "misspelt" not in trainer.fast_paths
+    assert "dead_rows" in trainer.fast_paths
+
+
+def window_only_in_the_mask(model, monkeypatch):
+    window = masking_utils.sliding_window_overlay(24)
+    mask = partial(masking_utils.create_causal_mask, and_mask_function=window)
+    monkeypatch.setattr(modeling_llama, "create_causal_mask", mask)
+
+
+def queries_scaled_late_in_the_sequence(model, _):
+    """As Llama 4 does, by place and not by position. No row is that long, but a pass with shared prompts is."""
+
+    def scale(_, __, queries):
+        return queries * (1 + 0.07 * (torch.arange(queries.shape[1]) >= 64)[:, None]).to(queries)
+
+    model.model.layers[1].self_attn.q_proj.register_forward_hook(scale)
+
+
+def cap_on_the_logits(model, _):
+    def cap(_, __, output):
+        if "logits" in output:
+            output.logits = 30 * (output.logits / 30).tanh()
+
+    model.register_forward_hook(cap)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("quirk", "on"),
+    [
+        (window_only_in_the_mask, ["dead_rows", "one_pass_head"]),
+        (queries_scaled_late_in_the_sequence, ["dead_rows", "one_pass_head"]),
+        (cap_on_the_logits, ["dead_rows", "shared_prompt"]),
+    ],
+)
+def test_a_quirk_that_no_config_names_is_found_even_in_half_precision(quirk, on, dtype, monkeypatch):
+    model = tiny_model().to(dtype)
+    model.lm_head.requires_grad_(False)
+    quirk(model, monkeypatch)
+    fast = {"group_sampler": quirk is not cap_on_the_logits}  # which follows any cap, as `generate` does
+    trainer = make_trainer(list(ROLLOUTS), model=model, fast=fast)
+    trainer.train()
+    assert paths_on(trainer) == on
+
+
+@pytest.mark.parametrize(("prompt_length", "on"), [(10, list(NAMES)), (200, ["one_pass_head"])])
+def test_the_trial_goes_as_far_as_the_runs_prompts(prompt_length, on):
+    def scale_in_long_batches(_, __, cos_and_sin):
+        return tuple(part * (1.3 if part.shape[1] > 200 else 1) for part in cos_and_sin)
+
+    model = tiny_model()
+    model.lm_head.requires_grad_(False)
+    model.model.rotary_emb.register_forward_hook(scale_in_long_batches)
+    trainer = make_trainer(["a", "b" * prompt_length], model=model, per_device_train_batch_size=4)
+    trainer.train()
+    assert paths_on(trainer) == on
+
+
 def test_a_group_reads_its_prompt_once():
     packing = pack(
         [Row((1, 2, 3, 4), (5, 6)), Row((1, 2, 9), (7,)), Row((1, 2, 3, 4), (8,)), Row((1, 2, 3, 4), (5, 6))], "cpu"
@@ -169,8 +237,8 @@ def test_the_sampler_serves_plugins_and_spares_them_a_forward_pass(monkeypatch):
     trainer = make_trainer(list(ROLLOUTS), plugins=[*plugins, recorder], reward_funcs=first_token)
     monkeypatch.setattr(type(trainer.model), "_sample", lambda *a, **k: pytest.fail("generate was used"))
     scored = []
-    forward = trainer._services._forward
-    monkeypatch.setattr(trainer._services, "_forward", lambda rows, **k: scored.extend(rows) or forward(rows, **k))
+    forward = LogProbStore._compute
+    monkeypatch.setattr(LogProbStore, "_compute", lambda s, rows, **k: scored.extend(rows) or forward(s, rows, **k))
     trainer.train()
     rewrites = [r.completion_ids for group in recorder.trained[0] for r in group.rollouts if not r.fresh]
     assert [row.completion_ids for row in scored] == rewrites  # which were sampled under another prompt

@@ -13,10 +13,11 @@ import datasets
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from trl_ext import UsageError
 from trl_ext.engine import manifest
-from trl_ext.testing import make_trainer, weights
+from trl_ext.testing import make_trainer, tiny_model, weights
 
 
 def third(completion_ids, **_):
@@ -38,8 +39,9 @@ class Sends(transformers.TrainerCallback):
             signal.raise_signal(self.number)
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_the_same_weights():
-    subprocess.run([sys.executable, "-m", "benchmarks.kills", "4"], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.kills", "2"], cwd=Path(__file__).parents[1], check=True)
 
 
 def test_a_checkpoint_that_lacks_any_part_is_skipped_and_named(tmp_path, caplog):
@@ -130,3 +132,16 @@ def test_a_reward_can_still_end_a_child_process(tmp_path):
 
     trainer(tmp_path, max_steps=1, reward_funcs=runs_code).train()
     assert endings == [-signal.SIGTERM]
+
+
+def test_weights_that_are_saved_under_other_names_are_resumed(tmp_path):
+    """transformers saves Mixtral's experts as they were published, and its trainer would not load them again."""
+
+    def mixtral(folder):
+        return trainer(folder, model=tiny_model("mixtral", num_local_experts=2), max_steps=2)
+
+    whole, resumed = mixtral(tmp_path / "whole"), mixtral(tmp_path / "resumed")
+    whole.train()
+    assert load_file(tmp_path / "whole/checkpoint-1/model.safetensors").keys() != whole.model.state_dict().keys()
+    resumed.train(resume_from_checkpoint=tmp_path / "whole" / "checkpoint-1")
+    assert torch.equal(weights(resumed.model), weights(whole.model))

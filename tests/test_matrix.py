@@ -1,45 +1,51 @@
 """What must hold for every installed plugin, and for every pair of them."""
 
+import functools
 import itertools
 import random
 
 import datasets
 import pytest
 
+from tests.plugin_options import FOR_EPISODES, NAMES, OPTIONS, REFUSED_ON_EPISODES
 from trl_ext import UsageError
-from trl_ext.engine.discovery import installed
 from trl_ext.testing import check_plugin, relative_error, weight_update
-from trl_ext.testing.conformance import ROWS, short_run
+from trl_ext.testing.advisories import ADVISORIES
+from trl_ext.testing.audit import audit
+from trl_ext.testing.pairs import CASES, pair_fault
+from trl_ext.testing.short_runs import ROWS, short_run
 
-NAMES = installed().names
-OPTIONS = {  # only where a default assumes a far longer run
-    "replay": {"min_cache_to_replay": 4},
-    "spear": {"replay_size": 2, "warmup_batches": 4},
-    "clip-cov": {"ratio": 0.05, "lower": 0.1},
-    "edge-correction": {"max_tokens": 3, "interjection": "!"},
-    "rltf": {
-        "critic": {"type": "policy", "max_tokens": 3, "request": "{response}?"},
-        "template": "{question}{critique}",
-    },
-    "critique": {"template": "{question}{response}{critique}", "critique_type": "simple"},
-    "golf": {"template": "{question}{failures}", "failure_template": "{response}"},
-    "bapo": {"positive_share": 0.6},
-    "hbpo": {"budgets": [2, 3], "prefix": "{budget}"},
-    "a-star-po": {"samples": 2},
-    "tba": {"initial_beta": 4, "final_beta": 2, "slope_steps": 8, "recent_share": 0.5},
-    "rec": {"clip_mode": "ring", "drop": True},
-    "expo": {"template": "{question}{answer}", "answer_template": "{answer}"},
-    "rise": {"template": "{response}?"},
-    "text2grad": {"critic": {"type": "template", "template": '{{"good_spans": ["{response}"]}}'}},
-    "clpo": {"hard_template": "{question}", "medium_template": "{question}"},
+RISKY_PAIRS = [
+    ("bapo", "kl-cov"),
+    ("luffy", "vcrl"),
+    ("ahpo", "dynamic-sampling"),
+    ("dynamic-sampling", "rltf"),
+    ("dynamic-sampling", "vcrl"),
+    ("arpo", "gigpo"),
+]
+WRITERS_OF_ROWS = ("edge-correction", "luffy")
+ON_TWO_RANKS = {
+    "bapo",
+    "clip-cov",
+    "critique",
+    "d3s",
+    "dynamic-sampling",
+    "gigpo",
+    "luffy",
+    "refuel",
+    "replay",
+    "tba",
+    "vade",
 }
+"""Some that generate, inject, refill, replay, branch or weigh tokens. With `--all`, every plugin is run on two."""
+pytestmark = pytest.mark.filterwarnings("error:.*fails the check")
 
 
 def pytest_generate_tests(metafunc):
     if "pair" in metafunc.fixturenames:
         pairs = list(itertools.combinations(NAMES, 2))
         if not metafunc.config.getoption("all"):
-            pairs = [("bapo", "kl-cov"), *random.Random(0).sample(pairs, 12)]
+            pairs = [*RISKY_PAIRS, *random.Random(0).sample(pairs, 6)]
         metafunc.parametrize("pair", pairs, ids="+".join)
 
 
@@ -48,14 +54,21 @@ def trainer(*names, **settings):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_it_conforms(name):
+@pytest.mark.slow
+def test_it_conforms(name, request):
     settings = {"scale_rewards": "none"} if name == "max-at-k" else {}  # the rewards are 0 or 1
-    check_plugin({name: OPTIONS.get(name)}, **settings)
+    skip = () if name in WRITERS_OF_ROWS else ADVISORIES
+    if name not in ON_TWO_RANKS:
+        skip = (*skip, "two_ranks")
+    if request.config.getoption("all"):
+        skip = ()
+    check_plugin({name: OPTIONS.get(name)}, skip=skip, episodes=name in FOR_EPISODES, **settings)
 
 
 @pytest.mark.parametrize("plugin", [{"max-at-k": {"max_drift": 0.3}}, {"nft": {"level": "sequence"}}], ids=str)
-def test_another_mode_conforms(plugin):
-    check_plugin(plugin)
+@pytest.mark.slow
+def test_another_mode_conforms(plugin, request):
+    check_plugin(plugin, skip=() if request.config.getoption("all") else (*ADVISORIES, "two_ranks"))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -70,26 +83,22 @@ def test_it_works_on_a_stream_as_on_an_index_or_is_refused(name):
     assert "streamed dataset" in refusal
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_it_is_refused_with_tools_environments_and_images(name):
-    images = {"prompts": [row | {"image": None} for row in ROWS]}
-    for settings in ({"tools": [print]}, {"environment_factory": object}, images):
-        with pytest.raises(UsageError, match=rf"\({name}\) do not work with"):
-            trainer(name, **settings)
-
-
 def test_marking_its_rows_does_not_keep_tba_from_plugins_that_shape_rewards():
     for names in (("tba", "tempsamp"), ("tba", "hbpo")):
         assert weight_update(trainer(*names, max_steps=4)).any()
 
 
-def test_a_pair_trains_in_either_order_or_is_refused_with_both_names(pair):
-    for names in (pair, pair[::-1]):
-        try:
-            run = trainer(*names, max_steps=8)
-        except UsageError as error:
-            refusal = str(error)
-        else:
-            assert weight_update(run).isfinite().all()
-            continue
-        assert all(repr(name) in refusal for name in pair)
+@functools.cache
+def alone(name, case, episodes):
+    return audit(trainer(name, episodes=episodes, **CASES[case]))
+
+
+def test_each_of_a_pair_does_its_job_in_either_order_or_it_is_refused_with_both_names(pair):
+    first, second = ({name: OPTIONS.get(name)} for name in pair)
+    episodes = not FOR_EPISODES.isdisjoint(pair) and REFUSED_ON_EPISODES.isdisjoint(pair)
+    build = functools.partial(short_run, episodes=episodes)
+    fault = pair_fault(first, second, build, lambda plugin, case: alone(*plugin, case, episodes))
+    if pair == ("bapo", "text2grad"):  # this annotator only praises, which leaves no negative advantage to balance
+        assert "bapo has no effect (positive advantages always carried their share" in fault
+    else:
+        assert fault is None

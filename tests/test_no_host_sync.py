@@ -3,10 +3,13 @@
 import pytest
 import torch
 
-from trl_ext import kernels
+from trl_ext import Needs, Plugin, kernels
 from trl_ext.testing import check_plugin
+from trl_ext.testing.advisories import ADVISORIES
 from trl_ext.testing.conformance import CHECKS
 
+pytestmark = pytest.mark.filterwarnings("error:.*fails the check")
+OTHER_CHECKS = {*CHECKS, *ADVISORIES} - {"no_host_sync"}
 CALLS = {
     "masked_row_mean": lambda x, mask: kernels.masked_row_mean(x, mask),
     "token_covariance": lambda x, mask: kernels.token_covariance(x, x.exp(), mask),
@@ -43,4 +46,35 @@ def test_a_kernel_runs_on_meta_tensors_and_compiles_as_one_graph(name):
 @pytest.mark.parametrize("name", ["clip-cov", "luffy"])
 def test_token_hooks_at_the_sequence_level(name):
     options = {"clip-cov": {"ratio": 0.05, "lower": 0.1}}.get(name)
-    check_plugin({name: options}, skip=set(CHECKS) - {"no_host_sync"}, importance_sampling_level="sequence")
+    check_plugin({name: options}, skip=OTHER_CHECKS, importance_sampling_level="sequence")
+
+
+class WeighsTheBatch(Plugin):
+    reads: bool
+
+    def setup(self):
+        return Needs(token_scope="batch")
+
+    def token_weights(self, tokens, run):
+        highest = tokens.entropy.max()
+        run.log("highest", highest)
+        return tokens.entropy * run.rng.random() / (highest.item() if self.reads else highest)
+
+
+class ReadsInItsObjective(WeighsTheBatch):
+    def setup(self):
+        return Needs(token_scope="batch", all_rows=True)
+
+    def objective(self, tokens):
+        return tokens.logps / tokens.entropy.max().item()
+
+
+def test_a_read_in_weights_of_batch_scope_gets_a_warning():
+    check_plugin(WeighsTheBatch(reads=False), skip=OTHER_CHECKS, max_steps=2)
+    with pytest.warns(UserWarning, match="fails the check 'no_host_sync'.*would wait for a GPU"):
+        check_plugin(WeighsTheBatch(reads=True), skip=OTHER_CHECKS, max_steps=2)
+
+
+def test_a_read_in_the_objective_of_such_a_plugin_is_still_an_error():
+    with pytest.raises(AssertionError, match=r"fails the check 'no_host_sync'.*objective"):
+        check_plugin(ReadsInItsObjective(reads=False), skip=OTHER_CHECKS, max_steps=2)

@@ -76,7 +76,7 @@ def test_every_live_row_is_trained_once_in_each_iteration(run, iterations, in_se
             return Needs(token_scope="row")
 
         def token_weights(self, tokens, run):
-            seen.update((len(recorder.trained) - 1, run._pipeline.iteration, row) for row in tokens.rows.tolist())
+            seen.update((len(recorder.trained) - 1, run._host.clock.iteration, row) for row in tokens.rows.tolist())
             return tokens.mask.float()
 
     steps = run["group"] if in_several_steps else 1

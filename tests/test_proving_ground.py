@@ -2,6 +2,8 @@ import re
 from pathlib import Path
 from statistics import fmean
 
+import pytest
+
 from trl_ext import tasks
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
@@ -19,6 +21,7 @@ def test_the_answers_are_right_and_no_prompt_is_in_two_splits():
     assert len(set(prompts)) == len(prompts) == 8 * 600
 
 
+@pytest.mark.slow
 def test_plain_grpo_learns_and_meets_the_troubles_that_plugins_treat(tmp_path):
     assert main(["train", "proving-ground", "--output_dir", str(tmp_path / "run"), "--eval_every", "64"]) == 0
     series = RunFolder(tmp_path / "run").series
@@ -32,6 +35,9 @@ def test_plain_grpo_learns_and_meets_the_troubles_that_plugins_treat(tmp_path):
 
 def test_every_plugin_has_its_rows_in_the_results():
     page = (Path(__file__).parents[1] / "docs" / "results.md").read_text(encoding="utf-8")
-    for block in ("accuracy", "mechanisms"):
+
+    def rows(block):
         table = page.partition(f"<!-- {block} -->")[2].partition("<!-- end -->")[0]
-        assert set(installed().names) <= set(re.findall(r"^\| (\S+)", table, re.MULTILINE))
+        return set(re.findall(r"^\| (\S+)", table, re.MULTILINE))
+
+    assert set(installed().names) <= (rows("accuracy") & rows("mechanisms")) | rows("agents")

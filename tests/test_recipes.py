@@ -60,7 +60,8 @@ eval_accuracy: true
     assert all(parameter.any() for name, parameter in adapted.named_parameters() if "lora_B" in name)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [pytest.param("torchrun", marks=pytest.mark.long), "accelerate"])
 def test_a_launcher_key_starts_the_ranks(recipe, launcher):
     launch = "nproc_per_node: 2\nrdzv_backend: c10d\nrdzv_endpoint: 127.0.0.1:0\nlocal_addr: 127.0.0.1\n"
     if launcher == "accelerate":
@@ -165,7 +166,7 @@ def test_values_mean_the_same_in_a_recipe_its_base_and_on_the_command_line(recip
         ["a", "b"],
         True,
     )
-    assert ready.pipeline.plugins["clip-cov"].ratio == 2e-4
+    assert ready.pipeline.roster.plugins["clip-cov"].ratio == 2e-4
     assert isinstance(args, trl.GRPOConfig)
 
 
@@ -209,7 +210,7 @@ def test_a_recipe_past_a_limit_is_refused(tmp_path, capsys, text, message):
 def test_aliases_and_other_spellings_of_a_name_work(recipe):
     path = recipe("num_iterations: &two 2\nseed: *two\nplugins: [Clip_Cov: {ratio: 0.5}]")
     ready = job.prepare(reading.read(path), offline=True)
-    assert (ready.args.seed, ready.pipeline.plugins["clip-cov"].ratio) == (2, 0.5)
+    assert (ready.args.seed, ready.pipeline.roster.plugins["clip-cov"].ratio) == (2, 0.5)
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "deepspeed"])

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
+from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
+from trl_ext.testing.agents import calling_model, calling_tokenizer
 
 HOSTILE = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> /* js */ <!--"
 PLUGIN = f"""
@@ -27,6 +29,19 @@ class Planter(Plugin):
     def token_weights(self, tokens):
         return torch.tensor([[1.0 if row.fresh else 0.25] for row in tokens.rollouts])
 """
+ENVIRONMENT = f'''
+from trl_ext.testing import Tally
+
+class Loud(Tally):
+    def add(self, n: int) -> str:
+        """Add.
+
+        Args:
+            n: What to add.
+        """
+        super().add(n)
+        return {HOSTILE!r}
+'''
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync"]
 
@@ -93,6 +108,36 @@ def test_the_page_works_offline_and_text_stays_text(recipe, browser):
     assert "ceiling" in page.inner_text("#fit-words")
     assert page.evaluate("window.ran") is None
     assert (errors, requests) == ([], [address])
+
+
+def test_an_episode_is_shown_turn_by_turn_and_a_tools_output_stays_text(recipe, browser):
+    for part in (calling_model(), calling_tokenizer()):
+        part.save_pretrained("project/caller")
+    Path("project/code.py").write_text(ENVIRONMENT)
+    keys = "model_name_or_path: caller\nenvironment_factory: code.py:Loud\nreward_funcs: []\nplugins: [gigpo]"
+    assert main(["train", recipe(f"{keys}\nmax_completion_length: 400\nmax_tool_calling_iterations: 2")]) == 0
+    assert main(["report", "out"]) == 0
+    page, errors = browser.new_page(), []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto(Path("out/report.html").resolve().as_uri())
+
+    expected, shown, results = [], [], []
+    for number, group in enumerate(RunFolder(Path("out")).groups):
+        page.select_option("#group", index=number)
+        shown += page.locator(".turn > .label").all_inner_texts()
+        results += page.locator(".result > div + div").all_inner_texts()
+        for row in group["rows"]:
+            assert sum(turn["reward"] for turn in row["turns"]) == row["reward"]
+            for i, turn in enumerate(row["turns"], 1):
+                advantage = round(turn["advantage"], 3) + 0  # no negative zero
+                expected.append(
+                    f"turn {i} · reward {turn['reward']:g} · advantage {advantage:g} · state {turn['state']}"
+                )
+    assert shown == expected
+    assert any(label.startswith("turn 2 · reward 1") for label in shown)
+    assert results
+    assert all(HOSTILE in result for result in results)
+    assert (page.evaluate("window.ran"), errors) == (None, [])
 
 
 def test_a_folder_without_runs_is_refused(tmp_path, capsys):

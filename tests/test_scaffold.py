@@ -18,15 +18,19 @@ for name in {names}:
 """
 
 
-def test_each_kind_installs_passes_its_tests_is_listed_and_trains_beside_a_bundled_plugin(shell, tmp_path):
+@pytest.mark.slow
+def test_each_kind_installs_passes_its_tests_is_listed_and_trains_beside_a_bundled_plugin(shell, tmp_path, request):
     names = [f"my-{kind}" for kind in KINDS]
     shell("\n".join(f"trl-ext new my-{kind} --kind {kind}" for kind in KINDS))
     for example in EXAMPLES:  # they share the environment, to save starting another
         shutil.copytree(example, tmp_path / f"my-example-{example.name}")
     shell("ruff check --no-cache --select B,E,F,I,UP my-* && ruff format --no-cache --check my-* && pip install ./my-*")
-    assert f"{3 * len(KINDS) + 8} passed" in shell("pytest my-*")
+    tested = names if request.config.getoption("all") else names[:1]
+    assert f"{3 * len(tested) + 8} passed" in shell(f"pytest my-example-* {' '.join(tested)}")
     listed = {entry["name"]: entry for entry in json.loads(shell("trl-ext plugins --json"))}
     assert all(listed[name]["options"] for name in names)
+    if not request.config.getoption("all"):
+        names.remove("my-turn-credit")  # its recipe's model takes a minute to build
     (tmp_path / "train.py").write_text(TRAIN.format(names=names))
     summaries = [line.split()[:2] for line in shell("python train.py").splitlines() if line.strip().startswith("my-")]
     assert [name for name, effect in summaries if effect != "none:"] == names

@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,27 @@ import torch
 from peft import LoraConfig
 
 from trl_ext import kernels
-from trl_ext.kernels import dispatch, head
+from trl_ext.kernels import dispatch, head_sweep
 from trl_ext.testing import make_trainer, relative_error, weight_update
 
 triton_ops = pytest.importorskip("trl_ext.kernels.triton_ops", reason="needs Triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def loops_in_an_old_interpreter(monkeypatch):
+    """Triton 3.6's interpreter takes a loop's bound from an array of one element, which newer NumPy refuses."""
+    if DEVICE == "cuda" or not version("triton").startswith("3.6."):
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", with_index)
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -109,7 +126,7 @@ def test_a_huge_ratio_that_is_clipped_has_no_gradient(ops):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_head(ops, monkeypatch, tokens, vocabulary, tiles, dtype):
     if tiles:
-        monkeypatch.setattr(head, "TILES", dict.fromkeys(head.TILES, tiles))
+        monkeypatch.setattr(head_sweep, "TILES", dict.fromkeys(head_sweep.TILES, tiles))
     hidden, weight = random(tokens, 19, dtype=dtype), random(vocabulary, 19, dtype=dtype, seed=1) / 3
     targets = (torch.arange(tokens, device=DEVICE) * 64 - 1) % vocabulary  # the last column, and tiles' edges
     tolerance = 2e-5 if dtype == torch.float32 else 2**-6  # bf16 logits, as in any bf16 head

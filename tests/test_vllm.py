@@ -12,11 +12,13 @@ import pytest
 import torch
 from trl.generation import vllm_client, vllm_generation
 
+from tests.episode_cases import double
 from trl_ext import Plugin, Request, UsageError
-from trl_ext.adapter.seams import corrects_vllm_in_loss
+from trl_ext.adapter.backend.seams import CORRECTS_VLLM_IN_LOSS
 from trl_ext.testing import (
     PlainPolicy,
     Recorder,
+    call,
     make_trainer,
     relative_error,
     standardise,
@@ -25,7 +27,7 @@ from trl_ext.testing import (
     weight_update,
 )
 
-pytestmark = pytest.mark.skipif(not corrects_vllm_in_loss(), reason="plugins need a newer TRL with vLLM's correction")
+pytestmark = pytest.mark.skipif(not CORRECTS_VLLM_IN_LOSS, reason="plugins need a newer TRL with vLLM's correction")
 SCRIPT = {"a": ["yes", "no", "nah", "n"], "bb": ["n", "y", "nope", "yep"]}
 
 
@@ -35,12 +37,17 @@ def script(prompt, sample, _=0):
 
 @pytest.fixture
 def server(monkeypatch):
-    """It writes what `script` says, and reports its model's true log-probs plus `server.drift`."""
+    """It writes what `server.script` says, and reports its model's true log-probs plus `server.drift`.
+
+    Like vLLM it refuses over 1,024 prompts at once, and like older ones a `max_tokens` that passes `server.context`.
+    """
     model, tokenizer = tiny_model(), tiny_tokenizer()
 
     def choice(prompt, sample, body):
-        ids = tokenizer(script(tokenizer.decode(prompt), sample) + "<eos>")["input_ids"][: body["max_tokens"]]
+        ids = tokenizer(stand_in.script(tokenizer.decode(prompt), sample) + "<eos>")["input_ids"][: body["max_tokens"]]
         ids = ids[: stand_in.longest]
+        if body["logprobs"] is None:
+            return {"prompt_token_ids": prompt, "token_ids": ids, "logprobs": None}
         logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / body["temperature"]
         logps = (logits.log_softmax(1)[range(len(ids)), ids] + stand_in.drift).tolist()
         reported = {"tokens": [f"token_id:{i}" for i in ids], "token_logprobs": logps, "top_logprobs": [{}] * len(ids)}
@@ -48,9 +55,8 @@ def server(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(
-                {"data": [{"id": "tiny"}], "vllm_config": {"model_config": {"logprobs_mode": "processed_logprobs"}}}
-            )
+            card = {"id": "tiny", "max_model_len": stand_in.context}
+            self.reply({"data": [card], "vllm_config": {"model_config": {"logprobs_mode": "processed_logprobs"}}})
 
         def do_POST(self):
             if self.path != "/v1/completions":
@@ -59,10 +65,12 @@ def server(monkeypatch):
             stand_in.calls.append(
                 ([tokenizer.decode(prompt) for prompt in body["prompt"]], body["n"], body["max_tokens"])
             )
+            if len(body["prompt"]) > 1024 or max(map(len, body["prompt"])) + body["max_tokens"] > stand_in.context:
+                return self.reply({"error": "too many prompts, or too long"}, 400)
             return self.reply({"choices": [choice(p, i, body) for p in body["prompt"] for i in range(body["n"])]})
 
-        def reply(self, body):
-            self.send_response(200)
+        def reply(self, body, status=200):
+            self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
@@ -77,7 +85,8 @@ def server(monkeypatch):
     )
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as stand_in:
-        stand_in.calls, stand_in.drift, stand_in.longest = [], 0.0, None
+        stand_in.calls, stand_in.drift, stand_in.longest, stand_in.context = [], 0.0, None, 2048
+        stand_in.script = script
         url = f"http://127.0.0.1:{stand_in.server_port}"
         stand_in.settings = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
         threading.Thread(target=stand_in.serve_forever, args=[0.01], daemon=True).start()
@@ -137,3 +146,89 @@ def test_an_empty_completion_is_named(server):
     server.longest = 0
     with pytest.raises(UsageError, match="vLLM gave a completion without any token"):
         make_trainer(list(SCRIPT), **server.settings).train()
+
+
+def test_each_request_reaches_the_server_with_its_own_budget_or_what_the_context_leaves(server):
+    server.context, rows = 20, []
+    requests = [Request("c", max_tokens=2), Request("d"), Request("e", max_tokens=2), Request("f" * 17)]
+
+    class Asks(Plugin):
+        def end_step(self, run):
+            rows.extend(run.generate([*requests, Request("g" * 20)]))
+
+    make_trainer(["a"], plugins=[Asks()], **server.settings).train()
+    assert [row.text for row in rows] == ["yu", "yup", "yu", "yup", ""]
+    assert [row.finished for row in rows] == [False, True, False, False, False]
+    assert sorted(server.calls[1:4]) == [(["c", "e"], 1, 2), (["d"], 1, 12), (["f" * 17], 1, 3)]
+
+
+def test_the_servers_own_context_cuts_the_policys_completions_and_refuses_a_prompt_that_fills_it(server, logged):
+    server.context = 13
+    trainer = make_trainer(["a", "c" * 11], **server.settings)
+    trainer.train()
+    assert sorted(server.calls) == [(["a"], 4, 12), (["c" * 11], 4, 2)]
+    with pytest.raises(UsageError, match=r"server's maximum length of 13 tokens .* Row 1 "):
+        make_trainer(["a", "c" * 13], **server.settings).train()
+
+
+def test_a_server_gets_at_most_1024_prompts_at_once(server):
+    vllm = make_trainer(["a"], **server.settings).vllm_generation
+    vllm.logprobs = None  # which spares the stand-in its model
+    prompts = [[3 + i // 50, 3 + i % 50] for i in range(1025)]
+    echoed, completions, *_ = vllm.generate([ids for ids in prompts for _ in range(2)], None, 2)
+    assert sorted(len(call[0]) for call in server.calls) == [1, 1024]
+    assert (echoed[::2], len(completions)) == (prompts, 2050)
+
+
+def calls_or_answers(context, sample):
+    """The first turn of sample n calls a tool with n, and each result above 2 gets a wrong answer."""
+    if "<eos>t:" in context:
+        return "yes" if int(context.rpartition("<eos>t:")[2].removesuffix("<eos>a:")) <= 2 else "no"
+    return call("double", n=sample)
+
+
+@pytest.mark.parametrize("plugin", ["rloo", "gigpo", {"critique": {"critique_type": "simple"}}], ids=str)
+def test_episodes_from_a_faithful_server_give_the_update_of_local_generation(server, plugin):
+    """So the correction is 1 on every turn, and no tool's result enters it."""
+
+    def locally(prompt, sample, _):
+        return [call("double", n=sample), "yes" if sample <= 1 else "no"]
+
+    settings = {"plugins": [plugin], "tools": [double], "temperature": 0.6, "max_steps": 2, "learning_rate": 0.01}
+    server.script = calls_or_answers
+    remote = weight_update(make_trainer(["q1", "q2"], **settings, **server.settings))
+    assert relative_error(remote, weight_update(make_trainer(["q1", "q2"], locally, **settings))) < 1e-4
+
+
+def test_a_drifting_server_is_corrected_on_episodes_as_trl_corrects_it(server):
+    server.script, server.drift = calls_or_answers, -0.02
+    settings = {"tools": [double], **server.settings}
+    ours = weight_update(make_trainer(["q1", "q2"], plugins=[Recorder()], **settings))
+    assert relative_error(ours, weight_update(make_trainer(["q1", "q2"], fast=False, **settings))) < 1e-4
+
+
+def test_a_branch_keeps_its_given_turns_whatever_the_server_samples(server):
+    class Branches(Plugin):
+        def end_step(self, drawn, run):
+            rows.extend(
+                zip(drawn[0].rollouts, run.branch([(drawn[0], row, 1) for row in drawn[0].rollouts]), strict=True)
+            )
+
+    server.script, rows = calls_or_answers, []
+    make_trainer(["q1"], plugins=[Branches()], tools=[double], **server.settings).train()
+    assert [row.completion_ids == branch.completion_ids for row, branch in rows] == [True] * 4
+
+
+def test_a_result_that_would_pass_the_servers_context_ends_only_its_episode(server):
+    def long(n: int) -> str:
+        """Repeat.
+
+        Args:
+            n: How often.
+        """
+        return "0" * (1 + 30 * n)
+
+    server.context, recorder = 64, Recorder()
+    server.script = lambda context, sample: calls_or_answers(context, sample).replace("double", "long")
+    make_trainer(["q1"], plugins=[recorder], tools=[long], max_completion_length=200, **server.settings).train()
+    assert [len(row.turns) for row in recorder.drawn[0][0].rollouts] == [2, 2, 1, 1]

@@ -9,8 +9,8 @@ from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
-from trl_ext import hookspec
-from trl_ext.engine import discovery
+from trl_ext import Needs, hookspec
+from trl_ext.engine import compatibility, discovery
 from trl_ext.engine.hooks import HOOKS
 from trl_ext.jobs import job
 from trl_ext.recipe import reading
@@ -39,18 +39,39 @@ def _methods() -> Iterator[str]:
         "formula. The last column says what that formula rests on:"
     )
     yield "\n".join(f"- **{kind}**: {meaning}." for kind, meaning in _EVIDENCE.items())
-    known, rows = (
-        discovery.installed(),
-        ["| plugin | paper | hooks | extra cost | verified by |", "|---|---|---|---|---|"],
+    yield (
+        "A plugin that needs a verdict acts on whether a completion is correct. With "
+        "[graded rewards](rewards.md#graded-rewards), set `correct_threshold` for it."
     )
+    yield (
+        "Episodes are the rollouts of [tools, an environment or a `rollout_func`](agents.md). A plugin that cannot be "
+        "right on them is refused, with the reason given here. That follows from its [traits](plugins.md#traits), "
+        "which an option can change; its own page says so. No trait rules out images. "
+        "`tests/test_plugins_on_episodes.py` holds every plugin to both columns."
+    )
+    known = discovery.installed()
+    columns = ["plugin", "paper", "hooks", "extra cost", "needs a verdict", "on episodes", "on images", "verified by"]
+    rows = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for name in known.names:
         pipeline = job.prepare(reading.read(name) | {"use_cpu": True, "bf16": False}, offline=True, quiet=True).pipeline
-        kind, family = type(pipeline.plugins[name]), known.points(name)[0].module.partition(".")[0].rpartition("_")[2]
-        hooks = ", ".join(f"`{hook}`" for hook in HOOKS[1:-2] if name in pipeline.hooks.owners(hook))
+        kind, family = (
+            type(pipeline.roster.plugins[name]),
+            known.points(name)[0].module.partition(".")[0].rpartition("_")[2],
+        )
+        hooks = ", ".join(f"`{hook}`" for hook in HOOKS[1:-2] if name in pipeline.owners(hook))
         link = f"[`{name}`](../plugins/{family}/README.md#{name})"
-        cells = link, kind.paper.replace("*", r"\*"), hooks, pipeline.needs[name].cost, _evidence(kind.sourcing)
+        needs = pipeline.roster.needs[name]
+        obstacle = compatibility.why_not_on_episodes(pipeline.roster, name)
+        cells = [link, kind.paper.replace("*", r"\*"), hooks, needs.cost, _verdict(needs)]
+        cells += [f"no: {obstacle}" if obstacle else "yes", "yes", _evidence(kind.sourcing)]
         rows.append(f"| {' | '.join(cells)} |")
     yield "\n".join(rows)
+
+
+def _verdict(needs: Needs) -> str:
+    if not needs.graded_form:
+        return "yes" if needs.verdicts else "no"
+    return f"yes, unless `{needs.graded_form}`" if needs.verdicts else f"no, with `{needs.graded_form}`"
 
 
 def _evidence(sourcing: str) -> str:

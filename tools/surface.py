@@ -14,11 +14,12 @@ from tools.pages import MODULES, ROOT, definition, public_members
 from trl_ext import cli, critics
 from trl_ext.engine import discovery
 from trl_ext.engine.hooks import HOOKS
-from trl_ext.engine.ledger import Outcome
 from trl_ext.fast import paths
 from trl_ext.hookspec import HookSpecs
+from trl_ext.ledger import Outcome
 from trl_ext.publishing import GROUPS
 from trl_ext.recipe import reading, reward_funcs, schema
+from trl_ext.testing.advisories import ADVISORIES
 from trl_ext.testing.conformance import CHECKS
 
 SNAPSHOT = ROOT / "tests" / "frozen" / "surface.txt"
@@ -39,7 +40,7 @@ def surface() -> set[str]:
         "reward": reward_funcs.catalogue().names,
         "recipe": reading.shipped(),
         "fast path": paths.NAMES,
-        "conformance check": CHECKS,
+        "conformance check": (*CHECKS, *ADVISORIES),
         "outcome field": [field.name for field in dataclasses.fields(Outcome)],
     }
     return lines | {f"{kind} {name}" for kind, names in listed.items() for name in names}

@@ -8,11 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trl_ext.adapter.trainer import GRPOTrainer
+    from trl_ext.adapter.backend.trainer import GRPOTrainer
     from trl_ext.buffer import Buffer, BufferSize
-    from trl_ext.engine.run import Run
+    from trl_ext.episodes import Turn
     from trl_ext.errors import PluginError, UsageError
-    from trl_ext.plugin import Needs, Plugin
+    from trl_ext.plugin import Needs, Plugin, hookimpl
+    from trl_ext.run import Run
     from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Surrogate, Tokens
 
 __all__ = [
@@ -30,15 +31,18 @@ __all__ = [
     "Run",
     "Surrogate",
     "Tokens",
+    "Turn",
     "UsageError",
+    "hookimpl",
 ]
 
 _HOMES = {
-    "GRPOTrainer": "adapter.trainer",
-    "Run": "engine.run",
+    "GRPOTrainer": "adapter.backend.trainer",
+    "Run": "run",
+    "Turn": "episodes",
     **dict.fromkeys(["Buffer", "BufferSize"], "buffer"),
     **dict.fromkeys(["PluginError", "UsageError"], "errors"),
-    **dict.fromkeys(["Needs", "Plugin"], "plugin"),
+    **dict.fromkeys(["Needs", "Plugin", "hookimpl"], "plugin"),
     **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "types"),
 }
 

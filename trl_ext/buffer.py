@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from trl_ext.engine.run import Run
+from trl_ext.run import Run
 from trl_ext.types import Rollout
 
 BufferSize = Annotated[
@@ -18,6 +18,8 @@ BufferSize = Annotated[
     ),
 ]
 """The type of a plugin's `max_buffer_tokens` option."""
+
+_BYTES_OF_A_TOKEN = 80
 
 
 class Buffer(Mapping[int, list[Rollout]]):
@@ -31,16 +33,20 @@ class Buffer(Mapping[int, list[Rollout]]):
     ) -> None:
         self._max_tokens, self._per_key = max_tokens, per_key
         self._queues: OrderedDict[int, list[Rollout]] = OrderedDict()
-        self.tokens = self._evicted = 0
+        self.tokens = 0
+        self._evicted = 0
         for key, rollouts in (state or {}).items():
             self.add(key, rollouts)
 
     def add(self, key: int, rollouts: Sequence[Rollout]) -> None:
+        """Append rollouts to a key's queue, which makes that key the freshest."""
         fitting = [rollout for rollout in rollouts if _tokens([rollout]) <= self._max_tokens]
         self._evicted += len(rollouts) - len(fitting)
         if not fitting:
             return
-        queue = [*self.remove(key), *fitting][-(self._per_key or 0) :]
+        queue = self.remove(key) + fitting
+        if self._per_key:
+            queue = queue[-self._per_key :]
         size = _tokens(queue)
         while size > self._max_tokens:
             size -= _tokens([queue.pop(0)])
@@ -48,7 +54,8 @@ class Buffer(Mapping[int, list[Rollout]]):
         self._queues[key] = queue
         self.tokens += size
         while self.tokens > self._max_tokens:
-            self._evicted += len(self.remove(next(iter(self._queues))))
+            stalest = next(iter(self._queues))
+            self._evicted += len(self.remove(stalest))
 
     def remove(self, key: int) -> list[Rollout]:
         """Take a key's rollouts out, if it has any."""
@@ -76,4 +83,12 @@ class Buffer(Mapping[int, list[Rollout]]):
 
 
 def _tokens(rollouts: Sequence[Rollout]) -> int:
-    return sum(len(rollout.prompt_ids) + len(rollout.completion_ids) for rollout in rollouts)
+    """What the rows take up. Images that the training set does not hold count by their bytes."""
+    total = 0
+    for row in rollouts:
+        images, prompts = row.images, [row.prompt_ids]
+        if row.episode is not None:
+            images, prompts = images + row.episode.images, [*prompts, *(row.episode.prompts or ())]
+        total += len(row.completion_ids) + sum(map(len, prompts))
+        total += sum(len(image) for image in images if isinstance(image, bytes)) // _BYTES_OF_A_TOKEN
+    return total

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from trl_ext.engine.run import Run
     from trl_ext.plugin import Needs
+    from trl_ext.run import Run
     from trl_ext.types import Group, Request, Surrogate, Tokens
 
 spec = pluggy.HookspecMarker("trl_ext")
@@ -86,9 +86,9 @@ class HookSpecs(Protocol):
     def keep_group(self, group: Group, run: Run) -> bool:
         """Whether an edited group is worth training on. All plugins must agree, and the first refusal settles it.
 
-        The core draws further prompts, and edits them, until a batch's worth of prompts have each kept a group. It
-        throws away any surplus, with its siblings. At `Needs.max_rounds`, or when every prompt has been drawn, it warns
-        and trains on what it has.
+        The core draws further prompts, and edits them, until a batch's worth of prompts have each kept a group. The
+        siblings of a dropped or surplus group go with it. At `Needs.max_rounds`, or when every prompt has been drawn,
+        it warns and trains on what it has, and dropped prompts' siblings that were kept take the empty places.
         """
 
     @spec
@@ -100,11 +100,12 @@ class HookSpecs(Protocol):
         """
 
     @spec
-    def estimate_advantages(self, groups: list[Group], run: Run) -> Sequence[Sequence[float]]:
+    def estimate_advantages(self, groups: list[Group], run: Run) -> Sequence[Sequence[float | Sequence[float]]]:
         """An advantage for each row of each group, in place of TRL's mean baseline and `scale_rewards`.
 
         One plugin at most may own this. The groups hold only the rows that have a reward and no advantage yet, so one
-        may be down to a single row. Unscorable rows get 0.
+        may be down to a single row. Unscorable rows get 0. In place of a number, a row may get one for each token,
+        such as `Rollout.per_token` makes from one for each turn.
         """
 
     @spec
@@ -116,7 +117,10 @@ class HookSpecs(Protocol):
 
     @spec
     def start_update(self, tokens: Tokens, run: Run) -> None:
-        """Look at all the rows that the next optimiser step takes from this batch, under the weights as they are now.
+        """Look at all the rows of the next update, under the weights as they are now.
+
+        An update is what one optimiser step takes from this batch. Only if neither of `steps_per_generation` and
+        `gradient_accumulation_steps` divides the other may a step take several updates from one batch.
 
         It is for statistics that `objective` needs across micro-batches and ranks, and costs a forward pass without
         gradient. It fires on every rank, before any of those micro-batches, so what it keeps needs no saving. A row
@@ -148,8 +152,8 @@ class HookSpecs(Protocol):
     def end_step(self, drawn: list[Group], trained: list[Group], run: Run) -> None:
         """Learn from a finished generation batch: the place to update buffers and curricula.
 
-        `drawn` is `run.drawn`: every group, unedited, dropped ones too. `trained` holds the groups of the update.
-        It fires just before that update, so `run.logprobs` still describes the policy that sampled them.
+        `drawn` is `run.drawn`: every group, unedited, dropped ones too. `trained` holds the groups to train on.
+        It fires once, before any training on them, so `run.logprobs` still describes the policy that sampled them.
         """
 
     @spec
@@ -157,7 +161,8 @@ class HookSpecs(Protocol):
         """The state to save with each checkpoint.
 
         It may hold None, booleans, numbers, strings, lists, tuples, sets, dicts with any of these as keys, arrays,
-        tensors, Rollouts and Groups. Anything else fails the first save.
+        tensors, Rollouts and Groups, and also a Counter, OrderedDict, deque, defaultdict, enum or named tuple. The
+        first save warns of a value that will come back as another type, and fails on one that cannot be saved.
         """
 
     @spec

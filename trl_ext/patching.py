@@ -1,5 +1,6 @@
 """Changing one object for the length of a block."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,15 @@ from typing import Any
 
 @contextmanager
 def patched(target: Any, **values: Any) -> Iterator[None]:
-    """Set attributes of one object, methods included, for the length of the block."""
+    """Set attributes of one object, methods included, for the length of the block.
+
+    An attribute that is missing, or is a property, is an error: the patch would do nothing, and nobody would know.
+    """
+    for name in values:
+        if not hasattr(target, name):
+            raise AttributeError(f"cannot patch {name!r}, since {type(target).__name__} has no such attribute")
+        if inspect.isdatadescriptor(getattr(type(target), name, None)):
+            raise AttributeError(f"cannot patch {name!r}, since it is a property of {type(target).__name__}")
     before = {name: vars(target)[name] for name in values if name in vars(target)}
     vars(target).update(values)
     try:

@@ -1,9 +1,18 @@
 """The base class of plugins, and what one can ask of the core."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import pluggy
 from pydantic import BaseModel, ConfigDict
+
+hookimpl = pluggy.HookimplMarker("trl_ext")
+"""pluggy's marker for a hook. A method needs none, unless it has one of two options.
+
+With `optionalhook=True`, a trl-ext that lacks the hook passes the method over. With `specname`, the method may have
+another name than its hook. Recipe order is the only order, so `tryfirst`, `trylast` and wrappers are refused.
+"""
 
 
 class Plugin(BaseModel):
@@ -34,6 +43,12 @@ class Needs:
 
     columns: tuple[str, ...] = ()
     """Dataset columns that it reads. Each must hold something in at least one row."""
+    solutions: tuple[str, ...] = ()
+    """Columns whose texts it trains on as whole rows. The user is told what share of them is too long for that."""
+    verdicts: bool = False
+    """Whether it acts on `Rollout.correct`. The user is then warned if `correct_threshold` does not fit the scores."""
+    graded_form: str = ""
+    """Options of its own under which it needs no verdicts, such as "metric: reward", for that warning."""
     indexed_data: bool = False
     """Whether it must recognise a prompt across steps, which a streamed dataset does not allow."""
     reference: bool = False
@@ -44,12 +59,22 @@ class Needs:
     """Any extra generation or passes of the model, in words, for `trl-ext check`."""
     unused_hooks: tuple[str, ...] = ()
     """Hooks of its own that its options leave nothing to do. The core then acts as if it did not have them."""
-    conflicts: tuple[str, ...] = ()
-    """Plugins that it cannot run beside. Here and below, a hook's name stands for every other plugin that has it."""
+    traits: tuple[str, ...] = ()
+    """What it does, in the words of the [traits](plugins.md#traits), so that other plugins' rules cover it."""
+    conflicts: tuple[str, ...] | Mapping[str, str] = ()
+    """Plugins that it cannot run beside. As a mapping, each entry has the reason and the cure, with `{other}` in it.
+
+    Here and in `cautions`, `after`, `before` and `unused_beside`, an entry is a trait, a hook or a plugin's name, and
+    stands for every other plugin that has it.
+    """
+    cautions: Mapping[str, str] | None = None
+    """Plugins beside which it works less well. Each entry has the warning, with `{other}` for that plugin's name."""
     after: tuple[str, ...] = ()
     """Plugins that must be listed before it, if at all, since it would leave them nothing to do."""
     before: tuple[str, ...] = ()
     """Plugins that must be listed after it, if at all, since they should see its work."""
+    unused_beside: Mapping[str, str] | None = None
+    """Plugins beside which one of its own hooks must not act. Each entry has that hook, as for `unused_hooks`."""
     all_rows: bool = False
     """Whether its `objective` takes every row that names no other. Only one plugin can ask for that."""
     token_scope: Literal["row", "micro_batch", "batch"] = "micro_batch"

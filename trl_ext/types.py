@@ -9,7 +9,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from itertools import compress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from trl_ext.episodes import Episode, ImageKey, Turn, spans_of
+from trl_ext.errors import UsageError
+from trl_ext.images import prompt_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,6 +22,10 @@ if TYPE_CHECKING:
 Prompt = str | list[dict[str, Any]]
 """Plain text, or chat messages."""
 
+Advantage = float | tuple[float, ...]
+"""For a row, or for each of its tokens."""
+
+T = TypeVar("T")
 _PER_TOKEN = ("mask", "behaviour_logps", "advantage")
 
 
@@ -25,9 +34,17 @@ def _whole(length: int) -> tuple[bool, ...]:
     return (True,) * length  # shared, so that a stored row pays nothing for it
 
 
+def same_reward(one: float, other: float) -> bool:
+    """Whether two rewards differ by rounding alone. Two numbers that float32 tells apart, away from 0, do not."""
+    return math.isclose(one, other, rel_tol=5e-8, abs_tol=1e-12)
+
+
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    """One completion, as a row to train on. Per-token fields have one entry for each completion token."""
+    """One completion, as a row to train on. Per-token fields have one entry for each completion token.
+
+    In an episode, the completion is all its turns with the tools' results between them.
+    """
 
     prompt_ids: tuple[int, ...]
     """The prompt that the row is trained under, which need not be the one that it was sampled under."""
@@ -38,7 +55,10 @@ class Rollout:
     finished: bool = True
     """False if the completion was cut off at the length limit."""
     mask: tuple[bool, ...] = ()
-    """The tokens that the loss covers and counts. If it is left empty, it is filled in with all of them."""
+    """The tokens that the loss covers and counts. If it is left empty, it is filled in with all of them.
+
+    It never covers a tool's result, whatever it is set to.
+    """
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     """Each reward function's score. Empty until the row is scored."""
     reward: float | None = None
@@ -64,6 +84,15 @@ class Rollout:
     """The plugin whose `objective` hook gives this row's loss. None means TRL's `loss_type`."""
     meta: Mapping[str, Any] = field(default_factory=dict)
     """Notes for plugins. Those that are text are shown in the report."""
+    id: int | None = field(default=None, compare=False)
+    """Tells apart rows with the same tokens. The core gives it, and edits that keep the completion keep it.
+
+    It is None on a row that was built by hand, or whose completion was changed. `==` ignores it.
+    """
+    episode: Episode | None = None
+    """None unless tools, an environment or a `rollout_func` with `env_mask` played the row. Read it through `turns`."""
+    images: tuple[ImageKey, ...] = ()
+    """Keys to the prompt's images. A completion that moves to another prompt needs those of that one: use `under`."""
 
     def __post_init__(self) -> None:
         if not len(self.mask):
@@ -77,10 +106,48 @@ class Rollout:
                 if name in _PER_TOKEN and len(value) != len(self.completion_ids):
                     raise ValueError(f"{name} has {len(value)} entries for {len(self.completion_ids)} tokens")
             object.__setattr__(self, name, value)
+        if self.episode is not None and self.length < len(self.mask):
+            pairs = zip(self.mask, self.episode.written(len(self.mask)), strict=True)
+            object.__setattr__(self, "mask", tuple(bool(covered and written) for covered, written in pairs))
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        """Each run of tokens that the policy wrote, whatever `mask` has become. A row that is no episode has one."""
+        episode = self.episode or Episode(spans=((0, len(self.completion_ids)),))
+        return episode.turns(self.prompt_ids, self.completion_ids, self.reward or 0.0)
+
+    @property
+    def messages(self) -> tuple[Mapping[str, Any], ...]:
+        """The completion as the reward functions saw it: the policy's messages, with `tool_calls`, and the tools'."""
+        if self.episode is not None and self.episode.messages is not None:
+            return self.episode.messages
+        return ({"role": "assistant", "content": self.text},)
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the policy wrote, which leaves out tools' results."""
+        if self.episode is None:
+            return len(self.completion_ids)
+        return sum(end - start for start, end in self.episode.spans)
+
+    def own(self, per_token: Sequence[T]) -> list[T]:
+        """Of one value for each completion token, those of the tokens that the policy wrote."""
+        if self.episode is None:
+            return list(per_token)
+        return list(compress(per_token, self.episode.written(len(self.completion_ids))))
+
+    def per_token(self, per_turn: Sequence[float]) -> tuple[float, ...]:
+        """From one value for each turn, one for each token, with 0 on tools' results. It suits `advantage`."""
+        turns, values = self.turns, [0.0] * len(self.completion_ids)
+        if len(per_turn) != len(turns):
+            raise ValueError(f"there are {len(per_turn)} values for {len(turns)} turns")
+        for turn, value in zip(turns, per_turn, strict=True):
+            values[turn.start : turn.end] = [float(value)] * (turn.end - turn.start)
+        return tuple(values)
 
     @property
     def fresh(self) -> bool:
-        """Whether the policy sampled this row for this step. Editors replace only such rows."""
+        """Whether the policy sampled this row for this batch. Editors replace only such rows."""
         return self.origin == "policy"
 
     @property
@@ -90,13 +157,15 @@ class Rollout:
 
     @property
     def has_advantage(self) -> bool:
-        """Whether any token has an advantage other than zero."""
-        return any(self.advantage) if isinstance(self.advantage, tuple) else bool(self.advantage)
+        """Whether any of the policy's tokens has an advantage other than zero."""
+        return any(self.own(self.advantage)) if isinstance(self.advantage, tuple) else bool(self.advantage)
 
     @property
     def mean_advantage(self) -> float:
-        """Over the row's tokens; 0 if it has none yet."""
-        return sum(self.advantage) / len(self.advantage) if isinstance(self.advantage, tuple) else self.advantage or 0.0
+        """Over the policy's tokens; 0 if the row has none yet."""
+        if isinstance(self.advantage, tuple):
+            return sum(self.own(self.advantage)) / max(self.length, 1)
+        return self.advantage or 0.0
 
     def replace(self, **changes: Any) -> Rollout:
         """A changed copy. New tokens clear the rewards, log-probs and advantage, unless `changes` sets those too."""
@@ -105,16 +174,41 @@ class Rollout:
         }
         stale: dict[str, Any] = {}
         if changed:
-            stale = {"rewards": {}, "reward": None, "correct": None, "behaviour_logps": None, "advantage": None}
+            stale = {"rewards": {}} | dict.fromkeys(("reward", "correct", "behaviour_logps", "advantage"))
         if "completion_ids" in changed:
             if "text" not in changes:
                 raise ValueError("new completion_ids need their `text` too")
-            stale["mask"] = ()
+            stale |= {"mask": (), "id": None, "episode": self._episode_of(tuple(changes["completion_ids"]))}
         return dataclasses.replace(self, **(stale | changes))
 
+    def _episode_of(self, new_ids: tuple[int, ...]) -> Episode | None:
+        """The turns of a new completion. As far as it agrees with this one, tools' results remain such."""
+        if self.episode is None:
+            return None
+        written = [True] * len(new_ids)
+        for i, (old, new, was_written) in enumerate(
+            zip(self.completion_ids, new_ids, self.episode.written(len(self.completion_ids)), strict=False)
+        ):
+            if old != new:
+                break
+            written[i] = was_written
+        return None if all(written) else Episode(spans=spans_of(written))
+
     def under(self, other: Rollout) -> Rollout:
-        """This completion, with its rewards, as an answer to the prompt of `other`."""
-        return self.replace(prompt_ids=other.prompt_ids, rewards=self.rewards, reward=self.reward, correct=self.correct)
+        """This completion, with its rewards, as an answer to the prompt of `other`.
+
+        An episode from `Run.sample` goes under its own group's prompt, with the first observation that it really had.
+        """
+        prompt_ids, images = other.prompt_ids, other.images
+        if self.episode is not None and self.episode.unguided_prompt_ids is not None:
+            prompt_ids, images = self.episode.unguided_prompt_ids, self.images
+        if self.episode is not None and self.episode.prompts is not None and prompt_ids != self.prompt_ids:
+            raise UsageError(
+                "An episode with turn_prompt_ids cannot be moved under another prompt, since only the rollout_func "
+                "knows how to build each turn's. Remove the plugin, or keep the episode in one sequence."
+            )
+        scores = {"rewards": self.rewards, "reward": self.reward, "correct": self.correct}
+        return self.replace(prompt_ids=prompt_ids, images=images, **scores)
 
     def scaled(self, factor: float) -> Rollout:
         """A copy with its advantage, of either form, multiplied by `factor`."""
@@ -142,13 +236,14 @@ class Group:
 
     @property
     def prompt(self) -> Prompt:
-        prompt: Prompt = self.row["prompt"]
-        return prompt
+        """The row's prompt, with its images in it. It lacks what an environment's `reset` adds."""
+        return prompt_of(self.row)
 
     @property
     def flat(self) -> bool:
-        """Whether all the total rewards are equal. A standard deviation would be fooled by rounding."""
-        return len(set(self.total_rewards)) <= 1
+        """Whether all the total rewards are equal, but for rounding."""
+        totals = self.total_rewards
+        return not totals or same_reward(min(totals), max(totals))
 
     @property
     def total_rewards(self) -> list[float]:
@@ -185,11 +280,25 @@ class Group:
         return Group(self.prompt_id, self.row, tuple(rollouts))
 
     def replacing(self, old: Sequence[Rollout], new: Sequence[Rollout]) -> Group:
-        """With each of `new` in the place of one of `old`, as far as both go. `old` must be its own fresh rows."""
+        """With each of `new` in the place of one of `old`, as far as both go. `old` must be its own fresh rows.
+
+        The row of a request that was skipped takes no other's place.
+        """
         swaps = {id(before): after for before, after in zip(old, new, strict=False)}
         if not swaps.keys() <= set(map(id, self.fresh)):
             raise ValueError("only a group's own fresh rows can be replaced")
+        swaps = {key: row for key, row in swaps.items() if not was_skipped(row)}
         return self.with_rollouts([swaps.pop(id(rollout), rollout) for rollout in self.rollouts])
+
+
+def was_skipped(row: Rollout) -> bool:
+    """Whether it has no token to train on and can never have a reward."""
+    return not any(row.mask) and bool(row.rewards) and row.reward is None
+
+
+def flattened(groups: Sequence[Group]) -> tuple[list[Rollout], list[int]]:
+    """The rows, and the index of each one's group."""
+    return [r for group in groups for r in group.rollouts], [i for i, g in enumerate(groups) for _ in g.rollouts]
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,7 +323,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class LogProbs:
-    """The current policy on one completion, per token, at the sampling temperature."""
+    """The current policy on one completion, per token, at the sampling temperature. Both are 0 on tools' results."""
 
     logps: tuple[float, ...]
     entropy: tuple[float, ...]

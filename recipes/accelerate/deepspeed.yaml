@@ -1,4 +1,4 @@
-# ZeRO stage 2: gradients and optimiser state are sharded, and the weights stay whole. This file has not been run.
+# ZeRO stage 2: gradients and optimiser state are sharded, and the weights stay whole. See docs/scaling.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 mixed_precision: bf16

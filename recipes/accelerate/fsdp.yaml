@@ -1,4 +1,4 @@
-# Weights, gradients and optimiser state sharded over the GPUs. This file has not been run.
+# Weights, gradients and optimiser state sharded over the GPUs. See docs/scaling.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 mixed_precision: bf16

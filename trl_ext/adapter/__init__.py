@@ -1,1 +1,1 @@
-"""Joins the engine to TRL. This is the only code that touches TRL's private names; `seams` lists them."""
+"""Joins the engine to a trainer. All of it works through `protocol`, which `backend` implements for TRL."""

@@ -1,132 +1,155 @@
-"""The forward pass: log-probs and entropy of ragged rows, by TRL's path or by the fast ones.
+"""The forward pass: log-probs and entropy of ragged rows, by the trainer's path or by the fast ones."""
 
-Every call goes through the model that it is given, wrapper and all. Beneath DDP's wrapper, gradients would not be
-averaged, and nothing would say so.
-"""
-
-from collections.abc import Container, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
-from trl.models.utils import disable_gradient_checkpointing
-from trl.trainer.utils import add_fused_lm_head, use_adapter
 
+from trl_ext.adapter.images import ImageStore
+from trl_ext.adapter.protocol import Backend, Model, Output
+from trl_ext.errors import UsageError
 from trl_ext.fast.packing import IGNORED, Row, own_attention, pack
+from trl_ext.fast.paths import FastPaths
 from trl_ext.kernels import one_pass_head, pad_rows
-from trl_ext.patching import patched
 
 
-class Output(NamedTuple):
-    """`(B, T)` tensors that are 0 past the end of a completion, and the auxiliary loss of a mixture of experts."""
+class Forward:
+    """Runs the model on some rows, by the fast paths that are on or else as the trainer would."""
 
-    logps: Tensor
-    entropy: Tensor
-    aux_loss: Tensor | None = None
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.images = ImageStore(backend.facts)
+        self.paths = FastPaths()
+        """The fast paths that are on."""
+
+    def run(
+        self,
+        model: Model,
+        rows: Sequence[Row],
+        width: int,
+        paths: Container[str] | None = None,
+        aux_loss: bool = False,
+        spare: Row | None = None,
+    ) -> Output:
+        """`(B, width)` tensors for the rows' completions.
+
+        Args:
+            paths: Stands in for the run's own, in a trial.
+            spare: A row with an image, if any rank may have one. Where ranks share weights or gradients, each must
+                then run the vision layers, so one without images runs this row as well.
+        """
+        needs_spare = self._backend.ranks.count > 1 and not any(row.images for row in rows)
+        if not (spare and needs_spare) and not any(row.turns for row in rows):
+            return self._run(model, rows, width, paths, aux_loss)
+        pieces = [_pieces(row) for row in rows]
+        sequences = [sequence for of_row in pieces for _, sequence in of_row]
+        if spare and needs_spare:
+            sequences.append(_pieces(spare)[0][1])
+        longest = max(1, *(len(sequence.completion_ids) for sequence in sequences))
+        return _joined(self._run(model, sequences, longest, paths, aux_loss), pieces, width)
+
+    def _run(
+        self, model: Model, rows: Sequence[Row], width: int, paths: Container[str] | None, aux_loss: bool
+    ) -> Output:
+        paths = self.paths if paths is None else paths
+        if "shared_prompt" not in paths:
+            return self._padded(model, rows, width, "one_pass_head" in paths, aux_loss)
+        with own_attention(self._backend.policy.unwrap(model)):
+            return self._packed(model, rows, width, "one_pass_head" in paths)
+
+    def attention(self, model: Model) -> AbstractContextManager[None]:
+        """Within it the model attends as it does in `run`."""
+        return own_attention(self._backend.policy.unwrap(model)) if "shared_prompt" in self.paths else nullcontext()
+
+    def _padded(self, model: Model, rows: Sequence[Row], width: int, own_head: bool, aux_loss: bool) -> Output:
+        """One padded row for each: its left padding, its prompt, its completion."""
+        device, pad = self._backend.device, self._backend.generation.tokenizer.pad_token_id
+        starts = [row.left_pad + len(row.prompt_ids) for row in rows]
+        multiple = self._backend.args.pad_to_multiple_of or 1
+        length = math.ceil((max(starts) + width) / multiple) * multiple
+
+        def matrix(values: Sequence[tuple[int, ...]], fill: int) -> Tensor:
+            shifted = [(fill,) * row.left_pad + value for row, value in zip(rows, values, strict=True)]
+            return pad_rows(shifted, fill, width=length, dtype=torch.int64, device=device)
+
+        ids = matrix([row.prompt_ids + row.completion_ids for row in rows], pad)
+        attended = matrix([(1,) * (len(row.prompt_ids) + len(row.completion_ids)) for row in rows], 0)
+        columns = torch.tensor(starts, device=device)[:, None] + torch.arange(width, device=device)
+        if own_head:
+            labels = matrix([(IGNORED,) * (len(row.prompt_ids) - 1) + row.completion_ids for row in rows], IGNORED)
+            output = self._through_own_head(model, labels, {"input_ids": ids, "attention_mask": attended})
+            columns = columns - 1  # a token is predicted at the position before it
+        else:
+            images = [self._images_of(row) for row in rows]
+            output = self._backend.policy.padded(model, ids, attended, length - min(starts), aux_loss, images)
+            columns = columns - min(starts)  # it gives everything after the shortest prompt
+        logps, entropy = output.logps.to(device), output.entropy.to(device)
+        return Output(logps.gather(1, columns), entropy.gather(1, columns), output.aux_loss)
+
+    def _images_of(self, row: Row) -> list[Any]:
+        """Without its pixels the model would read an image's tokens as words, and raise no error."""
+        image_token = getattr(self._backend.generation.processor, "image_token_id", None)
+        if image_token is not None and not row.images and image_token in row.prompt_ids:
+            raise UsageError(
+                "A row's prompt has the tokens of an image, but the row has no image. Put the images into the "
+                "dataset's `image` or `images` column. A plugin that builds a Rollout must copy its `images` too."
+            )
+        return self.images.open(row.images)
+
+    def _packed(self, model: Model, rows: Sequence[Row], width: int, own_head: bool) -> Output:
+        """One sequence for all the rows, in which whatever they begin with in common appears once."""
+        device = self._backend.device
+        packing = pack(rows, device, self._backend.args.pad_to_multiple_of or 1)
+        inputs = {"input_ids": packing.ids, "position_ids": packing.positions, "trl_ext_layout": packing}
+        if own_head:
+            output = self._through_own_head(model, packing.labels, inputs)
+        else:
+            output = self._backend.policy.packed(model, packing.labels, inputs)
+        spans = torch.tensor([[len(row.prompt_ids) - 1, len(row.completion_ids)] for row in rows], device=device)
+        steps = torch.arange(width, device=device)
+        inside = steps < spans[:, 1:]
+        places = packing.spread.gather(1, (spans[:, :1] + steps) * inside)
+        return Output(output.logps[0, places] * inside, output.entropy[0, places] * inside)
+
+    def _through_own_head(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
+        """Log-probs and entropy in the shape of `labels`, which holds the token that each position predicts."""
+        policy = self._backend.policy
+        head, scored = policy.unwrap(model).get_output_embeddings(), labels != IGNORED
+        hidden = policy.head_inputs(model, inputs)[scored]
+        logps, entropy = one_pass_head(hidden, head.weight, labels[scored], head.bias, policy.temperature)
+
+        def in_place(values: Tensor) -> Tensor:
+            return values.new_zeros(labels.shape).masked_scatter(scored, values)
+
+        return Output(in_place(logps), in_place(entropy))
 
 
-def forward(
-    trainer: Any, model: Any, rows: Sequence[Row], width: int, paths: Container[str], aux_loss: bool = False
-) -> Output:
-    run = _packed if "shared_prompt" in paths else _padded
-    with attention_for(trainer, model, paths):
-        return run(trainer, model, rows, width, "one_pass_head" in paths, aux_loss)
+def with_an_image(rows: Iterable[Row]) -> Row | None:
+    return next((row for row in rows if row.images), None)
 
 
-def attention_for(trainer: Any, model: Any, paths: Container[str]) -> AbstractContextManager[None]:
-    """Gradient checkpointing runs the layers again, so a backward pass needs this too."""
-    return own_attention(trainer.accelerator.unwrap_model(model)) if "shared_prompt" in paths else nullcontext()
+def _pieces(row: Row) -> list[tuple[int, Row]]:
+    """The sequences that the model reads for a row, each with the place in the row's completion where it starts."""
+    if not row.turns:
+        return [(0, row)]
+    return [(start, Row(prompt, row.completion_ids[start:end], 0, row.images)) for (start, end), prompt in row.turns]
 
 
-def _padded(trainer: Any, model: Any, rows: Sequence[Row], width: int, own_head: bool, aux_loss: bool) -> Output:
-    device, pad = trainer.accelerator.device, trainer._tokenizer.pad_token_id
-    starts = [row.left_pad + len(row.prompt_ids) for row in rows]
-    length = max(starts) + width
-    length += -length % (trainer.pad_to_multiple_of or 1)
+def _joined(output: Output, pieces: Sequence[Sequence[tuple[int, Row]]], width: int) -> Output:
+    """From a value for each token of each piece, one for each token of each row. It is 0 between the pieces."""
+    stride = output.logps.shape[1]
+    places, first = torch.full((len(pieces), width), -1), 0
+    for i, of_row in enumerate(pieces):
+        for start, sequence in of_row:
+            length = len(sequence.completion_ids)
+            places[i, start : start + length] = torch.arange(first, first + length)
+            first += stride
+    places = places.to(output.logps.device)
 
-    def matrix(values: Sequence[tuple[int, ...]], fill: int) -> Tensor:
-        shifted = [(fill,) * row.left_pad + value for row, value in zip(rows, values, strict=True)]
-        return pad_rows(shifted, fill, width=length, dtype=torch.int64, device=device)
+    def placed(values: Tensor) -> Tensor:
+        return torch.where(places >= 0, values.flatten()[places.clamp(min=0)], 0.0)
 
-    ids = matrix([row.prompt_ids + row.completion_ids for row in rows], pad)
-    attended = matrix([(1,) * (len(row.prompt_ids) + len(row.completion_ids)) for row in rows], 0)
-    columns = torch.tensor(starts, device=device)[:, None] + torch.arange(width, device=device)
-    if own_head:
-        labels = matrix([(IGNORED,) * (len(row.prompt_ids) - 1) + row.completion_ids for row in rows], IGNORED)
-        logps, entropy = _through_own_head(trainer, model, labels, input_ids=ids, attention_mask=attended)
-        return Output(logps.gather(1, columns - 1), entropy.gather(1, columns - 1))
-    logps, entropy, aux = trainer._get_per_token_logps_and_entropies(
-        model,
-        ids,
-        attended,
-        length - min(starts),
-        compute_entropy=model is not trainer.ref_model,  # TRL gives the reference model a head without it
-        compute_aux_loss=aux_loss,
-    )
-    entropy = torch.zeros_like(logps) if entropy is None else entropy
-    columns = columns - min(starts)  # TRL returns everything after the shortest prompt
-    return Output(logps.to(device).gather(1, columns), entropy.to(device).gather(1, columns), aux)
-
-
-def _packed(trainer: Any, model: Any, rows: Sequence[Row], width: int, own_head: bool, aux_loss: bool) -> Output:
-    device = trainer.accelerator.device
-    if getattr(trainer.model.config, "rope_parameters", None):  # only distances count, so more rows can share
-        rows = [row._replace(left_pad=0) for row in rows]
-    packing = pack(rows, device, trainer.pad_to_multiple_of or 1)
-    inputs = {"input_ids": packing.ids, "position_ids": packing.positions, "trl_ext_layout": packing}
-    if own_head:
-        logps, entropy = _through_own_head(trainer, model, packing.labels, **inputs)
-    else:
-        with trainer.accelerator.autocast():
-            output = model(**inputs, shift_labels=packing.labels, fused_lm_head=True)
-        logps, entropy = output.log_probs, output.log_probs * 0 if output.entropy is None else output.entropy
-    spans = torch.tensor([[len(row.prompt_ids) - 1, len(row.completion_ids)] for row in rows], device=device)
-    steps = torch.arange(width, device=device)
-    inside = steps < spans[:, 1:]
-    places = packing.spread.gather(1, (spans[:, :1] + steps) * inside)
-    return Output(logps[0, places] * inside, entropy[0, places] * inside)
-
-
-def _through_own_head(trainer: Any, model: Any, labels: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
-    """Both in the shape of `labels`, which holds the token that each position predicts."""
-    head = trainer.accelerator.unwrap_model(model).get_output_embeddings()
-    with patched(head, forward=lambda hidden: hidden), trainer.accelerator.autocast():
-        hidden = model(**inputs, use_cache=False).logits  # any scale that the model gives its logits carries over
-        mixed = torch.is_autocast_enabled(hidden.device.type) and not trainer.args.cast_lm_head_to_fp32
-        dtype = torch.get_autocast_dtype(hidden.device.type) if mixed else head.weight.dtype
-    scored = labels != IGNORED
-    results = one_pass_head(hidden[scored].to(dtype), head.weight, labels[scored], head.bias, trainer.temperature)
-    logps, entropy = (values.new_zeros(labels.shape).masked_scatter(scored, values) for values in results)
-    return logps, entropy
-
-
-@contextmanager
-def at_temperature(trainer: Any, temperature: float | None) -> Iterator[None]:
-    """TRL's head has its temperature built in, so a second one stands in front of it for a while."""
-    model = trainer.accelerator.unwrap_model(trainer.model)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    with (
-        patched(model, forward=model.forward),
-        patched(trainer, temperature=temperature),
-        trainer.accelerator.autocast(),
-    ):
-        to_fp32 = trainer.args.cast_lm_head_to_fp32
-        add_fused_lm_head(
-            model, temperature=temperature, cast_lm_head_to_fp32=to_fp32, outputs=("log_probs", "entropy")
-        )
-        yield
-
-
-@contextmanager
-def frozen(trainer: Any, reference: bool = False) -> Iterator[Any]:
-    """The policy, or the reference model, ready for forward passes without gradient."""
-    model, adapter = trainer.model, nullcontext()
-    if reference and trainer.ref_model is not None:
-        model = trainer.ref_model
-    elif reference:
-        unwrapped = trainer.accelerator.unwrap_model(model)
-        adapter = use_adapter(unwrapped, "ref" if "ref" in unwrapped.peft_config else None)
-    no_checkpoints = disable_gradient_checkpointing(trainer.model, trainer.args.gradient_checkpointing_kwargs)
-    with torch.no_grad(), no_checkpoints, adapter:
-        yield model
+    return Output(placed(output.logps), placed(output.entropy), output.aux_loss)

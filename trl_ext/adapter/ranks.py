@@ -49,9 +49,9 @@ class Ranks:
         self.agree()
 
     def shard(self, items: Sequence[T]) -> list[T]:
-        """This rank's consecutive share. The last item is repeated to make shares equal, as sharded weights need."""
+        """This rank's consecutive share. The first items are repeated to make shares equal, for sharded weights."""
         size = -(-len(items) // self.count)
-        return [items[min(i, len(items) - 1)] for i in range(self.index * size, (self.index + 1) * size)]
+        return [items[i % len(items)] for i in range(self.index * size, (self.index + 1) * size)]
 
     def map(self, function: Callable[[list[T]], list[R]], items: Sequence[T], limit: int) -> list[R]:
         """One result for each item, on every rank. Each rank makes the same number of calls, of up to `limit` items."""
@@ -59,4 +59,16 @@ class Ranks:
         for start in range(0, len(items), limit * self.count):
             chunk = items[start : start + limit * self.count]
             results += self.gather(function(self.shard(chunk)))[: len(chunk)]
+        return results
+
+    def map_whole(
+        self, function: Callable[[list[T]], list[list[R]]], groups: Sequence[T], size: Callable[[T], int], limit: int
+    ) -> list[list[R]]:
+        """As `map`, for groups of `size` rows that must not be split, with about `limit` rows to a call."""
+        results: list[list[R]] = [[] for _ in groups]
+        for rows in sorted(set(map(size, groups)) - {0}):  # groups of one size give the ranks equal shares
+            places = [i for i, group in enumerate(groups) if size(group) == rows]
+            found = self.map(function, [groups[i] for i in places], max(limit // rows, 1))
+            for place, result in zip(places, found, strict=True):
+                results[place] = result
         return results

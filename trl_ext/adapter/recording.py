@@ -4,82 +4,109 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from trl_ext.analysis import accuracy, folder
+from trl_ext.adapter.driver import Driver
+from trl_ext.adapter.session import Session
+from trl_ext.analysis import accuracy, folder, shapes
 from trl_ext.analysis.folder import EVALS, GROUPS, METRICS, RUN
 from trl_ext.engine.sample import sample_batch
+from trl_ext.engine.shown import IMAGE, Decoder
 from trl_ext.fast.paths import NAMES
 
 _SAMPLED_BATCHES = 12
 _CONTEXT = 4
+_LINE_FILES = {METRICS: shapes.is_metrics, EVALS: shapes.is_evaluation, GROUPS: shapes.is_group}
 
 
 class Recording(transformers.TrainerCallback):  # type: ignore[misc]
-    """Runs on every rank, and writes on the first.
+    """Runs on every rank, and writes on the first. What a folder holds of an earlier run stays until a step has worked.
 
     Args:
         about: What `run.json` says of the run, besides how it went.
         evaluate: Gives a summary of held-out accuracy. It is called before training, after it, and `every` steps.
         every: A number of steps, or a share of the run below 1.
         earlier: The folder of the run that this one resumes.
+        make_room: Removes an earlier run that this one replaces.
     """
 
     def __init__(
         self,
-        trainer: Any,
+        session: Session,
         about: Mapping[str, Any],
         evaluate: Callable[[], dict[str, Any]] | None,
         every: float | None,
         earlier: Path | None,
+        make_room: Callable[[], None] | None,
     ) -> None:
-        self._trainer, self._about, self._evaluate, self._every = trainer, about, evaluate, every
-        self._earlier, self._path = earlier, Path(trainer.args.output_dir)
-        self._writes: bool = trainer.args.should_save
+        self._session, self._backend = session, session.backend
+        self._about, self._evaluate, self._every = about, evaluate, every
+        self._earlier, self._path = earlier, Path(session.backend.args.output_dir)
+        self._writes: bool = session.backend.args.should_save
         self._costs: dict[str, float] = dict.fromkeys(folder.COSTS, 0)
         self._started, self._next_sample = 0.0, 0.0
+        self._make_room, self._ranks = make_room, session.backend.ranks
+        self._unwritten: dict[str, list[dict[str, Any]]] = {}
+        """Each file's records, for as long as the folder is still the earlier run's."""
         self.evals: list[dict[str, Any]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        kept = {
-            name: [r for r in folder.read(self._earlier / name) if r["step"] <= state.global_step]
-            if self._earlier
-            else []
-            for name in (METRICS, EVALS, GROUPS)
-        }
-        self._trainer.accelerator.wait_for_everyone()  # all have read what the first will now replace
-        self.evals = kept[EVALS]
-        self._costs = next(
-            ({c: r[c] for c in folder.COSTS} for r in kept[METRICS][::-1] if "seconds" in r), self._costs
-        )
-        self._next_sample = kept[GROUPS][-1]["step"] + state.max_steps / _SAMPLED_BATCHES if kept[GROUPS] else 0
-        self._describe(finished=False)
-        for name, records in kept.items() if self._writes else ():
-            folder.write(self._path / name, records)
-        if not kept[METRICS]:
+        kept: dict[str, list[dict[str, Any]]] = {name: [] for name in _LINE_FILES}
+        with self._ranks.together():
+            if self._earlier and self._writes:
+                for name, is_whole in _LINE_FILES.items():
+                    records = folder.read(self._earlier / name, is_whole)
+                    kept[name] = [record for record in records if record["step"] <= state.global_step]
+        self._unwritten, self.evals = kept, list(kept[EVALS])
+        if totals := [record for record in kept[METRICS] if "seconds" in record]:
+            self._costs = {cost: totals[-1][cost] for cost in folder.COSTS}
+        next_sample = kept[GROUPS][-1]["step"] + state.max_steps / _SAMPLED_BATCHES if kept[GROUPS] else 0
+        self._next_sample, has_records = self._ranks.first((next_sample, bool(kept[METRICS])))
+        if self._ranks.first(self._earlier is None and self._make_room is None):
+            self._take_over()
+        if not has_records:
             self._append(METRICS, self._costs | self._held_out())
+
+    def _take_over(self) -> None:
+        """Make the folder this run's. No rank goes on to save a checkpoint before that is done."""
+        if not self._unwritten:
+            return
+        with self._ranks.together():
+            if self._writes:
+                if self._make_room:
+                    self._make_room()
+                self._describe(finished=False)
+                for name, records in self._unwritten.items():
+                    folder.write(self._path / name, records)
+        self._unwritten = {}
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Before any checkpoint of this step, so that the records never lag behind one."""
-        trainer, step = self._trainer, state.global_step
-        for cost, amount in (trainer._services.take_spent() | {"seconds": time.perf_counter() - self._started}).items():
+        driver, step = self._session.driver, state.global_step
+        spent = self._session.services.costs.take() | {"seconds": time.perf_counter() - self._started}
+        for cost, amount in spent.items():
             self._costs[cost] += amount
         record = dict(self._costs)
-        if trainer._driver is not None and trainer._driver.groups:
-            record |= self._batch(step, state.max_steps)
+        if driver is not None and driver.groups:
+            record |= self._batch(driver, step, state.max_steps)
         every = self._every and (math.ceil(self._every * state.max_steps) if self._every < 1 else self._every)
         if step >= state.max_steps or (every and step % every == 0):
             for name, value in (scores := self._held_out()).items():
-                trainer._metrics["train"][name].append(value)
+                self._backend.log.add(name, value)
                 control.should_log = True
             record |= scores
         self._append(METRICS, record)
+        self._take_over()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._take_over()  # a resumed run may have had no step left
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: Any) -> None:
         self._append(METRICS, logs)
@@ -88,13 +115,13 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
         """Call it once the model is saved."""
         self._describe(finished=True)
 
-    def _batch(self, step: int, steps: int) -> dict[str, float]:
-        driver = self._trainer._driver
+    def _batch(self, driver: Driver, step: int, steps: int) -> dict[str, float]:
+        """The metrics of the current batch. Now and then a sample of its groups is written too."""
         if step >= self._next_sample and driver.all_rows_seen:
             self._next_sample = step + steps / _SAMPLED_BATCHES
-            pipeline = self._trainer._pipeline
+            pipeline = driver.pipeline
             plain = pipeline.with_advantages(pipeline.drawn)
-            for entry in sample_batch(plain, driver.groups, driver.token_weights(), self._pieces):
+            for entry in sample_batch(plain, driver.groups, driver.token_weights(), Decoder(self._pieces, self._text)):
                 self._append(GROUPS, entry)
         return {
             "flat_trained": sum(group.flat for group in driver.groups) / len(driver.groups),
@@ -106,30 +133,38 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
         pieces, start = [], 0
         for end in range(1, len(ids) + 1):
             first = max(start - _CONTEXT, 0)
-            before, after = (self._trainer._tokenizer.decode(list(ids[first:stop])) for stop in (start, end))
+            before, after = (self._backend.generation.tokenizer.decode(list(ids[first:stop])) for stop in (start, end))
             whole = not after.endswith("\ufffd") or end == len(ids) or end - start >= _CONTEXT
             pieces.append(after[len(before) :] if whole else "")
             start = end if whole else start
         return pieces
 
+    def _text(self, ids: Sequence[int]) -> str:
+        image_id = getattr(self._backend.policy.model.config, "image_token_id", None)
+        runs = groupby(ids, key=lambda token: token == image_id)
+        decode = self._backend.generation.tokenizer.decode
+        return "".join(IMAGE if is_image else decode(list(run)) for is_image, run in runs)
+
     def _held_out(self) -> dict[str, float]:
         if self._evaluate is None:
             return {}
-        self.evals.append({"step": self._trainer.state.global_step} | self._evaluate())
+        self.evals.append({"step": self._backend.loop.step} | self._evaluate())
         self._append(EVALS, self.evals[-1])
         return accuracy.metrics(self.evals[-1])
 
     def _describe(self, finished: bool) -> None:
-        trainer = self._trainer
         outcome = {
             "finished": finished,
-            "steps": trainer.state.max_steps,
-            "fast_paths": [name for name in NAMES if name in trainer.fast_paths],
-            "outcomes": [asdict(outcome) for outcome in trainer.outcomes],
+            "steps": self._backend.loop.max_steps,
+            "fast_paths": [name for name in NAMES if name in self._session.forward.paths],
+            "outcomes": [asdict(outcome) for outcome in self._session.outcomes],
         }
         if self._writes:
             folder.write(self._path / RUN, [outcome | dict(self._about)])
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:
-        if self._writes:
-            folder.append(self._path / name, {"step": self._trainer.state.global_step} | dict(record))
+        line = {"step": self._backend.loop.step} | dict(record)
+        if self._unwritten:
+            self._unwritten[name].append(line)
+        elif self._writes:
+            folder.append(self._path / name, line)

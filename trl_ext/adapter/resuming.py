@@ -1,46 +1,70 @@
 """Saves checkpoints whole, and finds the last whole one."""
 
-from collections.abc import Callable
+import zlib
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import transformers
 
 from trl_ext.adapter.ranks import Ranks
 from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
-from trl_ext.patching import patched
+
+_passed_over: set[Path] = set()
+"""Checkpoints that this process found not to be whole. None may take a good one's place under `save_total_limit`."""
 
 
 def choose(wanted: str | Path | bool, output_dir: str, ranks: Ranks | None = None) -> tuple[Path, list[str]]:
-    """The checkpoint that `resume_from_checkpoint` means, and a line for each newer one that is passed over."""
+    """The checkpoint that `resume_from_checkpoint` means, and a line for each newer one that is passed over.
+
+    Checksums are compared only by the `ranks` that are about to resume, so that each file is read once for that.
+    """
     folders = manifest.listed(Path(output_dir)) if wanted is True else [Path(str(wanted)).expanduser()]
     folders = ranks.first(folders) if ranks else folders
     skipped: list[str] = []
     for folder in folders:
-        faults = ranks.gather([manifest.fault(folder)]) if ranks else [manifest.fault(folder)]
-        if not any(faults):
+        fault = _fault_on_any_rank(folder, ranks) if ranks else _fault(folder, slice(0))
+        if fault is None:
             return folder, skipped
-        skipped.append(f"{folder} is not whole: {next(filter(None, faults))}.")
+        _passed_over.add(folder.resolve())
+        skipped.append(f"{folder} is not whole: {fault}.")
     cure = "Name another, or start afresh." if skipped else "Start afresh, without resume_from_checkpoint."
     where = f" in {output_dir}" if wanted is True else ""
     raise UsageError(" ".join([f"There is no whole checkpoint{where} to resume from.", *skipped[:1], cure]))
 
 
-def save_whole(trainer: Any, folder: Path, ours: Callable[[], None], theirs: Callable[[], None]) -> None:
-    """Older checkpoints are deleted, and this one is uploaded, only once every rank has written its part of it."""
-    args, ranks, uploads = trainer.args, Ranks(trainer.accelerator), list[str]()
+def _fault_on_any_rank(folder: Path, ranks: Ranks) -> str | None:
+    """Ranks that see the same manifest share its files out. Nodes with disks of their own each have another."""
+    listing = None
+    with suppress(OSError):
+        listing = zlib.crc32((folder / manifest.NAME).read_bytes())
+    listings = ranks.gather([listing])
+    share = slice(listings[: ranks.index].count(listing), None, listings.count(listing))
     with ranks.together():
-        ours()
-    with (
-        patched(transformers.trainer, rotate_checkpoints=lambda **_: None),
-        patched(trainer, _push_from_checkpoint=uploads.append),
-    ):
-        theirs()  # it has collectives of its own, so an error here just ends the process, and the launcher the others
-    ranks.agree()
-    with ranks.together():
-        if args.should_save:
-            manifest.seal(folder)
-            manifest.rotate(folder, args.save_total_limit, trainer.state.best_model_checkpoint)
-    for path in uploads:
-        trainer._push_from_checkpoint(path)
+        fault = _fault(folder, share)
+    return next(filter(None, ranks.gather([fault])), None)
+
+
+def _fault(folder: Path, share: slice) -> str | None:
+    if fault := manifest.fault(folder, share):
+        return fault
+    try:  # without a checksum, a changed byte may have left it valid JSON
+        state = transformers.TrainerState.load_from_json(folder / "trainer_state.json")
+    except (OSError, ValueError, TypeError) as error:
+        return f"trainer_state.json is damaged ({error})"
+    numbers = isinstance(state.global_step, int) and isinstance(state.epoch, int | float)
+    if not numbers or "TrainerControl" not in state.stateful_callbacks:
+        return "trainer_state.json is damaged"
+    return None
+
+
+def step_of(folder: Path) -> int:
+    """The optimiser steps that had been taken when this checkpoint was saved."""
+    return int(transformers.TrainerState.load_from_json(folder / "trainer_state.json").global_step)
+
+
+def seal(folder: Path, limit: int | None, best: str | None) -> None:
+    """Mark a checkpoint that every rank has written as whole, and only then delete those beyond `limit`."""
+    manifest.seal(folder)
+    _passed_over.discard(folder.resolve())
+    manifest.rotate(folder, limit, best, _passed_over)

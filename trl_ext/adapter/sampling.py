@@ -1,51 +1,63 @@
-"""Puts the group sampler in the place of `model.generate`, so that TRL does all else around it as usual."""
+"""The group sampler, in the place of a model's `generate`, and the log-probs that it records on the way."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trl_ext.adapter.ranks import Ranks
-from trl_ext.fast.packing import Row
+from trl_ext.adapter.protocol import Backend
+from trl_ext.episodes import Ids
 from trl_ext.fast.sampler import Settings, sample
 from trl_ext.kernels import pad_rows
-from trl_ext.patching import patched
-from trl_ext.types import LogProbs
+from trl_ext.types import LogProbs, Rollout
 
 
-def with_budget(trainer: Any, tokens: int | None) -> AbstractContextManager[None]:
-    """Sample this many new tokens at most, in place of `max_completion_length`."""
-    if tokens is None:
-        return nullcontext()
-    if trainer.use_vllm:
-        return patched(trainer.vllm_generation, max_completion_length=tokens)
-    return patched(trainer.generation_config, max_new_tokens=tokens)
+class GroupSampler:
+    """Its draws are keyed by the seed, the batch, the order of its calls, and a row's place over all ranks."""
 
+    def __init__(self, backend: Backend, batch: int) -> None:
+        self._backend = backend
+        self._keys = np.random.default_rng([backend.args.seed % 2**32, batch])
+        self._samples: dict[Ids, list[tuple[Ids, LogProbs]]] = defaultdict(list)
+        """What this rank has sampled after each context."""
 
-class Sampling:
-    """The sampler's calls for one generation batch. They are keyed by the seed, the batch and their own order."""
-
-    def __init__(self, trainer: Any, batch: int) -> None:
-        self._trainer, self._ranks = trainer, Ranks(trainer.accelerator)
-        self._keys = np.random.default_rng([trainer.args.seed % 2**32, batch])
-        self.recorded: dict[Row, LogProbs] = {}
-        """What was sampled on any rank."""
-
-    def installed(self) -> AbstractContextManager[None]:
-        if "group_sampler" not in self._trainer.fast_paths:
-            return nullcontext()
-        return patched(self._trainer.accelerator.unwrap_model(self._trainer.model), generate=self._generate)
-
-    def _generate(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any, **_: Any) -> Tensor:
-        model = self._trainer.accelerator.unwrap_model(self._trainer.model)
-        pairs = zip(input_ids.cpu(), attention_mask.bool().cpu(), strict=True)
-        prompts = [tuple(ids[mask].tolist()) for ids, mask in pairs]
-        key, first_row = int(self._keys.integers(2**63)), self._ranks.index * len(prompts)
-        samples = sample(model, prompts, Settings.of(model, generation_config), key, first_row)
-        own = [(Row(prompt, ids), record) for prompt, (ids, record) in zip(prompts, samples, strict=True)]
-        self.recorded.update(self._ranks.gather(own))
-        pad = self._trainer._tokenizer.pad_token_id
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any, **_: Any) -> Tensor:
+        model = self._backend.policy.model
+        padded = zip(input_ids.cpu(), attention_mask.bool().cpu(), strict=True)
+        contexts = [tuple(ids[mask].tolist()) for ids, mask in padded]
+        key, first_row = self._meet(len(contexts))
+        samples = sample(model, contexts, Settings.of(model, generation_config), key, first_row)
+        for context, result in zip(contexts, samples, strict=True):
+            self._samples[context].append(result)
+        pad = self._backend.generation.tokenizer.pad_token_id
         completions = pad_rows([ids for ids, _ in samples], pad, dtype=torch.int64, device=input_ids.device)
         return torch.cat([input_ids, completions], dim=1)
+
+    def sit_out(self) -> None:
+        self._meet(0)
+
+    def take_records(self, rollouts: Sequence[Rollout]) -> list[LogProbs | None]:
+        """What was recorded of these rows of this rank, with 0 on tools' results. All else is forgotten."""
+        records = [self._record(rollout) for rollout in rollouts]
+        self._samples.clear()
+        return records
+
+    def _meet(self, rows: int) -> tuple[int, int]:
+        """The key of this call, and the number of this rank's first row in it."""
+        ranks = self._backend.ranks
+        return int(self._keys.integers(2**63)), sum(ranks.gather([rows])[: ranks.index])
+
+    def _record(self, rollout: Rollout) -> LogProbs | None:
+        """None unless every turn was sampled after just what stands before it. A turn may have been cut since."""
+        logps, entropy = [0.0] * len(rollout.completion_ids), [0.0] * len(rollout.completion_ids)
+        for start, end in rollout.episode.spans if rollout.episode else [(0, len(logps))]:
+            turn = rollout.completion_ids[start:end]
+            samples = self._samples.get(rollout.prompt_ids + rollout.completion_ids[:start], [])
+            record = next((record for ids, record in samples if ids[: len(turn)] == turn), None)
+            if record is None:
+                return None
+            logps[start:end], entropy[start:end] = record.logps[: len(turn)], record.entropy[: len(turn)]
+        return LogProbs(tuple(logps), tuple(entropy))

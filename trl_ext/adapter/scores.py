@@ -2,20 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from trl.trainer.utils import get_callable_name
 
 from trl_ext.errors import UsageError, unknown
 from trl_ext.types import Rollout
-
-
-def reward_names(reward_funcs: Any) -> list[str]:
-    """The names that TRL will give them, found without loading a reward model."""
-    funcs = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
-    ids = [getattr(getattr(func, "config", None), "name_or_path", func) for func in funcs if func is not None]
-    return [func.split("/")[-1] if isinstance(func, str) else get_callable_name(func) for func in ids]
 
 
 def correctness_index(names: Sequence[str], correctness_reward: str | None) -> int:
@@ -31,6 +22,14 @@ def correctness_index(names: Sequence[str], correctness_reward: str | None) -> i
     return names.index(correctness_reward)
 
 
+def describe_verdict(decider: str, threshold: float, by_default: bool) -> str:
+    """Which reward decides what is correct. `by_default` says that it is the first of several, and was not named."""
+    sentence = f"A completion is correct if {decider!r} scores at least {threshold:g} (correct_threshold)."
+    if by_default:
+        sentence += " That is the first reward, by default: set correctness_reward to choose another."
+    return sentence
+
+
 def distinct(names: Sequence[str]) -> list[str]:
     """Repeated names, such as two partials of one function, become `name`, `name_2` and so on."""
     result: list[str] = []
@@ -41,10 +40,12 @@ def distinct(names: Sequence[str]) -> list[str]:
 
 
 class Scorer:
-    def __init__(self, weights: dict[str, float], correctness_reward: str, threshold: float) -> None:
-        self.weights = weights
+    def __init__(self, weights: dict[str, float], correctness_reward: str, threshold: float, is_named: bool) -> None:
+        """`is_named` says whether the user chose `correctness_reward`."""
+        self.weights, self.is_named = weights, is_named
         self.correctness_reward = correctness_reward
-        self._threshold = float(np.float32(threshold))  # TRL rounds rewards to float32, where 0.7 is below 0.7
+        self.threshold = threshold
+        self._rounded_threshold = float(np.float32(threshold))  # as TRL rounds rewards, where 0.7 is below 0.7
 
     def apply(self, rollout: Rollout, scores: Sequence[float]) -> Rollout:
         """`scores` has one entry for each function, and NaN where it returned None."""
@@ -54,5 +55,5 @@ class Scorer:
         return rollout.replace(
             rewards=rewards,
             reward=math.fsum(score * self.weights[name] for name, score in known.items()) if known else None,
-            correct=None if verdict is None else verdict >= self._threshold,
+            correct=None if verdict is None else verdict >= self._rounded_threshold,
         )

@@ -6,16 +6,17 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import transformers
 
-from trl_ext.adapter.ranks import Ranks
-from trl_ext.patching import patched
+from trl_ext.adapter.protocol import Backend
+from trl_ext.adapter.watchdog import ECHO_SECONDS, Watchdog
 
 logger = logging.getLogger("trl_ext")
 _USUAL: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_forking = threading.local()
 
 
 class Stopping(transformers.TrainerCallback):  # type: ignore[misc]
@@ -25,10 +26,11 @@ class Stopping(transformers.TrainerCallback):  # type: ignore[misc]
     new best model. A resumed run would skip it.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._ranks = trainer, Ranks(trainer.accelerator)
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._ranks = backend, backend.ranks
         self._received: tuple[int, float] | None = None
         self._agreed, self._waiting, self._owes_a_save = 0, False, False
+        self._watchdog = Watchdog()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step < state.max_steps:
@@ -44,31 +46,34 @@ class Stopping(transformers.TrainerCallback):  # type: ignore[misc]
     @contextmanager
     def watching(self) -> Iterator[None]:
         """A handler that the program has set itself is left alone."""
-        trainer, log_save_evaluate = self._trainer, self._trainer._maybe_log_save_evaluate
-
-        def then_stop(loss: Any, norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-            log_save_evaluate(loss, norm, model, trial, *args, **kwargs)
-            if self._agreed and not self._waiting:  # by raising, since the loop's own ending may delete checkpoints
-                trainer._save_checkpoint(model, trial)
-                trainer._warn(f"Saved at step {trainer.state.global_step}. Go on with resume_from_checkpoint.")
-                raise KeyboardInterrupt if self._agreed == signal.SIGINT else SystemExit(128 + self._agreed)
-
-        for number, handler in _USUAL.items() if threading.current_thread() is threading.main_thread() else ():
-            if signal.getsignal(number) == handler:
-                signal.signal(number, self)
-        trainer.add_callback(self)
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in _USUAL.items():
+                if signal.getsignal(number) == handler:
+                    signal.signal(number, self)
+        guards = signal.getsignal(signal.SIGTERM) is self and os.name == "posix"
         try:
-            with patched(trainer, _maybe_log_save_evaluate=then_stop):
+            with self._watchdog if guards else nullcontext(), self._backend.loop.watched(self, self._stop_if_agreed):
                 yield
         finally:
-            trainer.remove_callback(self)
             _release_signals()
 
+    def _stop_if_agreed(self) -> None:
+        """It stops by raising, since the loop's own ending may delete checkpoints."""
+        if not self._agreed or self._waiting:
+            return
+        loop = self._backend.loop
+        loop.save_checkpoint()
+        self._backend.log.warn(f"Saved at step {loop.step}. Go on with resume_from_checkpoint.")
+        raise KeyboardInterrupt if self._agreed == signal.SIGINT else SystemExit(128 + self._agreed)
+
     def __call__(self, number: int, _: object) -> None:
+        if number == signal.SIGTERM and self._watchdog.saw_a_repeat():
+            logger.warning("Stopping at once, without a checkpoint.")
+            raise SystemExit(128 + number)
         if self._received is None:
             self._received = int(number), time.monotonic()
-            logger.warning("Saving a checkpoint at the end of this step. Ctrl-C again stops at once, without one.")
-        elif number == signal.SIGINT and time.monotonic() - self._received[1] > 1:  # not a launcher's echo
+            logger.warning("Saving a checkpoint at the end of this step. The same signal again stops without one.")
+        elif number == signal.SIGINT and time.monotonic() - self._received[1] > ECHO_SECONDS:
             raise KeyboardInterrupt
 
 
@@ -78,5 +83,21 @@ def _release_signals() -> None:
             signal.signal(number, handler)
 
 
+def _before_fork() -> None:
+    """Hold SIGTERM back until the child has its own handling, or one sent to it would count as sent to this run."""
+    _forking.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.blocked)
+
+
+def _in_child() -> None:
+    if isinstance(signal.getsignal(signal.SIGTERM), Stopping):
+        signal.set_wakeup_fd(-1)
+    _release_signals()
+    _after_fork()
+
+
 if hasattr(os, "register_at_fork"):  # a reward that runs code in a child must still be able to end it
-    os.register_at_fork(after_in_child=_release_signals)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trl_ext.analysis import folder
+from trl_ext.analysis import folder, shapes
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.errors import UsageError
 
@@ -54,6 +54,8 @@ def _runs_under(path: Path) -> dict[RunFolder, str | None]:
         children.sort()
         if INDEX in files:
             for index in folder.read(Path(parent, INDEX)):
+                if not shapes.fits(index, shapes.COMPARISON):
+                    raise UsageError(f"{Path(parent, INDEX)} is damaged. Delete it, and run trl-ext compare again.")
                 found |= {RunFolder(Path(parent, run)): arm["name"] for arm in index["arms"] for run in arm["runs"]}
             children.clear()
         elif folder.RUN in files:

@@ -42,7 +42,7 @@ def obstacle(arms: Sequence[Arm]) -> str | None:
     """Why these arms cannot be compared, if they cannot."""
     runs = [run for arm in arms for run in arm.runs]
     for run in runs:
-        if len(run.series.get(ACCURACY, ())) < 2:
+        if len(run.series.get(ACCURACY, ())) < 2 or not run.evals:
             return f"{run.path} has fewer than two held-out evaluations. Train with eval_every."
     for run in runs:
         if run.evals[-1]["protocol"] != runs[0].evals[-1]["protocol"]:

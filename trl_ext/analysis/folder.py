@@ -1,20 +1,25 @@
 """The files by which a run folder describes itself. docs/comparing.md gives their fields."""
 
 import json
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from trl_ext.analysis import shapes
 from trl_ext.errors import UsageError
 
 FORMAT = 1
 RUN, METRICS, EVALS, GROUPS = "run.json", "metrics.jsonl", "evals.jsonl", "groups.jsonl"
-COSTS = ("generated_tokens", "injected_tokens", "seconds")
+COSTS = shapes.COSTS
 Record = dict[str, Any]
+logger = logging.getLogger("trl_ext")
 
 
 def write(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -31,28 +36,46 @@ def append(path: Path, record: Mapping[str, Any]) -> None:
         file.write(_line(record))
 
 
-def read(path: Path) -> list[Record]:
-    """A missing file has no records. An unfinished last line, as a killed or a running job leaves, is passed over."""
+def read(path: Path, is_whole: Callable[[Record], bool] | None = None) -> list[Record]:
+    """A missing file has no records. With `is_whole`, damaged lines are skipped with a warning; without, refused."""
+    records, damaged = [], []
+    for number, record in lines(path):
+        if record is not None and (is_whole is None or is_whole(record)):
+            records.append(record)
+        else:
+            damaged.append(number)
+    if damaged and is_whole is None:
+        raise UsageError(f"{path}, line {damaged[0]}: trl-ext did not write this. Restore the file.")
+    warn_of_damage(path, damaged)
+    return records
+
+
+def warn_of_damage(path: Path, numbers: list[int]) -> None:
+    if numbers:
+        others = f", and {len(numbers) - 1} more" if len(numbers) > 1 else ""
+        logger.warning(f"{path} is damaged: skipping line {numbers[0]}{others}.")
+
+
+def lines(path: Path) -> Iterator[tuple[int, Record | None]]:
+    """Each line's number, and its record if any. A killed or running job's unfinished last line is passed over."""
     try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-    except (OSError, ValueError) as error:
+        contents = path.read_bytes() if path.exists() else b""
+    except OSError as error:
         raise UsageError(f"Cannot read {path}: {error}. Restore it, or train again.") from None
-    lines = [text] if path.suffix == ".json" else text.split("\n")
-    records = []
-    for number, line in enumerate(lines, 1):
+    texts = [contents] if path.suffix == ".json" else contents.split(b"\n")
+    for number, line in enumerate(texts, 1):
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
+            record = json.loads(line.decode("utf-8-sig"))
             newer = record.pop("format") > FORMAT
         except (ValueError, KeyError, TypeError, AttributeError):
-            if number == len(lines) and path.suffix != ".json":
-                break
-            raise UsageError(f"{path}, line {number}: trl-ext did not write this. Restore the file.") from None
+            if number < len(texts) or path.suffix == ".json":
+                yield number, None
+            continue
         if newer:
             raise UsageError(f"{path} was written by a newer trl-ext. Upgrade trl-ext to open it.")
-        records.append(record)
-    return records
+        yield number, record
 
 
 def plain(value: Any) -> Any:
@@ -79,7 +102,9 @@ class RunFolder:
         records = read(self.path / RUN)
         if not records:
             raise UsageError(f"{self.path} is not a run folder: it has no {RUN}. Name the output_dir of a run.")
-        return records[0]
+        if not shapes.fits(records[0], shapes.RUN):
+            raise UsageError(f"{self.path / RUN} is damaged: it lacks a seed, plugins or a recipe. Restore the file.")
+        return {"finished": False, "versions": {}} | records[0]
 
     @property
     def seed(self) -> int:
@@ -87,18 +112,35 @@ class RunFolder:
 
     @cached_property
     def evals(self) -> list[Record]:
-        return read(self.path / EVALS)
+        return read(self.path / EVALS, shapes.is_comparable)
 
     @property
     def groups(self) -> list[Record]:
-        return read(self.path / GROUPS)
+        return read(self.path / GROUPS, shapes.is_group)
 
     @cached_property
     def series(self) -> dict[str, dict[int, float]]:
         """Each metric's values, by step."""
         series: dict[str, dict[int, float]] = defaultdict(dict)
-        for record in read(self.path / METRICS):
+        for record in read(self.path / METRICS, shapes.is_metrics):
             for name, value in record.items():
                 if isinstance(value, int | float):
                     series[name][record["step"]] = value
-        return dict(series)
+        for summary in filter(shapes.is_evaluation, self.evals):  # in case its line of the metrics is lost
+            if "pass@1" in summary["overall"]:
+                series["held_out/pass@1"].setdefault(summary["step"], summary["overall"]["pass@1"]["mean"])
+                series["step"][summary["step"]] = summary["step"]
+        for cost in COSTS:
+            series[cost] = _filled(series[cost], list(series["step"]))
+        return {name: dict(sorted(values.items())) for name, values in series.items() if values}
+
+
+def _filled(totals: dict[int, float], steps: list[int]) -> dict[int, float]:
+    """A running total at each step. One that is lost lies between its neighbours, or goes on at the mean rate."""
+    lost = [step for step in steps if step not in totals]
+    if not lost:
+        return totals
+    known = dict(sorted(({0: 0.0} | totals).items()))
+    last, end = max(known), max(steps)
+    known.setdefault(end, known[last] * end / max(last, 1))
+    return totals | dict(zip(lost, np.interp(lost, list(known), list(known.values())).tolist(), strict=True))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trl_ext.errors import UsageError
 from trl_ext.experiment.fingerprint import fingerprint
+from trl_ext.jobs.progress import Progress
 from trl_ext.recipe import reading
 
 
@@ -22,9 +23,11 @@ def run(options: Namespace) -> None:
     reading.apply_env(values)
     from trl_ext.jobs import collecting, inference  # TRL takes seconds to import, so the input's faults come first
 
-    progress = collecting.Progress(path, [fingerprint(values), str(values.get("seed")), options.samples])
-    with inference.loaded(values, held_out=False) as (job, trainer):
-        found = collecting.sample(job, trainer, options.samples, progress)
+    progress = Progress(path, [fingerprint(values), str(values.get("seed")), options.samples])
+    with inference.loaded(values, held_out=False) as (job, session):
+        if len(job.reward_weights) > 1:
+            print(job.describe_verdict(), flush=True)
+        found = collecting.sample(job, session, options.samples, progress)
     kept = [list(dict.fromkeys(texts))[: options.keep] if len(texts) >= options.min_correct else [] for texts in found]
     pairs = zip(job.train_set, kept, strict=True)
     progress.finish({**row, options.column: texts} for row, texts in pairs if texts or not options.drop_unsolved)

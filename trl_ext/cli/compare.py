@@ -32,8 +32,17 @@ def run(options: Namespace) -> None:
     arms = runner.run(plans, root, options.jobs)
     if obstacle := comparison.obstacle(arms):
         raise UsageError(f"The runs cannot be compared: {obstacle}")
+    for arm in arms:
+        _name_deciding_reward(arm.name, arm.runs[0].about["recipe"])
     print_table(*comparison.table(comparison.compare(arms)))
     print(f"{comparison.LEGEND}\nFor the curves, run: trl-ext report {root}")
+
+
+def _name_deciding_reward(arm: str, recipe: dict[str, Any]) -> None:
+    rewards = [name for name in (recipe.get("reward_model_name_or_path"), *(recipe.get("reward_funcs") or ())) if name]
+    if len(rewards) > 1:
+        decider = recipe.get("correctness_reward") or f"{rewards[0]}, the first by default (correctness_reward),"
+        print(f"{arm}: {decider} decides what is correct.")
 
 
 def _recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[str, Any]]]:

@@ -15,11 +15,14 @@ def run(options: Namespace) -> None:
     from trl_ext.analysis import accuracy, folder
     from trl_ext.jobs import inference  # TRL takes seconds to import, so a fault in the input is reported first
 
-    with redirect_stdout(sys.stderr), inference.loaded(values, held_out=True) as (job, trainer):
+    with redirect_stdout(sys.stderr), inference.loaded(values, held_out=True) as (job, session):
         assert job.evaluation is not None
-        summary = job.evaluation(trainer)
+        summary = job.evaluation(session)
+    if len(job.reward_weights) > 1:
+        print(job.describe_verdict(), file=sys.stderr if options.json else sys.stdout)
     if options.json:
-        print(json.dumps({"format": folder.FORMAT} | summary, indent=2))
+        verdict = {"correctness_reward": job.deciding_reward, "correct_threshold": job.extras.correct_threshold}
+        print(json.dumps({"format": folder.FORMAT} | summary | verdict, indent=2))
         return
     print_table(*accuracy.table(summary))
     print(f"95% intervals. Samples of each prompt: {summary['samples']}, at temperature {summary['temperature']:g}.")

@@ -41,18 +41,22 @@ _TYPES: dict[str, type[Critic]] = {
 
 
 def _build(spec: object) -> object:
+    """The critic that a recipe describes. Anything else, such as a `Critic`, is left for pydantic to check."""
     if callable(spec) or (isinstance(spec, str) and file_of(spec)):
         spec = {"type": "function", "function": spec}
-    spec = {"type": spec} if isinstance(spec, str) else spec
+    elif isinstance(spec, str):
+        spec = {"type": spec}
     if not isinstance(spec, Mapping):
         return spec
     options: dict[str, Any] = dict(spec)
-    name, known = str(options.pop("type", "")), Catalogue("critic", _TYPES)
+    name = str(options.pop("type", ""))
+    known = Catalogue("critic", _TYPES)
     if name not in known.names:
         raise ValueError(unknown("critic `type`", name, known.names).rstrip("."))
     kind = _load(name, known)
-    for option in options.keys() - kind.model_fields.keys():
-        raise ValueError(unknown(f"option of the {name} critic", option, kind.model_fields).rstrip("."))
+    strays = [option for option in options if option not in kind.model_fields]
+    if strays:
+        raise ValueError(unknown(f"option of the {name} critic", strays[0], kind.model_fields).rstrip("."))
     try:
         return kind(**options)
     except ValidationError as error:
@@ -70,12 +74,15 @@ class _AsWritten:
     """The JSON Schema of a critic as a recipe writes it."""
 
     def __get_pydantic_json_schema__(self, _: object, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        known, forms = Catalogue("critic", _TYPES), [dict[str, Any](type="string", pattern=r"\.py:")]
+        known = Catalogue("critic", _TYPES)
+        forms: list[dict[str, Any]] = [{"type": "string", "pattern": r"\.py:"}]
         for name in known.names:
             with suppress(UsageError):
                 schema = handler.resolve_ref_schema(handler(_load(name, known).__pydantic_core_schema__))
-                typed = {"properties": {"type": {"const": name}, **schema["properties"]}}
-                forms += [{"const": name}, schema | typed | {"required": ["type", *schema.get("required", ())]}]
+                properties = {"type": {"const": name}, **schema["properties"]}
+                required = ["type", *schema.get("required", ())]
+                forms.append({"const": name})
+                forms.append(schema | {"properties": properties, "required": required})
         return {"anyOf": forms}
 
 

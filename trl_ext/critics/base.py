@@ -3,16 +3,16 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from trl_ext import prompts
-from trl_ext.engine.run import Run
 from trl_ext.errors import UsageError
 from trl_ext.rewards import gold_answer
+from trl_ext.run import Run
 from trl_ext.types import Group, Rollout
 
 Review = str | Exception
@@ -38,18 +38,29 @@ class Attempt:
     """Whether the critique may give the final answer."""
     request: str | None = None
     """A plugin's own template for asking a language model. With one, a correct attempt is reviewed too."""
+    response: str | None = None
+    """The attempt as it is shown. By default the rollout's text."""
+
+    def transcribed(self, run: Run) -> "Attempt":
+        """With an episode's `prompts.transcript` as its response. `critiques` and `revisions` see to this."""
+        if self.response is not None or self.rollout.episode is None:
+            return self
+        return replace(self, response=prompts.transcript(run, self.group, self.rollout))
 
     @cached_property
     def fields(self) -> Mapping[str, str]:
         """Question, response, answer, solution and verdict. A missing solution is the answer, which may be empty."""
         answer = gold_answer(self.group.row.get("answer")) or ""
+        solutions = self.group.texts("solution") or self.group.texts("answer")
         verdict = "The attempt is correct." if self.rollout.correct else "The attempt is wrong."
+        if self.reveal and answer:
+            verdict += f" The right final answer is {answer}."
         return {
             "question": prompts.question_of(self.group.prompt),
-            "response": self.rollout.text,
+            "response": self.rollout.text if self.response is None else self.response,
             "answer": answer,
-            "solution": next(iter(self.group.texts("solution") or self.group.texts("answer")), ""),
-            "verdict": f"{verdict} The right final answer is {answer}." if self.reveal and answer else verdict,
+            "solution": solutions[0] if solutions else "",
+            "verdict": verdict,
         }
 
 
@@ -72,16 +83,29 @@ class Critic(BaseModel, ABC):
         """Refuse what cannot work, before any weights load."""
 
     def critiques(self, attempts: Sequence[Attempt], run: Run) -> list[str]:
-        """One for each attempt. One that is not reviewed, or whose review fails, gets the plain verdict."""
-        due = [attempt for attempt in attempts if _is_due(attempt)]
-        reviews = [_cleaned(review) for review in self.review(due, run)] if due else []
+        """A critique of each attempt. One that is not reviewed, or whose review fails, gets the plain verdict."""
+        critiques = [attempt.fields["verdict"] for attempt in attempts]
+        due = [i for i, attempt in enumerate(attempts) if _is_due(attempt)]
+        if not due:
+            return critiques
+        reviews = [_cleaned(review) for review in self.review([attempts[i].transcribed(run) for i in due], run)]
         if len(reviews) != len(due):
             raise ValueError(f"the critic gave {len(reviews)} reviews for {len(due)} attempts")
+        self._report_failures(reviews, run)
+        for i, review in zip(due, reviews, strict=True):
+            if isinstance(review, str):
+                critiques[i] = review
+        return critiques
+
+    def _report_failures(self, reviews: Sequence[Review], run: Run) -> None:
+        """Log the failed reviews, warn of the first, and stop the run when `patience` is used up."""
         failures = [review for review in reviews if isinstance(review, Exception)]
-        if reviews:
-            run.log("critic_failures", len(failures), total=True)
-            self._bad_rounds = self._bad_rounds + 1 if 2 * len(failures) > len(reviews) else 0
-        if failures and self._bad_rounds >= self.patience:
+        run.log("critic_failures", len(failures), total=True)
+        if 2 * len(failures) > len(reviews):
+            self._bad_rounds += 1
+        else:
+            self._bad_rounds = 0
+        if self._bad_rounds >= self.patience:
             raise UsageError(
                 f"the critic keeps failing: {len(failures)} of {len(reviews)} reviews at step {run.step}, the first "
                 f"with: {failures[0]}. Mend it and resume, or raise its `patience`."
@@ -91,9 +115,6 @@ class Critic(BaseModel, ABC):
                 f"the critic failed ({failures[0]}), so a plain verdict stands in. See {run.name}/critic_failures."
             )
             self._warned = True
-        written = iter(reviews)
-        texts = [next(written) if _is_due(attempt) else None for attempt in attempts]
-        return [t if isinstance(t, str) else a.fields["verdict"] for a, t in zip(attempts, texts, strict=True)]
 
 
 class PromptedCritic(Critic):
@@ -106,18 +127,24 @@ class PromptedCritic(Critic):
     max_tokens: int = Field(default=512, ge=1)
 
     def _ask(self, attempt: Attempt, run: Run) -> str:
-        template = self.request or attempt.request or _REQUEST + _SECRECY * (not attempt.reveal)
+        """The text that asks the model for a critique of this attempt."""
+        default = _REQUEST if attempt.reveal else _REQUEST + _SECRECY
+        template = self.request or attempt.request or default
         return prompts.fill(run, template, **attempt.fields).rstrip()
 
 
 def _is_due(attempt: Attempt) -> bool:
+    """Whether an attempt is reviewed: if it is not correct, or if the plugin has a request of its own."""
     return attempt.request is not None or not attempt.rollout.correct
 
 
 def _cleaned(review: Any) -> Review:
-    """Without a reasoning model's private thoughts."""
+    """What a critic gave, as text without a reasoning model's private thoughts, or as an error."""
     if isinstance(review, Exception):
         return review
     if not isinstance(review, str):
         return TypeError(f"it gave a {type(review).__name__}, not text")
-    return _THOUGHTS.sub("", review).strip() or ValueError("it gave no critique; max_tokens may be too low")
+    critique = _THOUGHTS.sub("", review).strip()
+    if not critique:
+        return ValueError("it gave no critique; max_tokens may be too low")
+    return critique

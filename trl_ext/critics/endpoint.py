@@ -4,19 +4,24 @@ import hashlib
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from trl_ext.critics.base import Attempt, PromptedCritic, Review
-from trl_ext.engine.run import Run
 from trl_ext.errors import UsageError
+from trl_ext.run import Run
 
 _LONGEST_WAIT = 120
 _WORTH_RETRYING = (408, 409, 429, 500, 502, 503, 504, 529)
+_VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
+_NAME_OF_A_SECRET = re.compile(r"auth|cookie|credential|key|passw|secret|signature|token|^code$|^sig$", re.IGNORECASE)
+"""Of a header or a query's parameter. Options are saved with the run, so none may hold such a value itself."""
+_FIXED_FIELDS = ("model", "messages", "stream")
+_FOR_REASONING_MODELS = "extra_body: {max_tokens: null, temperature: null, max_completion_tokens: 8192}"
 
 
 class EndpointCritic(PromptedCritic):
@@ -30,16 +35,23 @@ class EndpointCritic(PromptedCritic):
     retries: int = Field(2, ge=0)
     backoff: float = Field(1.0, ge=0)
     cache_size: int = Field(10_000, ge=0)
+    headers: dict[str, str] = Field(default_factory=dict)
+    """Further HTTP headers. In a value, `${NAME}` stands for that environment variable, which is never saved."""
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further fields of each request. They replace the usual ones, and one that is null is left out."""
 
     _cache: OrderedDict[bytes, str] = PrivateAttr(default_factory=OrderedDict)
 
     @field_validator("base_url")
     @classmethod
-    def _is_a_bare_address(cls, url: str) -> str:
+    def _is_an_address_without_a_key(cls, url: str) -> str:
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
             raise ValueError("It must be like http://localhost:8000/v1, with no key in it; use api_key_env for that")
-        return url.rstrip("/").removesuffix("/chat/completions")
+        for name, value in parse_qsl(parts.query, keep_blank_values=True):
+            if _NAME_OF_A_SECRET.search(name) or not value:
+                raise ValueError("Its query seems to hold a key, which would be saved; use api_key_env or headers")
+        return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions")).geturl()
 
     @field_validator("api_key_env")
     @classmethod
@@ -48,9 +60,36 @@ class EndpointCritic(PromptedCritic):
             raise ValueError("It must be the name of an environment variable, such as CRITIC_KEY, and not the key")
         return name
 
+    @model_validator(mode="before")  # the message of a field's own validator may repeat the value
+    @classmethod
+    def _headers_hold_no_secret(cls, options: Any) -> Any:
+        if not isinstance(options, dict) or "headers" not in options:
+            return options
+        if not isinstance(options["headers"], Mapping):
+            raise ValueError("headers must map names to values, as in {api-key: '${CRITIC_KEY}'}")
+        return options | {"headers": {name: _header(name, value) for name, value in options["headers"].items()}}
+
+    @field_validator("extra_body")
+    @classmethod
+    def _leaves_the_request_alone(cls, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if fixed := [name for name in _FIXED_FIELDS if name in fields]:
+            raise ValueError(f"The critic decides {fixed[0]!r} itself. Remove it")
+        if "api_key" in fields:
+            raise ValueError("Its api_key would be saved with the run; use api_key_env or headers")
+        return fields
+
     def check(self, run: Run) -> None:
-        if self.api_key_env and run.dataset is not None and not re.fullmatch(r"[!-~]+", self._key()):
+        if run.dataset is None:  # an offline check, perhaps on another machine
+            return
+        if self.api_key_env and not re.fullmatch(r"[!-~]+", _read(self.api_key_env)):
             raise UsageError(f"the environment variable {self.api_key_env} does not hold the critic's key. Set it.")
+        for header, value in self.headers.items():
+            for name in _VARIABLE.findall(value):
+                if not re.fullmatch(r"[ -~]+", _read(name)):
+                    raise UsageError(
+                        f"the critic's header {header} needs the environment variable {name}. "
+                        "Set it to one line of ASCII."
+                    )
 
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
         asked = [self._ask(attempt, run) for attempt in attempts]
@@ -92,35 +131,72 @@ class EndpointCritic(PromptedCritic):
             raise_on_status=False,
         )
         session = requests.Session()
-        session.mount(self.base_url, requests.adapters.HTTPAdapter(max_retries=retry, pool_maxsize=self.concurrency))
+        adapter = requests.adapters.HTTPAdapter(max_retries=retry, pool_maxsize=self.concurrency)
+        session.mount(f"{urlsplit(self.base_url).scheme}://", adapter)
+        if self.api_key_env:
+            session.headers["Authorization"] = f"Bearer {_read(self.api_key_env)}"
+        for name, value in self.headers.items():
+            session.headers[name] = _VARIABLE.sub(lambda match: _read(match[1]), value)
         return session
 
     def _post(self, session: Any, text: str) -> Review:
-        key = self._key()
-        body = {
+        fields = {
             "model": self.model,
             "messages": [{"role": "user", "content": text}],
             "temperature": self.temperature,
             "max_tokens": self.max_tokens,
+            **self.extra_body,
         }
-
-        def hidden(message: str) -> str:
-            return message.replace(key, "<key>") if key else message
-
+        address = urlsplit(self.base_url)
         try:
             response = session.post(
-                f"{self.base_url}/chat/completions",
-                json=body,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
+                address._replace(path=f"{address.path}/chat/completions").geturl(),
+                json={name: value for name, value in fields.items() if value is not None},
                 timeout=self.timeout,
                 allow_redirects=False,  # the prompts go to the address that was given, and nowhere else
             )
             if response.status_code != 200:
-                said = " ".join(hidden(response.text).split())[:200]
-                return RuntimeError(f"{self.base_url} answered {response.status_code} {said}")
-            return hidden(response.json()["choices"][0]["message"]["content"] or "")
+                return self._refusal(response)
+            # A variable that is no secret, such as a team's name, may well be a word of the critique.
+            secret_headers = filter(_NAME_OF_A_SECRET.search, self.headers)
+            return self._hidden(response.json()["choices"][0]["message"]["content"] or "", secret_headers)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            return RuntimeError(hidden(f"{self.base_url} gave no chat completion: {type(error).__name__}: {error}"))
+            said = self._hidden(str(error), self.headers)
+            return RuntimeError(f"{self.base_url} gave no chat completion: {type(error).__name__}: {said}")
 
-    def _key(self) -> str:
-        return os.environ.get(self.api_key_env, "").strip() if self.api_key_env else ""
+    def _refusal(self, response: Any) -> RuntimeError:
+        said = " ".join(self._hidden(response.text, self.headers).split())
+        message = f"{self.base_url} answered {response.status_code} {said[:200]}"
+        if response.status_code == 400 and re.search(r"Unsupported \w+: '(max_tokens|temperature)'", said):
+            message += f". For a reasoning model, give the critic `{_FOR_REASONING_MODELS}`"
+        return RuntimeError(message)
+
+    def _hidden(self, text: str, headers: Iterable[str]) -> str:
+        """The text without the key, and without what these headers take from the environment."""
+        variables = [name for header in headers for name in _VARIABLE.findall(self.headers[header])]
+        if self.api_key_env:
+            variables.append(self.api_key_env)
+        for secret in sorted(filter(None, map(_read, variables)), key=len, reverse=True):  # one may hold another
+            text = text.replace(secret, "<key>")
+        return text
+
+
+def _read(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _header(name: object, value: object) -> str:
+    """A header's value as text. YAML reads `true`, `2` and `2025-01-31` as other things."""
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError("The name of a header may hold only letters, digits, dots, hyphens and underscores")
+    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
+    if value is None or isinstance(value, list | dict) or not re.fullmatch(r"[ -~]*", text):
+        raise ValueError(f"The header {name} must be one line of ASCII")
+    if "${" in _VARIABLE.sub("", text):
+        raise ValueError(f"In the header {name}, write a variable in capitals and braces, as in ${{CRITIC_KEY}}")
+    if _NAME_OF_A_SECRET.search(name) and not _VARIABLE.search(text):
+        raise ValueError(
+            f"The header {name} seems to hold a secret, which would be saved with the run. "
+            f"Put that in an environment variable, and write {name}: '${{CRITIC_KEY}}'"
+        )
+    return text

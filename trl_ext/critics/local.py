@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field
 
 from trl_ext import prompts
 from trl_ext.critics.base import FIELDS, Attempt, Critic, PromptedCritic, Review
-from trl_ext.engine.run import Run
 from trl_ext.errors import UsageError
 from trl_ext.importing import load_object
 from trl_ext.quoting import quoted
+from trl_ext.run import Run
 from trl_ext.types import Request
 
 
@@ -24,16 +24,20 @@ class TemplateCritic(Critic):
 
 class PolicyCritic(PromptedCritic):
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
-        asked = [self._ask(attempt, run) for attempt in attempts]
-        requests = [  # without the task's system message, which asks for an answer and not for a critique
-            Request(prompts.with_question(a.group.prompt[-1:], text), max_tokens=self.max_tokens)
-            for a, text in zip(attempts, asked, strict=True)
-        ]
+        requests = []
+        for attempt in attempts:
+            # Without the task's system message, which asks for an answer and not for a critique.
+            prompt = prompts.with_question(attempt.group.prompt[-1:], self._ask(attempt, run))
+            requests.append(Request(prompt, max_tokens=self.max_tokens))
         return [rollout.text for rollout in run.generate(requests)]
 
 
+def _load_if_named(function: object) -> object:
+    return load_object(function) if isinstance(function, str) else function
+
+
 class FunctionCritic(Critic):
-    function: Annotated[Callable[..., Any], BeforeValidator(lambda f: load_object(f) if isinstance(f, str) else f)]
+    function: Annotated[Callable[..., Any], BeforeValidator(_load_if_named)]
 
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
         return run.once(lambda: [self._call(attempt) for attempt in attempts])
@@ -65,14 +69,20 @@ class ModelCritic(PromptedCritic):
             raise UsageError(f"cannot load the critic's model {self.model!r}: {str(error).splitlines()[0]}") from None
 
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
-        asked, size = [self._ask(attempt, run) for attempt in attempts], self.batch_size
+        asked = [self._ask(attempt, run) for attempt in attempts]
         device = self.device or run.args.device
-        return run.once(
-            lambda: [r for i in range(0, len(asked), size) for r in self._write(asked[i : i + size], device)]
-        )
+
+        def write_all() -> list[Review]:
+            reviews = []
+            for start in range(0, len(asked), self.batch_size):
+                reviews += self._write(asked[start : start + self.batch_size], device)
+            return reviews
+
+        return run.once(write_all)
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
+        """The tokenizer and the model, which load on first use and leave the run's random state as it was."""
         import torch
         import transformers
 
@@ -82,8 +92,11 @@ class ModelCritic(PromptedCritic):
             return tokenizer, transformers.AutoModelForCausalLM.from_pretrained(self.model)
 
     def _write(self, asked: Sequence[str], device: Any) -> list[Review]:
+        """The model's replies to one batch of requests, or the same error for each."""
         tokenizer, model = self._loaded
-        model = model.to(device).float() if str(device).startswith("cpu") else model.to(device)
+        model = model.to(device)
+        if str(device).startswith("cpu"):
+            model = model.float()
         texts = [quoted(text, tokenizer) for text in asked]
         if tokenizer.chat_template:
             chats = [[{"role": "user", "content": text}] for text in texts]

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from trl_ext import prompts
 from trl_ext.critics.base import Attempt, Critic
-from trl_ext.engine.run import Run
-from trl_ext.types import Request, Rollout
+from trl_ext.run import Run
+from trl_ext.types import Rollout
 
 RevisionTemplate = Annotated[str, prompts.fields("critique", optional=("question", "response"))]
 REVISION = (
@@ -21,16 +21,15 @@ REVISION = (
 def revisions(attempts: Sequence[Sequence[Attempt]], critic: Critic, template: str, run: Run) -> list[list[Rollout]]:
     """A scored second try at each attempt, in the same nesting, under the prompt that asked for it.
 
-    Each has its critique in `meta`.
+    Each has its critique in `meta`. Where the run plays episodes, it is a whole episode.
     """
-    flat = [attempt for part in attempts for attempt in part]
+    flat = [attempt.transcribed(run) for part in attempts for attempt in part]
     critiques = critic.critiques(flat, run)
-    requests = [
-        Request(
-            prompts.with_question(attempt.group.prompt, prompts.fill(run, template, **attempt.fields, critique=text))
-        )
-        for attempt, text in zip(flat, critiques, strict=True)
-    ]
-    tries = zip(flat, run.generate(requests), critiques, strict=True)
-    scored = iter(run.score([a.group.with_rollouts([row.replace(meta={"critique": text})]) for a, row, text in tries]))
-    return [[next(scored).rollouts[0] for _ in part] for part in attempts]
+    requests = []
+    for attempt, critique in zip(flat, critiques, strict=True):
+        question = prompts.fill(run, template, **attempt.fields, critique=critique)
+        requests.append(prompts.with_question(attempt.group.prompt, question))
+
+    sampled = zip(run.sample([attempt.group for attempt in flat], 1, requests), critiques, strict=True)
+    rows = iter([group.rollouts[0].replace(meta={"critique": critique}) for group, critique in sampled])
+    return [[next(rows) for _ in part] for part in attempts]

@@ -1,19 +1,19 @@
 """The `trl_ext/` folder of a checkpoint: the prompt cursor, plugin state, and any batch that is still in use."""
 
-import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from trl_ext.engine import manifest
+from trl_ext.engine import manifest, options, rows
 from trl_ext.engine.codec import Decoder, Encoder
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 _FOLDER = "trl_ext"
 _REMOVED = "Plugin {!r} was in the checkpoint but is not in this run, so its state is dropped."
 
@@ -32,28 +32,43 @@ def save(checkpoint: Path, pipeline: Pipeline | None, position: dict[str, Any]) 
 
 def _parts(pipeline: Pipeline, position: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
     plugins = {}
-    for name, plugin in pipeline.plugins.items():
-        plugins[name] = {"version": plugin.state_version, "options": _options(pipeline, name)}
-        if name in pipeline.hooks.owners("state_dict"):
-            plugins[name]["state"] = pipeline.call(name, "state_dict", encoder.encode)
+    for name, plugin in pipeline.roster.plugins.items():
+        plugins[name] = {"version": plugin.state_version, "options": options.as_text(plugin)}
+        if name in pipeline.owners("state_dict"):
+            plugins[name]["state"] = pipeline.roster.call(name, "state_dict", encoder.encode)
+            _warn_of_types(pipeline, name, encoder.simplified)
     core = {
-        "batches": pipeline.batches,
-        "step": pipeline.step,
-        "progress": pipeline.progress,
+        **pipeline.clock.to_state(),
         "cursor": pipeline.cursor.state_dict(),
+        "rows": rows.digests(pipeline.dataset),
         "effects": pipeline.ledger.effects,
         "position": position,
     }
     return {"core": encoder.encode(core), "plugins": plugins}
 
 
+def _warn_of_types(pipeline: Pipeline, name: str, simplified: set[str]) -> None:
+    for phrase in sorted(simplified):
+        pipeline.roster.runs[name].warn(f"in its saved state, {phrase}. Its load_state_dict must convert that back.")
+    simplified.clear()
+
+
+@contextmanager
+def _reading(checkpoint: Path) -> Iterator[None]:
+    """Report an error in reading as damage. In a checkpoint without checksums, only reading shows it."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UsageError(f"{checkpoint / _FOLDER} is damaged ({cause}). Resume from an earlier checkpoint.") from error
+
+
 def _open(checkpoint: Path) -> Decoder | None:
     if not (checkpoint / _FOLDER).is_dir():
         return None
-    try:
-        decoder = Decoder(checkpoint / _FOLDER / "state")
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UsageError(f"{checkpoint / _FOLDER} is damaged ({error}). Resume from an earlier checkpoint.") from error
+    decoder = Decoder(checkpoint / _FOLDER / "state")
     if decoder.document["format"] > FORMAT:
         raise UsageError(f"{checkpoint} was written by a newer trl-ext. Upgrade trl-ext to resume from it.")
     return decoder
@@ -61,50 +76,73 @@ def _open(checkpoint: Path) -> Decoder | None:
 
 def load_own_loop(checkpoint: Path, warn: Callable[[str], None]) -> Any:
     """The position of TRL's own loop, if that is what saved the checkpoint."""
-    decoder = _open(checkpoint)
-    for name in decoder.document.get("plugins", ()) if decoder else ():
-        warn(_REMOVED.format(name))
-    return decoder and decoder.decode(decoder.document.get("own_loop"))
+    with _reading(checkpoint):
+        decoder = _open(checkpoint)
+        if decoder is None:
+            return None
+        for name in decoder.document.get("plugins", ()):
+            warn(_REMOVED.format(name))
+        return decoder.decode(decoder.document.get("own_loop"))
 
 
 def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
     """Restore the pipeline and its plugins, and return the `position` that was saved. None if no pipeline saved it."""
-    decoder = _open(checkpoint)
-    if decoder is None or "core" not in decoder.document:
-        return None
-    core, saved = decoder.decode(decoder.document["core"]), decoder.document["plugins"]
+    with _reading(checkpoint):
+        decoder = _open(checkpoint)
+        if decoder is None or "own_loop" in decoder.document:
+            return None
+        core, saved = decoder.decode(decoder.document["core"]), decoder.document["plugins"]
+        _check_rows(checkpoint, core, saved, pipeline)
+        pipeline.clock.load_state(core)
+        pipeline.cursor.load_state_dict(core["cursor"])
+        pipeline.ledger.effects = core["effects"]
+        unchanged = _report_changes(saved, pipeline)
+        for name in pipeline.roster.plugins:
+            if name in saved:
+                _load_plugin(pipeline, name, saved[name], decoder)
+        position: dict[str, Any] = core["position"]
+    # A batch in use may need a plugin that is gone, and a new or changed one has not seen it.
+    return position if unchanged else position | {"block": None}
+
+
+def _check_rows(checkpoint: Path, core: dict[str, Any], saved: dict[str, Any], pipeline: Pipeline) -> None:
+    """Refuse other problems than those by whose positions a plugin has kept its state. Warn of any other change."""
     if core["cursor"]["size"] != (pipeline.size or 0):
         change = f"The training set had {core['cursor']['size']} prompts in {checkpoint}, and has {pipeline.size} now"
-        if keyed := [name for name in saved if name in pipeline.needs and pipeline.needs[name].indexed_data]:
-            raise UsageError(f"{change}, but {keyed[0]!r} knows prompts by position. Resume with the same dataset.")
-        pipeline.warn(f"{change}, so the order of prompts changes.")
-    pipeline.batches, pipeline.step, pipeline.progress = core["batches"], core["step"], core["progress"]
-    pipeline.cursor.load_state_dict(core["cursor"])
-    pipeline.ledger.effects = core["effects"]
-    for name in pipeline.plugins:
-        _load_plugin(pipeline, name, saved.get(name), decoder)
-    for name in (name for name in saved if name not in pipeline.plugins):
-        pipeline.warn(_REMOVED.format(name))
-    position: dict[str, Any] = core["position"]
-    # A batch in use may need a plugin that is gone, and a new or changed one has not seen it.
-    same = {n: entry["options"] for n, entry in saved.items()} == {n: _options(pipeline, n) for n in pipeline.plugins}
-    return position if same else position | {"block": None}
-
-
-def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any] | None, decoder: Decoder) -> None:
-    if saved is None:
-        pipeline.warn(f"Plugin {name!r} is not in the checkpoint, so it starts afresh.")
+        other_problems = True
+    elif columns := rows.changed_columns(core.get("rows", {}), pipeline.dataset):
+        change = rows.describe(columns)
+        other_problems = "prompt" in columns or "answer" in columns
+    else:
         return
-    if saved["version"] > pipeline.plugins[name].state_version:
+    keyed = [name for name in saved if name in pipeline.roster.needs and pipeline.roster.needs[name].indexed_data]
+    if keyed and other_problems:
+        raise UsageError(
+            f"{change}, but {keyed[0]!r} knows prompts by position. Resume with the same dataset, in the same order, "
+            "or start a new run from the checkpoint's model."
+        )
+    pipeline.warn(f"{change}, so the run does not go on as it would have.")
+
+
+def _report_changes(saved: dict[str, Any], pipeline: Pipeline) -> bool:
+    """Warn of each plugin that was added, removed or reconfigured. True if there is none."""
+    lines = [_REMOVED.format(name) for name in saved if name not in pipeline.roster.plugins]
+    for name, plugin in pipeline.roster.plugins.items():
+        if name in saved:
+            lines += [f"Plugin {name!r} {change}." for change in options.changes(saved[name]["options"], plugin)]
+        else:
+            lines.append(f"Plugin {name!r} is not in the checkpoint, so it starts afresh.")
+    for line in lines:
+        pipeline.warn(line)
+    return not lines
+
+
+def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any], decoder: Decoder) -> None:
+    if saved["version"] > pipeline.roster.plugins[name].state_version:
         raise UsageError(f"The checkpoint holds state from a newer version of plugin {name!r}. Upgrade the plugin.")
-    for option, value in _options(pipeline, name).items():
-        if (before := saved["options"].get(option, value)) != value:
-            pipeline.warn(f"Plugin {name!r} was saved with {option}={before}, and resumes with {option}={value}.")
-    if "state" in saved and name in pipeline.hooks.owners("load_state_dict"):
+    if "state" in saved and name in pipeline.owners("load_state_dict"):
+        decoder.home = type(pipeline.roster.plugins[name]).__module__
+        decoder.simplified.clear()
         state = decoder.decode(saved["state"])
-        pipeline.call(name, "load_state_dict", lambda _: None, state=state, version=saved["version"])
-
-
-def _options(pipeline: Pipeline, name: str) -> dict[str, str]:
-    """As text, since they are only compared and shown."""
-    return {option: re.sub(r" at 0x\w+", "", repr(value)) for option, value in pipeline.plugins[name]}
+        _warn_of_types(pipeline, name, decoder.simplified)
+        pipeline.roster.call(name, "load_state_dict", lambda _: None, state=state, version=saved["version"])

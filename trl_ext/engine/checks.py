@@ -8,19 +8,24 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_ext.engine.block import flattened
 from trl_ext.errors import unknown
 from trl_ext.plugin import Needs
-from trl_ext.types import Group, Request, Rollout
+from trl_ext.types import Advantage, Group, Request, Rollout, flattened
+
+
+def nothing(result: object) -> None:
+    """For a hook whose result is ignored."""
 
 
 def needs(result: object) -> Needs:
     if not isinstance(result, Needs | None):
         raise TypeError(f"it must return Needs or None, not {type(result).__name__}")
-    for name in ("columns", "unused_hooks", "conflicts", "after", "before"):
-        if isinstance(value := getattr(result, name, ()), str):
+    for name in ("columns", "solutions", "traits", "unused_hooks", "conflicts", "after", "before"):
+        value = getattr(result, name, ())
+        if isinstance(value, str):
             raise TypeError(f"Needs.{name} must be a tuple, such as ({value!r},)")
-    if result and result.token_scope not in (scopes := get_args(Needs.__annotations__["token_scope"])):
+    scopes = get_args(Needs.__annotations__["token_scope"])
+    if result and result.token_scope not in scopes:
         raise ValueError(unknown("token_scope", result.token_scope, scopes))
     return result or Needs()
 
@@ -37,15 +42,23 @@ def requests(result: object, count: int) -> list[Request]:
     return list(result)
 
 
-def estimates(result: Any, groups: Sequence[Group]) -> list[float]:
-    """As one list."""
+def estimates(result: Any, groups: Sequence[Group]) -> list[Advantage]:
+    """The advantages of all the groups' rows, as one list."""
     result = [list(values) for values in result]
     if [len(values) for values in result] != [len(group.rollouts) for group in groups]:
-        raise ValueError("it must return a list for each group, with a number for each row")
-    values = [float(value) for part in result for value in part]
-    if not all(map(math.isfinite, values)):
+        raise ValueError("it must return a list for each group, with an advantage for each row")
+    values = [value for of_group in result for value in of_group]
+    return [_advantage(value, row) for value, row in zip(values, flattened(groups)[0], strict=True)]
+
+
+def _advantage(value: Any, row: Rollout) -> Advantage:
+    is_per_token = isinstance(value, Sequence)
+    numbers = tuple(map(float, value if is_per_token else [value]))
+    if is_per_token and len(numbers) != len(row.completion_ids):
+        raise ValueError(f"an advantage has {len(numbers)} entries for {len(row.completion_ids)} tokens")
+    if not all(map(math.isfinite, numbers)):
         raise ValueError("an advantage is not finite")
-    return values
+    return numbers if is_per_token else numbers[0]
 
 
 def subset(result: Any, allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:

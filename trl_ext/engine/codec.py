@@ -5,7 +5,11 @@ Whatever JSON would change or lose becomes `{"<type>": contents}`. Long runs of 
 
 import json
 import math
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
 from dataclasses import fields
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +17,17 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from trl_ext.episodes import Episode
 from trl_ext.types import Group, Rollout
 
-_RECORDS = {"Rollout": Rollout, "Group": Group}
+_RECORDS = {"Rollout": Rollout, "Group": Group, "Episode": Episode}
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS = {"dict": dict, "Counter": Counter, "OrderedDict": OrderedDict}
+_FACTORIES = {  # of a defaultdict
+    repr(kind): kind for kind in (None, bool, int, float, str, deque, *_SEQUENCES.values(), *_MAPPINGS.values())
+}
+_SCALARS: tuple[type, ...] = (bool, int, float, str, type(None))
+_PLAIN: tuple[type, ...] = (*_SCALARS, bytes, torch.Tensor, np.ndarray, dict, *_RECORDS.values(), *_SEQUENCES.values())
 _POOLS = {"int": np.int64, "float": np.float64}
 _SHORTEST_POOLED = 16
 
@@ -26,29 +37,63 @@ class Encoder:
 
     def __init__(self) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
+        self._bytes: dict[bytes, str] = {}
         self._pools: dict[str, list[Any]] = {name: [] for name in _POOLS}
         self._pooled = dict.fromkeys(_POOLS, 0)
+        self.simplified: set[str] = set()
+        """A phrase for each type that will come back as a plainer one."""
 
     def encode(self, value: Any) -> Any:
-        kind = type(value).__name__
-        if isinstance(value, np.generic):
-            return self.encode(value.item())
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"float": repr(value)}
-        if isinstance(value, bool | int | float | str | None):
-            return value
-        if isinstance(value, torch.Tensor):
+        kind = type(value)
+        if kind in _PLAIN:
+            return self._plain(value, kind)
+        if kind in (Counter, OrderedDict):
+            return {kind.__name__: self._pairs(value)}
+        if kind is defaultdict and repr(value.default_factory) in _FACTORIES:
+            return {"defaultdict": [repr(value.default_factory), self._pairs(value)]}
+        if kind is deque:
+            return {"deque": [value.maxlen, self.encode(list(value))]}
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            return {"numpy": [value.dtype.kind if kind is np.str_ else value.dtype.name, self.encode(value.item())]}
+        if _is_named(kind) and _find(kind.__module__, kind.__qualname__) is kind:
+            return {"named": [kind.__module__, kind.__qualname__, self.encode(_simpler(value))]}
+        return self._simplify(value)
+
+    def _simplify(self, value: Any) -> Any:
+        """Save a value as the plain type that it is a kind of."""
+        name = "defaultdict with a factory of its own" if type(value) is defaultdict else type(value).__name__
+        if isinstance(value, Enum | np.generic | deque):
+            value = _simpler(value)
+            self.simplified.add(f"the {name} comes back as a plain {type(value).__name__}")
+            return self.encode(value)
+        base = next((base for base in _PLAIN if isinstance(value, base)), None)
+        if base is None:
+            raise TypeError(f"a {name} cannot be saved; use numbers, strings, lists, tuples, sets, dicts or arrays")
+        self.simplified.add(f"the {name} comes back as a plain {base.__name__}")
+        return self._plain(value, base)
+
+    def _plain(self, value: Any, kind: type) -> Any:
+        if kind is float and not math.isfinite(value):
+            return {"float": repr(float(value))}
+        if kind is torch.Tensor:
             return {"tensor": self._keep(value.detach().cpu().contiguous().clone())}
-        if isinstance(value, np.ndarray):
+        if kind is np.ndarray:
             return {"array": self._keep(torch.from_numpy(value.copy()))}
-        if isinstance(value, dict):
-            return {"dict": [[self.encode(key), self.encode(item)] for key, item in value.items()]}
-        if isinstance(value, Rollout | Group):
-            names = [f.name for f in fields(value) if not (f.name == "mask" and all(getattr(value, f.name)))]
-            return {kind: {name: self.encode(getattr(value, name)) for name in names}}
-        if type(value) is _SEQUENCES.get(kind):
-            return {kind: self._pool(list(value)) or [self.encode(item) for item in value]}
-        raise TypeError(f"a {kind} cannot be saved; use numbers, strings, lists, tuples, sets, dicts or arrays")
+        if kind is bytes:
+            if value not in self._bytes:  # the rows of a group share their images
+                self._bytes[value] = self._keep(torch.from_numpy(np.frombuffer(value, np.uint8).copy()))
+            return {"bytes": self._bytes[value]}
+        if kind is dict:
+            return {"dict": self._pairs(value)}
+        if kind in _RECORDS.values():
+            names = [f.name for f in fields(kind) if not (f.name == "mask" and all(value.mask))]
+            return {kind.__name__: {name: self.encode(getattr(value, name)) for name in names}}
+        if kind.__name__ in _SEQUENCES:
+            return {kind.__name__: self._pool(list(value)) or [self.encode(item) for item in value]}
+        return value
+
+    def _pairs(self, mapping: dict[Any, Any]) -> list[list[Any]]:
+        return [[self.encode(key), self.encode(item)] for key, item in mapping.items()]
 
     def write(self, document: Any, stem: Path) -> None:
         pools = {name: torch.from_numpy(np.concatenate(parts)) for name, parts in self._pools.items() if parts}
@@ -78,6 +123,10 @@ class Decoder:
     def __init__(self, stem: Path) -> None:
         self.document = json.loads(stem.with_suffix(".json").read_text(encoding="utf-8"))
         self._tensors = load_file(stem.with_suffix(".safetensors"))
+        self.simplified: set[str] = set()
+        """A phrase for each enum or named tuple whose class is gone, or no longer takes the saved value."""
+        self.home = ""
+        """A second module to look for such a class in. That of a plugin's file changes its name if the file moves."""
 
     def decode(self, value: Any) -> Any:
         if not isinstance(value, dict):
@@ -88,10 +137,47 @@ class Decoder:
         if kind in ("tensor", "array"):
             tensor = self._tensors[contents].clone()  # detached from the file, which a later save may remove
             return tensor if kind == "tensor" else tensor.numpy()
-        if kind == "dict":
-            return {self.decode(key): self.decode(item) for key, item in contents}
+        if kind == "bytes":
+            return self._tensors[contents].numpy().tobytes()
+        if kind in _MAPPINGS:
+            return _MAPPINGS[kind]({self.decode(key): self.decode(item) for key, item in contents})
+        if kind == "defaultdict":
+            return defaultdict(_FACTORIES[contents[0]], self.decode({"dict": contents[1]}))
+        if kind == "deque":
+            return deque(self.decode(contents[1]), maxlen=contents[0])
+        if kind == "numpy":
+            return np.dtype(contents[0]).type(self.decode(contents[1]))
+        if kind == "named":
+            return self._named(contents[0], contents[1], self.decode(contents[2]))
         if kind in _RECORDS:
             return _RECORDS[kind](**{name: self.decode(item) for name, item in contents.items()})
         if isinstance(contents, dict):
             return _SEQUENCES[kind](self._tensors[contents["pool"]][contents["start"] : contents["end"]].tolist())
         return _SEQUENCES[kind](self.decode(item) for item in contents)
+
+    def _named(self, module: str, name: str, plain: Any) -> Any:
+        kind = _find(module, name) or _find(self.home, name)
+        if _is_named(kind):
+            with suppress(TypeError, ValueError):
+                return kind(plain) if issubclass(kind, Enum) else kind._make(plain)
+        self.simplified.add(f"the {name} comes back as a plain {type(plain).__name__}")
+        return plain
+
+
+def _is_named(kind: Any) -> bool:
+    """Whether it is the class of an enum or of a named tuple."""
+    return isinstance(kind, type) and (issubclass(kind, Enum) or (issubclass(kind, tuple) and hasattr(kind, "_make")))
+
+
+def _find(module: str, name: str) -> Any:
+    """What has this dotted name in a module that is loaded already. A checkpoint never causes an import."""
+    found = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _simpler(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    return value.item() if isinstance(value, np.generic) else tuple(value)

@@ -1,22 +1,26 @@
 """Refuses plugins that cannot work with one another, with the settings, or with the data."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trl_ext.engine.hooks import HOOKS
+from trl_ext.engine.roster import Roster
+from trl_ext.episodes import Agent
 from trl_ext.errors import UsageError, require_columns, unknown
+from trl_ext.traits import NOT_ON_EPISODES, TRAITS
 from trl_ext.types import Group
 
-if TYPE_CHECKING:
-    from trl_ext.engine.pipeline import Pipeline
+Warn = Callable[[str, str], None]
+"""Gives a warning in the name of a plugin."""
 
 
 def check_size(dataset: Any, args: Any) -> None:
-    """Stock TRL would train for no steps, and say nothing. Of a stream, one batch is read. `args` may be None."""
+    """Refuse a training set that is too small for one batch: stock TRL would train for no steps, and say nothing.
+
+    Of a stream, one batch is read. `args` may be None.
+    """
     prompts = 1 if args is None else args.generation_batch_size // args.num_generations
     if dataset is None:
         return
@@ -30,59 +34,158 @@ def check_size(dataset: Any, args: Any) -> None:
         )
 
 
-def check(pipeline: Pipeline) -> None:
-    """Call it after every `setup`."""
-    claims = {f"own {hook}": pipeline.hooks.owners(hook) for hook in ("select_prompts", "estimate_advantages")}
-    for what, names in (claims | {"replace the whole loss": pipeline.whole_loss_owners}).items():
+def check(roster: Roster, args: Any, dataset: Any, warn: Warn) -> None:
+    """Hold every plugin to what it and the others said in `setup`."""
+    for name in roster.plugins:
+        _drop_unused_hooks(roster, name)
+    _check_sole_owners(roster)
+    for name in roster.plugins:
+        _check_spelling(roster, name)
+        _check_conflicts(roster, name)
+    for name in roster.plugins:
+        _check_order(roster, name)
+    for name in roster.plugins:
+        _check_settings(roster, name, args)
+        if dataset is not None:
+            _check_data(roster, name, dataset)
+    for name in roster.plugins:
+        _give_cautions(roster, name, warn)
+        if name in roster.whole_loss_owners:
+            _warn_of_lost_settings(name, args, warn)
+
+
+def check_agent(roster: Roster, agent: Agent, has_dataset: bool) -> None:
+    """Refuse the plugins that cannot work with the run's tools, environment or `rollout_func`."""
+    if agent.acts:
+        refuse_single_turn_plugins(roster, "tools or environments")
+    if agent.rollout_func and (shapers := roster.owners("shape_requests")):
+        raise UsageError(f"Plugins ({', '.join(shapers)}) do not work with a rollout_func. Remove one or the other.")
+    for name in roster.plugins:
+        if agent.environment and not has_dataset and _knows_prompts(roster, name):
+            raise UsageError(
+                f"Plugin {name!r} must choose or recognise tasks, and without a train_dataset each reset makes a new "
+                "one. Give a dataset with a row for each task, such as a seed for the environment's reset."
+            )
+
+
+def why_not_on_episodes(roster: Roster, name: str) -> str | None:
+    for entry, reason in NOT_ON_EPISODES.items():
+        if entry in roster.needs[name].traits or (entry in HOOKS and name in roster.owners(entry)):
+            return reason
+    return None
+
+
+def refuse_single_turn_plugins(roster: Roster, source: str) -> None:
+    for name in roster.plugins:
+        if reason := why_not_on_episodes(roster, name):
+            raise UsageError(f"Plugin {name!r} does not work with {source}: {reason}. Remove one or the other.")
+
+
+def _knows_prompts(roster: Roster, name: str) -> bool:
+    chooses = any(name in roster.owners(hook) for hook in ("filter_prompts", "select_prompts", "keep_group"))
+    return chooses or roster.needs[name].indexed_data
+
+
+def _meant(roster: Roster, name: str, entries: Iterable[str]) -> list[str]:
+    """The run's other plugins that these traits, hooks and names stand for, in recipe order."""
+    wanted = set(entries)
+    meant = []
+    for other, needs in roster.needs.items():
+        hooks = [hook for hook in HOOKS if other in roster.owners(hook)]
+        if other != name and not wanted.isdisjoint([other, *hooks, *needs.traits]):
+            meant.append(other)
+    return meant
+
+
+def _drop_unused_hooks(roster: Roster, name: str) -> None:
+    """Apply `Needs.unused_beside`. That comes first, since the other rules ask which plugins have which hooks."""
+    for entry, hook in (roster.needs[name].unused_beside or {}).items():
+        if hook not in HOOKS:
+            raise UsageError(f"Plugin {name!r}, in its Needs: {unknown('hook', hook, HOOKS)}")
+        if name in roster.owners(hook) and _meant(roster, name, [entry]):
+            roster.hooks.drop(name, hook)
+
+
+def _check_sole_owners(roster: Roster) -> None:
+    claims = {
+        "own select_prompts": roster.owners("select_prompts"),
+        "own estimate_advantages": roster.owners("estimate_advantages"),
+        "replace the whole loss": roster.whole_loss_owners,
+    }
+    for what, names in claims.items():
         if len(names) > 1:
             raise UsageError(f"Plugins {names[0]!r} and {names[1]!r} clash: only one plugin can {what}. Remove one.")
-    for check_one in (_check_conflicts, _check_order, _check_settings, _check_data):
-        for name in pipeline.plugins:
-            check_one(pipeline, name)
 
 
-def _meant(pipeline: Pipeline, name: str, entries: Sequence[str]) -> list[str]:
-    """The run's other plugins that these names of plugins and hooks stand for."""
-    named = {other for entry in entries for other in (pipeline.hooks.owners(entry) if entry in HOOKS else [entry])}
-    return [other for other in pipeline.plugins if other in named and other != name]
+def _check_spelling(roster: Roster, name: str) -> None:
+    """Check the spelling of the traits and hooks that a plugin names in its `Needs`.
 
-
-def _check_conflicts(pipeline: Pipeline, name: str) -> None:
-    needs = pipeline.needs[name]
-    for entry in (*needs.conflicts, *needs.before, *needs.after):
-        if "_" in entry and entry not in (*HOOKS, *pipeline.plugins):  # plugins' names have hyphens
+    Traits have spaces, hooks have underscores, and plugins' names have hyphens.
+    """
+    needs = roster.needs[name]
+    for trait in needs.traits:
+        if trait not in TRAITS:
+            raise UsageError(f"Plugin {name!r}, in its Needs: {unknown('trait', trait, TRAITS)}")
+    for entry in (*needs.conflicts, *needs.before, *needs.after, *(needs.cautions or ()), *(needs.unused_beside or ())):
+        if entry in roster.plugins:
+            continue
+        if " " in entry and entry not in TRAITS:
+            raise UsageError(f"Plugin {name!r}, in its Needs: {unknown('trait', entry, TRAITS)}")
+        if "_" in entry and entry not in HOOKS:
             raise UsageError(f"Plugin {name!r}, in its Needs: {unknown('hook', entry, HOOKS)}")
-    for other in _meant(pipeline, name, needs.conflicts):
-        raise UsageError(f"Plugins {name!r} and {other!r} clash: one would undo the other's work. Remove one.")
 
 
-def _check_order(pipeline: Pipeline, name: str) -> None:
-    def precedes(first: str, second: str) -> bool:
-        before, after = pipeline.needs[first].before, pipeline.needs[second].after
-        return second in _meant(pipeline, first, before) or first in _meant(pipeline, second, after)
+def _check_conflicts(roster: Roster, name: str) -> None:
+    conflicts = roster.needs[name].conflicts
+    for entry in conflicts:
+        others = _meant(roster, name, [entry])
+        if not others:
+            continue
+        reason = "one would undo the other's work. Remove one."
+        if isinstance(conflicts, Mapping):
+            reason = conflicts[entry].replace("{other}", repr(others[0]))
+        raise UsageError(f"Plugins {name!r} and {others[0]!r} clash: {reason}")
 
-    order = list(pipeline.plugins)
-    for later in (other for other in order[order.index(name) + 1 :] if precedes(other, name)):
-        if precedes(name, later):
+
+def _check_order(roster: Roster, name: str) -> None:
+    def must_precede(first: str, second: str) -> bool:
+        asked_by_first = second in _meant(roster, first, roster.needs[first].before)
+        return asked_by_first or first in _meant(roster, second, roster.needs[second].after)
+
+    order = list(roster.plugins)
+    for later in order[order.index(name) + 1 :]:
+        if not must_precede(later, name):
+            continue
+        if must_precede(name, later):
             raise UsageError(f"Plugins {name!r} and {later!r} clash: each must come before the other. Remove one.")
         raise UsageError(f"Plugin {later!r} must act before {name!r}, or some work is lost. List {later!r} first.")
 
 
-def _check_settings(pipeline: Pipeline, name: str) -> None:
-    args = pipeline.args
-    if args.multi_objective_aggregation == "normalize_then_sum" and (
-        pipeline.needs[name].total_reward or name in pipeline.hooks.owners("estimate_advantages")
-    ):
+def _give_cautions(roster: Roster, name: str, warn: Warn) -> None:
+    for entry, warning in (roster.needs[name].cautions or {}).items():
+        for other in _meant(roster, name, [entry]):
+            warn(name, warning.replace("{other}", other))
+
+
+def _check_settings(roster: Roster, name: str, args: Any) -> None:
+    needs = roster.needs[name]
+    reads_total = needs.total_reward or name in roster.owners("estimate_advantages")
+    if reads_total and args.multi_objective_aggregation == "normalize_then_sum":
         raise UsageError(
             f"Plugin {name!r} works on the total reward, which normalize_then_sum ignores. "
             "Set multi_objective_aggregation to sum_then_normalize."
         )
+    prompts = args.generation_batch_size // args.num_generations
     steps = args.steps_per_generation // math.gcd(args.steps_per_generation, args.gradient_accumulation_steps)
-    if pipeline.needs[name].whole_groups and steps > pipeline.batch_prompts:
+    if needs.whole_groups and steps > prompts:
         raise UsageError(
-            f"Plugin {name!r} needs whole groups in each optimiser step, but a batch of {pipeline.batch_prompts} is "
+            f"Plugin {name!r} needs whole groups in each optimiser step, but a batch of {prompts} is "
             f"spread over {steps}. Raise gradient_accumulation_steps."
         )
+
+
+def _warn_of_lost_settings(name: str, args: Any, warn: Warn) -> None:
+    """Warn of the settings that act within TRL's policy loss, which this plugin replaces."""
     lost = {
         "the vLLM correction": args.use_vllm and args.vllm_importance_sampling_correction,
         "importance_sampling_level": args.importance_sampling_level != "token",
@@ -92,22 +195,25 @@ def _check_settings(pipeline: Pipeline, name: str) -> None:
         "off_policy_mask_threshold": args.off_policy_mask_threshold is not None,
     }
     for setting, is_set in lost.items():
-        if is_set and name in pipeline.whole_loss_owners:
-            pipeline.runs[name].warn(f"it replaces TRL's policy loss, so {setting} has no effect.")
+        if is_set:
+            warn(name, f"it replaces TRL's policy loss, so {setting} has no effect.")
 
 
-def _check_data(pipeline: Pipeline, name: str) -> None:
-    needs, dataset = pipeline.needs[name], pipeline.dataset
-    if dataset is None:
-        return
+def _check_data(roster: Roster, name: str, dataset: Any) -> None:
+    needs = roster.needs[name]
     if needs.columns:
         require_columns(f"Plugin {name!r}", needs.columns, next(iter(dataset)))
-    for column in needs.columns if pipeline.size else ():
-        if not any(Group(0, row, ()).texts(column) for row in dataset):
-            raise UsageError(f"Plugin {name!r} reads the column {column!r}, which is empty in every row. Fill it.")
-    chooses = any(name in pipeline.hooks.owners(hook) for hook in ("filter_prompts", "select_prompts", "keep_group"))
-    if pipeline.size is None and (needs.indexed_data or chooses):
+    if isinstance(dataset, Sized):
+        _check_columns_are_filled(name, needs.columns, dataset)
+        return
+    if _knows_prompts(roster, name):
         raise UsageError(
             f"Plugin {name!r} must choose or recognise prompts, which a streamed dataset does not allow. "
             "Load the dataset without streaming."
         )
+
+
+def _check_columns_are_filled(name: str, columns: Iterable[str], dataset: Any) -> None:
+    for column in columns:
+        if not any(Group(0, row, ()).texts(column) for row in dataset):
+            raise UsageError(f"Plugin {name!r} reads the column {column!r}, which is empty in every row. Fill it.")

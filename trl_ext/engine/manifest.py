@@ -1,16 +1,28 @@
-"""Tells a whole checkpoint from one that was cut short or has lost a file.
+"""Tells a whole checkpoint from one that was cut short, has lost a file, or was damaged afterwards.
 
-The manifest lists every file with its size, and is written last.
+The manifest lists every file with its size and its checksum, and is written last. An older one has only the sizes.
 """
 
+import hashlib
 import json
 import os
 import re
 import shutil
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from trl_ext.errors import UsageError
 
 FORMAT = 1
 NAME = "trl_ext_files.json"
+DISCARDED = "_discarded-"
+"""Goes before the name of a checkpoint that is being deleted."""
 _STOCK = (  # a checkpoint of stock TRL has no manifest, but one of each of these
     ("trainer_state.json",),
     ("*model*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*"),
@@ -23,35 +35,75 @@ _STOCK = (  # a checkpoint of stock TRL has no manifest, but one of each of thes
 def seal(folder: Path) -> None:
     """Flush the files to the disk, and then list them, so that a loss of power cannot leave a false manifest."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(NAME))
-    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    names = [path.relative_to(folder).as_posix() for path in files]
+    sizes = {name: (folder / name).stat().st_size for name in names}
     partial = folder / f"{NAME}.partial"
-    partial.write_text(json.dumps({"format": FORMAT, "files": sizes}, indent=1), encoding="utf-8")
+    listing = {"format": FORMAT, "files": sizes, "xxh3": _checksums(folder, names)}
+    partial.write_text(json.dumps(listing, indent=1), encoding="utf-8")
     for path in (*files, partial):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     partial.replace(folder / NAME)
 
 
-def fault(folder: Path) -> str | None:
-    """Why the checkpoint cannot be resumed from, if it cannot."""
+def fault(folder: Path, share: slice = slice(None)) -> str | None:
+    """Why the checkpoint cannot be resumed from, if it cannot.
+
+    Every file's size is checked, and the contents of a `share` of them, counted from the largest.
+    """
     if not folder.is_dir():
         return "it does not exist"
+    if _is_unfinished(folder):
+        return f"it has no {NAME}, so its saving did not finish"
     try:
         if (folder / NAME).exists():
-            for name, size in json.loads((folder / NAME).read_bytes())["files"].items():
-                if not (folder / name).is_file():
-                    return f"it has no {name}"
-                if (folder / name).stat().st_size != size:
-                    return f"{name} is not the size that it was saved with"
-        elif _is_unfinished(folder):
-            return f"it has no {NAME}, so its saving did not finish"
-        else:
-            for patterns in _STOCK:
-                if not any(any(folder.glob(pattern)) for pattern in patterns):
-                    return f"it has no {patterns[0]}"
-            json.loads((folder / "trainer_state.json").read_bytes())
-    except (OSError, ValueError, LookupError, TypeError) as error:
+            return _listed_fault(folder, json.loads((folder / NAME).read_bytes()), share)
+        for patterns in _STOCK:
+            if not any(any(folder.glob(pattern)) for pattern in patterns):
+                return f"it has no {patterns[0]}"
+        return _unreadable(folder)
+    except UsageError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         return f"it cannot be read ({error})"
+
+
+def _listed_fault(folder: Path, listing: dict[str, Any], share: slice) -> str | None:
+    if listing["format"] > FORMAT:
+        raise UsageError(f"{folder} was written by a newer trl-ext. Upgrade trl-ext to resume from it.")
+    sizes = listing["files"]
+    for name, size in sizes.items():
+        if not (folder / name).is_file():
+            return f"it has no {name}"
+        if (folder / name).stat().st_size != size:
+            return f"{name} is not the size that it was saved with"
+    if "xxh3" not in listing:
+        return _unreadable(folder)
+    for name, checksum in _checksums(folder, sorted(sizes, key=sizes.get, reverse=True)[share]).items():
+        if checksum != listing["xxh3"].get(name):
+            return f"{name} is damaged: it does not match its checksum"
+    return None
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, str]:
+    def checksum(name: str) -> str:
+        with (folder / name).open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+    with ThreadPoolExecutor(max_workers=8) as threads:
+        return dict(zip(names, threads.map(checksum, names), strict=True))
+
+
+def _unreadable(folder: Path) -> str | None:
+    """The damage that shows without checksums: to the syntax of the state, and to the headers of tensors."""
+    for path in (*folder.glob("*_state.json"), *folder.glob("trl_ext/*"), *folder.glob("*.safetensors")):
+        try:
+            if path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path.suffix == ".safetensors":
+                safe_open(path, "pt")
+        except (ValueError, SafetensorError) as error:
+            return f"{path.relative_to(folder)} is damaged ({error})"
     return None
 
 
@@ -61,16 +113,32 @@ def listed(output_dir: Path) -> list[Path]:
     return sorted(found, key=_step, reverse=True)
 
 
-def rotate(newest: Path, limit: int | None, best: str | None) -> None:
-    """Keep `limit` checkpoints, among them `newest` and the best. Saves of ours that never finished do not count."""
+def rotate(newest: Path, limit: int | None, best: str | None, damaged: Collection[Path] = ()) -> None:
+    """Keep `limit` checkpoints, among them `newest` and the best. Saves of ours that never finished do not count.
+
+    Those known to be `damaged` are the first to go, and then any that lie ahead of `newest`.
+    """
     if not limit or limit < 0:
         return
     spared = {newest.name, Path(best or newest).name}
     others = [path for path in listed(newest.parent) if path.name not in spared]
     unfinished = [path for path in others if _is_unfinished(path)]
-    kept = sorted((path for path in others if path not in unfinished), key=lambda path: _step(path) > _step(newest))
-    for path in unfinished + kept[max(limit - len(spared), 0) :]:
-        shutil.rmtree(path, ignore_errors=True)
+    kept = [path for path in others if path not in unfinished]
+    kept.sort(key=lambda path: (path.resolve() in damaged, _step(path) > _step(newest)))
+    leftovers = list(newest.parent.glob(f"{DISCARDED}*"))
+    for path in leftovers + unfinished + kept[max(limit - len(spared), 0) :]:
+        with suppress(OSError):  # another node may be at it too, and a checkpoint that stays harms no run
+            discard(path)
+
+
+def discard(path: Path) -> None:
+    """Delete a file or a folder. A folder first loses its name, since half of one might pass for a checkpoint."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    if not path.name.startswith(DISCARDED):
+        path = path.rename(path.with_name(f"{DISCARDED}{path.name}"))
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def _is_unfinished(folder: Path) -> bool:

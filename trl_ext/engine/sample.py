@@ -1,89 +1,123 @@
 """A few groups of a batch, beside what plain GRPO would have made of them, for people to look at."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from trl_ext.engine.shown import CHARACTERS, Decoder, episode_fields, kept_spans, prompt_text
 from trl_ext.types import Group, Rollout
 
-GROUPS, ROWS, TOKENS, CHARACTERS = 4, 32, 1024, 4000
-"""The most groups of a batch, rows of a group, tokens of a row, and characters of a prompt or a note."""
+GROUPS, ROWS = 4, 32
+"""The most groups of a batch, and rows of a group."""
 
 Weights = Sequence[float] | None
-_Row = tuple[str, Rollout, float | None, Weights]  # its fate, itself, plain GRPO's advantage, its token weights
+
+
+class _Row(NamedTuple):
+    fate: str
+    """Whether it was trained, replaced or dropped."""
+    rollout: Rollout
+    plain_advantage: float | None
+    """What plain GRPO gives the row. None for one that a plugin added."""
+    weights: Weights
 
 
 def sample_batch(
     plain: Sequence[Group],
     trained: Sequence[Group],
     weights: Sequence[Weights],
-    pieces: Callable[[Sequence[int]], list[str]],
+    decoder: Decoder,
 ) -> list[dict[str, Any]]:
     """One entry for each of a few prompts, chosen to show as many kinds of change as possible.
 
     `plain` holds the fresh groups with their default advantages, and `weights` each trained row's token weights.
     """
     sources = {group.prompt_id: group for group in (*trained, *plain)}
-    waiting: dict[int, list[Rollout]] = {prompt_id: [] for prompt_id in sources}
+    rows = _rows_by_prompt(plain, trained, weights)
+    changes = {prompt_id: _changes(rows[prompt_id]) for prompt_id in sources}
+    entries = []
+    for prompt_id in _most_varied(changes):
+        prompt = prompt_text(sources[prompt_id], decoder)
+        shown = [_entry(row, prompt, decoder) for row in _bounded(rows[prompt_id])]
+        entries.append({"prompt_id": prompt_id, "prompt": prompt[-CHARACTERS:], "rows": shown})
+    return entries
+
+
+def _rows_by_prompt(
+    plain: Sequence[Group], trained: Sequence[Group], weights: Sequence[Weights]
+) -> dict[int, list[_Row]]:
+    """Each prompt's trained rows, and then those that were drawn and not trained on."""
+    unmatched: dict[int, list[Rollout]] = defaultdict(list)
     for group in plain:
-        waiting[group.prompt_id] += group.rollouts
-    rows: dict[int, list[_Row]] = {prompt_id: [] for prompt_id in sources}
-    pairs = [(group.prompt_id, rollout) for group in trained for rollout in group.rollouts]
-    for (prompt_id, rollout), row_weights in reversed(list(zip(pairs, weights, strict=True))):
-        twins = [i for i, r in enumerate(waiting[prompt_id]) if r.completion_ids == rollout.completion_ids]
-        before = waiting[prompt_id].pop(twins[-1]).mean_advantage if twins and rollout.fresh else None
-        rows[prompt_id].insert(0, ("trained", rollout, before, row_weights))
-    for prompt_id, left in waiting.items():
+        unmatched[group.prompt_id] += group.rollouts
+    rows: dict[int, list[_Row]] = defaultdict(list)
+    trained_rows = [(group.prompt_id, rollout) for group in trained for rollout in group.rollouts]
+    for (prompt_id, rollout), row_weights in zip(trained_rows, weights, strict=True):
+        original = _take_original(rollout, unmatched[prompt_id])
+        plain_advantage = None if original is None else original.mean_advantage
+        rows[prompt_id].append(_Row("trained", rollout, plain_advantage, row_weights))
+    for prompt_id, left in unmatched.items():
         fate = "replaced" if rows[prompt_id] else "dropped"
-        rows[prompt_id] += [(fate, rollout, rollout.mean_advantage, None) for rollout in left]
-    return [
-        {
-            "prompt_id": prompt_id,
-            "prompt": _prompt_text(sources[prompt_id])[-CHARACTERS:],
-            "rows": [_entry(*row, pieces) for row in _bounded(rows[prompt_id])],
-        }
-        for prompt_id in _varied({prompt_id: _changes(listed) for prompt_id, listed in rows.items()})
-    ]
+        rows[prompt_id] += [_Row(fate, rollout, rollout.mean_advantage, None) for rollout in left]
+    return rows
+
+
+def _take_original(rollout: Rollout, drawn: list[Rollout]) -> Rollout | None:
+    """Remove from `drawn` the row that this one was before any edit, and return it."""
+    if rollout.fresh:
+        for i, candidate in enumerate(drawn):
+            if candidate.completion_ids == rollout.completion_ids and rollout.id in (None, candidate.id):
+                return drawn.pop(i)
+    return None
 
 
 def _changes(rows: Sequence[_Row]) -> set[str]:
-    changes = {f"{fate} {r.origin} {r.has_advantage}" for fate, r, _, _ in rows}
-    changes |= {"weights" for _, _, _, weights in rows if weights and any(weight != 1 for weight in weights)}
-    return changes | {"advantage" for _, r, before, _ in rows if before is not None and before != r.mean_advantage}
+    """A label for each kind of thing that happened to these rows."""
+    changes = set()
+    for row in rows:
+        changes.add(f"{row.fate} {row.rollout.origin} {row.rollout.has_advantage}")
+        if row.weights and any(weight != 1 for weight in row.rollout.own(row.weights)):
+            changes.add("weights")
+        if row.plain_advantage not in (None, row.rollout.mean_advantage):
+            changes.add("advantage")
+        if len(row.rollout.turns) > 1:
+            changes.add("turns")
+    return changes
 
 
-def _varied(changes: Mapping[int, set[str]]) -> list[int]:
-    left, chosen, shown = dict(changes), list[int](), set[str]()
+def _most_varied(changes: Mapping[int, set[str]]) -> list[int]:
+    """A few prompts, each the one that adds the most kinds of change to those before it."""
+    left = dict(changes)
+    chosen: list[int] = []
+    shown: set[str] = set()
     while left and len(chosen) < GROUPS:
-        chosen.append(max(left, key=lambda prompt_id: len(left[prompt_id] - shown)))
-        shown |= left.pop(chosen[-1])
+        best = max(left, key=lambda prompt_id: len(left[prompt_id] - shown))
+        chosen.append(best)
+        shown |= left.pop(best)
     return chosen
 
 
 def _bounded(rows: Sequence[_Row]) -> list[_Row]:
-    """In order. Past the limit, the policy's own rows are the first to go."""
-    kept = sorted(range(len(rows)), key=lambda i: rows[i][1].fresh)[:ROWS]
+    """At most `ROWS` of the rows, in order. The policy's own are the first to go."""
+    kept = sorted(range(len(rows)), key=lambda i: rows[i].rollout.fresh)[:ROWS]
     return [rows[i] for i in sorted(kept)]
 
 
-def _entry(
-    fate: str, rollout: Rollout, before: float | None, weights: Weights, pieces: Callable[[Sequence[int]], list[str]]
-) -> dict[str, Any]:
-    applied = [w * kept for w, kept in zip(weights or [1.0] * len(rollout.mask), rollout.mask, strict=True)]
+def _entry(row: _Row, group_prompt: str, decoder: Decoder) -> dict[str, Any]:
+    """`tokens` and `weights` are of the policy's tokens alone, so a reader that knows no turns shows no tool's."""
+    rollout, is_trained, spans = row.rollout, row.fate == "trained", kept_spans(row.rollout)
+    weights = row.weights or [1.0] * len(rollout.mask)
+    applied = [weight * kept for weight, kept in zip(weights, rollout.mask, strict=True)]
+    is_weighted = any(weight != 1 for weight in rollout.own(applied))
     return {
-        "fate": fate,
+        "fate": row.fate,
         "origin": rollout.origin,
         "reward": rollout.reward,
         "correct": rollout.correct,
-        "advantage_before": before,
-        "advantage": rollout.mean_advantage if fate == "trained" else None,
-        "length": len(rollout.completion_ids),
-        "tokens": pieces(rollout.completion_ids[:TOKENS]),
-        "weights": [round(w, 4) for w in applied[:TOKENS]] if any(w != 1 for w in applied) else None,
+        "advantage_before": row.plain_advantage,
+        "advantage": rollout.mean_advantage if is_trained else None,
+        "length": rollout.length,
+        "tokens": [piece for span in spans for piece in decoder.pieces([rollout.completion_ids[i] for i in span])],
+        "weights": [round(applied[i], 4) for span in spans for i in span] if is_weighted else None,
         "notes": {name: note[:CHARACTERS] for name, note in rollout.meta.items() if isinstance(note, str)},
-    }
-
-
-def _prompt_text(group: Group) -> str:
-    if isinstance(group.prompt, str):
-        return group.prompt
-    return "\n".join(f"{message['role']}: {message.get('content')}" for message in group.prompt)
+    } | episode_fields(rollout, is_trained, group_prompt, decoder)

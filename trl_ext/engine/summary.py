@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trl_ext.engine.ledger import Outcome
+from trl_ext.ledger import Outcome
 from trl_ext.terminal import print_table
 
 

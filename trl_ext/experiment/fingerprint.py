@@ -4,6 +4,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
@@ -15,6 +16,7 @@ from typing import Any
 from trl_ext.analysis.arms import INCIDENTAL
 from trl_ext.importing import file_of
 from trl_ext.publishing import GROUPS, Catalogue
+from trl_ext.recipe.reading import AGENT_KEYS
 
 _CORE = (".", "adapter", "critics", "engine", "fast", "jobs", "kernels", "recipe", "rewards", "tasks")
 _LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
@@ -40,24 +42,32 @@ def _files(values: Mapping[str, Any]) -> Iterator[Path]:
     for name in _texts([values.get(key) for key in _SOURCES]):
         yield from _local(name)
     catalogues = [Catalogue(kind) for kind in GROUPS]
-    for name in _texts([values.get("plugins"), values.get("reward_funcs")]):
+    for name in _texts([values.get(key) for key in ("plugins", "reward_funcs", *AGENT_KEYS)]):
         if (file := file_of(name)) and os.path.isfile(file):
             yield Path(file)
         elif found := [point for known in catalogues for point in known.points(known.spelt(name))]:
             yield from _sources(find_spec(found[0].module.partition(".")[0]))
-        elif "." in name and name.partition(".")[0].isidentifier():  # a dotted path into the working directory
-            yield from _sources(PathFinder.find_spec(name.partition(".")[0], [os.getcwd()]))
+        elif path := re.match(r"(\w+)[.:]", name):  # of a module in the working directory
+            yield from _sources(PathFinder.find_spec(path[1], [os.getcwd()]))
 
 
 def _local(name: str) -> Iterator[Path]:
     """The files that a path or a pattern stands for, with those of an adapter's base model."""
-    for match in sorted(glob.glob(os.path.expanduser(name), recursive=True)) if name else ():
-        yield from [Path(match)] if os.path.isfile(match) else ()
+    path = os.path.expanduser(name)
+    matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
+    for match in matches:
+        if os.path.isfile(match):
+            yield Path(match)
         for parent, children, files in os.walk(match):
             children[:] = sorted(c for c in children if not c.startswith((".", "checkpoint-")) and c != "compare")
-            yield from (Path(parent, file) for file in sorted(files) if not file.endswith(_OUR_OUTPUT))
+            yield from (Path(parent, file) for file in sorted(files) if _is_input(file))
         with suppress(OSError, ValueError, KeyError):
             yield from _local(json.loads(Path(match, "adapter_config.json").read_bytes())["base_model_name_or_path"])
+
+
+def _is_input(file: str) -> bool:
+    is_cache = file.startswith("cache-") and file.endswith(".arrow")  # `datasets` leaves these beside saved data
+    return not is_cache and not file.endswith(_OUR_OUTPUT)
 
 
 def _sources(spec: Any) -> list[Path]:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from trl_ext.analysis.arms import Arm
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
+from trl_ext.experiment.children import supervised
 from trl_ext.experiment.fingerprint import fingerprint
 from trl_ext.recipe import reading
 
@@ -43,6 +44,8 @@ class _Task:
     name: str
     values: Mapping[str, Any]
     path: Path
+    resumes: bool = True
+    """Whether it goes on from a checkpoint, if it has one."""
 
 
 def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
@@ -54,7 +57,7 @@ def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
         missing = [
             (turn, _Task("train", f"{plan.name}, seed {seed}", {**plan.values, "seed": seed}, home / f"seed-{seed}"))
             for turn, seed in enumerate(plan.seeds)
-            if not any(about["finished"] for about in folder.read(home / f"seed-{seed}" / folder.RUN))
+            if not _is_finished(RunFolder(home / f"seed-{seed}"))
         ]
         tasks += missing
         checks += [_Task("check", plan.name, plan.values, home / "check")] if missing else []
@@ -63,6 +66,10 @@ def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
         arms.write_index(root, result)
         _run_all([task for _, task in sorted(tasks, key=lambda pair: pair[0])], jobs, sum(len(p.seeds) for p in plans))
     return result
+
+
+def _is_finished(run: RunFolder) -> bool:
+    return (run.path / folder.RUN).is_file() and bool(run.about["finished"])
 
 
 @contextmanager
@@ -86,30 +93,38 @@ def _run_all(tasks: Sequence[_Task], jobs: int, total: int) -> None:
         return
     waiting, running, done = list(tasks), dict[Any, _Task](), total - len(tasks)
     bar = tqdm(desc=tasks[0].command, total=total, initial=done, unit="run", leave=False, disable=None)
-    with bar, tempfile.TemporaryDirectory() as scratch:  # recipes may hold secrets, so they stay out of run folders
-        try:
-            while waiting or running:
-                while waiting and len(running) < jobs:
-                    running[_start(waiting[0], jobs, Path(scratch))] = waiting[0]
-                    waiting.pop(0)
-                wait([process.sentinel for process in running], timeout=2)
-                for process in [process for process in running if not process.is_alive()]:
-                    task, done = running.pop(process), done + 1
-                    _raise_if_failed(task, process.exitcode)
-                    bar.update()
-                    if task.command == "train":
-                        bar.write(f"[{done}/{total}] {task.name}", file=sys.stderr)
-                bar.set_postfix_str("; ".join(f"{task.name}{_step(task)}" for task in running.values()))
-        finally:
-            for process in running:
-                process.terminate()
-                process.join()
+    # Recipes may hold secrets, so they stay out of run folders.
+    with bar, tempfile.TemporaryDirectory() as scratch, supervised() as adopt:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                task = waiting.pop(0)
+                task = replace(task, resumes=task.resumes and _has_checkpoint(task, slice(0)))
+                process = _start(task, jobs, Path(scratch))
+                adopt(process.pid)
+                running[process] = task
+            wait([process.sentinel for process in running], timeout=2)
+            for process in [process for process in running if not process.is_alive()]:
+                task = running.pop(process)
+                if process.exitcode and task.resumes and not _has_checkpoint(task, slice(None)):
+                    bar.write(f"{task.name} starts afresh, since its checkpoints are damaged.", file=sys.stderr)
+                    waiting.insert(0, replace(task, resumes=False))
+                    continue
+                _raise_if_failed(task, process.exitcode)
+                done += 1
+                bar.update()
+                if task.command == "train":
+                    bar.write(f"[{done}/{total}] {task.name}", file=sys.stderr)
+            bar.set_postfix_str("; ".join(f"{task.name}{_step(task)}" for task in running.values()))
+
+
+def _has_checkpoint(task: _Task, share: slice) -> bool:
+    """A run that resumes compares the checksums itself, so here they are worth reading only once it has failed."""
+    return any(not manifest.fault(path, share) for path in manifest.listed(task.path))
 
 
 def _start(task: _Task, jobs: int, scratch: Path) -> Any:
-    last = next((path for path in manifest.listed(task.path) if not manifest.fault(path)), None)
     values = {**task.values, "output_dir": str(task.path), "run_name": task.name, "push_to_hub": False}
-    values |= {"resume_from_checkpoint": last and str(last), "overwrite_output_dir": last is None}
+    values |= {"resume_from_checkpoint": task.resumes or None, "overwrite_output_dir": not task.resumes}
     # Forking saves importing TRL for each run, but a process that has touched a GPU cannot be forked.
     forks = values.get("use_cpu") is True and not values.get("env") and sys.platform == "linux"
     context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
@@ -123,6 +138,9 @@ def _start(task: _Task, jobs: int, scratch: Path) -> Any:
 
 
 def _work(task: _Task, arguments: Sequence[str], threads: int | None) -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None and not parent.is_alive():  # it was killed while this process was starting
+        return
     with (task.path / _LOG).open("a", encoding="utf-8") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
@@ -155,5 +173,5 @@ def _step(task: _Task) -> str:
         with (task.path / folder.METRICS).open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - 2**16, 0))
             return f" at step {json.loads(file.read().splitlines()[-1])['step']}"
-    except (OSError, ValueError, IndexError):  # it has not started, or is writing
+    except (OSError, ValueError, LookupError, TypeError):  # it has not started, or is writing
         return ""

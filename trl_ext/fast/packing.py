@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-_NAME = "trl_ext"
+from trl_ext.episodes import Episode, ImageKey, Span
+from trl_ext.types import Rollout
+
 IGNORED = -100
 """The label of a position that is not scored."""
 
@@ -23,7 +25,20 @@ class Row(NamedTuple):
     prompt_ids: tuple[int, ...]
     completion_ids: tuple[int, ...]
     left_pad: int = 0
-    """Padding in front of the prompt, which shifts the positions that the model sees."""
+    """Padding in front of the prompt, which shifts the positions that the model sees.
+
+    Even a model with rotary positions may tell: Ministral 3 scales each query by its position.
+    """
+    images: tuple[ImageKey, ...] = ()
+    """Those in the prompt, and then those in the completion."""
+    turns: tuple[tuple[Span, tuple[int, ...]], ...] = ()
+    """If each turn was sampled under a prompt of its own: its span in the completion, and that prompt."""
+
+    @classmethod
+    def of(cls, rollout: Rollout, left_pad: int = 0) -> "Row":
+        episode = rollout.episode or Episode(spans=())
+        turns = tuple(zip(episode.spans, episode.prompts, strict=True)) if episode.prompts else ()
+        return cls(rollout.prompt_ids, rollout.completion_ids, left_pad, rollout.images + episode.images, turns)
 
 
 class Layout(Protocol):
@@ -94,11 +109,11 @@ def pack(rows: Sequence[Row], device: torch.device, multiple: int = 1) -> Packin
 
 
 @contextmanager
-def own_attention(model: Any) -> Iterator[None]:
+def own_attention(model: Any, name: str = "trl_ext") -> Iterator[None]:
     """Route the model's attention to the layout of each call. With checkpointing, this must span the backward pass."""
-    AttentionInterface.register(_NAME, _attention)
+    AttentionInterface.register(name, _attention)
     config, before = model.config, model.config._attn_implementation
-    config._attn_implementation = _NAME
+    config._attn_implementation = name
     try:
         yield
     finally:

@@ -17,6 +17,23 @@ Fast = bool | Mapping[str, bool]
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What the choice of paths rests on, besides the plugins."""
+
+    args: Any
+    model: Any
+    is_sharded: bool
+    """Whether FSDP or DeepSpeed manages the weights."""
+    has_aux_loss: bool
+    has_own_forward: bool
+    """Whether a subclass of the trainer has changed how log-probs are computed."""
+    generation_config: Any
+    """What `model.generate` is called with. None if something else generates."""
+    temperature: float
+    stop_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
 class FastPaths:
     off: dict[str, str] = field(
         default_factory=lambda: dict.fromkeys(NAMES, "it was not asked for, or training has not started")
@@ -26,7 +43,7 @@ class FastPaths:
     """Whether rows may move between the micro-batches of an optimiser step."""
 
     def __contains__(self, name: object) -> bool:
-        return name not in self.off
+        return name in NAMES and name not in self.off
 
     def describe(self) -> list[str]:
         on = [name for name in NAMES if name in self]
@@ -49,76 +66,114 @@ def wanted(fast: Fast) -> list[str]:
     return [name for name in NAMES if fast.get(name, True)]
 
 
-def allowed(trainer: Any, pipeline: Pipeline, fast: Fast) -> FastPaths:
-    args, model = trainer.args, trainer.model
-    coupled, unusual = _rows_are_coupled(trainer, pipeline), _unusual_setup(trainer)
-    attention = unusual or _unusual_attention(model.config)
-    head = model.get_output_embeddings()
-    reasons: dict[str, list[Any]] = {
-        "dead_rows": [coupled, args.beta and "with beta above 0 the KL penalty reaches every row"],
-        "shared_prompt": [
-            attention,
-            trainer.aux_loss_enabled and "the router's auxiliary loss counts every copy of a prompt",
-            _has_dropout(model) and "rows would share their dropout. Set disable_dropout, or lora_dropout to 0",
-            args.neftune_noise_alpha and "rows would share their NEFTune noise",
-        ],
-        "one_pass_head": [
-            unusual,
-            type(head) is not torch.nn.Linear and "the head is not a plain linear layer",
-            any(parameter.requires_grad for parameter in head.parameters()) and "the head is being trained",
-            _has_entropy_bonus(args) and "the entropy bonus needs a gradient through the entropy",
-            getattr(model.config, "final_logit_softcapping", None) and "the model soft-caps its logits",
-            trainer.aux_loss_enabled and "the router's auxiliary loss comes with TRL's head",
-        ],
-        "group_sampler": [_generates_otherwise(trainer), attention],
+def allowed(setup: Setup, pipeline: Pipeline, fast: Fast) -> FastPaths:
+    by_length = _depends_on_batch_length(setup.model)
+    coupled = _rows_are_coupled(setup, pipeline) or by_length
+    unusual = unusual_setup(setup)
+    if setup.has_own_forward:
+        unusual = "it would pass over a subclass's own way of computing log-probs"
+    attention = unusual or by_length or _unusual_attention(setup.model.config)
+    reasons = {
+        "dead_rows": coupled or _penalty_reaches_dead_rows(setup),
+        "shared_prompt": attention or _rows_cannot_share(setup),
+        "one_pass_head": unusual or _unusual_head(setup),
+        "group_sampler": _generates_otherwise(setup) or attention,
     }
     asked = wanted(fast)
-    off = {name: next(filter(None, reasons[name]), None) if name in asked else "`fast` says so" for name in NAMES}
+    off = {name: reason if name in asked else "`fast` says so" for name, reason in reasons.items()}
     return FastPaths({name: reason for name, reason in off.items() if reason}, can_regroup=coupled is None)
+
+
+def _penalty_reaches_dead_rows(setup: Setup) -> str | None:
+    return "with beta above 0 the KL penalty reaches every row" if setup.args.beta else None
+
+
+def _rows_cannot_share(setup: Setup) -> str | None:
+    if setup.has_aux_loss:
+        return "the router's auxiliary loss counts every copy of a prompt"
+    if _has_dropout(setup.model):
+        return "rows would share their dropout. Set disable_dropout, or lora_dropout to 0"
+    if setup.args.neftune_noise_alpha:
+        return "rows would share their NEFTune noise"
+    return None
+
+
+def _unusual_head(setup: Setup) -> str | None:
+    head = setup.model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear:
+        return "the head is not a plain linear layer"
+    if any(parameter.requires_grad for parameter in head.parameters()):
+        return "the head is being trained"
+    if _has_entropy_bonus(setup.args):
+        return "the entropy bonus needs a gradient through the entropy"
+    if getattr(setup.model.config, "final_logit_softcapping", None):
+        return "the model soft-caps its logits"
+    if setup.has_aux_loss:
+        return "the router's auxiliary loss comes with TRL's head"
+    return None
 
 
 def _has_entropy_bonus(args: Any) -> bool:
     return bool(args.entropy_coef or args.use_adaptive_entropy)
 
 
-def _rows_are_coupled(trainer: Any, pipeline: Pipeline) -> str | None:
+def _rows_are_coupled(setup: Setup, pipeline: Pipeline) -> str | None:
     """Why a row's gradient depends on the other rows of its micro-batch, if it does."""
-    if _has_entropy_bonus(trainer.args):
+    if _has_entropy_bonus(setup.args):
         return "the entropy bonus is a mean over every row"
-    if trainer.args.top_entropy_quantile < 1:
+    if setup.args.top_entropy_quantile < 1:
         return "top_entropy_quantile ranks the tokens of every row"
-    if trainer.aux_loss_enabled:
+    if setup.has_aux_loss:
         return "the router's auxiliary loss covers every row"
-    for name in pipeline.hooks.owners("token_weights") + pipeline.hooks.owners("objective"):
-        if pipeline.needs[name].token_scope == "micro_batch":
+    for name in pipeline.owners("token_weights") + pipeline.owners("objective"):
+        if pipeline.roster.needs[name].token_scope == "micro_batch":
             return f"{name} reads whole micro-batches"
     return None
 
 
-def _unusual_setup(trainer: Any) -> str | None:
-    model, parallelism = trainer.model, getattr(trainer.args, "parallelism_config", None)
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or parallelism or getattr(model, "tp_size", None):
+def unusual_setup(setup: Setup) -> str | None:
+    """Why the model can only be called as TRL calls it, and so cannot be tried before training, if that is so."""
+    model, parallelism = setup.model, getattr(setup.args, "parallelism_config", None)
+    if setup.is_sharded or parallelism or getattr(model, "tp_size", None):
         return "FSDP, DeepSpeed or tensor parallelism manages the weights"
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         return "the model is split over several devices"
-    if trainer.args.torch_compile:
+    if setup.args.torch_compile:
         return "torch_compile would compile again for every shape"
     if model.config.get_text_config() is not model.config:
         return "the model is multimodal"
+    if _is_block_sparse(model):
+        return "the short rows of a trial would switch the model's block-sparse attention off for good"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
             return "the adapter is not a plain LoRA"
     return None
 
 
+def _depends_on_batch_length(model: Any) -> str | None:
+    """Why a row's result changes with the longest row beside it, so that the rows must stay in TRL's micro-batches."""
+    for module in model.modules():
+        rope = getattr(module, "rope_type", None)  # one kind, or one for each kind of layer
+        kinds = rope.values() if isinstance(rope, Mapping) else [rope]
+        if any(isinstance(kind, str) and ("dynamic" in kind or kind == "longrope") for kind in kinds):
+            return "the model's position encoding depends on the length of the batch"
+    settings = vars(model.config.get_text_config())
+    if any(value for name, value in settings.items() if name.startswith(("index_", "indexer_", "keep_window_"))):
+        return "the model attends to its top-scoring tokens, and the length of the batch decides their ties"
+    if _is_block_sparse(model):
+        return "the model's block-sparse attention depends on the length of the batch"
+    return None
+
+
+def _is_block_sparse(model: Any) -> bool:
+    return getattr(model.config, "attention_type", None) == "block_sparse"
+
+
 def _unusual_attention(config: Any) -> str | None:
-    """What a short trial on the model could not reveal."""
     kinds = set(getattr(config, "layer_types", None) or ())
-    windowed = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "index_topk"))
+    windowed = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     if kinds - {"full_attention"} or (windowed and not kinds):
         return "the model has layers without full attention, such as a sliding window"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        return "the model's position encoding depends on the length of the batch"
     return None
 
 
@@ -133,10 +188,10 @@ def _is_rate(value: object) -> bool:
     return isinstance(value, float) and value > 0
 
 
-def _generates_otherwise(trainer: Any) -> str | None:
-    if trainer.use_vllm or trainer.args.use_transformers_continuous_batching or trainer.rollout_func:
+def _generates_otherwise(setup: Setup) -> str | None:
+    if setup.generation_config is None:
         return "vLLM, continuous batching or a rollout_func generates"
-    model = trainer.model
+    model = setup.model
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if (
         any("generate" in vars(m) for m in (model, base))
@@ -144,9 +199,9 @@ def _generates_otherwise(trainer: Any) -> str | None:
     ):
         return "the model has a `generate` of its own"
     try:
-        settings = Settings.of(model, trainer.generation_config)
+        settings = Settings.of(model, setup.generation_config)
     except NotImplementedError as error:
         return str(error)
-    if settings.temperature != trainer.temperature or settings.stop_ids != set(trainer.eos_token_ids):
+    if settings.temperature != setup.temperature or settings.stop_ids != setup.stop_ids:
         return "generation_kwargs sets another temperature or other end tokens"
     return None

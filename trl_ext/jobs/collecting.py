@@ -1,57 +1,58 @@
 """Samples a model over a training set for verified solutions, in a way that can be picked up again."""
 
-import json
-from collections.abc import Iterable, Mapping, Sized
-from pathlib import Path
-from typing import Any
+from collections.abc import Sized
 
 from tqdm.auto import tqdm
 
-from trl_ext.adapter import support
 from trl_ext.adapter.held_out import sample_groups
-from trl_ext.analysis import folder
+from trl_ext.adapter.session import Session
+from trl_ext.engine.verdicts import threshold_fault
+from trl_ext.episodes import as_solution
 from trl_ext.errors import UsageError
+from trl_ext.images import has_images
 from trl_ext.jobs.job import Job
+from trl_ext.jobs.progress import Progress
+from trl_ext.types import Rollout
+
+_SCORES_TO_JUDGE = 256
+"""The threshold is judged after about so many, to save a long collection, and again at the end."""
 
 
-class Progress:
-    """A file beside the output. Its first record says what is being collected, and each other holds some prompts."""
-
-    def __init__(self, output: Path, settings: list[Any]) -> None:
-        self._output, self._path = output, output.with_suffix(".progress.jsonl")
-        records = folder.read(self._path)
-        if len(records) > 1 and records[0].get("settings") != settings:
-            raise UsageError(
-                f"{self._path} is from another model, data or settings. Repeat that command, or delete the file."
-            )
-        self.found: list[list[str]] = [texts for record in records[1:] for texts in record["solutions"]]
-        try:
-            folder.write(self._path, [{"settings": settings}, *records[1:]])  # without any half-written line
-        except OSError as error:
-            raise UsageError(f"Cannot write {self._path}: {error.strerror}. Choose another --output.") from None
-
-    def add(self, solutions: list[list[str]]) -> None:
-        folder.append(self._path, {"solutions": solutions})
-        self.found += solutions
-
-    def finish(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        partial = self._output.with_suffix(".partial")
-        with partial.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(folder.plain(row), ensure_ascii=False) + "\n" for row in rows)
-        partial.replace(self._output)
-        self._path.unlink()
-
-
-def sample(job: Job, trainer: Any, samples: int, progress: Progress) -> list[list[str]]:
+def sample(job: Job, session: Session, samples: int, progress: Progress) -> list[list[str]]:
     """For each prompt, the completions that finished and are correct."""
     dataset, at_once = job.train_set, job.extras.eval_batch_size or 1
-    if not isinstance(dataset, Sized) or support.has_images(dataset[0]):  # type: ignore[index]
+    if not isinstance(dataset, Sized) or has_images(dataset[0]):  # type: ignore[index]
         raise UsageError("collect needs a dataset that is not streamed and has no images.")
     size, total = max(at_once // samples, 1), len(dataset)
+    starts = range(len(progress.found), total, size)
+    early = starts.start + _SCORES_TO_JUDGE // (size * samples) * size
+    reward, scores, fault = job.deciding_reward, set[float | None](), None
     with tqdm(desc="collect", total=total, initial=len(progress.found), unit="prompt") as bar:
-        for start in range(len(progress.found), total, size):
+        for start in starts:
+            if kept := progress.kept(start):  # it lay beyond a damaged line
+                progress.add(kept)
+                bar.update(len(kept))
+                continue
             rows = [job.train_set[i] for i in range(start, min(start + size, total))]
-            groups = sample_groups(trainer, rows, samples, None, at_once, start)
-            progress.add([[r.text for r in group.rollouts if r.correct and r.finished] for group in groups])
+            groups = sample_groups(session, rows, samples, None, at_once, start)
+            solved = [[row for row in group.rollouts if row.correct and row.finished] for group in groups]
+            progress.add([[_as_text(row, session) for row in of_group] for of_group in solved])
             bar.update(len(rows))
+            scores.update(rollout.rewards[reward] for group in groups for rollout in group.rollouts)
+            if (
+                start in (early, starts[-1])
+                and not fault
+                and (fault := threshold_fault(reward, scores, job.extras.correct_threshold))
+            ):
+                session.backend.log.warn(f"The collected solutions may not be the ones that you want. {fault}")
     return progress.found
+
+
+def _as_text(row: Rollout, session: Session) -> str:
+    """Of an episode, only the policy's turns are kept. Playing them again gives the tools' results."""
+    calls_a_tool = any(message.get("tool_calls") for message in row.messages)  # which control tokens may mark
+    if len(row.turns) < 2 and not calls_a_tool:
+        return row.text
+    decode = session.backend.generation.tokenizer.decode
+    turns = [list(row.completion_ids[turn.start : turn.end]) for turn in row.turns]
+    return as_solution([decode(ids, clean_up_tokenization_spaces=False) for ids in turns])

@@ -3,13 +3,15 @@
 import hashlib
 import itertools
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm.auto import trange
 
-from trl_ext.adapter import support
 from trl_ext.adapter.held_out import sample_groups
+from trl_ext.adapter.session import Session
 from trl_ext.analysis import accuracy
+from trl_ext.engine.verdicts import threshold_fault
 from trl_ext.errors import UsageError, unknown
 from trl_ext.recipe.schema import Extras
 
@@ -31,22 +33,25 @@ class Evaluation:
         if args.use_vllm and self._temperature != args.temperature:
             raise UsageError("With vLLM, held-out prompts are sampled at `temperature`. Remove eval_temperature.")
         self._rows = [] if held_out is None else list(itertools.islice(held_out, extras.eval_limit))
-        if self._rows and support.has_images(self._rows[0]):
-            raise UsageError("Held-out accuracy does not work with images. Remove eval_accuracy and eval_every.")
         self._columns = {name: self._column(name) for name in extras.eval_by or () if self._rows}
+        self._warned = False
 
-    def __call__(self, trainer: Any) -> dict[str, Any]:
-        size = max(self._at_once * trainer.args.world_size // self._samples, 1)
-        hidden = None if trainer.accelerator.is_main_process else True
-        verdicts = []
+    def __call__(self, session: Session) -> dict[str, Any]:
+        size = max(self._at_once * session.backend.ranks.count // self._samples, 1)
+        hidden = None if session.backend.ranks.index == 0 else True
+        reward, verdicts, scores = session.scorer.correctness_reward, [], []
         for start in trange(0, len(self._rows), size, desc="held out", leave=False, disable=hidden):
             rows = self._rows[start : start + size]
-            groups = sample_groups(trainer, rows, self._samples, self._extras.eval_temperature, self._at_once, start)
+            groups = sample_groups(session, rows, self._samples, self._extras.eval_temperature, self._at_once, start)
             verdicts += [[rollout.correct for rollout in group.rollouts] for group in groups]
+            scores += [rollout.rewards[reward] for group in groups for rollout in group.rollouts]
+        if not self._warned and (fault := threshold_fault(reward, scores, self._extras.correct_threshold)):
+            self._warned = True
+            session.backend.log.warn(f"The held-out accuracy may mean nothing. {fault}")
         summary = accuracy.summarise(verdicts, self._ks, self._columns)
-        if not summary["overall"]["prompts"] and not trainer.state.global_step:
+        if not summary["overall"]["prompts"] and not session.backend.loop.step:
             raise UsageError("The correctness reward could score no held-out prompt. Check the `answer` column.")
-        return summary | {"temperature": self._temperature, "protocol": self._protocol(trainer)}
+        return summary | {"temperature": self._temperature, "protocol": self._protocol(session)}
 
     def _column(self, name: str) -> list[Any]:
         if name not in self._rows[0]:
@@ -56,15 +61,21 @@ class Evaluation:
             raise UsageError(f"eval_by: {name!r} has {count} values. Name a column with at most {_MOST_VALUES}.")
         return values
 
-    def _protocol(self, trainer: Any) -> str:
+    def _protocol(self, session: Session) -> str:
         """Accuracies can be compared if this is the same."""
-        questions = [r["prompt"][-1:] if isinstance(r["prompt"], list) else r["prompt"] for r in self._rows]
-        reward = self._extras.correctness_reward or trainer.reward_func_names[0]
+        reward = session.scorer.correctness_reward
         facts = [
-            questions,
+            [_question(row) for row in self._rows],
             [row.get("answer") for row in self._rows],
             reward,
             self._extras.correct_threshold,
             self._temperature,
         ]
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:16]
+
+
+def _question(row: Mapping[str, Any]) -> Any:
+    """Without any system prompt. A row that has no prompt states an environment's task in its other columns."""
+    if "prompt" not in row:
+        return {name: cell for name, cell in row.items() if name not in ("image", "images")}
+    return row["prompt"][-1:] if isinstance(row["prompt"], list) else row["prompt"]

@@ -1,19 +1,28 @@
 """A recipe, checked as far as it can be without weights, and ready to become a trainer."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
-from trl_ext.adapter import scores, seams, stock, support
-from trl_ext.adapter.trainer import GRPOTrainer
+from trl_ext.adapter import fitting, scores
+from trl_ext.adapter.backend import seams, stock, support
+from trl_ext.adapter.backend.scoring import reward_names
+from trl_ext.adapter.backend.trainer import GRPOTrainer
+from trl_ext.adapter.backend.weightless import Weightless
+from trl_ext.engine import compatibility
 from trl_ext.engine.discovery import resolve
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
+from trl_ext.images import prompt_of
 from trl_ext.jobs import model_checks, models, output
 from trl_ext.jobs.device import machine_defaults
 from trl_ext.jobs.evaluation import Evaluation
-from trl_ext.recipe import data, reward_funcs, schema
+from trl_ext.recipe import agents, data, reward_funcs, schema
+
+logger = logging.getLogger("trl_ext")
 
 _NEED_A_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
 
@@ -26,16 +35,44 @@ class Job:
     script: Any
     extras: schema.Extras
     reward_funcs: list[Any]
+    parts: agents.AgentParts
     train_set: Any
+    has_data: bool
+    """False if the environment makes up its tasks. `train_set` then holds one batch of empty prompts."""
     held_out: Any
     evaluation: Evaluation | None
     pipeline: Pipeline
     """The plugins, set up. The trainer builds its own."""
+    policy: Weightless | None
+    """None if the job was prepared offline."""
+    prompt_fits: list[fitting.Finding]
+    """Of each set that the job samples."""
+
+    @property
+    def _reward_names(self) -> list[str]:
+        return reward_names(self.reward_funcs) + self.parts.reward_names
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        """By the names that the trainer will give the reward functions."""
+        names, weights = scores.distinct(self._reward_names), self.args.reward_weights or []
+        return dict(zip_longest(names, weights, fillvalue=1.0))  # type: ignore[arg-type]
+
+    @property
+    def deciding_reward(self) -> str:
+        index = scores.correctness_index(self._reward_names, self.extras.correctness_reward)
+        return list(self.reward_weights)[index]
+
+    def describe_verdict(self) -> str:
+        """Which reward decides what is correct, and from what score."""
+        by_default = len(self.reward_weights) > 1 and self.extras.correctness_reward is None
+        return scores.describe_verdict(self.deciding_reward, self.extras.correct_threshold, by_default)
 
     def trainer(self) -> GRPOTrainer:
         try:
             return GRPOTrainer(
                 **models.trainer_arguments(self.args, self.model),
+                **self.parts.arguments,
                 reward_funcs=list(self.reward_funcs),
                 args=self.args,
                 train_dataset=self.train_set,
@@ -58,7 +95,8 @@ def prepare(
 ) -> Job:
     """The quickest checks come first.
 
-    `offline` skips those that need the model, the data or the machine, and `quiet` holds the plugins' warnings back.
+    `offline` skips those that need the model, the data or the machine, and `quiet` holds back the warnings
+    that the trainer will give.
     `processes` checks for a launch of that size which has not happened yet; the result is then not for training.
     Without `training`, a job that evaluates needs no training data.
     """
@@ -78,33 +116,97 @@ def prepare(
         **({"device_map": "cpu"} if args.use_cpu and (model.load_in_4bit or model.load_in_8bit) else {}),
         **(args.model_init_kwargs or {}),
     }
-    funcs = reward_funcs.load(script)
-    scores.correctness_index(scores.reward_names(funcs), extras.correctness_reward)
+    parts = agents.load(extras)
+    funcs = reward_funcs.load(script, parts.reward_names)
+    scores.correctness_index(reward_names(funcs) + parts.reward_names, extras.correctness_reward)
     model_checks.check_settings(args, model, len(funcs), training)
     evaluates = bool(extras.eval_accuracy or extras.eval_every)
-    only_evaluates = evaluates and not training
-    if not script.dataset_name and not mixture.datasets and not (only_evaluates and extras.eval_dataset_name):
-        raise UsageError(f"The recipe names no data. Set {'eval_' * only_evaluates}dataset_name.")
-
+    holds_out, only_evaluates = evaluates or args.eval_strategy != "no", evaluates and not training
+    has_data = bool(script.dataset_name or mixture.datasets or (only_evaluates and extras.eval_dataset_name))
     train_set = held_out = None
-    if not (offline and data.needs_download(script, mixture)):
+    if not has_data:
+        if not parts.agent.environment or parts.is_routed or not training:
+            raise UsageError(f"The recipe names no data. Set {'eval_' * only_evaluates}dataset_name.")
+        _check_without_data(args, holds_out and not extras.eval_dataset_name)
+        train_set = data.blank(args.generation_batch_size // args.num_generations, extras)
+        held_out = data.load_held_out(script, mixture, extras) if holds_out and not offline else None
+    elif not (offline and data.needs_download(script, mixture)):
         if only_evaluates:
             train_set = held_out = data.load_held_out(script, mixture, extras)
         else:
-            train_set, held_out = data.load(script, mixture, extras, evaluates or args.eval_strategy != "no")
-        for dataset in (train_set, held_out) if held_out is not None else (train_set,):
-            reward_funcs.check_row(funcs, next(iter(dataset)))
+            train_set, held_out = data.load(script, mixture, extras, holds_out)
         if not hasattr(train_set, "__len__") and args.max_steps <= 0:
             raise UsageError("A streamed dataset has no length. Set max_steps.")
-    support.refuse_plugins(plugins, support.unsupported(args, train_set, {}))
-    pipeline = Pipeline(plugins, args, train_set, quiet)
+    for dataset in (train_set, held_out):
+        if dataset is not None:
+            reward_funcs.check_row(funcs, next(iter(dataset)), parts.agent)
+            parts.check_data(dataset)
+
+    support.refuse_plugins(plugins, support.unsupported(args))
+    # Data that was not read must not pass for no data, with which an environment rules more plugins out.
+    agent = parts.agent._replace(tools=parts.agent.acts, environment=False) if train_set is None else parts.agent
+    pipeline = Pipeline(plugins, args, train_set, quiet, agent)
+    compatibility.check_agent(pipeline.roster, parts.agent, has_data)
     model_checks.check_reference(args, model, pipeline.uses_reference)
     evaluation = Evaluation(extras, args, held_out) if evaluates else None
+    policy, fits = None, {}
     if not offline:
         model_checks.check_machine(args, model)
         output.check(args, model.model_name_or_path, extras.overwrite_output_dir)
-        model_checks.check_model(args, model, next(iter(train_set or ()))["prompt"])
-    return Job(values, args, model, script, extras, funcs, train_set, held_out, evaluation, pipeline)
+        policy = _checked_policy(args, model, parts, next(iter(train_set or ())))
+    if policy and not (agent.environment or agent.rollout_func):  # which make their own prompts
+        if training:
+            fits[fitting.TRAINING] = policy.ruler.training_prompts(train_set, pipeline)
+        elif not evaluates:
+            fits[fitting.TRAINING] = policy.ruler.prompts(train_set, fitting.TRAINING)
+        if held_out is not None:
+            fits[fitting.HELD_OUT] = policy.ruler.prompts(_sampled(held_out, args, extras), fitting.HELD_OUT)
+    for role, fit in fits.items():
+        trainer_will_warn = role == fitting.TRAINING or args.eval_strategy != "no"
+        warns_later = quiet and (trainer_will_warn or processes is not None)
+        if fit.warning and args.process_index == 0 and not warns_later:
+            logger.warning(fit.warning)
+    return Job(
+        values=values,
+        args=args,
+        model=model,
+        script=script,
+        extras=extras,
+        reward_funcs=funcs,
+        parts=parts,
+        train_set=train_set,
+        has_data=has_data,
+        held_out=held_out,
+        evaluation=evaluation,
+        pipeline=pipeline,
+        policy=policy,
+        prompt_fits=list(fits.values()),
+    )
+
+
+def _checked_policy(args: Any, model: Any, parts: agents.AgentParts, first_row: Mapping[str, Any]) -> Weightless:
+    policy = models.weightless(args, model)
+    model_checks.check_model(model, policy, prompt_of(first_row))
+    if tools := parts.tools_of(first_row):
+        policy.offer(tools, model.model_name_or_path)
+    return policy
+
+
+def _check_without_data(args: Any, lacks_held_out: bool) -> None:
+    if args.max_steps <= 0:
+        raise UsageError("Without a dataset, the environment makes up tasks without end. Set max_steps.")
+    if lacks_held_out:
+        raise UsageError(
+            "Held-out accuracy needs tasks that stay the same. Set eval_dataset_name to data with a row for each, "
+            "such as a seed for the environment's reset."
+        )
+
+
+def _sampled(held_out: Any, args: Any, extras: schema.Extras) -> Any:
+    """The held-out rows that are used. TRL's own evaluation does not keep to eval_limit."""
+    if extras.eval_limit is None or args.eval_strategy != "no":
+        return held_out
+    return held_out.take(min(extras.eval_limit, len(held_out)) if isinstance(held_out, Sized) else extras.eval_limit)
 
 
 def _config(values: Mapping[str, Any], processes: int | None) -> Any:

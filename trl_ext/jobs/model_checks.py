@@ -11,8 +11,9 @@ import torch
 import transformers
 from transformers.integrations import get_reporting_integration_callbacks
 
-from trl_ext import tasks
-from trl_ext.adapter import resuming, stock
+from trl_ext.adapter import resuming
+from trl_ext.adapter.backend import stock
+from trl_ext.adapter.backend.weightless import Weightless
 from trl_ext.errors import UsageError
 from trl_ext.jobs.models import adapter_base
 
@@ -64,23 +65,10 @@ def check_machine(args: Any, model: Any) -> None:
         resuming.choose(args.resume_from_checkpoint, args.output_dir)
 
 
-def check_model(args: Any, model: Any, first_prompt: Any) -> None:
-    """Reads the configuration and the tokenizer, and tries any adapter on a model without storage."""
-    name = adapter_base(model.model_name_or_path) or model.model_name_or_path
-    if name.startswith(tasks.PREFIX):
-        tasks.check_model(name)
-        if not isinstance(first_prompt, str):
-            raise UsageError(f"{name} has no chat template. Use plain-text prompts without system_prompt.")
-        return
-    source = {"revision": args.model_init_kwargs["revision"], "trust_remote_code": args.trust_remote_code}
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, **source)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
-    except Exception as error:  # the hub, the network and each tokenizer have errors of their own
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"Cannot load the model {name!r}. Check model_name_or_path. {reason}") from None
-    is_text_only = config.get_text_config() is config  # other models keep their template in a processor
-    if not isinstance(first_prompt, str) and is_text_only and not tokenizer.chat_template:
+def check_model(model: Any, policy: Weightless, first_prompt: Any) -> None:
+    """Refuses chats for a model without a template, and tries any adapter on a model without storage."""
+    name, config = adapter_base(model.model_name_or_path) or model.model_name_or_path, policy.config
+    if not isinstance(first_prompt, str) and not policy.processing_class.chat_template:
         raise UsageError(
             f"The prompts are chat messages, but {name!r} has no chat template. "
             "Use an instruction-tuned model, or plain-text prompts without system_prompt."

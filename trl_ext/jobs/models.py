@@ -8,8 +8,12 @@ import peft
 import transformers
 
 from trl_ext import tasks
-from trl_ext.adapter import stock
+from trl_ext.adapter.backend import stock
+from trl_ext.adapter.backend.weightless import Weightless
 from trl_ext.errors import UsageError
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "rope_parameters", "rope_scaling")
+"""Those of `model_init_kwargs` that change the model's context."""
 
 
 def adapter_base(name: str) -> str | None:
@@ -21,6 +25,32 @@ def adapter_base(name: str) -> str | None:
         return str(json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"])
     except (ValueError, KeyError):
         raise UsageError(f"{path} does not name its base_model_name_or_path. Restore the file.") from None
+
+
+def weightless(args: Any, model: Any) -> Weightless:
+    """The configuration, and the tokenizer or processor, that the trainer will load."""
+    base = adapter_base(model.model_name_or_path)
+    name = base or model.model_name_or_path
+    if name.startswith(tasks.PREFIX):  # its folder may not be built yet, and building it means training it
+        return Weightless(transformers.LlamaConfig(), tasks.tokenizer(name), args)
+    source = {"revision": args.model_init_kwargs["revision"], "trust_remote_code": args.trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        loader = transformers.AutoProcessor if _sees_images(config, bool(base)) else transformers.AutoTokenizer
+        processing_class = loader.from_pretrained(name, **source)
+    except Exception as error:  # the hub, the network and each tokenizer have errors of their own
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"Cannot load the model {name!r}. Check model_name_or_path. {reason}") from None
+    config.update({key: value for key, value in args.model_init_kwargs.items() if key in _CONTEXT_KEYS})
+    return Weightless(config, processing_class, args)
+
+
+def _sees_images(config: Any, beneath_adapter: bool) -> bool:
+    """A multimodal checkpoint that is loaded as a language model alone does not."""
+    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    if beneath_adapter:
+        architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return "vision_config" in getattr(architecture, "config_class", config).sub_configs
 
 
 def trainer_arguments(args: Any, model: Any) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """Trains a job, and leaves a run folder that describes itself."""
 
 import platform
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from trl_ext.adapter.backend.trainer import session_of
 from trl_ext.adapter.recording import Recording
 from trl_ext.analysis import accuracy
 from trl_ext.analysis.folder import RUN
-from trl_ext.engine import discovery
+from trl_ext.engine import discovery, manifest
 from trl_ext.jobs import output
 from trl_ext.jobs.job import Job
 from trl_ext.recipe import reading
@@ -18,16 +20,27 @@ _PACKAGES = ("trl-ext", "trl", "transformers", "accelerate", "peft", "datasets",
 
 
 def train(job: Job) -> None:
+    with output.claimed(job.args, job.model.model_name_or_path, job.extras.overwrite_output_dir):
+        _train(job)
+
+
+def _train(job: Job) -> None:
     trainer, args = job.trainer(), job.args
+    session = session_of(trainer)
     resume, evaluation = args.resume_from_checkpoint, job.evaluation
-    homes = [] if not resume else [Path(str(resume)).resolve().parent] * (resume is not True) + [Path(args.output_dir)]
-    earlier = next((home for home in homes if (home / RUN).is_file()), None)
+    earlier = _resumed_folder(args)
     if resume and earlier is None:
         trainer.accelerator.print("trl-ext: the checkpoint has no run folder, so tokens and seconds count from here.")
-    evaluate = None if evaluation is None else lambda: evaluation(trainer)
-    recording = Recording(trainer, reading.without_secrets(_about(job)), evaluate, job.extras.eval_every, earlier)
+    if ahead := _checkpoint_ahead(args):
+        session.backend.log.warn(
+            f"{ahead} is not the checkpoint that this run resumes from. Until the run has passed it, "
+            "--resume_from_checkpoint without a path would take it. Move it away, or set another output_dir."
+        )
+    evaluate = None if evaluation is None else lambda: evaluation(session)
+    make_room = partial(output.clear, args) if output.earlier_run(args) else None
+    about = reading.without_secrets(_about(job))
+    recording = Recording(session, about, evaluate, job.extras.eval_every, earlier, make_room)
     trainer.add_callback(recording)
-    output.clear(args)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
     trainer.save_state()
@@ -40,12 +53,31 @@ def train(job: Job) -> None:
     trainer.accelerator.end_training()
 
 
+def _resumed_folder(args: Any) -> Path | None:
+    """The run folder whose records this run carries on."""
+    resume, homes = args.resume_from_checkpoint, [Path(args.output_dir)]
+    if not resume:
+        return None
+    if resume is not True:
+        homes.insert(0, Path(resume).expanduser().resolve().parent)
+    return next((home for home in homes if (home / RUN).is_file()), None)
+
+
+def _checkpoint_ahead(args: Any) -> Path | None:
+    """The newest checkpoint in `output_dir`, if the run resumes from another that it names."""
+    resume = args.resume_from_checkpoint
+    if not resume or resume is True:
+        return None
+    newest = next((path for path in manifest.listed(Path(args.output_dir)) if not manifest.fault(path, slice(0))), None)
+    return None if newest is None or newest.resolve() == Path(resume).expanduser().resolve() else newest
+
+
 def _about(job: Job) -> dict[str, Any]:
     installed = discovery.installed()
-    homes = {point.dist.name for name in job.pipeline.plugins for point in installed.points(name) if point.dist}
+    homes = {point.dist.name for name in job.pipeline.roster.plugins for point in installed.points(name) if point.dist}
     return {
         "seed": job.args.seed,
-        "plugins": {name: dict(plugin) for name, plugin in job.pipeline.plugins.items()},
+        "plugins": {name: dict(plugin) for name, plugin in job.pipeline.roster.plugins.items()},
         "recipe": reading.anchored(job.values, Path()),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in (*_PACKAGES, *homes)},
         "processes": job.args.world_size,

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from trl_ext.kernels import head
+from trl_ext.kernels.head_sweep import LOWEST_EXPONENT, Running, run
 from trl_ext.kernels.triton_kernels import fold_kernel, product_kernel, row_dot_kernel, surrogate_kernel
 
 BLOCK = 1024
@@ -41,7 +41,7 @@ def clipped_surrogate(
 def one_pass_head(
     hidden: Tensor, /, weight: Tensor, targets: Tensor, bias: Tensor | None = None, temperature: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    return head.run(hidden, weight, targets, bias, temperature, _fold, _scale_rows)
+    return run(hidden, weight, targets, bias, temperature, _fold, _scale_rows)
 
 
 class _RowDot(torch.autograd.Function):
@@ -90,11 +90,11 @@ class _Surrogate(torch.autograd.Function):
         return _product(upstream, *ctx.saved_tensors), None, None, None, None
 
 
-def _fold(logits: Tensor, columns: Tensor, state: head.Running, scale: float) -> tuple[Tensor, Tensor, head.Running]:
+def _fold(logits: Tensor, columns: Tensor, state: Running, scale: float) -> tuple[Tensor, Tensor, Running]:
     logits = logits.contiguous()
     terms, out = torch.empty_like(logits), _empty(logits, 5, len(logits))
-    _launch(fold_kernel, logits, False, logits, columns.contiguous(), *state, terms, out, scale, head.LOWEST_EXPONENT)
-    return terms, out[4], head.Running(*out[:4])
+    _launch(fold_kernel, logits, False, logits, columns.contiguous(), *state, terms, out, scale, LOWEST_EXPONENT)
+    return terms, out[4], Running(*out[:4])
 
 
 def _scale_rows(rows: Tensor, factors: Tensor) -> Tensor:

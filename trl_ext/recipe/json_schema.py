@@ -43,7 +43,11 @@ def recipe_schema() -> Schema:
 
 
 def _of_key(key: str) -> Schema:
-    return {"enum": [*schema.CHOICES[key], None]} if key in schema.CHOICES else _of_type(schema.declared_types()[key])
+    declared = schema.declared_types()[key]
+    if key in schema.CHOICES:
+        switches = list(schema.SWITCHES) if bool in schema.members(declared) else []
+        return {"enum": [*schema.CHOICES[key], *switches, *([None] if schema.takes_null(key) else [])]}
+    return _of_type(declared | None if schema.takes_null(key) else declared)
 
 
 def _of_type(declared: Any) -> Schema:

@@ -1,5 +1,6 @@
 """A recipe's YAML, its `extends` chain and the command line's overrides, as one dict."""
 
+import glob
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,11 @@ from trl_ext.errors import UsageError, unknown
 from trl_ext.importing import file_of
 from trl_ext.recipe.text import read_text
 from trl_ext.recipe.yaml_text import Typed, parse_yaml, typed
+
+LOADERS = ("csv", "json", "parquet")
+"""As the `path` of a mixture's entry, these name the format of its `data_files`."""
+AGENT_KEYS = ("tools", "environment_factory", "rollout_func")
+"""These name code, as `reward_funcs` does."""
 
 _PATH_KEYS = (
     "dataset_name",
@@ -52,7 +58,8 @@ def for_model(model: str, recipe: str | None, flags: Sequence[str]) -> dict[str,
         raise UsageError(f"The run in {path} has not finished, so it has no final model. Name one of its checkpoints.")
     values = read(recipe) if recipe else RunFolder(homes[0]).about["recipe"] if homes else {}
     values = values | {"model_name_or_path": str(path) if path.is_dir() else model} | _overrides(flags)
-    if not recipe and not homes and not values.keys() & {"reward_funcs", "reward_model_name_or_path"}:
+    has_rewards = values.keys() & {"reward_funcs", "reward_model_name_or_path", "environment_factory"}
+    if not recipe and not homes and not has_rewards:
         raise UsageError(f"{model} is not a run folder. For a bare model, give --recipe, or the data and reward_funcs.")
     return values
 
@@ -123,10 +130,41 @@ def _anchored(key: object, value: Any, folder: Path) -> Any:
             return [_anchored(key, item, folder) if not isinstance(item, list) else item for item in value]
         if isinstance(value, dict):
             return {_anchored(key, name, folder): _anchored(key, item, folder) for name, item in value.items()}
-        if isinstance(value, str) and (file := file_of(value)) and os.path.isfile(folder / file):
-            return f"{(folder / file).resolve()}{value.removeprefix(file)}"
-    elif key in _PATH_KEYS and isinstance(value, str) and value and os.path.exists(folder / value):
-        return str((folder / value).resolve())
+        if isinstance(value, str) and (file := file_of(value)):
+            return f"{_found_in([folder], file)}{value.removeprefix(file)}"
+    elif key in AGENT_KEYS:
+        if isinstance(value, dict):  # its keys are values of a column
+            return {name: _anchored("reward_funcs", item, folder) for name, item in value.items()}
+        return _anchored("reward_funcs", value, folder)
+    elif key == "datasets" and isinstance(value, list):
+        return [_anchored_entry(entry, folder) if isinstance(entry, dict) else entry for entry in value]
+    elif key in _PATH_KEYS and isinstance(value, str):
+        return _found_in([folder], value)
+    return value
+
+
+def _anchored_entry(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """An entry of a mixture. The working directory comes first, since TRL looks only there."""
+    key = "path"
+    if entry.get("path") in LOADERS:
+        key = "data_dir" if entry.get("data_dir") else "data_files"
+    return entry | {key: _found_in([Path(), folder], entry[key])} if key in entry else entry
+
+
+def _found_in(folders: Sequence[Path], value: Any) -> Any:
+    """With each path or pattern made absolute, under the first folder that has it."""
+    if isinstance(value, list):
+        return [_found_in(folders, item) for item in value]
+    if isinstance(value, dict):  # files by split
+        return {split: _found_in(folders, item) for split, item in value.items()}
+    if not isinstance(value, str) or not value:
+        return value
+    name = os.path.expanduser(value)
+    for folder in folders:
+        if os.path.exists(folder / name):
+            return str((folder / name).resolve())
+        if glob.has_magic(name) and glob.glob(name, root_dir=folder, recursive=True):
+            return os.path.join(glob.escape(str(folder.resolve())), name)
     return value
 
 

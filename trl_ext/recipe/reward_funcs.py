@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trl_ext import rewards
-from trl_ext.adapter import stock
+from trl_ext.adapter.backend import stock
+from trl_ext.adapter.backend.reward_calls import is_async
+from trl_ext.episodes import Agent
 from trl_ext.errors import UsageError, require_columns, unknown
 from trl_ext.importing import load_object
 from trl_ext.publishing import Catalogue
@@ -24,11 +26,11 @@ def catalogue() -> Catalogue:
     return Catalogue("reward function", built_in | {"get_soft_overlong_punishment": overlong})
 
 
-def load(script: Any) -> list[Any]:
+def load(script: Any, environment_rewards: Sequence[str] = ()) -> list[Any]:
     models = [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
     known = catalogue()
     funcs = models + [_load(known.spelt(name), known) for name in script.reward_funcs or ()]
-    if not funcs:
+    if not funcs and not environment_rewards:
         raise UsageError("The recipe has no reward. Set reward_funcs, for instance to [exact_answer].")
     return funcs
 
@@ -56,21 +58,21 @@ def _renamed(func: Any, name: str) -> Any:
     async def wait(**arguments: Any) -> Any:
         return await func(**arguments)
 
-    is_async = inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
-    wrapper = functools.update_wrapper(wait if is_async else call, func, updated=())
+    wrapper = functools.update_wrapper(wait if is_async(func) else call, func, updated=())
     wrapper.__name__ = name
     return wrapper
 
 
-def check_row(funcs: Sequence[Any], row: Mapping[str, Any]) -> None:
+def check_row(funcs: Sequence[Any], row: Mapping[str, Any], agent: Agent) -> None:
     """A parameter without a default must be a column, and a function must accept all that TRL passes."""
-    columns = list(row)
+    columns, always = list(row), [*_ALWAYS_PASSED, *["environments"] * agent.environment]
     for func in filter(callable, funcs):
         user, parameters = f"The reward {stock.get_callable_name(func)!r}", inspect.signature(func).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        require_columns(user, [p.name for p in named if p.default is p.empty and p.name not in _ALWAYS_PASSED], columns)
-        if isinstance(row["prompt"], str) and any(func is getattr(stock.rewards, name) for name in _TRLS):
+        if not agent.rollout_func:  # whose further fields are passed too
+            require_columns(user, [p.name for p in named if p.default is p.empty and p.name not in always], columns)
+        if isinstance(row.get("prompt"), str) and any(func is getattr(stock.rewards, name) for name in _TRLS):
             raise UsageError(f"{user} reads chat messages, but the prompts are plain text. Set system_prompt.")
-        passed = {*_ALWAYS_PASSED, *columns} - {"prompt", "completion"}
+        passed = {*always, *columns} - {"prompt", "completion"}
         if not any(p.kind is p.VAR_KEYWORD for p in parameters) and not passed <= {p.name for p in named}:
             raise UsageError(f"{user} is passed every column and more. Add **kwargs to its parameters.")

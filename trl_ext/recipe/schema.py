@@ -1,6 +1,7 @@
 """The keys of a recipe: which exist, and what values each takes."""
 
 import dataclasses
+import logging
 import math
 import typing
 from collections.abc import Callable, Mapping
@@ -11,9 +12,12 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from trl_ext.adapter import stock
+from trl_ext.adapter.backend import stock
 from trl_ext.errors import UsageError, unknown
+from trl_ext.recipe import retired
 from trl_ext.recipe.yaml_text import Typed, typed
+
+logger = logging.getLogger("trl_ext")
 
 
 def _key(default: Any, meaning: str) -> Any:
@@ -28,9 +32,9 @@ class Extras:
     fast: bool | dict[str, bool] = _key(True, "Whether to use the fast paths, or those to leave out.")
     correctness_reward: str | None = _key(None, "The reward function that decides what is correct.")
     correct_threshold: float = _key(1.0, "The score from which a rollout is correct.")
-    prompt_column: str = _key("prompt", "The column that holds the prompt.")
-    answer_column: str = _key("answer", "The column that rewards and plugins see as `answer`.")
-    solution_column: str = _key("solution", "The column that plugins see as `solution`.")
+    prompt_column: str = _key("prompt", "The column that holds the prompt, or `column.field`.")
+    answer_column: str = _key("answer", "The column that rewards see as `answer`, or `column.field`.")
+    solution_column: str = _key("solution", "The column that plugins see as `solution`, or `column.field`.")
     system_prompt: str | None = _key(None, "Makes plain prompts into chats that open with this.")
     eval_dataset_name: str | None = _key(None, "Held-out data; by default the test split.")
     eval_accuracy: bool = _key(False, "Measure held-out accuracy before and after training.")
@@ -43,12 +47,46 @@ class Extras:
     eval_batch_size: int | None = _key(None, "Completions to sample at once, outside training.")
     overwrite_output_dir: bool = _key(False, "Delete an earlier run's files in output_dir.")
     env: dict[str, Any] | None = _key(None, "Environment variables to set first.")
+    drop_last_reply: bool | None = _key(None, "Whether to drop the assistant's message that a prompt ends with.")
+    dataset_encoding: str | None = _key(None, "The encoding of local data files that are not Unicode, such as cp1251.")
+    tools: list[str] | None = _key(None, "Functions that the model may call, each as `file.py:function`.")
+    environment_factory: str | dict[str, str] | None = _key(
+        None, "An environment as `file.py:Class`, or one for each value of the `environment` column."
+    )
+    rollout_func: str | None = _key(None, "A function that generates the rollouts, as `file.py:function`.")
+    tool_timeout: float | None = _key(None, "The seconds that one call of a tool may take.")
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.dataset_encoding or "utf-8")
+        except LookupError:
+            raise ValueError(
+                f"dataset_encoding: {self.dataset_encoding!r} is unknown. Use a name such as cp1251, latin-1 or gbk."
+            ) from None
 
 
 SECTIONS = (Extras, stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig, stock.GRPOConfig)
 
 # Types that TRL accepts beyond those it declares.
-_TYPES = {"scale_rewards": bool | str, "resume_from_checkpoint": bool | str | None, "datasets": list[dict[str, Any]]}
+_TYPES = {
+    "datasets": list[dict[str, Any]],
+    "deepspeed": dict | str | bool | None,
+    "fsdp": bool | str | list[str] | None,
+    "hub_token": str | bool | None,
+    "lora_alpha": int | float,
+    "resume_from_checkpoint": bool | str | None,
+    "scale_rewards": bool | str,
+    "trackio_static_space_id": str | bool | None,
+}
+# TRL's parser lets any key be null. A switch is then off, these keys mean a value, and others keep their default...
+_NULL_MEANS = {"max_grad_norm": 0.0, "top_k": 0}
+# ...but a run needs these, so an empty one is an oversight.
+_NEED_A_VALUE = (
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "beta", "epsilon", "gradient_accumulation_steps", "learning_rate"),
+    *("importance_sampling_level", "loss_type", "lr_scheduler_type", "max_steps", "multi_objective_aggregation"),
+    *("num_iterations", "optim", "per_device_train_batch_size", "scale_rewards", "seed", "temperature"),
+    *("dataset_train_split", "top_entropy_quantile", "warmup_steps", "weight_decay"),
+)
 # TRL checks these late, or never.
 CHOICES = {
     "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
@@ -73,7 +111,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
     "at least 0": (
         lambda x: x >= 0,
         (
-            *("beta", "epsilon", "epsilon_high", "eval_temperature", "learning_rate", "seed", "top_k"),
+            *("beta", "epsilon", "epsilon_high", "eval_temperature", "learning_rate", "seed"),
             *("warmup_steps", "weight_decay"),
         ),
     ),
@@ -83,8 +121,10 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
     ),
     "at least 2": (lambda x: x >= 2, ("num_generations",)),
     "above 0, or -1 to count epochs instead": (lambda x: x > 0 or x == -1, ("max_steps",)),
-    "above 0 and at most 1": (lambda x: 0 < x <= 1, ("top_entropy_quantile", "top_p")),
-    "at least 0 and below 1": (lambda x: 0 <= x < 1, ("adam_beta1", "adam_beta2", "lora_dropout", "min_p")),
+    "above 0 and at most 1": (lambda x: 0 < x <= 1, ("top_p",)),
+    "from 0 to 1": (lambda x: 0 <= x <= 1, ("min_p", "top_entropy_quantile")),
+    "at least 0, or -1 for no limit": (lambda x: x >= -1, ("top_k",)),
+    "at least 0 and below 1": (lambda x: 0 <= x < 1, ("adam_beta1", "adam_beta2", "lora_dropout")),
 }
 SWITCHES = {"on": True, "yes": True, "off": False, "no": False}
 
@@ -98,18 +138,40 @@ def known(key: str) -> bool:
     return key in declared_types()
 
 
+def takes_null(key: str) -> bool:
+    if type(None) in members(declared_types()[key]):
+        return True
+    return key not in _NEED_A_VALUE and key not in {field.name for field in dataclasses.fields(Extras)}
+
+
 def validate(values: Mapping[str, Any]) -> dict[str, Any]:
     """Each value as its key's type."""
-    for key in values:
+    given = _without_negations(values)
+    for key in given:
         if not known(key):
-            raise UsageError(unknown("key", key, declared_types()))
-    return {key: _in_range(key, _convert(key, value)) for key, value in values.items()}
+            raise UsageError(retired.explanation(key) or unknown("key", key, declared_types()))
+    result = {}
+    for key, value in given.items():
+        converted = _convert(key, value)
+        if converted is not None or type(None) in members(declared_types()[key]):
+            result[key] = converted
+    if result.get("max_steps", -1) > 0 and result.get("num_train_epochs", 1) <= 0:
+        del result["num_train_epochs"]  # a way to say that only the steps count
+    for key, value in result.items():
+        _check_range(key, value)
+    if result.get("top_k") == -1:
+        result["top_k"] = 0  # only vLLM takes -1, and every backend takes 0
+    _warn_of_torch_dtype(result.get("model_init_kwargs"))
+    return result
 
 
 def build(section: Any, values: Mapping[str, Any]) -> Any:
     """One of `SECTIONS`, from its share of the validated values."""
+    own = {f.name: values[f.name] for f in dataclasses.fields(section) if f.name in values}
+    if "datasets" in own:
+        own["datasets"] = list(own["datasets"])  # TRL replaces its entries in place, and the run folder stores them
     try:
-        return section(**{f.name: values[f.name] for f in dataclasses.fields(section) if f.name in values})
+        return section(**own)
     except (ValueError, TypeError, ImportError, OSError) as error:
         raise UsageError(str(error)) from None
 
@@ -119,11 +181,29 @@ def members(declared: Any) -> tuple[Any, ...]:
     return typing.get_args(declared) if typing.get_origin(declared) in (typing.Union, UnionType) else (declared,)
 
 
+def _without_negations(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With `--no_shuffle_dataset` and its like, which TRL's parser adds, as the switches that they turn off."""
+    result = dict(values)
+    for key, value in values.items():
+        switch = key.removeprefix("no_")
+        if value is True and not known(key) and known(switch) and bool in members(declared_types()[switch]):
+            result[switch] = not result.pop(key)
+    return result
+
+
+def _warn_of_torch_dtype(model_init_kwargs: Any) -> None:
+    if isinstance(model_init_kwargs, dict) and "torch_dtype" in model_init_kwargs:
+        logger.warning("`torch_dtype` in model_init_kwargs is retired, and `dtype` overrides it. Set `dtype` instead.")
+
+
 def _convert(key: str, value: Any) -> Any:
+    """None stands for the default, where the key's type does not allow it."""
     declared = declared_types()[key]
     kinds = {typing.get_origin(member) or member for member in members(declared)}
     is_text = kinds & {str, bool, int, float, list, dict} == {str}
     value = str(value) if isinstance(value, Typed) and is_text and value != "null" else typed(value, key)
+    if value is None and type(None) not in kinds and takes_null(key):
+        return False if kinds == {bool} else _NULL_MEANS.get(key)
     if isinstance(value, str) and bool in kinds:
         value = SWITCHES.get(value.lower(), value)
     if isinstance(value, bool) and bool not in kinds:
@@ -139,9 +219,9 @@ def _convert(key: str, value: Any) -> Any:
         raise UsageError(f"`{key}` is {value!r}. {error.errors()[0]['msg']}.") from None
 
 
-def _in_range(key: str, value: Any) -> Any:
+def _check_range(key: str, value: Any) -> None:
     if value is None:
-        return None
+        return
     if key in CHOICES and value not in CHOICES[key]:
         raise UsageError(unknown(key, value, (choice for choice in CHOICES[key] if isinstance(choice, str))))
     if isinstance(value, float) and math.isnan(value):
@@ -149,4 +229,3 @@ def _in_range(key: str, value: Any) -> Any:
     for words, (holds, keys) in _RANGES.items():
         if key in keys and not holds(value):
             raise UsageError(f"`{key}` is {value}, but must be {words}.")
-    return value

@@ -1,21 +1,33 @@
 """Local data files, as rows that remember their line."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
 import logging
-from collections.abc import Iterator
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from trl_ext.errors import UsageError
-from trl_ext.recipe.text import read_text
+from trl_ext.recipe import workbooks
+from trl_ext.recipe.cells import starts
+from trl_ext.recipe.text import decoded, read_bytes
 
-SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 Rows = list[tuple[str, dict[str, Any]]]
 """Each row, after its place in the file: "line 3", or "row 3"."""
 
 LONGEST_ROW = 10_000_000
+_HEADER_WITHIN = 50
+_JSON_RULES = "JSON allows no comments, single quotes or trailing commas."
+_DECIMAL_COMMA = re.compile(r"-?\d+([. \xa0]\d{3})*,\d+")
 _TOTALS = ("total", "totals", "grand total")
 logger = logging.getLogger("trl_ext")
 
@@ -31,27 +43,86 @@ class Number(float):
         return number
 
 
-def same_name(one: str, other: str) -> bool:
-    """Column names match whatever their case and spacing."""
-    return "_".join(one.casefold().split()) == "_".join(other.casefold().split())
+def _unzstd(data: bytes) -> bytes:
+    import pyarrow
+
+    return bytes(pyarrow.input_stream(pyarrow.py_buffer(data), compression="zstd").read())
 
 
-def read_rows(path: Path, prompt_column: str) -> Rows:
+def _unzip(data: bytes) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+        if len(names) != 1:
+            raise ValueError(f"it holds {len(names)} files, and not one")
+        return archive.read(names[0])
+
+
+_DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".bz2": bz2.decompress,
+    ".xz": lzma.decompress,
+    ".zst": _unzstd,
+    ".zip": _unzip,
+}
+
+
+def format_of(path: Path) -> str | None:
+    """One of `FORMATS`, whether or not the file is compressed."""
     suffix = path.suffix.lower()
+    if suffix in _DECOMPRESSORS:
+        suffix = Path(path.stem).suffix.lower()
+    is_excels_lock = path.name.startswith("~$")
+    return suffix if suffix in FORMATS and not is_excels_lock else None
+
+
+def read_rows(path: Path, prompt_column: str, encoding: str | None) -> Rows:
+    suffix = format_of(path)
     if suffix == ".parquet":
-        return _parquet(path)
-    text = read_text(path)
-    return _json(path, text) if suffix in (".json", ".jsonl") else _delimited(path, text, prompt_column)
+        return [(f"row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist(), 1)]
+    if suffix == ".xlsx":
+        return _workbook(path, prompt_column)
+    text = decoded(_contents(path), path, encoding, cure="set dataset_encoding to the file's encoding")
+    return _delimited(path, text, prompt_column) if suffix in (".csv", ".tsv") else _json(path, text)
 
 
-def _parquet(path: Path) -> Rows:
+def read_parquet(path: Path) -> Any:
+    """As an Arrow table."""
     import pyarrow.parquet
 
+    data = _contents(path)
     try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
+        return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read()
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
-    return [(f"row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _contents(path: Path) -> bytes:
+    data, decompress = read_bytes(path), _DECOMPRESSORS.get(path.suffix.lower())
+    try:
+        return decompress(data) if decompress else data
+    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"Cannot decompress {path}: {error}. Check that it is whole, and what its name says."
+        ) from None
+
+
+def _workbook(path: Path, prompt_column: str) -> Rows:
+    """The first sheet that names the prompt column."""
+    sheets = workbooks.sheets(path, _contents(path))
+    headed = []
+    for sheet in sheets:
+        top = islice(sheet.records(), _HEADER_WITHIN)
+        start = next((index for index, (_, cells) in enumerate(top) if _is_header(cells, prompt_column)), None)
+        if start is not None:
+            headed.append((sheet, start))
+    if not sheets:
+        return []
+    sheet, start = headed[0] if headed else (sheets[0], 0)  # the missing column is reported with the names found here
+    if len(headed) > 1:
+        others = ", ".join(repr(other.name) for other, _ in headed[1:])
+        logger.warning(f"{path}: only the sheet {sheet.name!r} is read. To use {others}, save each as a file.")
+    sheet.check()
+    return _under_header(path, islice(sheet.records(), start, None), delimiter=None)
 
 
 def _json(path: Path, text: str) -> Rows:
@@ -78,14 +149,14 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             try:
                 value, end = decoder.raw_decode(text, position)
             except json.JSONDecodeError as error:
-                where = line if path.suffix.lower() == ".jsonl" else error.lineno
-                raise UsageError(f"{path}, line {where}: this is not valid JSON ({error.msg}).") from None
+                where = error.lineno if format_of(path) == ".json" else line
+                raise UsageError(f"{path}, line {where}: this is not valid JSON ({error.msg}). {_JSON_RULES}") from None
             except (RecursionError, ValueError) as error:
                 raise UsageError(
                     f"{path}, line {line}: too deep, or a number too long ({type(error).__name__})."
                 ) from None
             if not isinstance(value, list) and end - position > LONGEST_ROW:
-                raise _too_long(path, line)
+                raise _too_long(path, f"line {line}")
             yield line, value
         line += text.count("\n", position, end)
         position = end
@@ -95,45 +166,64 @@ def _delimited(path: Path, text: str, prompt_column: str) -> Rows:
     """Every cell stays text. The header is the first line that names the prompt column."""
     csv.field_size_limit(2**31 - 1)
     delimiter, start = _find_header(path, text, prompt_column)
-    records = _records(path, text, delimiter, start)
-    _, header = next(records, (0, list[str]()))
+    rows = _under_header(path, _records(path, text, delimiter, start), delimiter)
+    if delimiter == ";":  # as spreadsheets write it where the comma is the decimal mark
+        _warn_of_decimal_commas(path, rows)
+    return rows
+
+
+def _warn_of_decimal_commas(path: Path, rows: Rows) -> None:
+    for place, row in rows:
+        for cell in row.values():
+            if _DECIMAL_COMMA.fullmatch(cell.strip()):
+                logger.warning(f"{path}, {place}: {cell!r} stays as typed. If it is a decimal, write it with a point.")
+                return
+
+
+def _under_header(path: Path, records: Iterator[tuple[str, list[str]]], delimiter: str | None) -> Rows:
+    """The first record names the columns of the others."""
+    _, header = next(records, ("", list[str]()))
     names = [name.strip() for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UsageError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
     rows: Rows = []
-    for line, cells in records:
+    for place, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise UsageError(
-                f"{path}, line {line}: {len(cells)} values under {len(names)} columns. "
+                f"{path}, {place}: {len(cells)} values under {len(names)} columns. "
                 f"Put quotes around a value that holds {delimiter!r}."
             )
         if sum(map(len, cells)) > LONGEST_ROW:
-            raise _too_long(path, line)
+            raise _too_long(path, place)
         if cells != header:  # joined files repeat it
             cells += [""] * (len(names) - len(cells))
-            rows.append((f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}))
+            rows.append((place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))
     if len(rows) > 1 and next(iter(rows[-1][1].values()), "").strip(" :").casefold() in _TOTALS:
         place, _ = rows.pop()
         logger.warning(f"{path}, {place}: this row of totals is left out.")
     return rows
 
 
-def _too_long(path: Path, line: int) -> UsageError:
-    return UsageError(f"{path}, line {line}: the row has over {LONGEST_ROW:,} characters. Shorten it, or remove it.")
+def _too_long(path: Path, place: str) -> UsageError:
+    return UsageError(f"{path}, {place}: the row has over {LONGEST_ROW:,} characters. Shorten it, or remove it.")
 
 
 def _find_header(path: Path, text: str, prompt_column: str) -> tuple[str, int]:
     """The delimiter, and the number of lines above the header."""
-    lines = text.split("\n", 50)[:50]
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    lines = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
+    delimiters = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
     for index, line in enumerate(lines):
         for delimiter in delimiters:
-            if any(same_name(cell, prompt_column) for cell in next(csv.reader([line], delimiter=delimiter), [])):
+            if _is_header(next(csv.reader([line], delimiter=delimiter), []), prompt_column):
                 return delimiter, index
     return max(delimiters, key=lines[0].count), 0  # the missing column is reported with the names found here
 
 
-def _records(path: Path, text: str, delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
+def _is_header(cells: list[str], prompt_column: str) -> bool:
+    return any(starts(cell, prompt_column) for cell in cells)
+
+
+def _records(path: Path, text: str, delimiter: str, start: int) -> Iterator[tuple[str, list[str]]]:
     table = text.split("\n", start)[-1]
     spaced = f"{delimiter} " in table.partition("\n")[0]  # as the header has it, so have the rows
     reader = csv.reader(io.StringIO(table), delimiter=delimiter, strict=True, skipinitialspace=spaced)
@@ -141,7 +231,7 @@ def _records(path: Path, text: str, delimiter: str, start: int) -> Iterator[tupl
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield line, cells
+                yield f"line {line}", cells
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(f"{path}, line {line}: {error}. Close the quote, or double a quote inside a value.") from None

@@ -16,6 +16,7 @@ _SCALARS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30
     "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)",
     "merge": r"<<",
 }
+_OLD_SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")  # of YAML 1.1, which TRL reads
 
 
 class Typed(str):
@@ -50,6 +51,14 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=f"with aliases written out, it {limit}. Simplify it", problem_mark=mark)
         return node
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Options that go straight to a library have no declared type, so `no` means there what it does to TRL."""
+        if isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if str(key.value).endswith(("_kwargs", "_config", "deepspeed")):
+                    _mark_switches(value)
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         lines: dict[str, int] = {}
         for key, _ in node.value:
@@ -59,6 +68,15 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 lines[key.value] = key.start_mark.line + 1
         return super().construct_mapping(node, deep)
+
+
+def _mark_switches(options: yaml.Node) -> None:
+    if not isinstance(options, yaml.MappingNode):
+        return
+    for _, value in options.value:
+        if isinstance(value, yaml.ScalarNode) and value.style is None and _OLD_SWITCH.fullmatch(value.value):
+            value.tag = "tag:yaml.org,2002:bool"
+        _mark_switches(value)
 
 
 for _tag, _pattern in _SCALARS.items():

@@ -4,7 +4,7 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const COLOURS = ["#374151", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7c3aed"];
 const colour = (arm) => COLOURS[arm && 1 + ((arm - 1) % (COLOURS.length - 1))];
-const number = (value) => (value === null ? "" : String(Number(value.toFixed(3))));
+const number = (value) => (typeof value === "number" ? String(Number(value.toFixed(3))) : "");
 
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -63,7 +63,9 @@ function chooseSection() {
 }
 
 const runs = data.arms.flatMap((arm) => arm.runs.filter((run, i) => !i || run.groups.length).map((run) => ({ arm, run })));
-const isChanged = (row) => row.fate !== "trained" || row.weights !== null || row.advantage !== row.advantage_before;
+const advantages = (row) => [row, ...(row.turns ?? [])].map((part) => part.advantage);
+const isChanged = (row) =>
+  row.fate !== "trained" || row.weights !== null || advantages(row).some((value) => value !== row.advantage_before);
 let groups = [];
 
 function showRun() {
@@ -81,12 +83,30 @@ function token(text, weight) {
   return node;
 }
 
+const remark = (text) => element("div", { className: "remark" }, text);
+const more = (count, things) => (count > 0 ? [remark(`${count} more ${things}`)] : []);
+const labelled = (className, label, ...children) =>
+  element("div", { className }, element("div", { className: "label" }, label), element("div", {}, ...children));
+
+// Takes each turn's tokens from the front of `tokens`.
+function episode(row, tokens) {
+  const result = ({ text, more: count }) => (text ? [labelled("result", "result", text, ...more(count, "characters"))] : []);
+  const parts = row.own_prompt ? [labelled("result", "own prompt", row.own_prompt)] : [];
+  row.turns.forEach((turn, i) => {
+    const facts = { turn: String(i + 1), reward: number(turn.reward), advantage: number(turn.advantage), state: turn.state };
+    const label = Object.entries(facts).filter(([, value]) => value).map((fact) => fact.join(" ")).join(" · ");
+    const [head, tail] = [turn.head, turn.tail].map((count) => tokens.splice(0, count));
+    const between = more(turn.length - turn.head - turn.tail, "tokens");
+    parts.push(...result(row.results[i]), labelled("turn", label, ...head, ...between, ...tail));
+  });
+  return [...parts, ...result(row.results.at(-1))];
+}
+
 function groupRow(row) {
-  const remarks = Object.entries(row.notes).map(([name, text]) => `${name}: ${text}`);
-  if (row.length > row.tokens.length) remarks.unshift(`${row.length - row.tokens.length} more tokens`);
+  const tokens = row.tokens.map((text, i) => token(text, row.weights?.[i] ?? 1));
   const completion = element("td", { className: "completion" },
-    ...row.tokens.map((text, i) => token(text, row.weights?.[i] ?? 1)),
-    ...remarks.map((text) => element("div", { className: "remark" }, text)));
+    ...(row.turns ? episode(row, tokens) : [...tokens, ...more(row.length - tokens.length, "tokens")]),
+    ...Object.entries(row.notes).map(([name, text]) => remark(`${name}: ${text}`)));
   const trained = row.fate === "trained", verdict = { true: " ✓", false: " ✗" }[row.correct] ?? "";
   const cells = [
     trained ? row.origin : `${row.origin} (${row.fate})`, number(row.reward) + verdict,

@@ -1,69 +1,67 @@
 """Reward functions in TRL's form. A recipe names them in `reward_funcs`."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from trl_ext.rewards.extraction import (
-    as_number,
-    gold_answer,
-    last_number,
-    marked_answer,
-    number_in_phrase,
-    stated_answer,
-    text_of,
-    tidy,
-)
-from trl_ext.rewards.symbolic import equivalent
+from trl_ext.rewards.extraction import LONGEST_ANSWER, marked_answer, tidy
+from trl_ext.rewards.golds import gold_answer, gold_parts, holds_aliases
+from trl_ext.rewards.matching import solves
+from trl_ext.rewards.notation import without_fonts
+from trl_ext.rewards.reasoning import reply_of
 
 __all__ = ["answer_format", "exact_answer", "gold_answer", "marked_answer", "math_answer"]
-
-_ONLY_MATHS = re.compile(r"(?:\\[a-zA-Z]+|[a-zA-Z](?![a-zA-Z])|[^a-zA-Z\n])+")
 
 
 def exact_answer(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
     """1 if the final answer is the same text as `answer`, apart from surrounding space and closing punctuation.
 
-    The final answer is the last one marked with `\\boxed{}`, `####` or `<answer>`, or else the whole completion.
+    The final answer is the last one marked with `\\boxed{}`, `####` or `<answer>`, or else the whole reply. Reasoning,
+    as in `<think>`, is no part of the reply.
     """
-    scores: list[float | None] = []
-    for completion, gold in zip(completions, map(gold_answer, answer), strict=True):
-        text = text_of(completion)
-        marked = marked_answer(text)
-        scores.append(None if gold is None else float(tidy(text if marked is None else marked) == gold))
-    return scores
+    replies = _replies(completions, _.get("prompts"))
+    return [_exact_score(reply, cell) for reply, cell in zip(replies, answer, strict=True)]
 
 
 def math_answer(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
     """1 if the final answer equals `answer` mathematically.
 
-    The final answer is the last marked one; else what follows the last "the answer is" or "Answer:"; else the whole
-    completion if it holds no words; else its last number.
+    The final answer is the last marked one outside any reasoning, unless a later statement corrects it; else what
+    follows the last "the answer is" or "Answer:"; else the whole reply if it holds no words; else its last value.
     """
-    golds = map(gold_answer, answer)
-    return [
-        None if gold is None else float(_solves(text_of(c), gold)) for c, gold in zip(completions, golds, strict=True)
-    ]
+    replies = _replies(completions, _.get("prompts"))
+    return [_math_score(reply, cell) for reply, cell in zip(replies, answer, strict=True)]
 
 
 def answer_format(completions: Sequence[Any], **_: Any) -> list[float]:
-    """1 if the completion marks a final answer with `\\boxed{}`, `####` or `<answer>`, right or wrong."""
-    return [float(bool(marked_answer(text_of(completion)))) for completion in completions]
+    """1 if the reply marks a final answer with `\\boxed{}`, `####` or `<answer>`, right or wrong."""
+    return [float(bool(marked_answer(reply))) for reply in _replies(completions, _.get("prompts"))]
 
 
-def _solves(text: str, gold: str) -> bool:
-    given = marked_answer(text)
-    if given is None:
-        given = stated_answer(text)
-    if given is None:
-        given = text.strip() if _ONLY_MATHS.fullmatch(text.strip()) else last_number(text)
-    given = tidy(given or "")
-    if not given or given == gold:
-        return bool(given)
-    if (gold_number := as_number(gold)) is not None:
-        if (number := as_number(given)) is not None:
-            return number == gold_number
-        if not _ONLY_MATHS.fullmatch(given) and "\\" not in given:  # a phrase, such as "58 apples in all"
-            given = number_in_phrase(given)
-            return given is not None and _solves(f"#### {given}", gold)
-    return equivalent(gold, given)
+def _replies(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
+    if prompts is None or len(prompts) != len(completions):  # a caller may grade only some of its rows
+        prompts = [None] * len(completions)
+    return [reply_of(completion, prompt) for completion, prompt in zip(completions, prompts, strict=True)]
+
+
+def _math_score(reply: str, cell: Any) -> float | None:
+    parts = gold_parts(cell)
+    if not parts:
+        return None
+    if holds_aliases(cell):
+        return float(any(solves(reply, [name]) for name in parts))
+    return float(solves(reply, parts))
+
+
+def _exact_score(reply: str, cell: Any) -> float | None:
+    parts = gold_parts(cell)
+    if not parts and isinstance(cell, str) and cell.lstrip().startswith("["):  # the text `[]`
+        parts = [tidy(cell)]
+    if not parts:
+        return None
+    accepted = parts if holds_aliases(cell) else [", ".join(parts)]
+    accepted.append(tidy(str(cell)))  # the task may be to write a list
+    marked = marked_answer(reply)
+    given = tidy(reply if marked is None else marked)
+    if len(given) <= LONGEST_ANSWER and given.startswith("\\"):  # a box holds words as `\text{...}`
+        return float(given in accepted or without_fonts(given) in accepted)
+    return float(given in accepted)

@@ -1,87 +1,145 @@
-"""Finds the final answer in a text. Searching free text for any match would reward a list of guesses."""
+"""Finds where a reply marks or states its final answer. A search for any match would reward a list of guesses."""
 
 import re
-from fractions import Fraction
-from typing import Any
+from itertools import pairwise
+from typing import NamedTuple
 
-_LONGEST_ANSWER = 1000
-_MARKS = re.compile(r"\\boxed\s*\{|(?<!#)####(?!#)|<answer>")
-_HEADING = re.compile(r"[ \t*]*(?:\d+[.)] +)?\**[^\W\d]{2}.*\n\s*\S")  # Markdown's: words, with more text below
-_STATEMENT = re.compile(r"\banswer\**(?: is\b\**:?|\s?:)|^A:", re.IGNORECASE | re.MULTILINE)
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?:{_DIGITS})(?:/\d+)?")
-_OPENING_NUMBER = re.compile(rf"\$?({_NUMBER.pattern})[.,]? +(?!or\b)[A-Za-z]+,? +[A-Za-z]")
-_PLAIN_NUMBER = re.compile(rf"([+-]?)\\?[$€£]?\s*({_DIGITS})", re.ASCII)
+from trl_ext.rewards.reasoning import without_reasoning
+
+LONGEST_ANSWER = 1000
+"""Patterns that may backtrack see no more characters than this, so a long completion takes linear time."""
+_MOST_MARKS = 20
+_TAGS = {"<answer>": "</answer>", "<final_answer>": "</final_answer>", "<|begin_of_box|>": "<|end_of_box|>"}
+_MARKS = re.compile(
+    rf"\\(?:boxed|fbox|framebox)(?:\s*\{{| (?=[\w\\-]))|(?<!#)####(?!#)|{'|'.join(map(re.escape, _TAGS))}"
+)
+_HEADING = re.compile(r"[ \t*]*+(?:\d+[.)] +)?\**[^\W\d]{2}.*\n\s*\S")  # Markdown's: words, with more text below
+_OR = r"or(?: (?:maybe|perhaps|possibly|else))?"
+_BETWEEN_MARKS = re.compile(rf"(?:[\s$,;*~]|\\[][(), ]|\\q?quad|\\text\{{|\}}|\band\b|\b{_OR}\b|\b[a-z] ?=)*+", re.I)
+_STATEMENT = re.compile(
+    r"\banswer\*{0,2}(?: (?:is|would be|should be|must be)\b| ?[:：])"
+    r"|\bfinal answer\*{0,2}\r?$"  # a heading
+    r"|\b(?:correct|right|best) (?:option|choice)(?: is\b|:)(?=[ :*$(]{1,6}(?-i:[A-J])\b)"
+    r"|\b(?:I|we) (?:choose|pick|select)(?=(?: option)?[ *$(]{1,6}(?-i:[A-J])(?:[).*$]|\r?$))"
+    r"|^A:|答案[是为:：]",
+    re.IGNORECASE | re.MULTILINE,
+)
+_REMARK = re.compile(
+    r"\b(?:hope|hopefully|sure|verify|check|confirms?)(?: \w+){1,3} answer is "
+    r"(?:helpful|useful|clear|correct|right|accurate|valid|reasonable|consistent|satisfactory|what)\b",
+    re.I,
+)
+_CORRECTION = re.compile(r"\b(?:(?:final|correct) answer|wait|wrong|mistake|actually)\b", re.IGNORECASE)
+_JSON_FIELD = re.compile(r'"(?:final[_ ]?)?answer"\s*:\s*("(?:[^"\\]|\\.)*+"|\[[^][]*+\]|[-+.\deE]+)(?=\s*[,}])', re.I)
+_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|\\begin\{(?:equation|align)\*?\}(.*?)\\end\{\w+\*?\}", re.DOTALL)
+_SENTENCE_END = re.compile(r"(?:(?<![:\s])(?<!\b[Oo]r)[ \t]*\n|(?<=\S)\.\s+(?=[A-Z]))(?!\s*[Oo]r\b)")
 
 
-def text_of(completion: Any) -> str:
-    """The text of a plain completion, or of the last message of a chat one."""
-    return completion if isinstance(completion, str) else str(completion[-1].get("content") or "")
-
-
-def gold_answer(value: Any) -> str | None:
-    """The final answer in a dataset's cell, which may be a worked solution with a marked one. None if it is empty."""
-    if value is None or value != value:  # a missing number is NaN
-        return None
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    return tidy(marked_answer(text) or stated_answer(text) or text) or None
+class _Mark(NamedTuple):
+    start: int
+    end: int
+    opening: str
+    answer: str
 
 
 def marked_answer(text: str) -> str | None:
-    """The contents of the last whole `\\boxed{...}`, `#### ...` line or `<answer>...</answer>`."""
-    for mark in list(_MARKS.finditer(text))[:-21:-1]:  # an unclosed mark is passed over, but not without end
-        rest = text[mark.end() : mark.end() + _LONGEST_ANSWER]
-        if mark[0] == "####":
-            found = None if _HEADING.match(rest) else _first_line(rest)
-        elif mark[0] == "<answer>":
-            found = rest.partition("</answer>")[0] if "</answer>" in rest else None
-        else:
-            found = _up_to_closing_brace(rest)
-        if found is not None:
-            return found.strip()
-    return None
+    """The answer in the last whole `\\boxed{...}`, `#### ...` line or `<answer>...</answer>` outside any reasoning.
+
+    Marks that stand side by side, as in `\\boxed{2} or \\boxed{3}`, are one answer: `2, 3`.
+    """
+    text = without_reasoning(text)
+    marks = _marks(text)
+    if not marks:
+        return None
+    answers = [marks[-1].answer]
+    for later, earlier in pairwise(reversed(marks)):
+        follows = earlier.opening == later.opening and earlier.end <= later.start
+        if not (follows and earlier.answer and _BETWEEN_MARKS.fullmatch(text, earlier.end, later.start)):
+            break
+        answers.insert(0, earlier.answer)
+    return ", ".join(dict.fromkeys(answers))
 
 
 def stated_answer(text: str) -> str | None:
-    """The rest of the sentence after the last "answer is", "Answer:" or leading "A:"."""
+    """The sentence or the display maths after the last "answer is", "Answer:" or leading "A:"."""
+    text = _REMARK.sub("", text)  # "I hope the answer is helpful" states none
     statements = list(_STATEMENT.finditer(text))
-    rest = text[statements[-1].end() :][:_LONGEST_ANSWER] if statements else ""
-    return _first_line(rest.replace("**", "").lstrip(": "))
+    if not statements:
+        return None
+    last = statements[-1]
+    if len(statements) > 1 and re.search(rf"\b{_OR} (?:the )?(?:final )?$", text[: last.start()][-40:], re.IGNORECASE):
+        last = statements[-2]  # "the answer is 12, or the answer is 14" is read whole, as the hedge that it is
+    return _first_sentence(text[last.end() :][:LONGEST_ANSWER].replace("**", "").lstrip(":： "))
 
 
-def last_number(text: str) -> str | None:
-    numbers = _NUMBER.findall(text)
-    return numbers[-1] if numbers else None
+def corrected_answer(reply: str) -> str | None:
+    """What a reply states after its last mark, if it calls that final or takes the mark back."""
+    marks = _marks(reply)
+    rest = reply[max(mark.end for mark in marks) :] if marks else ""
+    if not _CORRECTION.search(rest) or _MARKS.search(rest):  # a mark that is left was cut off
+        return None
+    return stated_answer(rest)
 
 
-def number_in_phrase(phrase: str) -> str | None:
-    """The only number in a phrase, or one that opens it and is followed by words, but not by a second guess."""
-    numbers = _NUMBER.findall(phrase)
-    if len(numbers) == 1:
-        return str(numbers[0])
-    opening = _OPENING_NUMBER.match(phrase)
-    return opening[1] if opening else None
+def json_answer(text: str) -> str | None:
+    """The value of the last `"answer"` field, unless a statement follows it."""
+    fields = list(_JSON_FIELD.finditer(text))
+    if not fields or stated_answer(text[fields[-1].end() :]):
+        return None
+    return fields[-1][1].strip('"').replace("\\\\", "\\")
 
 
 def tidy(answer: str) -> str:
     """Without surrounding space, bold marks, maths delimiters or closing punctuation."""
-    answer = answer.strip().rstrip(".,;").strip() or answer.strip()
+    answer = _without_full_stop(answer)
     for left, right in (("**", "**"), ("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]")):
         inner = answer[len(left) : -len(right)]
         if answer.startswith(left) and answer.endswith(right) and inner.strip() and left not in inner:
-            answer = inner.strip()
+            answer = _without_full_stop(inner)
     return answer
 
 
-def as_number(answer: str) -> Fraction | None:
-    """The value of a plain decimal, which may have a currency sign and thousands separators."""
-    match = _PLAIN_NUMBER.fullmatch(answer.replace("{,}", ","))
-    return Fraction(match[1] + match[2].replace(",", "")) if match and len(answer) <= _LONGEST_ANSWER else None
+def _without_full_stop(answer: str) -> str:
+    answer = answer.strip()
+    if answer.endswith(("\\right.", "\\,", "\\;")):  # these belong to LaTeX
+        return answer
+    return answer.rstrip(".,;。").strip() or answer
 
 
-def _first_line(text: str) -> str | None:
-    """Up to the end of the first line or sentence."""
-    return re.split(r"\n|(?<=\S)\.\s+(?=[A-Z])", text.lstrip(), maxsplit=1)[0] or None
+def _marks(text: str) -> list[_Mark]:
+    openings = list(_MARKS.finditer(text))[-_MOST_MARKS:]  # an unclosed mark is passed over, but not without end
+    return [mark for opening in openings if (mark := _read(text, opening))]
+
+
+def _read(text: str, opening: re.Match[str]) -> _Mark | None:
+    """None if the mark is never closed, or is a heading."""
+    rest = text[opening.end() : opening.end() + LONGEST_ANSWER]
+    if opening[0] in _TAGS:
+        inner, closing, _ = text[opening.end() :].partition(_TAGS[opening[0]])
+        if not closing:
+            return None
+        stated = stated_answer(inner)
+        length, answer = len(inner + closing), tidy(stated) if stated else inner
+    elif opening[0] == "####":
+        sentence = None if _HEADING.match(rest) else _first_sentence(rest)
+        if sentence is None:
+            return None
+        length, answer = len(rest.partition("\n")[0]), sentence
+    elif opening[0].endswith("{"):
+        braced = _up_to_closing_brace(rest)
+        if braced is None:
+            return None
+        length, answer = len(braced) + 1, braced
+    else:  # `\boxed 7`, as some of MATH's solutions have it
+        answer = re.split(r"[\s$]|\\[])]", rest, maxsplit=1)[0]
+        length = len(answer)
+    return _Mark(opening.start(), opening.end() + length, opening[0], answer.strip())
+
+
+def _first_sentence(text: str) -> str | None:
+    """Up to the end of a line or a sentence, but on past a colon, through display maths, and into an "or"."""
+    text = _DISPLAY.sub(lambda display: " ".join((display[1] or display[0]).split()), text.replace("\r", ""))
+    return _SENTENCE_END.split(text.lstrip(), maxsplit=1)[0] or None
 
 
 def _up_to_closing_brace(text: str) -> str | None:

@@ -66,14 +66,17 @@ def equivalent(gold: str, given: str) -> bool:
 def _serve() -> None:
     import logging
     import signal
+    from dataclasses import replace
 
     from math_verify import LatexExtractionConfig, parse, verify
 
+    # Units are gone by now. math-verify would take the end of `2ab` or `x + 2h` for one.
+    latex = LatexExtractionConfig()
+    latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
+
     def compare(gold: str, given: str) -> bool:
         # Boxed, so that each is read as one whole expression, with or without dollar signs.
-        parsed = [
-            parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], parsing_timeout=None) for text in (gold, given)
-        ]
+        parsed = [parse(f"\\boxed{{{text}}}", [latex], parsing_timeout=None) for text in (gold, given)]
         return bool(verify(*parsed, timeout_seconds=None)) and not tiny_but_different(parsed[0][0], parsed[1][0])
 
     def tiny_but_different(a: Any, b: Any) -> bool:

@@ -7,7 +7,7 @@ from string import Template
 
 from trl_ext.errors import UsageError
 
-KINDS = ("advantage", "batch-editing", "curriculum", "objective", "token-weight")
+KINDS = ("advantage", "batch-editing", "curriculum", "objective", "token-weight", "turn-credit")
 _TEMPLATES = Path(__file__).with_name("templates")
 _IMPORTED = ("FakeRun", "Field", "Group", "Needs", "PlainPolicy", "Plugin", "PrivateAttr", "Recorder", "Run", "Tensor")
 
@@ -31,8 +31,9 @@ def write(path: Path, kind: str) -> Path:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} already exists, and is not an empty folder. Choose another name, or move it.")
     title = name.title().replace("-", "")
-    title += "Method" * (title in (*_IMPORTED, "Tokens") or keyword.iskeyword(title))
+    title += "Method" * (title in (*_IMPORTED, "Tally", "Tokens") or keyword.iskeyword(title))
     values = {"name": name, "package": package, "Class": title, "version": version("trl-ext")}
+    values["ground"] = "routes" if kind == "turn-credit" else "proving-ground"
     files = {
         "pyproject.toml": "pyproject.toml",
         "README.md": "README.md",

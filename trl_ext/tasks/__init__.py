@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.errors import UsageError, unknown
-from trl_ext.tasks import running_sums
+from trl_ext.tasks import routes, running_sums
 
 PREFIX = "task:"
 Splits = dict[str, list[dict[str, Any]]]
@@ -22,7 +22,8 @@ def progressions() -> Splits:
     return {"train": rows[134:], "test": rows[:134]}
 
 
-_TASKS = {"progressions": progressions, "running-sums": running_sums.splits}
+_TASKS = {"progressions": progressions, "routes": routes.splits, "running-sums": running_sums.splits}
+_WITH_MODELS = (f"{PREFIX}running-sums", f"{PREFIX}routes")
 
 
 def build(name: str) -> Splits:
@@ -32,14 +33,22 @@ def build(name: str) -> Splits:
     return _TASKS[name]()
 
 
-def check_model(name: str) -> None:
-    if name != f"{PREFIX}running-sums":
-        raise UsageError(f"There is no model {name!r}. Of the tasks, only {PREFIX}running-sums has one of its own.")
-
-
 def model(name: str) -> Path:
     """The folder of a task's own model, which is built on first use."""
-    from trl_ext.tasks import warm_start
+    from trl_ext.tasks import routes_model, warm_start
 
-    check_model(name)
-    return warm_start.folder()
+    _check_model(name)
+    return routes_model.folder() if name == f"{PREFIX}routes" else warm_start.folder()
+
+
+def tokenizer(name: str) -> Any:
+    """That of a task's own model, without building the model."""
+    from trl_ext.tasks import routes_model, warm_start
+
+    _check_model(name)
+    return routes_model.tokenizer() if name == f"{PREFIX}routes" else warm_start._tokenizer()
+
+
+def _check_model(name: str) -> None:
+    if name not in _WITH_MODELS:
+        raise UsageError(f"There is no model {name!r}. Of the tasks, only {' and '.join(_WITH_MODELS)} have their own.")

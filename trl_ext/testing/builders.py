@@ -1,17 +1,19 @@
 """Arguments for calling a hook by hand: groups, tokens and a run."""
 
 import copy
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
-from trl_ext.engine.run import Run
-from trl_ext.engine.token_hooks import padded_advantages
+from trl_ext.episodes import Episode
 from trl_ext.kernels import pad_rows
 from trl_ext.plugin import Plugin
+from trl_ext.run import Run
+from trl_ext.tensors import padded_advantages
 from trl_ext.testing.models import tiny_tokenizer
-from trl_ext.testing.training import make_trainer, starts_with_answer
+from trl_ext.testing.training import make_trainer, pipeline_of, starts_with_answer
 from trl_ext.types import Group, Rollout, Tokens
 
 _Rows = Sequence[Sequence[float]]
@@ -47,6 +49,23 @@ def make_group(
         for reward, text, advantage in zip(rewards, texts, given, strict=True)
     )
     return Group(prompt_id, {"prompt": prompt, "answer": "y"} | columns, rollouts, drawn=rollouts)
+
+
+def make_episodes(turn_rewards: _Rows, states: Sequence[Sequence[Hashable]] | None = None) -> Group:
+    """A group of episodes, each with these rewards and states for its turns, and their sum as its own reward.
+
+    A turn has two tokens, and one token of a tool's result stands between two turns.
+    """
+    group, rollouts = make_group([sum(rewards) for rewards in turn_rewards]), []
+    for i, (row, rewards) in enumerate(zip(group.rollouts, turn_rewards, strict=True)):
+        episode = Episode(
+            spans=tuple((3 * turn, 3 * turn + 2) for turn in range(len(rewards))),
+            rewards=tuple(map(float, rewards)),
+            states=tuple(states[i]) if states else None,
+        )
+        ids = tiny_tokenizer()("?".join(["x<eos>"] * len(rewards)))["input_ids"]
+        rollouts.append(dataclasses.replace(row, completion_ids=ids, mask=(), episode=episode))
+    return Group(group.prompt_id, group.row, tuple(rollouts), drawn=tuple(rollouts))
 
 
 def make_tokens(
@@ -97,13 +116,13 @@ class FakeRun(Run):
     ) -> None:
         self._trainer = make_trainer(prompts, script, plugins=[Plugin() if plugin is None else plugin], **settings)
         self._trainer.model.train()
-        pipeline = self._trainer._pipeline
-        pipeline.step, pipeline.progress, pipeline.batches = step, progress, step + 1
+        pipeline = pipeline_of(self._trainer)
+        pipeline.clock.go_to(batch=step + 1, step=step, progress=progress)
         self._trainer.state.global_step = step
-        super().__init__(next(iter(pipeline.plugins)), pipeline)
+        super().__init__(next(iter(pipeline.roster.plugins)), pipeline)
 
     @property
     def metrics(self) -> dict[str, float]:
         """All that has been logged and counted so far, without the plugin's name in front."""
-        metrics, _ = copy.deepcopy(self._pipeline.ledger).flush(lambda own: own)
+        metrics, _ = copy.deepcopy(self._host.ledger).flush(lambda own: own)
         return {name.removeprefix(f"{self.name}/"): value for name, value in metrics.items()}

@@ -1,9 +1,9 @@
 """What must hold for any plugin, checked on short runs of the real trainer."""
 
-import copy
 import io
 import random
 import tempfile
+import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -12,20 +12,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 import torch
+import transformers
 from pydantic import BaseModel
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_ext.engine.discovery import PluginSpec, resolve
-from trl_ext.engine.ledger import Ledger
 from trl_ext.errors import UsageError, unknown
+from trl_ext.ledger import Ledger
 from trl_ext.patching import patched
 from trl_ext.plugin import Plugin
+from trl_ext.testing.advisories import ADVISORIES, Advisories
 from trl_ext.testing.ranks import on_two_ranks
-from trl_ext.testing.training import make_trainer, relative_error, weight_update, weights
+from trl_ext.testing.short_runs import SETTINGS, STEP_COUNTS, scored_by, short_run
+from trl_ext.testing.training import pipeline_of, relative_error, weight_update, weights
 from trl_ext.types import Tokens
 
 CHECKS = (
@@ -44,19 +46,7 @@ _ODD_SCORES: dict[str, Sequence[float | None]] = {
     "unscorable": [None],
     "partly unscorable": [None, 1.0, 0.0],
 }
-_STEP_COUNTS = {"gradient_accumulation_steps", "steps_per_generation"}
 _TOKEN_HOOKS = ("token_weights", "objective")
-ROWS = [
-    {"prompt": "q" * (i % 3 + 1) + str(i), "answer": "y", "solution": f"y{i}", "difficulty": i // 2} for i in range(6)
-]
-_SETTINGS = {
-    "max_completion_length": 4,
-    "per_device_train_batch_size": 6,
-    "gradient_accumulation_steps": 2,
-    "num_iterations": 2,
-    "max_steps": 10,
-    "learning_rate": 0.02,
-}
 
 
 def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[str] = (), **settings: Any) -> None:
@@ -73,17 +63,29 @@ def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[st
     | `micro_batches` | gives the same update on micro-batches of half the size, if its `token_scope` promises that |
     | `two_ranks` | gives the update of one rank on two |
 
+    The checks below only give a `UserWarning`, as does `no_host_sync` for token weights of batch scope. To make them
+    errors, run pytest with `-W error::UserWarning`.
+
+    | check | the plugin |
+    |---|---|
+    | `graded_rewards` | trains on a judge's scores and on negative ones, or has `Needs.verdicts` |
+    | `advantage_scale` | gives no advantage over 50 times any of plain GRPO's, there or beside a small second reward |
+    | `whole_rows` | trains on no written row that is cut short, or that does not end as the chat template ends a turn |
+    | `beside_a_filter` | passes `check_pair` beside a plugin that drops flat groups and draws others |
+    | `tool_results` | gives the same update on episodes whose tools' results are longer, or is refused on episodes |
+
     A run is 10 steps: five batches, each used twice, of three prompts with four rollouts of up to four tokens. The six
     prompts have the columns `answer`, `solution` and `difficulty`. One is always solved, one never, one only at first,
     and the others a third of the time. If the plugin's defaults assume a longer run, give it smaller options.
+    With the setting `episodes=True`, the rollouts are episodes of up to three turns, with turn rewards and states.
 
     `plugin` is a name, `{name: options}` or an instance, of which each run gets a copy. `prompts` and `settings` are
     as for `make_trainer`, and `skip` names checks to leave out. `two_ranks` starts processes, so a script must call
     this under `if __name__ == "__main__":`.
     """
     __tracebackhide__ = True  # for pytest
-    for check in set(skip) - set(CHECKS):
-        raise UsageError(unknown("check", check, CHECKS))
+    if strays := sorted(set(skip) - {*CHECKS, *ADVISORIES}):
+        raise UsageError(unknown("check", strays[0], (*CHECKS, *ADVISORIES)))
     (name,) = resolve([plugin])
     with tempfile.TemporaryDirectory() as folder:
         trial = _Trial(plugin, prompts, settings, Path(folder))
@@ -95,26 +97,14 @@ def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[st
                 raise AssertionError(f"{name} fails the check {check!r}: {str(error).strip()}") from error
             if fault:
                 raise AssertionError(f"{name} fails the check {check!r}: {fault}")
-
-
-def short_run(plugins: Sequence[PluginSpec], prompts: Any = None, ranks: int = 1, **settings: Any) -> Any:
-    """The trainer that the checks use."""
-    settings = _SETTINGS | {"reward_funcs": _mixed} | settings
-    for key in settings.keys() & _STEP_COUNTS:
-        settings[key], odd = divmod(settings[key], ranks)
-        if odd:
-            raise UsageError(f"two ranks cannot share an odd {key}.")
-    if "model" in settings:
-        settings["model"] = copy.deepcopy(settings["model"])
-    prompts = datasets.Dataset.from_list(ROWS) if prompts is None else prompts
-    return make_trainer(prompts, plugins=copy.deepcopy(list(plugins)), **settings)
-
-
-def _mixed(prompts: Sequence[Any], completions: Sequence[Any], trainer_state: Any, **_: Any) -> list[float]:
-    texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
-    in_six = {"q0": 6, "qqq2": 0 if trainer_state.global_step else 6, "q3": 0}
-    pairs = zip(prompts, texts, strict=True)
-    return [float(text[:1] == "y" or zlib.crc32(text.encode()) % 6 < in_six.get(str(p), 2)) for p, text in pairs]
+    advisories = Advisories(plugin, partial(short_run, prompts=prompts, **settings))
+    for check in (check for check in ADVISORIES if check not in skip):
+        try:
+            fault = getattr(advisories, check)()
+        except Exception as error:  # the plugin's own, which must not fail a test that used to pass
+            fault = str(error).strip()
+        if fault:
+            warnings.warn(f"{name} fails the check {check!r}: {fault}", stacklevel=2)
 
 
 class _Trial:
@@ -126,22 +116,15 @@ class _Trial:
 
     def trains(self) -> str | None:
         self._whole = self._trainer([self._plugin], output_dir=self._folder, save_strategy="steps", save_steps=1)
-        save, self._stops = self._whole._save_checkpoint, list[int]()
-
-        def save_at_stops(*args: Any, **kwargs: Any) -> None:
-            state = self._whole.state
-            if state.global_step - state.max_steps // 2 in (0, 1) and state.global_step < state.max_steps:
-                self._stops.append(state.global_step)
-                save(*args, **kwargs)
-
-        with patched(self._whole, _save_checkpoint=save_at_stops):
-            self._update = weight_update(self._whole)
+        stops = _SavesInTheMiddle()
+        self._whole.add_callback(stops)
+        self._update, self._stops = weight_update(self._whole), stops.steps
         return None if self._update.isfinite().all() else "some weights are no longer finite."
 
     def has_effect(self) -> str | None:
         # With a plugin that does nothing, rows are dealt into steps as they are with any other.
         if not relative_error(self._update, weight_update(self._trainer([Plugin()]))) > 1e-3:
-            reason = self._whole._pipeline.ledger.idle_reasons.get(self._whole.outcomes[0].plugin)
+            reason = pipeline_of(self._whole).ledger.idle_reasons.get(self._whole.outcomes[0].plugin)
             because = f" Its own explanation: {reason}." if reason else ""
             return f"the update is plain GRPO's.{because} Give it options or settings that act within a few steps."
         if self._whole.outcomes[0].idle_reason:
@@ -150,7 +133,7 @@ class _Trial:
 
     def deterministic(self) -> str | None:
         trainer = self._trainer([self._plugin])
-        hooks = trainer._pipeline.hooks
+        hooks = pipeline_of(trainer).roster.hooks
         call = hooks.call
 
         def with_other_seeds(*arguments: Any) -> Any:
@@ -174,9 +157,10 @@ class _Trial:
 
     def odd_groups(self) -> str | None:
         for words, scores in _ODD_SCORES.items():
-            reward = {"reward_funcs": partial(_in_turn, scores), "reward_weights": None, "correctness_reward": None}
             try:
-                update = weight_update(self._trainer([self._plugin], max_steps=3, correct_threshold=1.0, **reward))
+                update = weight_update(
+                    self._trainer([self._plugin], max_steps=3, **scored_by(partial(_in_turn, scores)))
+                )
             except Exception as error:
                 raise RuntimeError(f"on groups that are {words}: {error}") from error
             if not update.isfinite().all():
@@ -184,28 +168,43 @@ class _Trial:
         return None
 
     def no_host_sync(self) -> None:
+        pipeline = pipeline_of(self._whole)
+        ((name, needs),) = pipeline.roster.needs.items()
+        hooks = [hook for hook in _TOKEN_HOOKS if pipeline.owners(hook)]
+        weighs_whole_batch = needs.token_scope == "batch" and "token_weights" in hooks
+        if weighs_whole_batch:
+            hooks.remove("token_weights")
+        if hooks:
+            self._train_also_without_values(hooks)
+        if weighs_whole_batch:
+            try:
+                self._train_also_without_values(["token_weights"])
+            except Exception as error:  # the first release let such a plugin pass, so its tests must not fail now
+                warnings.warn(f"{name} fails the check 'no_host_sync': {str(error).strip()}", stacklevel=3)
+
+    def _train_also_without_values(self, hooks: Collection[str]) -> None:
+        """Train, and make each call of these hooks on the meta device first."""
         trainer = self._trainer([self._plugin])
-        pipeline = trainer._pipeline
-        call, (plugin,) = pipeline.hooks.call, pipeline.plugins.values()
+        pipeline = pipeline_of(trainer)
+        call, (plugin,) = pipeline.roster.hooks.call, pipeline.roster.plugins.values()
         from_setup = tree_leaves(plugin.__pydantic_private__)
 
         def also_without_values(name: str, hook: str, arguments: Mapping[str, Any]) -> Any:
-            if pipeline.ledger.on_micro_batch:
+            if hook in hooks:
                 with _on_meta_device(pipeline, name, arguments["tokens"], from_setup) as tokens:
                     call(name, hook, {**arguments, "tokens": tokens})
             return call(name, hook, arguments)
 
-        if any(map(pipeline.hooks.owners, _TOKEN_HOOKS)):
-            with patched(pipeline.hooks, call=also_without_values):
-                trainer.train()
+        with patched(pipeline.roster.hooks, call=also_without_values):
+            trainer.train()
 
     def micro_batches(self) -> str | None:
-        pipeline, settings = self._whole._pipeline, _SETTINGS | dict(self._settings)
-        (needs,), size = pipeline.needs.values(), pipeline.args.per_device_train_batch_size
+        pipeline, settings = pipeline_of(self._whole), SETTINGS | dict(self._settings)
+        (needs,), size = pipeline.roster.needs.values(), pipeline.args.per_device_train_batch_size
         may_differ = needs.token_scope == "micro_batch" or pipeline.args.loss_type == "bnpo"
-        if may_differ or size % 2 or not any(map(pipeline.hooks.owners, _TOKEN_HOOKS)):
+        if may_differ or size % 2 or not any(map(pipeline.owners, _TOKEN_HOOKS)):
             return None
-        doubled = {key: 2 * settings[key] for key in settings.keys() & _STEP_COUNTS}
+        doubled = {key: 2 * settings[key] for key in settings.keys() & STEP_COUNTS}
         if self._is_the_update(
             weight_update(self._trainer([self._plugin], per_device_train_batch_size=size // 2, **doubled))
         ):
@@ -224,8 +223,21 @@ class _Trial:
         return bool((update - self._update).norm() <= 1e-4 * self._update.norm())
 
 
-def _update_on_a_rank(trainer: Any, plugin: PluginSpec) -> Tensor:
-    return weight_update(trainer([plugin], ranks=2))
+class _SavesInTheMiddle(transformers.TrainerCallback):  # type: ignore[misc]
+    """Of the checkpoints that are due, keeps those of two steps in a row: one between batches, and one within one."""
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        step = state.global_step
+        control.should_save = step - state.max_steps // 2 in (0, 1) and step < state.max_steps
+        if control.should_save:
+            self.steps.append(step)
+
+
+def _update_on_a_rank(build: Callable[..., Any], plugin: PluginSpec) -> Tensor:
+    return weight_update(build([plugin], ranks=2))
 
 
 def _in_turn(scores: Sequence[float | None], completions: Sequence[Any], **_: Any) -> list[float | None]:
@@ -266,11 +278,11 @@ def _on_meta_device(pipeline: Any, name: str, tokens: Tokens, from_setup: Sequen
         return x if any(x is kept for kept in from_setup) else x.detach().to("meta").requires_grad_(x.requires_grad)
 
     to_meta = partial(tree_map_only, Tensor, moved)
-    private = pipeline.plugins[name].__pydantic_private__ or {}
+    private = pipeline.roster.plugins[name].__pydantic_private__ or {}
     before = dict(private)
     private.update(to_meta(before))
     ledger = Ledger()
-    ledger.on_micro_batch = True
+    ledger.on_micro_batch = pipeline.ledger.on_micro_batch
     try:
         with patched(pipeline, ledger=ledger):
             yield replace(tokens, **to_meta({f.name: getattr(tokens, f.name) for f in fields(tokens)}))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trl_ext.testing.models import tiny_model, tiny_tokenizer
 from trl_ext.testing.training import LEARNING_RATE, weights
+from trl_ext.testing.vision import tiny_processor
 
 
 def standardise(rewards: Sequence[float]) -> list[float]:
@@ -31,6 +32,25 @@ class PlainPolicy:
         """Of each character of the completion, and of the end token after it."""
         distributions, ids = self._distributions(prompt, completion)
         return (distributions / temperature).log_softmax(dim=1)[torch.arange(len(ids)), ids]
+
+    def turn_logps(self, question: str, texts: Sequence[str], image: Any = None) -> list[Tensor]:
+        """For each turn of an episode, as `logps`. `texts` holds a turn, its tool's result, the next turn, and so on.
+
+        For an `image`, build the policy from the trainer's vision-language model.
+        """
+        picture, pixels = "", {}
+        if image is not None:
+            seen = tiny_processor()(images=[image], text=["<image>"], return_tensors="pt")
+            picture, pixels = "<image>" * seen["input_ids"].shape[1], {"pixel_values": seen["pixel_values"].double()}
+        encode = tiny_processor().tokenizer.encode if picture else self._tokenizer.encode
+        ids, spans = encode(f"u:{picture}{question}<eos>a:"), []
+        for i, text in enumerate(texts):
+            new = encode(f"t:{text}<eos>a:" if i % 2 else f"{text}<eos>")
+            if i % 2 == 0:
+                spans.append((len(ids), len(ids) + len(new)))
+            ids += new
+        distributions = self.model(input_ids=torch.tensor([ids]), **pixels).logits[0].log_softmax(dim=1)
+        return [distributions[torch.arange(start - 1, end - 1), ids[start:end]] for start, end in spans]
 
     def entropy(self, prompt: str, completion: str) -> Tensor:
         distributions, _ = self._distributions(prompt, completion)

@@ -59,6 +59,8 @@ def _work(rank: int, job: bytes, port: int, folder: str) -> None:
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if sys.platform == "linux":  # gloo would take the interface of the machine's host name
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (for the life of the process)
     gc.freeze()  # so that the trainer's collections skip the imported modules
     tempfile.tempdir = folder

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import tempfile
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 import datasets
@@ -13,10 +13,17 @@ from safetensors.torch import save_model
 from torch import Tensor
 
 from trl_ext import Group, GRPOTrainer, Plugin, Run
-from trl_ext.adapter import stock
+from trl_ext.adapter.backend import stock
+from trl_ext.adapter.backend.trainer import session_of
+from trl_ext.engine.pipeline import Pipeline
+from trl_ext.episodes import Agent
+from trl_ext.images import has_images
+from trl_ext.testing.agents import AgentScript, agent_tokenizer, by_question, scripted_agent
 from trl_ext.testing.models import Script, scripted, tiny_model, tiny_tokenizer
+from trl_ext.testing.vision import tiny_processor, tiny_vision_model
 
 LEARNING_RATE = 0.1
+_EPISODE_LENGTH = 96
 _CONFIG = {
     "use_cpu": True,
     "bf16": False,
@@ -45,17 +52,24 @@ def starts_with_answer(completions: Sequence[Any], answer: Sequence[str], **_: A
 
 
 @functools.cache
-def _saved_model() -> tempfile.TemporaryDirectory[str]:
-    folder, model = tempfile.TemporaryDirectory(), tiny_model()
+def _saved_model(build: Callable[[], Any]) -> tempfile.TemporaryDirectory[str]:
+    folder, model = tempfile.TemporaryDirectory(), build()
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder.name)
     save_model(model, f"{folder.name}/model.safetensors")
     return folder
 
 
+def with_reference(build: Callable[[], Any]) -> Any:
+    """A new model, whose name is a folder from which TRL can load its reference model."""
+    model = build()
+    model.config.name_or_path = _saved_model(build).name
+    return model
+
+
 def make_trainer(
     prompts: Any,
-    script: Script | Mapping[str, Sequence[str]] | None = None,
+    script: Script | AgentScript | Mapping[str, Sequence[Any]] | None = None,
     *,
     model: Any = None,
     trainer_class: Any = None,
@@ -71,27 +85,57 @@ def make_trainer(
             model.
         trainer_class: By default, `trl_ext.GRPOTrainer`.
         settings: Any argument of the trainer, such as `plugins`, or of `trl.GRPOConfig`.
+
+    With `tools` or an `environment_factory`, each listed prompt becomes a user's message, and a completion may be a
+    list of turns, such as `[call("add", n=3), "yes"]`. Samples are then numbered on each rank by itself. Listed rows
+    with an `image`, such as `tiny_image(0)`, become messages too, and get a tiny vision-language model.
     """
-    if model is None:
-        model = tiny_model()
-        model.config.name_or_path = _saved_model().name  # TRL loads a reference model from there
     if isinstance(prompts, Mapping):
         prompts, script = list(prompts), script or prompts
-    if script is not None:
-        scripted(model, script if callable(script) else lambda prompt, sample, _: script[prompt][sample])
+    acts = Agent.of(settings).acts
     if isinstance(prompts, list | tuple):
-        rows = [{"answer": "y"} | (row if isinstance(row, dict) else {"prompt": row}) for row in prompts]
-        prompts = datasets.Dataset.from_list(rows)
+        prompts = _dataset(prompts, as_chats=acts)
+    sees = isinstance(prompts, datasets.Dataset) and len(prompts) > 0 and has_images(prompts[0])
+    if model is None:
+        model = with_reference(tiny_vision_model if sees else tiny_model)
+    if script is not None:
+        _follow(model, script, in_turns=acts or sees)
+    processor = tiny_processor() if sees else agent_tokenizer() if acts else tiny_tokenizer()
+    if acts:
+        settings = {"max_completion_length": _EPISODE_LENGTH} | settings
     if isinstance(prompts, Sized) and len(prompts) == 1:
         settings = {"per_device_train_batch_size": settings.get("num_generations", 4)} | settings
     names = {*inspect.signature(stock.GRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
-    keywords = {"reward_funcs": starts_with_answer} | {key: settings.pop(key) for key in names & set(settings)}
+    defaults = {"reward_funcs": starts_with_answer, "processing_class": processor}
+    keywords = defaults | {key: settings.pop(key) for key in names & set(settings)}
     scratch = tempfile.TemporaryDirectory()
     config = stock.GRPOConfig(**(_CONFIG | {"output_dir": scratch.name} | settings))
     trainer_class = trainer_class or GRPOTrainer
-    trainer = trainer_class(model, args=config, train_dataset=prompts, processing_class=tiny_tokenizer(), **keywords)
+    trainer = trainer_class(model, args=config, train_dataset=prompts, **keywords)
     trainer._testing_scratch = scratch  # removed along with the trainer
     return trainer
+
+
+def _dataset(prompts: Sequence[Any], as_chats: bool) -> Any:
+    rows = [{"answer": "y"} | (row if isinstance(row, dict) else {"prompt": row}) for row in prompts]
+    for row in rows:
+        if isinstance(row.get("prompt"), str) and (as_chats or has_images(row)):
+            row["prompt"] = [{"role": "user", "content": row["prompt"]}]
+    return datasets.Dataset.from_list(rows)
+
+
+def _follow(model: Any, script: Any, in_turns: bool) -> None:
+    if in_turns:
+        scripted_agent(model, script if callable(script) else by_question(script))
+    else:
+        scripted(model, script if callable(script) else lambda prompt, sample, _: script[prompt][sample])
+
+
+def pipeline_of(trainer: GRPOTrainer) -> Pipeline:
+    """The engine behind a trainer that has plugins."""
+    pipeline = session_of(trainer).pipeline
+    assert pipeline is not None
+    return pipeline
 
 
 def weights(model: Any) -> Tensor:
@@ -99,7 +143,7 @@ def weights(model: Any) -> Tensor:
     return torch.cat([parameter.detach().cpu().double().flatten() for parameter in model.parameters()])
 
 
-def weight_update(trainer: Any, **train_arguments: Any) -> Tensor:
+def weight_update(trainer: stock.GRPOTrainer, **train_arguments: Any) -> Tensor:
     """Train, and return how far the weights moved."""
     before = weights(trainer.model)
     trainer.train(**train_arguments)

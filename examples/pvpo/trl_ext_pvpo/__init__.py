@@ -42,6 +42,7 @@ class Pvpo(Plugin):
         return Needs(
             columns=(self.teacher_column,) if self.teacher_column else (),
             indexed_data=True,
+            traits=("acts on first attempts",),
             conflicts=("keep_group", "shape_rewards"),  # flat groups carry signal, and V is of the plain rewards
             cost=f"{self.samples} completions of every prompt, at the start and every {self.refresh} steps",
         )

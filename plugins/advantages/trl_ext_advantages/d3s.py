@@ -9,25 +9,40 @@ from pydantic import Field
 
 from trl_ext import Group, Needs, Plugin, Rollout, Run
 
+_Place = tuple[int, int]
+"""The index of a row's group, and the row's index in that group."""
+
 
 def most_varied(values: Sequence[float], size: int) -> list[int]:
     """The positions of the subset with the largest variance: the a lowest and the size − a highest, for the best a."""
-    order, size = np.argsort(values, kind="stable"), min(size, len(values))
-    ascending, lows = np.asarray(values)[order], np.arange(size + 1)
+    size = min(size, len(values))
+    order = np.argsort(values, kind="stable")
+    ascending = np.asarray(values)[order]
+    lows = np.arange(size + 1)
 
-    def totals(terms: NDArray[np.float64]) -> NDArray[np.float64]:
+    def subset_sums(terms: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For each a, the sum of the first a terms and the last size − a."""
         running = np.concatenate([[0.0], terms.cumsum()])
         return np.asarray(running[lows] + running[-1] - running[len(values) - size + lows])
 
-    low = int((size * totals(ascending**2) - totals(ascending) ** 2).round(9).argmax())
-    return sorted([*order[:low].tolist(), *order[len(values) - size + low :].tolist()])
+    variances = size * subset_sums(ascending**2) - subset_sums(ascending) ** 2  # times size²
+    low = int(variances.round(9).argmax())  # rounded, so that the first of equal variances wins
+    lowest, highest = order[:low], order[len(values) - size + low :]
+    return sorted(lowest.tolist() + highest.tolist())
 
 
 def top_tokens(scores: NDArray[np.float64], mask: NDArray[np.bool_], share: float) -> NDArray[np.bool_]:
-    """That share of the tokens under the mask, and one at least. Ties go to earlier ones."""
+    """The `share` of the tokens under the mask that score highest, and one at least. Ties go to earlier ones."""
+    count = max(round(share * mask.sum()), 1)
+    best_first = np.argsort(np.where(mask, -scores, np.inf), kind="stable")
     kept = np.zeros_like(mask)
-    kept[np.argsort(np.where(mask, -scores, np.inf), kind="stable")[: max(round(share * mask.sum()), 1)]] = True
+    kept[best_first[:count]] = True
     return kept & mask
+
+
+def scheduled(initial: float, final: float, progress: float) -> float:
+    """(1 − p) · initial + p · final: the schedule of both n and K."""
+    return (1 - progress) * initial + progress * final
 
 
 class D3s(Plugin):
@@ -54,36 +69,60 @@ class D3s(Plugin):
     def setup(self, run: Run) -> Needs:
         if run.args.loss_type not in ("dapo", "cispo", "vespo"):
             run.warn(f"under {run.args.loss_type} dropped rows still count in the normaliser; under dapo they do not.")
-        for name in sorted({"ahpo", "critique", "expo", "golf", "luffy"} & set(run.plugins)):
-            run.warn(f"it keeps the rows of {name} whole, so they weigh far more than without it.")
-        return Needs(after=("dcpo", "edge-advantage", "hbpo", "seed-grpo", "text2grad"))
+        keeps_rows = "it keeps the rows of {other} whole, so they weigh far more than without it."
+        return Needs(
+            traits=("masks tokens",),
+            cautions={"gives rows their own loss": keeps_rows},
+            after=("reweights advantages", "scores subgroups", "rewards spans"),  # it chooses by the final advantages
+        )
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        size, p = int(run.args.num_generations), run.progress
-        each = round((1 - p) * (self.initial_rows or max(size // 4, 2)) + p * (self.final_rows or size))
-        rows = {(i, j): r for i, g in enumerate(groups) for j, r in enumerate(g.rollouts) if any(r.mask)}
-        rows = {place: row for place, row in rows.items() if row.objective is None}
-        pools: dict[int, list[tuple[int, int]]] = {}
-        for place in rows:
-            pools.setdefault(place[0] if self.scope == "group" else 0, []).append(place)
-        chosen = [
-            pool[at]
-            for pool in pools.values()
-            for at in most_varied([rows[place].mean_advantage for place in pool], each * len({i for i, _ in pool}))
-        ]
-        share = (1 - p) * self.initial_tokens + p * self.final_tokens
-        masks = dict(zip(chosen, self._masks([rows[place] for place in chosen], share, run), strict=True))
-        edited = {place: row.replace(mask=masks.get(place, [False] * len(row.mask))) for place, row in rows.items()}
-        run.count("rows_dropped", len(rows) - len(chosen))
-        run.count("tokens_dropped", sum(sum(row.mask) - sum(edited[place].mask) for place, row in rows.items()))
-        return [
-            g.with_rollouts([edited.get((i, j), r) for j, r in enumerate(g.rollouts)]) for i, g in enumerate(groups)
-        ]
+        candidates: dict[_Place, Rollout] = {}
+        for i, group in enumerate(groups):
+            for j, row in enumerate(group.rollouts):
+                if any(row.mask) and row.objective is None:
+                    candidates[i, j] = row
 
-    def _masks(self, rows: Sequence[Rollout], share: float, run: Run) -> list[NDArray[np.bool_]]:
+        chosen = self._choose_rows(candidates, run)
+        masks = dict(zip(chosen, self._choose_tokens([candidates[place] for place in chosen], run), strict=True))
+
+        rows = [list(group.rollouts) for group in groups]
+        tokens_dropped = 0
+        for (i, j), row in candidates.items():
+            no_tokens = [False] * len(row.mask)  # a row that was not chosen stays, with nothing to train on
+            rows[i][j] = row.replace(mask=masks.get((i, j), no_tokens))
+            tokens_dropped += sum(row.mask) - sum(rows[i][j].mask)
+        run.count("rows_dropped", len(candidates) - len(chosen))
+        run.count("tokens_dropped", tokens_dropped)
+        return [group.with_rollouts(own) for group, own in zip(groups, rows, strict=True)]
+
+    def _choose_rows(self, candidates: dict[_Place, Rollout], run: Run) -> list[_Place]:
+        """The sample level: n rows for each prompt, whose advantages vary most within `scope`."""
+        size = int(run.args.num_generations)
+        initial = self.initial_rows or max(size // 4, 2)
+        final = self.final_rows or size
+        rows_per_prompt = round(scheduled(initial, final, run.progress))
+
+        pools: dict[int, list[_Place]] = {}
+        for i, j in candidates:
+            pool_number = i if self.scope == "group" else 0  # in batch scope all the rows are in one pool
+            pools.setdefault(pool_number, []).append((i, j))
+        chosen = []
+        for pool in pools.values():
+            prompts = len({i for i, _ in pool})
+            advantages = [candidates[place].mean_advantage for place in pool]
+            chosen += [pool[position] for position in most_varied(advantages, rows_per_prompt * prompts)]
+        return chosen
+
+    def _choose_tokens(self, rows: Sequence[Rollout], run: Run) -> list[NDArray[np.bool_]]:
+        """The token level: a mask for each row, which keeps the top share K of all these rows' tokens by |A| · H."""
         if not rows:
             return []
-        results = zip(rows, run.logprobs(rows), strict=True)
-        scores = np.concatenate([np.abs(row.advantage or 0.0) * np.asarray(own.entropy) for row, own in results])
-        kept = top_tokens(scores, np.concatenate([row.mask for row in rows]), share)
-        return np.split(kept, np.cumsum([len(row.mask) for row in rows])[:-1])
+        scores = [
+            np.abs(row.advantage or 0.0) * np.asarray(policy.entropy)
+            for row, policy in zip(rows, run.logprobs(rows), strict=True)
+        ]
+        share = scheduled(self.initial_tokens, self.final_tokens, run.progress)
+        kept = top_tokens(np.concatenate(scores), np.concatenate([row.mask for row in rows]), share)
+        row_ends = np.cumsum([len(row.mask) for row in rows])
+        return np.split(kept, row_ends[:-1])

@@ -9,7 +9,10 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from trl_ext import Group, Needs, Plugin, Request, Run, UsageError, prompts
+from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, UsageError, prompts
+
+_SAFE_PUSH = 0.05
+"""The size of intra-budget advantage, beside standardised ones of about 1, up to which there is no warning."""
 
 
 class Curve(NamedTuple):
@@ -20,18 +23,29 @@ class Curve(NamedTuple):
     alpha: float
 
     def at(self, tokens: int) -> float:
+        """f(x), for x tokens."""
         return self.beta * math.cos(math.pi * tokens / (2 * self.longest))
 
     def reward(self, correct: bool, length: int, budget: int) -> float:
+        """For a correct completion of n tokens: f(b) within its budget b, and f(n) − α · (n − b) past it."""
         if not correct or length > self.longest:
             return 0.0
-        return self.at(budget) if length <= budget else self.at(length) - self.alpha * (length - budget)
+        if length <= budget:
+            return self.at(budget)
+        return self.at(length) - self.alpha * (length - budget)
 
 
 def intra_advantages(rewards: Sequence[float], budgets: Sequence[int | None], curve: Curve) -> list[float]:
-    """The mean reward under a row's budget, less f of that budget. A row without a budget gets 0."""
-    pairs = list(zip(rewards, budgets, strict=True))
-    return [fmean(r for r, b in pairs if b == budget) - curve.at(budget) if budget else 0.0 for budget in budgets]
+    """A_intra: the mean reward under a row's budget, less f of that budget. A row without a budget gets 0."""
+    subgroups: dict[int | None, list[float]] = {}
+    for reward, budget in zip(rewards, budgets, strict=True):
+        subgroups.setdefault(budget, []).append(reward)
+    return [fmean(subgroups[budget]) - curve.at(budget) if budget else 0.0 for budget in budgets]
+
+
+def _with_intra_advantage(row: Rollout) -> Rollout:
+    """A = A_inter + A_intra, where A_inter is the advantage that the row already has."""
+    return row.replace(advantage=np.add(row.advantage or 0, row.meta.get("intra_advantage", 0.0)))
 
 
 class Hbpo(Plugin):
@@ -52,6 +66,8 @@ class Hbpo(Plugin):
     """β: the scale of the reward."""
     alpha: float | None = Field(None, ge=0)
     """α: the cost of each token over the budget. By default 1 / max_completion_length."""
+    intra_weight: float = Field(1.0, ge=0)
+    """The weight of the intra-budget advantage. That term is never positive, and can collapse the model: 0 is safe."""
 
     def setup(self, run: Run) -> Needs:
         longest, size = run.args.max_completion_length, run.args.num_generations
@@ -59,50 +75,76 @@ class Hbpo(Plugin):
             raise UsageError("every budget must be below max_completion_length. Raise that, or set `budgets`.")
         if size % len(self._budgets(run)):
             raise UsageError(f"{len(self._budgets(run))} budgets cannot share {size} rollouts. Change num_generations.")
-        for name in {"clpo", "dynamic-sampling", "vcrl"} & set(run.plugins):
-            run.warn(f"all-correct and all-wrong groups carry its signal too, and {name} drops them.")
-        return Needs(total_reward=True, before=("shape_rewards",))
+        push = self.intra_weight * self.beta
+        if push > _SAFE_PUSH:
+            run.warn(
+                f"its intra-budget term pushes every row of a failed group down, by up to {push:g}. Unless the model "
+                "solves most prompts, it will collapse. `intra_weight: 0` is safe, and so is a tiny `beta`."
+            )
+        traits = ["acts on first attempts", "scores subgroups"]
+        if self.intra_weight:
+            traits.append("reweights advantages")
+        loses_groups = "all-correct and all-wrong groups carry its signal too, and {other} drops them."
+        return Needs(
+            verdicts=True,
+            total_reward=True,
+            traits=tuple(traits),
+            cautions={"keep_group": loses_groups, "drops flat groups": loses_groups},
+            before=("shape_rewards",),
+        )
 
     def shape_requests(self, requests: list[Request], group: Group, run: Run) -> list[Request]:
-        budgets, starts = self._budgets(run), {}
-        for budget in budgets:
-            text = self.prefix.format(budget=budget)
-            starts[budget] = run.rollout_from_text(group.prompt, text, finished=False).completion_ids if text else ()
-            if len(starts[budget]) >= run.args.max_completion_length:
-                raise UsageError("the prefix fills max_completion_length. Raise that, or shorten `prefix`.")
-        shares = [budget for budget in budgets for _ in range(len(requests) // len(budgets))]
-        return [
-            replace(request, prefix=starts[budget] + request.prefix, meta={**request.meta, "budget": budget})
-            for request, budget in zip(requests, shares, strict=True)
-        ]
+        budgets = self._budgets(run)
+        starts = {budget: self._start(budget, group, run) for budget in budgets}
+        rows_per_budget = len(requests) // len(budgets)
+        shaped = []
+        for position, request in enumerate(requests):
+            budget = budgets[position // rows_per_budget]
+            meta = {**request.meta, "budget": budget}
+            shaped.append(replace(request, prefix=starts[budget] + request.prefix, meta=meta))
+        return shaped
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
         longest = run.args.max_completion_length
-        curve = Curve(longest, self.beta, 1 / longest if self.alpha is None else self.alpha)
-        for number, group in enumerate(groups):
-            rows = list(group.rollouts)
-            own = {i: r for i, r in enumerate(rows) if run.correctness_reward in r.rewards and r.advantage is None}
-            judged = {i: (row, len(row.completion_ids)) for i, row in own.items() if row.correct is not None}
-            budgets = [row.meta.get("budget") for row, _ in judged.values()]
-            rewards = [curve.reward(bool(r.correct), n, r.meta.get("budget", n)) for r, n in judged.values()]
-            for i, reward, intra in zip(judged, rewards, intra_advantages(rewards, budgets, curve), strict=True):
-                rows[i] = rows[i].replace(reward=reward, meta={**rows[i].meta, "intra_advantage": intra})
-            for i in own.keys() - judged.keys():
-                rows[i] = rows[i].replace(reward=None)
-            groups[number] = group.with_rollouts(rows)
-            run.count("rows_budgeted", sum(map(bool, budgets)))
-        return groups
+        alpha = 1 / longest if self.alpha is None else self.alpha
+        curve = Curve(longest, self.beta, alpha)
+        return [self._rewarded(group, curve, run) for group in groups]
 
     def shape_advantages(self, groups: list[Group]) -> list[Group]:
-        return [
-            group.with_rollouts(
-                [
-                    r.replace(advantage=np.add(r.advantage or 0, r.meta.get("intra_advantage", 0.0)))
-                    for r in group.rollouts
-                ]
-            )
-            for group in groups
-        ]
+        return [group.with_rollouts([_with_intra_advantage(row) for row in group.rollouts]) for group in groups]
+
+    def _start(self, budget: int, group: Group, run: Run) -> tuple[int, ...]:
+        """The tokens that a completion under this budget starts with."""
+        text = self.prefix.format(budget=budget)
+        if not text:
+            return ()
+        start = run.rollout_from_text(group.prompt, text, finished=False).completion_ids
+        if len(start) >= run.args.max_completion_length:
+            raise UsageError("the prefix fills max_completion_length. Raise that, or shorten `prefix`.")
+        return start
+
+    def _rewarded(self, group: Group, curve: Curve, run: Run) -> Group:
+        """The group with the curve's rewards, and with each row's A_intra noted for `shape_advantages`."""
+        rows = list(group.rollouts)
+        judged, budgets, rewards = [], [], []
+        for i, row in enumerate(group.rollouts):
+            if run.correctness_reward not in row.rewards or row.advantage is not None:
+                continue  # another plugin has scored it, or given it an advantage
+            if row.correct is None:
+                rows[i] = row.replace(reward=None)
+                continue
+            length = len(row.completion_ids)
+            judged.append(i)
+            budgets.append(row.meta.get("budget"))
+            rewards.append(curve.reward(row.correct, length, row.meta.get("budget", length)))
+
+        for i, reward, intra in zip(judged, rewards, intra_advantages(rewards, budgets, curve), strict=True):
+            meta = {**rows[i].meta, "intra_advantage": self.intra_weight * intra}
+            rows[i] = rows[i].replace(reward=reward, meta=meta)
+        run.count("rows_budgeted", sum(bool(budget) for budget in budgets))
+        return group.with_rollouts(rows)
 
     def _budgets(self, run: Run) -> tuple[int, ...]:
-        return self.budgets or tuple(max(run.args.max_completion_length * n // 8, 1) for n in (1, 2, 4, 5))
+        if self.budgets:
+            return self.budgets
+        return tuple(max(run.args.max_completion_length * eighths // 8, 1) for eighths in (1, 2, 4, 5))

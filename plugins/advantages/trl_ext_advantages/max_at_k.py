@@ -11,27 +11,37 @@ from trl_ext import Group, Needs, Plugin, Run, Surrogate, Tokens, UsageError
 
 
 def best_of_k_rewards(rewards: Sequence[float], k: int, drifts: Sequence[float] | None = None) -> list[float]:
-    """r̃_i = Σ (1 + Σ_I δ) · max_I r / C(n, k), over the subsets I of size k that hold i, in closed form."""
-    n, k = len(rewards), min(k, len(rewards))
-    order = sorted(range(n), key=rewards.__getitem__)
-    deltas = [drifts[i] if drifts else 0.0 for i in order]
-    below = [math.fsum(deltas[:j]) for j in range(n)]
+    """r̃_i = Σ (1 + Σ_I δ) · max_I r / C(n, k), over the subsets I of size k that hold i.
+
+    In closed form, with the rewards in ascending order, r̃_i = Σ_{j ≥ i} w_ij · r_j / C(n, k). Ranks count from 0 here,
+    and from 1 in the paper. `drifts` are the δ, which on-policy are 0.
+    """
+    n = len(rewards)
+    k = min(k, n)
+    order = sorted(range(n), key=lambda row: rewards[row])
+    deltas = [drifts[row] if drifts else 0.0 for row in order]
+    below = [math.fsum(deltas[:j]) for j in range(n)]  # Σ_{l < j} δ_l
 
     def share(a: int, b: int) -> float:
+        """C(a, b) / C(n, k)."""
         return math.comb(a, b) / math.comb(n, k) if 0 <= b <= a else 0.0
 
     def weight(i: int, j: int) -> float:
-        """Of the subsets that hold the ith worst row, and whose best is the jth."""
+        """w_ij / C(n, k): the weight of the subsets that hold the row of rank i, and whose best has rank j."""
         if i == j:
             return share(i, k - 1) * (1 + deltas[i]) + share(i - 1, k - 2) * below[i]
         return share(j - 1, k - 2) * (1 + deltas[i] + deltas[j]) + share(j - 2, k - 3) * (below[j] - deltas[i])
 
-    shaped = {order[i]: math.fsum(weight(i, j) * rewards[order[j]] for j in range(i, n)) for i in range(n)}
+    shaped = [0.0] * n
+    for i, row in enumerate(order):
+        shaped[row] = math.fsum(weight(i, j) * rewards[order[j]] for j in range(i, n))
     if drifts and any(drifts):
-        return [shaped[i] for i in range(n)]
+        return shaped
+
     # Equal rewards tie in the formula, and so do the k lowest. Rounding must not part them.
-    values, kth = {rewards[i]: shaped[i] for i in order}, rewards[order[k - 1]]
-    return [values[max(reward, kth)] for reward in rewards]
+    by_reward = {rewards[row]: shaped[row] for row in order}
+    kth_lowest = rewards[order[k - 1]]
+    return [by_reward[max(reward, kth_lowest)] for reward in rewards]
 
 
 class MaxAtK(Plugin):
@@ -57,7 +67,7 @@ class MaxAtK(Plugin):
             raise UsageError(f"with k = {self._k(run)} all rows of a group would tie. Raise num_generations above k.")
         run.explain_idle("every group was flat")
         if self.max_drift is None:
-            return Needs(total_reward=True, unused_hooks=("start_update", "objective"))
+            return Needs(total_reward=True, traits=("ranks rewards",), unused_hooks=("start_update", "objective"))
         if run.on_policy:
             raise UsageError("with one update for each generation δ is 0. Raise num_iterations, or drop max_drift.")
         if run.args.scale_rewards != "group":
@@ -67,47 +77,63 @@ class MaxAtK(Plugin):
             all_rows=True,
             token_scope="row",
             whole_groups=True,
+            traits=("ranks rewards",),
             after=("shape_rewards",),
             conflicts=("estimate_advantages", "shape_advantages"),
             cost="a forward pass before each update",
         )
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
+        """The on-policy form: put r̃ in the place of each reward. The core then takes advantages from those."""
         two_valued = max((len(set(group.total_rewards)) for group in groups), default=0) == 2
         if two_valued and run.args.scale_rewards == "group" and self.max_drift is None:
             run.warn(
                 "no group of a batch had over two reward values, and then standardising undoes most of the method. "
                 "If your rewards are 0 or 1, set `scale_rewards: none`."
             )
-        for number, group in enumerate(groups):
-            rows = list(group.rollouts)
-            raw = {i: row.reward or 0.0 for i, row in enumerate(rows) if row.awaits_advantage}
-            for i, reward in zip(raw, best_of_k_rewards([*raw.values()], self._k(run)) if raw else (), strict=True):
-                rows[i] = rows[i].replace(reward=reward, meta={**rows[i].meta, "raw_reward": raw[i]})
-            groups[number] = group.with_rollouts(rows)
+        for group in groups:
             run.count("groups_reshaped", not group.flat)
-        return groups
+        return [self._reshaped(group, run) for group in groups]
 
     def start_update(self, tokens: Tokens, run: Run) -> None:
+        """The off-policy form: each group's z-scores of r̃, under δ = π(y) / π_old(y) − 1."""
         limit = self.max_drift or 0.0
         log_ratios = torch.where(tokens.mask, tokens.logps - tokens.old_logps, 0.0).sum(dim=1)
-        drifts, rows = log_ratios.expm1().clamp(-limit, limit).tolist(), tokens.rows.tolist()
+        drifts = log_ratios.expm1().clamp(-limit, limit).tolist()
+
         members: dict[int, list[int]] = {}
         for i, group in enumerate(tokens.groups.tolist()):
-            members.setdefault(group, []).extend([i] * ("raw_reward" in tokens.rollouts[i].meta))
-        advantages = torch.full((max(rows) + 1, 1), math.nan)
+            if "raw_reward" in tokens.rollouts[i].meta:
+                members.setdefault(group, []).append(i)
+
+        rows = tokens.rows.tolist()
+        advantages = torch.full((max(rows) + 1, 1), math.nan)  # a row that stays NaN keeps its own advantage
         for part in members.values():
             if len({tokens.rollouts[i].reward for i in part}) < 2:  # as shaped, when the k lowest rewards tie
                 continue
             raw = [tokens.rollouts[i].meta["raw_reward"] for i in part]
             shaped = torch.tensor(best_of_k_rewards(raw, self._k(run), [drifts[i] for i in part]), dtype=torch.float64)
-            advantages[[rows[i] for i in part], 0] = ((shaped - shaped.mean()) / (shaped.std() + 1e-4)).float()
+            z_scores = (shaped - shaped.mean()) / (shaped.std() + 1e-4)
+            advantages[[rows[i] for i in part], 0] = z_scores.float()
         self._advantages = advantages.to(tokens.mask.device)
 
     def objective(self, tokens: Tokens, run: Run) -> Surrogate:
-        own, (low, high) = self._advantages[tokens.rows], run.epsilons
-        advantages = torch.where(own.isnan(), tokens.advantages, own)
+        """The off-policy form: PPO's clipped loss, with the advantages from `start_update`."""
+        recomputed = self._advantages[tokens.rows]
+        advantages = torch.where(recomputed.isnan(), tokens.advantages, recomputed)
+        low, high = run.epsilons
         return Surrogate(tokens.logps - tokens.old_logps, advantages, 1 - low, 1 + high)
+
+    def _reshaped(self, group: Group, run: Run) -> Group:
+        """The group with r̃ as its rewards. Each row notes its plain reward, for the off-policy form."""
+        rows = list(group.rollouts)
+        raw = {i: row.reward or 0.0 for i, row in enumerate(rows) if row.awaits_advantage}
+        if not raw:
+            return group
+        shaped = best_of_k_rewards(list(raw.values()), self._k(run))
+        for i, reward in zip(raw, shaped, strict=True):
+            rows[i] = rows[i].replace(reward=reward, meta={**rows[i].meta, "raw_reward": raw[i]})
+        return group.with_rollouts(rows)
 
     def _k(self, run: Run) -> int:
         return self.k or max(int(run.args.num_generations) // 2, 2)

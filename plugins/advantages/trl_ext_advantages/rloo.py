@@ -8,9 +8,7 @@ from trl_ext import Group, Plugin, Run
 
 
 def leave_one_out(rewards: Sequence[float]) -> list[float]:
-    """r_i less the mean of the others. It is exactly 0 in a flat group, and in a group of one."""
-    if len(set(rewards)) == 1:
-        return [0.0] * len(rewards)
+    """r_i less the mean of the others. It needs two rewards at least."""
     total = math.fsum(rewards)
     return [reward - (total - reward) / (len(rewards) - 1) for reward in rewards]
 
@@ -31,8 +29,15 @@ class Rloo(Plugin):
         run.explain_idle("every group was flat")
 
     def estimate_advantages(self, groups: list[Group], run: Run) -> list[list[float]]:
-        advantages = [leave_one_out(group.total_rewards) for group in groups]
-        paired = [value for values in advantages if len(values) > 1 for value in values]
-        run.count("rows_estimated", sum(map(bool, paired)))
-        scale = stdev(paired) + 1e-4 if self.normalize_advantages and paired else 1.0  # their mean is 0 already
+        advantages = []
+        with_peers: list[float] = []  # the advantages of all rows that are not alone in their group
+        for group in groups:
+            values = [0.0] * len(group.rollouts) if group.flat else leave_one_out(group.total_rewards)
+            advantages.append(values)
+            if len(values) > 1:
+                with_peers += values
+        run.count("rows_estimated", sum(value != 0 for value in with_peers))
+        if not self.normalize_advantages or not with_peers:
+            return advantages
+        scale = stdev(with_peers) + 1e-4  # their mean is 0 already
         return [[value / scale for value in values] for values in advantages]

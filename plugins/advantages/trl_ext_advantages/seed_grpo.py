@@ -9,17 +9,29 @@ from typing import Literal
 
 from pydantic import Field
 
-from trl_ext import Group, Plugin, Rollout, Run
+from trl_ext import Group, Needs, Plugin, Run, prompts
 from trl_ext.rewards import marked_answer
 
 
 def uncertainty(answers: Sequence[str | None], mean_logps: Sequence[float]) -> float:
-    """The entropy of the answers' clusters, as a share of ln G. A missing answer is a cluster of its own."""
-    masses, top = defaultdict[str | int, float](float), max(mean_logps)
+    """u = −Σ_c p_c ln p_c / ln G, where p_c ∝ Σ_{i ∈ c} exp(mean log π_i) over the clusters c of equal answers.
+
+    A missing answer is a cluster of its own.
+    """
+    top = max(mean_logps)
+    masses: defaultdict[str | int, float] = defaultdict(float)
     for i, (answer, logp) in enumerate(zip(answers, mean_logps, strict=True)):
-        masses[answer or i] += math.exp(logp - top)
-    shares = [mass / sum(masses.values()) for mass in masses.values() if mass]
-    return min(max(-sum(p * math.log(p) for p in shares) / math.log(len(answers)), 0.0), 1.0)
+        cluster = answer or i
+        masses[cluster] += math.exp(logp - top)
+    total = sum(masses.values())
+    shares = [mass / total for mass in masses.values() if mass]
+    semantic_entropy = -sum(p * math.log(p) for p in shares)
+    return min(max(semantic_entropy / math.log(len(answers)), 0.0), 1.0)
+
+
+def _has_signal(group: Group) -> bool:
+    """Whether the group has answers to compare, and an advantage to scale."""
+    return len(group.rollouts) > 1 and any(row.has_advantage for row in group.rollouts)
 
 
 class SeedGrpo(Plugin):
@@ -38,33 +50,38 @@ class SeedGrpo(Plugin):
     answer_pattern: re.Pattern[str] | None = None
     """A regular expression whose last match is the answer. By default, what \\boxed{}, #### or <answer> marks."""
 
-    def setup(self, run: Run) -> None:
+    def setup(self, run: Run) -> Needs:
         run.explain_idle("every group was flat, or gave one answer throughout")
+        return Needs(traits=("reweights advantages",))
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        live = [i for i, g in enumerate(groups) if len(g.rollouts) > 1 and any(r.has_advantage for r in g.rollouts)]
-        results = iter(run.logprobs([row for i in live for row in groups[i].rollouts]))
-        for i in live:
+        to_scale = [i for i, group in enumerate(groups) if _has_signal(group)]
+        logprobs = iter(run.logprobs([row for i in to_scale for row in groups[i].rollouts]))
+        for i in to_scale:
             rows = groups[i].rollouts
-            answers = [self._answer(row) for row in rows]
+            answers = [self._answer(prompts.last_turn(run, row)) for row in rows]
             if not any(answers):
                 run.warn("no rollout of a group had an answer to compare. If that is common, set answer_pattern.")
-            spread = uncertainty(answers, [fmean(next(results).logps) for _ in rows])
-            groups[i] = groups[i].with_rollouts([row.scaled(self._factor(spread)) for row in rows])
-            run.log("uncertainty", spread)
-            run.count("groups_rescaled", spread > 0)
+            mean_logps = [fmean(row.own(next(logprobs).logps) or [0.0]) for row in rows]
+            u = uncertainty(answers, mean_logps)
+            groups[i] = groups[i].with_rollouts([row.scaled(self._factor(u)) for row in rows])
+            run.log("uncertainty", u)
+            run.count("groups_rescaled", u > 0)
         return groups
 
-    def _answer(self, row: Rollout) -> str | None:
+    def _answer(self, text: str) -> str | None:
         if self.answer_pattern is None:
-            return marked_answer(row.text)
-        return next((match[0].strip() for match in reversed([*self.answer_pattern.finditer(row.text)])), None)
+            return marked_answer(text)
+        matches = list(self.answer_pattern.finditer(text))
+        return matches[-1].group().strip() if matches else None
 
     def _factor(self, u: float) -> float:
+        """f(u), which multiplies the group's advantages."""
         alpha = self.alpha or (0.0417 if self.form == "inverse" else 0.02)
-        return {
-            "linear": max(1 - alpha * u, 0.0),
-            "inverse": 1 / (1 + alpha * u),
-            "exponential": math.exp(-alpha * u),
-            "focal": math.pow(1 - u, self.gamma),
-        }[self.form]
+        if self.form == "linear":
+            return max(1 - alpha * u, 0.0)
+        if self.form == "inverse":
+            return 1 / (1 + alpha * u)
+        if self.form == "exponential":
+            return math.exp(-alpha * u)
+        return math.pow(1 - u, self.gamma)

@@ -4,7 +4,7 @@ import torch
 
 from trl_ext import Surrogate, UsageError
 from trl_ext.kernels import clipped_surrogate
-from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
+from trl_ext.testing import PlainPolicy, Recorder, Tally, call, make_trainer, relative_error, standardise, weight_update
 from trl_ext_critique.critique_grpo import best_refinement
 
 ATTEMPTS = {"Q1": ["no", "nah", "nix", "never"], "Q22": ["yes", "nope", "y", "n"]}
@@ -53,6 +53,27 @@ def test_the_best_rewrite_replaces_row_zero_under_the_original_prompt(chat, rows
     assert logged(trainer, "reward") == [0.25]  # the policy's own, before the edit
 
 
+def test_a_failed_episode_is_played_again_with_its_feedback_and_trained_without_it():
+    failed = [[call("add", n=n), str(n), "done"] for n in (1, 2, 4, 5)]
+    mended, asked = [call("add", n=2), "2", call("add", n=1), "3", "ok"], []
+
+    def script(prompt, sample, _):
+        if "|" not in prompt:
+            return failed[sample][::2]
+        asked.append(prompt)
+        return mended[::2] if "> t:2" in prompt else "no"
+
+    policy, terms = PlainPolicy(), []
+    for texts, advantage in zip([mended, *failed[1:]], standardise([1, 0, 0, 0]), strict=True):
+        logps = torch.cat(policy.turn_logps("Q", texts))
+        terms.append(advantage * (logps.exp() / (logps.exp() + 0.1) if texts is mended else logps))
+    policy.step(-torch.cat(terms).mean())
+    plugins = [{"critique": {"template": TEMPLATE, "critique_type": "simple"}}]
+    trainer = make_trainer(["Q"], script, plugins=plugins, environment_factory=Tally, reward_funcs=None)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+    assert asked[0] == f"Q|{call('add', n=1)}\n> t:1a:\ndone|The attempt is wrong."
+
+
 def test_the_critique_gives_a_verdict_and_only_the_final_answer():
     data = datasets.Dataset.from_dict({"prompt": ["Q1 {x}", "Q22"], "answer": ["Secret working.\n#### {y}"] * 2})
     reward = lambda completions, **_: [float(c[0] == "y") for c in completions]  # noqa: E731
@@ -95,3 +116,10 @@ def test_the_authors_loss(case, tensors, assert_matches):
     loss.backward()
     assert_matches(loss, expected["loss"])
     assert_matches(logps.grad, expected["grad_logps"])
+
+
+def test_without_shaping_the_rewrite_is_trained_as_any_row():
+    policy, texts = PlainPolicy(), ["y, now", *ATTEMPTS["Q1"][1:]]
+    pairs = zip(texts, standardise([1, 0, 0, 0]), strict=True)
+    policy.step(-torch.cat([advantage * policy.logps("Q1", text) for text, advantage in pairs]).mean())
+    assert relative_error(train(["Q1"], {"shaping": False})[1], policy.update) < 1e-4

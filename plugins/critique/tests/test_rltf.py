@@ -1,6 +1,6 @@
 import pytest
 
-from trl_ext.testing import PlainPolicy, make_trainer, relative_error, weight_update
+from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
 
 FIRST, REVISED = ["y", "no", "nah", "n"], {"no": "yes", "nah": "never", "n": "yep"}
 OPTIONS = {
@@ -37,3 +37,27 @@ def test_both_turns_and_the_extra_rows_share_one_loss(mode):
     trainer = make_trainer(["Q"], script, plugins=[{"rltf": OPTIONS | {"mode": mode}}], **settings)
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
     assert mode != "self_distillation" or set(masks) == {True, False}
+
+
+@pytest.mark.parametrize("scale_rewards", ["group", "batch", "none"])
+@pytest.mark.parametrize(("length_cost", "later"), [(0, []), (1e-5, []), (0, ["rec"])])
+def test_a_lucky_revision_earns_a_wrong_answer_only_its_share(scale_rewards, length_cost, later):
+    """By default `rec` leaves its `estimate_advantages` unused, which is known only once it is set up."""
+
+    def reward(completions, **_):
+        return [float(text[0] == "y") - length_cost * len(text) for text in completions]
+
+    def script(prompt, sample, _):
+        return ["no", "nah", "n", "nix"][sample] if prompt == "Q" else "yes" if "|no|" in prompt else "never"
+
+    recorder, plugin = Recorder(), {"rltf": OPTIONS | {"critic": "template"}}
+    plugins = [plugin, *later, recorder]
+    make_trainer(["Q"], script, plugins=plugins, reward_funcs=reward, scale_rewards=scale_rewards).train()
+    advantages = [row.advantage for row in recorder.trained[0][0].rollouts]
+    assert advantages == pytest.approx([0.075, -0.025, -0.025, -0.025], abs=1e-4)
+
+
+def test_a_group_with_a_right_first_answer_is_standardised_as_the_user_asked():
+    recorder = Recorder()
+    make_trainer(["Q"], script, plugins=[{"rltf": OPTIONS}, recorder]).train()
+    assert [row.advantage for row in recorder.trained[0][0].rollouts] == pytest.approx(standardise([1, 0.1, 0, 0.1]))

@@ -10,8 +10,10 @@ from trl_ext.critics import REVISION, AnyCritic, Attempt, RevisionTemplate, Temp
 
 
 def best_refinement(scores: Sequence[float], correct: Sequence[bool]) -> int:
-    """The first that is correct, or else the first with the highest score."""
-    return correct.index(True) if True in correct else scores.index(max(scores))
+    """The position of the first rewrite that is correct, or else of the first with the highest score."""
+    if True in correct:
+        return correct.index(True)
+    return scores.index(max(scores))
 
 
 class Critique(Plugin):
@@ -30,13 +32,20 @@ class Critique(Plugin):
     """Writes the critiques of wrong attempts; any but the default gives the authors' `text` type."""
     gamma: float = Field(0.1, gt=0)
     """γ in the rewrite's loss, −A · p / (p + γ)."""
+    shaping: bool = True
+    """Whether the rewrite has that loss, which hardly moves very unlikely tokens. If not, it is trained as any row."""
     template: RevisionTemplate = REVISION
     """The request to rewrite, with {question}, {response} and {critique}."""
 
     def setup(self, run: Run) -> Needs:
         self.critic.check(run)
         run.explain_idle("the correctness reward could score no rollout, or no rewrite")
+        traits = ["acts on first attempts", "retries or replaces rows"]
+        if self.shaping:
+            traits.append("gives rows their own loss")
         return Needs(
+            verdicts=True,
+            traits=tuple(traits),
             columns=("answer",) if self.critique_type == "simple_gt" else (),
             cost="one rewrite of every rollout, which doubles generation",
             token_scope="row",
@@ -44,7 +53,9 @@ class Critique(Plugin):
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         reveal = self.critique_type == "simple_gt"
-        attempts = [[Attempt(g, row, reveal) for row in g.fresh if row.correct is not None] for g in groups]
+        attempts = []
+        for group in groups:
+            attempts.append([Attempt(group, row, reveal) for row in group.fresh if row.correct is not None])
         rewrites = revisions(attempts, self.critic, self.template, run)
         return [self._inject(group, rows, run) for group, rows in zip(groups, rewrites, strict=True)]
 
@@ -57,8 +68,12 @@ class Critique(Plugin):
         run.count("rows_replaced", bool(usable))
         if not usable:
             return group
-        best = usable[best_refinement([r.reward or 0.0 for r in usable], [bool(r.correct) for r in usable])]
-        run.log("rewrite_accuracy", sum(bool(rewrite.correct) for rewrite in usable) / len(usable))
+        scores = [rewrite.reward or 0.0 for rewrite in usable]
+        correct = [bool(rewrite.correct) for rewrite in usable]
+        best = usable[best_refinement(scores, correct)]
+        run.log("rewrite_accuracy", sum(correct) / len(usable))
         run.count("groups_rescued", bool(best.correct) and not any(rollout.correct for rollout in group.rollouts))
         # Under the original prompt, so that the critique is never trained on.
-        return group.replacing(group.fresh, [best.under(group.fresh[0]).replace(objective=run.name)])
+        first = group.fresh[0]
+        injected = best.under(first).replace(objective=run.name if self.shaping else None)
+        return group.replacing([first], [injected])

@@ -35,6 +35,8 @@ class Golf(Plugin):
     """k: the most failed rows to replace."""
     gamma: float = Field(0.1, gt=0)
     """γ in an injected row's loss, −A · p / (p + γ)."""
+    shaping: bool = True
+    """Whether that row has that loss, which hardly moves very unlikely tokens. If not, it is trained as any row."""
     max_prompt_tokens: int = Field(8192, ge=1)
     """Failures are added to the request, shortest first, for as long as it fits in this."""
     template: Annotated[str, prompts.fields("failures", optional=("question",))] = _REQUEST
@@ -45,27 +47,48 @@ class Golf(Plugin):
     def setup(self, run: Run) -> Needs:
         self.critic.check(run)
         run.explain_idle("no group had a failure that fitted in max_prompt_tokens")
-        return Needs(cost="a second group for each prompt with a failure, which is trained on", token_scope="row")
+        traits = ["retries or replaces rows"]
+        if self.shaping:
+            traits.append("gives rows their own loss")
+        return Needs(
+            verdicts=True,
+            traits=tuple(traits),
+            cost="a second group for each prompt with a failure, which is trained on",
+            token_scope="row",
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        failed = [[Attempt(g, row, reveal=True) for row in g.fresh if row.correct is False] for g in groups]
-        critiques = iter(self.critic.critiques([attempt for part in failed for attempt in part], run))
-        asked = {i: self._request(part, [next(critiques) for _ in part], run) for i, part in enumerate(failed)}
-        requests = {i: request for i, request in asked.items() if request}
+        """Sample a group of refinements for each group with failures, inject successes, and train on both groups."""
+        failures = []
+        for group in groups:
+            wrong = [row for row in group.fresh if row.correct is False]
+            failures.append([Attempt(group, row, reveal=True).transcribed(run) for row in wrong])
+        critiques = iter(self.critic.critiques([attempt for attempts in failures for attempt in attempts], run))
+
+        requests: dict[int, Prompt] = {}
+        for i, attempts in enumerate(failures):
+            request = self._request(attempts, [next(critiques) for _ in attempts], run)
+            if request:
+                requests[i] = request
         refined = run.sample([groups[i] for i in requests], run.args.num_generations, list(requests.values()))
         run.count("groups_added", len(refined))
+
         for i, refinements in zip(requests, refined, strict=True):
-            groups[i] = self._inject(groups[i], [row for row in refinements.rollouts if row.correct], run)
+            successes = [row for row in refinements.rollouts if row.correct]
+            groups[i] = self._inject(groups[i], successes, run)
         return groups + refined
 
     def objective(self, tokens: Tokens) -> Surrogate:
+        """−A · p / (p + γ) on each token of an injected row."""
         return Surrogate.saturating(tokens.logps, tokens.advantages, self.gamma)
 
     def _request(self, attempts: Sequence[Attempt], critiques: Sequence[str], run: Run) -> Prompt | None:
-        request, listed = None, []
-        for attempt, text in sorted(
-            zip(attempts, critiques, strict=True), key=lambda p: len(p[0].rollout.completion_ids)
-        ):
+        """The request to refine one group's failures, with as many of them as fit. None if none does."""
+        reviewed = list(zip(attempts, critiques, strict=True))
+        reviewed.sort(key=lambda pair: pair[0].rollout.length)
+        request = None
+        listed = []
+        for attempt, text in reviewed:
             score = f"{attempt.rollout.reward:g}"
             listed.append(prompts.fill(run, self.failure_template, **attempt.fields, critique=text, reward=score))
             question = prompts.fill(run, self.template, **attempt.fields, failures="\n\n".join(listed))
@@ -76,13 +99,20 @@ class Golf(Plugin):
         return request
 
     def _inject(self, group: Group, successes: Sequence[Rollout], run: Run) -> Group:
+        """Put successful refinements in place of failed rows, if fewer than ⌈τ · n⌉ of the group's rows are correct."""
         run.log("refinement_accuracy", len(successes) / run.args.num_generations)
-        needed = math.ceil(self.success_threshold * len(group.rollouts) - 1e-9)
-        if sum(bool(row.correct) for row in group.rollouts) >= needed:
+        needed = math.ceil(self.success_threshold * len(group.rollouts) - 1e-9)  # rounding must not lift a whole number
+        if sum(group.verdicts) >= needed:
             return group
         failed = [row for row in group.fresh if row.correct is False]
-        old, new = (
-            [rows[i] for i in run.rng.permutation(len(rows))[: self.num_injected]] for rows in (failed, successes)
-        )
-        run.count("rows_replaced", min(len(old), len(new)))
-        return group.replacing(old, [row.under(failed[0]).replace(objective=run.name) for row in new])
+        leaving = self._pick(failed, run)
+        joining = self._pick(successes, run)
+        run.count("rows_replaced", min(len(leaving), len(joining)))
+        objective = run.name if self.shaping else None
+        # A refinement was sampled under the request to refine, but is trained under the task's own prompt.
+        injected = [row.under(failed[0]).replace(objective=objective) for row in joining]
+        return group.replacing(leaving, injected)
+
+    def _pick(self, rows: Sequence[Rollout], run: Run) -> list[Rollout]:
+        """Up to k of the rows, at random."""
+        return [rows[i] for i in run.rng.permutation(len(rows))[: self.num_injected]]

@@ -1,16 +1,26 @@
 """Reflect, Retry, Reward: a reflection on a failure earns what the retry after it earns."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from trl_ext import Group, Needs, Plugin, Prompt, Request, Run, UsageError, prompts
+from trl_ext import Group, Needs, Plugin, Prompt, Request, Rollout, Run, prompts
 
-_ON_FIRST_ATTEMPTS = (
-    *("a-star-po", "arpo", "critique", "dcpo", "edge-correction", "hbpo", "luffy", "policy-rollout", "remix", "rlep"),
-    *("spear", "tba", "tempsamp", "text2grad"),
-)
 _Template = Annotated[str, prompts.fields(optional=("question",))]
+
+
+class _Failure(NamedTuple):
+    """One wrong attempt of a group."""
+
+    group: Group
+    context: Prompt
+    """The task, the attempt, and the request to reflect on it."""
+
+
+def rewarded_by_retry(reflection: Rollout, retry: Rollout) -> Rollout:
+    """The reflection, with the rewards of the retry that followed it. The retry itself is not trained on."""
+    notes = {"retry": retry.text}
+    return reflection.replace(rewards=retry.rewards, reward=retry.reward, correct=retry.correct, meta=notes)
 
 
 class ReflectRetry(Plugin):
@@ -34,38 +44,56 @@ class ReflectRetry(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no attempt was wrong")
-        for other in () if self.train_attempts else [name for name in run.plugins if name in _ON_FIRST_ATTEMPTS]:
-            raise UsageError(f"it drops the first attempts, which {other!r} works on. Set `train_attempts: true`.")
+        cost = "for each prompt with a failure, a group of reflections and a retry after each"
+        traits = ("retries or replaces rows",)
+        if self.train_attempts:
+            return Needs(verdicts=True, cost=cost, traits=traits)
+        reason = "the first attempts, which {other} works on, are dropped. Set `train_attempts: true`."
         return Needs(
-            cost="for each prompt with a failure, a group of reflections and a retry after each",
-            after=() if self.train_attempts else ("edit_groups",),
+            verdicts=True,
+            cost=cost,
+            traits=traits,
+            conflicts={"acts on first attempts": reason},
+            after=("edit_groups",),
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        contexts = []
-        for group in groups:
-            if failed := [row for row in group.fresh if row.correct is False]:
-                attempt = failed[run.rng.integers(len(failed))]
-                context = self._follow(group, group.prompt, attempt.text, self.reflect_template, run)
-                contexts += [(group, context)] * run.args.num_generations
-        reflections = run.generate([Request(context, max_tokens=self.max_tokens) for _, context in contexts])
-        asked = [
-            (g, self._follow(g, c, r.text, self.retry_template, run))
-            for (g, c), r in zip(contexts, reflections, strict=True)
-        ]
-        tries = zip(asked, run.generate([Request(prompt) for _, prompt in asked]), strict=True)
-        retries = [group.rollouts[0] for group in run.score([g.with_rollouts([retry]) for (g, _), retry in tries])]
-        rows = [
-            row.replace(rewards=retry.rewards, reward=retry.reward, correct=retry.correct, meta={"retry": retry.text})
-            for row, retry in zip(reflections, retries, strict=True)
-        ]
-        for retry in retries:
-            run.log("retry_accuracy", bool(retry.correct))
         size = run.args.num_generations
-        added = [contexts[start][0].sibling(rows[start : start + size]) for start in range(0, len(rows), size)]
+        failures = self._pick_failures(groups, run)
+        repeated = [failure for failure in failures for _ in range(size)]
+        reflections = run.generate([Request(failure.context, max_tokens=self.max_tokens) for failure in repeated])
+        retries = self._retry(repeated, reflections, run)
+
+        rows = []
+        for reflection, retry in zip(reflections, retries, strict=True):
+            rows.append(rewarded_by_retry(reflection, retry))
+            run.log("retry_accuracy", bool(retry.correct))
+        added = [failure.group.sibling(rows[i * size : (i + 1) * size]) for i, failure in enumerate(failures)]
         run.count("groups_added", len(added))
-        return [group for group in groups if self.train_attempts or not group.drawn] + added
+        if self.train_attempts:
+            return groups + added
+        return [group for group in groups if not group.drawn] + added
+
+    def _pick_failures(self, groups: list[Group], run: Run) -> list[_Failure]:
+        """One wrong attempt, at random, from each group that has any."""
+        failures = []
+        for group in groups:
+            wrong = [row for row in group.fresh if row.correct is False]
+            if wrong:
+                attempt = prompts.transcript(run, group, wrong[run.rng.integers(len(wrong))])
+                context = self._follow(group, group.prompt, attempt, self.reflect_template, run)
+                failures.append(_Failure(group, context))
+        return failures
+
+    def _retry(self, failures: list[_Failure], reflections: list[Rollout], run: Run) -> list[Rollout]:
+        """A scored second try after each reflection."""
+        requests = []
+        for failure, reflection in zip(failures, reflections, strict=True):
+            prompt = self._follow(failure.group, failure.context, reflection.text, self.retry_template, run)
+            requests.append(prompt)
+        return [group.rollouts[0] for group in run.sample([failure.group for failure in failures], 1, requests)]
 
     def _follow(self, group: Group, prompt: Prompt, response: str, template: str, run: Run) -> Prompt:
+        """The conversation so far, then the policy's response, and then the request in `template`."""
         reply = prompts.fill(run, template, question=prompts.question_of(group.prompt))
         return prompts.with_turns(prompt, run.quote(response), reply)

@@ -1,6 +1,5 @@
 """RISE: the policy learns to grade its own fresh solutions, in the update that teaches it to solve."""
 
-from contextlib import suppress
 from itertools import zip_longest
 from typing import Annotated
 
@@ -17,16 +16,23 @@ _REQUEST = (
 )
 
 
-def label(solution: Rollout) -> float:
-    return RIGHT if solution.correct else WRONG if marked_answer(solution.text) else UNMARKED
+def label(solution: Rollout, run: Run) -> float:
+    """The true rating of a solution."""
+    if solution.correct:
+        return RIGHT
+    return WRONG if marked_answer(prompts.last_turn(run, solution)) else UNMARKED
 
 
 def rating_reward(text: str, expected: float) -> float:
-    if not (rating := marked_answer(text)):
+    """A verification's reward: 1 for the true rating, −0.5 for another, and −1 if it marks none."""
+    rating = marked_answer(text)
+    if not rating:
         return UNMARKED
-    with suppress(ValueError):
-        return RIGHT if float(rating.replace("−", "-")) == expected else WRONG
-    return WRONG
+    try:
+        value = float(rating.replace("−", "-"))
+    except ValueError:
+        return WRONG
+    return RIGHT if value == expected else WRONG
 
 
 class Rise(Plugin):
@@ -50,23 +56,49 @@ class Rise(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no solution could be scored, or none fitted in max_prompt_tokens")
-        return Needs(total_reward=True, cost=f"a group of verifications for {self.share:.1%} of the prompts")
+        due = self._due(run.batch_prompts)
+        share = due / run.batch_prompts
+        if share > 1.5 * self.share:
+            run.warn(
+                f"it verifies one solution at least, so on a batch of {run.batch_prompts} its `share` is {share:.1%}, "
+                f"and not {self.share:.1%}. Raise generation_batch_size, or expect that cost."
+            )
+        return Needs(verdicts=True, total_reward=True, cost=f"a group of verifications for {share:.1%} of the prompts")
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        shuffled = [[(g, g.drawn[i]) for i in run.rng.permutation(len(g.drawn))] for g in groups if g.drawn]
-        in_turn = [pair for turn in zip_longest(*shuffled) for pair in turn if pair and pair[1].correct is not None]
         tasks = []
-        for group, solution in in_turn[: max(round(self.share * len(shuffled)), 1)]:
-            text = prompts.fill(run, self.template, question=prompts.question_of(group.prompt), response=solution.text)
+        for group, solution in self._pick_solutions(groups, run):
+            response = prompts.transcript(run, group, solution)
+            text = prompts.fill(run, self.template, question=prompts.question_of(group.prompt), response=response)
             prompt = prompts.with_question(group.prompt[-1:], text)  # the task's system message asks for an answer
             if len(run.tokenize(prompt)) <= self.max_prompt_tokens:
-                tasks.append((group, label(solution), prompt))
+                tasks.append((group, label(solution, run), prompt))
+
         size = run.args.num_generations
-        written = iter(run.generate([Request(prompt) for _, _, prompt in tasks for _ in range(size)]))
+        verifications = iter(run.generate([Request(prompt) for _, _, prompt in tasks for _ in range(size)]))
         run.count("groups_added", len(tasks))
-        return groups + [g.sibling([self._scored(next(written), due, run) for _ in range(size)]) for g, due, _ in tasks]
+        added = []
+        for group, true_rating, _ in tasks:
+            added.append(group.sibling([self._scored(next(verifications), true_rating, run) for _ in range(size)]))
+        return groups + added
+
+    def _pick_solutions(self, groups: list[Group], run: Run) -> list[tuple[Group, Rollout]]:
+        """The solutions to verify: a random one of each prompt in turn, before a second of any."""
+        drawn = [group for group in groups if group.drawn]
+        shuffled = [[group.drawn[i] for i in run.rng.permutation(len(group.drawn))] for group in drawn]
+        picked = []
+        for turn in zip_longest(*shuffled):
+            for group, solution in zip(drawn, turn, strict=True):
+                if solution is not None and solution.correct is not None:
+                    picked.append((group, solution))
+        return picked[: self._due(len(drawn))]
+
+    def _due(self, prompts: int) -> int:
+        """M: how many solutions to verify in a batch of this many prompts."""
+        return max(round(self.share * prompts), 1)
 
     def _scored(self, row: Rollout, expected: float, run: Run) -> Rollout:
+        """A verification, with the reward for its rating."""
         reward = UNMARKED if len(row.text) < self.min_characters else rating_reward(row.text, expected)
         run.log("rating_accuracy", reward == RIGHT)
         notes = {"true rating": f"{expected:g}"}

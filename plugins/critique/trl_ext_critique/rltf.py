@@ -1,7 +1,7 @@
 """RLTF: a second turn after text feedback, turned into better first turns."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -14,8 +14,26 @@ _FEEDBACK = "{question}\n\nAn attempt at this question:\n{response}\n\nSay what 
 
 
 def distilled_advantages(reward: float, baseline: float, logps: Sequence[float], floor: float) -> list[float]:
-    """The revision's reward less the first turn's mean, on the tokens that the policy could plausibly have chosen."""
-    return [(reward - baseline) * (logp >= floor) for logp in logps]
+    """A^SD = r¹ − mean r⁰, on the tokens of a revision that the policy could plausibly have chosen at first."""
+    return [reward - baseline if logp >= floor else 0.0 for logp in logps]
+
+
+def unscaled_credit(group: Group) -> Group:
+    """The group with unstandardised advantages, if its first answers differ mainly by their revisions.
+
+    There, standardising cancels γ: one of four wrong answers would get the advantage of a right one, for a lucky
+    revision.
+    """
+    rows = [row for row in group.rollouts if row.reward is not None]
+    if len(rows) < 2:
+        return group
+    credits = [row.meta.get("revision_credit", 0.0) for row in rows]
+    own_rewards = [total - credit for total, credit in zip(group.total_rewards, credits, strict=True)]
+    return_spread = stdev(group.total_rewards)
+    advantage_spread = stdev(row.mean_advantage for row in rows)
+    if stdev(credits) <= stdev(own_rewards) or advantage_spread <= return_spread:
+        return group
+    return group.with_rollouts([row.scaled(return_spread / advantage_spread) for row in group.rollouts])
 
 
 class Rltf(Plugin):
@@ -48,32 +66,59 @@ class Rltf(Plugin):
     def setup(self, run: Run) -> Needs:
         self.critic.check(run)
         run.explain_idle("no first answer was wrong")
+        is_scaled = run.args.scale_rewards != "none"
+        traits = ["retries or replaces rows"]
+        if self.mode == "feedback_modelling":
+            traits.append("gives rows their own loss")
         return Needs(
+            traits=tuple(traits),
+            unused_hooks=() if self.gamma > 0 and is_scaled else ("shape_advantages",),
+            unused_beside={
+                "estimate_advantages": "shape_advantages",  # only the default baseline divides by a group's spread
+                "ranks rewards": "shape_advantages",  # a rank no longer shows the revision's credit
+            },
+            verdicts=True,
             cost="one revision of each wrong answer, which is trained on",
             token_scope="row",
             total_reward=self.gamma > 0,
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        attempts = [[Attempt(g, row, reveal=False) for row in g.fresh if row.correct is False] for g in groups]
+        attempts = []
+        for group in groups:
+            wrong = [row for row in group.fresh if row.correct is False]
+            attempts.append([Attempt(group, row, reveal=False).transcribed(run) for row in wrong])
         revised = revisions(attempts, self.critic, self.template, run)
-        pairs = [pair for part, rows in zip(attempts, revised, strict=True) for pair in zip(part, rows, strict=True)]
+
+        first_turns, second_turns = [], []
+        pairs: list[tuple[Attempt, Rollout]] = []
+        for group, own_attempts, own_revisions in zip(groups, attempts, revised, strict=True):
+            credited = []
+            for attempt, revision in zip(own_attempts, own_revisions, strict=True):
+                pairs.append((attempt, revision))
+                credited.append(self._credited(attempt.rollout, revision))
+                run.log("revision_accuracy", bool(revision.correct))
+            first_turns.append(group.replacing([attempt.rollout for attempt in own_attempts], credited))
+            second_turns.append(group.sibling(own_revisions))
+
         extra = self._distilled(pairs, run) if self.mode == "self_distillation" else self._critiques(pairs, run)
-        weight = self.coefficient * (run.progress if self.ramp else 1)
-        second_turns = [group.sibling(rows) for group, rows in zip(groups, revised, strict=True)]
-        for i, (part, rows) in enumerate(zip(attempts, revised, strict=True)):
-            first = [attempt.rollout for attempt in part]
-            returns = [(r.reward or 0.0) + self.gamma * (s.reward or 0.0) for r, s in zip(first, rows, strict=True)]
-            groups[i] = groups[i].replacing(first, [r.replace(reward=x) for r, x in zip(first, returns, strict=True)])
-            for row in rows:
-                run.log("revision_accuracy", bool(row.correct))
+        weight = self.coefficient * run.progress if self.ramp else self.coefficient
         run.count("rows_added", len(pairs) + len(extra))
-        return groups + second_turns + [group.sibling([row.replace(weight=weight)]) for group, row in extra]
+        return first_turns + second_turns + [group.sibling([row.replace(weight=weight)]) for group, row in extra]
+
+    def shape_advantages(self, groups: list[Group]) -> list[Group]:
+        return [unscaled_credit(group) if group.drawn else group for group in groups]
 
     def objective(self, tokens: Tokens) -> Tensor:
         return -tokens.logps
 
+    def _credited(self, first: Rollout, revision: Rollout) -> Rollout:
+        """The first turn, with the return r⁰ + γ · r¹ as its reward."""
+        credit = self.gamma * (revision.reward or 0.0)
+        return first.replace(reward=(first.reward or 0.0) + credit, meta={**first.meta, "revision_credit": credit})
+
     def _distilled(self, pairs: Sequence[tuple[Attempt, Rollout]], run: Run) -> list[tuple[Group, Rollout]]:
+        """Self-distillation: each revision as a first answer to its group's prompt."""
         rows = [(attempt.group, row.under(attempt.rollout)) for attempt, row in pairs if row.reward is not None]
         result = []
         for (group, row), own in zip(rows, run.logprobs([row for _, row in rows]), strict=True):
@@ -83,11 +128,13 @@ class Rltf(Plugin):
         return result
 
     def _critiques(self, pairs: Sequence[tuple[Attempt, Rollout]], run: Run) -> list[tuple[Group, Rollout]]:
+        """Feedback modelling: each critique as a supervised row, under a request to write it."""
         result = []
         for attempt, row in pairs:
             if row.meta["critique"] == attempt.fields["verdict"]:  # the critic failed, so there is nothing to learn
                 continue
             asked = prompts.fill(run, self.feedback_template, **attempt.fields)
             target = run.rollout_from_text(prompts.with_question(attempt.group.prompt, asked), row.meta["critique"])
-            result.append((attempt.group, target.replace(advantage=1.0, objective=run.name)))
+            if target.finished:
+                result.append((attempt.group, target.replace(advantage=1.0, objective=run.name)))
         return result

@@ -4,8 +4,7 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,20 +21,40 @@ _REQUEST = (
 _VALUES = {"good_spans": 1.0, "poor_spans": -1.0}
 # Critics quote LaTeX without doubling its backslashes, so that \( is no JSON, and \frac begins with a form feed.
 _BACKSLASH = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
-_EITHER = {control: rf"(?:{control}|\\{letter})" for control, letter in zip("\b\f\n\r\t", "bfnrt", strict=True)}
+_ESCAPE_LETTERS = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_MOST_OBJECTS = 200
+"""How many opening braces, from the end of a critique, are tried as the start of its JSON."""
 
 
 def parse_spans(critique: str) -> list[tuple[str, float]] | None:
     """The quotes and their values, from the last JSON object that has either list. None if there is none."""
     critique = _BACKSLASH.sub(lambda match: match[1] or "\\\\", critique)
-    for start in [i for i, character in enumerate(critique) if character == "{"][:-201:-1]:
-        with suppress(ValueError, RecursionError):
-            found = json.JSONDecoder(strict=False).raw_decode(critique, start)[0]
-            if lists := {key: found[key] for key in _VALUES if isinstance(found.get(key), list)}:
-                return [
-                    (quote, _VALUES[key]) for key, quotes in lists.items() for quote in quotes if isinstance(quote, str)
-                ]
+    starts = [i for i, character in enumerate(critique) if character == "{"]
+    for start in reversed(starts[-_MOST_OBJECTS:]):
+        found = _object_at(critique, start)
+        keys = [key for key in _VALUES if isinstance(found.get(key), list)]
+        if keys:
+            return [(quote, _VALUES[key]) for key in keys for quote in found[key] if isinstance(quote, str)]
     return None
+
+
+def _object_at(text: str, start: int) -> Any:
+    """The JSON object that opens at `start`, or an empty one if none does."""
+    try:
+        return json.JSONDecoder(strict=False).raw_decode(text, start)[0]
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _pattern(quote: str) -> str:
+    """A regular expression for a quote, in which a control character also matches the escape that it came from."""
+    parts = []
+    for character in quote:
+        if character in _ESCAPE_LETTERS:
+            parts.append(rf"(?:{character}|\\{_ESCAPE_LETTERS[character]})")
+        else:
+            parts.append(re.escape(character))
+    return "".join(parts)
 
 
 def token_rewards(
@@ -44,14 +63,41 @@ def token_rewards(
     """δ: each span's value on the tokens that overlap its first occurrence. Later spans win."""
 
     def written(count: int) -> int:
-        return len(decode(row.completion_ids[:count]).rstrip("\ufffd"))  # less a character that is half written
+        """The number of characters in the first `count` tokens, less one that is half written."""
+        return len(decode(row.completion_ids[:count]).rstrip("\ufffd"))
 
-    rewards, counts = np.zeros(len(row.completion_ids)), range(len(row.completion_ids) + 1)
+    rewards = np.zeros(len(row.completion_ids))
+    counts = range(len(row.completion_ids) + 1)
     for quote, value in spans:
-        if quote.strip() and (found := re.search("".join(_EITHER.get(c, re.escape(c)) for c in quote), row.text)):
-            first = bisect_left(counts, found.start(), key=written)
-            rewards[first - (written(first) > found.start()) : bisect_left(counts, found.end(), key=written)] = value
+        if not quote.strip():
+            continue
+        found = re.search(_pattern(quote), row.text)
+        if not found:
+            continue
+        first = bisect_left(counts, found.start(), key=written)
+        if written(first) > found.start():  # the span starts within the token before
+            first -= 1
+        end = bisect_left(counts, found.end(), key=written)
+        rewards[first:end] = value
     return rewards
+
+
+def _without_results(row: Rollout, run: Run) -> Rollout:
+    """Only what the policy wrote, as one completion. A quote from a tool's result then marks nothing."""
+    if row.episode is None:
+        return row
+    ids = row.own(row.completion_ids)
+    return Rollout(row.prompt_ids, tuple(ids), run.decode(ids))
+
+
+def discounted_returns(rewards: NDArray[np.float64], decay: float) -> NDArray[np.float64]:
+    """A_t = Σ_l (γλ)^l · δ_{t+l}: the paper's estimate, with a value of 0 throughout."""
+    returns = np.zeros(len(rewards))
+    later = 0.0
+    for t in reversed(range(len(rewards))):
+        returns[t] = rewards[t] + decay * later
+        later = returns[t]
+    return returns
 
 
 class Text2Grad(Plugin):
@@ -79,28 +125,45 @@ class Text2Grad(Plugin):
     def setup(self, run: Run) -> Needs:
         self.critic.check(run)
         run.explain_idle("the critic never quoted a span in the JSON that was asked for")
-        return Needs(cost="a critic's annotation of every rollout")
+        loses_groups = "spans teach in all-correct and all-wrong groups too, and {other} drops those."
+        return Needs(
+            traits=("acts on first attempts", "reweights advantages", "rewards spans"),
+            cautions={"keep_group": loses_groups, "drops flat groups": loses_groups},
+            cost="a critic's annotation of every rollout",
+        )
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        places = [(i, j) for i, g in enumerate(groups) for j, row in enumerate(g.rollouts) if row.fresh]
-        attempts = [Attempt(groups[i], groups[i].rollouts[j], reveal=True, request=_REQUEST) for i, j in places]
-        critiques = dict(zip(places, self.critic.critiques(attempts, run), strict=True))
+        attempts = [Attempt(group, row, reveal=True, request=_REQUEST) for group in groups for row in group.fresh]
+        critiques = self.critic.critiques(attempts, run)
+        returns = self._span_returns(attempts, critiques, run)
+        edited = iter(
+            self._annotated(attempt.rollout, critiques[i], returns.get(i)) for i, attempt in enumerate(attempts)
+        )
+        return [group.with_rollouts([next(edited) if row.fresh else row for row in group.rollouts]) for group in groups]
+
+    def _span_returns(self, attempts: list[Attempt], critiques: list[str], run: Run) -> dict[int, NDArray[np.float64]]:
+        """The spans' advantage on the policy's tokens, by the attempt's position, if its critique parses."""
         returns = {}
-        for (place, critique), attempt in zip(critiques.items(), attempts, strict=True):
-            run.log("parsed_share", (spans := parse_spans(critique)) is not None)
+        for i, (attempt, critique) in enumerate(zip(attempts, critiques, strict=True)):
+            spans = parse_spans(critique)
+            run.log("parsed_share", spans is not None)
             if spans is not None:
-                rewards = token_rewards(attempt.rollout, spans, run.decode)
-                returns[place] = np.array([*accumulate(rewards[::-1], lambda later, own: own + self.decay * later)])[
-                    ::-1
-                ]
+                rewards = token_rewards(_without_results(attempt.rollout, run), spans, run.decode)
+                returns[i] = discounted_returns(rewards, self.decay)
                 run.count("tokens_marked", int(np.count_nonzero(rewards)))
-        if self.whiten and returns:
-            every = np.concatenate([*returns.values()])
-            returns = {place: (values - every.mean()) / (every.std() + 1e-8) for place, values in returns.items()}
-        for (i, j), critique in critiques.items():
-            row = groups[i].rollouts[j]
-            advantage = self.outcome_weight * np.asarray(row.advantage) + self.span_weight * returns.get((i, j), 0.0)
-            mask = row.mask if self.outcome_weight or (i, j) in returns else (False,) * len(row.mask)
-            edited = row.replace(advantage=advantage, mask=mask, meta={**row.meta, "critique": critique})
-            groups[i] = groups[i].with_rollouts([*groups[i].rollouts[:j], edited, *groups[i].rollouts[j + 1 :]])
-        return groups
+        if not self.whiten or not returns:
+            return returns
+        pooled = np.concatenate(list(returns.values()))
+        return {i: (values - pooled.mean()) / (pooled.std() + 1e-8) for i, values in returns.items()}
+
+    def _annotated(self, row: Rollout, critique: str, returns: NDArray[np.float64] | None) -> Rollout:
+        """The row with its critique, and with the weighted sum of the group's and the spans' advantages."""
+        advantage = self.outcome_weight * np.asarray(row.advantage)
+        mask = row.mask
+        if returns is not None:
+            of_spans = np.zeros(len(mask))
+            of_spans[row.own(range(len(mask)))] = returns
+            advantage = advantage + self.span_weight * of_spans
+        elif self.outcome_weight == 0:
+            mask = (False,) * len(row.mask)
+        return row.replace(advantage=advantage, mask=mask, meta={**row.meta, "critique": critique})

@@ -2,7 +2,7 @@
 
 import re
 from statistics import fmean
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -24,10 +24,21 @@ _VARIED = "Rewrite a problem in other words and another order, at the same diffi
 _Template = Annotated[str, prompts.fields("question", optional=("answer",))]
 
 
+class _Problem(NamedTuple):
+    """A group, and how hard the policy found its original problem."""
+
+    group: Group
+    level: Literal["hard", "medium", "easy"]
+
+
 def rewritten(text: str) -> str | None:
-    """The last fenced block after any thoughts, if it has 11 to 1,999 characters."""
-    blocks = re.findall(r"(?s)```(?:\w*\n)?(.*?)```", text.rpartition("</think>")[2])
-    return blocks[-1].strip() if blocks and 10 < len(blocks[-1].strip()) < 2000 else None
+    """The problem in a reply: the last fenced block after any thoughts, if it has 11 to 1,999 characters."""
+    after_thoughts = text.rpartition("</think>")[2]
+    blocks: list[str] = re.findall(r"(?s)```(?:\w*\n)?(.*?)```", after_thoughts)
+    if not blocks:
+        return None
+    problem = blocks[-1].strip()
+    return problem if 10 < len(problem) < 2000 else None
 
 
 class Clpo(Plugin):
@@ -64,35 +75,57 @@ class Clpo(Plugin):
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no rewrite was usable, and no group was dropped")
         return Needs(
+            verdicts=True,
             columns=("answer",),
+            traits=("drops flat groups",),
             after=("edit_groups",),
             cost="a rewrite and a second group for each hard or medium prompt",
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        own = [(group, self._level(group)) for group in groups if group.drawn]
-        due = [(g, level) for g, level in own if level and self.rewrite in ("both", level) and g.texts("answer")]
-        replies = run.generate([self._request(group, level, run) for group, level in due])
-        texts = [rewritten(reply.text) for reply in replies]
-        usable = [(self._asking(g, run.quote(t)), level) for (g, level), t in zip(due, texts, strict=True) if t]
-        sampled = run.sample([group for group, _ in usable], run.args.num_generations)
-        both = own + [(group, level) for group, (_, level) in zip(sampled, usable, strict=True)]
-        kept = [(group, level) for group, level in both if len(set(group.verdicts)) == 2] or own
-        run.count("problems_rewritten", len(usable))
-        run.count("groups_dropped", len(both) - len(kept))
-        run.log("rewrites_discarded", len(due) - len(usable), total=True)
-        weighted = [
-            g.with_rollouts([r.replace(kl_weight=r.kl_weight * self.hard_kl_weight) for r in g.rollouts])
-            if level == "hard"
-            else g
-            for g, level in kept
-        ]
-        return weighted + [group for group in groups if not group.drawn]
+        originals = [self._assessed(group) for group in groups if group.drawn]
+        rewrites = self._rewrites([problem for problem in originals if self._needs_rewrite(problem)], run)
+        mixed = [problem for problem in originals + rewrites if len(set(problem.group.verdicts)) == 2]
+        kept = mixed or originals
+        run.count("problems_rewritten", len(rewrites))
+        run.count("groups_dropped", len(originals) + len(rewrites) - len(kept))
+        return [self._with_kl_weight(problem) for problem in kept] + [group for group in groups if not group.drawn]
 
-    def _level(self, group: Group) -> str | None:
-        verdicts = group.sibling(group.drawn).verdicts
+    def _assessed(self, group: Group) -> _Problem:
+        """The group with its level, by the accuracy of what the policy drew."""
+        verdicts = [row.correct for row in group.drawn if row.correct is not None]
         accuracy = fmean(verdicts) if verdicts else 1.0
-        return "hard" if accuracy <= self.hard_up_to else "medium" if accuracy <= self.medium_up_to else None
+        if accuracy <= self.hard_up_to:
+            return _Problem(group, "hard")
+        if accuracy <= self.medium_up_to:
+            return _Problem(group, "medium")
+        return _Problem(group, "easy")
+
+    def _needs_rewrite(self, problem: _Problem) -> bool:
+        if problem.level == "easy" or not problem.group.texts("answer"):
+            return False
+        if not prompts.question_of(problem.group.prompt):  # an environment or an image states the whole task
+            return False
+        return self.rewrite in ("both", problem.level)
+
+    def _rewrites(self, problems: list[_Problem], run: Run) -> list[_Problem]:
+        """Have the policy rewrite each problem, and sample a group for each rewrite that is usable."""
+        replies = run.generate([self._request(problem.group, problem.level, run) for problem in problems])
+        usable = []
+        for problem, reply in zip(problems, replies, strict=True):
+            question = rewritten(reply.text)
+            if question:
+                usable.append(_Problem(self._asking(problem.group, run.quote(question)), problem.level))
+        sampled = run.sample([problem.group for problem in usable], run.args.num_generations)
+        run.log("rewrites_discarded", len(problems) - len(usable), total=True)
+        return [_Problem(group, problem.level) for group, problem in zip(sampled, usable, strict=True)]
+
+    def _with_kl_weight(self, problem: _Problem) -> Group:
+        """The problem's group, with λ_hard on its KL penalty if it is hard."""
+        if problem.level != "hard":
+            return problem.group
+        rows = [row.replace(kl_weight=row.kl_weight * self.hard_kl_weight) for row in problem.group.rollouts]
+        return problem.group.with_rollouts(rows)
 
     def _request(self, group: Group, level: str, run: Run) -> Request:
         template = self.hard_template if level == "hard" else self.medium_template
@@ -101,4 +134,6 @@ class Clpo(Plugin):
         return Request(prompts.with_question(group.prompt[-1:], asked), max_tokens=self.max_tokens)
 
     def _asking(self, group: Group, question: str) -> Group:
-        return Group(group.prompt_id, {**group.row, "prompt": prompts.with_question(group.prompt, question)}, ())
+        """An empty group with the same answer, and another question."""
+        prompt = prompts.with_question(group.row["prompt"], question)  # the images stay in their own column
+        return Group(group.prompt_id, {**group.row, "prompt": prompt}, ())

@@ -34,6 +34,10 @@ class DynamicSampling(Plugin):
         run.explain_idle("no group was all right or all wrong")
         rounds = f"up to {self.max_rounds}" if self.max_rounds else "any number of"
         return Needs(
+            verdicts=self.metric == "correct",
+            graded_form="metric: reward",
+            traits=("drops flat groups",),
+            cautions={"drops flat groups": "{other} drops flat groups too, so it may only refill the batch."},
             cost=f"{rounds} rounds of prompts for each batch",
             max_rounds=self.max_rounds,
             prompts_per_round=self.prompts_per_round,
@@ -41,5 +45,5 @@ class DynamicSampling(Plugin):
 
     def keep_group(self, group: Group) -> bool:
         if self.metric == "reward":
-            return is_informative([rollout.reward for rollout in group.rollouts])
+            return len(group.rollouts) == 1 or not group.flat
         return is_informative([rollout.correct for rollout in group.rollouts])

@@ -13,7 +13,8 @@ from trl_ext import Group, Needs, Plugin, Run, UsageError
 def stages_of(difficulty: NDArray[np.float64], most: int) -> NDArray[np.int64]:
     """Each prompt's stage, from 0: one for each value, or `most` of about equal size. Equal values share a stage."""
     if len(np.unique(difficulty)) > most:
-        difficulty = (np.searchsorted(np.sort(difficulty), difficulty) * most // len(difficulty)).astype(float)
+        easier_prompts = np.searchsorted(np.sort(difficulty), difficulty)
+        difficulty = (easier_prompts * most // len(difficulty)).astype(float)
     return np.unique(difficulty, return_inverse=True)[1]
 
 
@@ -40,34 +41,41 @@ class EasyToHard(Plugin):
 
     _stages: NDArray[np.int64] = PrivateAttr()
     _newest: int = PrivateAttr()
+    """The hardest stage that has been let in."""
     _recent: list[float] = PrivateAttr()
+    """The accuracies of that stage's latest groups."""
 
     def setup(self, run: Run) -> Needs:
         self.load_state_dict({"newest": 0, "recent": []})
         if run.dataset_size:
             self._stages = stages_of(run.numbers(self.column, self.order), self.stages)
+            # The run starts with as many stages as it takes to fill one batch.
             self._newest = int(np.partition(self._stages, run.batch_prompts - 1)[run.batch_prompts - 1])
             if self._newest == self._stages.max():
                 raise UsageError(
                     f"the first batch already needs the hardest prompts by {self.column!r}. "
                     "Set `column` to another, or lower generation_batch_size."
                 )
-        return Needs(indexed_data=True)
+        return Needs(verdicts=self.pace == "success", graded_form="pace: steps", indexed_data=True)
 
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
         last = int(self._stages.max())
-        due = int(run.progress / self.ramp * last + 1e-9) if self.pace == "steps" else 0
-        self._newest = min(max(due, self._newest), last)
+        if self.pace == "steps":
+            due = int(run.progress / self.ramp * last + 1e-9)
+            self._newest = max(due, self._newest)
+        self._newest = min(self._newest, last)
         run.log("stage", self._newest + 1)
         run.count("draws_narrowed", self._newest < last)
         return candidates[self._stages[candidates] <= self._newest]
 
     def end_step(self, drawn: list[Group]) -> None:
-        for group in drawn if self.pace == "success" else ():
-            if group.verdicts and self._stages[group.prompt_id] == self._newest:
-                self._recent = [*self._recent, fmean(group.verdicts)][-self.window :]
+        if self.pace == "success":
+            for group in drawn:
+                if group.verdicts and self._stages[group.prompt_id] == self._newest:
+                    self._recent = [*self._recent, fmean(group.verdicts)][-self.window :]
         if len(self._recent) == self.window and fmean(self._recent) >= self.success_threshold:
-            self._newest, self._recent = self._newest + 1, []
+            self._newest += 1
+            self._recent = []
 
     def state_dict(self) -> dict[str, Any]:
         return {"newest": self._newest, "recent": self._recent}

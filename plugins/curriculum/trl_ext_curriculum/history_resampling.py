@@ -20,15 +20,18 @@ class HistoryResampling(Plugin):
     )
 
     _active: NDArray[np.bool_] = PrivateAttr()
+    """For each prompt of the training set, whether it may still be drawn."""
     _mastered: dict[int, bool] = PrivateAttr()
+    """For each prompt that this epoch has visited, whether all its rollouts were correct."""
     _drawn: int = PrivateAttr()
+    """The groups that this epoch has drawn."""
 
     def setup(self, run: Run) -> Needs:
         self.load_state_dict({"active": np.ones(run.dataset_size, dtype=np.bool_), "mastered": {}, "drawn": 0})
         run.explain_idle("no epoch ended with a prompt that every rollout had solved")
         if run.epochs is not None and run.epochs <= 1:
             run.warn(f"it acts between epochs, but this run lasts {run.epochs:.3g}.")
-        return Needs(indexed_data=True)
+        return Needs(verdicts=True, indexed_data=True)
 
     def filter_prompts(self, candidates: NDArray[np.int64]) -> NDArray[np.int64]:
         return candidates[self._active[candidates]]
@@ -38,13 +41,9 @@ class HistoryResampling(Plugin):
             solved = all(rollout.correct for rollout in group.rollouts)
             self._mastered[group.prompt_id] = solved and self._mastered.get(group.prompt_id, True)
         self._drawn += len(drawn)
-        active = int(self._active.sum())
-        if self._drawn + run.batch_prompts > active:  # an epoch is the whole batches that the active prompts fill
-            mastered = [prompt_id for prompt_id, solved in self._mastered.items() if solved and self._active[prompt_id]]
-            dropped = mastered[: max(active - run.batch_prompts, 0)]
-            self._active[dropped] = False
-            self._mastered, self._drawn = {}, 0
-            run.count("prompts_dropped", len(dropped))
+        # An epoch is the whole batches that the active prompts fill.
+        if self._drawn + run.batch_prompts > self._active.sum():
+            self._end_epoch(run)
         run.log("active_prompts", int(self._active.sum()))
 
     def state_dict(self) -> dict[str, Any]:
@@ -52,3 +51,12 @@ class HistoryResampling(Plugin):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._active, self._mastered, self._drawn = state["active"], state["mastered"], state["drawn"]
+
+    def _end_epoch(self, run: Run) -> None:
+        """Drop the prompts that the epoch mastered, as far as one batch of prompts is left."""
+        mastered = [prompt_id for prompt_id, solved in self._mastered.items() if solved and self._active[prompt_id]]
+        spare = max(int(self._active.sum()) - run.batch_prompts, 0)
+        dropped = mastered[:spare]
+        self._active[dropped] = False
+        self._mastered, self._drawn = {}, 0
+        run.count("prompts_dropped", len(dropped))

@@ -13,10 +13,10 @@ from trl_ext import Group, Needs, Plugin, Run, UsageError
 def pool(phases: NDArray[np.int64], phase: int, counts: NDArray[np.int64], carry_up_to: float) -> NDArray[np.bool_]:
     """A phase's own prompts, and earlier ones whose accuracy so far is at most `carry_up_to`."""
     correct, scored = counts.T
-    result: NDArray[np.bool_] = (phases == phase) | (
-        (phases < phase) & (scored > 0) & (correct <= carry_up_to * scored)
-    )
-    return result
+    is_unsolved = (scored > 0) & (correct <= carry_up_to * scored)
+    is_carried = (phases < phase) & is_unsolved
+    allowed: NDArray[np.bool_] = (phases == phase) | is_carried
+    return allowed
 
 
 class RetrospectiveSampling(Plugin):
@@ -37,6 +37,7 @@ class RetrospectiveSampling(Plugin):
     """The highest accuracy at which a prompt is carried forward."""
 
     _counts: NDArray[np.int64] = PrivateAttr()
+    """`(prompts, 2)`: the rollouts so far that were correct, and those that could be scored."""
     _phases: NDArray[np.int64] | None = PrivateAttr()
 
     def setup(self, run: Run) -> Needs:
@@ -45,13 +46,12 @@ class RetrospectiveSampling(Plugin):
         self._counts, self._phases = np.zeros((run.dataset_size, 2), dtype=np.int64), None
         if self.length_column and run.dataset_size:
             self._phases = self._assign(run.numbers(self.length_column))
-        return Needs(indexed_data=True)
+        return Needs(verdicts=True, indexed_data=True)
 
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
         if self._phases is None:  # the tokenizer comes with the model
-            self._phases = self._assign(
-                np.array([len(run.tokenize(row["prompt"])) for row in run.dataset], dtype=float)
-            )
+            lengths = [len(run.tokenize(Group(i, row, ()).prompt)) for i, row in enumerate(run.dataset)]
+            self._phases = self._assign(np.array(lengths, dtype=float))
         phase = int(run.progress * (self._phases.max() + 1))
         allowed = pool(self._phases, phase, self._counts, self.carry_up_to)
         run.log("phase", phase + 1)
@@ -71,13 +71,19 @@ class RetrospectiveSampling(Plugin):
 
     def _assign(self, lengths: NDArray[np.float64]) -> NDArray[np.int64]:
         """Each prompt's phase, counted from 0 over the phases that have any."""
-        shorter = lengths[lengths < lengths.max()]
-        middle = [min(np.median(lengths), shorter.max())] if len(shorter) else []
-        limits = middle if self.length_limits is None else list(self.length_limits[:-1])
-        used, phases = np.unique(np.searchsorted(limits, lengths), return_inverse=True)
+        used, phases = np.unique(np.searchsorted(self._limits(lengths), lengths), return_inverse=True)
         if len(used) < 2:
             raise UsageError(
                 f"all prompts, of lengths {lengths.min():g} to {lengths.max():g}, fall in one phase. "
                 "Change length_limits or length_column."
             )
         return phases
+
+    def _limits(self, lengths: NDArray[np.float64]) -> list[float]:
+        """The longest prompt of each phase but the last. By default the median, unless no prompt is longer."""
+        if self.length_limits is not None:
+            return list(self.length_limits[:-1])
+        shorter = lengths[lengths < lengths.max()]
+        if len(shorter) == 0:
+            return []
+        return [min(float(np.median(lengths)), float(shorter.max()))]

@@ -10,6 +10,8 @@ from trl_ext import Group, Needs, Plugin, Run
 
 Counts = NDArray[np.float64]
 """`(prompts, 2)`: decayed successes and failures."""
+_BATCHES_IN_A_POOL = 32
+"""On a dataset of more batches than this, prompts without a history crowd out those that are known to be useful."""
 
 
 def most_informative(rates: NDArray[np.float64], count: int) -> NDArray[np.intp]:
@@ -38,6 +40,8 @@ class Vade(Plugin):
     """λ1: the share of its history that a prompt keeps when it is sampled."""
     decay_idle: float = Field(0.999, ge=0, le=1)
     """λ2: the share that every other prompt keeps at each step."""
+    max_unseen: int | None = Field(None, ge=1)
+    """The most prompts without a history that compete in one draw. By default all, which on a large dataset win it."""
 
     _counts: Counts = PrivateAttr()
 
@@ -53,14 +57,23 @@ class Vade(Plugin):
             run.warn(
                 "one batch takes every prompt, so there is nothing to choose. Add prompts, or lower the batch size."
             )
-        return Needs(indexed_data=True)
+        is_large = run.dataset_size > _BATCHES_IN_A_POOL * run.batch_prompts
+        if self.max_unseen is None and is_large and (run.epochs or 0) < 3:
+            run.warn(
+                f"among {run.dataset_size:,} prompts, those that it has never seen win nearly every draw of so short a "
+                f"run, and its choice is close to uniform. Set `max_unseen: {run.batch_prompts * 2}`."
+            )
+        return Needs(verdicts=True, indexed_data=True)
 
     def select_prompts(self, count: int, candidates: NDArray[np.int64], run: Run) -> list[int]:
+        candidates = self._contenders(count, candidates, run)
         successes, failures = self._counts[candidates].T
-        chosen = most_informative(run.rng.beta(successes + 1, failures + 1), count)
+        sampled_rates = run.rng.beta(successes + 1, failures + 1)
+        chosen = most_informative(sampled_rates, count)
+        expected_rates = (successes + 1) / (successes + failures + 2)
         run.count("prompts_chosen", count)
         run.log("revisited_share", float(np.mean(successes[chosen] + failures[chosen] > 0)))
-        run.log("expected_success", float(np.mean(((successes + 1) / (successes + failures + 2))[chosen])))
+        run.log("expected_success", float(np.mean(expected_rates[chosen])))
         return [int(prompt_id) for prompt_id in candidates[chosen]]
 
     def end_step(self, drawn: list[Group]) -> None:
@@ -75,3 +88,12 @@ class Vade(Plugin):
 
     def load_state_dict(self, state: Counts) -> None:
         self._counts = state
+
+    def _contenders(self, count: int, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
+        """All the candidates that have a history, and a random few of the others."""
+        if self.max_unseen is None:
+            return candidates
+        is_seen = self._counts[candidates].any(axis=1)
+        seen, unseen = candidates[is_seen], candidates[~is_seen]
+        wanted = min(max(self.max_unseen, count - len(seen)), len(unseen))
+        return np.concatenate([seen, run.rng.choice(unseen, wanted, replace=False)])

@@ -2,17 +2,28 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from statistics import pvariance
+from typing import Any, Self
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, model_validator
 
 from trl_ext import Group, Needs, Plugin, Run
+
+_SMALLEST_SAFE_BATCH = 16
 
 
 def variance_score(verdicts: Sequence[bool]) -> float:
     """k(G − k) / (⌊G/2⌋ · ⌈G/2⌉): the variance of correctness, as a share of the most that it can be."""
     size, correct = len(verdicts), sum(verdicts)
     return correct * (size - correct) / max(size**2 // 4, 1)
+
+
+def graded_score(rewards: Sequence[float], low: float, high: float) -> float:
+    """σ² / σ²_max, for rewards from `low` to `high`. If they take only those two values, it is `variance_score`."""
+    size = len(rewards)
+    if size < 2:
+        return 0.0
+    return min(pvariance(rewards) * size**2 / (high - low) ** 2 / (size**2 // 4), 1.0)
 
 
 class Vcrl(Plugin):
@@ -23,6 +34,7 @@ class Vcrl(Plugin):
     departures = (
         "The bank's order, its update and its size are unverified or our own. If it runs short, so does the batch.",
         "A refill that falls short of the threshold is dropped, and so leaves the normaliser too.",
+        "Where the bank runs short, groups without a success are dropped only if no later editor rescues them.",
     )
 
     threshold: float = Field(0.8, gt=0, le=1)
@@ -36,37 +48,62 @@ class Vcrl(Plugin):
     """How often one prompt may be taken from the bank in a run."""
     bank_size: int = Field(10_000, ge=1)
     """Past this many prompts, those of lowest priority leave the bank."""
+    reward_range: tuple[float, float] | None = None
+    """For graded rewards: the lowest and the highest total, whose variance then counts. Lower both thresholds too."""
 
     _bank: dict[int, tuple[float, int]] = PrivateAttr()
+    """For each prompt in the bank, its priority P and the batches that it has waited."""
     _replays: Counter[int] = PrivateAttr()
 
+    @model_validator(mode="after")
+    def _range_rises(self) -> Self:
+        if self.reward_range and self.reward_range[0] >= self.reward_range[1]:
+            raise ValueError("reward_range must be [lowest, highest]")
+        return self
+
     def setup(self, run: Run) -> Needs:
+        if run.batch_prompts < _SMALLEST_SAFE_BATCH:
+            run.warn(
+                f"in a batch of {run.batch_prompts} prompts often no group reaches the threshold, and that step has no "
+                "row to train on. Raise generation_batch_size, or lower `threshold`."
+            )
         self.load_state_dict({"bank": {}, "replays": {}})
         run.explain_idle("every group reached the threshold")
         return Needs(
+            verdicts=self.reward_range is None,
+            graded_form="reward_range: [lowest, highest]",
             indexed_data=True,
+            traits=("drops flat groups",),
             before=("edit_groups",),
             cost="a new group for each one dropped, while the bank has prompts",
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        kept = [group for group in groups if not group.drawn or self._qualifies(group, run)]
-        present = {group.prompt_id for group in run.drawn}
-        ids = [prompt_id for prompt_id in self._ranked() if prompt_id not in present][: len(groups) - len(kept)]
-        for prompt_id in ids:
-            del self._bank[prompt_id]
-        self._replays.update(ids)
-        refills = [group for group in run.draw(ids) if self._qualifies(group, run)]
-        run.count("groups_dropped", len(groups) - len(kept) + len(ids) - len(refills))
-        run.count("prompts_replayed", len(ids))
-        return kept + refills
+        kept, dropped = [], []
+        for group in groups:
+            if group.drawn and not self._qualifies(group, run):
+                dropped.append(group)
+            else:
+                kept.append(group)
+        replayed = self._take_from_bank(len(dropped), run)
+        refills = [group for group in run.draw(replayed) if self._qualifies(group, run)]
+
+        # A later editor may put a solution into a failed group, which is worth more than an empty place.
+        failed = [group for group in dropped if group.verdicts and not any(group.verdicts)]
+        spared = failed[: len(dropped) - len(refills)]
+        for group in spared:
+            run.drop_unless_rescued(group)
+        run.count("groups_dropped", len(dropped) - len(spared) + len(replayed) - len(refills))
+        run.count("prompts_replayed", len(replayed))
+        return kept + refills + spared
 
     def end_step(self, drawn: list[Group], run: Run) -> None:
         for prompt_id, (priority, wait) in self._bank.items():
-            self._bank[prompt_id] = self.momentum * priority + (1 - self.momentum) * (wait + 1), wait + 1
+            waited = wait + 1
+            self._bank[prompt_id] = (self.momentum * priority + (1 - self.momentum) * waited, waited)
         for group in drawn:
             if self._qualifies(group, run) and self._replays[group.prompt_id] < self.max_replays:
-                self._bank[group.prompt_id] = variance_score(group.verdicts), 0
+                self._bank[group.prompt_id] = self._score(group), 0
         for prompt_id in self._ranked()[self.bank_size :]:
             del self._bank[prompt_id]
         run.log("bank_size", len(self._bank))
@@ -77,10 +114,25 @@ class Vcrl(Plugin):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._bank, self._replays = state["bank"], Counter(state["replays"])
 
+    def _score(self, group: Group) -> float:
+        if self.reward_range is None:
+            return variance_score(group.verdicts)
+        return graded_score(group.total_rewards, *self.reward_range)
+
     def _qualifies(self, group: Group, run: Run) -> bool:
-        return variance_score(group.verdicts) >= (
-            self.early_threshold if run.step < self.early_steps else self.threshold
-        )
+        """Whether the group's score p reaches κ."""
+        threshold = self.early_threshold if run.step < self.early_steps else self.threshold
+        return self._score(group) >= threshold
+
+    def _take_from_bank(self, count: int, run: Run) -> list[int]:
+        """Take out up to `count` prompts of the highest priority, of those that the batch does not hold yet."""
+        present = {group.prompt_id for group in run.drawn}
+        taken = [prompt_id for prompt_id in self._ranked() if prompt_id not in present][:count]
+        for prompt_id in taken:
+            del self._bank[prompt_id]
+        self._replays.update(taken)
+        return taken
 
     def _ranked(self) -> list[int]:
+        """The bank's prompts, from the highest priority down."""
         return sorted(self._bank, key=lambda prompt_id: -self._bank[prompt_id][0])

@@ -4,8 +4,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from trl_ext import Group, Plugin, Run
+from trl_ext import Group, Needs, Plugin, Run
 from trl_ext.kernels import masked_row_mean, pad_rows
+
+_LARGEST_SCALE = 50
 
 
 def confidence_scales(entropy: Tensor, mask: Tensor, floor: float = 1e-8) -> Tensor:
@@ -27,21 +29,27 @@ class EdgeAdvantage(Plugin):
     )
 
     floor: float = Field(1e-8, gt=0)
-    """The least that a row's mean entropy counts as. It only guards against division by zero."""
+    """The least that a row's mean entropy counts as. The default only guards against division by zero."""
 
-    def setup(self, run: Run) -> None:
+    def setup(self, run: Run) -> Needs:
         run.explain_idle("every group was flat, so there was no advantage to scale")
+        return Needs(traits=("reweights advantages",))
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        live = [i for i, group in enumerate(groups) if any(rollout.has_advantage for rollout in group.rollouts)]
-        results = iter(run.logprobs([rollout for i in live for rollout in groups[i].rollouts]))
-        for i in live:
-            rollouts = groups[i].rollouts
-            entropy = pad_rows([next(results).entropy for _ in rollouts])
-            mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool)
+        to_scale = [i for i, group in enumerate(groups) if any(row.has_advantage for row in group.rollouts)]
+        logprobs = iter(run.logprobs([row for i in to_scale for row in groups[i].rollouts]))
+        for i in to_scale:
+            rows = groups[i].rollouts
+            entropy = pad_rows([next(logprobs).entropy for _ in rows])
+            mask = pad_rows([row.mask for row in rows], dtype=torch.bool)
             scales = confidence_scales(entropy, mask, self.floor).tolist()
-            groups[i] = groups[i].with_rollouts([r.scaled(scale) for r, scale in zip(rollouts, scales, strict=True)])
+            groups[i] = groups[i].with_rollouts([row.scaled(scale) for row, scale in zip(rows, scales, strict=True)])
             run.log("smallest_scale", min(scales))
             run.log("largest_scale", max(scales))
-        run.count("rows_rescaled", sum(rollout.has_advantage for i in live for rollout in groups[i].rollouts))
+            if max(scales) > _LARGEST_SCALE:
+                run.warn(
+                    f"a row with next to no entropy had its advantage scaled up over {_LARGEST_SCALE} times, so it "
+                    "drowns the others. Raise `floor`, for instance to 0.01."
+                )
+        run.count("rows_rescaled", sum(row.has_advantage for i in to_scale for row in groups[i].rollouts))
         return groups

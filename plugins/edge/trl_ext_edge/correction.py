@@ -27,7 +27,7 @@ class EdgeCorrection(Plugin):
     inject: float = Field(0.25, ge=0)
     """The chance that it gets the interjection and then the answer."""
     replace: float = Field(0.25, ge=0)
-    """The chance that the `solution` column takes its place. A row without one gets the answer instead."""
+    """The chance that the `solution` column takes its place. If none fits, the row gets the answer instead."""
     max_tokens: int = Field(256, ge=1)
     """The most tokens after the interjection. An edited response may exceed max_completion_length."""
     interjection: str = Field("\nWait, there is a mistake in this. ", min_length=1)
@@ -37,52 +37,77 @@ class EdgeCorrection(Plugin):
 
     @model_validator(mode="after")
     def _chances_add_up(self) -> Self:
-        if not math.isclose(total := self.reflect + self.inject + self.replace, 1):
+        total = self.reflect + self.inject + self.replace
+        if not math.isclose(total, 1):
             raise ValueError(f"reflect, inject and replace must add up to 1, not {total:g}")
         return self
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no response was wrong")
+        columns = []
+        if self.inject:
+            columns.append("answer")
+        if self.replace:
+            columns.append("solution")
+        traits = ["acts on first attempts", "retries or replaces rows"]
+        if self.replace < 1:
+            traits.append("reads one turn")
         return Needs(
-            columns=("answer",) * bool(self.inject) + ("solution",) * bool(self.replace),
+            verdicts=True,
+            columns=tuple(columns),
+            solutions=("solution",) if self.replace else (),
             cost=f"up to {self.max_tokens} more tokens of some wrong responses" if self.reflect else "",
-            # These need the wrong responses.
-            after=("arpo", "critique", "golf", "luffy", "reflect-retry", "rltf", "tempsamp"),
+            traits=tuple(traits),
+            after=("retries or replaces rows",),  # it leaves no wrong response for such a plugin to pick
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         wrong = [(i, row) for i, group in enumerate(groups) for row in group.fresh if row.correct is False]
-        drawn = run.rng.choice(BRANCHES, len(wrong), p=[self.reflect, self.inject, self.replace]).tolist()
-        reflecting = [pair for pair, branch in zip(wrong, drawn, strict=True) if branch == "reflect"]
-        starts = [self._extended(groups[i], row, "", run).completion_ids for i, row in reflecting]
-        requests = [
-            Request(groups[i].prompt, ids, self.max_tokens) for (i, _), ids in zip(reflecting, starts, strict=True)
-        ]
-        continued = iter(run.generate(requests))
-        for (i, row), branch in zip(wrong, drawn, strict=True):
-            group = groups[i]
+        branches = run.rng.choice(BRANCHES, len(wrong), p=[self.reflect, self.inject, self.replace]).tolist()
+        if "reflect" in branches and not run.rollout_from_text(groups[0].prompt, self.interjection).finished:
+            branches = ["leave" if branch == "reflect" else branch for branch in branches]  # it would be cut short
+
+        requests = []
+        for (i, row), branch in zip(wrong, branches, strict=True):
             if branch == "reflect":
-                edited = _masked_as(row, next(continued))
-            elif branch == "replace" and (solutions := run.solutions(group, "solution", 1)):
-                edited = solutions[0]
-            elif answer := gold_answer(group.row.get("answer")):
-                stated = self.answer_template.format(answer=answer)
-                branch, edited = "inject", _masked_as(row, self._extended(group, row, stated, run))
-            else:
-                continue
-            groups[i] = group.replacing([row], [edited.replace(meta={"branch": branch})])
-            run.count(f"rows_by_{branch}", 1)
+                start = self._extended(groups[i], row, "", run).completion_ids
+                requests.append(Request(groups[i].prompt, start, self.max_tokens))
+        continuations = iter(run.generate(requests))
+
+        for (i, row), branch in zip(wrong, branches, strict=True):
+            edited = None
+            if branch == "reflect":
+                edited = _masked_as(row, next(continuations))
+            if branch == "replace":
+                solutions = run.solutions(groups[i], "solution", 1)
+                if solutions:
+                    edited = solutions[0]
+                elif row.episode is None:  # an episode cannot be given the answer, so it stays
+                    branch = "inject"
+            if branch == "inject":
+                edited = self._with_answer(groups[i], row, run)
+            if edited is not None:
+                groups[i] = groups[i].replacing([row], [edited.replace(meta={"branch": branch})])
+                run.count(f"rows_by_{branch}", 1)
         return groups
+
+    def _with_answer(self, group: Group, row: Rollout, run: Run) -> Rollout | None:
+        """The response, the interjection and the answer. None if there is no answer, or if it does not fit."""
+        answer = gold_answer(group.row.get("answer"))
+        if not answer:
+            return None
+        extended = self._extended(group, row, self.answer_template.format(answer=answer), run)
+        return _masked_as(row, extended) if extended.finished else None
 
     def _extended(self, group: Group, row: Rollout, ending: str, run: Run) -> Rollout:
         """The response without its end token, the interjection, and any ending."""
-        prefix = row.completion_ids[: len(row.completion_ids) - row.finished]
-        return run.rollout_from_text(group.prompt, self.interjection + ending, bool(ending), prefix)
+        response = row.completion_ids[:-1] if row.finished else row.completion_ids
+        return run.rollout_from_text(group.prompt, self.interjection + ending, finished=bool(ending), prefix=response)
 
 
 def _masked_as(original: Rollout, edited: Rollout) -> Rollout:
-    """Tokens that the policy did not write, such as a tool's output, stay out of the loss."""
+    """The edited row under the original's mask, so that tokens which another plugin took out stay out."""
     if all(original.mask) or not any(original.mask) or not any(edited.mask):
         return edited
-    kept = original.mask[: len(original.mask) - original.finished]
+    kept = original.mask[:-1] if original.finished else original.mask
     return edited.replace(mask=kept + edited.mask[len(kept) :])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, weight_update
-from trl_ext_entropy.bapo import balanced_bounds, clipped_loss, code_search
+from trl_ext_entropy.bapo import Bapo, balanced_bounds, clipped_loss, code_search
 
 SCRIPT = {"a": ["yes", "no way", "nah", "never"], "bb": ["y", "yep", "nope", "no, no"]}
 
@@ -44,11 +44,24 @@ def test_the_bounds_span_the_update_however_it_is_cut(variant, share, rows_at_on
     assert share > 0.9 or len(set(bounds)) > 1
 
 
+@pytest.mark.parametrize("variant", ["code", "paper"])
+def test_the_search_keeps_to_the_ranges_that_it_is_given(variant, logged):
+    ranges = {"lower_start": 0.3, "lower_max": 0.45, "lower_step": 0.1, "upper_start": 1.1, "upper_max": 1.35}
+    for share, expected in ((0.01, [0.3, 1.1]), (0.99, [0.45, 1.35])):
+        options = ranges | {"upper_step": 0.2, "variant": variant, "positive_share": share}
+        trainer = make_trainer(SCRIPT, plugins=[{"bapo": options}], num_iterations=2)
+        trainer.train()
+        assert logged(trainer, "bapo/clip_low") + logged(trainer, "bapo/clip_high") == pytest.approx(expected)
+
+
 @pytest.mark.vectors("bapo")
 def test_the_authors_bounds_and_loss(case, tensors, assert_matches):
     given, options, expected = tensors(case["inputs"]), case["options"], case["outputs"]
     logps, old, mask, advantages = given["logps"], given["old_logps"], given["mask"], given["advantages"][:, None]
-    bounds = balanced_bounds(logps.detach(), old, advantages, mask, code_search(options["adv_ratio_target"]))
+    ranges = {name.removeprefix("ratio_"): value for name, value in options.items() if name.startswith("ratio_")}
+    assert len(ranges) == 6
+    search = code_search(options["adv_ratio_target"], *Bapo(**ranges)._ladders())
+    bounds = balanced_bounds(logps.detach(), old, advantages, mask, search)
     assert_matches(bounds, [expected["clip_low"], expected["clip_high"]])
     loss = clipped_loss(logps - old, advantages, bounds, options["dual_clip"])[mask].mean()
     loss.backward()

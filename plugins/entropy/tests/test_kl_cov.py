@@ -43,3 +43,18 @@ def test_the_authors_selection_and_loss(case, tensors, assert_matches):
     loss.backward()
     assert_matches(loss, expected["loss"])
     assert_matches(logps.grad, expected["grad_logps"])
+
+
+@pytest.mark.parametrize(("scope", "rows", "held"), [("batch", 40, 1), ("batch", 10, 1), ("micro_batch", 10, 4)])
+def test_kl_cov_holds_one_of_400_tokens_in_each_scope(scope, rows, held, logged):
+    settings = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 40 // rows, "num_iterations": 2}
+    plugins = [{"kl-cov": {"ratio": 2e-4, "scope": scope}}]
+    trainer = make_trainer(
+        list("abcdefghij"),
+        lambda p, i, _: "yn"[i % 2] * (6 + 2 * i),
+        plugins=plugins,
+        max_completion_length=13,
+        **settings,
+    )
+    trainer.train()
+    assert logged(trainer, "kl-cov/tokens_held") == [held]

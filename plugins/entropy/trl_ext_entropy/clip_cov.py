@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trl_ext import Needs, Plugin, Run, Tokens, UsageError
 from trl_ext.kernels import masked_row_mean, select_in_window, token_covariance
+from trl_ext_entropy.quota import warn_if_below_one_token
 
 _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
@@ -64,11 +65,12 @@ class ClipCov(Plugin):
                 "on a micro-batch of one row every covariance is 0, so no token would ever be dropped. "
                 "Raise per_device_train_batch_size, or set `scope: batch`."
             )
-        if run.args.scale_rewards == "none" or "edge-advantage" in run.plugins:
-            cause = "scale_rewards: none" if run.args.scale_rewards == "none" else "edge-advantage"
-            run.warn(f"the window is meant for standardised advantages, and {cause} changes which tokens fall in it.")
+        moves_window = "the window is meant for standardised advantages, and {other} changes which tokens fall in it."
+        if run.args.scale_rewards == "none":
+            run.warn(moves_window.format(other="scale_rewards: none"))
         run.explain_idle(f"no token's covariance lay between {self.lower:g} and {self.upper:g}")
-        return Needs(token_scope=self.scope)
+        warn_if_below_one_token(self.ratio, self.scope, run)
+        return Needs(token_scope=self.scope, cautions={"reweights advantages": moves_window})
 
     def token_weights(self, tokens: Tokens, run: Run) -> Tensor:
         args = run.args

@@ -45,33 +45,49 @@ class Dcpo(Plugin):
 
     def setup(self, run: Run) -> Needs:
         self._entropy = 0.0
-        for name in {"clpo", "dynamic-sampling", "nft", "vcrl"} & set(run.plugins):
-            run.warn(f"all-correct groups carry its term too, and {name} drops them.")
         run.explain_idle("no rollout was correct")
-        return Needs(cost="a forward pass over the correct rows, at another temperature")
+        loses_groups = "all-correct groups carry its term too, and {other} drops them."
+        return Needs(
+            verdicts=True,
+            traits=("acts on first attempts", "reweights advantages"),
+            cautions={"keep_group": loses_groups, "drops flat groups": loses_groups},
+            cost="a forward pass over the correct rows, at another temperature",
+        )
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
         verdicts = [verdict for group in run.drawn for verdict in group.verdicts]
         correct = [row for group in groups for row in group.fresh if row.correct]
-        alpha = strength(self._entropy, self.target_entropy, self.max_distance, sum(verdicts) / max(len(verdicts), 1))
+        success_rate = sum(verdicts) / max(len(verdicts), 1)
+        alpha = strength(self._entropy, self.target_entropy, self.max_distance, success_rate)
         factor = self.hot if self._entropy <= self.target_entropy else self.cold
         run.log("alpha", alpha)
         run.log("temperature", factor)
         run.count("rows_regularised", len(correct) if alpha else 0)
         if not alpha:
             return groups
-        results = zip(correct, run.logprobs(correct), run.logprobs(correct, factor * run.args.temperature), strict=True)
-        mixed = {
-            id(row): row.replace(advantage=mixed_advantages(row.advantage or 0.0, alpha, own.logps, other.logps))
-            for row, own, other in results
-        }
-        return [g.with_rollouts([mixed.get(id(row)) or row.scaled(1 - alpha) for row in g.rollouts]) for g in groups]
+
+        plain = iter(run.logprobs(correct))
+        tempered = iter(run.logprobs(correct, factor * run.args.temperature))
+        shaped = []
+        for group in groups:
+            rows = []
+            for row in group.rollouts:
+                if row.fresh and row.correct:
+                    advantage = mixed_advantages(row.advantage or 0.0, alpha, next(plain).logps, next(tempered).logps)
+                    rows.append(row.replace(advantage=advantage))
+                else:
+                    rows.append(row.scaled(1 - alpha))
+            shaped.append(group.with_rollouts(rows))
+        return shaped
 
     def end_step(self, drawn: list[Group], run: Run) -> None:
+        """Estimate H for the next batch, as the mean of −log π over this one's sampled tokens."""
         rows = [row for group in drawn for row in group.rollouts]
-        results = zip(rows, run.logprobs(rows), strict=True)
-        surprises = [-logp for row, own in results for logp, kept in zip(own.logps, row.mask, strict=True) if kept]
-        self._entropy = fmean(surprises) if surprises else self._entropy
+        surprises = []
+        for row, policy in zip(rows, run.logprobs(rows), strict=True):
+            surprises += [-logp for logp, counts in zip(policy.logps, row.mask, strict=True) if counts]
+        if surprises:
+            self._entropy = fmean(surprises)
         run.log("entropy", self._entropy)
 
     def state_dict(self) -> float:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trl_ext import Group, Needs, Plugin, Run, Tokens, UsageError
 from trl_ext.kernels import select_in_window, token_covariance
+from trl_ext_entropy.quota import warn_if_below_one_token
 
 
 def tokens_to_hold(logps: Tensor, advantages: Tensor, mask: Tensor, ratio: float) -> Tensor:
@@ -40,6 +41,7 @@ class KlCov(Plugin):
     """The tokens that the means and the quota span: the generation batch, or one micro-batch on one rank."""
 
     _held: Tensor | None = PrivateAttr(None)
+    """With `scope: batch`, the held tokens of the whole generation batch, as a `(B, T)` mask."""
 
     def setup(self, run: Run) -> Needs:
         if run.on_policy:
@@ -53,9 +55,11 @@ class KlCov(Plugin):
                 "Raise per_device_train_batch_size, or set `scope: batch`."
             )
         self._held = None
+        warn_if_below_one_token(self.ratio, self.scope, run)
         return Needs(all_rows=True, token_scope="row" if self.scope == "batch" else "micro_batch")
 
     def end_step(self, trained: list[Group], run: Run) -> None:
+        """With `scope: batch`, choose the tokens to hold in every update on this batch."""
         rows = [rollout for group in trained for rollout in group.rollouts]
         if self.scope == "batch" and rows:
             tokens = run.tokens(trained)

@@ -31,18 +31,28 @@ class Ahpo(Plugin):
     def setup(self, run: Run) -> Needs:
         if self.success_threshold > run.args.num_generations:
             run.warn("success_threshold exceeds num_generations, so the expert's term never switches off.")
+        loses_rows = "a prompt that {other} drops loses its expert's row too, unless the batch cannot be filled."
         run.explain_idle(f"no prompt with a solution had fewer than {self.success_threshold} successes")
-        return Needs(columns=(self.column,), token_scope="row", cost="training on a solution for each hard prompt")
+        return Needs(
+            verdicts=True,
+            columns=(self.column,),
+            solutions=(self.column,),
+            token_scope="row",
+            traits=("gives rows their own loss",),
+            cautions={"keep_group": loses_rows},
+            cost="training on a solution for each hard prompt",
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        gated = [group for group in groups if needs_expert(group, self.success_threshold)]
-        experts = [
-            group.sibling([row.replace(advantage=1.0, objective=run.name)])
-            for group in gated
-            for row in run.solutions(group, self.column, self.num_experts)
-        ]
+        experts = []
+        for group in groups:
+            if not needs_expert(group, self.success_threshold):
+                continue
+            for solution in run.solutions(group, self.column, self.num_experts):
+                experts.append(group.sibling([solution.replace(advantage=1.0, objective=run.name)]))
         run.count("rows_added", len(experts))
         return groups + experts
 
     def objective(self, tokens: Tokens) -> Tensor:
+        """The expert's term, −log π, on each token of a solution."""
         return -tokens.logps

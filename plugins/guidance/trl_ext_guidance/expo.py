@@ -1,6 +1,6 @@
 """ExPO: show the policy the answer, and train on its explanation as if it had found it."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 from torch import Tensor
@@ -9,6 +9,15 @@ from trl_ext import Group, Needs, Plugin, Request, Run, Tokens, prompts
 from trl_ext.rewards import gold_answer
 
 _REQUEST = "{question}\n\nThe final answer is {answer}. Give the reasoning that leads there, step by step."
+
+
+class _Task(NamedTuple):
+    """One answer to explain."""
+
+    group: Group
+    request: Request
+    ending: str
+    """The statement of the answer, which will follow the explanation."""
 
 
 class Expo(Plugin):
@@ -33,27 +42,52 @@ class Expo(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no prompt that was drawn had an answer")
-        if "dynamic-sampling" in run.plugins:
-            run.warn("prompts that dynamic-sampling drops keep their explanations, whose share of the loss then grows.")
+        loses_rows = "a prompt that {other} drops loses its explanation too, unless the batch cannot be filled."
         return Needs(
-            columns=("answer",), token_scope="row", cost="one explanation for each prompt, which is trained on"
+            columns=("answer",),
+            token_scope="row",
+            traits=("gives rows their own loss", "writes single-turn answers"),
+            cautions={"keep_group": loses_rows},
+            cost="one explanation for each prompt, which is trained on",
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        known = [(g, answer) for g in groups if g.drawn and (answer := gold_answer(g.row.get("answer")))]
-        endings = [self.answer_template.format(answer=answer) for _, answer in known]
-        limit, requests = run.args.max_completion_length, []
-        for (group, answer), ending in zip(known, endings, strict=True):
-            asked = prompts.fill(run, self.template, question=prompts.question_of(group.prompt), answer=answer)
-            room = limit and max(limit - len(run.rollout_from_text(group.prompt, ending).completion_ids), 1)
-            requests.append(Request(prompts.with_question(group.prompt, asked), max_tokens=room))
-        weight = run.args.num_generations * self.coefficient * (1 - run.progress * self.anneal)
-        for (group, _), ending, told in zip(known, endings, run.generate(requests), strict=True):
-            explanation = told.completion_ids[: len(told.completion_ids) - told.finished]
-            row = run.rollout_from_text(group.prompt, ending, prefix=explanation)
-            groups.append(group.sibling([row.replace(advantage=1.0, weight=weight, kl_weight=0.0, objective=run.name)]))
-        run.count("rows_added", len(known))
-        return groups
+        possible = [self._task(group, run) for group in groups if group.drawn]
+        tasks = [task for task in possible if task is not None]
+        explanations = run.generate([task.request for task in tasks])
+        weight = run.args.num_generations * self.coefficient
+        if self.anneal:
+            weight *= 1 - run.progress
+
+        added = []
+        for task, explanation in zip(tasks, explanations, strict=True):
+            run.log("explanations_cut", not explanation.finished, total=True)
+            reasoning = explanation.completion_ids
+            if explanation.finished:
+                reasoning = reasoning[:-1]  # without its end token
+            else:
+                run.warn("an explanation was cut off to leave room for the answer. Raise max_completion_length.")
+            row = run.rollout_from_text(task.group.prompt, task.ending, prefix=reasoning)
+            if row.finished:
+                target = row.replace(advantage=1.0, weight=weight, kl_weight=0.0, objective=run.name)
+                added.append(task.group.sibling([target]))
+            run.count("rows_added", row.finished)
+        return groups + added
 
     def objective(self, tokens: Tokens) -> Tensor:
+        """−log π on each token of an explanation. β is in the row's weight."""
         return -tokens.logps
+
+    def _task(self, group: Group, run: Run) -> _Task | None:
+        """The task of explaining a group's answer. None if it has no answer, or none that fits."""
+        answer = gold_answer(group.row.get("answer"))
+        if not answer:
+            return None
+        ending = self.answer_template.format(answer=answer)
+        alone = run.rollout_from_text(group.prompt, ending)
+        if not alone.finished:
+            return None
+        limit = run.args.max_completion_length
+        room = max(limit - len(alone.completion_ids), 1) if limit else None
+        asked = prompts.fill(run, self.template, question=prompts.question_of(group.prompt), answer=answer)
+        return _Task(group, Request(prompts.with_question(group.prompt, asked), max_tokens=room), ending)

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from trl_ext import Group, Needs, Plugin, Request, Run, Surrogate, Tokens, UsageError
+from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, Surrogate, Tokens, UsageError
 
 
 def guided_loss(logps: Tensor, old_logps: Tensor, advantages: Tensor, guided: Tensor, gamma: float) -> Surrogate:
@@ -23,13 +23,15 @@ class Luffy(Plugin):
     sourcing = "authors' code; matches their outputs"
     departures = (
         "The sampled rows keep the loss_type's clipping, which the authors switch off; the recipe does as they do.",
-        "Of the authors' shaping functions, only the paper's p / (p + γ) is offered.",
+        "Of the authors' shaping functions, only the paper's p / (p + γ) is offered, or none.",
     )
 
     column: str = "solution"
     """Holds a solution, or a list to draw one from at each visit. A prompt without one keeps its own rows."""
     gamma: float = Field(0.1, gt=0)
     """γ in the solution's loss, −A · p / (p + γ)."""
+    shaping: bool = True
+    """Whether the solution has that loss, which hardly moves very unlikely tokens. If not, it is trained as any row."""
     min_prefix_ratio: float = Field(1.0, ge=0, le=1)
     """The least share of the solution to give. The policy finishes a solution that is cut short."""
     max_prefix_ratio: float = Field(1.0, gt=0, le=1)
@@ -46,17 +48,28 @@ class Luffy(Plugin):
             raise UsageError("no prefix would hold a token. Raise max_prefix_ratio.")
         run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
         generation = "the rest of one solution for each prompt" if self.min_prefix_ratio < 1 else ""
-        return Needs(columns=(self.column,), cost=generation, token_scope="row")
+        traits = ["acts on first attempts", "retries or replaces rows"]
+        if self.shaping:
+            traits.append("gives rows their own loss")
+        if self.min_prefix_ratio < 1:
+            traits.append("writes single-turn answers")
+        return Needs(
+            columns=(self.column,),
+            solutions=() if self.min_prefix_ratio < 1 else (self.column,),
+            traits=tuple(traits),
+            cost=generation,
+            token_scope="row",
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        rows = {i: row for i, g in enumerate(groups) if g.fresh for row in run.solutions(g, self.column, 1)}
-        shares = run.rng.uniform(self.min_prefix_ratio, self.max_prefix_ratio, len(groups))
-        given = {i: math.floor(shares[i] * len(row.completion_ids)) for i, row in rows.items()}
-        cut = [i for i, row in rows.items() if given[i] < len(row.completion_ids)]
-        finished = run.generate([Request(groups[i].prompt, rows[i].completion_ids[: given[i]]) for i in cut])
-        for i, row in (rows | dict(zip(cut, finished, strict=True))).items():
-            guided = row.replace(objective=run.name, meta={"guided_tokens": given[i]})
-            groups[i] = groups[i].replacing(groups[i].fresh, [guided])
+        to_guide = {i: group for i, group in enumerate(groups) if group.fresh and group.drawn}
+        if self.min_prefix_ratio < 1:
+            rows = self._finished_by_policy(to_guide, len(groups), run)
+        else:
+            rows = self._whole_solutions(to_guide, run)
+        for i, row in rows.items():
+            guided = row.replace(objective=run.name if self.shaping else None)
+            groups[i] = groups[i].replacing([groups[i].fresh[0]], [guided])
         run.count("rows_replaced", len(rows))
         return groups
 
@@ -65,3 +78,28 @@ class Luffy(Plugin):
         given = torch.tensor([[row.meta.get("guided_tokens", 0)] for row in tokens.rollouts], device=device)
         guided = torch.arange(tokens.mask.shape[1], device=device) < given
         return guided_loss(tokens.logps, tokens.old_logps, tokens.advantages, guided, self.gamma)
+
+    def _whole_solutions(self, groups: dict[int, Group], run: Run) -> dict[int, Rollout]:
+        """For each group with a solution that fits, that solution as a row."""
+        rows = {}
+        for i, group in groups.items():
+            solutions = run.solutions(group, self.column, 1)
+            if solutions:
+                rows[i] = solutions[0].replace(meta={"guided_tokens": len(solutions[0].completion_ids)})
+        return rows
+
+    def _finished_by_policy(self, groups: dict[int, Group], count: int, run: Run) -> dict[int, Rollout]:
+        """For each group with a solution, a row that starts with a share of it. Only that share has to fit."""
+        starts = {}
+        for i, group in groups.items():
+            texts = group.texts(self.column)
+            if texts:
+                text = texts[run.rng.permutation(len(texts))[0]]
+                starts[i] = run.rollout_from_text(group.prompt, text, finished=False).completion_ids
+        shares = run.rng.uniform(self.min_prefix_ratio, self.max_prefix_ratio, count)
+        requests = {}
+        for i, ids in starts.items():
+            length = min(len(ids) + 1, run.args.max_completion_length or math.inf)  # with its end token, if that fits
+            given = math.floor(shares[i] * length)
+            requests[i] = Request(groups[i].prompt, ids[:given], meta={"guided_tokens": given})
+        return dict(zip(requests, run.generate(list(requests.values())), strict=True))

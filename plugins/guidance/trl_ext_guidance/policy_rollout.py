@@ -12,7 +12,10 @@ class PolicyRollout(Plugin):
 
     paper = "Multimodal Policy Internalization, arXiv 2510.09474"
     sourcing = "the paper's formula; no code could be read"
-    departures = ("Text only, and without the pretraining and fine-tuning stages that come first in the paper.",)
+    departures = (
+        "The pretraining and fine-tuning stages that come first in the paper are left out.",
+        "A prompt may have images, but the document is text alone.",
+    )
 
     column: str = "solution"
     """Holds each prompt's privileged text. A prompt without one keeps its own rows."""
@@ -26,20 +29,21 @@ class PolicyRollout(Plugin):
     def setup(self, run: Run) -> Needs:
         run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
         cost = f"{self.num_guided or run.args.num_generations} more rollouts of each prompt, which are trained on"
-        return Needs(columns=() if self.document else (self.column,), cost=cost)
+        return Needs(columns=() if self.document else (self.column,), traits=("acts on first attempts",), cost=cost)
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        asked = {}
+        guided_prompts = {}  # by the group's position
         for i, group in enumerate(groups):
-            if group.drawn and (document := self.document or "\n\n".join(group.texts(self.column))):
-                question = prompts.fill(
-                    run, self.template, question=prompts.question_of(group.prompt), document=document
-                )
-                asked[i] = prompts.with_question(group.prompt, question)
+            document = self.document or "\n\n".join(group.texts(self.column))
+            if group.drawn and document:
+                text = prompts.fill(run, self.template, question=prompts.question_of(group.prompt), document=document)
+                guided_prompts[i] = prompts.with_question(group.prompt, text)
+
         size = self.num_guided or run.args.num_generations
-        for i, guided in zip(asked, run.sample([groups[i] for i in asked], size, [*asked.values()]), strict=True):
-            rows = [row.under(groups[i].drawn[0]) for row in guided.rollouts]
-            groups[i] = groups[i].with_rollouts([*groups[i].rollouts, *rows])
+        sampled = run.sample([groups[i] for i in guided_prompts], size, list(guided_prompts.values()))
+        for i, guided in zip(guided_prompts, sampled, strict=True):
+            under_plain_prompt = [row.under(groups[i].drawn[0]) for row in guided.rollouts]
+            groups[i] = groups[i].with_rollouts([*groups[i].rollouts, *under_plain_prompt])
             run.log("guided_accuracy", sum(guided.verdicts) / size)
-        run.count("rows_added", len(asked) * size)
+        run.count("rows_added", len(guided_prompts) * size)
         return groups

@@ -1,8 +1,9 @@
 """TempSamp-R1: the ground truth joins each group, under a reward that keeps it from swamping the rest."""
 
 import math
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from trl_ext import Group, Needs, Plugin, Rollout, Run
 
@@ -24,31 +25,57 @@ class TempSamp(Plugin):
     column: str = "solution"
     """Holds the ground truth, in the answer's format. A prompt without one keeps its own rows."""
     threshold: float = Field(0.8, gt=0, le=1)
-    """τ: where the plateau starts. It applies to the correctness reward, which should lie between 0 and 1."""
+    """τ: where the plateau starts. It applies to the correctness reward, as a share of `score_range`."""
     slope: float = Field(0.01, ge=0)
     """a: the plateau's slope."""
     curvature: float = Field(1.0, gt=0, le=100)
     """b: how sharply the reward falls below τ."""
+    score_range: tuple[float, float] = (0.0, 1.0)
+    """The lowest and the highest score of that reward, which the curve takes as its 0 and its 1."""
+
+    @model_validator(mode="after")
+    def _range_rises(self) -> Self:
+        if self.score_range[0] >= self.score_range[1]:
+            raise ValueError("score_range must be [lowest, highest]")
+        return self
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
-        return Needs(columns=(self.column,), before=("shape_rewards",))
+        return Needs(
+            columns=(self.column,),
+            solutions=(self.column,),
+            traits=("acts on first attempts", "retries or replaces rows"),
+            before=("shape_rewards",),
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        truths = [run.solutions(group, self.column, 1) if group.fresh else [] for group in groups]
-        run.count("rows_replaced", sum(map(len, truths)))
-        return [group.replacing(group.fresh[::-1], rows) for group, rows in zip(groups, truths, strict=True)]
+        replaced = 0
+        for i, group in enumerate(groups):
+            if group.fresh:
+                truth = run.solutions(group, self.column, 1)
+                groups[i] = group.replacing([group.fresh[-1]], truth)
+                replaced += len(truth)
+        run.count("rows_replaced", replaced)
+        return groups
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
         return [group.with_rollouts([self._shaped(row, run) for row in group.rollouts]) for group in groups]
 
     def _shaped(self, row: Rollout, run: Run) -> Rollout:
+        """The row with its correctness reward softened, and its total moved to match."""
         name = run.correctness_reward
-        if (raw := row.rewards.get(name)) is None or row.reward is None or row.advantage is not None:
+        raw = row.rewards.get(name)
+        if raw is None or row.reward is None or row.advantage is not None:
             return row
-        if not 0 <= raw <= 1:
-            run.warn(f"its curve is meant for scores from 0 to 1, but {name!r} gives others.")
-        soft = softened(raw, self.threshold, self.slope, self.curvature)
+        low, high = self.score_range
+        if not low <= raw <= high:
+            run.warn(
+                f"its curve is meant for scores from {low:g} to {high:g}, but {name!r} gives others. Set score_range."
+            )
+        share = (raw - low) / (high - low)
+        # Far below the range the curve's exponential would swamp every group, so there it goes on in a line.
+        curved = softened(max(share, -1.0), self.threshold, self.slope, self.curvature) + min(share + 1, 0.0)
+        soft = low + (high - low) * curved
         return row.replace(
             rewards={**row.rewards, name: soft}, reward=row.reward + run.reward_weights[name] * (soft - raw)
         )

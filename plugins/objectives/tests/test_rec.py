@@ -82,3 +82,11 @@ def test_the_authors_losses(case, tensors, assert_matches):
         loss.backward()
         assert_matches(loss, variant["outputs"]["loss"])
         assert_matches(given["logps"].grad, variant["outputs"]["grad_logps"])
+
+
+@pytest.mark.parametrize(("temperature", "warns"), [(1, True), (10, False)])
+def test_a_weight_that_would_drown_the_batch_gets_a_warning(temperature, warns, caplog):
+    plugins = [{"rec": {"weight": "advantage", "temperature": temperature}}]
+    reward = lambda completions, **_: [10.0 * (text == "y") for text in completions]  # noqa: E731
+    make_trainer({"a": ["y", "n", "n", "n"]}, plugins=plugins, reward_funcs=reward, scale_rewards="none").train()
+    assert ("Raise `temperature`" in caplog.text) == warns

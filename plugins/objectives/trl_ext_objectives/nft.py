@@ -9,20 +9,25 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from trl_ext import Group, Needs, Plugin, Run, Tokens
+from trl_ext import Group, Needs, Plugin, Rollout, Run, Tokens
 from trl_ext.kernels import masked_row_mean
 
 Weighting = Literal["failure_rate", "grpo", "none"]
 
 
 def success_rate(verdicts: Sequence[bool]) -> float:
-    """q, kept away from 0 and 1."""
+    """q: the share of a group that is correct, kept away from 0 and 1."""
     return min(max(fmean(verdicts), 0.02), 0.98) if verdicts else 0.5
 
 
 def row_weight(correct: bool, q: float, weighting: Weighting, negative_weight: float) -> float:
     """The row's on-policy gradient, which serves as its advantage: ω, or −λ · ω · q / (1 − q)."""
-    omega = {"failure_rate": 1 - q, "grpo": math.sqrt((1 - q) / q), "none": 1.0}[weighting]
+    if weighting == "failure_rate":
+        omega = 1 - q
+    elif weighting == "grpo":
+        omega = math.sqrt((1 - q) / q)
+    else:
+        omega = 1.0
     return omega if correct else -negative_weight * omega * q / (1 - q)
 
 
@@ -41,7 +46,7 @@ class Nft(Plugin):
     sourcing = "authors' code; matches their outputs"
     departures = (
         "The normaliser is loss_type's, or the rows at the sequence level. The authors divide a sum by a constant.",
-        "Groups that are all right or all wrong are skipped. The recipe refills the batch with dynamic-sampling.",
+        "Groups that are all right or all wrong are skipped. The recipe refills the batch with mixed ones.",
     )
 
     floor: float = Field(1.0, gt=0)
@@ -55,31 +60,28 @@ class Nft(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("every group was all right or all wrong")
-        # It reads only `correct`. A sequence's loss needs all of its tokens, and has one advantage.
-        conflicts = ("shape_rewards",) + ("d3s", "text2grad") * (self.level == "sequence")
-        return Needs(all_rows=True, token_scope="row", conflicts=conflicts, after=("shape_advantages",))
+        conflicts = {"shape_rewards": "the loss reads only `correct`, so the rewards of {other} are lost. Remove one."}
+        if self.level == "sequence":
+            conflicts["masks tokens"] = (
+                "a sequence's loss needs all tokens, and {other} masks some. Set `level: token`."
+            )
+            conflicts["rewards spans"] = "a sequence has one advantage, and {other} rewards spans. Set `level: token`."
+        return Needs(verdicts=True, all_rows=True, token_scope="row", conflicts=conflicts, after=("shape_advantages",))
 
     def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
-        return [
-            [
-                row_weight(row.correct, success_rate(group.verdicts), self.weighting, self.negative_weight)
-                if row.correct is not None and len(set(group.verdicts)) == 2
-                else 0.0
-                for row in group.rollouts
-            ]
-            for group in groups
-        ]
+        return [[self._advantage(row, group.verdicts) for row in group.rollouts] for group in groups]
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
+        """Note q on each row, for `objective`, and take the weight from rows that have nothing to teach."""
         for i, group in enumerate(groups):
-            rate = {"success_rate": success_rate(group.verdicts)}
-            rows = [
-                row.replace(meta={**row.meta, **rate}, weight=row.weight * bool(row.has_advantage or row.objective))
-                for row in group.rollouts
-            ]
+            q = success_rate(group.verdicts)
+            rows = []
+            for row in group.rollouts:
+                weight = row.weight if row.has_advantage or row.objective else 0.0
+                rows.append(row.replace(meta={**row.meta, "success_rate": q}, weight=weight))
             groups[i] = group.with_rollouts(rows)
             run.count("rows_fitted", sum(row.has_advantage for row in rows))
-        return groups
+        return run.rebalanced(groups) if self.level == "sequence" else groups
 
     def objective(self, tokens: Tokens) -> Tensor:
         q = tokens.logps.new_tensor([row.meta["success_rate"] for row in tokens.rollouts])
@@ -87,3 +89,9 @@ class Nft(Plugin):
         if self.level == "sequence":
             return likelihood_loss(log_ratio.sum(dim=1), masked_row_mean(tokens.advantages, tokens.mask), q, self.floor)
         return likelihood_loss(log_ratio, tokens.advantages, q[:, None], self.floor)
+
+    def _advantage(self, row: Rollout, verdicts: Sequence[bool]) -> float:
+        """A row's weight, or 0 if it has no verdict or its group's `verdicts` are all alike."""
+        if row.correct is None or len(set(verdicts)) < 2:
+            return 0.0
+        return row_weight(row.correct, success_rate(verdicts), self.weighting, self.negative_weight)

@@ -14,17 +14,35 @@ from trl_ext.kernels import masked_row_mean
 
 Clip = Literal["none", "one-side", "two-side", "ring"]
 Band = tuple[float, float]
+_LARGEST_WEIGHT = 50
 
 
 def unclipped(ratio: Tensor, advantages: Tensor, mode: Clip, inner: Band, outer: Band) -> Tensor:
     """M: the tokens that keep their gradient. A band (low, high) spans the ratios from 1 − low to 1 + high."""
-    above, below, gains, loses = ratio >= 1 - inner[0], ratio <= 1 + inner[1], advantages >= 0, advantages <= 0
-    return {
-        "none": torch.ones_like(gains),
-        "one-side": (gains & below) | (loses & above),
-        "two-side": above & below,
-        "ring": (above & below) | (gains & (ratio <= 1 - outer[0])) | (loses & (ratio >= 1 + outer[1])),
-    }[mode]
+    gains, loses = advantages >= 0, advantages <= 0
+    if mode == "none":
+        return torch.ones_like(gains)
+    not_too_low, not_too_high = ratio >= 1 - inner[0], ratio <= 1 + inner[1]
+    if mode == "one-side":
+        return (gains & not_too_high) | (loses & not_too_low)
+    inside = not_too_low & not_too_high
+    if mode == "two-side":
+        return inside
+    far_the_wrong_way = (gains & (ratio <= 1 - outer[0])) | (loses & (ratio >= 1 + outer[1]))
+    return inside | far_the_wrong_way
+
+
+def reinforce_loss(logps: Tensor, advantages: Tensor, kept: Tensor, weights: Tensor | float) -> Tensor:
+    """−M · w · A · log π for each token. The regulariser R comes on top."""
+    return -torch.where(kept, advantages * weights, 0.0) * logps
+
+
+def soft_advantages(group: Group, tau: float) -> list[float]:
+    """(r − τ · ln mean exp(r / τ)) / (1 + τ) for each row."""
+    if group.flat:  # the logarithms would leave their rounding
+        return [0.0] * len(group.rollouts)
+    scaled = np.divide(group.total_rewards, tau)
+    return list((scaled - np.logaddexp.reduce(scaled) + math.log(len(scaled))) * tau / (1 + tau))
 
 
 class Rec(Plugin):
@@ -66,37 +84,85 @@ class Rec(Plugin):
         acts = self.drop or self.soft_baseline or self.weight == "advantage" or self.regularizer == "forward-kl"
         if run.on_policy and not acts:
             run.warn("with one update for each generation, fresh rows get plain GRPO's gradient. Raise num_iterations.")
-        unused = ("shape_rewards",) * (not self.drop) + ("estimate_advantages",) * (not self.soft_baseline)
-        conflicts = ("hbpo",) * self.drop + ("d3s",) * (self.regularizer == "sequence-k2")
-        return Needs(all_rows=True, token_scope="row", unused_hooks=unused, conflicts=conflicts)
+        cautions = {}
+        if self.regularizer == "forward-kl":
+            loses_groups = "AsymRE learns from flat groups too, and {other} drops them."
+            cautions = {"keep_group": loses_groups, "drops flat groups": loses_groups}
+        conflicts = {}
+        if self.drop:
+            conflicts["scores subgroups"] = "{other} would give dropped rows an advantage again. Set `drop: false`."
+        if self.regularizer == "sequence-k2":
+            conflicts["masks tokens"] = "sequence-k2 needs all tokens, and {other} masks some. Set `regularizer: k2`."
+        used = {
+            "shape_rewards": self.drop,
+            "estimate_advantages": self.soft_baseline is not None,
+            "shape_advantages": self.regularizer == "sequence-k2",
+            "end_step": self.weight == "advantage",
+        }
+        unused = tuple(hook for hook, is_used in used.items() if not is_used)
+        return Needs(all_rows=True, token_scope="row", unused_hooks=unused, conflicts=conflicts, cautions=cautions)
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
+        """RED-Drop. A dropped row gets an advantage of 0, which also keeps it out of the baseline."""
         for number, group in enumerate(groups):
-            rewards = {i: r.reward or 0.0 for i, r in enumerate(group.rollouts) if r.awaits_advantage}
-            low = [] if group.flat else [i for i, reward in rewards.items() if reward < fmean(rewards.values())]
-            dropped = set(run.rng.permutation(low)[len(rewards) - len(low) :].tolist())
+            dropped = self._surplus_negatives(group, run)
             rows = [row.replace(advantage=0.0) if i in dropped else row for i, row in enumerate(group.rollouts)]
             groups[number] = group.with_rollouts(rows)
             run.count("rows_dropped", len(dropped))
         return groups
 
     def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
-        tau = self.soft_baseline or 1.0
-        scaled = [np.divide(group.total_rewards, tau) for group in groups]
-        return [list((x - np.logaddexp.reduce(x) + math.log(len(x))) * tau / (1 + tau)) for x in scaled]
+        return [soft_advantages(group, self.soft_baseline or 1.0) for group in groups]
+
+    def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
+        return run.rebalanced(groups)
+
+    def end_step(self, trained: list[Group], run: Run) -> None:
+        largest = max((row.mean_advantage for group in trained for row in group.rollouts), default=0.0)
+        if largest / self.temperature > math.log(_LARGEST_WEIGHT):
+            run.warn(
+                f"exp(A / temperature) gives a row a weight of over {_LARGEST_WEIGHT}, so it drowns the others. "
+                "Raise `temperature` to the size of the advantages."
+            )
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:
-        logps, advantages, mask, tau = tokens.logps, tokens.advantages, tokens.mask, self.regularizer_coef
-        log_ratio = torch.where(mask, logps - tokens.old_logps, 0.0)
-        ratio = (log_ratio if self.level == "token" else masked_row_mean(log_ratio, mask)[:, None]).detach().exp()
-        bands = (self.epsilon_low, self.epsilon_high), (self.epsilon_low_prime, self.epsilon_high_prime)
-        kept = unclipped(ratio, advantages, self.clip_mode, *bands)
-        weights = {"none": 1.0, "importance_sampling": ratio, "advantage": (advantages / self.temperature).exp()}
-        loss = -torch.where(kept, advantages * weights[self.weight], 0.0) * logps  # type: ignore[operator]
+        mask = tokens.mask
+        log_ratio = torch.where(mask, tokens.logps - tokens.old_logps, 0.0)
+        if self.level == "token":
+            ratio = log_ratio.detach().exp()
+        else:
+            ratio = masked_row_mean(log_ratio, mask)[:, None].detach().exp()
+
+        inner = (self.epsilon_low, self.epsilon_high)
+        outer = (self.epsilon_low_prime, self.epsilon_high_prime)
+        kept = unclipped(ratio, tokens.advantages, self.clip_mode, inner, outer)
         run.count("tokens_trained", (mask & kept).sum())
         run.log("clipped_share", (mask & ~kept).sum() / mask.sum().clamp(min=1), weight=mask.sum())
+
+        loss = reinforce_loss(tokens.logps, tokens.advantages, kept, self._weights(ratio, tokens.advantages))
+        tau = self.regularizer_coef
+        if self.regularizer == "k2":
+            return loss + tau * log_ratio**2
         if self.regularizer == "sequence-k2":
             return torch.where(mask, loss, 0.0).sum(dim=1) + tau / 2 * log_ratio.sum(dim=1) ** 2
-        if self.regularizer == "none":
-            return loss
-        return loss + tau * (log_ratio**2 if self.regularizer == "k2" else -logps)
+        if self.regularizer == "forward-kl":
+            return loss - tau * tokens.logps
+        return loss
+
+    def _weights(self, ratio: Tensor, advantages: Tensor) -> Tensor | float:
+        """w, for each token."""
+        if self.weight == "importance_sampling":
+            return ratio
+        if self.weight == "advantage":
+            return (advantages / self.temperature).exp()
+        return 1.0
+
+    def _surplus_negatives(self, group: Group, run: Run) -> set[int]:
+        """The positions of random rows below the group's mean, as many as those outnumber the others by."""
+        rewards = {i: row.reward or 0.0 for i, row in enumerate(group.rollouts) if row.awaits_advantage}
+        if group.flat or not rewards:
+            return set()
+        mean = fmean(rewards.values())
+        negatives = [i for i, reward in rewards.items() if reward < mean]
+        positives = len(rewards) - len(negatives)
+        return set(run.rng.permutation(negatives)[positives:].tolist())

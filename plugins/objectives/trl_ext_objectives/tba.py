@@ -17,7 +17,26 @@ def imbalance(log_ratios: Tensor, rewards: Tensor, mask: Tensor, beta: float) ->
     return torch.where(mask, log_ratios, 0.0).sum(dim=1) - rewards / beta
 
 
+def log_partition(imbalances: Tensor, groups: Tensor, counts: Tensor, fallback: Tensor) -> Tensor:
+    """log Z = mean_j (r_j / β − Σ_t log(π / π_ref)) for each row, over the rows j of its group that count.
+
+    A row that does not count, or is the only one of its group that does, gets its `fallback`.
+    """
+    same_group = groups[:, None] == groups
+    both_count = counts[:, None] & counts
+    peers = same_group & both_count
+    group_means = masked_row_mean(imbalances.expand_as(peers), peers)
+    return torch.where(peers.sum(dim=1) > 1, -group_means, fallback)
+
+
+def _centred(group: Group) -> list[float]:
+    """Each reward less the group's mean."""
+    mean = fmean(group.total_rewards)
+    return [0.0 if group.flat else reward - mean for reward in group.total_rewards]
+
+
 def _key(row: Rollout) -> tuple[object, ...]:
+    """What tells a row from others between two hooks. `Rollout.id` will not do: a row built by hand has none."""
     return row.prompt_ids, row.completion_ids, row.origin
 
 
@@ -51,37 +70,47 @@ class Tba(Plugin):
 
     _buffer: Buffer = PrivateAttr()
     _log_z: Tensor = PrivateAttr()
+    """For each row of the current update, by its index in the generation batch."""
     _estimated: set[tuple[object, ...]] = PrivateAttr()
+    """The keys of the batch's rows whose advantage came from their reward."""
 
     def setup(self, run: Run) -> Needs:
         if self.cut_over and self.cut_over > self.slope_steps:
             raise UsageError("β would go past final_beta. Lower cut_over to slope_steps at most.")
         self.load_state_dict({})
-        edits = self.recent_share < 1 or self.group_size
+        has_buffer = self.recent_share < 1
+        edits_groups = has_buffer or self.group_size is not None
+
+        conflicts = {
+            "masks tokens": "trajectory balance needs all of a row's tokens, and {other} masks some. Remove one.",
+            "rewards spans": "trajectory balance takes one reward for a row, and {other} rewards spans. Remove one.",
+        }
+        if has_buffer:
+            conflicts["keep_group"] = "{other} would refill the place of each stored group. Set `recent_share: 1`."
+        unused_hooks = []
+        if not edits_groups:
+            unused_hooks.append("edit_groups")
+        if not has_buffer:
+            unused_hooks.append("end_step")
         return Needs(
-            indexed_data=self.recent_share < 1,
+            indexed_data=has_buffer,
             reference=True,
             all_rows=True,
             token_scope="row",
             whole_groups=True,
-            # The loss is of whole rows, and a filter would refill the place of each stored group.
-            conflicts=("d3s", "text2grad") + ("keep_group",) * (self.recent_share < 1),
-            before=("edit_groups",) if edits else (),
-            unused_hooks=("edit_groups",) * (not edits) + ("end_step",) * (self.recent_share == 1),
+            traits=("acts on first attempts",),
+            conflicts=conflicts,
+            before=("edit_groups",) if edits_groups else (),
+            unused_hooks=tuple(unused_hooks),
             cost="a pass of the reference model, and a forward pass before each update",
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        size, stored = self.group_size or run.args.num_generations, cycle(run.rng.permutation(list(self._buffer)))
+        size = self.group_size or run.args.num_generations
+        stored_prompts = cycle(run.rng.permutation(list(self._buffer)))
         for i, group in enumerate(groups):
             if self._buffer and run.rng.random() >= self.recent_share:
-                prompt_id = int(next(stored))
-                rows = self._buffer[prompt_id]
-                scores = self.reward_priority * np.array([row.reward for row in rows])
-                odds = np.exp(np.maximum(scores - scores.max(), -700))
-                chosen = run.rng.choice(len(rows), size, replace=len(rows) < size, p=odds / odds.sum())
-                replayed = [rows[j].replace(origin=run.name) for j in chosen]
-                groups[i] = run.group(prompt_id, replayed)
+                groups[i] = self._stored_group(int(next(stored_prompts)), size, run)
                 run.count("groups_replayed", 1)
             elif size < len(group.rollouts):
                 kept = sorted(run.rng.permutation(len(group.rollouts))[:size])
@@ -89,37 +118,45 @@ class Tba(Plugin):
         return groups
 
     def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
-        """The mean only moves log Z. Taking it out spares float32 the large r / β."""
+        """Centre the rewards. Their mean only moves log Z, and taking it out spares float32 the large r / β."""
         self._estimated = {_key(row) for group in groups for row in group.rollouts}
-        return [[reward - fmean(group.total_rewards) for reward in group.total_rewards] for group in groups]
+        return [_centred(group) for group in groups]
 
-    def shape_advantages(self, groups: list[Group]) -> list[Group]:
+    def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
         """Mark the rows whose advantage was preset. It is no reward, so it must stay out of log Z."""
-        return [
-            g.with_rollouts([r.replace(meta={**r.meta, "preset": _key(r) not in self._estimated}) for r in g.rollouts])
-            for g in groups
-        ]
+        marked = []
+        for group in groups:
+            rows = [
+                row.replace(meta={**row.meta, "preset": _key(row) not in self._estimated}) for row in group.rollouts
+            ]
+            marked.append(group.with_rollouts(rows))
+        return run.rebalanced(marked, gain=2 / self._beta(run))
 
     def end_step(self, drawn: list[Group], run: Run) -> None:
         for group in drawn:
-            rows = [*self._buffer.remove(group.prompt_id), *(row for row in group.rollouts if row.reward is not None)]
-            newest = {row.completion_ids: row for row in rows}
+            stored = self._buffer.remove(group.prompt_id)
+            scored = [row for row in group.rollouts if row.reward is not None]
+            newest = {_key(row): row for row in stored + scored}  # one for each distinct row
             self._buffer.add(group.prompt_id, sorted(newest.values(), key=lambda row: row.step))
         self._buffer.report(run)
 
     def start_update(self, tokens: Tokens, run: Run) -> None:
-        values = self._imbalance(tokens, run)
-        counted = tokens.mask.any(dim=1) & tokens.mask.new_tensor([bool(row.objective) for row in tokens.rollouts])
-        shares = counted & ~tokens.mask.new_tensor([row.meta.get("preset", False) for row in tokens.rollouts])
-        peers = (tokens.groups[:, None] == tokens.groups) & shares & shares[:, None]
+        """Estimate log Z from the current policy, while every group can be seen whole."""
+        beta = self._beta(run)
+        has_objective = tokens.mask.new_tensor([bool(row.objective) for row in tokens.rollouts])
+        is_preset = tokens.mask.new_tensor([row.meta.get("preset", False) for row in tokens.rollouts])
+        is_regressed = tokens.mask.any(dim=1) & has_objective
+
+        imbalances = self._imbalance(tokens, run)
         # A row that stands alone has no log Z. It keeps any advantage that another plugin gave it, as in REINFORCE.
-        alone = values + masked_row_mean(tokens.advantages, tokens.mask) / self._beta(run)
-        means = torch.where(peers.sum(dim=1) > 1, masked_row_mean(values.expand_as(peers), peers), alone)
-        self._log_z = means.new_zeros(int(tokens.rows.max()) + 1).index_put((tokens.rows,), -means)
-        run.log("beta", self._beta(run))
-        run.count("rows_regressed", counted.sum())
+        alone = -(imbalances + masked_row_mean(tokens.advantages, tokens.mask) / beta)
+        log_z = log_partition(imbalances, tokens.groups, is_regressed & ~is_preset, fallback=alone)
+        self._log_z = log_z.new_zeros(int(tokens.rows.max()) + 1).index_put((tokens.rows,), log_z)
+        run.log("beta", beta)
+        run.count("rows_regressed", is_regressed.sum())
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:
+        """δ² for each row, where δ = log Z + Σ_t log(π / π_ref) − r / β."""
         return (self._imbalance(tokens, run) + self._log_z[tokens.rows]) ** 2
 
     def state_dict(self) -> dict[int, list[Rollout]]:
@@ -128,12 +165,22 @@ class Tba(Plugin):
     def load_state_dict(self, state: dict[int, list[Rollout]]) -> None:
         self._buffer = Buffer(self.max_buffer_tokens, self.buffer_size, state)
 
+    def _stored_group(self, prompt_id: int, size: int, run: Run) -> Group:
+        """A group of a prompt's stored rollouts, drawn in proportion to exp(η · r)."""
+        rows = self._buffer[prompt_id]
+        scores = self.reward_priority * np.array([row.reward for row in rows])
+        odds = np.exp(np.maximum(scores - scores.max(), -700))  # none may round to 0
+        chosen = run.rng.choice(len(rows), size, replace=len(rows) < size, p=odds / odds.sum())
+        return run.group(prompt_id, [rows[j].replace(origin=run.name) for j in chosen])
+
     def _imbalance(self, tokens: Tokens, run: Run) -> Tensor:
+        """Each row's `imbalance`. Its r is the centred reward, which `estimate_advantages` made its advantage."""
         assert tokens.ref_logps is not None
         rewards = masked_row_mean(tokens.advantages, tokens.mask)
         return imbalance(tokens.logps - tokens.ref_logps, rewards, tokens.mask, self._beta(run))
 
     def _beta(self, run: Run) -> float:
+        """β = β₀ + (β_end − β₀) · (u − 1) / U at optimiser step u, counted from 1, and β_end from U_stop on."""
         if run.step + 1 >= (self.cut_over or self.slope_steps):
             return self.final_beta
         return self.initial_beta + (self.final_beta - self.initial_beta) * run.step / self.slope_steps

@@ -2,7 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
+from trl_ext.testing import (
+    PlainPolicy,
+    Recorder,
+    Tally,
+    call,
+    make_trainer,
+    relative_error,
+    standardise,
+    tiny_image,
+    weight_update,
+)
 
 VISITS = [["no", "yes", "nah", "n"], ["nix", "nope", "non", "never"]]
 
@@ -14,6 +24,20 @@ def test_a_failed_group_gets_an_earlier_success_with_a_ratio_of_one():
         policy.step(-torch.cat([a * policy.logps("a", t) for a, t in zip(advantages, texts, strict=True)]).mean())
     settings = {"plugins": ["arpo"], "max_steps": 2, "per_device_train_batch_size": 4}
     trainer = make_trainer(["a"], lambda _, sample, visit: VISITS[visit][sample], **settings)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+
+
+@pytest.mark.parametrize("image", [None, tiny_image(0)], ids=["text", "with an image"])
+def test_an_episode_comes_back_with_the_reward_of_its_environment_and_its_image(image):
+    won, lost = [call("add", n=1), "1", call("add", n=2), "3", "ok"], [call("add", n=2), "2", "hm"]
+    visits = [[lost, won, ["no"], ["n"]], [["nix"], lost, ["non"], ["never"]]]
+    row = {"prompt": "q"} if image is None else {"prompt": "q", "image": image}
+    settings = {"plugins": ["arpo"], "max_steps": 2, "environment_factory": Tally, "reward_funcs": None}
+    trainer = make_trainer([row], lambda _, sample, visit: visits[visit][sample][::2], **settings)
+    policy = PlainPolicy(trainer.model)
+    for episodes in (visits[0], [won, *visits[1][1:]]):
+        pairs = zip(standardise([float(texts is won) for texts in episodes]), episodes, strict=True)
+        policy.step(-torch.cat([a * torch.cat(policy.turn_logps("q", texts, image)) for a, texts in pairs]).mean())
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
 
 

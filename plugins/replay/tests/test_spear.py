@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from trl_ext import Plugin, UsageError
-from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, weight_update
-from trl_ext_replay.spear import Spear, replay_weight
+from trl_ext.testing import PlainPolicy, Recorder, Tally, call, make_trainer, relative_error, weight_update
+from trl_ext_replay.spear import Spear, bonus_weight, call_bonus, replay_weight
 
 SCRIPT = {"a": ["yes", "no", "nah", "n"], "bb": ["nope", "yes", "n", "nix"], "c": ["n"] * 4}
 
@@ -72,3 +72,57 @@ def test_the_authors_buffer_and_schedule(case, assert_matches):
         assert_matches([row.advantage for row in rows], torch.tensor(advantages))
     schedule = options["max_replay_loss_steps"], options["replay_loss_coef"]
     assert_matches([replay_weight(step, *schedule) for step in given["schedule_steps"]], expected["replay_weight"])
+    weights = [bonus_weight(step, options["max_toolcall_steps"]) for step in given["schedule_steps"]]
+    assert_matches(
+        [[call_bonus(n) * weight for weight in weights] for n in given["tool_turns"]], expected["tool_bonus"]
+    )
+
+
+@pytest.mark.parametrize(("prize", "length_cost"), [(1, 0), (1, 1e-3), (1, 1e-2), (100, 0)])
+def test_a_success_among_nearly_flat_groups_is_replayed_with_an_advantage_of_about_1(prize, length_cost):
+    def reward(completions, **_):
+        return [prize * (text[0] == "y") - length_cost * len(text) for text in completions]
+
+    recorder, wrong = Recorder(), ["n", "no", "nah", "nope"]
+    script = {"a": ["y", "yes", "yep", "no"], "b": wrong, "c": wrong}
+    plugins = [{"spear": {"replay_size": 2, "warmup_batches": 0}}, recorder]
+    make_trainer(script, plugins=plugins, reward_funcs=reward, per_device_train_batch_size=12, max_steps=6).train()
+    replayed = [row for batch in recorder.trained for group in batch for row in group.rollouts if not row.fresh]
+    successes = [row.advantage for row in replayed if row.text[0] == "y"]
+    assert successes
+    assert successes == pytest.approx([1] * len(successes), abs=0.03)
+
+
+ONE = call("add", n=1)
+EPISODES = [[ONE, "1", "yes"], [ONE, "1", ONE, "2", "no"], ["yo"], ["nah"]]
+
+
+def play(options, script, **settings):
+    plugins = [{"spear": {"replay_size": 1} | options}]
+    return make_trainer(script, plugins=plugins, environment_factory=Tally, scale_rewards="none", **settings)
+
+
+@pytest.mark.parametrize(
+    ("options", "rewards"),
+    [
+        ({"tool_bonus": "constant"}, [1.1, 0.2, 1, 0]),
+        ({"tool_bonus": "cosine", "tool_bonus_batches": 3, "full_bonus_if_correct": True}, [1.75, 0.15, 1, 0]),
+    ],
+)
+def test_tool_calls_earn_a_bonus_and_only_episodes_with_one_are_stored(options, rewards):
+    policy, terms = PlainPolicy(), []
+    for texts, reward in zip(EPISODES, rewards, strict=True):
+        terms += [(reward - sum(rewards) / 4) * logps for logps in policy.turn_logps("q", texts)]
+    policy.step(-torch.cat(terms).mean())
+    trainer = play(options | {"require_tool_call": True}, {"q": [texts[::2] for texts in EPISODES]})
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+    (stored,) = trainer.plugins["spear"].state_dict()["buffer"][1]
+    assert (len(stored.turns), stored.reward) == (2, pytest.approx(rewards[0]))
+
+
+def test_the_least_varied_group_is_dropped_and_a_repetitive_row_stays_only_in_the_baseline():
+    script = {"varied": ["yes", "yoyoyoyo", "no", "nah"], "less": ["y", "n", "no", "nope"]}
+    policy, rows = PlainPolicy(), [("yes", 0.5), ("no", -0.5), ("nah", -0.5)]
+    policy.step(-torch.cat([a * policy.turn_logps("varied", [text])[0] for text, a in rows]).mean())
+    trainer = play({"keep_share": 0.5, "mask_repeats": 4, "repeat_length": 2}, script)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4

@@ -22,6 +22,13 @@ def base_share(batch: int, start: int) -> float:
     return max(1 - 0.1 * math.ceil(max(batch - start, 0) / 10), 0.5)
 
 
+def _start_logps(tokens: Tokens) -> Tensor:
+    """log π_k: as noted on a replayed row. A fresh row was sampled by π_k, so there it is the old log-prob."""
+    noted = [row.meta.get("start_logps", ()) for row in tokens.rollouts]
+    padded = pad_rows(noted, math.nan, width=tokens.mask.shape[1], device=tokens.mask.device)
+    return torch.where(tokens.mask & ~padded.isnan(), padded, tokens.old_logps)
+
+
 class Remix(Plugin):
     """Generates fewer prompts early in the run, and makes up each batch with groups from the last few."""
 
@@ -45,7 +52,9 @@ class Remix(Plugin):
 
     _batch: int = PrivateAttr()
     _history: list[list[tuple[int, list[Rollout]]]] = PrivateAttr()
+    """For each of the last N batches, its groups as prompt ids and rollouts."""
     _due: int = PrivateAttr(0)
+    """The groups that the current batch has still to take from the history."""
 
     def setup(self, run: Run) -> Needs:
         if self.mixing_batches and not self._wanted(run.batch_prompts):
@@ -54,29 +63,44 @@ class Remix(Plugin):
         run.explain_idle("no batch came after another while mixing lasted")
         unused = () if run.args.beta else ("shape_advantages",)
         cost = "a forward pass over replayed rows, which saves generating them"
-        return Needs(indexed_data=True, all_rows=True, token_scope="row", unused_hooks=unused, cost=cost)
+        return Needs(
+            indexed_data=True,
+            all_rows=True,
+            token_scope="row",
+            traits=("acts on first attempts",),
+            unused_hooks=unused,
+            cost=cost,
+        )
 
     def count_prompts(self, count: int) -> int:
         self._batch += 1
-        self._due = min(self._wanted(count), sum(map(len, self._history)))
+        stored = sum(len(batch) for batch in self._history)
+        self._due = min(self._wanted(count), stored)
         return count - self._due
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         stored = [group for batch in self._history for group in batch]
-        chosen, self._due = [stored[i] for i in sorted(run.rng.permutation(len(stored))[: self._due])], 0
-        results = iter(run.logprobs([row for _, rows in chosen for row in rows]))
+        positions = sorted(run.rng.permutation(len(stored))[: self._due])
+        chosen = [stored[position] for position in positions]
+        self._due = 0
         run.count("groups_replayed", len(chosen))
+
+        # π_k, the policy at the start of this batch, is the centre of the clip.
+        at_start = iter(run.logprobs([row for _, rows in chosen for row in rows]))
         for prompt_id, rows in chosen:
-            marked = tuple(
-                row.replace(origin=run.name, meta={**row.meta, "start_logps": next(results).logps}) for row in rows
-            )
+            marked = []
+            for row in rows:
+                marked.append(row.replace(origin=run.name, meta={**row.meta, "start_logps": next(at_start).logps}))
             groups.append(run.group(prompt_id, marked))
         return groups
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
+        """Scale TRL's KL penalty to β · λ · KL(π‖π_base). `objective` adds the other part."""
         share = base_share(self._batch, self.convex_from)
         run.count("batches_reanchored", share < 1)
-        return [g.with_rollouts([r.replace(kl_weight=r.kl_weight * share) for r in g.rollouts]) for g in groups]
+        for i, group in enumerate(groups):
+            groups[i] = group.with_rollouts([row.replace(kl_weight=row.kl_weight * share) for row in group.rollouts])
+        return groups
 
     def end_step(self, trained: list[Group], run: Run) -> None:
         if self._batch >= self.mixing_batches:
@@ -88,14 +112,15 @@ class Remix(Plugin):
         self._history = [*self._history, kept][-self.window :]
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:
-        args, mask, share = run.args, tokens.mask, base_share(self._batch, self.convex_from)
-        starts = [row.meta.get("start_logps", ()) for row in tokens.rollouts]
-        start = pad_rows(starts, math.nan, width=mask.shape[1], device=mask.device)
-        start = torch.where(mask & ~start.isnan(), start, tokens.old_logps)
+        start = _start_logps(tokens)
         loss = shifted_clip_loss(tokens.logps, start, tokens.old_logps, tokens.advantages, *run.epsilons)
-        weights = start.new_tensor([[row.kl_weight * args.beta * (1 - share) / share] for row in tokens.rollouts])
+        if not run.args.beta:
+            return loss
+        # β · (1 − λ) · KL(π‖π_k). Each row's kl_weight already holds a factor of λ, which is divided out.
+        share = base_share(self._batch, self.convex_from)
+        weights = start.new_tensor([[row.kl_weight * run.args.beta * (1 - share) / share] for row in tokens.rollouts])
         gap = start - tokens.logps
-        return loss + weights * (gap.exp() - gap - 1) if args.beta else loss
+        return loss + weights * (gap.exp() - gap - 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"batch": self._batch, "history": self._history}
@@ -104,4 +129,5 @@ class Remix(Plugin):
         self._batch, self._history = state["batch"], state["history"]
 
     def _wanted(self, count: int) -> int:
+        """How many of a batch's `count` groups to replay. One at least stays fresh."""
         return min(round(self.share * count), count - 1)

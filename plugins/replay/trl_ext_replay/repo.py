@@ -77,10 +77,11 @@ class Replay(Plugin):
         return result
 
     def end_step(self, drawn: list[Group], run: Run) -> None:
-        scored = [[rollout for rollout in group.rollouts if rollout.reward is not None] for group in drawn]
-        results = iter(run.stamped([rollout for rollouts in scored for rollout in rollouts]))
-        for group, rollouts in zip(drawn, scored, strict=True):
-            self._buffer.add(group.prompt_id, [next(results).replace(kl_weight=0.0) for _ in rollouts])
+        """Store the scored rows with their log-probs. A replayed row pays no KL penalty."""
+        scored = [[row for row in group.rollouts if row.reward is not None] for group in drawn]
+        stamped = iter(run.stamped([row for rows in scored for row in rows]))
+        for group, rows in zip(drawn, scored, strict=True):
+            self._buffer.add(group.prompt_id, [next(stamped).replace(kl_weight=0.0) for _ in rows])
         self._buffer.report(run)
 
     def state_dict(self) -> dict[int, list[Rollout]]:
@@ -90,6 +91,7 @@ class Replay(Plugin):
         self._buffer = Buffer(self.max_buffer_tokens, self.max_cache_size, state)
 
     def _choose(self, group: Group, run: Run) -> list[Rollout]:
+        """The stored rows to replay beside a group, each with the weight λ."""
         queue = self._buffer.get(group.prompt_id, [])
         if len(queue) < self.min_cache_to_replay or not group.drawn:
             return []

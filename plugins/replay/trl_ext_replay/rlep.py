@@ -19,9 +19,14 @@ class Rlep(Plugin):
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
-        return Needs(columns=(self.column,), cost=f"training on up to {self.num_replays} solutions for each prompt")
+        return Needs(
+            columns=(self.column,),
+            solutions=(self.column,),
+            traits=("acts on first attempts",),
+            cost=f"training on up to {self.num_replays} solutions for each prompt",
+        )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         added = [run.solutions(group, self.column, self.num_replays) for group in groups]
-        run.count("rows_added", sum(map(len, added)))
+        run.count("rows_added", sum(len(rows) for rows in added))
         return [group.with_rollouts([*group.rollouts, *rows]) for group, rows in zip(groups, added, strict=True)]

@@ -11,8 +11,9 @@ Strategy = Literal["highest_k", "max_variance_k", "recent_k", "random_k", "all"]
 
 
 def select(strategy: Strategy, scores: Sequence[float], k: int, rng: np.random.Generator) -> list[int]:
-    """Positions in a queue whose oldest entry comes first. Ties go to older entries."""
-    positions, k = list(range(len(scores))), min(k, len(scores))
+    """The positions of the rollouts to replay, in a queue whose oldest comes first. Ties go to older ones."""
+    positions = list(range(len(scores)))
+    k = min(k, len(scores))
     match strategy:
         case "all":
             return positions
@@ -27,19 +28,25 @@ def select(strategy: Strategy, scores: Sequence[float], k: int, rng: np.random.G
 
 
 def _max_variance(scores: Sequence[float], k: int) -> list[int]:
-    """The best subset is the j lowest and the k − j highest, for some j. Equal variances go to the larger sum."""
+    """The positions of the k scores of largest variance: the j lowest and the k − j highest, for some j."""
 
     def rank(subset: list[int]) -> tuple[Fraction, Fraction, list[int]]:
+        """Sorts the larger variance first, then the larger sum, and then the older entries."""
         values = [Fraction(scores[position]) for position in subset]  # exact, so that ties are ties
         total = sum(values, Fraction(0))
-        return total**2 - k * sum(value**2 for value in values), -total, subset
+        variance = k * sum(value**2 for value in values) - total**2  # times k²
+        return -variance, -total, subset
 
     ascending = sorted(scores)
-    extremes = {(*ascending[:j], *ascending[len(scores) - k + j :]) for j in range(k + 1)}
+    extremes = set()
+    for j in range(k + 1):
+        lowest, highest = ascending[:j], ascending[len(scores) - k + j :]
+        extremes.add((*lowest, *highest))
     return min((_oldest_with(values, scores) for values in extremes), key=rank)
 
 
 def _oldest_with(values: Sequence[float], scores: Sequence[float]) -> list[int]:
+    """The positions of the oldest entries whose scores are these values."""
     wanted, positions = Counter(values), []
     for position, score in enumerate(scores):
         if wanted[score] > 0:

@@ -1,0 +1,1 @@
+"""Credit for the turns of an episode."""

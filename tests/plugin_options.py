@@ -1,0 +1,29 @@
+"""The installed plugins, with options under which each acts within a short run."""
+
+from trl_ext.engine.discovery import installed
+
+NAMES = installed().names
+OPTIONS = {  # only where a default assumes a far longer run
+    "replay": {"min_cache_to_replay": 4},
+    "spear": {"replay_size": 2, "warmup_batches": 4},
+    "clip-cov": {"ratio": 0.05, "lower": 0.1},
+    "edge-correction": {"max_tokens": 3, "interjection": "!"},
+    "rltf": {
+        "critic": {"type": "policy", "max_tokens": 3, "request": "{response}?"},
+        "template": "{question}{critique}",
+    },
+    "critique": {"template": "{question}{response}{critique}", "critique_type": "simple"},
+    "golf": {"template": "{question}{failures}", "failure_template": "{response}"},
+    "bapo": {"positive_share": 0.9},  # so that it has work even where another plugin favours positive advantages
+    "hbpo": {"budgets": [2, 3], "prefix": "{budget}"},
+    "a-star-po": {"samples": 2},
+    "tba": {"initial_beta": 4, "final_beta": 2, "slope_steps": 8, "recent_share": 0.5},
+    "rec": {"clip_mode": "ring", "drop": True},
+    "expo": {"template": "{question}{answer}", "answer_template": "{answer}"},
+    "rise": {"template": "{response}?"},
+    "text2grad": {"critic": {"type": "template", "template": '{{"good_spans": ["{response}"]}}'}},
+    "clpo": {"hard_template": "{question}", "medium_template": "{question}"},
+}
+FOR_EPISODES = {"flow-grpo", "gigpo", "mt-grpo", "refuel"}
+"""These have little or nothing to do on rows of one turn."""
+REFUSED_ON_EPISODES = {"edge-correction", "expo", "hbpo"}

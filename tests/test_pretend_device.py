@@ -1,0 +1,130 @@
+"""Plugins and fast paths on a pretend device: no tensor is left on the CPU, and no token hook waits for the device."""
+
+import gc
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from tests import pretend_device
+from tests.test_matrix import NAMES, OPTIONS
+from trl_ext import Needs, Plugin, PluginError
+from trl_ext.testing import relative_error, weight_update
+from trl_ext.testing.short_runs import short_run
+
+FAST_PATHS = {"dead_rows", "shared_prompt", "one_pass_head", "group_sampler"}
+# Weights of batch scope, an objective on injected rows, and statistics of a whole update with a reference model.
+REPRESENTATIVE = ["clip-cov", "luffy", "tba"]
+OTHER_MODES = [
+    {"clip-cov": OPTIONS["clip-cov"] | {"scope": "micro_batch"}},
+    {"kl-cov": {"scope": "micro_batch", "ratio": 0.1}},
+    {"max-at-k": {"max_drift": 0.3}},
+    {"nft": {"level": "sequence"}},
+]
+
+
+def with_options(names):
+    return [{name: OPTIONS.get(name)} for name in names]
+
+
+def pytest_generate_tests(metafunc):
+    if "bundled" in metafunc.fixturenames:
+        plugins = (
+            with_options(NAMES) + OTHER_MODES if metafunc.config.getoption("all") else with_options(REPRESENTATIVE)
+        )
+        metafunc.parametrize("bundled", plugins, ids=[next(iter(plugin)) for plugin in plugins])
+
+
+def start_process():
+    gc.freeze()
+    pretend_device.install()
+
+
+@pytest.fixture(scope="module")
+def on_device():
+    """Calls `train` in a process that has the device."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["trl_ext.testing"])  # the server is shared with the tests on two ranks
+    with ProcessPoolExecutor(1, context, start_process) as process:
+        yield lambda plugins, **settings: process.submit(train, plugins, use_cpu=False, **settings).result()
+
+
+def train(plugins, use_cpu=True, **settings):
+    """The update, the fast paths that were on, and the plugins that did nothing."""
+    lora = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    trainer = short_run(plugins, use_cpu=use_cpu, **({"peft_config": lora} | settings))
+    assert {weight.device.type for weight in trainer.model.parameters()} == {"cpu" if use_cpu else pretend_device.NAME}
+    update = weight_update(trainer)
+    idle = [outcome.plugin for outcome in trainer.outcomes if outcome.idle_reason]
+    return update.numpy(), trainer.fast_paths.off, idle
+
+
+def assert_trains_as_on_the_cpu(on_device, plugins, **settings):
+    update, paths_off, idle = on_device(plugins, **settings)
+    expected, expected_off, _ = train(plugins, **settings)
+    assert paths_off == expected_off  # a path that raises in its trial is only switched off
+    assert not idle
+    assert relative_error(torch.tensor(update), torch.tensor(expected)) < 1e-4
+    return FAST_PATHS - set(paths_off)
+
+
+def test_all_four_fast_paths_run_on_it(on_device):
+    assert assert_trains_as_on_the_cpu(on_device, [], max_steps=2) == FAST_PATHS
+
+
+def test_a_plugin_runs_on_it_with_the_fast_paths(bundled, on_device, request):
+    settings = {} if request.config.getoption("all") else {"max_steps": 2}
+    paths = assert_trains_as_on_the_cpu(on_device, [bundled], **settings)
+    assert paths >= FAST_PATHS - {"dead_rows"}  # which a plugin may rule out
+
+
+def test_plugins_run_on_it_without_the_fast_paths(on_device):
+    plugins = with_options(["dcpo", "edge-advantage", "kl-cov"])
+    assert not assert_trains_as_on_the_cpu(on_device, plugins, fast=False, peft_config=None, beta=0.1, max_steps=2)
+
+
+FAULTS = {
+    "a CPU tensor": ("left on the CPU", lambda tokens: torch.ones(tokens.mask.shape)),
+    "a CPU table": ("left on the CPU", lambda tokens: torch.ones(99, 1)[tokens.rows]),
+    ".item()": ("waits", lambda tokens: tokens.entropy.max().item()),
+    ".tolist()": ("waits", lambda tokens: len(tokens.rows.tolist())),
+    "an if": ("waits", lambda tokens: 1.0 if tokens.mask.any() else 0.0),
+    "a boolean index": ("waits", lambda tokens: tokens.entropy[tokens.mask].mean()),
+    "nonzero": ("waits", lambda tokens: len(tokens.mask.nonzero())),
+}
+
+
+class FaultyWeights(Plugin):
+    fault: str
+    scope: str
+
+    def setup(self):
+        return Needs(token_scope=self.scope)
+
+    def token_weights(self, tokens):
+        return tokens.entropy * FAULTS[self.fault][1](tokens)
+
+
+class FaultyObjective(Plugin):
+    fault: str
+
+    def setup(self):
+        return Needs(all_rows=True)
+
+    def objective(self, tokens):
+        return tokens.logps * FAULTS[self.fault][1](tokens)
+
+
+FAULTY = [
+    *(FaultyWeights(fault=fault, scope="batch") for fault in FAULTS),
+    *(FaultyWeights(fault=".item()", scope=scope) for scope in ("row", "micro_batch")),
+    *(FaultyObjective(fault=fault) for fault in ("a CPU tensor", "an if")),
+]
+
+
+@pytest.mark.parametrize("plugin", FAULTY, ids=repr)
+def test_a_faulty_plugin_fails_on_it(plugin, on_device):
+    with pytest.raises(PluginError, match=f"DeviceFault: .*{FAULTS[plugin.fault][0]}"):
+        on_device([plugin], fast=False, peft_config=None, max_steps=1, max_completion_length=2)

@@ -1,0 +1,266 @@
+"""A table reads the same however it is stored and reached."""
+
+import bz2
+import datetime
+import gzip
+import json
+import lzma
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pandas as pd
+import pyarrow
+import pyarrow.parquet
+import pytest
+import trl
+
+from trl_ext import UsageError
+from trl_ext.cli import main
+from trl_ext.experiment.fingerprint import fingerprint
+from trl_ext.recipe import data, reading, schema
+
+ROWS = [{"prompt": f"Café {i}?", "answer": answer} for i, answer in enumerate(["007", "1.50", "1e3", "010"])]
+CSV = pd.DataFrame(ROWS).to_csv(index=False)
+JSON_LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+@pytest.fixture(autouse=True)
+def at_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".cache")
+
+
+def write(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def load(name=None, held_out=False, **keys):
+    """The rows of the training set, or of the held-out set."""
+    values = schema.validate({"dataset_name": name} | keys)
+    sections = (schema.build(kind, values) for kind in (trl.ScriptArguments, trl.DatasetMixtureConfig, schema.Extras))
+    return list(data.load(*sections, held_out)[held_out])
+
+
+def test_compressed_files_and_workbooks(subtests):
+    write("a.jsonl.gz", gzip.compress(JSON_LINES.encode()))
+    write("a.CSV.GZ", gzip.compress(CSV.encode("utf-16")))
+    write("a.csv.bz2", bz2.compress(CSV.encode()))
+    write("a.tsv.xz", lzma.compress(CSV.replace(",", "\t").encode()))
+    write("a.ndjson.zst", pyarrow.compress(JSON_LINES.encode(), "zstd", asbytes=True))
+    pd.DataFrame(ROWS).to_csv("a.csv.zip", index=False)
+    pd.DataFrame(ROWS).to_excel("a.xlsx", index=False, startrow=2, startcol=1)
+    names = sorted(str(path) for path in Path().glob("a.*"))
+    assert len(names) == 7
+    for name in names:
+        with subtests.test(name):
+            assert load(name) == ROWS
+
+
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz", "xlsx", "jsonl", "parquet"])
+def test_every_way_to_a_table_gives_the_same_rows(suffix):
+    Path("in").mkdir()
+    for name, rows in {"train-1": ROWS[:1], "train-2": ROWS[1:], "test": ROWS[:2]}.items():
+        frame, path = pd.DataFrame(rows), f"in/{name}.{suffix}"
+        if suffix == "jsonl":
+            frame.to_json(path, orient="records", lines=True)
+        else:
+            {"xlsx": frame.to_excel, "parquet": frame.to_parquet}.get(suffix, frame.to_csv)(path, index=False)
+    for name in ("in", "~/in", f"in/train-*.{suffix}", "~/**/train-?.*"):
+        assert load(name) == ROWS
+    assert load("in", dataset_streaming=True) == ROWS
+    assert load("in", held_out=True) == ROWS[:2]
+    assert load("in", held_out=True, eval_dataset_name="in/te*") == ROWS[:2]
+    loader = {"jsonl": "json", "parquet": "parquet"}.get(suffix, "csv")
+    entries = [{"path": f"in/train-1.{suffix}"}, {"path": loader, "data_files": f"in/train-2.{suffix}"}]
+    assert load(datasets=entries) == ROWS
+    assert load(datasets=entries, streaming=True) == ROWS
+    assert load(datasets=[{"path": "in", "split": "train[1:]+test[:50%]"}]) == ROWS[1:] + ROWS[:1]
+
+
+def test_a_folder_keeps_dates_as_text_and_structs_as_they_are():
+    rows = [
+        {"prompt": "a", "answer": "2024-01-02", "case": {"input": [1, "007"]}, "any": "7"},
+        {"prompt": "b", "answer": "2024-01-03", "case": {"limit": 2}, "any": [7]},
+    ]
+    write("in/train.jsonl", "\n".join(map(json.dumps, rows)))
+    assert load("in") == load("in/train.jsonl") == rows
+
+
+def test_one_answer_beside_lists_of_them_becomes_a_list():
+    write("a.jsonl", '{"prompt": "a", "answer": 1.50}\n{"prompt": "b", "answer": ["007", 7]}')
+    assert [row["answer"] for row in load("a.jsonl")] == [["1.50"], ["007", "7"]]
+
+
+def test_a_decimal_comma_is_pointed_out(caplog):
+    write("a.csv", "prompt;answer\na;1\nb;12,5")
+    assert load("a.csv")[1]["answer"] == "12,5"
+    assert "line 3: '12,5' stays as typed" in caplog.text
+
+
+def test_a_card_decides_a_folders_splits():
+    write("in/a.csv", CSV)
+    write("in/b.csv", "prompt,answer\nother,1")
+    write("in/README.md", "---\nconfigs:\n- config_name: main\n  data_files: a.csv\n---\n")
+    assert load("in") == ROWS
+
+
+def test_formats_side_by_side(caplog):
+    write("in/train.csv", CSV.replace("prompt,answer", "Prompt,ANSWER"))
+    write("in/test.jsonl", '{"prompt": "a", "answer": 1.50}')
+    assert load("in", held_out=True) == [{"prompt": "a", "answer": 1.5}]
+    assert load("in/*") == [{"prompt": "a", "answer": "1.50"}, *ROWS]
+    assert load(datasets=[{"path": "in/test.jsonl"}, {"path": "in/train.csv"}])[1]["answer"] == "007"
+    write("both/a.csv", "prompt\nb")
+    write("both/b.jsonl", JSON_LINES)
+    assert load("both") == ROWS
+    assert "Left out: a.csv" in caplog.text
+    assert len(load("both/*")) == 5
+    assert "a.csv has no column 'answer'" in caplog.text
+
+
+def test_folders_of_save_to_disk_are_read_without_their_cache_files():
+    whole = datasets.Dataset.from_list(ROWS)
+    whole.with_format("numpy").save_to_disk("one")
+    datasets.DatasetDict(train=whole, test=whole.select([3])).save_to_disk("two")
+    whole.save_to_disk("apart/train")
+    before = fingerprint({"dataset_name": "two"})
+    datasets.load_from_disk("two").map(lambda row: {"answer": "cached"})
+    files = sorted(Path("two").rglob("*"))
+    assert any(file.name.startswith("cache-") for file in files)
+    for name in ("one", "two", "two/train", "~/two", "apart"):
+        assert load(name) == load(datasets=[{"path": name}]) == ROWS
+    assert load("two", held_out=True, solution_column="answer") == [ROWS[3] | {"solution": "010"}]
+    assert sorted(Path("two").rglob("*")) == files
+    assert fingerprint({"dataset_name": "two"}) == before
+
+
+def test_a_parquet_file_keeps_its_types():
+    counts = pyarrow.array([[("a", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.int64()))
+    level = pyarrow.array(["easy"]).dictionary_encode()
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"], "counts": counts, "level": level}), "a.parquet")
+    assert load("a.parquet") == [{"prompt": "a", "counts": {"a": 1}, "level": "easy"}]
+
+
+def test_a_mixture_has_the_rows_that_trl_gives_it():
+    for name, size in {"a": 7, "b": 20}.items():
+        write(f"{name}.jsonl", "".join(json.dumps({"prompt": f"{name}{i}", "x": i}) + "\n" for i in range(size)))
+    entries = [
+        {"path": "json", "data_files": "a.jsonl", "fraction": 1, "columns": ["prompt"]},
+        {"path": "json", "data_files": {"dev": ["b.jsonl"]}, "fraction": 2, "split": "dev[10%:-7]"},
+    ]
+    assert load(datasets=entries) == list(trl.get_dataset(trl.DatasetMixtureConfig(list(entries)))["train"])
+    train, held_out = (load(datasets=entries, test_split_size=0.5, held_out=part) for part in (False, True))
+    assert sorted(row["prompt"] for row in train + held_out) == sorted(row["prompt"] for row in load(datasets=entries))
+
+
+def test_only_a_late_part_of_a_mixture_needs_to_have_the_solutions():
+    write("a.csv", "prompt\n" + "a\n" * 1100)
+    write("b.jsonl", '{"prompt": "b", "info": {"trace": "So."}}')
+    rows = load(datasets=[{"path": "a.csv"}, {"path": "b.jsonl"}], solution_column="info.trace")
+    assert [row["solution"] for row in rows[-2:]] == [None, "So."]
+
+
+def test_patterns_and_mixtures_are_found_beside_their_recipe():
+    write("my [work]/parts/a.csv", CSV)
+    write("my [work]/a.yaml", "dataset_name: parts/*.csv\neval_dataset_name: ~/my [work]/parts/a.csv")
+    write("my [work]/b.yaml", "datasets: [{path: csv, data_files: [parts/a.csv]}, {path: parts}]")
+    first, second = reading.read("my [work]/a.yaml"), reading.read("my [work]/b.yaml")
+    assert load(**first) == load(**first, held_out=True) == ROWS
+    before = fingerprint({"dataset_name": first["eval_dataset_name"]})
+    write("my [work]/parts/a.csv", CSV + "more,1\n")
+    assert fingerprint({"dataset_name": first["eval_dataset_name"]}) != before
+    assert Path(second["datasets"][0]["data_files"][0]).parent == Path(second["datasets"][1]["path"])
+
+
+def test_a_run_on_a_mixture_can_be_evaluated(recipe):
+    mixture = "datasets: [{path: data.jsonl}, {path: json, data_files: data.jsonl}]\ntest_split_size: 0.25"
+    assert main(["train", recipe(f"{mixture}\nmax_steps: 1")]) == 0
+    assert main(["eval", "out", "--eval_samples", "2"]) == 0
+
+
+def test_a_sheets_numbers_read_as_they_were_typed(caplog):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("Questions")
+    sheet.append(["Prompt", "Answer"])
+    cells = [(7, "000"), (12.0, "General"), (0.1 + 0.2, "0.0"), (2e-5, "General"), (0.125, "0%"), (True, "General")]
+    for value, number_format in [*cells, (datetime.datetime(2024, 1, 2), "d-mmm")]:
+        sheet.append(["a", value])
+        sheet.cell(sheet.max_row, 2).number_format = number_format
+    book.copy_worksheet(sheet)
+    book.save("a.xlsx")
+    assert [row["answer"] for row in load("a.xlsx")] == ["007", "12", "0.3", "0.00002", "12.5%", "TRUE", "2024-01-02"]
+    assert "cell B8: a date" in caplog.text
+    assert "only the sheet 'Questions' is read" in caplog.text
+    sheet.append(["a", "=1+1"])
+    book.save("a.xlsx")
+    with pytest.raises(UsageError, match="cell B9: the formula has no stored result"):
+        load("a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("in/*.tsv", "matches no data file"),
+        ("./nowhere", "no such file or folder"),
+        ("in/*.csv", r"b.csv, line 3: 'prompt' is empty"),
+        ("in", r"b.csv, line 3: 'prompt' is empty"),
+        ("cut.jsonl.gz", "Cannot decompress cut.jsonl.gz"),
+        ("long.jsonl", "row 1: 'x' holds a number too long"),
+        ("broken.jsonl", "row 1: 'prompt' holds .* a broken character"),
+        ("text.xlsx", "Cannot read text.xlsx as a workbook"),
+    ],
+)
+def test_what_cannot_be_read_is_named(name, message):
+    write("in/a.csv", CSV)
+    write("in/b.csv", "prompt,answer\na,1\n,2")
+    write("cut.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-9])
+    write("long.jsonl", json.dumps({"prompt": "a", "x": [10**30]}))
+    write("broken.jsonl", '{"prompt": "half an emoji: \\ud83d"}')
+    write("text.xlsx", CSV)
+    with pytest.raises(UsageError, match=message):
+        load(name)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_unicode_is_read_without_a_word(caplog, encoding, mark):
+    for prompt in ("a", "Café", "Сколько будет 2+2?", "你好", "\x1b[0m"):
+        write("a.csv", f"{mark}prompt,answer\n{prompt},1\n".encode(encoding))
+        assert load("a.csv")[0]["prompt"] == prompt
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [
+        *((prompt, "cp1252") for prompt in ("é", "Größe", "€5", "£5", "It’s 20°", "3 × 4", "¿Qué?", "½")),
+        *((prompt, "cp1251") for prompt in ("Сколько будет 2+2?", "да")),
+    ],
+)
+def test_another_encoding_is_guessed_and_named(caplog, prompt, encoding):
+    write("a.csv", f"prompt,answer\n{prompt},1\n".encode(encoding))
+    assert load("a.csv")[0]["prompt"] == prompt
+    assert f"Windows-{encoding[2:]}" in caplog.text
+    assert "dataset_encoding" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_late_character_decides_the_encoding(encoding):
+    write("a.csv", ("prompt\n" + ("word " * 200 + "\n") * 1000 + "Café\n").encode(encoding))
+    assert load("a.csv")[-1]["prompt"] == "Café"
+
+
+@pytest.mark.parametrize(("prompt", "encoding"), [("你好吗", "gbk"), ("Zażółć", "windows-1250"), ("3 ÷ 4", "cp1252")])
+def test_a_stated_encoding_replaces_the_guess_and_leaves_unicode_alone(caplog, prompt, encoding):
+    write("in/a.csv", f"prompt\n{prompt}\n".encode(encoding))
+    write("in/b.csv", f"prompt\n{prompt}\n")
+    assert load("in", dataset_encoding=encoding) == [{"prompt": prompt}] * 2
+    assert not caplog.text
+    with pytest.raises(UsageError, match=r"a\.csv, line 2: the text is not valid utf-8"):
+        load("in", dataset_encoding="utf-8")
+    with pytest.raises(UsageError, match="dataset_encoding: 'ansi-ish' is unknown"):
+        load("in", dataset_encoding="ansi-ish")

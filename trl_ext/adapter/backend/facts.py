@@ -1,0 +1,38 @@
+"""What is known of a TRL trainer's data and set-up at the moment that it is asked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trl_ext.adapter.backend import subclassing
+from trl_ext.fast.paths import Setup
+
+
+class TrlFacts:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    @property
+    def train_set(self) -> Any:
+        return self._trainer.train_dataset
+
+    @property
+    def held_out_sets(self) -> Mapping[str, Any]:
+        held_out = self._trainer.eval_dataset
+        if held_out is None or self._trainer.args.eval_strategy == "no":
+            return {}
+        return held_out if isinstance(held_out, Mapping) else {"": held_out}
+
+    @property
+    def setup(self) -> Setup:
+        trainer, args = self._trainer, self._trainer.args
+        elsewhere = trainer.use_vllm or args.use_transformers_continuous_batching or trainer.rollout_func
+        return Setup(
+            args=args,
+            model=trainer.model,
+            is_sharded=bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled),
+            has_aux_loss=bool(trainer.aux_loss_enabled),
+            has_own_forward=subclassing.FORWARD in trainer._overridden,
+            generation_config=None if elsewhere else trainer.generation_config,
+            temperature=trainer.temperature,
+            stop_ids=frozenset(trainer.eos_token_ids),
+        )

@@ -1,0 +1,228 @@
+"""Generation, by TRL: `generate`, vLLM or a `rollout_func`."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from trl_ext.adapter.backend import completions_log, lockstep, seams, subclassing, vllm
+from trl_ext.adapter.backend.image_inputs import image_inputs
+from trl_ext.adapter.backend.starts import GivenTurns, guided
+from trl_ext.adapter.backend.turns import TurnWatch
+from trl_ext.adapter.context import context_of
+from trl_ext.adapter.protocol import Completions, Drawn, Images, Sampler
+from trl_ext.adapter.ranks import Ranks
+from trl_ext.episodes import Agent, Start
+from trl_ext.errors import UsageError
+from trl_ext.images import images_in
+from trl_ext.patching import patched, recorded
+from trl_ext.types import Prompt
+
+_FILTERS = ("temperature", "top_k", "top_p", "min_p")
+
+
+class TrlGeneration:
+    def __init__(self, trainer: Any, ranks: Ranks) -> None:
+        self._trainer, self._ranks = trainer, ranks
+        self._sampler: Sampler | None = None
+        """The one that stands in for `model.generate` just now."""
+        self._vllm: vllm.Colocated | vllm.Served | None = None
+        if trainer.use_vllm:
+            mode = vllm.Served if trainer.args.vllm_mode == "server" else vllm.Colocated
+            self._vllm = mode(trainer.vllm_generation, ranks)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._trainer._tokenizer
+
+    @property
+    def processor(self) -> Any:
+        return self._trainer.processing_class
+
+    @property
+    def template_kwargs(self) -> Mapping[str, Any]:
+        return {"chat_template": self._trainer.chat_template, **(self._trainer.chat_template_kwargs or {})}
+
+    @property
+    def stop_ids(self) -> Sequence[int]:
+        return list(self._trainer.eos_token_ids)
+
+    @property
+    def agent(self) -> Agent:
+        trainer = self._trainer
+        return Agent(bool(trainer.tools), bool(trainer.environment_factories), bool(trainer.rollout_func))
+
+    @property
+    def vllm_context(self) -> int | None:
+        return self._vllm.context if self._vllm else None
+
+    def tokenize(self, prompt: Prompt, with_tools: bool = True) -> list[int]:
+        trainer = self._trainer
+        with patched(trainer, environment_factories=None, tools=trainer.tools if with_tools else []):
+            return list(trainer._tokenize_prompts([prompt])[0][0])
+
+    def draw(self, rows: list[dict[str, Any]], sampler: Sampler | None, given: Completions | None) -> Drawn:
+        with self._sampling_with(sampler) if given is None else self._answering_with(given):
+            return self._generate_and_score(rows, [Start()] * len(rows))
+
+    def play(self, rows: list[dict[str, Any]], starts: Sequence[Start], sampler: Sampler | None) -> Drawn:
+        trainer = self._trainer
+        with (
+            self._sampling_with(sampler),
+            self._replaying(starts) if any(start.turns for start in starts) else nullcontext(),
+            patched(trainer, num_generations=1, num_generations_eval=1, _logs=dict(trainer._logs)),
+            patched(trainer.state, num_input_tokens_seen=trainer.state.num_input_tokens_seen),
+        ):
+            return self._generate_and_score(rows, starts)
+
+    def _generate_and_score(self, rows: list[dict[str, Any]], starts: Sequence[Start]) -> Drawn:
+        trainer, columns, turns = self._trainer, set(rows[0]), TurnWatch(self._trainer)
+        completions_log.clear(trainer, len(rows) * self._ranks.count)
+        metrics: dict[str, list[float]] = defaultdict(list)
+        generate = trainer._generate
+        observed: list[Prompt] = []
+        played: list[Prompt] = []
+
+        def generate_from_starts(prompts: list[Prompt]) -> Any:
+            turns.read_environments()
+            observed[:], played[:] = prompts, map(guided, starts, rows, prompts)
+            return generate(played)
+
+        with (
+            patched(trainer, _generate=generate_from_starts),
+            recorded(trainer, "_generate") as generated,
+            recorded(trainer, "_calculate_rewards") as rewards,
+            turns.between_turns(),
+            patched(trainer, _metrics={"train": metrics, "eval": metrics}),
+            subclassing.refusing_changes(trainer, self._ranks) as check,
+            # Old and reference log-probs wait until it is known which rows are trained on.
+            patched(trainer, _get_per_token_logps_and_entropies=lambda *args, **kwargs: (None, None, None)),
+        ):
+            check(trainer._generate_and_score_completions(rows))
+        prompt_ids, completion_ids, _, _, logps, *_, fields, _, tool_images = generated[0]
+        with self._ranks.together():
+            episodes = turns.episodes(generated[0], fields)
+        if episodes and trainer.environments and not trainer.rollout_func and any(start.prompt for start in starts):
+            pairs = zip(episodes, trainer._tokenize_prompts(observed)[0], strict=True)
+            episodes = [dataclasses.replace(episode, unguided_prompt_ids=tuple(ids)) for episode, ids in pairs]
+        return Drawn(
+            prompt_ids=prompt_ids,
+            completions=Completions(completion_ids, logps),
+            episodes=episodes,
+            turn_fault=turns.fault,
+            prompt_images=[images_in(prompt) for prompt in played],
+            tool_images=tool_images or [[] for _ in rows],
+            scores=rewards[0].tolist(),
+            log_columns=completions_log.extra_columns(trainer),
+            metrics=metrics,
+            rollout_fields=set(rows[0]) - columns,  # TRL has added them to the rows
+        )
+
+    def generate(
+        self, contexts: list[list[int]], images: Images, budgets: Sequence[int | None], sampler: Sampler | None
+    ) -> Completions:
+        limits = [budget for budget in budgets if budget is not None]
+        largest = max(limits) if len(limits) == len(budgets) else None
+        each_its_own = self._vllm.with_budgets(budgets) if self._vllm else nullcontext()
+        seen = [list(own) or None for own in images] if any(images) else None
+        fields = self._image_fields(contexts, images) if seen and not self._vllm else {}
+        # One generation each: asked for more, vLLM's server mode would send only every nth prompt.
+        with self._sampling_with(sampler), self._with_budget(largest), each_its_own:
+            ids, logps, *_ = self._trainer._generate_single_turn(contexts, seen, fields, 1)
+        return Completions(ids, logps)
+
+    def _image_fields(self, contexts: list[list[int]], images: Images) -> dict[str, Any]:
+        """What `generate` reads of the images. TRL pads the fields that are lists, as it pads the contexts."""
+        inputs = image_inputs(self._trainer, images)
+        marks = [inputs.marks(torch.tensor(context)) for context in contexts]
+        return inputs.pixels | {name: [own[name].tolist() for own in marks] for name in inputs.kinds}
+
+    @contextmanager
+    def in_step(self, prompt_ids: list[list[int]], images: Any, fields: Any) -> Iterator[None]:
+        """Wraps TRL's loop of tool calls, whose first turn had these arguments. Under vLLM, TRL sees to this itself."""
+        trainer = self._trainer
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+
+        def generate_for_nothing() -> None:
+            """Sharded weights are gathered by all ranks together. With images, so are those of the vision layers."""
+            own_generate = partial(type(trainer)._generate_single_turn, trainer)  # past any patch of this draw
+            with self._with_budget(1):
+                if images:
+                    own_generate(prompt_ids, images, fields, 1)
+                else:
+                    own_generate(prompt_ids[:1], None, {}, 1)
+
+        with self._ranks.together(), self._within_servers_context():
+            if self._sampler is None and (trainer.use_vllm or not is_sharded):
+                yield
+                return
+            sit_out = generate_for_nothing if self._sampler is None else self._sampler.sit_out
+            with lockstep.turn_by_turn(trainer, self._ranks, sit_out):
+                yield
+
+    def _within_servers_context(self) -> AbstractContextManager[None]:
+        """TRL drops a tool's result that would pass the model's context. A vLLM server may have a shorter one."""
+        config = self._trainer.model.config.get_text_config()
+        if not isinstance(self._vllm, vllm.Served) or self._vllm.context is None:
+            return nullcontext()
+        return patched(config, max_position_embeddings=min(config.max_position_embeddings, self._vllm.context))
+
+    def one_batch(self) -> AbstractContextManager[None]:
+        return self._vllm.kept_awake() if self._vllm else nullcontext()
+
+    def sampling_at(self, temperature: float | None) -> AbstractContextManager[None]:
+        trainer = self._trainer
+        if temperature is None or trainer.use_vllm:
+            return nullcontext()
+        if temperature:
+            settings = trainer.generation_kwargs | {"temperature": temperature}
+        else:
+            settings = {name: value for name, value in trainer.generation_kwargs.items() if name not in _FILTERS}
+            settings["do_sample"] = False
+        config = type(trainer.generation_config)(**settings)
+        return patched(trainer, generation_kwargs=settings, generation_config=config)
+
+    def within_positions(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
+        """Stop sampling where the longest of these prompts reaches the end of a table of positions."""
+        trainer = self._trainer
+        context = context_of(trainer.accelerator.unwrap_model(trainer.model).config, trainer.args)
+        if context is None or not context.hard or trainer.use_vllm:
+            return nullcontext()
+        longest = max(map(len, prompt_ids))
+        with nullcontext() if trainer.tools else self._ranks.together():  # with tools, ranks differ in their calls
+            if longest >= context.tokens:  # one from far into a stream, or one that a plugin has written
+                raise UsageError(
+                    f"At step {trainer.state.global_step} a prompt has {longest:,} tokens, which fills {context.name}. "
+                    f"Shorten or remove such rows, or {context.cure}."
+                )
+        room, limit = context.tokens - longest, trainer.generation_config.max_new_tokens
+        return self._with_budget(room) if limit and room < limit else nullcontext()
+
+    @contextmanager
+    def _sampling_with(self, sampler: Sampler | None) -> Iterator[None]:
+        """Put the sampler in the place of `model.generate`, so that TRL does all else around it as usual."""
+        model = self._trainer.accelerator.unwrap_model(self._trainer.model)
+        with patched(model, generate=sampler) if sampler else nullcontext(), patched(self, _sampler=sampler):
+            yield
+
+    def _answering_with(self, given: Completions) -> AbstractContextManager[None]:
+        """Have TRL take these completions for its own samples."""
+        return patched(self._trainer, _generate_single_turn=lambda *_: seams.as_generated(*given))
+
+    def _replaying(self, starts: Sequence[Start]) -> AbstractContextManager[None]:
+        trainer = self._trainer
+        # Under vLLM one rank's budget may be that of all.
+        briefly = nullcontext if trainer.use_vllm else partial(self._with_budget, 1)
+        return patched(trainer, _generate_single_turn=GivenTurns(trainer._generate_single_turn, starts, briefly))
+
+    def _with_budget(self, tokens: int | None) -> AbstractContextManager[None]:
+        """Sample this many new tokens at most, in place of `max_completion_length`."""
+        if tokens is None:
+            return nullcontext()
+        if self._trainer.use_vllm:
+            return patched(self._trainer.vllm_generation, max_completion_length=tokens)
+        return patched(self._trainer.generation_config, max_new_tokens=tokens)

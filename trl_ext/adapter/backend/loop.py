@@ -1,0 +1,128 @@
+"""TRL's and transformers' training loop: its counts, its backward pass, and its checkpoints."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+import trl
+from torch import Tensor
+
+from trl_ext.adapter import resuming
+from trl_ext.adapter.backend import own_loop, seams
+from trl_ext.adapter.protocol import Log, Model
+from trl_ext.adapter.ranks import Ranks
+from trl_ext.patching import patched
+
+
+class PendingLoss(NamedTuple):
+    """Goes through transformers' `training_step` in the place of a batch. The trainer's `compute_loss` calls it."""
+
+    compute: Callable[[Model], Tensor]
+
+
+class TrlLoop:
+    sorts_by_length = seams.SORTS_BY_LENGTH
+
+    def __init__(self, trainer: Any, ranks: Ranks, log: Log) -> None:
+        self._trainer, self._ranks, self._log = trainer, ranks, log
+        self._to_save: tuple[Model, Any] | None = None
+
+    @property
+    def step(self) -> int:
+        return int(self._trainer.state.global_step)
+
+    @property
+    def max_steps(self) -> int:
+        return int(self._trainer.state.max_steps)
+
+    @property
+    def micro_step(self) -> int:
+        return int(self._trainer._step)
+
+    @property
+    def accumulation_steps(self) -> int:
+        return int(self._trainer.current_gradient_accumulation_steps)
+
+    @property
+    def ends_step(self) -> bool:
+        return bool(self._trainer.accelerator.sync_gradients)
+
+    @property
+    def can_step_without_gradients(self) -> bool:
+        return self._trainer.accelerator.scaler is None  # fp16's gradient scaler cannot
+
+    def go_to(self, micro_step: int) -> None:
+        self._trainer._step = micro_step
+
+    def own_micro_batches(self, rows: list[int], lengths: list[int]) -> list[list[int]]:
+        """TRL shuffles and splits a batch that holds only the rows' numbers and masks."""
+        trainer = self._trainer
+        mask = torch.arange(max(*lengths, 1)) < torch.tensor(lengths)[:, None]
+        batch = {"rows": torch.tensor(rows), "completion_ids": mask, "completion_mask": mask}
+        start = trainer._step - trainer._step % (trainer.args.steps_per_generation * trainer.num_iterations)
+        with patched(trainer, _generate_and_score_completions=lambda _: batch, _step=start, _buffered_inputs=[]):
+            trl.GRPOTrainer._prepare_inputs(trainer, batch)
+            return [part["rows"].tolist() for part in trainer._buffered_inputs]
+
+    def backward(self, model: Model, loss_of: Callable[[Model], Tensor], is_last: bool) -> Tensor:
+        with nullcontext() if is_last else self._accumulating(model):
+            loss: Tensor = transformers.Trainer.training_step(self._trainer, model, PendingLoss(loss_of))
+        return loss
+
+    @contextmanager
+    def _accumulating(self, model: Model) -> Iterator[None]:
+        """Keep a pass from ending the optimiser step, if the training loop has not already done so."""
+        accelerator = self._trainer.accelerator
+        state = accelerator.gradient_state
+        if not state.sync_gradients:
+            yield
+            return
+        no_sync = nullcontext() if state.plugin_kwargs.get("sync_each_batch") else accelerator.no_sync(model)
+        with patched(state, sync_gradients=False), no_sync:
+            yield
+
+    @contextmanager
+    def watched(self, callback: Any, after_step: Callable[[], None]) -> Iterator[None]:
+        trainer, log_save_evaluate = self._trainer, self._trainer._maybe_log_save_evaluate
+
+        def then_tell(loss: Any, norm: Any, model: Model, trial: Any, *args: Any, **kwargs: Any) -> None:
+            log_save_evaluate(loss, norm, model, trial, *args, **kwargs)
+            self._to_save = model, trial
+            after_step()
+
+        trainer.add_callback(callback)
+        try:
+            with patched(trainer, _maybe_log_save_evaluate=then_tell):
+                yield
+        finally:
+            trainer.remove_callback(callback)
+            self._to_save = None
+
+    def save_checkpoint(self) -> None:
+        assert self._to_save is not None
+        self._trainer._save_checkpoint(*self._to_save)
+
+    def save_whole(self, folder: Path, ours: Callable[[Path], None], theirs: Callable[[], None]) -> None:
+        """Older checkpoints are deleted, and this one is uploaded, only once every rank has written its part of it."""
+        trainer, uploads = self._trainer, list[str]()
+        ours(folder)
+        with (
+            patched(transformers.trainer, rotate_checkpoints=lambda **_: None),
+            patched(trainer, _push_from_checkpoint=uploads.append),
+        ):
+            theirs()  # it has collectives, so an error here just ends the process, and the launcher the others
+        self._ranks.agree()
+        with self._ranks.together():
+            if trainer.args.should_save:
+                resuming.seal(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
+        for path in uploads:
+            trainer._push_from_checkpoint(path)
+
+    def own_position(self) -> dict[str, Any]:
+        return own_loop.position(self._trainer)
+
+    def resume_own(self, position: dict[str, Any]) -> None:
+        own_loop.resume(self._trainer, position, self._log.warn)

@@ -1,0 +1,89 @@
+"""Forward passes through TRL's policy and reference model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl.models.utils import disable_gradient_checkpointing
+from trl.trainer.utils import add_fused_lm_head, use_adapter
+
+from trl_ext.adapter.backend.image_inputs import image_inputs
+from trl_ext.adapter.protocol import Images, Model, Output
+from trl_ext.patching import patched
+
+
+class TrlPolicy:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    @property
+    def model(self) -> Model:
+        return self.unwrap(self._trainer.model)
+
+    @property
+    def temperature(self) -> float:
+        return float(self._trainer.temperature)
+
+    @property
+    def has_aux_loss(self) -> bool:
+        return bool(self._trainer.aux_loss_enabled)
+
+    def unwrap(self, model: Model) -> Model:
+        return self._trainer.accelerator.unwrap_model(model)
+
+    def autocast(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = self._trainer.accelerator.autocast()
+        return context
+
+    def padded(self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images) -> Output:
+        is_reference = model is self._trainer.ref_model  # TRL gives that a head without entropy
+        seen = self._image_arguments(ids, images) if any(images) else {}
+        logps, entropy, aux = self._trainer._get_per_token_logps_and_entropies(
+            model, ids, attended, last, compute_entropy=not is_reference, compute_aux_loss=aux_loss, **seen
+        )
+        return Output(logps, torch.zeros_like(logps) if entropy is None else entropy, aux)
+
+    def _image_arguments(self, ids: Tensor, images: Images) -> dict[str, Any]:
+        inputs = image_inputs(self._trainer, images)
+        # TRL counts tiles only to cut the rows into chunks. These rows are one chunk, so the total is all that matters.
+        tiles = [len(inputs.pixels["pixel_values"]), *[0] * (len(images) - 1)]
+        pixels = self._trainer._prepare_input(inputs.pixels)  # to the device, and under DeepSpeed to its dtype
+        return {**pixels, **inputs.marks(ids), "num_images": list(map(len, images)), "num_tiles": tiles}
+
+    def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
+        with self.autocast():
+            output = model(**inputs, shift_labels=labels, fused_lm_head=True)
+        logps = output.log_probs
+        return Output(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
+
+    def head_inputs(self, model: Model, inputs: Mapping[str, Any]) -> Tensor:
+        head = self.unwrap(model).get_output_embeddings()
+        with patched(head, forward=lambda hidden: hidden), self.autocast():
+            hidden: Tensor = model(**inputs, use_cache=False).logits  # any scale that it gives its logits carries over
+            device = hidden.device.type
+            is_mixed = torch.is_autocast_enabled(device) and not self._trainer.args.cast_lm_head_to_fp32
+            return hidden.to(torch.get_autocast_dtype(device) if is_mixed else head.weight.dtype)
+
+    @contextmanager
+    def frozen(self, reference: bool) -> Iterator[Model]:
+        trainer = self._trainer
+        model, adapter = trainer.model, nullcontext()
+        if reference and trainer.ref_model is not None:
+            model = trainer.ref_model
+        elif reference:  # the policy without its adapter, or with the copy that it started from
+            adapter = use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None)
+        no_checkpoints = disable_gradient_checkpointing(trainer.model, trainer.args.gradient_checkpointing_kwargs)
+        with torch.no_grad(), no_checkpoints, adapter:
+            yield model
+
+    @contextmanager
+    def at_temperature(self, temperature: float) -> Iterator[None]:
+        """TRL's head has its temperature built in, so a second one stands in front of it for a while."""
+        model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        with patched(model, forward=model.forward), patched(self._trainer, temperature=temperature), self.autocast():
+            to_fp32 = self._trainer.args.cast_lm_head_to_fp32
+            outputs = ("log_probs", "entropy")
+            add_fused_lm_head(model, temperature=temperature, cast_lm_head_to_fp32=to_fp32, outputs=outputs)
+            yield

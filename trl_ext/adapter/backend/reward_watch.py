@@ -1,0 +1,93 @@
+"""Supervises one trainer's reward functions, and warns, once each, of what would silently spoil their scores."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import trl.rewards
+
+from trl_ext.adapter.backend.reward_calls import is_bundled, needs_think_tags, supervised, underlying
+from trl_ext.adapter.thoughts import Thoughts
+from trl_ext.patching import patched
+from trl_ext.rewards.reasoning import MARKERS, Decoded, left_open, opened_by, text_of, without_reasoning
+
+
+class RewardWatch:
+    def __init__(self, trainer: Any, warn: Callable[[str], None]) -> None:
+        self._trainer, self._warn = trainer, warn
+        self.thoughts = Thoughts(trainer._tokenizer)
+        self._completions: list[Any] | None = None
+        self._reviewed = False
+        self._warned_of_split: set[str] = set()
+
+    @contextmanager
+    def supervising(self) -> Iterator[None]:
+        trainer, self._completions = self._trainer, None
+        funcs = [supervised(func, name, self._restored) for name, func in self._funcs()]
+        with patched(trainer, reward_funcs=funcs):
+            yield
+
+    def review(self, scores: Any) -> None:
+        """Compare the first completions that are scored with what the reward functions expect of reasoning."""
+        if self._reviewed or not self._completions:
+            return
+        self._reviewed = True
+        texts = [text.whole if isinstance(text, Decoded) else text for text in map(text_of, self._completions)]
+        all_cut = all(map(left_open, texts))
+        for (name, func), column in zip(self._funcs(), scores.T, strict=True):
+            always_zero = bool((column == 0).all())
+            if all_cut and always_zero:
+                self._warn(
+                    f"The first {len(texts)} completions all ended within their reasoning, and {name!r} gave each 0. "
+                    "If that is common, raise max_completion_length, or turn thinking off in chat_template_kwargs."
+                )
+            elif always_zero and (fault := self._tag_fault(func)):
+                self._warn(f"The reward function {name!r} gave 0 to each of the first completions. {fault}")
+            elif underlying(func) is trl.rewards.accuracy_reward and any(without_reasoning(t) != t for t in texts):
+                self._warn(
+                    f"The reward function {name!r} can take a guess within the model's reasoning for its answer. "
+                    "Use reasoning_accuracy_reward or math_answer."
+                )
+
+    def check_groups(self, rows: int) -> None:
+        """Warn if the `rows` that this rank has drawn are not whole groups, and a reward function may compare them."""
+        trainer = self._trainer
+        if trainer.model.training:
+            size = trainer.num_generations
+            cure = (
+                "Make per_device_train_batch_size × steps_per_generation (by default gradient_accumulation_steps) a "
+                "multiple of num_generations."
+            )
+        else:
+            size = trainer.num_generations_eval
+            cure = "Make per_device_eval_batch_size a multiple of num_generations_eval."
+        names = [repr(name) for name, func in self._funcs() if not is_bundled(func)]
+        if rows % size == 0 or not names or cure in self._warned_of_split:
+            return
+        self._warned_of_split.add(cure)
+        self._warn(
+            f"Groups of {size} completions are split over ranks, since each rank scores {rows} rows. If a reward "
+            f"function ({', '.join(names)}) compares a group's rows, as a majority vote does, it sees only part of the "
+            f"group. {cure}"
+        )
+
+    def _tag_fault(self, func: Any) -> str | None:
+        """Why the prompts may keep `func` from finding the markers of reasoning."""
+        endings = self.thoughts.endings
+        if not endings:
+            return None
+        if needs_think_tags(func) and all(ending.endswith(tuple(MARKERS.values())) for ending in endings):
+            return "The chat template closes the reasoning in the prompt. Turn thinking on in chat_template_kwargs."
+        if not is_bundled(func) and all(map(opened_by, endings)):
+            opener = opened_by(endings[0])
+            return f"The prompt opens {opener}, so the function must not expect a completion to start with it."
+        return None
+
+    def _funcs(self) -> list[tuple[str, Any]]:
+        return list(zip(self._trainer.reward_func_names, self._trainer.reward_funcs, strict=True))
+
+    def _restored(self, arguments: dict[str, Any]) -> list[Any]:
+        if self._completions is None:  # once for all functions
+            given = arguments["completions"], arguments["prompts"], arguments["completion_ids"]
+            self._completions = self.thoughts.restored(*given)
+        return self._completions

@@ -1,0 +1,80 @@
+"""The private parts of TRL's trainer that the adapter relies on."""
+
+import inspect
+from typing import Any
+
+import trl
+from packaging.version import Version
+
+from trl_ext.errors import UsageError
+
+SUPPORTED = "trl>=1.15,<1.21"
+
+# How the supported versions differ. 1.18 and 1.19 are untested, and taken to be like 1.17: see `make test-trl`.
+_VERSION = Version(trl.__version__).release[:2]
+RETURNS_SAMPLING_MASK = _VERSION >= (1, 17)
+"""Newer TRL's `_generate_single_turn` returns a third value: which tokens vLLM could sample from."""
+CORRECTS_VLLM_IN_LOSS = _VERSION >= (1, 20)
+"""Older TRL works out the vLLM correction while it generates, from rows that plugins have not edited yet."""
+WEIGHS_KL_BY_SEQUENCE = _VERSION < (1, 20)
+"""Under sequence-level importance sampling, older TRL corrects the KL penalty with the row's ratio."""
+SORTS_BY_LENGTH = _VERSION >= (1, 20)
+"""Newer TRL puts rows of similar lengths into one micro-batch, which changes any mean over a micro-batch."""
+
+# Each method, with the parameters that it must start with.
+_METHODS = {
+    "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
+    "_compute_loss": ("model", "inputs"),
+    "_generate": ("prompts",),
+    "_generate_and_score_completions": ("inputs",),
+    "_generate_single_turn": ("prompt_ids", "images", "multimodal_fields", "num_generations"),
+    "_get_output_dir": ("trial",),
+    "_get_per_token_logps_and_entropies": (
+        *("model", "input_ids", "attention_mask", "logits_to_keep"),
+        *("batch_size", "compute_entropy", "compute_aux_loss"),
+    ),
+    "_get_train_sampler": ("dataset",),
+    "_get_tool_suffix_ids": ("tool_messages",),
+    "_init_training_state": (),
+    "_issue_warnings_after_load": ("load_result",),
+    "_load_best_model": (),
+    "_load_from_checkpoint": ("resume_from_checkpoint",),
+    "_maybe_log_save_evaluate": ("tr_loss", "grad_norm", "model", "trial"),
+    "_push_from_checkpoint": ("checkpoint_folder",),
+    "_prepare_input": ("data",),
+    "_prepare_inputs": ("generation_batch",),
+    "_save_checkpoint": ("model", "trial"),
+    "_tokenize_prompts": ("prompts",),
+    "_tool_call_loop": ("prompts", "prompt_ids", "completion_ids", "completions", "logprobs"),
+}
+_ATTRIBUTES = (
+    *("_buffered_inputs", "_current_train_step_time", "_logs", "_metrics", "_pending_extra_logs"),
+    *("_pending_metrics", "_step", "_tokenizer", "aux_loss_enabled", "beta", "eos_token_ids"),
+    *("importance_sampling_level", "reward_func_names", "reward_weights", "rollout_func", "use_vllm"),
+)
+
+
+def as_generated(ids: Any, logps: Any) -> tuple[Any, ...]:
+    """These completions and log-probs, as `_generate_single_turn` returns them."""
+    return (ids, logps, None) if RETURNS_SAMPLING_MASK else (ids, logps)
+
+
+def check_methods() -> None:
+    for name, expected in _METHODS.items():
+        method = getattr(trl.GRPOTrainer, name, None)
+        if method is None or tuple(inspect.signature(method).parameters)[1 : len(expected) + 1] != expected:
+            raise _mismatch(f"GRPOTrainer.{name}({', '.join(expected)})")
+    if not hasattr(trl.trainer.grpo_trainer, "gather"):
+        raise _mismatch("grpo_trainer.gather")
+    if not hasattr(trl.trainer.utils, "add_fused_lm_head"):
+        raise _mismatch("fused language-model head")
+
+
+def check_attributes(trainer: Any) -> None:
+    for name in _ATTRIBUTES:
+        if not hasattr(trainer, name):
+            raise _mismatch(f"GRPOTrainer.{name}")
+
+
+def _mismatch(missing: str) -> UsageError:
+    return UsageError(f"TRL {trl.__version__} has no {missing}, which trl-ext needs. Run: pip install '{SUPPORTED}'")

@@ -1,0 +1,25 @@
+"""The parts of TRL that other layers use as they are. Only the adapter imports TRL itself."""
+
+from trl import (
+    DatasetMixtureConfig,
+    GRPOConfig,
+    GRPOTrainer,
+    ModelConfig,
+    get_peft_config,
+    get_quantization_config,
+    rewards,
+)
+from trl.scripts.grpo import GRPOScriptArguments
+from trl.trainer.utils import get_callable_name
+
+__all__ = [
+    "DatasetMixtureConfig",
+    "GRPOConfig",
+    "GRPOScriptArguments",
+    "GRPOTrainer",
+    "ModelConfig",
+    "get_callable_name",
+    "get_peft_config",
+    "get_quantization_config",
+    "rewards",
+]

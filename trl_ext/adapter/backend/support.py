@@ -1,0 +1,27 @@
+"""The parts of TRL's world that the plugin pipeline does not handle. Without plugins, TRL's own loop takes them."""
+
+from collections.abc import Collection
+from typing import Any
+
+from trl_ext.adapter.backend import seams
+from trl_ext.errors import UsageError
+
+
+def unsupported(args: Any) -> str | None:
+    """What stands in the way, as far as can be told without the model."""
+    if args.use_vllm and args.vllm_importance_sampling_correction:
+        cure = "(set vllm_importance_sampling_correction to false)"
+        if not seams.CORRECTS_VLLM_IN_LOSS:
+            return f"the vLLM correction of this older TRL {cure}"
+        if args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or _is_structured(args):
+            return f"the vLLM correction under top_p, top_k, min_p or structured outputs {cure}"
+    return None
+
+
+def refuse_plugins(plugins: Collection[str], obstacle: str | None) -> None:
+    if plugins and obstacle:
+        raise UsageError(f"Plugins ({', '.join(plugins)}) do not work with {obstacle}. Remove one or the other.")
+
+
+def _is_structured(args: Any) -> bool:
+    return args.vllm_structured_outputs_regex is not None or "structured_outputs" in (args.generation_kwargs or {})

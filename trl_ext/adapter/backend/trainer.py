@@ -1,0 +1,305 @@
+"""TRL's GRPO trainer, with plugins. Each override hands TRL's work to the `Session`, or guards it."""
+
+import inspect
+import time
+from collections.abc import Mapping, Sequence, Sized
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+import trl
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from trl_ext.adapter.backend import (
+    guards,
+    own_loop,
+    quantised,
+    renamed_weights,
+    seams,
+    sharding,
+    subclassing,
+    support,
+    tools,
+)
+from trl_ext.adapter.backend.facts import TrlFacts
+from trl_ext.adapter.backend.generation import TrlGeneration
+from trl_ext.adapter.backend.image_inputs import with_stacked_pixels
+from trl_ext.adapter.backend.log import TrlLog
+from trl_ext.adapter.backend.loop import PendingLoss, TrlLoop
+from trl_ext.adapter.backend.loss import TrlLoss
+from trl_ext.adapter.backend.policy import TrlPolicy
+from trl_ext.adapter.backend.reward_watch import RewardWatch
+from trl_ext.adapter.backend.scoring import TrlScoring, reward_names
+from trl_ext.adapter.backend.turns import TURN_PROMPTS
+from trl_ext.adapter.protocol import Backend
+from trl_ext.adapter.ranks import Ranks
+from trl_ext.adapter.scores import Scorer, correctness_index
+from trl_ext.adapter.session import Session
+from trl_ext.engine.compatibility import check_size
+from trl_ext.engine.discovery import PluginSpec, resolve
+from trl_ext.engine.pipeline import Pipeline
+from trl_ext.episodes import Agent
+from trl_ext.errors import UsageError
+from trl_ext.fast import paths
+from trl_ext.images import has_images
+from trl_ext.ledger import Outcome
+from trl_ext.patching import patched, recorded
+
+
+class _Plan(NamedTuple):
+    pipeline: Pipeline | None
+    """None if TRL's own loop is to run."""
+    obstacle: str | None
+    """What only TRL's own loop handles, if the run has any such thing."""
+
+
+class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+    """Takes every argument of `trl.GRPOTrainer`, and these:
+
+    Args:
+        plugins: In order, each a name, `{name: {option: value}}`, or a `Plugin`.
+        fast: Whether to use the fast paths, or those to leave out, as in `{"group_sampler": False}`. If false and
+            there are no plugins, this is TRL.
+        correctness_reward: The name of the reward function that decides `Rollout.correct`; by default the first.
+        correct_threshold: The score of that function from which a rollout is correct.
+        tool_timeout: The seconds that one call of a tool may take. A later one gives its episode an error to read.
+
+    Once `train` starts, `name in trainer.fast_paths` says whether a path is on. After it, `outcomes` holds the closing
+    summary: for each `plugin`, its `effects`, `idle_reason` and `time_share`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        plugins: Sequence[PluginSpec] | None = None,
+        fast: paths.Fast = True,
+        correctness_reward: str | None = None,
+        correct_threshold: float = 1.0,
+        tool_timeout: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # Refuse what can be refused before the weights load.
+        seams.check_methods()
+        tools.check_timeout(tool_timeout)
+        given = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
+        self.plugins = resolve(plugins)
+        self._overridden = subclassing.overridden(self, GRPOTrainer)
+        self._resumed: Any = None
+        fast = fast if paths.wanted(fast) else False
+        dataset, config = given.get("train_dataset"), given.get("args")
+        check_size(dataset if isinstance(dataset, Sized) else None, None)
+        if not given.get("environment_factory"):  # an environment adds a reward function of its own
+            correctness_index(reward_names(given.get("reward_funcs")), correctness_reward)
+        plan = None if config is None else self._plan(config, given, bool(fast))
+
+        # TRL keeps a reference model only for a KL penalty.
+        borrows_reference = plan and plan.pipeline and plan.pipeline.uses_reference and not plan.pipeline.args.beta
+        with patched(config, beta=1.0) if borrows_reference else nullcontext():
+            super().__init__(*args, **kwargs)
+        seams.check_attributes(self)
+        quantised.keep_trainable(self.model)
+        self.beta = self.args.beta
+        if plan is None:
+            plan = self._plan(self.args, given, bool(fast))
+            if plan.pipeline and plan.pipeline.uses_reference and not self.beta:
+                raise UsageError("A plugin needs the reference model, which must be known early. Pass `args`.")
+
+        backend = self._build_backend()
+        weights = backend.scoring.weights
+        decider = list(weights)[correctness_index(self.reward_func_names, correctness_reward)]
+        scorer = Scorer(weights, decider, correct_threshold, is_named=correctness_reward is not None)
+        if plan.pipeline is not None:
+            self.reward_func_names: list[str] = list(weights)
+        self._reward_watch = RewardWatch(self, backend.log.warn)
+        self._tool_guard = tools.ToolGuard(self, tool_timeout, backend.log.warn)
+        self._session = Session(backend, scorer, fast, plan.pipeline, plan.obstacle)
+
+    def _plan(self, config: Any, given: Mapping[str, Any], fast: bool) -> _Plan:
+        """Whether the run goes through the engine. `given` holds the trainer's arguments."""
+        dataset = given.get("train_dataset")
+        obstacle = support.unsupported(config) or self._subclass_obstacle()
+        support.refuse_plugins(self.plugins, obstacle)
+        if not self.plugins and dataset is not None and has_images(next(iter(dataset), {})):
+            obstacle = "images"  # of the fast paths, only dead_rows could apply
+        if not self.plugins and (obstacle or not fast):
+            check_size(dataset, config)
+            return _Plan(None, obstacle)
+        if self.plugins:
+            sharding.check_deepspeed_keeps_every_pass(config)
+        return _Plan(Pipeline(self.plugins, config, dataset, agent=Agent.of(given)), None)
+
+    def _build_backend(self) -> Backend:
+        ranks, log = Ranks(self.accelerator), TrlLog(self)
+        self._generation, self._loop = TrlGeneration(self, ranks), TrlLoop(self, ranks, log)
+        return Backend(
+            args=self.args,
+            ranks=ranks,
+            device=self.accelerator.device,
+            generation=self._generation,
+            scoring=TrlScoring(self, ranks),
+            policy=TrlPolicy(self),
+            loss=TrlLoss(self),
+            loop=self._loop,
+            log=log,
+            facts=TrlFacts(self),
+        )
+
+    @property
+    def fast_paths(self) -> paths.FastPaths:
+        return self._session.forward.paths
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return self._session.outcomes
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._respect_overrides()
+        with self._session.training(resume_from_checkpoint) as folder:
+            self._resumed = folder and transformers.TrainerState.load_from_json(folder / "trainer_state.json")
+            return super().train(folder and str(folder), *args, **kwargs)
+
+    # Subclasses
+
+    def _subclass_obstacle(self) -> str | None:
+        """Without plugins, any override of what the engine replaces sends the run to TRL's own loop."""
+        if self.plugins:
+            return subclassing.refused_with_plugins(self, GRPOTrainer)
+        return f"a subclass's own {self._overridden[0]}" if self._overridden else None
+
+    def _respect_overrides(self) -> None:
+        """Methods may also have been replaced on the instance, since it was built."""
+        self._overridden = subclassing.overridden(self, GRPOTrainer)
+        if obstacle := self._subclass_obstacle():
+            support.refuse_plugins(self.plugins, obstacle)
+            self._session.leave_to_trainer(obstacle)
+        for name in self._overridden:
+            if self.plugins and name not in (subclassing.GENERATION, subclassing.FORWARD):
+                self._session.backend.log.warn(
+                    f"With plugins, a subclass's own {name} gets the core's batches and not TRL's, so what it changes "
+                    "may be lost or distorted. Make that change in a plugin (docs/porting.md)."
+                )
+
+    # The data, and resuming in it
+
+    def get_train_dataloader(self) -> Any:
+        """TRL's loader reads a whole generation batch for every micro-step. With the engine's cursor it only counts."""
+        pipeline = self._session.pipeline
+        if pipeline is not None and pipeline.size is not None:
+            with patched(self, train_dataset=range(pipeline.size), data_collator=_no_rows):
+                return super().get_train_dataloader()
+        loader = super().get_train_dataloader()
+        if self._resumed:
+            own_loop.skip_epochs(self, loader, int(self._resumed.epoch + 1e-9))
+        return loader
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(*args, **kwargs)
+        on_a_stream = self._resumed and not isinstance(self.train_dataset, Sized) and not self.args.ignore_data_skip
+        return own_loop.stream_position(self._resumed, self.args) if on_a_stream else position
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Resumed from a run's last checkpoint, transformers would take one step more."""
+        if self.state.global_step >= self.state.max_steps:
+            return [], None
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with renamed_weights.loading_all(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with renamed_weights.loading_all(self, self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}").resolve()
+        if folder == self._session.last_checkpoint:  # writing it again would put the only good checkpoint at risk
+            return
+        sharding.prepare_fsdp_optimizer_for_saving(self)
+        self._loop.save_whole(folder, self._session.save, partial(super()._save_checkpoint, model, trial))
+        self._session.last_checkpoint = folder
+
+    # A micro-step
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """One micro-step, which in the engine holds any number of forward and backward passes."""
+        driver = self._session.driver
+        if driver is None:
+            return super().training_step(model, inputs, num_items_in_batch)
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimiser swaps the weights
+            self.optimizer.train()
+        start = time.perf_counter()
+        loss = driver.micro_step(model, inputs)
+        self._step += 1
+        self._current_train_step_time += time.perf_counter() - start
+        if self.accelerator.sync_gradients:
+            self._metrics["train"]["step_time"].append(self._current_train_step_time)
+            self._current_train_step_time: float = 0.0
+        return loss
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        if isinstance(generation_batch, PendingLoss):
+            return generation_batch
+        return super()._prepare_inputs(generation_batch)
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, PendingLoss):
+            return inputs.compute(model)
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    # Guards around generation and scoring, in TRL's own loop as well
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        self._reward_watch.check_groups(len(inputs))
+        with recorded(self, "_generate") as generated, guards.checked_resets(self):
+            batch = super()._generate_and_score_completions(inputs)
+        if self._session.driver is None and self.model.training:
+            _, completion_ids, masks, *_, fields, _, _ = generated[0]
+            if TURN_PROMPTS in fields:
+                raise UsageError(f"TRL's own loop would ignore rollout_func's {TURN_PROMPTS}. Name a plugin.")
+            self._session.count_own_loop_tokens(sum(map(len, completion_ids) if masks is None else map(sum, masks)))
+        return self._hand_to_subclass(batch)
+
+    def _hand_to_subclass(self, batch: Any) -> Any:
+        """TRL's batch, as it was before a subclass got it, passes through here."""
+        return batch
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        with guards.checked_rollouts(self, self._reward_watch.thoughts):
+            return super()._generate(*args, **kwargs)
+
+    def _generate_single_turn(
+        self, prompt_ids: Any, images: Any, multimodal_fields: Any, num_generations: int, **kwargs: Any
+    ) -> Any:
+        if self.environment_factories:  # resets may differ within a group, and a vLLM server would get only the first
+            num_generations = 1
+        with self._generation.within_positions(prompt_ids):
+            result = super()._generate_single_turn(prompt_ids, images, multimodal_fields, num_generations, **kwargs)
+        if self.use_vllm and not self.tools:  # with tools, ranks differ in their calls
+            with self._session.backend.ranks.together():
+                guards.refuse_empty(result[0], "vLLM", "The prompt may fill its context: raise the maximum length.")
+        return result
+
+    def _tool_call_loop(self, prompts: Any, prompt_ids: Any, *others: Any) -> Any:
+        *so_far, images, multimodal_fields = others
+        fields = with_stacked_pixels(multimodal_fields)
+        with self._generation.in_step(prompt_ids, images, fields), self._tool_guard.guarding():
+            return super()._tool_call_loop(prompts, prompt_ids, *so_far, images, fields)
+
+    def _get_tool_suffix_ids(self, tool_messages: Any) -> Any:
+        return super()._get_tool_suffix_ids(self._tool_guard.as_text(tool_messages))
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        return guards.checked_rewards(self, self._reward_watch, partial(super()._calculate_rewards, *args, **kwargs))
+
+
+def session_of(trainer: GRPOTrainer) -> Session:
+    """The run behind a trainer, for the commands and the test kit."""
+    return trainer._session
+
+
+def _no_rows(_: object) -> list[Any]:
+    return []

@@ -1,0 +1,318 @@
+"""What the adapter asks of a trainer: to generate, score, run the model, finish a loss, and keep its loop going.
+
+Unless a method says otherwise, it takes this rank's share of some work, and every rank must call it equally often.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from trl_ext.adapter.ranks import Ranks
+from trl_ext.episodes import Agent, Episode, Start
+from trl_ext.fast.paths import Setup
+from trl_ext.types import Group, Prompt, Rollout
+
+Ids = Sequence[int]
+Model = Any
+"""A transformers model, perhaps with an adapter, perhaps in a wrapper such as DDP's."""
+Images = Sequence[Sequence[Any]]
+"""For each of some rows, its images."""
+
+
+class Sampler(Protocol):
+    """Stands in for a model's `generate`. All ranks take part in each call."""
+
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any, **others: Any) -> Tensor: ...
+
+    def sit_out(self) -> None:
+        """Take part in a call for which this rank has no rows."""
+
+
+class Settings(Protocol):
+    """The fields of `trl.GRPOConfig` that the adapter reads."""
+
+    seed: int
+    output_dir: str
+    should_save: bool
+    eval_strategy: str
+    num_generations: int
+    generation_batch_size: int
+    per_device_train_batch_size: int
+    gradient_accumulation_steps: int
+    steps_per_generation: int
+    num_iterations: int
+    max_completion_length: int | None
+    mask_truncated_completions: bool
+    pad_to_multiple_of: int | None
+    scale_rewards: str
+    multi_objective_aggregation: str
+    loss_type: str
+    importance_sampling_level: str
+    use_bias_correction_kl: bool
+    sync_ref_model: bool
+    use_vllm: bool
+    vllm_importance_sampling_correction: bool
+    bf16: bool
+    fp16: bool
+    tf32: bool | None
+
+
+class Completions(NamedTuple):
+    """What was sampled after some contexts."""
+
+    ids: Sequence[Ids]
+    logps: Sequence[Sequence[float | None]] | None
+    """What the sampler reported for each token, if it reports anything. None and NaN both mean "unknown"."""
+
+
+class Drawn(NamedTuple):
+    """The policy's own rollouts, as the trainer samples and scores them."""
+
+    prompt_ids: Sequence[Ids]
+    completions: Completions
+    episodes: Sequence[Episode] | None
+    """None if the policy wrote each completion whole, with nothing else taking part. They lack their images."""
+    turn_fault: str | None
+    """Why the rewards or states that a `rollout_func` gave for the turns were passed over."""
+    prompt_images: Images
+    tool_images: Images
+    scores: list[list[float]]
+    """For the rows of all ranks: each reward function's score, or NaN."""
+    log_columns: dict[str, list[Any]]
+    """For the rows of all ranks: what the reward functions gave to `log_extra`."""
+    metrics: Mapping[str, Sequence[float]]
+    """What the trainer would have logged for these rows."""
+    rollout_fields: set[str]
+    """The names of what a `rollout_func` gave the rewards besides the dataset's columns."""
+
+
+class Output(NamedTuple):
+    """A forward pass: `(B, T)` tensors, and the auxiliary loss of a mixture of experts."""
+
+    logps: Tensor
+    entropy: Tensor
+    aux_loss: Tensor | None = None
+
+
+class Generation(Protocol):
+    @property
+    def tokenizer(self) -> Any: ...
+
+    @property
+    def processor(self) -> Any:
+        """What applies the chat template: the tokenizer, or a multimodal model's processor."""
+
+    @property
+    def template_kwargs(self) -> Mapping[str, Any]: ...
+
+    @property
+    def stop_ids(self) -> Sequence[int]: ...
+
+    @property
+    def agent(self) -> Agent: ...
+
+    @property
+    def vllm_context(self) -> int | None:
+        """The most tokens that vLLM allows a prompt and its completion together. None without vLLM, or if unknown."""
+
+    def tokenize(self, prompt: Prompt, with_tools: bool = True) -> list[int]:
+        """The ids that the policy reads, chat template, tools and all. Any one rank may call it."""
+
+    def draw(self, rows: list[dict[str, Any]], sampler: Sampler | None, given: Completions | None) -> Drawn:
+        """Sample and score one completion of each dataset row. `given` completions take the place of the samples."""
+
+    def play(self, rows: list[dict[str, Any]], starts: Sequence[Start], sampler: Sampler | None) -> Drawn:
+        """As `draw`, for episodes that begin as `starts` say. They need not come in groups, and nothing is logged."""
+
+    def generate(
+        self, contexts: list[list[int]], images: Images, budgets: Sequence[int | None], sampler: Sampler | None
+    ) -> Completions:
+        """One turn after each context, which may run past its budget, up to the largest.
+
+        `budgets` holds the most tokens to sample for the contexts of all ranks, in rank order. None is no limit.
+        """
+
+    def one_batch(self) -> AbstractContextManager[None]:
+        """The weights do not change within it, so a sampler that sleeps between calls may stay awake."""
+
+    def sampling_at(self, temperature: float | None) -> AbstractContextManager[None]:
+        """Within it, sample at this temperature, and greedily at 0. None keeps the run's."""
+
+
+class Scoring(Protocol):
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each reward function's weight, by a name that no other has."""
+
+    @property
+    def parameters(self) -> set[str]:
+        """The names of all the reward functions' parameters."""
+
+    def score(self, rows: list[dict[str, Any]], rollouts: Sequence[Rollout]) -> list[list[float]]:
+        """Each function's score, or NaN, for completions that the trainer did not draw. It logs nothing."""
+
+
+class Policy(Protocol):
+    """The model. Beneath DDP's wrapper gradients would not be averaged, so each method takes the model to call."""
+
+    @property
+    def model(self) -> Model:
+        """The policy, without any wrapper."""
+
+    @property
+    def temperature(self) -> float: ...
+
+    @property
+    def has_aux_loss(self) -> bool:
+        """Whether the loss includes a mixture of experts' router loss."""
+
+    def unwrap(self, model: Model) -> Model: ...
+
+    def autocast(self) -> AbstractContextManager[None]: ...
+
+    def padded(self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images) -> Output:
+        """The trainer's own forward pass, for the `last` tokens of each padded row."""
+
+    def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
+        """The trainer's own head on one packed row, in the shape of `labels`: the tokens that are predicted."""
+
+    def head_inputs(self, model: Model, inputs: Mapping[str, Any]) -> Tensor:
+        """The last hidden states, in the dtype in which the trainer's head would multiply them."""
+
+    def frozen(self, reference: bool) -> AbstractContextManager[Model]:
+        """The policy, or the reference model, ready for forward passes without gradient."""
+
+    def at_temperature(self, temperature: float) -> AbstractContextManager[None]:
+        """Within it, log-probs and entropy are at this temperature."""
+
+
+class Loss(Protocol):
+    @property
+    def beta(self) -> float:
+        """The weight of the KL penalty."""
+
+    @property
+    def weighs_kl_by_sequence(self) -> bool:
+        """Whether, under sequence-level importance sampling, the KL penalty is corrected by the row's ratio."""
+
+    def policy_term(
+        self,
+        output: Output,
+        mask: Tensor,
+        advantages: Tensor,
+        old_logps: Tensor,
+        sampler_logps: Tensor | None,
+        level: str,
+        batch_tokens: int,
+        logs: bool,
+    ) -> Tensor:
+        """The trainer's loss on a finished forward pass, without the KL penalty.
+
+        `level` is that of importance sampling, and `batch_tokens` the denominator of a token-level `loss_type`. A
+        sampler's log-prob of NaN gets no correction. Without `logs`, the pass leaves the metrics alone.
+        """
+
+    def log_kl(self, kl: Tensor, mask: Tensor) -> None: ...
+
+
+class Loop(Protocol):
+    """The training loop. It runs a fixed number of micro-steps for each batch, whatever the batch's size."""
+
+    @property
+    def step(self) -> int:
+        """The optimiser steps that have been taken."""
+
+    @property
+    def max_steps(self) -> int: ...
+
+    @property
+    def micro_step(self) -> int:
+        """The micro-steps that have been taken."""
+
+    @property
+    def accumulation_steps(self) -> int:
+        """The micro-steps of the current optimiser step. An epoch's last may have fewer than the others."""
+
+    @property
+    def ends_step(self) -> bool:
+        """Whether the optimiser steps after this micro-step."""
+
+    @property
+    def can_step_without_gradients(self) -> bool: ...
+
+    @property
+    def sorts_by_length(self) -> bool:
+        """Whether the trainer puts rows of similar lengths into one micro-batch."""
+
+    def go_to(self, micro_step: int) -> None: ...
+
+    def own_micro_batches(self, rows: list[int], lengths: list[int]) -> list[list[int]]:
+        """This rank's rows, with completions of these lengths, as the trainer would shuffle and split them."""
+
+    def backward(self, model: Model, loss_of: Callable[[Model], Tensor], is_last: bool) -> Tensor:
+        """One forward and backward pass; returns its loss. Only a micro-step's last may end the optimiser step."""
+
+    def watched(self, callback: Any, after_step: Callable[[], None]) -> AbstractContextManager[None]:
+        """Within it the loop has this callback, and calls `after_step` once a step is logged, evaluated and saved."""
+
+    def save_checkpoint(self) -> None:
+        """Call it from `after_step`."""
+
+    def own_position(self) -> dict[str, Any]:
+        """Where the trainer's own loop stands, for a run that does not go through the engine."""
+
+    def resume_own(self, position: dict[str, Any]) -> None: ...
+
+
+class Log(Protocol):
+    def add(self, name: str, value: float) -> None:
+        """One more value of a metric. What is logged is the mean of those since the last time."""
+
+    def set(self, name: str, value: float) -> None:
+        """The only value of a metric."""
+
+    def overriding(self, name: str, value: float | None) -> AbstractContextManager[None]:
+        """Put `value` in the place of what the trainer adds to this metric within the block, unless it is None."""
+
+    def drop_clip_ratios(self) -> None: ...
+
+    def show_completions(self, groups: Sequence[Group], log_columns: Sequence[Mapping[str, Any]]) -> None:
+        """Make these the rows of `log_completions`."""
+
+    def warn(self, message: str) -> None:
+        """Only the first rank's warning is shown, and so is only its note."""
+
+    def note(self, message: str) -> None: ...
+
+
+class Facts(Protocol):
+    """What may still change between building a trainer and training it."""
+
+    @property
+    def train_set(self) -> Any: ...
+
+    @property
+    def held_out_sets(self) -> Mapping[str, Any]:
+        """The sets that the trainer itself evaluates on, by name."""
+
+    @property
+    def setup(self) -> Setup:
+        """What the choice of fast paths rests on."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    args: Settings
+    ranks: Ranks
+    device: torch.device
+    generation: Generation
+    scoring: Scoring
+    policy: Policy
+    loss: Loss
+    loop: Loop
+    log: Log
+    facts: Facts

@@ -1,0 +1,69 @@
+"""Recovers the markers of reasoning that TRL's completions lack.
+
+A chat template may write the opening marker into the prompt, decoding drops markers that are special tokens, and a
+tokenizer's response template moves the reasoning into a field of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trl_ext.rewards.reasoning import MARKERS, Decoded, opened_by, text_of
+
+_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_PROMPT_TAIL = 32  # tokens, which is room for any marker
+
+
+class Thoughts:
+    """Knows one tokenizer, and the prompts of the rows that are about to be scored."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._special_tokens: dict[int, str] = {}
+        self.endings: list[str] = []
+        """How each row's prompt ends, as the model saw it."""
+
+    def note_prompts(self, prompt_ids: Sequence[Sequence[int]]) -> None:
+        self.endings = [self._tokenizer.decode(list(ids[-_PROMPT_TAIL:])).rstrip() for ids in prompt_ids]
+
+    def restored(self, completions: list[Any], prompts: list[Any], completion_ids: list[Any]) -> list[Any]:
+        """Equal completions, in which a text that has lost a marker is a `Decoded`."""
+        endings = self.endings if len(self.endings) == len(completions) else [""] * len(completions)
+        rows = zip(completions, prompts, completion_ids, endings, strict=True)
+        return [self._restored(*row) for row in rows]
+
+    def _restored(self, completion: Any, prompt: Any, ids: Sequence[int], ending: str) -> Any:
+        if not isinstance(completion, str) and len(completion) != 1:  # tool calls, which TRL has parsed
+            return completion
+        text = Decoded(text_of(completion))
+        text.whole = self._whole(completion, ids, opened_by(ending) or opened_by(prompt))
+        if text.whole == text:
+            return completion
+        return text if isinstance(completion, str) else [completion[0] | {"content": text}]
+
+    def _whole(self, completion: Any, ids: Sequence[int], opener: str) -> str:
+        """The text, with its lost markers written as `<think>` and `</think>`."""
+        text = text_of(completion)
+        message = {} if isinstance(completion, str) else completion[0]
+        thought = next((message[field] for field in _FIELDS if message.get(field)), None)
+        if thought is not None:
+            return f"<think>{thought}</think>{text}" if text else f"<think>{thought}"
+
+        specials = {self._special_token(token) for token in set(map(int, ids))} - {""}
+        lost = [start for start, end in MARKERS.items() if start == opener or any(s in start + end for s in specials)]
+        if not lost:
+            return text
+        text = str(self._tokenizer.decode(list(ids)))
+        if not text.lstrip().startswith(opener):
+            text = opener + text
+        for start in lost:  # by way of placeholders, since `<think>` itself may be a special token
+            text = text.replace(start, "\0<").replace(MARKERS[start], "\0>")
+        for special in specials:
+            text = text.replace(special, "")
+        return text.replace("\0<", "<think>").replace("\0>", "</think>")
+
+    def _special_token(self, token: int) -> str:
+        """The text of a token that decoding drops, and "" for any other."""
+        if token not in self._special_tokens:
+            is_kept = self._tokenizer.decode([token], skip_special_tokens=True)
+            self._special_tokens[token] = "" if is_kept else self._tokenizer.decode([token])
+        return self._special_tokens[token]

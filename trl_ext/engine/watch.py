@@ -1,0 +1,155 @@
+"""Watches the batches for signs that a run trains on nothing, or on the wrong thing, and says each once."""
+
+from collections.abc import Callable, Sequence
+
+from trl_ext.engine.batch import is_live
+from trl_ext.engine.roster import Roster
+from trl_ext.engine.verdicts import threshold_fault
+from trl_ext.host import Host
+from trl_ext.types import Group, Rollout
+
+_PATIENCE = 5
+"""The batches without any gradient after which that no longer looks like bad luck."""
+_ENOUGH_SCORES = 100
+"""Once this many different scores have been seen, more will not change what is said of them."""
+_ENDING = 40
+"""The characters at its end by which a solution is recognised in a row."""
+_OUTLIER = 50
+"""An advantage this many times as large as any of plain GRPO's will drown the rest of its batch."""
+
+
+class Watch:
+    def __init__(self, host: Host, roster: Roster, plain: Callable[[Sequence[Group]], list[Group]]) -> None:
+        """`plain` gives groups the advantages of plain GRPO."""
+        self._host, self._roster, self._plain = host, roster, plain
+        self.said: dict[str, str] = {}
+        """The warnings that were given, by their subject."""
+        self._scores: set[float] = set()
+        self._solutions_checked: set[str] = set()
+        self._has_taught = False
+        self._barren_batches = 0
+        self._droppers: dict[str, None] = {}
+
+    def see_drawn(self, groups: Sequence[Group]) -> None:
+        """Check that the verdicts mean something, if a plugin acts on them. That is known after the first draw."""
+        readers = [name for name, needs in self._roster.needs.items() if needs.verdicts]
+        if len(self._scores) > _ENOUGH_SCORES or "verdicts" in self.said or not groups:
+            return
+        fault = self._verdict_fault(groups)
+        if fault and readers:
+            advice = [f"Verdicts are what {', '.join(readers)} {'act' if len(readers) > 1 else 'acts'} on."]
+            for name in readers:
+                if form := self._roster.needs[name].graded_form:
+                    advice.append(f"Or give {name} `{form}`, under which it reads the scores themselves.")
+            self._say("verdicts", " ".join([fault, *advice]))
+
+    def see_solutions(self, plugin: str, groups: Sequence[Group]) -> None:
+        """Check the first solutions that a plugin has put into groups. If the reward rejects all, it is misreading."""
+        columns, reward = self._roster.needs[plugin].solutions, self._host.services.correctness_reward
+        if not columns or plugin in self._solutions_checked:
+            return
+        accepted = []
+        for group in groups:
+            texts = tuple(text.strip()[-_ENDING:] for column in columns for text in group.texts(column))
+            own_scores = [score for row in group.drawn if (score := row.rewards.get(reward)) is not None]
+            for row in group.rollouts:
+                if row.origin == plugin and row.rewards and row.text.strip().endswith(texts):
+                    score = row.rewards.get(reward)
+                    accepted.append(row.correct or (score is not None and score > min(own_scores, default=score)))
+        if accepted:
+            self._solutions_checked.add(plugin)
+        if accepted and not any(accepted):
+            self._say(
+                f"solutions of {plugin}",
+                f"{plugin}: the reward {reward!r} scores its first {len(accepted)} solutions no higher than the "
+                "policy's worst completions, so they are not learnt, or even punished. Check that "
+                f"{columns[0]!r} states its answer in the form that the reward reads.",
+            )
+
+    def dropped_by(self, plugin: str) -> None:
+        """Note that this plugin took a drawn group out of the current batch."""
+        self._droppers[plugin] = None
+
+    def see_batch(self, groups: Sequence[Group]) -> None:
+        """Check a finished batch, whose rows have their advantages."""
+        rows = [row for group in groups for row in group.rollouts]
+        droppers, self._droppers = list(self._droppers), {}
+        if not rows:
+            self._say("empty", f"At step {self._host.clock.step} {self._why_empty(droppers)}")
+        self._has_taught = self._has_taught or any(is_live(row) and row.has_advantage for row in rows)
+        self._barren_batches += not self._has_taught
+        if self._barren_batches >= _PATIENCE:
+            self.conclude()
+        self._check_outlier(rows)
+
+    def conclude(self) -> None:
+        """Say so if no batch up to now has given the policy loss a gradient."""
+        if self._barren_batches and not self._has_taught and "empty" not in self.said:
+            self._say(
+                "barren",
+                f"No row has had an advantage so far, so the run has learnt nothing from its rewards. {self._cure()}",
+            )
+
+    def _verdict_fault(self, groups: Sequence[Group]) -> str | None:
+        services = self._host.services
+        reward, threshold = services.correctness_reward, services.correct_threshold
+        scores = [row.rewards.get(reward) for group in groups for row in group.rollouts]
+        self._scores |= {score for score in scores if score is not None}
+        if not self._scores:
+            return f"The reward {reward!r} could score no completion. Check `answer`, or set correctness_reward."
+        if fault := threshold_fault(reward, self._scores, threshold):
+            return fault
+        if len(self._scores) == 1 and not all(group.flat for group in groups):
+            return (
+                f"The reward {reward!r} decides what is correct, and gave every completion {min(self._scores):g}, "
+                "while the other rewards vary. If one of those should decide, set correctness_reward to its name."
+            )
+        return None
+
+    def _why_empty(self, droppers: Sequence[str]) -> str:
+        by = f"{' and '.join(droppers)} dropped every group" if droppers else "the plugins left no group"
+        others = [name for name in self._host.names if name not in droppers]
+        idle = f", and {', '.join(others)} had nothing to train on" if droppers and others else ""
+        return f"{by}{idle}. Such a step is skipped. {self._cure()}"
+
+    def _cure(self) -> str:
+        services = self._host.services
+        fault = threshold_fault(services.correctness_reward, self._scores, services.correct_threshold)
+        if fault and self._host.names:
+            return fault
+        if self._host.args.mask_truncated_completions:
+            return "Check that reward_funcs tell completions apart, and that they end within max_completion_length."
+        return "Check that reward_funcs tell a prompt's completions apart, or raise the prompts in a batch."
+
+    def _check_outlier(self, rows: Sequence[Rollout]) -> None:
+        if "outlier" in self.said or not self._host.names or not rows:
+            return
+        largest = max(rows, key=_size)
+        if _size(largest) <= _OUTLIER:
+            return
+        plain = [row for group in self._plain(self._host.drawn) for row in group.rollouts]
+        usual = max([1.0, *map(_size, plain)])
+        if _size(largest) > _OUTLIER * usual:
+            hooks = ("shape_rewards", "estimate_advantages", "shape_advantages")
+            suspects = [] if largest.fresh else [largest.origin]
+            suspects += [name for hook in hooks for name in self._roster.owners(hook)]
+            self._say(
+                "outlier",
+                f"At step {self._host.clock.step} a row has an advantage of size {_size(largest):,.0f}, where "
+                f"plain GRPO's are up to {usual:.3g}. It will drown the other rows. Check the options of "
+                f"{', '.join(dict.fromkeys(suspects or self._host.names))}, and the scale of the rewards.",
+            )
+
+    def _say(self, subject: str, message: str) -> None:
+        if subject not in self.said:
+            self.said[subject] = message
+            self._host.warn(message)
+
+
+def _size(row: Rollout) -> float:
+    """The largest advantage, in size, of any of the row's tokens."""
+    return (
+        max(map(abs, row.own(row.advantage)), default=0.0)
+        if isinstance(row.advantage, tuple)
+        else abs(row.advantage or 0.0)
+    )

@@ -1,0 +1,105 @@
+"""Sees to it that a comparison's runs end when it does, however it ends.
+
+A process that is killed outright can do nothing about its children. So a second process, whose script is this file,
+is told of them through a pipe, and kills whatever is left of them when that pipe closes.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil  # type: ignore[import-untyped]
+
+_ECHO_SECONDS = 1.0
+
+
+@contextmanager
+def supervised() -> Iterator[Callable[[int], None]]:
+    """Gives a function that adopts a process by its id. On an error or a signal, those that still run may save first.
+
+    A second signal ends the wait for that, and they are killed.
+    """
+    adopted: list[psutil.Process] = []
+    command = [sys.executable, "-P", __file__]
+    with _exiting_on_sigterm(), subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True) as keeper:
+
+        def adopt(pid: int) -> None:
+            with suppress(psutil.NoSuchProcess):
+                adopted.append(psutil.Process(pid))
+            assert keeper.stdin is not None
+            keeper.stdin.write(f"{pid}\n".encode())
+
+        try:
+            yield adopt
+        finally:
+            _stop([process for process in adopted if _is_alive(process)])
+
+
+def _stop(running: list[psutil.Process]) -> None:
+    if running:
+        print("Waiting for the runs to save. The same signal again stops them at once.", file=sys.stderr)
+    for process in running:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    while any(map(_is_alive, running)):
+        time.sleep(0.05)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """A handler that the program has set itself is left alone."""
+    times: list[float] = []
+
+    def handler(number: int, _: object) -> None:
+        times.append(time.monotonic())
+        if len(times) == 1 or times[-1] - times[0] > _ECHO_SECONDS:  # not the same signal, passed on by a wrapper
+            raise SystemExit(128 + number)
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _keep() -> None:
+    """Descendants are noted as they appear, since a launcher's workers outlive it, and cannot be found then."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    known: set[psutil.Process] = set()
+    is_open = True
+    while is_open:
+        if os.name != "posix" or select.select([0], [], [], 2)[0]:
+            pids = os.read(0, 4096).split()
+            is_open = bool(pids)
+            for pid in pids:
+                with suppress(psutil.Error):
+                    known.add(psutil.Process(int(pid)))
+        known = {process for process in known if process.is_running()}
+        for process in list(known):
+            with suppress(psutil.Error):
+                known.update(process.children())
+    for process in known:
+        with suppress(psutil.Error):
+            for member in (process, *process.children(recursive=True)):
+                with suppress(psutil.Error):
+                    member.kill()
+
+
+if __name__ == "__main__":
+    _keep()

@@ -1,0 +1,171 @@
+"""Finds how long a context each plugin needs, by having it edit a made-up batch of the worst kind. No model runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import datasets
+import torch
+
+from trl_ext.adapter.backend.weightless import Weightless
+from trl_ext.critics import Critic, PolicyCritic, TemplateCritic
+from trl_ext.engine import survey
+from trl_ext.engine.discovery import resolve
+from trl_ext.engine.pipeline import Pipeline
+from trl_ext.episodes import Ids, Start
+from trl_ext.errors import PluginError, UsageError
+from trl_ext.jobs.job import Job
+from trl_ext.plugin import Plugin
+from trl_ext.quoting import quoted
+from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout
+
+T = TypeVar("T")
+_GROUPS = 4
+"""The fewest that a plugin is shown, since it may choose among rows at random."""
+_CRITIQUE_TOKENS = 512
+"""Assumed of a critic that has no `max_tokens`."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """The most that a plugin's requests take, in tokens."""
+
+    prompt: int
+    """Before the first token is sampled."""
+    total: int
+
+
+def context_needs(job: Job, policy: Weightless) -> dict[str, Need | None]:
+    """For each plugin that asks for completions of its own. None for one that cannot work on made-up rows."""
+    owners = {*job.pipeline.owners("shape_requests"), *job.pipeline.owners("edit_groups")}
+    needs: dict[str, Need | None] = {}
+    for name, plugin in resolve(job.extras.plugins).items():
+        if name not in owners:
+            continue
+        rows = _longest_rows(job.train_set, job.pipeline.roster.needs[name].columns, policy)
+        shown = max(len(rows), _GROUPS)
+        dataset = datasets.Dataset.from_list(rows * max(shown, job.pipeline.batch_prompts))
+        services = _WorstCase(job, policy)
+        try:
+            pipeline = Pipeline({name: _with_silent_critics(plugin, services)}, job.args, dataset, quiet=True)
+            pipeline.services = services
+            pipeline.clock.start_batch(0, 0.0)
+            pipeline.edit(pipeline.draw(range(shown)))
+        except (PluginError, UsageError):
+            needs[name] = None
+            continue
+        if services.asked:
+            needs[name] = Need(max(need.prompt for need in services.asked), max(need.total for need in services.asked))
+    return needs
+
+
+def _longest_rows(dataset: Any, columns: Sequence[str], policy: Weightless) -> list[Mapping[str, Any]]:
+    """The row with the most tokens in its prompt, and for each of these columns the row with the most text."""
+    sizes = survey.sizes(dataset, "prompt")
+    rows = (survey.first_rows(dataset) if sizes is None else survey.larger_than(dataset, sizes, 0)).rows
+    longest = [rows[max(rows, key=lambda number: len(policy.ruler.prompt_ids(rows[number], number)))]]
+    for column in columns:
+        sizes = survey.sizes(dataset, column)
+        if sizes is None:
+            longest.append(max(rows.values(), key=lambda row: len(str(row[column]))))
+        else:
+            longest.append(dataset[int(sizes.argmax())])
+    return longest
+
+
+def _with_silent_critics(plugin: Plugin, services: "_WorstCase") -> Plugin:
+    """The plugin, with a text of full length in the place of each critic that would call a server or a model."""
+    stand_ins = {}
+    for option, value in plugin:
+        if isinstance(value, Critic) and not isinstance(value, TemplateCritic | PolicyCritic):
+            length = getattr(value, "max_tokens", _CRITIQUE_TOKENS)
+            stand_ins[option] = TemplateCritic(template=services.decode(services.filler(length)))
+    return plugin.model_copy(update=stand_ins)
+
+
+class _WorstCase:
+    """Services under which every completion is as long as it may be, and all but one of a drawn group are wrong."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, job: Job, policy: Weightless) -> None:
+        self._policy, self._args = policy, job.args
+        self.reward_weights: Mapping[str, float] = job.reward_weights
+        self.correctness_reward, self.correct_threshold = job.deciding_reward, job.extras.correct_threshold
+        self.asked: list[Need] = []
+
+    def filler(self, length: int) -> list[int]:
+        """Tokens that stay as many when their text is tokenised again."""
+        return [self._policy.tokenizer.encode("x x", add_special_tokens=False)[-1]] * length
+
+    def draw(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
+        groups = []
+        for i, group in enumerate(prompts):
+            if requests:
+                rows = self.generate(requests[i])
+            else:
+                rows = [self._completed(Request(group.prompt))] * self._args.num_generations
+            groups.append(group.with_rollouts([self._scored(row, correct=j == 0) for j, row in enumerate(rows)]))
+        return groups
+
+    def generate(self, requests: Sequence[Request]) -> list[Rollout]:
+        rollouts = [self._completed(request) for request in requests]
+        for request, row in zip(requests, rollouts, strict=True):
+            start = len(row.prompt_ids)
+            self.asked.append(Need(start + len(request.prefix), start + len(row.completion_ids)))
+        return rollouts
+
+    def sample(self, groups: Sequence[Group], starts: Sequence[Sequence[Start]]) -> list[list[Rollout]]:
+        sampled = []
+        for group, of_group in zip(groups, starts, strict=True):
+            rows = self.generate([Request(start.prompt or group.prompt) for start in of_group])
+            sampled.append([self._scored(row, correct=False) for row in rows])
+        return sampled
+
+    def turns_of(self, prompt: Prompt, solution: str) -> tuple[Ids, ...]:
+        return self._policy.ruler.writer.turns_of(prompt, self.tokenize(prompt), solution)
+
+    def _completed(self, request: Request) -> Rollout:
+        budget = request.max_tokens or max(self._args.max_completion_length - len(request.prefix), 0)
+        return self._rollout(request.prompt, [*request.prefix, *self.filler(budget)], finished=False)
+
+    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout:
+        ids = self._policy.ruler.writer.write(prompt, self.tokenize(prompt), text, finished, prefix)
+        limit = self._args.max_completion_length
+        return self._rollout(prompt, [*prefix, *ids[:limit]], finished and len(ids) <= limit)
+
+    def _rollout(self, prompt: Prompt, ids: list[int], finished: bool) -> Rollout:
+        return Rollout(tuple(self.tokenize(prompt)), tuple(ids), self.decode(ids), finished=finished)
+
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        return [
+            group.with_rollouts([row if row.rewards else self._scored(row, correct=False) for row in group.rollouts])
+            for group in groups
+        ]
+
+    def _scored(self, row: Rollout, correct: bool) -> Rollout:
+        rewards = dict.fromkeys(self.reward_weights, float(correct))
+        return row.replace(rewards=rewards, reward=float(correct), correct=correct)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return list(self._policy.ruler.tokenize(prompt))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._policy.tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def quote(self, text: str) -> str:
+        return quoted(text, self._policy.tokenizer)
+
+    def logprobs(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
+        lengths = [len(row.completion_ids) for row in rollouts]
+        return [LogProbs((-1.0,) * length, (1.0,) * length) for length in lengths]
+
+    def once(self, function: Callable[[], T]) -> T:
+        raise UsageError("a check makes no call to the outside world")
+
+    def agree(self) -> None:
+        """A check has one rank."""
+
+    def together(self) -> AbstractContextManager[None]:
+        return nullcontext()

@@ -1,0 +1,100 @@
+"""How a recipe's rewards score the dataset's own solutions, which they ought to find correct."""
+
+import asyncio
+import copy
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from trl_ext.adapter.backend.reward_calls import supervised
+from trl_ext.adapter.backend.weightless import Weightless
+from trl_ext.adapter.thoughts import Thoughts
+from trl_ext.engine import survey
+from trl_ext.engine.schedule import Schedule
+from trl_ext.episodes import turns_of_solution
+from trl_ext.errors import UsageError
+from trl_ext.jobs.job import Job
+from trl_ext.types import Group
+
+_MOST_SOLUTIONS = 32
+"""A judge may charge for each."""
+
+
+@dataclass(frozen=True)
+class SolutionScores:
+    rows: list[int]
+    """The number of each solution's row."""
+    scores: dict[str, list[float]]
+    """By reward function. NaN stands for None."""
+    failures: dict[str, str]
+    """Why each of the other reward functions gave no scores."""
+
+
+def score(job: Job, policy: Weightless, column: str) -> SolutionScores | None:
+    """Calls each reward function once, on a sample. None if no row that was read has a solution."""
+    rows = _rows_with_solutions(job.train_set, column)
+    if not rows:
+        return None
+    prompt_ids = [policy.ruler.prompt_ids(row, number) for number, row in rows.items()]
+    arguments = _arguments(job, policy, rows, prompt_ids, column)
+    thoughts = Thoughts(policy.tokenizer)
+    thoughts.note_prompts(prompt_ids)
+
+    def restored(given: dict[str, Any]) -> list[Any]:
+        return thoughts.restored(given["completions"], given["prompts"], given["completion_ids"])
+
+    result = SolutionScores(list(rows), {}, {})
+    for name, function in zip(job.reward_weights, job.reward_funcs, strict=True):
+        if isinstance(function, str | torch.nn.Module):
+            result.failures[name] = "it is a model, and check loads no weights"
+            continue
+        try:
+            result.scores[name] = _call(supervised(function, name, restored), copy.deepcopy(arguments))
+        except Exception as error:  # it may need what only a run has, such as a server
+            result.failures[name] = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    return result
+
+
+def _arguments(
+    job: Job, policy: Weightless, rows: dict[int, Mapping[str, Any]], prompt_ids: list[list[int]], column: str
+) -> dict[str, Any]:
+    """What TRL would pass to a reward function, had the policy written each row's first solution."""
+    completions, completion_ids = [], []
+    for (number, row), ids in zip(rows.items(), prompt_ids, strict=True):
+        completion_ids.append(policy.ruler.writer.write(row["prompt"], ids, Group(number, row, ()).texts(column)[0]))
+        completions.append(policy.completion(row["prompt"], ids, completion_ids[-1]))
+    columns = {key: [row.get(key) for row in rows.values()] for key in next(iter(rows.values()))}
+    return {key: values for key, values in columns.items() if key not in ("prompt", "completion")} | {
+        "prompts": columns["prompt"],
+        "completions": completions,
+        "completion_ids": completion_ids,
+        "trainer_state": transformers.TrainerState(max_steps=Schedule.of(job.args, job.pipeline.size).steps),
+        "log_extra": _ignore,
+        "log_metric": _ignore,
+    }
+
+
+def _rows_with_solutions(dataset: Any, column: str) -> dict[int, Mapping[str, Any]]:
+    """Not those whose solution is an episode: to score it, its tools would have to be called."""
+    sizes = survey.sizes(dataset, column)
+    rows = survey.first_rows(dataset).rows if sizes is None else survey.at_random(dataset, sizes)
+    texts = {number: Group(number, row, ()).texts(column) for number, row in rows.items()}
+    solved = [number for number in rows if texts[number] and turns_of_solution(texts[number][0]) is None]
+    return {number: rows[number] for number in sorted(solved[:_MOST_SOLUTIONS])}
+
+
+def _call(function: Any, arguments: dict[str, Any]) -> list[float]:
+    result = function(**arguments)
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    scores = [math.nan if value is None else value for value in result]
+    return torch.tensor(scores, dtype=torch.float32).tolist()  # as TRL rounds them
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass

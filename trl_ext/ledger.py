@@ -1,0 +1,97 @@
+"""What each plugin did: its metrics for the logs, and its effects and time for the closing summary."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+Gather = Callable[[list[T]], list[T]]
+"""Joins the lists of all ranks, in rank order."""
+
+Kind = Literal["mean", "sum", "effect", "fault"]
+_Key = tuple[str, str, Kind]  # plugin, metric, kind
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One line of the closing summary."""
+
+    plugin: str
+    effects: dict[str, float]
+    idle_reason: str
+    """Empty if the plugin had an effect."""
+    time_share: float
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.on_micro_batch = False
+        """Whether hooks are running on this rank's own rows, rather than alike on every rank."""
+        self.idle_reasons: dict[str, str] = {}
+        self._timers: list[tuple[float, float]] = []
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the effects, times and metrics of any earlier run."""
+        self.effects: dict[str, dict[str, float]] = {}
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._pending: dict[bool, list[tuple[_Key, Any, Any]]] = {False: [], True: []}
+
+    def record(self, plugin: str, metric: str, kind: Kind, value: Any, weight: Any = 1.0) -> None:
+        """Note a number or a one-element tensor. A tensor is first read in `flush`, so nothing waits for the device."""
+        value, weight = (x.detach() if hasattr(x, "detach") else float(x) for x in (value, weight))
+        self._pending[self.on_micro_batch].append(((plugin, metric, kind), value, weight))
+
+    def flush(self, gather: Gather[Any]) -> tuple[dict[str, float], list[tuple[str, str]]]:
+        """This step's metrics over all ranks, and the (plugin, message) of each fault that was recorded as true."""
+        shared, own = _read(self._pending[False]), _read(self._pending[True])
+        self._pending = {False: [], True: []}
+        totals: defaultdict[_Key, float] = defaultdict(float)
+        weights: defaultdict[_Key, float] = defaultdict(float)
+        for key, value, weight in shared + gather(own):
+            totals[key] += value * weight
+            weights[key] += weight
+        metrics, faults = {}, []
+        for key, total in totals.items():
+            plugin, metric, kind = key
+            if kind == "fault":
+                if total:
+                    faults.append((plugin, metric))
+                continue
+            metrics[f"{plugin}/{metric}"] = total / weights[key] if kind == "mean" else total
+            if kind == "effect":
+                effects = self.effects.setdefault(plugin, {})
+                effects[metric] = effects.get(metric, 0.0) + total
+        return metrics, faults
+
+    def start_timer(self) -> None:
+        self._timers.append((time.perf_counter(), sum(self.seconds.values())))
+
+    def stop_timer(self, plugin: str) -> float:
+        """Charge the time since `start_timer` to `plugin`, less what was charged to any plugin meanwhile."""
+        start, charged_before = self._timers.pop()
+        seconds = time.perf_counter() - start - (sum(self.seconds.values()) - charged_before)
+        self.seconds[plugin] += seconds
+        return seconds
+
+    @contextmanager
+    def timed(self, plugin: str) -> Iterator[None]:
+        """Charge work that the core does for a plugin, outside its hooks."""
+        self.start_timer()
+        try:
+            yield
+        finally:
+            self.stop_timer(plugin)
+
+    def outcome(self, plugin: str, run_seconds: float) -> Outcome:
+        effects = self.effects.get(plugin, {})
+        reason = self.idle_reasons.get(plugin, "it counted none with run.count")
+        return Outcome(plugin, effects, "" if any(effects.values()) else reason, self.seconds[plugin] / run_seconds)
+
+
+def _read(records: list[tuple[_Key, Any, Any]]) -> list[tuple[_Key, float, float]]:
+    """The records as plain numbers, without those that have no weight."""
+    return [(key, float(value), float(weight)) for key, value, weight in records if weight]

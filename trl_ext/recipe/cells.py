@@ -1,0 +1,101 @@
+"""What one cell of a dataset may hold: text, a chat, or a struct with fields. A table holds the last two as text."""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from trl_ext.prompts import text_of
+
+_JSON, _PYTHON = (re.compile(rf"\s*(\[\s*)?\{{\s*{quote}") for quote in "\"'")
+
+
+def same_name(one: str, other: str) -> bool:
+    """Column names match whatever their case and spacing."""
+    return "_".join(one.casefold().split()) == "_".join(other.casefold().split())
+
+
+def starts(column: str, name: str) -> bool:
+    """Whether a name, which may be dotted, is that of a column or leads into it."""
+    parts = name.split(".")
+    return any(same_name(column, ".".join(parts[:end])) for end in range(1, len(parts) + 1))
+
+
+def unpacked(cell: Any, number: Callable[[str], Any] | None = str) -> Any:
+    """The struct or list of structs that a text spells, as JSON or as pandas writes it. Any other cell is unchanged.
+
+    As in any cell of a table, numbers stay as typed, unless `number` is None.
+    """
+    if not isinstance(cell, str):
+        return cell
+    try:
+        if _JSON.match(cell):
+            return json.loads(cell, parse_int=number, parse_float=number)
+        if _PYTHON.match(cell):
+            return json.loads(json.dumps(ast.literal_eval(cell.strip())), parse_int=number, parse_float=number)
+    except (ValueError, SyntaxError, TypeError, RecursionError):  # text that only starts like a struct
+        pass
+    return cell
+
+
+def is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and all(isinstance(item, dict) and "role" in item for item in cell)
+
+
+def chat_or_same(cell: Any) -> Any:
+    """The messages that a text spells. Any other cell is unchanged."""
+    value = unpacked(cell, number=None)
+    return value if is_chat(value) else cell
+
+
+def last_reply(chat: Sequence[Mapping[str, Any]]) -> str | None:
+    """The text of the assistant's message that ends a chat, if one does."""
+    return text_of({"content": None, **chat[-1]}) if chat[-1]["role"] == "assistant" else None
+
+
+def find(name: str, row: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """The column, and the fields within it, that a name stands for. A column of that very name comes first."""
+    if name in row:
+        return (name,)
+    for key in row:
+        if same_name(key, name):
+            return (key,)
+    for key, cell in row.items():
+        parts = name.split(".", key.count(".") + 1)
+        if len(parts) > 1 and same_name(key, ".".join(parts[:-1])):
+            fields = unpacked(cell)
+            if isinstance(fields, dict) and (rest := find(parts[-1], fields)):
+                return (key, *rest)
+    return None
+
+
+def value_at(path: Sequence[str], row: Mapping[str, Any]) -> Any:
+    """What `row` holds at a result of `find`, or None."""
+    value: Any = row
+    for key in path:
+        fields = unpacked(value)
+        if not isinstance(fields, Mapping):
+            return None
+        value = fields.get(key)
+    return value
+
+
+def dotted_names(row: Mapping[str, Any]) -> Iterator[str]:
+    """The name of each column, and of each field within one."""
+    for key, cell in row.items():
+        yield key
+        fields = unpacked(cell)
+        if isinstance(fields, dict):
+            yield from (f"{key}.{name}" for name in dotted_names(fields))
+
+
+def prompt_fault(prompt: Any, first: Any, may_be_blank: bool = False) -> str | None:
+    """What is wrong with a prompt, given the dataset's first one."""
+    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip() and not may_be_blank):
+        return "is empty. Fill it in, or remove the row"
+    if not isinstance(prompt, str) and not is_chat(prompt):
+        return 'must be text, or a list of messages such as {"role": "user", "content": "..."}'
+    if isinstance(prompt, str) != isinstance(first, str):
+        return "differs in kind from the first row's. Use text in every row, or chat messages in every row"
+    return None

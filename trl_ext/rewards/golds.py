@@ -1,0 +1,79 @@
+"""Reads the gold answer in a dataset's cell."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from trl_ext.rewards.extraction import LONGEST_ANSWER, marked_answer, stated_answer, tidy
+from trl_ext.rewards.reasoning import text_of, without_reasoning
+
+_LIST_OF_TEXTS = re.compile(r"""\[\s*(?:["'].*["']\s*)?\]""", re.DOTALL)  # `[1, 2]` is an interval
+_NAME = re.compile(r"[^\\^=\d]*[^\W\d]{2}[^\\^=\d]*")  # words, with neither digits nor maths
+
+
+def gold_answer(value: Any) -> str | None:
+    """The final answer in a dataset's cell: a text, a worked solution, a number or a list. None if it is empty.
+
+    A list gives its parts joined by commas, or, if it holds several names of one thing, the first.
+    """
+    parts = gold_parts(value)
+    if not parts:
+        return None
+    return parts[0] if holds_aliases(value) else ", ".join(parts)
+
+
+def gold_parts(value: Any) -> list[str]:
+    """The final answer of each item of a list, or of a single value."""
+    if isinstance(value, np.ndarray):
+        value = list(value.flat)
+    if isinstance(value, Mapping) and "ground_truth" in value:  # verl's `reward_model`
+        return gold_parts(value["ground_truth"])
+    if isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value.strip()):
+        value = _parsed(value.strip())
+    if isinstance(value, list | tuple):
+        if value and all(isinstance(item, Mapping) and "role" in item for item in value):
+            return gold_parts(text_of(value))
+        return [part for item in value for part in gold_parts(item)]
+    if value is None or value != value:  # a missing number is NaN
+        return []
+    if isinstance(value, float | np.floating | Decimal):
+        return [_written_out(Decimal(str(value)))]
+    text = str(value)
+    reply = without_reasoning(text)
+    # A dataset's reasoning is no guess, so its mark counts where the reply is empty.
+    reply = reply if reply.strip() else re.sub(r"</?think>", "", text)
+    answer = tidy(marked_answer(reply) or stated_answer(reply) or reply)
+    return [answer] if answer else []
+
+
+def holds_aliases(value: Any) -> bool:
+    """Question-answering sets list the names that count. Maths sets list the parts of one answer."""
+    if isinstance(value, Mapping):
+        value = value.get("ground_truth")
+    if isinstance(value, str):  # the task may be to write this list, as in sorting
+        return False
+    parts = gold_parts(value)
+    names = [part for part in parts if _NAME.fullmatch(part[:LONGEST_ANSWER])]
+    return len(names) > len(parts) / 2
+
+
+def _parsed(text: str) -> Any:
+    """A list as JSON or Python writes it. Anything else stays text."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text
+
+
+def _written_out(number: Decimal) -> str:
+    """Without an exponent, and without the ".0" that a column of floats gives a whole number."""
+    if number.is_infinite():
+        return "\\infty" if number > 0 else "-\\infty"
+    return format(number, "f").removesuffix(".0")

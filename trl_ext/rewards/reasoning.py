@@ -1,0 +1,94 @@
+"""Tells a model's reasoning from its reply. A guess that it makes while it reasons is no final answer."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+MARKERS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<reasoning>": "</reasoning>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+    "<|content_thinking|>": "<|content_text|>",
+    "to=self<|message|>": "to=user<|message|>",
+}
+"""What opens reasoning, and what closes it."""
+_MARKER = re.compile("|".join(map(re.escape, [*MARKERS, *MARKERS.values()])))
+
+
+class Decoded(str):
+    """A completion's text, exactly as TRL decoded it. It carries `whole` through any wrapper to the graders."""
+
+    whole: str
+    """The text with the markers of its reasoning, which were in the prompt or were lost in decoding."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)  # a reward's worker process should not have to import this package
+
+
+def text_of(completion: Any) -> str:
+    """A plain text, or the content of a chat's last message that is not a tool's."""
+    if isinstance(completion, str):
+        return completion
+    messages = [completion] if isinstance(completion, Mapping) else completion
+    contents = [message.get("content") for message in messages if message.get("role") != "tool"]
+    content = contents[-1] if contents else None
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if part.get("type", "text") == "text")
+    return "" if content is None else content if isinstance(content, str) else str(content)
+
+
+def reply_of(completion: Any, prompt: Any = None) -> str:
+    """What a completion says outside its reasoning."""
+    text = text_of(completion)
+    if isinstance(text, Decoded):
+        return without_reasoning(text.whole)
+    return without_reasoning(opened_by(prompt) + text)
+
+
+def opened_by(prompt: Any) -> str:
+    """The marker that a prompt ends with, or has left open in a reply that it begins; or else "".
+
+    A marker further up is only part of an instruction.
+    """
+    if isinstance(prompt, str):
+        ending = prompt.rstrip()
+        return next((opener for opener in MARKERS if ending.endswith(opener)), "")
+    last = prompt[-1] if isinstance(prompt, list) and prompt else None
+    if isinstance(last, Mapping) and last.get("role") == "assistant":
+        return left_open(text_of(last))
+    return ""
+
+
+def left_open(text: str) -> str:
+    """The marker of the reasoning within which a text ends, or ""."""
+    return _scan(text)[1]
+
+
+def without_reasoning(text: str) -> str:
+    return _scan(text)[0]
+
+
+def _scan(text: str) -> tuple[str, str]:
+    """The text outside reasoning, and the marker that is still open at its end."""
+    outside: list[str] = []
+    opener, start = "", 0
+    for marker in _MARKER.finditer(text):
+        if opener:
+            if marker[0] == MARKERS[opener]:
+                opener, start = "", marker.end()
+        elif marker[0] in MARKERS:
+            outside.append(text[start : marker.start()])
+            opener = marker[0]
+        else:  # the prompt opened it, so all before was reasoning
+            outside, start = [], marker.end()
+    if not opener:
+        outside.append(text[start:])
+    return "\n".join(part for part in outside if part), opener

@@ -1,0 +1,144 @@
+"""The model of the task `routes`: a tiny Llama, taught to walk by a teacher who slips and wanders.
+
+Every turn reads its whole context again, so the chat template is as short as can be: a move is one token and `<eos>`,
+and its result is one token. The model reads no English: any other text is one token.
+"""
+
+import hashlib
+import os
+import random
+import tempfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from filelock import FileLock
+from tqdm.auto import trange
+
+from trl_ext.kernels import pad_rows
+from trl_ext.tasks import routes
+from trl_ext.tasks.routes import ARRIVED, EDGES, END_OF_TURN, LOST, NODES, as_move, as_waypoint
+
+_SLIPS, _WANDERS = 0.08, 0.3
+"""The shares of the teacher's moves that follow no edge, and that follow any edge. The rest are on a shortest walk."""
+_STEPS, _EPISODES, _LEARNING_RATE = 600, 48, 6e-3
+_PAD, _WORDS = "<pad>", "…"
+_VOCABULARY = [_PAD, END_OF_TURN, _WORDS, ARRIVED, LOST, *NODES, *map(as_waypoint, NODES), *map(as_move, NODES)]
+_IDS = {token: i for i, token in enumerate(_VOCABULARY)}
+
+# TRL accepts a template only if it can show any call, so other tools than `move` are spelt out.
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}"
+    "{% if call.function.name == 'move' %}→{{ call.function.arguments.to }}{% else %}{{ call.function }}{% endif %}"
+    "{% endfor %}{% if message.role != 'tool' %}<eos>{% endif %}{% endfor %}"
+)
+_RESPONSE_TEMPLATE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor_pattern": r"\Z",  # the chat template writes no part of a reply
+    "fields": {
+        "tool_calls": {
+            "open": "→",
+            "close": END_OF_TURN,  # so a turn has one call at most, and `→B→C` names no node
+            "repeats": True,
+            "transform": {"type": "function", "function": {"name": "move", "arguments": {"to": "{content}"}}},
+        },
+        "content": {"close": END_OF_TURN},
+    },
+}
+
+
+def folder() -> Path:
+    """The model's folder, built on first use. A change to the task or to this file gives a new one."""
+    sources = b"".join(Path(file).read_bytes() for file in (__file__, routes.__file__))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trl-ext")
+    home.mkdir(parents=True, exist_ok=True)
+    path = home / f"routes-{hashlib.sha256(sources).hexdigest()[:12]}"
+    with FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(dir=home) as scratch:
+        if not path.is_dir():
+            draft = Path(scratch, "model")
+            with torch.random.fork_rng(devices=[]):
+                _trained().save_pretrained(draft)
+            tokenizer().save_pretrained(draft)
+            draft.rename(path)
+    return path
+
+
+def tokenizer() -> Any:
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(_IDS, _WORDS))
+    known = tokenizers.Regex(r"\[(?:[A-T]|arrived|lost)\]|→?[A-T](?![a-z])")
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(known, "isolated")
+    core.decoder = tokenizers.decoders.Fuse()
+    result: Any = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token=_PAD, eos_token=END_OF_TURN, padding_side="left"
+    )
+    result.chat_template, result.response_template = _CHAT_TEMPLATE, _RESPONSE_TEMPLATE
+    return result
+
+
+def untrained() -> Any:
+    config = transformers.LlamaConfig(
+        vocab_size=len(_VOCABULARY),
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        hidden_size=64,
+        intermediate_size=128,
+        rope_parameters={"rope_type": "default", "rope_theta": 100.0},  # short texts need fine positions
+        initializer_range=0.06,
+        bos_token_id=None,
+        pad_token_id=_IDS[_PAD],
+        eos_token_id=_IDS[END_OF_TURN],
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def _trained() -> Any:
+    torch.manual_seed(0)
+    model, episodes = untrained(), lessons()
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.1)
+    for step in trange(_STEPS, desc="warm start", leave=False, disable=None):
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / 50, 1, (1 - step / _STEPS) / 0.3)
+        batch = sorted(islice(episodes, _EPISODES), key=len)
+        for part in (batch[: 2 * _EPISODES // 3], batch[2 * _EPISODES // 3 :]):  # so that less is padding
+            ids = pad_rows([[_IDS[token] for token, _ in episode] for episode in part], _IDS[_PAD], dtype=torch.int64)
+            taught = pad_rows([[is_own for _, is_own in episode] for episode in part], 0, dtype=torch.bool)
+            model(ids, labels=ids.where(taught, -100), num_items_in_batch=1).loss.backward()  # a sum over tokens
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def lessons() -> Iterator[list[tuple[str, bool]]]:
+    """The teacher's episodes: each token, and whether the teacher wrote it. No prompt is in a split of the task."""
+    chance = random.Random(0)
+    reserved = {stops for level in routes.LEVELS for split in routes.problems(level).values() for stops in split}
+    while True:
+        stops = routes.draw_stops(chance.choice(routes.LEVELS), chance)
+        if stops not in reserved:
+            yield _played(stops, chance)
+
+
+def _played(stops: str, chance: random.Random) -> list[tuple[str, bool]]:
+    environment = routes.Routes()
+    environment.reset(start=stops[0], waypoints=stops[1:])
+    episode = [(token, False) for token in (stops[0], *map(as_waypoint, stops[1:]), END_OF_TURN)]
+    node, result = stops[0], as_waypoint(stops[1])
+    while result not in (ARRIVED, LOST):
+        node = _teachers_move(node, result.strip("[]"), chance)
+        result = environment.move(node)
+        episode += [(as_move(node), True), (END_OF_TURN, True), (result, False)]
+    return [*episode, (END_OF_TURN, True)]
+
+
+def _teachers_move(node: str, goal: str, chance: random.Random) -> str:
+    luck = chance.random()
+    if luck < _SLIPS:
+        return chance.choice([other for other in NODES if other not in EDGES[node]])
+    if luck < _SLIPS + _WANDERS:
+        return chance.choice(EDGES[node])
+    return routes.shortest_walk(node, goal)[0]

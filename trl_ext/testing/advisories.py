@@ -1,0 +1,134 @@
+"""The conformance checks that only warn: ways to train on the wrong thing, in a run that raises no error."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+
+from trl_ext.engine.discovery import PluginSpec
+from trl_ext.errors import UsageError
+from trl_ext.plugin import Plugin
+from trl_ext.run import Run
+from trl_ext.testing.audit import Audit, audit
+from trl_ext.testing.models import tiny_tokenizer
+from trl_ext.testing.pairs import pair_fault
+from trl_ext.testing.short_runs import Walk, graded, hard, mixed, playing, scored_by
+from trl_ext.testing.training import pipeline_of, relative_error
+from trl_ext.types import Group, Tokens
+
+ADVISORIES = ("graded_rewards", "advantage_scale", "whole_rows", "beside_a_filter", "tool_results")
+_RANGES = {"from 0.35 to 0.95": (0.35, 0.95), "from 1 to 10": (1.0, 10.0), "from -5 to -1": (-5.0, -1.0)}
+_STEPS = 2
+
+
+class Advisories:
+    """Each check returns what is wrong, if anything is. `build` makes a trainer of some plugins."""
+
+    def __init__(self, plugin: PluginSpec, build: Callable[..., Any]) -> None:
+        self._plugin, self._build = plugin, build
+
+    def graded_rewards(self) -> str | None:
+        for words, run in self._graded_runs.items():
+            if not run.update.isfinite().all():
+                return f"with scores {words}, some weights are no longer finite."
+            if not run.update.any() and "verdicts" not in run.said:
+                return f"with scores {words} the update is 0. If it acts on `correct`, set Needs.verdicts."
+        (words, (low, high)), *_ = _RANGES.items()
+        if "verdicts" in self._graded_runs[words].said:
+            return None
+        halved = self._run(
+            max_steps=_STEPS, **scored_by(partial(graded, low, high), correct_threshold=(low + high) / 2)
+        )
+        if relative_error(halved.update, self._graded_runs[words].update) > 1e-4:
+            return "its update depends on correct_threshold, but users are not warned of a bad one. Set Needs.verdicts."
+        return None
+
+    def advantage_scale(self) -> str | None:
+        runs = {f"with scores {words}": run for words, run in self._graded_runs.items()}
+        for task in (mixed, _rarely_solved):
+            runs[f"beside a small second reward ({task.__name__.strip('_')})"] = self._run(**scored_by(task, _small))
+        return next((f"{words}: {run.said['outlier']}" for words, run in runs.items() if "outlier" in run.said), None)
+
+    def whole_rows(self) -> str | None:
+        """Chats whose turns end in a token of their own, as Gemma's do, and solutions of which half are too long."""
+        plain = self._build([self._plugin])
+        limit = plain.args.max_completion_length
+        (needs,) = pipeline_of(plain).roster.needs.values()
+        long_columns = {"solution", *needs.solutions}
+        rows = [_as_chat(row, long_columns if i % 2 else (), limit) for i, row in enumerate(plain.train_dataset)]
+        tokenizer = tiny_tokenizer()
+        tokenizer.chat_template = tokenizer.chat_template.replace(tokenizer.eos_token, tokenizer.unk_token)
+        return self._run(prompts=rows, processing_class=tokenizer, max_steps=2 * _STEPS, **scored_by(hard)).bad_row
+
+    def beside_a_filter(self) -> str | None:
+        try:
+            self._build([self._plugin, FlatGroupFilter()])
+        except UsageError:  # it says itself that it cannot run beside a filter
+            return None
+        return pair_fault(self._plugin, FlatGroupFilter(), self._build)
+
+    def tool_results(self) -> str | None:
+        """The model of these runs cannot read the results, so longer ones must leave the update as it is."""
+        rows = [_as_chat(row, (), 0) for row in self._build([self._plugin]).train_dataset]
+        settings = {"prompts": rows, "max_steps": 3 * _STEPS, "tools": None, "rollout_func": None} | scored_by(mixed)
+        try:
+            trainers = [
+                self._build([self._plugin], **settings, **playing() | {"environment_factory": environment})
+                for environment in (Walk, _WordyWalk)
+            ]
+        except UsageError:  # it says itself that it cannot run on episodes
+            return None
+        with mock.patch.object(Run, "noise", _noise_by_own_tokens):
+            terse, wordy = (audit(trainer).update for trainer in trainers)
+        if (terse - wordy).norm() <= 1e-4 * terse.norm():
+            return None
+        return (
+            "its update changes with the length of tools' results. Read `Rollout.length`, `own` and `mask`, or declare "
+            'the trait "reads one turn".'
+        )
+
+    @cached_property
+    def _graded_runs(self) -> dict[str, Audit]:
+        return {
+            words: self._run(max_steps=_STEPS, **scored_by(partial(graded, low, high)))
+            for words, (low, high) in _RANGES.items()
+        }
+
+    def _run(self, **settings: Any) -> Audit:
+        return audit(self._build([self._plugin], **settings))
+
+
+class FlatGroupFilter(Plugin):
+    """Stands for any plugin that drops groups without a signal, and draws others."""
+
+    def keep_group(self, group: Group, run: Run) -> bool:
+        run.count("groups_seen", 1)
+        return len(group.rollouts) == 1 or not group.flat
+
+
+class _WordyWalk(Walk):
+    padding = " now"
+
+
+def _noise_by_own_tokens(run: Run, tokens: Tokens, noise: Callable[[Run, Tokens], Tensor] = Run.noise) -> Tensor:
+    """`Run.noise`, in which a token keeps its draw when a longer result moves it."""
+    return noise(run, tokens).gather(1, (tokens.mask.cumsum(dim=1) - 1).clamp(min=0))
+
+
+def _rarely_solved(completions: Sequence[Any], **_: Any) -> list[float]:
+    """Most groups are all wrong, so their median spread is that of the small reward."""
+    return [float(zlib.crc32(str(completion).encode()) % 10 == 0) for completion in completions]
+
+
+def _small(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
+    """As small as a length penalty, and different for nearly every completion."""
+    return [-(sum(ids) % 7) / 1000 for ids in completion_ids]
+
+
+def _as_chat(row: dict[str, Any], lengthened: Any, limit: int) -> dict[str, Any]:
+    chat = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
+    longer = {name: row[name] + "." * limit for name in lengthened if isinstance(row.get(name), str)}
+    return row | longer | {"prompt": chat}

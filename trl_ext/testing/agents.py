@@ -1,0 +1,144 @@
+"""A tiny model's tools: a chat template with calls, episodes that a test can dictate, and a small environment."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trl_ext.kernels import pad_rows
+from trl_ext.testing.models import tiny_model, tiny_tokenizer
+
+AgentScript = Callable[[str, int, int], str | Sequence[str]]
+"""(prompt, which of its episodes in this call on this rank, how many earlier calls began with it) -> the turns."""
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role[0] }}:"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content or [] %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% endif %}"
+    "{% for call in message.tool_calls or [] %}[{{ call.function.name }} {{ call.function.arguments | tojson }}]"
+    "{% endfor %}<eos>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+_RESPONSE_TEMPLATE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<eos>a:",
+    "fields": {
+        "tool_calls": {
+            "open_pattern": r"\[(?P<name>\w+) ",
+            "close": "]",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {"close": "<eos>", "content": "text"},
+    },
+}
+
+
+def agent_tokenizer() -> Any:
+    """`tiny_tokenizer` for tools. An episode reads `u:question<eos>a:[add {"n":1}]<eos>t:result<eos>a:answer<eos>`."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, _RESPONSE_TEMPLATE
+    return tokenizer
+
+
+def call(tool: str, **arguments: Any) -> str:
+    """A turn in which the tiny model calls a tool. The arguments must hold no `]`."""
+    return f"[{tool} {json.dumps(arguments, separators=(',', ':'))}]"
+
+
+class Tally:
+    """An environment with one tool, `add`. The state is the total so far, and each call that reaches 3 earns 1."""
+
+    def reset(self, **row: Any) -> None:
+        self.turn_state, self.reward_so_far = 0, 0.0
+
+    def add(self, n: int) -> int:
+        """Add to the total.
+
+        Args:
+            n: What to add.
+        """
+        self.turn_state += n
+        self.reward_so_far += self.turn_state == 3
+        return self.turn_state
+
+    def get_reward(self) -> float:
+        return self.reward_so_far
+
+
+_CALLS = (call("add", n=1), call("add", n=2))
+
+
+def calling_tokenizer() -> Any:
+    """`agent_tokenizer`, in which two calls of `add` are one token each."""
+    tokenizer = agent_tokenizer()
+    tokenizer.add_tokens(list(_CALLS))
+    return tokenizer
+
+
+def calling_model() -> Any:
+    """A tiny model that calls `add` in about half of its turns, and ends each within a few tokens, untrained.
+
+    Its attention is switched off for good, so each token depends on the one before it alone. A tool's result always
+    ends in the same token, so nothing that it says can change the update.
+    """
+    tokenizer = calling_tokenizer()
+    model = tiny_model(vocab_size=len(tokenizer))
+    boosts = {"<eos>": 1.4, "y": 1.0, "n": 1.0} | dict.fromkeys(_CALLS, 1.3)
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_().requires_grad_(False)
+            layer.mlp.down_proj.weight.mul_(0.1)
+        model.model.embed_tokens.weight[:, 0] = 2.0  # a feature that every token has, and so a bias
+        model.lm_head.weight[:, 0] = 0.0
+        for token, boost in boosts.items():
+            model.lm_head.weight[tokenizer.convert_tokens_to_ids(token), 0] = boost
+    return model
+
+
+def by_question(episodes: Mapping[str, Sequence[str | Sequence[str]]]) -> AgentScript:
+    """The script that gives a prompt the episodes of the longest question that it holds."""
+
+    def script(prompt: str, sample: int, _: int) -> str | Sequence[str]:
+        own = episodes[max((question for question in episodes if question in prompt), key=len)]
+        return own[sample % len(own)]
+
+    return script
+
+
+def scripted_agent(model: Any, script: AgentScript) -> Any:
+    """Make `model.generate` follow a script, turn by turn. The script's prompt is the text up to the first turn."""
+    tokenizer, visits = tiny_tokenizer(), Counter[str]()
+    running: list[tuple[str, Sequence[str]]] = []  # each episode's text so far, and all its turns
+
+    def turns_for(context: str, seen: Counter[str]) -> Sequence[str]:
+        for i, (so_far, turns) in enumerate(running):
+            if context.startswith(f"{so_far}t:"):
+                del running[i]
+                return turns
+        prompt = context.partition("<eos>a:")[0].removeprefix("u:") if "<eos>t:" in context else _question(context)
+        seen[prompt] += 1
+        turns = script(prompt, seen[prompt] - 1, visits[prompt])
+        return [turns] if isinstance(turns, str) else turns
+
+    def generate(input_ids: torch.Tensor, generation_config: Any, **_: Any) -> torch.Tensor:
+        seen, going_on, completions = Counter[str](), [], []
+        for context in tokenizer.batch_decode(input_ids):
+            context = context.replace("<pad>", "")
+            turns, number = turns_for(context, seen), context.count("]<eos>t:")
+            text = f"{turns[number] if number < len(turns) else ''}<eos>"
+            going_on.append((context + text, turns))
+            completions.append(tokenizer(text)["input_ids"][: generation_config.max_new_tokens])
+        running[:] = going_on
+        visits.update(seen.keys())
+        return torch.cat([input_ids, pad_rows(completions, dtype=torch.int64, device=input_ids.device)], dim=1)
+
+    model.generate = generate
+    return model
+
+
+def _question(context: str) -> str:
+    return context.removeprefix("u:").removesuffix("<eos>a:")
