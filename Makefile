@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-all test-trl test-gpu bench results docs lint format
+.PHONY: setup demo test test-slow test-all test-stacks test-vllm test-trl test-gpu gpu-kit bench results docs lint format
 
 setup: $(INSTALLED)
 
@@ -15,10 +15,29 @@ demo: setup
 	$(BIN)/trl-ext train quickstart --output_dir runs/quickstart-$$(date +%Y%m%d-%H%M%S)
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: setup
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 test-all: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal --all
+	$(MAKE) test-stacks ARGS=--all
+
+# accelerate imports DeepSpeed wherever it finds it, which would slow every other test. So it has a folder of its own.
+DEEPSPEED := .venv/deepspeed
+$(DEEPSPEED)/.installed: $(INSTALLED)
+	rm -rf $(DEEPSPEED)
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet -c constraints.txt --no-deps --target $(DEEPSPEED) \
+		deepspeed einops hjson msgpack py-cpuinfo
+	touch $@
+
+test-stacks: $(DEEPSPEED)/.installed
+	PYTHONPATH=$(CURDIR)/$(DEEPSPEED)$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(BIN)/python -m pytest -q --stacks tests/test_stacks.py $(ARGS)
+
+test-vllm: setup
+	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/test_real_vllm.py
 
 # Each TRL goes into a folder of its own, ahead of the one in .venv.
 TRL ?= 1.15 1.16 1.17 1.18 1.19 1.20
@@ -37,6 +56,11 @@ test-trl: setup
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(BIN)/python -m pytest -q tests/test_triton.py tests/test_gpu.py
+
+# What `bash tools/gpu.sh OUT_DIR` needs on a machine without a network, for the Python of that machine.
+GPU_PYTHON ?= 3.12
+gpu-kit: setup
+	$(BIN)/python -m tools.gpu_kit $(GPU_PYTHON)
 
 bench: setup
 	-$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[bench]"

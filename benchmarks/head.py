@@ -14,7 +14,7 @@ SHAPES = [(49_152, 576), (151_936, 896)]  # SmolLM2-135M and Qwen2.5-0.5B
 ROWS, WIDTH = (32, 512) if GPU else (8, 128)
 
 
-def sides(vocabulary, size):
+def sides(vocabulary, size, rows, width):
     """Functions from hidden states to a loss. Every token is scored, so no side is charged for padding."""
     config = transformers.LlamaConfig(
         vocab_size=vocabulary, hidden_size=size, num_hidden_layers=0, num_attention_heads=1
@@ -22,7 +22,7 @@ def sides(vocabulary, size):
     model = transformers.LlamaForCausalLM(config).to(DEVICE, DTYPE).requires_grad_(False)
     model.model.norm = torch.nn.Identity()
     add_fused_lm_head(model, outputs=("log_probs", "entropy"))
-    weight, targets = model.lm_head.weight, torch.randint(vocabulary, (ROWS, WIDTH), device=DEVICE)
+    weight, targets = model.lm_head.weight, torch.randint(vocabulary, (rows, width), device=DEVICE)
     result = {
         "TRL": lambda h: model(inputs_embeds=h, shift_labels=targets, fused_lm_head=True).log_probs.sum().backward(),
         "trl-ext": lambda h: one_pass_head(h.flatten(0, 1), weight, targets.flatten())[0].sum().backward(),
@@ -32,13 +32,13 @@ def sides(vocabulary, size):
         from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
 
         liger = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, compiled=GPU, loss_type="grpo")
-        mask, advantages = torch.ones_like(targets), torch.ones(ROWS, device=DEVICE)
+        mask, advantages = torch.ones_like(targets), torch.ones(rows, device=DEVICE)
         result["Liger's chunked GRPO loss"] = lambda h: liger(h, weight, targets, mask, advantages)[0].backward()
     return result
 
 
-def measure(function, size, _):
-    hidden = (3 * torch.randn(ROWS, WIDTH, size, device=DEVICE, dtype=DTYPE)).requires_grad_()
+def measure(function, shape, _):
+    hidden = (3 * torch.randn(shape, device=DEVICE, dtype=DTYPE)).requires_grad_()
     reset_peak_memory()
     megabytes, start = peak_megabytes(), now()
     function(hidden)
@@ -46,9 +46,14 @@ def measure(function, size, _):
 
 
 def run(options):
-    rows = []
-    for vocabulary, size in SHAPES:
-        timed = {name: partial(measure, function, size) for name, function in sides(vocabulary, size).items()}
+    compare(SHAPES, ROWS, WIDTH, options.repeats)
+
+
+def compare(shapes, rows, width, repeats):
+    lines = []
+    for vocabulary, size in shapes:
+        functions = sides(vocabulary, size, rows, width)
+        timed = {name: partial(measure, function, (rows, width, size)) for name, function in functions.items()}
         for name, side in list(timed.items()):
             try:
                 side(0)  # a warm-up
@@ -57,10 +62,10 @@ def run(options):
                     raise
                 print(f"{name} does not run here: {error!r}\n")
                 del timed[name]
-        results = alternate(timed, options.repeats)
+        results = alternate(timed, repeats)
         for name, (seconds, megabytes) in results.items():
             ratios = results["TRL"][0] / seconds, seconds / results["two bare products"][0]
-            rows.append(
+            lines.append(
                 [
                     f"{vocabulary:,} × {size}",
                     name,
@@ -70,6 +75,6 @@ def run(options):
                 ]
             )
     table(
-        [f"head, {ROWS * WIDTH:,} tokens", "", "seconds", "speed against TRL", "time against the products", "extra MB"],
-        rows,
+        [f"head, {rows * width:,} tokens", "", "seconds", "speed against TRL", "time against the products", "extra MB"],
+        lines,
     )

@@ -1,6 +1,7 @@
 """Kills training at random moments, and checks that each resumed run ends with the unbroken run's weights.
 
-Run it as `python -m benchmarks.kills [COUNT]`. Every other kill waits for a save to be under way.
+Run it as `python -m benchmarks.kills [COUNT [RUN ...]]`, with a RUN of `RECIPES`. Every other kill waits for a save to
+be under way.
 """
 
 import json
@@ -16,38 +17,51 @@ from pathlib import Path
 
 from trl_ext.engine import manifest
 
-RECIPE = """
+SHARED = """
 model_name_or_path: model
 dataset_name: data.jsonl
 reward_funcs: [rewards.py:by_chance]
+use_cpu: true
+dtype: float32
+num_generations: 4
+per_device_train_batch_size: 8
+num_iterations: 2
+max_steps: 12
+activation_checkpointing: false
+save_steps: 1
+save_total_limit: 1
+"""
+RECIPES = {
+    "one-turn": """
+learning_rate: 1e-2
+max_completion_length: 4
 plugins:
   - vade
   - vcrl: {threshold: 0.3}
   - replay: {min_cache_to_replay: 4}
   - spear: {replay_size: 2}
   - kl-cov: {ratio: 0.1}
-use_cpu: true
-dtype: float32
-num_generations: 4
-per_device_train_batch_size: 8
-num_iterations: 2
-max_completion_length: 4
-max_steps: 12
-learning_rate: 1e-2
-activation_checkpointing: false
-save_steps: 1
-save_total_limit: 1
-"""
+""",
+    "agent": """
+environment_factory: trl_ext.testing:Tally
+correctness_reward: Tally
+learning_rate: 1e-4 # more would make this model forget its calls
+max_completion_length: 64
+max_tool_calling_iterations: 3
+plugins: [arpo, gigpo]
+""",
+}
 REWARDS = "def by_chance(completion_ids, **_): return [float(ids[0] % 3 == 0) for ids in completion_ids]"
 
 
-def _prepare(home: Path) -> None:
-    from trl_ext.testing import tiny_model, tiny_tokenizer
+def _prepare(home: Path, run: str) -> None:
+    from trl_ext.testing import agents, tiny_model, tiny_tokenizer
 
-    for part in (tiny_model(), tiny_tokenizer()):
+    parts = (agents.calling_model(), agents.calling_tokenizer()) if run == "agent" else (tiny_model(), tiny_tokenizer())
+    for part in parts:
         part.save_pretrained(home / "model")
     rows = "".join(json.dumps({"prompt": f"q{i}"}) + "\n" for i in range(5))
-    for name, text in {"recipe.yaml": RECIPE, "rewards.py": REWARDS, "data.jsonl": rows}.items():
+    for name, text in {"recipe.yaml": SHARED + RECIPES[run], "rewards.py": REWARDS, "data.jsonl": rows}.items():
         (home / name).write_text(text)
 
 
@@ -88,15 +102,18 @@ def _is_saving(output: Path) -> bool:
     return any(not (path / manifest.NAME).exists() for path in manifest.listed(output))
 
 
-def main(count: int) -> None:
+def main(count: int, run: str) -> None:
     rng, moments = random.Random(0), Counter()
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        _start(_prepare, home).join()
+        _start(_prepare, home, run).join()
         process, start = _launch(home / "unbroken"), time.monotonic()
         expected, seconds = _finish(process, home / "unbroken"), time.monotonic() - start
         if expected == (home / "model" / "model.safetensors").read_bytes():
             raise SystemExit("The unbroken run did not move the weights.")
+        outcomes = json.loads((home / "unbroken" / "run.json").read_text())["outcomes"]
+        if run == "agent" and any(outcome["idle_reason"] for outcome in outcomes):
+            raise SystemExit(f"A plugin had no effect, so its state is not put to the test: {outcomes}")
         for trial in range(10 * count):
             if moments.total() == count:
                 break
@@ -114,8 +131,9 @@ def main(count: int) -> None:
                 raise SystemExit(f"After kill number {moments.total()}, the resumed run ended with other weights.")
     if moments.total() < count:
         raise SystemExit(f"Only {moments.total()} kills met a running job.")
-    print(f"{count} kills, {moments['in a save']} of them in a save: every resumed run has the unbroken run's weights.")
+    print(f"{run}: {count} kills, {moments['in a save']} in a save. Every resumed run has the unbroken run's weights.")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 50)
+    for name in sys.argv[2:] or RECIPES:
+        main(int(sys.argv[1]) if len(sys.argv) > 1 else 50, name)

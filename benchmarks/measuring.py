@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from trl_ext.adapter import driver, loss, sampling, services, trainer
+from trl_ext.adapter import driver, forward, log_probs, loss
 from trl_ext.jobs.device import bf16_is_faster_on_cpu
 
 GPU = torch.cuda.is_available()
@@ -67,8 +67,10 @@ def own_time():
 
         return mock.patch.object(owner, name, wrapper)
 
-    ours = [(driver.Driver, "passes"), (trainer, "pass_loss"), (trainer.GRPOTrainer, "_finish_step")]
-    model = [(sampling, "sample"), (services, "forward"), (loss, "forward")]
+    ours = [(driver.Driver, name) for name in ("_next_batch", "_start_update", "_finish_step")] + [
+        (loss.PassLoss, "of")
+    ]
+    model = [(log_probs, "sample"), (forward.Forward, "run")]
     with ExitStack() as stack:
         for account, targets in (("ours", ours), ("model", model)):
             for owner, name in targets:

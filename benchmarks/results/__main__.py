@@ -6,7 +6,13 @@ from pathlib import Path
 from benchmarks.results import parts
 
 PAGE = Path("docs/results.md")
-PARTS = {"tuning": parts.tuning, "ground": parts.ground, "follow-ups": parts.follow_ups, "quickstart": parts.quickstart}
+PARTS = {
+    "tuning": parts.tuning,
+    "ground": parts.ground,
+    "follow-ups": parts.follow_ups,
+    "agents": parts.agents,
+    "quickstart": parts.quickstart,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=f"Regenerate {PAGE}. Finished runs are kept in {parts.ROOT}.")

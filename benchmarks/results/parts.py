@@ -36,7 +36,8 @@ def ground(jobs: int) -> dict[str, str]:
     plans = {False: [Plan(PLAIN, values, seeds)], True: [Plan(REUSED, values | protocol.REUSE, seeds)]}
     for name, trial in protocol.TRIALS.items():
         base = plans[trial.reuses_batches][0]
-        plans[trial.reuses_batches].append(Plan(name, {**base.values, "plugins": [{name: dict(trial.options)}]}, seeds))
+        plugins = {"plugins": [{name: dict(trial.options)}]}
+        plans[trial.reuses_batches].append(Plan(name, {**base.values, **trial.keys, **plugins}, seeds))
     plans[False].append(Plan("best-combination", reading.read("best-combination"), seeds))
     plans[False].append(Plan(f"{PLAIN}, other seeds", values, protocol.OTHER_SEEDS))
     arms = {arm.name: arm for arm in run(plans[False] + plans[True], ROOT / "ground", jobs)}
@@ -60,6 +61,21 @@ def follow_ups(jobs: int) -> dict[str, str]:
         changed = reading.one_line(options | {key: value for key, value in keys.items() if key != "eval_every"})
         rows.append([name, f"`{changed}`", trial.mechanism.words, " → ".join(means), describe(change), accuracy])
     return {"follow-ups": _table(["plugin", "changed", "measure", "plain → with it", "difference", "pass@1"], rows)}
+
+
+def agents(jobs: int) -> dict[str, str]:
+    """Plain GRPO and each turn-credit plugin on the task `routes`, each at the best of the same learning rates."""
+    routes, plans, tuned = reading.read("routes") | {"eval_every": 10}, [], []
+    for name, plugins in ((PLAIN, []), *((name, [name]) for name in protocol.AGENT_PLUGINS)):
+        candidates = [routes | {"plugins": plugins, "learning_rate": rate} for rate in protocol.AGENT_RATES]
+        trials = [Plan(f"{name} at {c['learning_rate']}", c, protocol.AGENT_TUNING_SEEDS) for c in candidates]
+        accuracies = [row.accuracy for row in compare(run(trials, ROOT / "agent-tuning", jobs))]
+        plans.append(Plan(name, candidates[accuracies.index(max(accuracies))], protocol.AGENT_SEEDS))
+        tuned.append([name, *(_marked(f"{accuracy:.3f}", accuracy == max(accuracies)) for accuracy in accuracies)])
+    return {
+        "agents": _comparison(compare(run(plans, ROOT / "agents", jobs))),
+        "agent-rates": _table(["pass@1 at the learning rate", *map(str, protocol.AGENT_RATES)], tuned),
+    }
 
 
 def quickstart(jobs: int) -> dict[str, str]:

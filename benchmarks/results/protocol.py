@@ -100,14 +100,18 @@ class Trial:
     """Only those that have no default, or whose default assumes a run of another size."""
     reuses_batches: bool = False
     """Whether it needs `REUSE`. Its baseline then has that too."""
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    """Recipe keys without which it could not act."""
 
 
 REUSE = {"num_iterations": 2, "max_steps": 128, "eval_every": 8}
+_ROOMY = {"max_completion_length": 16}
+"""A boxed answer after other text needs more than the 8 tokens that a bare one does."""
 
 
 TRIALS = {
     "edge-advantage": Trial(DIVERSITY),
-    "edge-correction": Trial(FLAT_TRAINED, {"max_tokens": 8}),
+    "edge-correction": Trial(FLAT_TRAINED, {"max_tokens": 8}, keys=_ROOMY),
     "replay": Trial(LIVE_ROWS),
     "rlep": Trial(UNSOLVED),
     "arpo": Trial(FLAT_TRAINED),
@@ -139,7 +143,7 @@ TRIALS = {
     "tba": Trial(ACCURACY, {"slope_steps": 64}),
     "remix": Trial(GENERATED, {"mixing_batches": 32}),
     "tempsamp": Trial(UNSOLVED),
-    "expo": Trial(UNSOLVED, {"answer_template": "\\boxed{{{answer}}}"}),
+    "expo": Trial(UNSOLVED, {"answer_template": "\\boxed{{{answer}}}"}, keys=_ROOMY),
     "policy-rollout": Trial(FLAT_TRAINED, {"template": "{question} so {document} is {document}"}),
     "rise": Trial(RATINGS),
     "text2grad": Trial(ACCURACY, {"critic": "benchmarks/results/annotator.py:first_slip"}),
@@ -148,10 +152,16 @@ TRIALS = {
 
 FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
     ("vade", {"decay_selected": 0.9}, {}),
-    ("critique", {"gamma": 0.001}, {}),
-    ("critique", {}, {"max_steps": 192, "learning_rate": 1e-3, "eval_every": 192}),
+    ("critique", {"shaping": False}, {}),
+    ("luffy", {"shaping": False}, {}),
+    ("hbpo", {"budgets": [8, 12]}, _ROOMY),
+    ("hbpo", {"budgets": [8, 12], "intra_weight": 0}, _ROOMY),
+    ("edge-correction", {}, {"max_completion_length": 8}),
     ("clip-cov", {"ratio": 0.02, "lower": 0.1, "upper": 100}, {}),
     ("kl-cov", {"ratio": 0.1}, {}),
     ("golf", {"max_prompt_tokens": 24, "failure_template": "{response} {critique}"}, {}),
 ]
 """(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on five other seeds."""
+
+AGENT_PLUGINS = ("gigpo", "mt-grpo", "flow-grpo", "refuel")
+AGENT_RATES, AGENT_TUNING_SEEDS, AGENT_SEEDS = (5e-4, 1e-3, 2e-3), range(101, 103), range(1, 7)
