@@ -10,13 +10,18 @@ nav:
   - Using:
       - docs/choosing.md
       - docs/recipes.md
+      - docs/check.md
+      - docs/rewards.md
       - docs/critics.md
+      - docs/agents.md
       - docs/comparing.md
       - docs/long-runs.md
       - docs/scaling.md
+      - docs/vllm.md
   - Methods:
       - docs/methods.md
       - plugins/advantages/README.md
+      - plugins/agents/README.md
       - plugins/critique/README.md
       - plugins/curriculum/README.md
       - plugins/edge/README.md
