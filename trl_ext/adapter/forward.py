@@ -1,19 +1,20 @@
 """The forward pass: log-probs and entropy of ragged rows, by the trainer's path or by the fast ones."""
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trl_ext.adapter.head import OwnHead
 from trl_ext.adapter.images import ImageStore
 from trl_ext.adapter.protocol import Backend, Model, Output
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import IGNORED, Row, own_attention, pack
 from trl_ext.fast.paths import FastPaths
-from trl_ext.kernels import one_pass_head, pad_rows
+from trl_ext.kernels import pad_rows
 
 
 class Forward:
@@ -22,6 +23,7 @@ class Forward:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.images = ImageStore(backend.facts)
+        self.head = OwnHead(backend)
         self.paths = FastPaths()
         """The fast paths that are on."""
 
@@ -80,7 +82,7 @@ class Forward:
         columns = torch.tensor(starts, device=device)[:, None] + torch.arange(width, device=device)
         if own_head:
             labels = matrix([(IGNORED,) * (len(row.prompt_ids) - 1) + row.completion_ids for row in rows], IGNORED)
-            output = self._through_own_head(model, labels, {"input_ids": ids, "attention_mask": attended})
+            output = self.head.score(model, labels, {"input_ids": ids, "attention_mask": attended})
             columns = columns - 1  # a token is predicted at the position before it
         else:
             images = [self._images_of(row) for row in rows]
@@ -105,7 +107,7 @@ class Forward:
         packing = pack(rows, device, self._backend.args.pad_to_multiple_of or 1)
         inputs = {"input_ids": packing.ids, "position_ids": packing.positions, "trl_ext_layout": packing}
         if own_head:
-            output = self._through_own_head(model, packing.labels, inputs)
+            output = self.head.score(model, packing.labels, inputs)
         else:
             output = self._backend.policy.packed(model, packing.labels, inputs)
         spans = torch.tensor([[len(row.prompt_ids) - 1, len(row.completion_ids)] for row in rows], device=device)
@@ -113,18 +115,6 @@ class Forward:
         inside = steps < spans[:, 1:]
         places = packing.spread.gather(1, (spans[:, :1] + steps) * inside)
         return Output(output.logps[0, places] * inside, output.entropy[0, places] * inside)
-
-    def _through_own_head(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
-        """Log-probs and entropy in the shape of `labels`, which holds the token that each position predicts."""
-        policy = self._backend.policy
-        head, scored = policy.unwrap(model).get_output_embeddings(), labels != IGNORED
-        hidden = policy.head_inputs(model, inputs)[scored]
-        logps, entropy = one_pass_head(hidden, head.weight, labels[scored], head.bias, policy.temperature)
-
-        def in_place(values: Tensor) -> Tensor:
-            return values.new_zeros(labels.shape).masked_scatter(scored, values)
-
-        return Output(in_place(logps), in_place(entropy))
 
 
 def with_an_image(rows: Iterable[Row]) -> Row | None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from trl_ext.adapter.forward import Forward, with_an_image
+from trl_ext.adapter.forward import Forward
 from trl_ext.adapter.protocol import Backend
+from trl_ext.adapter.reading import read
 from trl_ext.adapter.sampling import GroupSampler
 from trl_ext.fast.packing import Row
 from trl_ext.types import Group, LogProbs, Rollout
@@ -71,18 +72,8 @@ class LogProbStore:
             self.recorded.update(self._backend.ranks.gather([(Row.of(row), record) for row, record in pairs if record]))
 
     def _compute(self, rows: Sequence[Row], reference: bool) -> list[LogProbs]:
-        if not rows:
-            return []
-        spare = with_an_image(rows)
-        with self._backend.policy.frozen(reference) as model:
-
-            def run(share: list[Row]) -> list[LogProbs]:
-                lengths = [len(row.completion_ids) for row in share]
-                output = self._forward.run(model, share, max(lengths), spare=spare)
-                values = zip(output.logps.tolist(), output.entropy.tolist(), lengths, strict=True)
-                return [LogProbs(tuple(logps[:n]), tuple(entropy[:n])) for logps, entropy, n in values]
-
-            return self._backend.ranks.map(run, rows, self._backend.args.per_device_train_batch_size)
+        results = read(self._backend, self._forward, rows, reference)
+        return [LogProbs(tuple(logps.tolist()), tuple(entropy.tolist())) for logps, entropy in results]
 
 
 def _without_tool_results(result: LogProbs, rollout: Rollout) -> LogProbs:

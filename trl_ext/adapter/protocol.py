@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trl_ext.adapter.ranks import Ranks
 from trl_ext.episodes import Agent, Episode, Start
-from trl_ext.fast.paths import Setup
+from trl_ext.fast.setup import Setup
 from trl_ext.types import Group, Prompt, Rollout
 
 Ids = Sequence[int]

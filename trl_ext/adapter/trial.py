@@ -95,8 +95,7 @@ class _Trials:
 
     def head(self) -> None:
         self._compare(self._with_gradient(["one_pass_head"]), self._plain())
-        with self._policy.autocast():
-            probes.check_logits_are_linear(self._policy.model, self._ids[:_LENGTH])
+        self._forward.head.probe(self._policy.model, self._ids[:_LENGTH])
 
     def sampler(self) -> None:
         prompts = [row.prompt_ids for row in (*self._short, self._long)]

@@ -9,28 +9,13 @@ import transformers
 
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError, unknown
+from trl_ext.fast.heads import unusual_head
 from trl_ext.fast.sampler import Settings
+from trl_ext.fast.setup import Setup
 
 NAMES = ("dead_rows", "shared_prompt", "one_pass_head", "group_sampler")
 Fast = bool | Mapping[str, bool]
 """All of the paths, none, or all but those that are set to false."""
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What the choice of paths rests on, besides the plugins."""
-
-    args: Any
-    model: Any
-    is_sharded: bool
-    """Whether FSDP or DeepSpeed manages the weights."""
-    has_aux_loss: bool
-    has_own_forward: bool
-    """Whether a subclass of the trainer has changed how log-probs are computed."""
-    generation_config: Any
-    """What `model.generate` is called with. None if something else generates."""
-    temperature: float
-    stop_ids: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -76,7 +61,7 @@ def allowed(setup: Setup, pipeline: Pipeline, fast: Fast) -> FastPaths:
     reasons = {
         "dead_rows": coupled or _penalty_reaches_dead_rows(setup),
         "shared_prompt": attention or _rows_cannot_share(setup),
-        "one_pass_head": unusual or _unusual_head(setup),
+        "one_pass_head": unusual or unusual_head(setup),
         "group_sampler": _generates_otherwise(setup) or attention,
     }
     asked = wanted(fast)
@@ -98,28 +83,9 @@ def _rows_cannot_share(setup: Setup) -> str | None:
     return None
 
 
-def _unusual_head(setup: Setup) -> str | None:
-    head = setup.model.get_output_embeddings()
-    if type(head) is not torch.nn.Linear:
-        return "the head is not a plain linear layer"
-    if any(parameter.requires_grad for parameter in head.parameters()):
-        return "the head is being trained"
-    if _has_entropy_bonus(setup.args):
-        return "the entropy bonus needs a gradient through the entropy"
-    if getattr(setup.model.config, "final_logit_softcapping", None):
-        return "the model soft-caps its logits"
-    if setup.has_aux_loss:
-        return "the router's auxiliary loss comes with TRL's head"
-    return None
-
-
-def _has_entropy_bonus(args: Any) -> bool:
-    return bool(args.entropy_coef or args.use_adaptive_entropy)
-
-
 def _rows_are_coupled(setup: Setup, pipeline: Pipeline) -> str | None:
     """Why a row's gradient depends on the other rows of its micro-batch, if it does."""
-    if _has_entropy_bonus(setup.args):
+    if setup.has_entropy_bonus:
         return "the entropy bonus is a mean over every row"
     if setup.args.top_entropy_quantile < 1:
         return "top_entropy_quantile ranks the tokens of every row"

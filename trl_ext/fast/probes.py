@@ -12,7 +12,6 @@ from transformers import AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from trl_ext.fast.packing import own_attention
-from trl_ext.patching import patched
 
 _NAME = "trl_ext_probe"
 
@@ -57,13 +56,3 @@ class _Copies:
             if not (last - first).norm() <= self._tolerance * first.norm():
                 raise NotImplementedError("outside attention, a token depends on its place or on its neighbours")
         return value[0].transpose(0, 1).repeat_interleave(query.shape[1] // value.shape[1], dim=1)
-
-
-@torch.no_grad()
-def check_logits_are_linear(model: Any, ids: tuple[int, ...]) -> None:
-    """The one-pass head can follow a scale on the logits, but not a cap, which only large logits reveal."""
-    ramp = torch.tensor([1.0, 1024.0], device=model.device)
-    with patched(model.get_output_embeddings(), forward=lambda hidden: hidden[..., :1] * 0 + ramp):
-        logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0, -1]
-    if not torch.isclose(logits[1], 1024 * logits[0], rtol=1e-5):
-        raise NotImplementedError("the model does more to its logits than scale them")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trl_ext.adapter.backend import subclassing
-from trl_ext.fast.paths import Setup
+from trl_ext.fast.setup import Setup
 
 
 class TrlFacts:
