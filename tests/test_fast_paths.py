@@ -9,8 +9,9 @@ from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
 from trl_ext import UsageError
+from trl_ext.adapter.forward import Forward
 from trl_ext.adapter.log_probs import LogProbStore
-from trl_ext.fast.packing import Row, pack
+from trl_ext.fast.packing import Packing, Row
 from trl_ext.fast.paths import NAMES
 from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_model, weight_update
 
@@ -88,13 +89,13 @@ def test_the_paths_hold_under_other_settings(settings):
 @pytest.mark.parametrize(
     ("architecture", "config", "on"),
     [
-        ("mistral", {"sliding_window": 12}, ["dead_rows", "one_pass_head"]),
+        ("mistral", {"sliding_window": 12}, UPDATE_PATHS),
         (
             "gemma2",
             {"final_logit_softcapping": 2.0, "sliding_window": 12, "attn_implementation": "eager"},
-            ["dead_rows"],
+            ["dead_rows", "shared_prompt"],
         ),
-        ("gemma2", {"layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}, ["dead_rows"]),
+        ("gemma2", {"layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}, UPDATE_PATHS[:2]),
         ("granite", {"logits_scaling": 3.0}, NAMES),
         ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.0}, NAMES),
         ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.5}, ["group_sampler"]),
@@ -121,7 +122,7 @@ def test_an_unusual_model_is_right_or_off(architecture, config, on):
         ({"beta": 0.1}, "dead_rows is off: with beta above 0"),
         ({"entropy_coef": 0.1}, "one_pass_head is off: the entropy bonus"),
         ({"adapter": False}, "one_pass_head is off: the head is being trained"),
-        ({"peft_config": lora(lora_dropout=0.1)}, "shared_prompt is off: rows would share their dropout"),
+        ({"neftune_noise_alpha": 1.0}, "shared_prompt is off: NEFTune scales its noise"),
         ({"repetition_penalty": 1.2}, "group_sampler is off: generation uses repetition_penalty"),
         ({"fast": {"group_sampler": False}}, "fast paths on: dead_rows, shared_prompt, one_pass_head\n"),
     ],
@@ -129,6 +130,44 @@ def test_an_unusual_model_is_right_or_off(architecture, config, on):
 def test_the_first_lines_say_why_a_path_is_off(capsys, settings, line):
     train(**{"fast": True, "script": None, "max_steps": 1} | settings)
     assert line in capsys.readouterr().out
+
+
+def test_rows_share_their_prompt_under_dropout(monkeypatch):
+    """The noise is made a smooth function of a token's own state, so that both paths draw the same."""
+    settings = {"peft_config": lora(lora_dropout=0.3), "activation_checkpointing": True}
+    without = train(True, **settings | {"peft_config": lora()})[0]
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda layer, x: x * (1 + layer.training * x.detach().sin() / 2))
+    update, trainer = train(True, **settings)
+    assert "shared_prompt" in trainer.fast_paths
+    assert relative_error(update, train(False, **settings)[0]) < 1e-4
+    assert relative_error(update, without) > 0.1
+
+
+@pytest.mark.parametrize(("wrong_texts", "is_on"), [(2, True), (3, False)])
+def test_in_half_precision_a_difference_must_show_on_every_text(wrong_texts, is_on, monkeypatch):
+    """Rounding can send one token to another expert, which is no fault of a path."""
+    packed, texts = Forward._packed, []
+
+    def with_a_slip(forward, model, rows, *others):
+        output = packed(forward, model, rows, *others)
+        if rows[0].prompt_ids[:3] not in texts:
+            texts.append(rows[0].prompt_ids[:3])
+        return output._replace(logps=output.logps + (len(texts) <= wrong_texts))
+
+    monkeypatch.setattr(Forward, "_packed", with_a_slip)
+    trainer = make_trainer(list(ROLLOUTS), model=tiny_model().bfloat16(), fast=only("shared_prompt"))
+    trainer.train()
+    assert ("shared_prompt" in trainer.fast_paths) == is_on
+
+
+def test_a_confident_model_in_half_precision_keeps_its_sampler():
+    """Its samples have log-probs near 0, beside which any rounding is large."""
+    model = tiny_model().bfloat16()
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.config.vocab_size, dtype=torch.bfloat16))
+    model.lm_head.bias.data[5] = 12
+    trainer = make_trainer(list(ROLLOUTS), model=model, fast=only("group_sampler"))
+    trainer.train()
+    assert paths_on(trainer) == ["group_sampler"]
 
 
 def test_a_misspelt_path_is_refused():
@@ -143,7 +182,7 @@ def test_the_trial_catches_a_fault_that_a_fresh_adapter_would_hide():
     trainer = make_trainer(list(ROLLOUTS), model=model, learning_rate=0.0)
     assert not weight_update(trainer).any()
     assert paths_on(trainer) == ["dead_rows", "one_pass_head"]
-    assert "log-probs differed" in trainer.fast_paths.off["shared_prompt"]
+    assert "depends on its place or on its neighbours" in trainer.fast_paths.off["shared_prompt"]
 
 
 def test_a_misspelt_path_is_not_on():
@@ -210,7 +249,7 @@ def test_the_trial_goes_as_far_as_the_runs_prompts(prompt_length, on):
 
 
 def test_a_group_reads_its_prompt_once():
-    packing = pack(
+    packing = Packing(
         [Row((1, 2, 3, 4), (5, 6)), Row((1, 2, 9), (7,)), Row((1, 2, 3, 4), (8,)), Row((1, 2, 3, 4), (5, 6))], "cpu"
     )
     columns = zip(*(part[0].tolist() for part in (packing.positions, packing.ids, packing.labels)), strict=True)

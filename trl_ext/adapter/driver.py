@@ -15,10 +15,11 @@ from trl_ext.adapter.loss import Pass, PassLoss, PassResult
 from trl_ext.adapter.protocol import Backend, Model
 from trl_ext.adapter.services import Services
 from trl_ext.engine import checkpoint, checks
-from trl_ext.engine.batch import Batch, is_live, passes_of_rank, regroup
+from trl_ext.engine.batch import Batch, is_live
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import PluginError
 from trl_ext.fast.packing import Row
+from trl_ext.fast.passes import Plan, in_turn, packed_plan, padded_plan, padded_positions
 from trl_ext.shares import token_scales
 from trl_ext.tensors import as_tokens, padded_or
 from trl_ext.types import Group
@@ -38,6 +39,7 @@ class Driver:
         self.groups: list[Group] = []
         """The current batch's groups, unless the batch came from a checkpoint."""
         self._batch: Batch | None = None
+        self._rows: list[Row] = []
         self._scales: list[float] = []
         self._first_weights: list[tuple[list[int], Tensor]] = []
         self._hook_error: Exception | None = None
@@ -87,25 +89,39 @@ class Driver:
         args = self._backend.args
         lengths = [sum(rollout.mask) for rollout in batch.rollouts]
         self._batch, self._first_weights = batch, []
+        self._rows = list(map(Row.of, batch.rollouts, batch.left_pads))
         self._scales = token_scales(args.loss_type, lengths, batch.micro_batches, args.max_completion_length)
 
     def _start_update(self, number: int) -> list[Pass]:
         """This rank's passes for the batch's update of this number, counted from 0 over all its iterations."""
-        batch, ranks, paths = self._batch, self._backend.ranks, self._forward.paths
+        batch = self._batch
         assert batch is not None
         iteration, place = divmod(number, self._layout.updates)
         self.pipeline.clock.start_update(number + 1, iteration)
-        passes = batch.updates[place]
-        rows = sorted(i for micro_batch in passes for i in micro_batch)  # so that a group's rows are adjacent
+        micro_batches = batch.updates[place]
+        rows = sorted(i for micro_batch in micro_batches for i in micro_batch)  # so that a group's rows are adjacent
         if self._skips_backward(has_rows=bool(rows)):
             return []
         self._call_start_update(batch, rows)
 
-        trained = [i for i in rows if is_live(batch.rollouts[i])] if "dead_rows" in paths else rows
-        if len(trained) < len(rows) or ("shared_prompt" in paths and paths.can_regroup):
-            passes = regroup(trained, self._backend.args.per_device_train_batch_size, ranks.count)
-        own = passes_of_rank(passes, ranks.index, ranks.count)
-        return [Pass(batch, own_rows, self._scales, idle=not passes) for own_rows in own]
+        plan = self._plan(batch, micro_batches, rows)
+        is_idle = not any(members for passes in plan for members in passes)
+        return [Pass(batch, members, self._scales, is_idle) for members in plan[self._backend.ranks.index]]
+
+    def _plan(self, batch: Batch, micro_batches: list[list[int]], rows: list[int]) -> Plan:
+        """Every rank's passes for an update. None needs more memory than the batch's largest padded micro-batch."""
+        paths, ranks = self._forward.paths, self._backend.ranks.count
+        if "dead_rows" in paths:
+            rows = [i for i in rows if is_live(batch.rollouts[i])]
+        trained = [self._rows[i] for i in rows]
+        if paths.can_regroup and self._forward.packs(self._rows):
+            sizes = [padded_positions([self._rows[i] for i in members]) for members in batch.micro_batches]
+            plan = packed_plan(trained, max(sizes, default=0), ranks)
+        elif "dead_rows" in paths:
+            plan = padded_plan(trained, self._backend.args.per_device_train_batch_size, ranks)
+        else:
+            return in_turn(micro_batches, ranks)
+        return [[sorted(rows[i] for i in members) for members in passes] for passes in plan]
 
     def _skips_backward(self, has_rows: bool) -> bool:
         """Whether the optimiser step has had no row so far, and so needs no backward pass.
@@ -144,7 +160,8 @@ class Driver:
             self._note(work, result)
             return result.loss
 
-        with self._forward.attention(model):  # gradient checkpointing runs the layers again in the backward pass
+        # Gradient checkpointing runs the layers again in the backward pass.
+        with self._forward.attention(model, self._forward.packs(self._rows)):
             return self._backend.loop.backward(model, loss_of, is_last)
 
     def _note(self, work: Pass, result: PassResult) -> None:

@@ -31,6 +31,7 @@ class Session:
         self.driver = None if pipeline is None else Driver(backend, self.forward, self.services, pipeline)
         self.outcomes: list[Outcome] = []
         self.last_checkpoint: Path | None = None
+        self._awaits_wrapped_model = False
 
     @property
     def pipeline(self) -> Pipeline | None:
@@ -45,7 +46,9 @@ class Session:
         """Wraps the trainer's loop, and gives it the checkpoint to resume from."""
         self._follow_train_set()
         self.services.once(lambda: fitting.check_run(self.backend, self.services.writer, self.pipeline))
-        self.choose_fast_paths()
+        self._awaits_wrapped_model = self.pipeline is not None and self.backend.facts.setup.is_sharded
+        if not self._awaits_wrapped_model:
+            self.choose_fast_paths()
         self._name_deciding_reward()
         folder = self._choose_checkpoint(resume_from) if resume_from else None
         self._restore(folder)
@@ -53,6 +56,12 @@ class Session:
         with Stopping(self.backend).watching():
             yield folder
         self._conclude(time.perf_counter() - start)
+
+    def before_micro_step(self) -> None:
+        """FSDP and DeepSpeed wrap the model only once training starts, and it cannot be tried before."""
+        if self._awaits_wrapped_model:
+            self._awaits_wrapped_model = False
+            self.choose_fast_paths()
 
     def choose_fast_paths(self) -> None:
         if not self._fast:

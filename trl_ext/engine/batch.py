@@ -95,15 +95,3 @@ def deal(units: Sequence[Sequence[int]], lengths: Sequence[int], updates: int, l
         rows.sort(key=lambda row: lengths[row])
         dealt.append(split_evenly(rows, math.ceil(len(rows) / limit)))
     return dealt
-
-
-def regroup(rows: Sequence[int], limit: int, ranks: int) -> list[list[int]]:
-    """Consecutive rows as the fewest passes that keep every rank equally busy."""
-    passes_per_rank = math.ceil(len(rows) / limit / ranks)
-    return [part for part in split_evenly(rows, passes_per_rank * ranks) if part]
-
-
-def passes_of_rank(passes: Sequence[list[int]], rank: int, ranks: int) -> list[list[int]]:
-    """This rank's passes. Empty ones even the counts out, and each rank has one at least, for the gradient sync."""
-    turns = max(math.ceil(len(passes) / ranks), 1)
-    return [passes[i] if i < len(passes) else [] for i in range(rank, turns * ranks, ranks)]

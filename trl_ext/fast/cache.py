@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from trl_ext.fast.attention.segments import Form
 from trl_ext.fast.packing import Packing
 
 _GROWTH = 128
@@ -48,7 +49,7 @@ class Cache:
     ) -> Tensor:
         if self._width == self._prompt_width:
             self._layers[layer] = [self._prompts.rows(states)[self._owners] for states in (key, value)]
-            return self._prompts.attend(layer, query, key, value, scale, dropout)
+            return self._prompts.attend(layer, query, key, value, Form(scale, dropout), "sdpa")
         live, width, pair = self._live, self._width, self._layers[layer]
         for i, states in enumerate((key, value)):
             if pair[i].shape[2] < width:

@@ -1,20 +1,20 @@
 """The shared prompt: rows as one sequence in which whatever they begin with in common appears once.
 
-All of a transformer but its attention treats tokens one by one, so it can run on that sequence as it is. Attention
-alone spreads the tokens back into rows, where a plain causal kernel applies and no mask is needed.
+All of a transformer but its attention treats tokens one by one, so it can run on that sequence as it is. In attention,
+the positions that a row adds to the sequence are a segment of queries, whose keys are gathered from the whole row.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AttentionInterface
 
 from trl_ext.episodes import Episode, ImageKey, Span
+from trl_ext.fast.attention.kernels import kernel_for
+from trl_ext.fast.attention.segments import Form, Segments
 from trl_ext.types import Rollout
 
 IGNORED = -100
@@ -40,99 +40,87 @@ class Row(NamedTuple):
         turns = tuple(zip(episode.spans, episode.prompts, strict=True)) if episode.prompts else ()
         return cls(rollout.prompt_ids, rollout.completion_ids, left_pad, rollout.images + episode.images, turns)
 
+    def pieces(self) -> list[tuple[int, "Row"]]:
+        """The sequences that the model reads for this row, each with the place in the completion where it starts."""
+        if not self.turns:
+            return [(0, self)]
+        return [(start, Row(ids, self.completion_ids[start:end], 0, self.images)) for (start, end), ids in self.turns]
 
-class Layout(Protocol):
-    """Stands in for a model's attention. The model passes it down as the keyword `trl_ext_layout`."""
+    @property
+    def size(self) -> int:
+        """The positions that the row needs by itself. Its last token is only predicted."""
+        return len(self.prompt_ids) + len(self.completion_ids) - 1
 
-    def attend(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
-    ) -> Tensor:
-        """From `(1, heads, N, D)` each, to `(N, heads, D)`."""
+    @property
+    def order(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        """Sorted by this, rows stand beside those with which they share the most."""
+        return self.left_pad, self.prompt_ids, self.completion_ids
+
+    def shared_with(self, other: "Row") -> int:
+        """Two rows share a position if they agree up to and including the token that it predicts."""
+        if self.left_pad != other.left_pad:
+            return 0
+        if self.prompt_ids == other.prompt_ids:
+            common = len(self.prompt_ids) + _common_length(self.completion_ids, other.completion_ids)
+        else:
+            common = _common_length(self.prompt_ids + self.completion_ids, other.prompt_ids + other.completion_ids)
+        return max(common - 1, 0)
 
 
-@dataclass(frozen=True)
+def _common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
 class Packing:
-    """N positions, each of which reads one token and predicts the next, and the B rows of length L that share them."""
+    """N positions, each of which reads one token and predicts the next, and the B rows of length L that share them.
 
-    ids: Tensor
-    positions: Tensor
-    labels: Tensor
-    """`(1, N)`, as are `ids` and `positions`: the next token, where that belongs to a completion."""
-    spread: Tensor
-    """`(B, L)`: the position behind each entry of each row. The padding, on the right, points at position 0."""
-    home: Tensor
-    """`(N,)`: one place in the flattened rows for each position."""
+    It is no dataclass, since FSDP would take one apart on its way into each layer.
+    """
+
+    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+        spread = np.zeros((len(rows), max(row.size for row in rows)), dtype=np.int64)
+        ids, positions, scored, keys = [], [], [], []
+        count, previous = 0, None
+        for i in sorted(range(len(rows)), key=lambda i: rows[i].order):
+            row, shared = rows[i], 0
+            if previous is not None:
+                shared = row.shared_with(rows[previous])
+                spread[i, :shared] = spread[previous, :shared]
+            spread[i, shared : row.size] = np.arange(count, count + row.size - shared)
+            scored.append((spread[i, len(row.prompt_ids) - 1 : row.size], row.completion_ids))
+            if shared < row.size:
+                ids.append(np.array((row.prompt_ids + row.completion_ids)[shared:-1]))
+                positions.append(np.arange(shared, row.size) + row.left_pad)
+                keys.append(spread[i, : row.size])
+            count, previous = count + row.size - shared, i
+        labels = np.full(count, IGNORED)
+        for places, completion_ids in scored:
+            labels[places] = completion_ids
+
+        def on_device(array: NDArray[np.int64]) -> Tensor:
+            return torch.from_numpy(array).long().to(device)
+
+        self.ids = on_device(np.concatenate(ids))[None]
+        self.positions = on_device(np.concatenate(positions))[None]
+        self.labels = on_device(labels)[None]
+        """`(1, N)`, as are `ids` and `positions`: the next token, where that belongs to a completion."""
+        self.spread = on_device(spread)
+        """`(B, L)`: the position behind each entry of each row. The padding, on the right, points at position 0."""
+        self._segments = Segments(list(map(len, ids)), list(map(len, keys)), device)
+        self._keys = on_device(np.concatenate(keys))
 
     def rows(self, states: Tensor) -> Tensor:
         """From `(1, heads, N, D)` to `(B, heads, L, D)`."""
         spread = states[0].transpose(0, 1).index_select(0, self.spread.flatten())
         return spread.unflatten(0, tuple(self.spread.shape)).transpose(1, 2)  # type: ignore[no-any-return,no-untyped-call]
 
-    def attend(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
-    ) -> Tensor:
-        query, key, value = self.rows(query), self.rows(key), self.rows(value)
-        if not query.is_cpu and query.dtype == torch.float32:  # a GPU's lean fp32 kernel lacks grouped heads
-            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
-        )
-        return output.transpose(1, 2).flatten(0, 1).index_select(0, self.home)
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, form: Form, loaded_with: str) -> Tensor:
+        """From `(1, heads, N, D)` each, to `(N, heads, D)`. `loaded_with` is the model's `attn_implementation`."""
+        query = query[0].transpose(0, 1)
+        key, value = (states[0].transpose(0, 1).index_select(0, self._keys) for states in (key, value))
+        return kernel_for(layer, loaded_with, query, value, form)(query, key, value, self._segments, form)
 
 
-def pack(rows: Sequence[Row], device: torch.device, multiple: int = 1) -> Packing:
-    """Two rows share a position if they agree up to and including the token that it predicts. L is a `multiple`."""
-    sequences = [row.prompt_ids + row.completion_ids for row in rows]
-    length = max(map(len, sequences)) - 1
-    length += -length % multiple
-    tokens = np.full((len(rows), length + 1), -1)
-    spread, scored = np.zeros((len(rows), length), dtype=np.int64), np.zeros((len(rows), length), dtype=bool)
-    homes, count, previous = [], 0, None
-    for i in sorted(range(len(rows)), key=lambda i: (rows[i].left_pad, sequences[i])):  # neighbours share the most
-        size, shared = len(sequences[i]) - 1, 0
-        tokens[i, : size + 1] = sequences[i]
-        if previous is not None and rows[previous].left_pad == rows[i].left_pad:
-            differs = np.append(tokens[i, : size + 1] != tokens[previous, : size + 1], True)
-            shared = max(int(differs.argmax()) - 1, 0)
-            spread[i, :shared] = spread[previous, :shared]
-        spread[i, shared:size] = np.arange(count, count + size - shared)
-        scored[i, len(rows[i].prompt_ids) - 1 : size] = True
-        homes.append(i * length + np.arange(shared, size))
-        count, previous = count + size - shared, i
-    home = np.concatenate(homes)
-    row, column = np.divmod(home, length)
-    labels = np.full(count, IGNORED)
-    labels[spread[scored]] = tokens[:, 1:][scored]
-    positions = column + np.array([row.left_pad for row in rows])[row]
-    arrays = tokens[row, column][None], positions[None], labels[None], spread, home
-    return Packing(*(torch.from_numpy(array).long().to(device) for array in arrays))
-
-
-@contextmanager
-def own_attention(model: Any, name: str = "trl_ext") -> Iterator[None]:
-    """Route the model's attention to the layout of each call. With checkpointing, this must span the backward pass."""
-    AttentionInterface.register(name, _attention)
-    config, before = model.config, model.config._attn_implementation
-    config._attn_implementation = name
-    try:
-        yield
-    finally:
-        config._attn_implementation = before
-
-
-def _attention(
-    layer: object,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    *,
-    trl_ext_layout: Layout,
-    scaling: float | None = None,
-    dropout: float = 0.0,
-    **more: Any,
-) -> tuple[Tensor, None]:
-    extras = {"mask": mask} | {name: more.get(name) for name in ("sliding_window", "softcap", "s_aux", "position_bias")}
-    if used := [name for name, extra in extras.items() if extra is not None]:
-        raise NotImplementedError(f"the model's attention uses {used[0]}")
-    return trl_ext_layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value, scaling, dropout)[None], None
+def pack(rows: Sequence[Row], device: torch.device) -> Packing:
+    return Packing(rows, device)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import transformers
 
 from trl_ext.engine.pipeline import Pipeline
@@ -57,12 +56,12 @@ def allowed(setup: Setup, pipeline: Pipeline, fast: Fast) -> FastPaths:
     unusual = unusual_setup(setup)
     if setup.has_own_forward:
         unusual = "it would pass over a subclass's own way of computing log-probs"
-    attention = unusual or by_length or _unusual_attention(setup.model.config)
+    moving = unusual or by_length
     reasons = {
         "dead_rows": coupled or _penalty_reaches_dead_rows(setup),
-        "shared_prompt": attention or _rows_cannot_share(setup),
+        "shared_prompt": moving or _rows_cannot_share(setup),
         "one_pass_head": unusual or unusual_head(setup),
-        "group_sampler": _generates_otherwise(setup) or attention,
+        "group_sampler": _generates_otherwise(setup) or moving or _sampler_cannot_run(setup),
     }
     asked = wanted(fast)
     off = {name: reason if name in asked else "`fast` says so" for name, reason in reasons.items()}
@@ -76,10 +75,25 @@ def _penalty_reaches_dead_rows(setup: Setup) -> str | None:
 def _rows_cannot_share(setup: Setup) -> str | None:
     if setup.has_aux_loss:
         return "the router's auxiliary loss counts every copy of a prompt"
-    if _has_dropout(setup.model):
-        return "rows would share their dropout. Set disable_dropout, or lora_dropout to 0"
     if setup.args.neftune_noise_alpha:
-        return "rows would share their NEFTune noise"
+        return "NEFTune scales its noise by the length of the sequence"
+    if others := sorted(_kinds_of_layer(setup.model.config) - {"full_attention", "sliding_attention"}):
+        return (
+            f"the model has {others[0]} layers, and only full attention and sliding windows can keep packed rows apart"
+        )
+    if setup.is_sharded and not setup.model.is_backend_compatible():
+        return "the model does not promise to pass keywords on to its attention, which sharded weights cannot risk"
+    return None
+
+
+def _sampler_cannot_run(setup: Setup) -> str | None:
+    config = setup.model.config
+    if setup.is_sharded:
+        return "FSDP or DeepSpeed manages the weights"
+    if config.get_text_config() is not config:
+        return "the model is multimodal"
+    if _kinds_of_layer(config) != {"full_attention"}:
+        return "the model has layers without full attention, such as a sliding window"
     return None
 
 
@@ -98,16 +112,14 @@ def _rows_are_coupled(setup: Setup, pipeline: Pipeline) -> str | None:
 
 
 def unusual_setup(setup: Setup) -> str | None:
-    """Why the model can only be called as TRL calls it, and so cannot be tried before training, if that is so."""
+    """Why the model can only be called as TRL calls it, and so cannot be tried, if that is so."""
     model, parallelism = setup.model, getattr(setup.args, "parallelism_config", None)
-    if setup.is_sharded or parallelism or getattr(model, "tp_size", None):
-        return "FSDP, DeepSpeed or tensor parallelism manages the weights"
+    if parallelism or getattr(model, "tp_size", None):
+        return "a parallelism_config or tensor parallelism manages the weights"
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         return "the model is split over several devices"
     if setup.args.torch_compile:
         return "torch_compile would compile again for every shape"
-    if model.config.get_text_config() is not model.config:
-        return "the model is multimodal"
     if _is_block_sparse(model):
         return "the short rows of a trial would switch the model's block-sparse attention off for good"
     for adapter in getattr(model, "peft_config", {}).values():
@@ -135,23 +147,13 @@ def _is_block_sparse(model: Any) -> bool:
     return getattr(model.config, "attention_type", None) == "block_sparse"
 
 
-def _unusual_attention(config: Any) -> str | None:
-    kinds = set(getattr(config, "layer_types", None) or ())
-    windowed = any(getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    if kinds - {"full_attention"} or (windowed and not kinds):
-        return "the model has layers without full attention, such as a sliding window"
-    return None
-
-
-def _has_dropout(model: Any) -> bool:
-    return any(
-        module.p > 0 if isinstance(module, torch.nn.Dropout) else _is_rate(getattr(module, "attention_dropout", 0))
-        for module in model.modules()
-    )
-
-
-def _is_rate(value: object) -> bool:
-    return isinstance(value, float) and value > 0
+def _kinds_of_layer(config: Any) -> set[str]:
+    config = config.get_text_config()
+    if kinds := getattr(config, "layer_types", None):
+        return set(kinds)
+    if getattr(config, "attention_chunk_size", None):
+        return {"chunked_attention"}
+    return {"sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"}
 
 
 def _generates_otherwise(setup: Setup) -> str | None:

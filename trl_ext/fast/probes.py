@@ -1,7 +1,7 @@
-"""Checks of what the fast paths assume about a model. Each raises NotImplementedError if the model differs.
+"""Checks what packing assumes about a model: attention of a known form, and other layers that treat tokens one by one.
 
-A trial compares two ways of computing, whose rounding differs, so in half precision it overlooks a small fault. These
-checks compare numbers that took the same way, and stay sharp.
+A trial compares two ways of computing, whose rounding differs, so in half precision it overlooks a small fault. This
+check compares numbers that took the same way, and stays sharp.
 """
 
 from typing import Any
@@ -9,50 +9,88 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function
 
-from trl_ext.fast.packing import own_attention
+from trl_ext.fast.attention.routing import attention_replaced, form_of, implementation_of
 
 _NAME = "trl_ext_probe"
+_CAUSAL, _UNKNOWN = 0, -1
+"""What the probe's mask holds, unless it is the size of a window."""
 
 
 @torch.no_grad()
-def check_tokens_are_independent(model: Any, ids: tuple[int, ...], length: int, tolerance: float) -> None:
-    """Packing needs plain causal attention, and all other layers blind to a token's place in the packed sequence.
+def packing_fault(model: Any, bare: Any, ids: tuple[int, ...], length: int, tolerance: float) -> str | None:
+    """Why rows cannot be packed for the model, if they cannot. `bare` is the model without any wrapper.
 
     The model reads copies of `ids`, each at the same positions, up to `length` tokens. Attention is left out, so
-    every layer must make the same of the last copy as of the first.
+    every layer must make the same of the last copy as of the first. The pass always ends, as sharded weights need.
     """
     copies = max(length // len(ids), 2)
-    tokens = torch.tensor([ids * copies], device=model.device)
-    AttentionMaskInterface.register(_NAME, _mask_unless_causal)
-    with own_attention(model, _NAME):
+    tokens = torch.tensor([ids * copies], device=bare.device)
+    probe = _Probe(len(ids), tolerance, implementation_of(bare))
+    AttentionMaskInterface.register(_NAME, _described_mask)
+    with attention_replaced(bare, _NAME, probe.attend):
         model(
             input_ids=tokens,
-            position_ids=torch.arange(len(ids), device=model.device).repeat(1, copies),
+            position_ids=torch.arange(len(ids), device=bare.device).repeat(1, copies),
             attention_mask=torch.ones_like(tokens),  # without it, transformers would mask each copy from the others
             use_cache=False,
             logits_to_keep=1,
-            trl_ext_layout=_Copies(len(ids), tolerance),
+            trl_ext_layout=probe,
         )
+    if not probe.faults:
+        return "the model does not use transformers' attention interface"
+    return next(filter(None, probe.faults), None)
 
 
-def _mask_unless_causal(mask_function: Any, device: torch.device, **_: Any) -> Tensor | None:
-    """Our attention refuses any mask, so a window shows whatever its size and its name in the config."""
-    return None if mask_function is causal_mask_function else torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
+def _described_mask(
+    mask_function: Any,
+    kv_length: int,
+    device: torch.device,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_: Any,
+) -> Tensor:
+    """So a window shows whatever its size and its name in the config. `use_vmap` marks a model's own addition."""
+    kind = _UNKNOWN
+    if not use_vmap:
+        zero = torch.zeros(1, 1, dtype=torch.int64, device=device)
+        queries = torch.tensor([[0], [kv_length // 2], [kv_length - 1]], device=device)
+        keys = torch.arange(kv_length, device=device)[None]
+        expected = (keys <= queries) & (queries - keys < (local_size or kv_length))
+        if (mask_function(zero, zero, queries, keys) == expected).all():
+            kind = local_size or _CAUSAL
+    return torch.full((1, 1, 1, 1), kind, device=device)
 
 
-class _Copies:
-    """A `Layout` in which each token attends to itself alone."""
+class _Probe:
+    """Attention in which each token attends to itself alone, and which notes each layer's fault, or None."""
 
-    def __init__(self, size: int, tolerance: float) -> None:
-        self._size, self._tolerance = size, tolerance
+    def __init__(self, size: int, tolerance: float, loaded_with: str) -> None:
+        self._size, self._tolerance, self._loaded_with = size, tolerance, loaded_with
+        self.faults: list[str | None] = []
 
     def attend(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
-    ) -> Tensor:
-        for states in (query, key, value):
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **keywords: Any
+    ) -> tuple[Tensor, None]:
+        self.faults.append(self._fault_in_form(mask, keywords) or self._fault_in_states(query, key, value))
+        return value.transpose(1, 2).repeat_interleave(query.shape[1] // value.shape[1], dim=2), None
+
+    def _fault_in_form(self, mask: Tensor | None, keywords: dict[str, Any]) -> str | None:
+        form = form_of(**keywords)
+        if keywords.get("trl_ext_layout") is not self:
+            return "the model does not pass keywords on to its attention"
+        if keywords.get("position_bias") is not None:
+            return "the model's attention has a bias"
+        is_described = mask is not None and mask.shape == (1, 1, 1, 1) and mask.dtype == torch.int64
+        if mask is None or not is_described or mask.item() != (form.window or _CAUSAL):
+            return "the model's mask is neither causal, nor the window that its attention is told of"
+        if form.changes_softmax and self._loaded_with != "eager" and "flash" not in self._loaded_with:
+            return f"the model's attention has a cap or sinks, which are not followed under {self._loaded_with}"
+        return None
+
+    def _fault_in_states(self, *all_states: Tensor) -> str | None:
+        for states in all_states:
             first, last = states[:, :, : self._size].float(), states[:, :, -self._size :].float()
             if not (last - first).norm() <= self._tolerance * first.norm():
-                raise NotImplementedError("outside attention, a token depends on its place or on its neighbours")
-        return value[0].transpose(0, 1).repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+                return "outside attention, a token depends on its place or on its neighbours"
+        return None

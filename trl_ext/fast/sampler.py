@@ -9,9 +9,10 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trl_ext.fast.attention.routing import own_attention
 from trl_ext.fast.cache import Cache
 from trl_ext.fast.narrow import narrow_products
-from trl_ext.fast.packing import Row, own_attention, pack
+from trl_ext.fast.packing import Row, pack
 from trl_ext.kernels.selection import draw_from, keyed_uniform
 from trl_ext.types import LogProbs
 

@@ -231,6 +231,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         model.train()
         if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimiser swaps the weights
             self.optimizer.train()
+        self._session.before_micro_step()
         start = time.perf_counter()
         loss = driver.micro_step(model, inputs)
         self._step += 1
