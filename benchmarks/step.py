@@ -1,4 +1,4 @@
-"""A whole step, generation included, and its peak memory."""
+"""A whole step at TRL's default LoRA dropout, generation included, and its peak memory."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import trl
 
 import trl_ext
 from benchmarks.measuring import GPU, alternate, table
-from benchmarks.workload import ROLLOUTS, train
+from benchmarks.workload import ROLLOUTS, lora, train
 
 
 def flatten_head_input(model):
@@ -17,7 +17,8 @@ def flatten_head_input(model):
 
 
 def measure(options, seed, **settings):
-    trainer, [(seconds, megabytes, _)] = train(options, seed=seed, **settings)
+    adapter = lora(trl.ModelConfig.lora_dropout)
+    trainer, [(seconds, megabytes, _)] = train(options, seed=seed, peft_config=adapter, **settings)
     return seconds, megabytes, trainer.state.log_history[0]["completions/mean_length"]
 
 

@@ -47,6 +47,10 @@ class Steps(transformers.TrainerCallback):
         self.figures.append((now() - self._start[0], peak_megabytes(), self._gauge() - self._start[1]))
 
 
+def lora(dropout=0.0):
+    return peft.LoraConfig(r=8, lora_dropout=dropout, task_type="CAUSAL_LM")
+
+
 def train(options, trainer_class, seed, micro_batch, flat_share=0.0, steps=1, gauge=float, prepare=None, **keywords):
     """Train from the base model on the prompts that the seed picks. Returns the trainer, and `Steps.figures`."""
     chosen = questions(options)[seed * options.prompts : (seed + 1) * options.prompts]
@@ -78,9 +82,8 @@ def train(options, trainer_class, seed, micro_batch, flat_share=0.0, steps=1, ga
             fixed_rewards,
             config,
             datasets.Dataset.from_list(rows),
-            peft_config=peft.LoraConfig(r=8, task_type="CAUSAL_LM"),
             callbacks=[timer],
-            **keywords,
+            **{"peft_config": lora()} | keywords,
         )
         if prepare:
             prepare(trainer.model)

@@ -124,6 +124,7 @@ class Result(NamedTuple):
     steps_taken: int
     held: int
     """The number of trained weights that this rank holds."""
+    paths_off: dict[str, str]
 
 
 class StepCounter(TrainerCallback):
@@ -221,6 +222,7 @@ def train(trainer, folder, stack=None, resume=None):
         effects={outcome.plugin: outcome.effects for outcome in trainer.outcomes},
         steps_taken=counter.steps,
         held=stacks.numbers_held(stack, trainer),
+        paths_off=trainer.fast_paths.off,
     )
 
 
