@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-slow test-all test-stacks test-vllm test-trl test-gpu gpu-kit bench results docs lint format
+.PHONY: setup demo test test-slow test-all test-stacks test-vllm test-trl test-gpu gpu-kit bench reach results docs lint format
 
 setup: $(INSTALLED)
 
@@ -55,7 +55,7 @@ test-trl: setup
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(BIN)/python -m pytest -q tests/test_triton.py tests/test_gpu.py
+	$(BIN)/python -m pytest -q tests/test_triton.py tests/test_attention.py tests/test_gpu.py
 
 # What `bash tools/gpu.sh OUT_DIR` needs on a machine without a network, for the Python of that machine.
 GPU_PYTHON ?= 3.12
@@ -65,6 +65,9 @@ gpu-kit: setup
 bench: setup
 	-$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+reach: $(DEEPSPEED)/.installed
+	PYTHONPATH=$(CURDIR)/$(DEEPSPEED)$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/python -m benchmarks.reach
 
 results: setup
 	$(BIN)/python -m benchmarks.results $(ARGS)

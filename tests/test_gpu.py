@@ -1,26 +1,45 @@
-"""The trainer on a GPU if there is one. `make test-gpu` and tools/gpu.sh run this, and test_triton.py."""
+"""The trainer on a GPU if there is one. `make test-gpu` and tools/gpu.sh run this, and the kernels' tests."""
 
 import pytest
 import torch
 from peft import LoraConfig
 
 from trl_ext import kernels
-from trl_ext.testing import make_trainer, relative_error, weight_update
+from trl_ext.testing import make_trainer, relative_error, tiny_model, weight_update
 
-pytestmark = pytest.mark.filterwarnings("error:The Triton kernel")
+pytestmark = pytest.mark.filterwarnings("error:The Triton kernel", "error:Variable-length FlashAttention")
 ROLLOUTS = {"a?": ["yes", "no", "not so", "y"], "bb?": ["n", "nay", "nope", "nah"]}
 
 
 def trainer_with(script, **settings):
     lora = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-    plugins = ["edge-advantage", {"clip-cov": {"lower": 0.1, "ratio": 0.1}}]
+    defaults = {"peft_config": lora, "plugins": ["edge-advantage", {"clip-cov": {"lower": 0.1, "ratio": 0.1}}]}
     use_cpu = not torch.cuda.is_available()
-    return make_trainer(list(ROLLOUTS), script, use_cpu=use_cpu, peft_config=lora, plugins=plugins, **settings)
+    return make_trainer(list(ROLLOUTS), script, use_cpu=use_cpu, **defaults | settings)
 
 
 def test_the_fast_paths_give_the_plain_update():
     plain, fast = (weight_update(trainer_with(ROLLOUTS, fast=fast)) for fast in (False, True))
     assert relative_error(fast, plain) < 1e-4
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [("mistral", {}), ("gemma2", {"attn_implementation": "eager", "final_logit_softcapping": 2.0})],
+    ids=["window", "caps"],
+)
+def test_windows_caps_and_a_trained_head_give_the_plain_update(architecture, config, bf16):
+    def train(fast, bf16):
+        model = tiny_model(architecture, sliding_window=4, **config)
+        settings = {"peft_config": None, "plugins": [], "activation_checkpointing": True}
+        trainer = trainer_with(ROLLOUTS, model=model, fast=fast, bf16=bf16, **settings)
+        return weight_update(trainer), trainer.fast_paths.off
+
+    (update, off), (exact, _) = train(True, bf16), train(False, False)
+    assert list(off) == ["group_sampler"]
+    limit = 2 * relative_error(train(False, True)[0], exact) if bf16 else 1e-4
+    assert relative_error(update, exact) < limit
 
 
 @pytest.mark.parametrize("bf16", [False, True])

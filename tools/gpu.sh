@@ -63,7 +63,7 @@ stage install 60 "$python" -m pip install --quiet --no-index --no-deps --no-comp
     --disable-pip-version-check --target "$scratch/site" .gpu-kit/*.whl || exit 1
 stage update 110 "$python" -m benchmarks.gpu update "${options[@]}"
 stage tests 110 "$python" -m pytest -p xdist.plugin -p no:cacheprovider -n "$workers" -v --tb short \
-    tests/test_gpu.py tests/test_triton.py
+    tests/test_gpu.py tests/test_attention.py tests/test_triton.py
 stage kernels 45 "$python" -m benchmarks.gpu kernels "${options[@]}"
 stage step 135 "$python" -m benchmarks.gpu step "${options[@]}"
 exit "$failed"

@@ -1,4 +1,4 @@
-"""Forward and backward: the head beside TRL's, and each kernel's Triton twin beside its torch path."""
+"""Forward and backward: the head and attention beside TRL's, and each Triton twin beside its torch path."""
 
 import os
 from functools import partial
@@ -7,8 +7,12 @@ from unittest import mock
 import torch
 
 from benchmarks import head
+from benchmarks.gpu.workload import ROLLOUTS, texts
 from benchmarks.measuring import DEVICE, DTYPE, alternate, now, table
 from trl_ext import kernels
+from trl_ext.fast.attention.segments import Form
+from trl_ext.fast.packing import Packing, Row
+from trl_ext.testing import tiny_tokenizer
 
 REPEATS = 5
 
@@ -38,7 +42,30 @@ def run(size):
         alternate(sides, 1)  # compiles the twin, and checks it
         lines.append([name, *(f"{figure:.3f}" for (figure,) in alternate(sides, REPEATS).values())])
     table([f"{rows * width:,} tokens", "torch path, ms", "as dispatched, ms"], lines)
+    _compare_attention(size)
     return []
+
+
+def _compare_attention(size):
+    """One layer on two groups: as packed rows, and as the padded rows that TRL gives to torch's attention."""
+    tokenizer, heads = tiny_tokenizer(), size.model["num_attention_heads"]
+    rows = [
+        Row(tuple(tokenizer(prompt)["input_ids"]), tuple(tokenizer(completion)["input_ids"]))
+        for prompt in texts(2, 8 * size.prompt_tokens, seed=0)
+        for completion in texts(ROLLOUTS, 4 * size.new_tokens, seed=prompt)
+    ]
+    packing = Packing(rows, DEVICE)
+    shape = packing.ids.numel(), size.model["hidden_size"] // heads
+    packed = [torch.randn(1, n, *shape, device=DEVICE, dtype=DTYPE, requires_grad=True) for n in (heads, 2, 2)]
+    padded = [packing.rows(states).detach().requires_grad_() for states in packed]
+    attend = torch.nn.functional.scaled_dot_product_attention
+    calls = {
+        "packed": lambda: packing.attend(None, *packed, Form(), "sdpa"),
+        "padded, causal, without a mask": lambda: attend(*padded, is_causal=True, enable_gqa=True),
+    }
+    sides = {name: partial(_milliseconds, call, "auto") for name, call in calls.items()}
+    alternate(sides, 1)
+    table(["attention", "ms"], [[name, f"{ms:.3f}"] for name, (ms,) in alternate(sides, REPEATS).items()])
 
 
 def _milliseconds(call, setting, _):

@@ -1,4 +1,4 @@
-"""A whole step in bf16 with LoRA, generation included, beside TRL's."""
+"""A whole step in bf16 with LoRA at TRL's default dropout, generation included, beside TRL's."""
 
 import statistics
 
@@ -44,7 +44,7 @@ def run(size):
 
 
 def _measure(size, name, trainer_class, flat_share, faults):
-    model, timer = build_model(size, torch.bfloat16), _ShownSteps(name)
+    model, timer = build_model(size, torch.bfloat16, dropout=trl.ModelConfig.lora_dropout), _ShownSteps(name)
     # Random weights draw all tokens about alike, so the share of end tokens sets how long a completion is.
     model.generation_config.eos_token_id = list(range(1, size.model["vocab_size"], size.new_tokens))
     prompts = [

@@ -42,7 +42,7 @@ FULL = Size(_shape(151_936, 1536, 8960, 28, 12), 16, 192, 192, 16, 32, 512)
 TINY = Size(_shape(1000, 64, 128, 2, 4), 4, 24, 16, 16, 2, 16)
 
 
-def build_model(size, dtype, target_modules=None):
+def build_model(size, dtype, target_modules=None, dropout=0.0):
     """With LoRA. The weights are the same at every call, and in either dtype."""
     torch.manual_seed(0)
     config = transformers.Qwen2Config(
@@ -52,7 +52,8 @@ def build_model(size, dtype, target_modules=None):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if dtype == torch.float32:
         model.float()
-    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=target_modules, task_type="CAUSAL_LM"))
+    adapter = peft.LoraConfig(r=8, target_modules=target_modules, lora_dropout=dropout, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(model, adapter)
     generator = torch.Generator().manual_seed(0)
     for parameter in trained(model):  # a fresh adapter is half zeros, which would leave the other half no gradient
         parameter.data = (0.02 * torch.randn(parameter.shape, generator=generator)).to(parameter)
