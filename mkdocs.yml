@@ -16,6 +16,7 @@ nav:
       - docs/agents.md
       - docs/comparing.md
       - docs/long-runs.md
+      - docs/fast-paths.md
       - docs/scaling.md
       - docs/vllm.md
   - Methods:
