@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trl_ext.adapter.protocol import Backend
 from trl_ext.episodes import Ids
+from trl_ext.fast.cache import Cache
 from trl_ext.fast.sampler import Settings, sample
 from trl_ext.kernels import pad_rows
 from trl_ext.types import LogProbs, Rollout
@@ -24,12 +25,21 @@ class GroupSampler:
         self._samples: dict[Ids, list[tuple[Ids, LogProbs]]] = defaultdict(list)
         """What this rank has sampled after each context."""
 
-    def __call__(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any, **_: Any) -> Tensor:
+    def __call__(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        generation_config: Any,
+        budgets: Sequence[int] | None = None,
+        cache: Cache | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """As `generate`. `budgets` and `cache` are those of `sample`."""
         model = self._backend.policy.model
-        padded = zip(input_ids.cpu(), attention_mask.bool().cpu(), strict=True)
-        contexts = [tuple(ids[mask].tolist()) for ids, mask in padded]
+        padded = input_ids.masked_fill(attention_mask == 0, -1).cpu()
+        contexts = [tuple(ids[ids >= 0].tolist()) for ids in padded]
         key, first_row = self._meet(len(contexts))
-        samples = sample(model, contexts, Settings.of(model, generation_config), key, first_row)
+        samples = sample(model, contexts, Settings.of(model, generation_config), key, first_row, budgets, cache)
         for context, result in zip(contexts, samples, strict=True):
             self._samples[context].append(result)
         pad = self._backend.generation.tokenizer.pad_token_id

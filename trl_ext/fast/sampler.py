@@ -1,5 +1,6 @@
 """The group sampler: reads each prompt once, retires finished rows, and records log-probs and entropy on the way."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,11 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trl_ext.episodes import Ids
 from trl_ext.fast.cache import Cache
 from trl_ext.fast.narrow import narrow_products
-from trl_ext.fast.packing import Row, own_attention, pack
+from trl_ext.fast.packing import own_attention
+from trl_ext.fast.prefill import to_device
 from trl_ext.kernels.selection import draw_from, keyed_uniform
 from trl_ext.types import LogProbs
 
@@ -63,60 +66,88 @@ class Settings:
 
 @torch.no_grad()
 def sample(
-    model: Any, prompts: Sequence[tuple[int, ...]], settings: Settings, key: int, first_row: int = 0
-) -> list[tuple[tuple[int, ...], LogProbs]]:
+    model: Any,
+    prompts: Sequence[Ids],
+    settings: Settings,
+    key: int,
+    first_row: int = 0,
+    budgets: Sequence[int] | None = None,
+    cache: Cache | None = None,
+) -> list[tuple[Ids, LogProbs]]:
     """A completion of each prompt, with its log-probs and entropy at the temperature, before any filter.
 
     A draw depends on `key`, the row's number counted from `first_row`, and the position, and on nothing else.
+
+    Args:
+        budgets: For each row, a limit on its new tokens besides that of the settings. Each is at least 1.
+        cache: One that lasts from call to call, for prompts that continue the previous call's rows.
     """
-    device, distinct = model.device, {prompt: i for i, prompt in enumerate(dict.fromkeys(prompts))}
-    packing = pack([Row(prompt, (0,)) for prompt in distinct], device)
-    owners = torch.tensor([distinct[prompt] for prompt in prompts], device=device)
-    lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-    cache = Cache(packing, owners, lengths, settings.max_new_tokens)
-    rows = torch.arange(len(prompts), device=device)
-    noise = keyed_uniform(key, rows + first_row, 2 * settings.max_new_tokens).view(len(prompts), -1, 2)
-    records = torch.zeros(2, len(prompts), settings.max_new_tokens, device=device)
-    completions: list[list[int]] = [[] for _ in prompts]
-    live = list(range(len(prompts)))
+    limits = [min(budget, settings.max_new_tokens) for budget in budgets or [settings.max_new_tokens] * len(prompts)]
+    cache = cache or Cache()
+    with own_attention(model), narrow_products(model), sdpa_kernel(_BACKENDS):
+        tokens, records = _decode(model, prompts, settings, key, first_row, limits, cache)
+    samples = []
+    for row, limit in enumerate(limits):
+        ids = _until_stop(tokens[row, :limit].tolist(), settings.stop_ids)
+        logps, entropy = records[:, row, : len(ids)].tolist()
+        if not math.isfinite(sum(logps) + sum(entropy)):  # `generate` fails too; an inverse CDF would draw anything
+            raise RuntimeError("The model's logits are not finite, so training has diverged. Lower the learning rate.")
+        samples.append((ids, LogProbs(tuple(logps), tuple(entropy))))
+    cache.finish([ids for ids, _ in samples])
+    return samples
+
+
+def _decode(
+    model: Any, prompts: Sequence[Ids], settings: Settings, key: int, first_row: int, limits: list[int], cache: Cache
+) -> tuple[Tensor, Tensor]:
+    """On the CPU: `(B, T)` tokens, and `(2, B, T)` log-probs and entropy. A row may go on past its end."""
+    device, count, most = model.device, len(prompts), max(limits)
+    interval = _tokens_between_waits(device)
+    noise = keyed_uniform(key, torch.arange(count, device=device) + first_row, 2 * most).view(count, most, 2)
+    tokens = torch.zeros(count, most, dtype=torch.int64, device=device)
+    records = torch.zeros(2, count, most, device=device)
+    stop_ids, row_limits = to_device([list(settings.stop_ids), limits], device)
 
     def logits_of(ids: Tensor, positions: Tensor, keep: Tensor | int) -> Tensor:
         output = model(
-            input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=keep, trl_ext_layout=cache
+            input_ids=ids[None],
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=keep,
+            trl_ext_layout=cache,
         )
         logits: Tensor = output.logits[0]
         return logits
 
-    with own_attention(model), narrow_products(model), sdpa_kernel(_BACKENDS):
-        ends = packing.spread[torch.arange(len(distinct)), [len(prompt) - 1 for prompt in distinct]]
-        logits = logits_of(packing.ids, packing.positions, ends)[owners]
-        for step in range(settings.max_new_tokens):
-            tokens, records[:, rows, step] = _choose(logits, noise[rows, step], settings)
-            chosen = tokens.tolist()
-            for row, token in zip(live, chosen, strict=True):
-                completions[row].append(token)
-            finished = [place for place, token in enumerate(chosen) if token in settings.stop_ids]
-            if len(finished) == len(live) or step + 1 == settings.max_new_tokens:
-                break
-            if finished:
-                order = cache.retire(finished)
-                live, rows, tokens = [live[place] for place in order], rows[order], tokens[order]
-            cache.advance()
-            logits = logits_of(tokens[None], lengths[rows][None] + step, 0)
-    if not records.isfinite().all():  # `generate` fails here too; an inverse CDF would go on with arbitrary tokens
-        raise RuntimeError("The model's logits are not finite, so training has diverged. Lower the learning rate.")
-    logps, entropy = records.cpu()
-    return [
-        (tuple(ids), LogProbs(tuple(logps[i, : len(ids)].tolist()), tuple(entropy[i, : len(ids)].tolist())))
-        for i, ids in enumerate(completions)
-    ]
+    prefill = cache.start(prompts, most, device)
+    logits = logits_of(prefill.ids, prefill.positions, prefill.ends)
+    for step in range(most):
+        rows, drawn = cache.rows, step + 1
+        tokens[rows, step], records[:, rows, step] = _choose(logits, noise[rows, step], settings)
+        if drawn % interval == 0 and drawn < most:
+            has_stopped = (tokens[rows, drawn - interval : drawn, None] == stop_ids).flatten(1).any(dim=1)
+            cache.retire(has_stopped | (row_limits[rows] <= drawn))
+        if all(limits[row] <= drawn for row in cache.live):
+            break
+        cache.advance()
+        logits = logits_of(tokens[cache.rows, step], cache.positions, 0)
+    return tokens[:, :drawn].cpu(), records[:, :, :drawn].cpu()
+
+
+def _tokens_between_waits(device: torch.device) -> int:
+    """To learn which rows have finished is to wait for the device. Until then they run on, which costs a CPU more."""
+    return 1 if device.type == "cpu" else 16
+
+
+def _until_stop(ids: list[int], stop_ids: frozenset[int]) -> Ids:
+    end = next((i + 1 for i, token in enumerate(ids) if token in stop_ids), len(ids))
+    return tuple(ids[:end])
 
 
 def _choose(logits: Tensor, noise: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     """The next tokens, and `(2, B)`: their log-probs, and the entropy."""
     scores = logits.float() if settings.temperature == 1 else logits.float() / settings.temperature
-    logps = scores.log_softmax(dim=1)
-    weights = logps.exp()
+    logps, weights = scores.log_softmax(dim=1), scores.softmax(dim=1)  # on a CPU, faster than `exp`
     if settings.greedy:
         tokens = logits.argmax(dim=1)
     else:

@@ -11,6 +11,7 @@ import torch
 
 from trl_ext.adapter.backend import completions_log, lockstep, seams, subclassing, vllm
 from trl_ext.adapter.backend.image_inputs import image_inputs
+from trl_ext.adapter.backend.sampled_turns import SampledTurns
 from trl_ext.adapter.backend.starts import GivenTurns, guided
 from trl_ext.adapter.backend.turns import TurnWatch
 from trl_ext.adapter.context import context_of
@@ -28,8 +29,8 @@ _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 class TrlGeneration:
     def __init__(self, trainer: Any, ranks: Ranks) -> None:
         self._trainer, self._ranks = trainer, ranks
-        self._sampler: Sampler | None = None
-        """The one that stands in for `model.generate` just now."""
+        self._sampler: SampledTurns | None = None
+        """Set while a sampler stands in for `model.generate`."""
         self._vllm: vllm.Colocated | vllm.Served | None = None
         if trainer.use_vllm:
             mode = vllm.Served if trainer.args.vllm_mode == "server" else vllm.Colocated
@@ -161,7 +162,8 @@ class TrlGeneration:
                 yield
                 return
             sit_out = generate_for_nothing if self._sampler is None else self._sampler.sit_out
-            with lockstep.turn_by_turn(trainer, self._ranks, sit_out):
+            later_turns = nullcontext() if self._sampler is None else self._sampler.later_turns(prompt_ids)
+            with lockstep.turn_by_turn(trainer, self._ranks, sit_out), later_turns:
                 yield
 
     def _within_servers_context(self) -> AbstractContextManager[None]:
@@ -205,8 +207,8 @@ class TrlGeneration:
     @contextmanager
     def _sampling_with(self, sampler: Sampler | None) -> Iterator[None]:
         """Put the sampler in the place of `model.generate`, so that TRL does all else around it as usual."""
-        model = self._trainer.accelerator.unwrap_model(self._trainer.model)
-        with patched(model, generate=sampler) if sampler else nullcontext(), patched(self, _sampler=sampler):
+        turns = None if sampler is None else SampledTurns(self._trainer, sampler)
+        with nullcontext() if turns is None else turns.in_place(), patched(self, _sampler=turns):
             yield
 
     def _answering_with(self, given: Completions) -> AbstractContextManager[None]:

@@ -1,0 +1,62 @@
+"""Has a sampler draw TRL's turns: with one cache for all of an episode's turns, and a budget for each row."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from trl_ext.adapter.protocol import Sampler
+from trl_ext.fast.cache import Cache
+from trl_ext.patching import patched
+
+
+class SampledTurns:
+    """For one call of TRL's generation, within which the weights do not change."""
+
+    def __init__(self, trainer: Any, sampler: Sampler) -> None:
+        self._trainer, self._sampler = trainer, sampler
+        self._cache = Cache(lasts=True)
+        self._prompts: dict[bytes, int] = {}
+        """The episodes' prompts and their lengths, once the first turn is over."""
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Only TRL's own turns get the cache. A tool may call `generate` too, and with another adapter."""
+        trainer, generate = self._trainer, self._trainer._generate_single_turn
+        model = trainer.accelerator.unwrap_model(trainer.model)
+
+        def generate_turn(contexts: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+            budgets = [self._budget(context) for context in contexts] if self._prompts else None
+            cache = self._cache if trainer.tools else None
+            with patched(model, generate=partial(self._sampler, budgets=budgets, cache=cache)):
+                return generate(contexts, *args, **kwargs)
+
+        try:
+            with patched(model, generate=self._sampler), patched(trainer, _generate_single_turn=generate_turn):
+                yield
+        finally:
+            self._cache.clear()
+
+    @contextmanager
+    def later_turns(self, prompt_ids: Sequence[Sequence[int]]) -> Iterator[None]:
+        """Wraps TRL's loop of tool calls. The cache is freed after it, since a reward model may need the memory."""
+        with patched(self, _prompts={_as_bytes(ids): len(ids) for ids in prompt_ids}):
+            yield
+        self._cache.clear()
+
+    def sit_out(self) -> None:
+        self._sampler.sit_out()
+
+    def _budget(self, context: list[int]) -> int:
+        """The most tokens that TRL would keep of the turn after this context, but at least one.
+
+        If the context begins with several of the prompts, the longest leaves the most, so no turn is cut too soon.
+        """
+        text = _as_bytes(context)
+        prompt = max((size for own, size in self._prompts.items() if text.startswith(own)), default=len(context))
+        return max(int(self._trainer.max_completion_length) - (len(context) - prompt), 1)
+
+
+def _as_bytes(ids: Sequence[int]) -> bytes:
+    return array("q", ids).tobytes()
