@@ -5,6 +5,7 @@
 
 import inspect
 import os
+from collections import Counter
 from types import SimpleNamespace
 
 import torch
@@ -17,6 +18,8 @@ NAME = "pretend"
 TOKEN_HOOKS = ("token_weights", "objective")
 aten = torch.ops.aten
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+waits: Counter[str] = Counter()
+"""How often each operator has made the CPU wait, copies to the device included: on a GPU they block as well."""
 
 
 class DeviceFault(RuntimeError):
@@ -86,8 +89,11 @@ def _run(operator, args, kwargs):
         return operator(*args, **kwargs)
     if from_device:
         _refuse_cpu_tensors(operator, args, tensors)
-        if not to_device or _waits(operator, args, kwargs):
-            _refuse_in_token_hook(operator)
+    if from_device and (not to_device or _waits(operator, args, kwargs)):
+        waits[str(operator)] += 1
+        _refuse_in_token_hook(operator)
+    else:
+        waits.update([str(operator)] * _uploads(operator, tensors))
 
     keywords = {name: _mapped(_held, value) for name, value in kwargs.items()}
     if "device" in keywords:
@@ -124,6 +130,12 @@ def _waits(operator, args, kwargs):
     return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
 
 
+def _uploads(operator, tensors):
+    """How many tensors the operator copies to the device. A single number as an operand needs no copy."""
+    is_copy = operator in (aten.copy_.default, aten._to_copy.default)
+    return sum(not isinstance(tensor, OnDevice) and (is_copy or tensor.dim() > 0) for tensor in tensors)
+
+
 def _refuse_in_token_hook(operator):
     frame = inspect.currentframe()
     while frame:
@@ -137,6 +149,8 @@ def _empty(size, stride, dtype=None, **_):
 
 
 def _copy(source, target, non_blocking=False):
+    if isinstance(source, OnDevice) != isinstance(target, OnDevice):
+        waits["a copy"] += 1
     if not isinstance(target, OnDevice):
         _refuse_in_token_hook("a copy to the CPU")
     _held(target).copy_(_held(source))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
+from benchmarks import sampler_counts
 from tests import pretend_device
 from tests.test_matrix import NAMES, OPTIONS
 from trl_ext import Needs, Plugin, PluginError
@@ -43,12 +44,18 @@ def start_process():
 
 
 @pytest.fixture(scope="module")
-def on_device():
-    """Calls `train` in a process that has the device."""
+def process():
+    """One that has the device."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["trl_ext.testing"])  # the server is shared with the tests on two ranks
-    with ProcessPoolExecutor(1, context, start_process) as process:
-        yield lambda plugins, **settings: process.submit(train, plugins, use_cpu=False, **settings).result()
+    with ProcessPoolExecutor(1, context, start_process) as pool:
+        yield pool
+
+
+@pytest.fixture
+def on_device(process):
+    """Calls `train` on the device."""
+    return lambda plugins, **settings: process.submit(train, plugins, use_cpu=False, **settings).result()
 
 
 def train(plugins, use_cpu=True, **settings):
@@ -83,6 +90,41 @@ def test_a_plugin_runs_on_it_with_the_fast_paths(bundled, on_device, request):
 def test_plugins_run_on_it_without_the_fast_paths(on_device):
     plugins = with_options(["dcpo", "edge-advantage", "kl-cov"])
     assert not assert_trains_as_on_the_cpu(on_device, plugins, fast=False, peft_config=None, beta=0.1, max_steps=2)
+
+
+def count_waits():
+    on_cpu, on_device = torch.arange(2), torch.arange(2, device=pretend_device.NAME)
+    uses = [
+        lambda: on_device + on_device * 2,
+        lambda: on_device.tolist(),
+        lambda: on_cpu.to(on_device.device),
+        lambda: torch.tensor([0, 1], device=on_device.device),
+        lambda: on_device[on_cpu],
+        lambda: on_device[[1, 0]],
+    ]
+    counts = []
+    for use in uses:
+        pretend_device.waits.clear()
+        use()
+        counts.append(pretend_device.waits.total())
+    return counts
+
+
+def test_it_counts_a_copy_in_either_direction_as_a_wait(process):
+    assert process.submit(count_waits).result() == [0, 1, 1, 1, 1, 1]
+
+
+def episodes(use_cpu):
+    rollouts, _ = sampler_counts.dictated_step(turns=2, median=12, groups=1, use_cpu=use_cpu)
+    return [rollout.completion_ids for rollout in rollouts]
+
+
+def test_the_sampler_plays_the_same_episodes_on_it(process):
+    assert process.submit(episodes, use_cpu=False).result() == episodes(use_cpu=True)
+
+
+def test_the_sampler_waits_for_it_once_in_eight_tokens_at_most():
+    assert 0 < sampler_counts.waits_per_token() <= 1 / 8
 
 
 FAULTS = {

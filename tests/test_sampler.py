@@ -1,12 +1,18 @@
 """The group sampler against the model's own distribution, and against `generate`."""
 
+import random
 from collections import Counter
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import GenerationConfig
 
-from trl_ext.fast import cache, narrow
+from benchmarks import sampler_counts
+from tests.test_episodes import caller
+from trl_ext import LogProbs, Plugin
+from trl_ext.adapter.backend.sampled_turns import SampledTurns
+from trl_ext.fast import cache, narrow, prefill, sampler
 from trl_ext.fast.sampler import Settings, sample
 from trl_ext.testing import Recorder, make_trainer, tiny_model
 
@@ -16,6 +22,24 @@ STOPS = list(range(1, 103, 9))
 
 def settings_of(model, **config):
     return Settings.of(model, GenerationConfig(**{"max_new_tokens": 20, "eos_token_id": STOPS, "top_k": 0} | config))
+
+
+@torch.no_grad()
+def assert_is_the_models(record, model, prompt, ids):
+    logps = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(dim=1)
+    assert record.logps == pytest.approx(logps[range(len(ids)), ids].tolist(), abs=1e-4)
+    assert record.entropy == pytest.approx((-logps.exp() * logps).sum(dim=1).tolist(), abs=1e-4)
+
+
+def counting_positions(model):
+    """A list that gets the number of positions in each pass."""
+    sizes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    return sizes
+
+
+def beginnings(sequences):
+    return {ids[:end] for ids in sequences for end in range(1, len(ids) + 1)}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2"])
@@ -31,9 +55,7 @@ def test_greedy_output_is_generates_and_the_records_are_the_models(architecture,
     for prompt, (ids, record) in zip(PROMPTS, samples, strict=True):
         whole = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20, eos_token_id=STOPS)
         assert ids == tuple(whole[0, len(prompt) :].tolist())
-        logps = model(whole).logits[0, len(prompt) - 1 : -1].log_softmax(dim=1)
-        assert record.logps == pytest.approx(logps[range(len(ids)), ids].tolist(), abs=1e-4)
-        assert record.entropy == pytest.approx((-logps.exp() * logps).sum(dim=1).tolist(), abs=1e-4)
+        assert_is_the_models(record, model, prompt, ids)
 
 
 def distribution(model, ids, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -106,3 +128,142 @@ def test_a_diverged_model_is_an_error():
     model.lm_head.weight.data[4] = torch.nan
     with pytest.raises(RuntimeError, match="not finite"):
         sample(model, PROMPTS, settings_of(model, do_sample=True), key=0)
+
+
+# Waiting for the device
+
+
+def test_on_a_cpu_no_row_runs_past_its_end_or_its_budget():
+    model, budgets = tiny_model().eval(), [3, 1, 50, 2, 20, 5, 4]
+    settings, sizes = settings_of(model, do_sample=True), counting_positions(model)
+    samples = sample(model, PROMPTS, settings, key=3, budgets=budgets)
+    assert sum(sizes[1:]) == sum(len(ids) - 1 for ids, _ in samples)
+    whole = [ids for ids, _ in sample(model, PROMPTS, settings, key=3)]
+    assert [ids for ids, _ in samples] == [ids[:budget] for ids, budget in zip(whole, budgets, strict=True)] != whole
+
+
+def test_rows_that_run_on_between_waits_give_the_same_samples_and_still_retire(monkeypatch):
+    model = tiny_model().eval()
+    settings, budgets = settings_of(model, do_sample=True, max_new_tokens=60), [60, 60, 2] * 7
+    expected = [ids for ids, _ in sample(model, PROMPTS * 3, settings, key=3, budgets=budgets)]
+    monkeypatch.setattr(sampler, "_tokens_between_waits", lambda device: 4)
+    sizes = counting_positions(model)
+    assert [ids for ids, _ in sample(model, PROMPTS * 3, settings, key=3, budgets=budgets)] == expected
+    assert sum(sizes[1:]) == sum(len(ids) + -len(ids) % 4 - 1 for ids in expected)
+
+
+# Turns
+
+
+def next_contexts(rng, rows):
+    """Most go on, some twice or alike. Some are cut, or changed in the middle, as a chat template might do."""
+    contexts = []
+    for row in rng.choices(rows, k=rng.randint(4, 9)):
+        place = rng.randrange(1, len(row))
+        start = rng.choice([row, row, row, row[:place], (*row[:place], 2, *row[place:]), row[place:]])
+        contexts.append(start + rng.choice([(), (50, 51), (50, 51, 52, 53, 54, 55, 56), (50, 60)]))
+    return contexts
+
+
+@pytest.mark.parametrize(("architecture", "between_waits"), [("llama", 1), ("gpt2", 4)])
+def test_a_lasting_cache_reads_only_what_is_new_and_changes_no_sample(architecture, between_waits, monkeypatch):
+    monkeypatch.setattr(cache, "_GROWTH", 3)
+    monkeypatch.setattr(prefill, "_BLOCK", 3)
+    monkeypatch.setattr(sampler, "_tokens_between_waits", lambda device: between_waits)
+    model, rng = tiny_model(architecture).eval(), random.Random(0)
+    settings, sizes = settings_of(model, do_sample=True, max_new_tokens=10), counting_positions(model)
+    lasting, contexts, held = cache.Cache(lasts=True), PROMPTS, set()
+    for turn in range(6):
+        sizes.clear()
+        samples = sample(model, contexts, settings, key=turn, cache=lasting)
+        assert sizes[0] == len(beginnings(contexts) - held | set(contexts))  # each end is read, for its logits
+        assert [ids for ids, _ in samples] == [ids for ids, _ in sample(model, contexts, settings, key=turn)]
+        rows = []
+        for context, (ids, record) in zip(contexts, samples, strict=True):
+            assert_is_the_models(record, model, context, ids)
+            rows.append(context + ids)
+        contexts, held = next_contexts(rng, rows), beginnings(row[:-1] for row in rows)
+
+
+def test_an_episode_of_six_turns_prefills_at_most_its_length():
+    assert sampler_counts.prefilled_over_length() <= 1.2
+
+
+def test_episodes_read_no_position_twice_and_sample_none_that_trl_would_cut():
+    rollouts, dictation = sampler_counts.dictated_step(turns=3, median=10, max_completion_length=95)
+    assert {len(rollout.completion_ids) for rollout in rollouts if not rollout.finished} == {95}
+    spans = [span for rollout in rollouts for span in rollout.episode.spans]
+    assert dictation.decoded == sum(end - start - 1 for start, end in spans)
+    prompts = sampler_counts.GROUPS * sampler_counts.PROMPT
+    assert dictation.prefilled + dictation.decoded <= prompts + sum(len(row.completion_ids) for row in rollouts)
+
+
+def played(prompts, **settings):
+    """The first batch's episodes, as a tiny model samples them."""
+    recorder = Recorder()
+    trainer = make_trainer(prompts, plugins=[recorder], **(caller() | settings))
+    trainer.train()
+    assert "group_sampler" in trainer.fast_paths
+    return [rollout for group in recorder.drawn[0] for rollout in group.rollouts]
+
+
+def test_budgets_change_no_episode_even_if_one_prompt_continues_another(monkeypatch):
+    question = [{"role": "user", "content": "a"}]
+    longer = [*question, {"role": "assistant", "content": "so far"}, {"role": "user", "content": "on"}]
+    prompts = [{"prompt": question}, {"prompt": longer}]
+    settings = {"max_completion_length": 16, "num_generations": 8, "per_device_train_batch_size": 16}
+    rollouts = played(prompts, **settings)
+    assert any(len(row.turns) > 1 and not row.finished for row in rollouts[8:])
+    monkeypatch.setattr(SampledTurns, "_budget", lambda self, context: 16)
+    assert played(prompts, **settings) == rollouts
+
+
+def test_each_step_samples_from_its_own_weights_and_frees_the_cache_before_the_rewards(monkeypatch):
+    caches, start, checked = set(), cache.Cache.start, []
+    monkeypatch.setattr(cache.Cache, "start", lambda self, *args: caches.add(self) or start(self, *args))
+
+    def reward(completions, **_):
+        assert not any(own._layers for own in caches)
+        return [float(row % 2) for row in range(len(completions))]
+
+    class Check(Plugin):
+        def end_step(self, drawn, trained, run):
+            rollouts = [rollout for group in drawn for rollout in group.rollouts]
+            for rollout, record in zip(rollouts, run.logprobs(rollouts), strict=True):
+                for begin, end in rollout.episode.spans:
+                    turn = LogProbs(record.logps[begin:end], record.entropy[begin:end])
+                    context = rollout.prompt_ids + rollout.completion_ids[:begin]
+                    assert_is_the_models(turn, trainer.model, context, rollout.completion_ids[begin:end])
+            checked.append(max(len(rollout.turns) for rollout in rollouts))
+
+    trainer = make_trainer(["a", "bb"], plugins=[Check()], reward_funcs=reward, max_steps=2, **caller())
+    trainer.train()
+    assert "group_sampler" in trainer.fast_paths
+    assert len(checked) == 2
+    assert min(checked) > 2
+
+
+def test_a_tool_that_generates_without_the_adapter_does_not_get_the_episodes_cache():
+    results, settings = [], caller()
+    ids = torch.tensor([settings["processing_class"].encode("u:a<eos>a:")])  # the episodes' own prompt
+    asked = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    asked["generation_config"] = GenerationConfig(max_new_tokens=6, do_sample=False)
+
+    def double(n: int) -> str:
+        """Ask the base model.
+
+        Args:
+            n: Any number.
+        """
+        with trainer.model.disable_adapter():
+            sizes.clear()
+            trainer.model.generate(**asked)
+            results.append(sizes[0])
+        return "ok"
+
+    lora = LoraConfig(r=4, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    sizes = counting_positions(settings["model"])
+    trainer = make_trainer(["a"], peft_config=lora, **(settings | {"tools": [double]}))
+    trainer.train()
+    assert "group_sampler" in trainer.fast_paths
+    assert set(results) == {ids.numel()}
