@@ -57,7 +57,7 @@ def _compare_attention(size):
     packing = Packing(rows, DEVICE)
     shape = packing.ids.numel(), size.model["hidden_size"] // heads
     packed = [torch.randn(1, n, *shape, device=DEVICE, dtype=DTYPE, requires_grad=True) for n in (heads, 2, 2)]
-    padded = [packing.rows(states).detach().requires_grad_() for states in packed]
+    padded = [states[0][:, packing.spread].transpose(0, 1).detach().requires_grad_() for states in packed]
     attend = torch.nn.functional.scaled_dot_product_attention
     calls = {
         "packed": lambda: packing.attend(None, *packed, Form(), "sdpa"),

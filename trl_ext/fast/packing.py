@@ -61,15 +61,18 @@ class Row(NamedTuple):
         if self.left_pad != other.left_pad:
             return 0
         if self.prompt_ids == other.prompt_ids:
-            common = len(self.prompt_ids) + _common_length(self.completion_ids, other.completion_ids)
+            common = len(self.prompt_ids) + common_length(self.completion_ids, other.completion_ids)
         else:
-            common = _common_length(self.prompt_ids + self.completion_ids, other.prompt_ids + other.completion_ids)
+            common = common_length(self.prompt_ids + self.completion_ids, other.prompt_ids + other.completion_ids)
         return max(common - 1, 0)
 
 
-def _common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+def common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    """The number of tokens that both begin with."""
+    size = min(len(one), len(other))
+    if one[:size] == other[:size]:
+        return size
+    return next(i for i in range(size) if one[i] != other[i])
 
 
 class Packing:
@@ -110,17 +113,8 @@ class Packing:
         self._segments = Segments(list(map(len, ids)), list(map(len, keys)), device)
         self._keys = on_device(np.concatenate(keys))
 
-    def rows(self, states: Tensor) -> Tensor:
-        """From `(1, heads, N, D)` to `(B, heads, L, D)`."""
-        spread = states[0].transpose(0, 1).index_select(0, self.spread.flatten())
-        return spread.unflatten(0, tuple(self.spread.shape)).transpose(1, 2)  # type: ignore[no-any-return,no-untyped-call]
-
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, form: Form, loaded_with: str) -> Tensor:
         """From `(1, heads, N, D)` each, to `(N, heads, D)`. `loaded_with` is the model's `attn_implementation`."""
         query = query[0].transpose(0, 1)
         key, value = (states[0].transpose(0, 1).index_select(0, self._keys) for states in (key, value))
         return kernel_for(layer, loaded_with, query, value, form)(query, key, value, self._segments, form)
-
-
-def pack(rows: Sequence[Row], device: torch.device) -> Packing:
-    return Packing(rows, device)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from trl_ext.episodes import Ids
+from trl_ext.fast.packing import common_length
 
 _BLOCK = 128
 """How many of a row's new tokens attend in one call. That bounds the mask, and the padding of rows with few."""
@@ -105,7 +106,7 @@ def _share_out(
         context = contexts[row]
         reused, source = _longest_match(context[:-1], candidates)  # the last token is read again, for its logits
         borrowed = np.arange(0)
-        if previous is not None and (common := _common(context, contexts[previous])) > reused:
+        if previous is not None and (common := common_length(context, contexts[previous])) > reused:
             borrowed = shares[previous].tokens[: common - reused]  # the two agree further, so they reuse as much
         start = reused + len(borrowed)
         own = len(ids) + np.arange(len(context) - start)
@@ -118,14 +119,9 @@ def _share_out(
 def _longest_match(ids: Ids, candidates: Sequence[tuple[Ids, int]]) -> tuple[int, int]:
     """The most tokens that any of the sorted candidates begins with in common with `ids`, and its place."""
     at = bisect_left(candidates, (ids, 0))
-    return max(((_common(ids, held), place) for held, place in candidates[max(at - 1, 0) : at + 1]), default=(0, 0))
-
-
-def _common(one: Ids, other: Ids) -> int:
-    size = min(len(one), len(other))
-    if one[:size] == other[:size]:
-        return size
-    return next(i for i in range(size) if one[i] != other[i])
+    return max(
+        ((common_length(ids, held), place) for held, place in candidates[max(at - 1, 0) : at + 1]), default=(0, 0)
+    )
 
 
 def _block(placed: Sequence[_Share], start: int) -> NDArray[np.int64]:

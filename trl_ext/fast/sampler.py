@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trl_ext.episodes import Ids
+from trl_ext.fast.attention.routing import own_attention
 from trl_ext.fast.cache import Cache
 from trl_ext.fast.narrow import narrow_products
-from trl_ext.fast.packing import own_attention
 from trl_ext.fast.prefill import to_device
 from trl_ext.kernels.selection import draw_from, keyed_uniform
 from trl_ext.types import LogProbs
