@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from trl_ext.episodes import Start, turns_of_solution
 from trl_ext.errors import UsageError, require_columns
 from trl_ext.host import Host, Services
+from trl_ext.packed import stored
 from trl_ext.shares import token_scales
-from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens, flattened, was_skipped
+from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens, covered, flattened, was_skipped
 
 if TYPE_CHECKING:
     import torch
@@ -336,7 +337,7 @@ class Run:
             return list(groups)
         added = sum(bool(row.objective) for group in groups if not group.drawn for row in group.rollouts)
         share = 1 / max(len(rows) - added, 1)
-        lengths = [sum(row.mask) for row in rows]
+        lengths = [covered(row) for row in rows]
         scales = token_scales(self.args.loss_type, lengths, [range(len(rows))], self.args.max_completion_length)
         weighted = iter(
             row.replace(weight=row.weight * (gain * share / scale if row.objective else share * len(rows)))
@@ -370,15 +371,13 @@ class Run:
     def stamped(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
         """Copies with `logprobs` as their `behaviour_logps`. Store these: without them a replayed row's ratio is 1."""
         pairs = zip(rollouts, self.logprobs(rollouts), strict=True)
-        return [rollout.replace(behaviour_logps=result.logps) for rollout, result in pairs]
+        return [rollout.replace(behaviour_logps=stored(result, "logps")) for rollout, result in pairs]
 
     def tokens(self, groups: Sequence[Group]) -> Tokens:
         """The rows of at least one group, with `logprobs`, as tensors without gradient. Both are numbered from 0."""
-        from trl_ext.tensors import as_tokens  # here, so that listing plugins need not load torch
+        from trl_ext.tensors import read_tokens  # here, so that listing plugins need not load torch
 
-        rollouts, indices = flattened(groups)
-        old_logps = [rollout.behaviour_logps for rollout in rollouts]
-        return as_tokens(rollouts, indices, self.logprobs(rollouts), old_logps, self._host.services.device)
+        return read_tokens(groups, self.logprobs, self._host.services.device)
 
     def once(self, function: Callable[[], T]) -> T:
         """Call `function` on one rank, and give every rank its result. Use it for calls to the outside world."""

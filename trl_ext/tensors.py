@@ -1,20 +1,27 @@
 """Rollouts as the padded tensors that token hooks see."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trl_ext.kernels import pad_rows
-from trl_ext.types import LogProbs, Rollout, Tokens
+from trl_ext.packed import Packed, stored
+from trl_ext.types import Group, LogProbs, Rollout, Tokens, covered, flattened
 
 
 def padded_advantages(rollouts: Sequence[Rollout], width: int, device: torch.device) -> Tensor:
     """The rows' advantages: `(B, 1)`, or `(B, width)` if any row has them per token."""
-    values = [rollout.advantage or 0.0 for rollout in rollouts]
-    if not any(isinstance(value, tuple) for value in values):
+    values = [stored(rollout, "advantage") or 0.0 for rollout in rollouts]
+    if not any(isinstance(value, Packed) for value in values):
         return torch.tensor(values, dtype=torch.float32, device=device)[:, None]
-    return pad_rows([v if isinstance(v, tuple) else (v,) * width for v in values], width=width, device=device)
+    rows = [value if isinstance(value, Packed) else Packed(np.broadcast_to(value, width)) for value in values]
+    return pad_rows(rows, width=width, device=device)
+
+
+def padded_masks(rollouts: Sequence[Rollout], device: torch.device) -> Tensor:
+    return pad_rows([stored(rollout, "mask") for rollout in rollouts], dtype=torch.bool, device=device)
 
 
 def padded_or(rows: Sequence[Sequence[float] | None], fallback: Tensor, mask: Tensor) -> Tensor:
@@ -33,16 +40,26 @@ def as_tokens(
     device: torch.device,
 ) -> Tokens:
     """The rows with their `current` log-probs, without gradient. They are numbered from 0."""
-    logps = pad_rows([row.logps for row in current], device=device)
-    mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool, device=device)
+    mask = padded_masks(rollouts, device)
+    logps = pad_rows([stored(row, "logps") for row in current], width=mask.shape[1], device=device)
     return Tokens(
         logps=logps,
         old_logps=padded_or(old_logps, logps, mask),
         ref_logps=None,
-        entropy=pad_rows([row.entropy for row in current], device=device),
+        entropy=pad_rows([stored(row, "entropy") for row in current], width=mask.shape[1], device=device),
         advantages=padded_advantages(rollouts, mask.shape[1], device).expand_as(mask),
         mask=mask,
         rollouts=tuple(rollouts),
         rows=torch.arange(len(rollouts), device=device),
         groups=torch.tensor(groups, device=device),
     )
+
+
+def read_tokens(
+    groups: Sequence[Group], read: Callable[[list[Rollout]], list[LogProbs]], device: torch.device
+) -> Tokens:
+    """The groups' rows, with log-probs from `read`. Values outside the mask mean nothing, so it gets no masked row."""
+    rollouts, indices = flattened(groups)
+    results, unread = iter(read([row for row in rollouts if covered(row)])), LogProbs((), ())
+    current = [next(results) if covered(row) else unread for row in rollouts]
+    return as_tokens(rollouts, indices, current, [stored(row, "behaviour_logps") for row in rollouts], device)

@@ -8,13 +8,16 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
 from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trl_ext.episodes import Episode, ImageKey, Turn, spans_of
 from trl_ext.errors import UsageError
 from trl_ext.images import prompt_of
+from trl_ext.packed import Packed, all_set, as_array, flags, floats, pack_fields, shared_ids, stored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,12 +29,9 @@ Advantage = float | tuple[float, ...]
 """For a row, or for each of its tokens."""
 
 T = TypeVar("T")
-_PER_TOKEN = ("mask", "behaviour_logps", "advantage")
-
-
-@lru_cache(maxsize=1024)
-def _whole(length: int) -> tuple[bool, ...]:
-    return (True,) * length  # shared, so that a stored row pays nothing for it
+_IDS = ("prompt_ids", "completion_ids")
+_PER_TOKEN = {"mask": flags, "behaviour_logps": floats, "advantage": floats}
+"""The fields of a row that are kept packed, and how."""
 
 
 def same_reward(one: float, other: float) -> bool:
@@ -95,20 +95,27 @@ class Rollout:
     """Keys to the prompt's images. A completion that moves to another prompt needs those of that one: use `under`."""
 
     def __post_init__(self) -> None:
-        if not len(self.mask):
-            object.__setattr__(self, "mask", _whole(len(self.completion_ids)))
-        for name in ("prompt_ids", "completion_ids", *_PER_TOKEN):
-            value = getattr(self, name)
-            if hasattr(value, "tolist"):  # tensors and arrays
-                value = value.tolist()
-            if isinstance(value, Sequence):
-                value = tuple(value)
-                if name in _PER_TOKEN and len(value) != len(self.completion_ids):
-                    raise ValueError(f"{name} has {len(value)} entries for {len(self.completion_ids)} tokens")
-            object.__setattr__(self, name, value)
-        if self.episode is not None and self.length < len(self.mask):
-            pairs = zip(self.mask, self.episode.written(len(self.mask)), strict=True)
-            object.__setattr__(self, "mask", tuple(bool(covered and written) for covered, written in pairs))
+        for name in _IDS:
+            if type(getattr(self, name)) is not tuple:
+                object.__setattr__(self, name, shared_ids(getattr(self, name)))
+        tokens = len(self.completion_ids)
+        if not len(stored(self, "mask")):
+            object.__setattr__(self, "mask", all_set(tokens))
+        for name in _PER_TOKEN:
+            value = stored(self, name)
+            if type(value) is Packed and len(value) != tokens:
+                raise ValueError(f"{name} has {len(value)} entries for {tokens} tokens")
+        if self.episode is not None and self.length < tokens:
+            written = as_array(self.episode.written(tokens), np.bool_)
+            if stored(self, "mask").array[~written].any():
+                object.__setattr__(self, "mask", stored(self, "mask").array & written)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ids travel as arrays, so that those of another rank's row are shared too."""
+        return _rebuilt, (type(self), self._fields() | {name: as_array(getattr(self, name), np.int64) for name in _IDS})
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: stored(self, field.name) for field in dataclasses.fields(self) if field.init}
 
     @property
     def turns(self) -> tuple[Turn, ...]:
@@ -158,20 +165,20 @@ class Rollout:
     @property
     def has_advantage(self) -> bool:
         """Whether any of the policy's tokens has an advantage other than zero."""
-        return any(self.own(self.advantage)) if isinstance(self.advantage, tuple) else bool(self.advantage)
+        advantage = stored(self, "advantage")
+        return bool(own_values(self, advantage).any() if type(advantage) is Packed else advantage)
 
     @property
     def mean_advantage(self) -> float:
         """Over the policy's tokens; 0 if the row has none yet."""
-        if isinstance(self.advantage, tuple):
-            return sum(self.own(self.advantage)) / max(self.length, 1)
-        return self.advantage or 0.0
+        advantage = stored(self, "advantage")
+        if type(advantage) is Packed:
+            return float(own_values(self, advantage).sum()) / max(self.length, 1)
+        return advantage or 0.0
 
     def replace(self, **changes: Any) -> Rollout:
         """A changed copy. New tokens clear the rewards, log-probs and advantage, unless `changes` sets those too."""
-        changed = {
-            n for n in ("prompt_ids", "completion_ids") if n in changes and tuple(changes[n]) != getattr(self, n)
-        }
+        changed = {name for name in _IDS if name in changes and tuple(changes[name]) != getattr(self, name)}
         stale: dict[str, Any] = {}
         if changed:
             stale = {"rewards": {}} | dict.fromkeys(("reward", "correct", "behaviour_logps", "advantage"))
@@ -179,7 +186,7 @@ class Rollout:
             if "text" not in changes:
                 raise ValueError("new completion_ids need their `text` too")
             stale |= {"mask": (), "id": None, "episode": self._episode_of(tuple(changes["completion_ids"]))}
-        return dataclasses.replace(self, **(stale | changes))
+        return type(self)(**(self._fields() | stale | changes))
 
     def _episode_of(self, new_ids: tuple[int, ...]) -> Episode | None:
         """The turns of a new completion. As far as it agrees with this one, tools' results remain such."""
@@ -212,11 +219,30 @@ class Rollout:
 
     def scaled(self, factor: float) -> Rollout:
         """A copy with its advantage, of either form, multiplied by `factor`."""
-        if self.advantage is None:
+        advantage = stored(self, "advantage")
+        if advantage is None:
             raise ValueError("the row has no advantage yet; scale it in shape_advantages")
-        if isinstance(self.advantage, tuple):
-            return self.replace(advantage=tuple(value * factor for value in self.advantage))
-        return self.replace(advantage=self.advantage * factor)
+        if type(advantage) is Packed:
+            return self.replace(advantage=advantage.array.astype(np.float64) * float(factor))
+        return self.replace(advantage=advantage * factor)
+
+
+pack_fields(Rollout, **_PER_TOKEN)
+
+
+def _rebuilt(kind: type[Rollout], fields: dict[str, Any]) -> Rollout:
+    return kind(**fields)
+
+
+def own_values(row: Rollout, per_token: Packed) -> NDArray[np.float64]:
+    """As `Rollout.own`, for values that are packed."""
+    values = per_token.array.astype(np.float64)
+    return values if row.episode is None else values[as_array(row.episode.written(len(values)), np.bool_)]
+
+
+def covered(row: Rollout) -> int:
+    """The number of tokens under the row's mask."""
+    return int(np.count_nonzero(stored(row, "mask").array))
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,7 +319,7 @@ class Group:
 
 def was_skipped(row: Rollout) -> bool:
     """Whether it has no token to train on and can never have a reward."""
-    return not any(row.mask) and bool(row.rewards) and row.reward is None
+    return not covered(row) and bool(row.rewards) and row.reward is None
 
 
 def flattened(groups: Sequence[Group]) -> tuple[list[Rollout], list[int]]:
@@ -328,6 +354,12 @@ class LogProbs:
     logps: tuple[float, ...]
     entropy: tuple[float, ...]
     """Over the whole vocabulary, in nats."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LogProbs, (stored(self, "logps"), stored(self, "entropy"))
+
+
+pack_fields(LogProbs, logps=floats, entropy=floats)
 
 
 @dataclass(frozen=True, slots=True)

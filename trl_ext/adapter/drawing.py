@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trl_ext.adapter import draw_metrics
+from trl_ext.adapter.decoding import text_of_ids
 from trl_ext.adapter.images import ImageStore
-from trl_ext.adapter.log_probs import LogProbStore
+from trl_ext.adapter.log_probs import Key, LogProbStore, key_of
 from trl_ext.adapter.protocol import Backend, Completions, Drawn, Ids, Sampler
 from trl_ext.adapter.scoring import Scoring
 from trl_ext.adapter.writing import Writer
 from trl_ext.episodes import Episode, ImageKey
 from trl_ext.errors import UsageError
-from trl_ext.fast.packing import Row
 from trl_ext.images import images_in, prompt_of
+from trl_ext.packed import Packed, floats, shared_ids
 from trl_ext.types import Group, Prompt, Request, Rollout
 
 _IDS_IN_A_BATCH = 2**32
@@ -40,7 +41,7 @@ class Costs:
 class Reported(NamedTuple):
     """What the trainer reported about a drawn rollout, beyond what a Rollout holds."""
 
-    logps: tuple[float, ...] | None = None
+    logps: Packed | None = None
     log_columns: Mapping[str, Any] = {}
 
 
@@ -65,7 +66,7 @@ class Drawing:
     def start_batch(self, batch: int, log_probs: LogProbStore) -> None:
         self._log_probs = log_probs
         self._reported: dict[tuple[int | None, tuple[int, ...]], Reported] = {}
-        self._drawn_rows: set[Row] = set()
+        self._drawn_rows: set[Key] = set()
         self._generated_tokens: dict[int | None, int] = {}
         # Written rows are numbered apart, since `run.once` may write them on one rank alone.
         self._sampled_ids = itertools.count(batch * _IDS_IN_A_BATCH, 2)
@@ -107,7 +108,8 @@ class Drawing:
             rollout = rollout.replace(id=next(self._sampled_ids))
             log_columns = {name: values[i] for name, values in drawn.log_columns.items()}
             self._reported[rollout.id, rollout.prompt_ids] = Reported(logps, log_columns)
-            self._drawn_rows.add(Row.of(rollout))
+            if self.sampler is not None:
+                self._drawn_rows.add(key_of(rollout))
             was_skipped = bool(rollout.rewards)
             rollouts.append(rollout if was_skipped else self._scoring.scorer.apply(rollout, drawn.scores[i]))
         groups = [group.with_rollouts(rollouts[i * size : (i + 1) * size]) for i, group in enumerate(prompts)]
@@ -266,7 +268,7 @@ class Drawing:
         return context is None or length < context
 
     def _is_placeholder(self, ids: Ids) -> bool:
-        return self._backend.generation.vllm_context is not None and tuple(ids) == self._placeholder
+        return self._backend.generation.vllm_context is not None and tuple(ids[:3]) == self._placeholder
 
     def _skipped(self, rollout: Rollout) -> Rollout:
         """The row as one that nothing scores or trains on, with a prompt that fits the context."""
@@ -335,9 +337,9 @@ class Drawing:
         finished = int(ids[-1]) in (*generation.stop_ids, generation.tokenizer.pad_token_id)
         is_masked = self._backend.args.mask_truncated_completions and not finished
         return Rollout(
-            prompt_ids=tuple(map(int, prompt_ids)),
-            completion_ids=tuple(map(int, ids)),
-            text=str(generation.tokenizer.decode(list(ids), skip_special_tokens=True)),
+            prompt_ids=shared_ids(prompt_ids),
+            completion_ids=shared_ids(ids),
+            text=text_of_ids(generation.tokenizer, ids),
             finished=finished,
             mask=(False,) * len(ids) if is_masked else (),
             step=self._backend.loop.step,
@@ -347,8 +349,8 @@ class Drawing:
         )
 
 
-def _sampler_logps(drawn: Drawn) -> list[tuple[float, ...] | None]:
+def _sampler_logps(drawn: Drawn) -> list[Packed | None]:
     """For each of this rank's rows, what the sampler reported. NaN stands for "unknown"."""
     if drawn.completions.logps is None:
         return [None] * len(drawn.completions.ids)
-    return [tuple(math.nan if logp is None else float(logp) for logp in row) for row in drawn.completions.logps]
+    return [floats(row) for row in drawn.completions.logps]

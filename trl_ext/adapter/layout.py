@@ -9,10 +9,11 @@ import torch
 from trl_ext.adapter.protocol import Backend
 from trl_ext.adapter.services import Services
 from trl_ext.engine import token_hooks
-from trl_ext.engine.batch import Batch, Updates, deal, is_live, split_evenly
+from trl_ext.engine.batch import Batch, PerToken, Updates, deal, is_live, split_evenly
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.fast.packing import Row
-from trl_ext.types import Group, Rollout, flattened
+from trl_ext.packed import stored
+from trl_ext.types import Group, Rollout, covered, flattened
 
 
 class Layout:
@@ -42,11 +43,11 @@ class Layout:
             weights=token_hooks.batch_weights(self._pipeline, groups),
             left_pads=[0] * len(rollouts) if has_plugins else self._pad_as_trainer(rollouts),
             sampler_logps=self._sampler_logps(rollouts),
-            old_logps=[rollout.behaviour_logps for rollout in rollouts],
+            old_logps=[stored(rollout, "behaviour_logps") for rollout in rollouts],
             ref_logps=[None] * len(rollouts),
             sampled_entropy=self._services.log_probs.sampled_entropy(self._pipeline.drawn),
         )
-        trained = [i for i, rollout in enumerate(rollouts) if is_live(rollout) or not skips_dead_rows]
+        trained = [i for i, row in enumerate(rollouts) if covered(row) and (is_live(row) or not skips_dead_rows)]
         self._add_old_logps(batch, trained)
         self._add_ref_logps(batch, trained)
         return batch
@@ -80,10 +81,10 @@ class Layout:
             pads += [width - length for length in lengths]
         return pads
 
-    def _sampler_logps(self, rollouts: Sequence[Rollout]) -> list[tuple[float, ...] | None] | None:
+    def _sampler_logps(self, rollouts: Sequence[Rollout]) -> list[PerToken] | None:
         """The log-probs that vLLM or a `rollout_func` reported for each row. None if the loss has no use for any."""
         args = self._backend.args
-        logps = [self._services.drawing.reported(rollout).logps for rollout in rollouts]
+        logps: list[PerToken] = [self._services.drawing.reported(rollout).logps for rollout in rollouts]
         is_corrected = args.use_vllm and args.vllm_importance_sampling_correction
         return logps if is_corrected or any(logps) else None
 
@@ -94,7 +95,7 @@ class Layout:
             return
         wanted = [i for i in trained if batch.old_logps[i] is None]
         for i, result in zip(wanted, self._services.log_probs.of_policy(_rows(batch, wanted)), strict=True):
-            batch.old_logps[i] = result.logps
+            batch.old_logps[i] = stored(result, "logps")
 
     def _add_ref_logps(self, batch: Batch, trained: Sequence[int]) -> None:
         """Fill in the reference log-probs: of the trained rows, or of all if a `start_update` hook will see them."""
@@ -103,7 +104,7 @@ class Layout:
         sees_every_row = bool(self._pipeline.owners("start_update"))
         wanted = range(len(batch.rollouts)) if sees_every_row else trained
         for i, result in zip(wanted, self._services.log_probs.of_reference(_rows(batch, wanted)), strict=True):
-            batch.ref_logps[i] = result.logps
+            batch.ref_logps[i] = stored(result, "logps")
 
 
 def _rows(batch: Batch, indices: Sequence[int]) -> list[Row]:
@@ -112,4 +113,4 @@ def _rows(batch: Batch, indices: Sequence[int]) -> list[Row]:
 
 def _trained_length(rollout: Rollout) -> int:
     """The length by which TRL orders a row. A wholly masked completion has none."""
-    return len(rollout.completion_ids) if any(rollout.mask) else 0
+    return len(rollout.completion_ids) if covered(rollout) else 0

@@ -1,16 +1,33 @@
 """The policy's and the reference's log-probs on given rows, and those that the group sampler records as it goes."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import xxhash
 
 from trl_ext.adapter.forward import Forward
 from trl_ext.adapter.protocol import Backend
 from trl_ext.adapter.reading import read
 from trl_ext.adapter.sampling import GroupSampler
 from trl_ext.fast.packing import Row
-from trl_ext.types import Group, LogProbs, Rollout
+from trl_ext.packed import as_array, stored
+from trl_ext.types import Group, LogProbs, Rollout, covered
 
 _RECORDED_BATCHES = 16
 """How many batches' worth of the rows that plugins generate keep their records."""
+
+Key = tuple[Hashable, ...]
+
+
+def key_of(row: Rollout | Row) -> Key:
+    """All that the model reads of a row. Tokens count by their digests, so that a key keeps no copy of them."""
+    row = Row.of(row) if isinstance(row, Rollout) else row
+    turns = tuple((span, _digest(prompt)) for span, prompt in row.turns)
+    return _digest(row.prompt_ids), _digest(row.completion_ids), row.left_pad, row.images, turns
+
+
+def _digest(ids: Sequence[int]) -> int:
+    return xxhash.xxh3_128_intdigest(as_array(ids, np.int64).data)
 
 
 class LogProbStore:
@@ -19,8 +36,8 @@ class LogProbStore:
     def __init__(self, backend: Backend, forward: Forward, batch: int) -> None:
         self._backend, self._forward = backend, forward
         self._sampler = GroupSampler(backend, batch)
-        self._computed: dict[Row, LogProbs] = {}
-        self.recorded: dict[Row, LogProbs] = {}
+        self._computed: dict[Key, LogProbs] = {}
+        self.recorded: dict[Key, LogProbs] = {}
         """What the group sampler has sampled, on any rank."""
 
     def of(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
@@ -30,15 +47,16 @@ class LogProbStore:
             with self._backend.policy.at_temperature(temperature):
                 results = self._compute(rows, reference=False)
         else:
-            computed = iter(self.of_policy([row for row in rows if row not in self.recorded]))
-            results = [self.recorded[row] if row in self.recorded else next(computed) for row in rows]
+            keys = list(map(key_of, rows))
+            self._read({key: row for key, row in zip(keys, rows, strict=True) if key not in self.recorded})
+            results = [self.recorded[key] if key in self.recorded else self._computed[key] for key in keys]
         return [_without_tool_results(result, rollout) for result, rollout in zip(results, rollouts, strict=True)]
 
     def of_policy(self, rows: Sequence[Row]) -> list[LogProbs]:
         """The policy's, from the training path, whose rounding a ratio's denominator should share."""
-        missing = [row for row in dict.fromkeys(rows) if row not in self._computed]
-        self._computed.update(zip(missing, self._compute(missing, reference=False), strict=True))
-        return [self._computed[row] for row in rows]
+        keys = list(map(key_of, rows))
+        self._read(dict(zip(keys, rows, strict=True)))
+        return [self._computed[key] for key in keys]
 
     def of_reference(self, rows: Sequence[Row]) -> list[LogProbs]:
         return self._compute(rows, reference=True)
@@ -46,19 +64,22 @@ class LogProbStore:
     def forget(self) -> None:
         self._computed, self.recorded = {}, {}
 
-    def forget_oldest(self, but: set[Row]) -> None:
+    def forget_oldest(self, but: set[Key]) -> None:
         """A plugin may sample the whole dataset within one batch. What is forgotten can be computed again."""
-        others = [row for row in self.recorded if row not in but]
-        for row in others[: -_RECORDED_BATCHES * self._backend.args.generation_batch_size]:
-            del self.recorded[row]
+        others = [key for key in self.recorded if key not in but]
+        for key in others[: -_RECORDED_BATCHES * self._backend.args.generation_batch_size]:
+            del self.recorded[key]
 
     def sampled_entropy(self, groups: Sequence[Group]) -> float | None:
         """The mean entropy over these drawn groups' tokens, as TRL's `entropy` is, if the sampler recorded it."""
-        rollouts = [rollout for group in groups for rollout in group.rollouts if any(rollout.mask)]
-        records = [self.recorded.get(Row.of(rollout)) for rollout in rollouts]
-        if not records or None in records:
-            return None
-        return sum(sum(record.entropy) for record in records if record) / sum(row.length for row in rollouts)
+        rollouts = [rollout for group in groups for rollout in group.rollouts if covered(rollout)]
+        total = 0.0
+        for rollout in rollouts:
+            record = self.recorded.get(key_of(rollout))
+            if record is None:
+                return None
+            total += float(stored(record, "entropy").array.sum(dtype=np.float64))
+        return total / sum(row.length for row in rollouts) if rollouts else None
 
     @property
     def sampler(self) -> GroupSampler | None:
@@ -69,20 +90,22 @@ class LogProbStore:
         """Give every rank what the group sampler has recorded of the rows that each has just made."""
         if self.sampler is not None:
             pairs = zip(own, self.sampler.take_records(own), strict=True)
-            self.recorded.update(self._backend.ranks.gather([(Row.of(row), record) for row, record in pairs if record]))
+            self.recorded.update(self._backend.ranks.gather([(key_of(row), record) for row, record in pairs if record]))
+
+    def _read(self, rows: dict[Key, Row]) -> None:
+        """Run the policy on those of the rows that it has not yet read."""
+        missing = {key: row for key, row in rows.items() if key not in self._computed}
+        self._computed.update(zip(missing, self._compute(list(missing.values()), reference=False), strict=True))
 
     def _compute(self, rows: Sequence[Row], reference: bool) -> list[LogProbs]:
         results = read(self._backend, self._forward, rows, reference)
-        return [LogProbs(tuple(logps.tolist()), tuple(entropy.tolist())) for logps, entropy in results]
+        return [LogProbs(logps, entropy) for logps, entropy in results]
 
 
 def _without_tool_results(result: LogProbs, rollout: Rollout) -> LogProbs:
     """With 0 on the tokens that the policy did not write, so that no sum counts them."""
     if rollout.episode is None:
         return result
-    written = rollout.episode.written(len(rollout.completion_ids))
-
-    def own(values: Sequence[float]) -> tuple[float, ...]:
-        return tuple(value if is_written else 0.0 for value, is_written in zip(values, written, strict=True))
-
-    return LogProbs(own(result.logps), own(result.entropy))
+    written = as_array(rollout.episode.written(len(rollout.completion_ids)), np.bool_)
+    logps, entropy = np.where(written, [stored(result, "logps").array, stored(result, "entropy").array], 0)
+    return LogProbs(logps, entropy)

@@ -20,8 +20,8 @@ from trl_ext.errors import PluginError, UsageError
 from trl_ext.fast.packing import Row
 from trl_ext.kernels import masked_row_mean, pad_rows, weighted_sum
 from trl_ext.shares import token_scales
-from trl_ext.tensors import padded_advantages, padded_or
-from trl_ext.types import Tokens
+from trl_ext.tensors import padded_advantages, padded_masks, padded_or
+from trl_ext.types import Tokens, covered
 
 
 class Pass(NamedTuple):
@@ -95,10 +95,10 @@ class PassLoss:
         """
         batch, device, has_aux_loss = work.batch, self._backend.device, self._backend.policy.has_aux_loss
         rollouts = tuple(batch.rollouts[i] for i in work.rows)
-        mask = pad_rows([rollout.mask for rollout in rollouts], dtype=torch.bool, device=device)
+        mask = padded_masks(rollouts, device)
         rows = []
         for i, rollout in zip(work.rows, rollouts, strict=True):
-            is_hidden = has_aux_loss and not any(rollout.mask)  # TRL keeps such a completion from the router's loss
+            is_hidden = has_aux_loss and not covered(rollout)  # TRL keeps such a completion from the router's loss
             prompt_alone = Row(rollout.prompt_ids, (), batch.left_pads[i], rollout.images)
             rows.append(prompt_alone if is_hidden else Row.of(rollout, batch.left_pads[i]))
         output = self._forward.run(model, rows, mask.shape[1], aux_loss=has_aux_loss, spare=_with_an_image(batch))
@@ -130,7 +130,7 @@ class PassLoss:
         args, mask = self._backend.args, tokens.mask
         # This factor is on the whole term, so that it also reaches the entropy bonus and the router's loss.
         slots_per_micro_batch = self._slots / len(work.batch.micro_batches)
-        lengths = [sum(rollout.mask) for rollout in tokens.rollouts]
+        lengths = [covered(rollout) for rollout in tokens.rollouts]
         trainers_scales = token_scales(args.loss_type, lengths, [range(len(lengths))], args.max_completion_length)
         corrections = [
             0.0 if rollout.objective else scale / (trainers_scale * slots_per_micro_batch)
@@ -192,4 +192,4 @@ class PassLoss:
 
 
 def _with_an_image(batch: Batch) -> Row | None:
-    return with_an_image(map(Row.of, batch.rollouts))
+    return with_an_image(Row.of(rollout) for rollout in batch.rollouts if rollout.images or rollout.episode)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar, cast
 
+from trl_ext.adapter.decoding import text_of_ids
 from trl_ext.adapter.drawing import Costs, Drawing
 from trl_ext.adapter.forward import Forward
 from trl_ext.adapter.log_probs import LogProbStore
@@ -65,7 +66,7 @@ class Services:
         return self._backend.generation.tokenize(prompt)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.generation.tokenizer.decode(list(ids), skip_special_tokens=True))
+        return text_of_ids(self._backend.generation.tokenizer, list(ids))
 
     def quote(self, text: str) -> str:
         return quoted(text, self._backend.generation.tokenizer)

@@ -7,6 +7,10 @@ tokenizer's response template moves the reasoning into a field of its own.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from trl_ext.adapter.decoding import text_of_ids
+from trl_ext.packed import as_array
 from trl_ext.rewards.reasoning import MARKERS, Decoded, opened_by, text_of
 
 _FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -19,6 +23,8 @@ class Thoughts:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._special_tokens: dict[int, str] = {}
+        self._is_kept = np.zeros(0, np.bool_)
+        """For each id, whether decoding is known to keep it."""
         self.endings: list[str] = []
         """How each row's prompt ends, as the model saw it."""
 
@@ -48,11 +54,11 @@ class Thoughts:
         if thought is not None:
             return f"<think>{thought}</think>{text}" if text else f"<think>{thought}"
 
-        specials = {self._special_token(token) for token in set(map(int, ids))} - {""}
+        specials = self._special_tokens_in(ids)
         lost = [start for start, end in MARKERS.items() if start == opener or any(s in start + end for s in specials)]
         if not lost:
             return text
-        text = str(self._tokenizer.decode(list(ids)))
+        text = text_of_ids(self._tokenizer, ids, skip_special_tokens=False)
         if not text.lstrip().startswith(opener):
             text = opener + text
         for start in lost:  # by way of placeholders, since `<think>` itself may be a special token
@@ -61,9 +67,15 @@ class Thoughts:
             text = text.replace(special, "")
         return text.replace("\0<", "<think>").replace("\0>", "</think>")
 
-    def _special_token(self, token: int) -> str:
-        """The text of a token that decoding drops, and "" for any other."""
-        if token not in self._special_tokens:
-            is_kept = self._tokenizer.decode([token], skip_special_tokens=True)
-            self._special_tokens[token] = "" if is_kept else self._tokenizer.decode([token])
-        return self._special_tokens[token]
+    def _special_tokens_in(self, ids: Sequence[int]) -> set[str]:
+        """The texts of those of the tokens that decoding drops. Each id is decoded once in a run."""
+        array = as_array(ids, np.int64)
+        if (missing := array.max(initial=0) + 1 - len(self._is_kept)) > 0:
+            self._is_kept = np.pad(self._is_kept, (0, missing))
+        others = set(array[~self._is_kept[array]].tolist())
+        for token in others.difference(self._special_tokens):
+            if self._tokenizer.decode([token], skip_special_tokens=True):
+                self._is_kept[token] = True
+            else:
+                self._special_tokens[token] = self._tokenizer.decode([token])
+        return {self._special_tokens.get(token, "") for token in others} - {""}

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trl_ext.errors import unknown
+from trl_ext.packed import Packed, stored
 from trl_ext.plugin import Needs
 from trl_ext.types import Advantage, Group, Request, Rollout, flattened
 
@@ -133,8 +134,10 @@ def _rollout(rollout: object, objectives: Collection[str]) -> None:
     if not rollout.prompt_ids or not rollout.completion_ids:
         raise ValueError("a rollout has an empty prompt or completion")
     for name in ("reward", "advantage", "behaviour_logps", "weight", "kl_weight"):
-        value = getattr(rollout, name)
-        if value is not None and not math.isfinite(sum(value) if isinstance(value, tuple) else value):
+        value = stored(rollout, name)
+        if value is not None and not (
+            np.isfinite(value.array).all() if type(value) is Packed else math.isfinite(value)
+        ):
             raise ValueError(f"a rollout's {name} is not finite")
     if rollout.weight < 0:
         raise ValueError("a rollout's weight is negative")

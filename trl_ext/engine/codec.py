@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from trl_ext.episodes import Episode
+from trl_ext.packed import Packed, shared_ids
 from trl_ext.types import Group, Rollout
 
 _RECORDS = {"Rollout": Rollout, "Group": Group, "Episode": Episode}
@@ -47,6 +48,8 @@ class Encoder:
         kind = type(value)
         if kind in _PLAIN:
             return self._plain(value, kind)
+        if kind is Packed:
+            return self._plain(value, tuple)
         if kind in (Counter, OrderedDict):
             return {kind.__name__: self._pairs(value)}
         if kind is defaultdict and repr(value.default_factory) in _FACTORIES:
@@ -150,7 +153,9 @@ class Decoder:
         if kind == "named":
             return self._named(contents[0], contents[1], self.decode(contents[2]))
         if kind in _RECORDS:
-            return _RECORDS[kind](**{name: self.decode(item) for name, item in contents.items()})
+            values = {name: self.decode(item) for name, item in contents.items()}
+            shared = {name: shared_ids(values[name]) for name in ("prompt_ids", "completion_ids") if name in values}
+            return _RECORDS[kind](**values | shared)
         if isinstance(contents, dict):
             return _SEQUENCES[kind](self._tensors[contents["pool"]][contents["start"] : contents["end"]].tolist())
         return _SEQUENCES[kind](self.decode(item) for item in contents)

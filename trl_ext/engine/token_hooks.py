@@ -6,11 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from trl_ext.engine.batch import PerToken
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.kernels import clipped_surrogate, masked_row_mean, weighted_sum
+from trl_ext.packed import Packed, floats
 from trl_ext.types import Group, Surrogate, Tokens, flattened
 
 
@@ -23,7 +27,7 @@ class Scales(NamedTuple):
     """The factor on a loss that is one number for a whole row."""
 
 
-def batch_weights(pipeline: Pipeline, groups: Sequence[Group]) -> list[tuple[float, ...] | None]:
+def batch_weights(pipeline: Pipeline, groups: Sequence[Group]) -> list[PerToken]:
     """Each row's token weights from the plugins in batch scope, or None where they are all 1."""
     owners = [name for name in pipeline.owners("token_weights") if pipeline.roster.needs[name].token_scope == "batch"]
     rollouts, _ = flattened(groups)
@@ -31,12 +35,16 @@ def batch_weights(pipeline: Pipeline, groups: Sequence[Group]) -> list[tuple[flo
         return [None] * len(rollouts)
     with pipeline.ledger.timed(owners[0]):
         tokens = pipeline.roster.runs[owners[0]].tokens(groups)
-        weights = torch.where(tokens.mask, _product(pipeline, owners, tokens), 1.0).cpu()
-        changed = (weights != 1).any(dim=1).tolist()
-        return [
-            tuple(weights[i, : len(rollout.completion_ids)].tolist()) if changed[i] else None
-            for i, rollout in enumerate(rollouts)
-        ]
+        weights = torch.where(tokens.mask, _product(pipeline, owners, tokens), 1.0).cpu().numpy()
+        return [_kept(row[: len(rollout.completion_ids)]) for row, rollout in zip(weights, rollouts, strict=True)]
+
+
+def _kept(weights: NDArray[np.float32]) -> Packed | None:
+    """One row's weights. Those that only keep or drop tokens take a byte each."""
+    is_one = weights == 1
+    if is_one.all():
+        return None
+    return Packed(is_one.astype(np.uint8)) if (is_one | (weights == 0)).all() else floats(weights)
 
 
 def micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor:

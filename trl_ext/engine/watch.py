@@ -6,7 +6,8 @@ from trl_ext.engine.batch import is_live
 from trl_ext.engine.roster import Roster
 from trl_ext.engine.verdicts import threshold_fault
 from trl_ext.host import Host
-from trl_ext.types import Group, Rollout
+from trl_ext.packed import Packed, stored
+from trl_ext.types import Group, Rollout, own_values
 
 _PATIENCE = 5
 """The batches without any gradient after which that no longer looks like bad luck."""
@@ -148,8 +149,7 @@ class Watch:
 
 def _size(row: Rollout) -> float:
     """The largest advantage, in size, of any of the row's tokens."""
-    return (
-        max(map(abs, row.own(row.advantage)), default=0.0)
-        if isinstance(row.advantage, tuple)
-        else abs(row.advantage or 0.0)
-    )
+    advantage = stored(row, "advantage")
+    if type(advantage) is Packed:
+        return float(abs(own_values(row, advantage)).max(initial=0.0))
+    return abs(advantage or 0.0)

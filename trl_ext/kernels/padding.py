@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trl_ext.packed import as_array
+
 _STAGING = {torch.bool: np.bool_, torch.int64: np.int64, torch.float32: np.float32}
 
 
@@ -23,5 +25,5 @@ def pad_rows(
     width = max(map(len, rows), default=0) if width is None else width
     padded: NDArray[Any] = np.full((len(rows), width), fill, dtype=_STAGING.get(dtype, np.float64))
     for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
+        target[: len(row)] = as_array(row, padded.dtype) if isinstance(row, list | tuple) else row
     return torch.from_numpy(padded).to(device=device, dtype=dtype)

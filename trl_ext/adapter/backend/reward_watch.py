@@ -29,10 +29,11 @@ class RewardWatch:
 
     def review(self, scores: Any) -> None:
         """Compare the first completions that are scored with what the reward functions expect of reasoning."""
-        if self._reviewed or not self._completions:
+        completions, self._completions = self._completions, None  # or their texts would outlive the call
+        if self._reviewed or not completions:
             return
         self._reviewed = True
-        texts = [text.whole if isinstance(text, Decoded) else text for text in map(text_of, self._completions)]
+        texts = [text.whole if isinstance(text, Decoded) else text for text in map(text_of, completions)]
         all_cut = all(map(left_open, texts))
         for (name, func), column in zip(self._funcs(), scores.T, strict=True):
             always_zero = bool((column == 0).all())

@@ -1,0 +1,128 @@
+"""Per-token values in little memory, since every rank holds the whole batch.
+
+In a tuple, a float or a token id takes 32 bytes or more. Here masks and floats are kept as arrays that read as tuples,
+and ids as tuples that share their integers.
+"""
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_LARGEST_VOCABULARY = 2**20
+_integers: NDArray[np.object_] = np.empty(0, object)
+"""One object for each token id up to the largest that has been seen."""
+
+
+def as_array(values: Any, dtype: DTypeLike) -> NDArray[Any]:
+    """As `np.asarray`, but several times as fast on a list or a tuple. The result may be read-only."""
+    if hasattr(values, "tolist") and not isinstance(values, np.ndarray):  # a tensor, on any device
+        values = values.tolist()
+    if isinstance(values, list | tuple):
+        with suppress(struct.error, OverflowError):
+            return np.frombuffer(struct.Struct(f"{len(values)}{np.dtype(dtype).char}").pack(*values), dtype)
+    return np.asarray(values, dtype)
+
+
+def shared_ids(ids: Any) -> tuple[int, ...]:
+    """The ids as a tuple whose integers all rows share, so that a token costs one pointer."""
+    global _integers
+    array = as_array(ids, np.int64)
+    largest = int(array.max(initial=0))
+    if array.min(initial=0) < 0 or largest >= _LARGEST_VOCABULARY:
+        return tuple(array.tolist())
+    if largest >= len(_integers):
+        more = np.arange(len(_integers), 2 ** largest.bit_length()).astype(object)
+        _integers = np.concatenate([_integers, more])
+    return tuple(_integers[array].tolist())
+
+
+class Packed(Sequence[Any]):
+    """Flags or floats, one for each token, which never change. Build it with `flags` or `floats`."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return unpacked(self)[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(unpacked(self))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.array, dtype, copy=True) if copy else np.asarray(self.array, dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return flags if self.array.dtype == np.bool_ else Packed, (self.array,)
+
+
+@lru_cache(maxsize=32)  # so that a loop which indexes a field of a few rows does not unpack it at every token
+def unpacked(values: Packed) -> tuple[Any, ...]:
+    array = values.array
+    if array.dtype != np.bool_:
+        return tuple(array.astype(np.float64, copy=False).tolist())
+    return (True,) * len(array) if array.all() else tuple(array.tolist())
+
+
+def flags(values: Any) -> Packed:
+    """A byte for each flag, or none if all are set."""
+    array = as_array(values, np.bool_)
+    return all_set(len(array)) if array.all() else Packed(array.copy())
+
+
+@lru_cache(maxsize=1024)
+def all_set(length: int) -> Packed:
+    return Packed(np.broadcast_to(True, length))
+
+
+def floats(values: Any) -> Packed:
+    """The values exactly: in float32 if they all fit it, as a model's do, and else in float64."""
+    if isinstance(values, np.ndarray) and values.dtype == np.float32:
+        return Packed(values.copy())
+    wide = as_array(values, np.float64)
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(np.float32)
+    return Packed(narrow if ((narrow == wide) | np.isnan(wide)).all() else wide.copy())
+
+
+class _PackedField:
+    """Stands in front of a slot. A sequence that is put there is packed, and is read back as a tuple."""
+
+    def __init__(self, slot: Any, pack: Callable[[Any], Packed]) -> None:
+        self.slot, self._pack = slot, pack
+
+    def __get__(self, record: object, owner: type | None = None) -> Any:
+        if record is None:
+            return self
+        value = self.slot.__get__(record)
+        return unpacked(value) if type(value) is Packed else value
+
+    def __set__(self, record: object, value: Any) -> None:
+        if isinstance(value, np.ndarray) and value.ndim == 1:
+            value = self._pack(value)
+        elif hasattr(value, "tolist"):  # tensors, and NumPy's scalars
+            value = value.tolist()
+        if type(value) is not Packed and isinstance(value, Sequence):
+            value = self._pack(value)
+        self.slot.__set__(record, value)
+
+
+def pack_fields(kind: type, **packers: Callable[[Any], Packed]) -> None:
+    """Have a dataclass with slots keep these fields packed."""
+    for name, pack in packers.items():
+        setattr(kind, name, _PackedField(vars(kind)[name], pack))
+
+
+def stored(record: object, name: str) -> Any:
+    """A field as it is kept: `Packed` where reading it would build a tuple."""
+    field = getattr(type(record), name, None)
+    return field.slot.__get__(record) if isinstance(field, _PackedField) else getattr(record, name)
