@@ -26,12 +26,13 @@ def write(trainer: Any, groups: Sequence[Group], extras: Sequence[Mapping[str, A
     """Replace the table with these groups. `extras` holds each row's extra columns."""
     rows = [(group, rollout) for group in groups for rollout in group.rollouts]
     clear(trainer, max(len(rows), trainer.args.generation_batch_size))
-    redact = getattr(trl.trainer.utils, "redact_secrets", lambda value: value)  # only newer TRL has it
     logs = trainer._logs
-    prompts = [group.row.get("prompt", group.prompt) for group, _ in rows]  # without the pixels
-    completions = [row.text if isinstance(group.prompt, str) else list(row.messages) for group, row in rows]
-    logs["prompt"].extend(redact(prompts))
-    logs["completion"].extend(redact(completions))
+    if trainer.log_completions:  # else nothing reads the texts, and searching them for secrets is slow
+        redact = getattr(trl.trainer.utils, "redact_secrets", lambda value: value)  # only newer TRL has it
+        prompts = [group.row.get("prompt", group.prompt) for group, _ in rows]  # without the pixels
+        completions = [row.text if isinstance(group.prompt, str) else list(row.messages) for group, row in rows]
+        logs["prompt"].extend(redact(prompts))
+        logs["completion"].extend(redact(completions))
     for _, rollout in rows:
         logs["advantages"].append(rollout.mean_advantage)
         for name in trainer.reward_func_names:
