@@ -37,11 +37,11 @@ class EdgeAdvantage(Plugin):
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
         to_scale = [i for i, group in enumerate(groups) if any(row.has_advantage for row in group.rollouts)]
-        logprobs = iter(run.logprobs([row for i in to_scale for row in groups[i].rollouts]))
+        logprobs = iter(run.logprobs([row for i in to_scale for row in groups[i].rollouts if any(row.mask)]))
         for i in to_scale:
             rows = groups[i].rollouts
-            entropy = pad_rows([next(logprobs).entropy for _ in rows])
             mask = pad_rows([row.mask for row in rows], dtype=torch.bool)
+            entropy = pad_rows([next(logprobs).entropy if any(row.mask) else () for row in rows], width=mask.shape[1])
             scales = confidence_scales(entropy, mask, self.floor).tolist()
             groups[i] = groups[i].with_rollouts([row.scaled(scale) for row, scale in zip(rows, scales, strict=True)])
             run.log("smallest_scale", min(scales))
