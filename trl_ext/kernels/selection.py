@@ -8,9 +8,10 @@ _LOW_32 = 0xFFFFFFFF
 
 def _mix(x: Tensor) -> Tensor:
     """A 32-bit integer hash. The multipliers are below 2**31, so no product leaves int64."""
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_32
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32
-    return x ^ (x >> 15)
+    x = x ^ (x >> 16)  # a new tensor, which may be as large as a batch, so the rest is done in place
+    x.mul_(0x21F0AAAD).bitwise_and_(_LOW_32)
+    x.bitwise_xor_(x >> 15).mul_(0x735A2D97).bitwise_and_(_LOW_32)
+    return x.bitwise_xor_(x >> 15)
 
 
 def keyed_uniform(key: int, rows: Tensor, width: int) -> Tensor:
