@@ -8,6 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from trl_ext.kernels import triton_ops
+from trl_ext.kernels.head_tiles import Curve
 
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.uint8: "*u8", torch.int32: "*i32", torch.int64: "*i64"}
 TYPES |= {int: "i32", float: "fp32"}
@@ -26,7 +27,7 @@ for dtype in (torch.float32, torch.bfloat16):
         triton_ops.token_covariance(x, x, mask).sum(),
         triton_ops.weighted_sum(x, x, mask),
         triton_ops.clipped_surrogate(x, x, x, mask),
-        triton_ops.one_pass_head(x, x.detach(), torch.tensor([0, 1]))[0].sum(),
+        triton_ops.trainable_head(x, x, torch.tensor([0, 1]), None, Curve(1, cap=30))[0].sum(),
     ]
     sum(losses).backward()
 

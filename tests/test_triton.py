@@ -12,7 +12,8 @@ import torch
 from peft import LoraConfig
 
 from trl_ext import kernels
-from trl_ext.kernels import dispatch, head_sweep
+from trl_ext.kernels import dispatch, head, head_tiles
+from trl_ext.kernels.head_tiles import Curve
 from trl_ext.testing import make_trainer, relative_error, weight_update
 
 triton_ops = pytest.importorskip("trl_ext.kernels.triton_ops", reason="needs Triton")
@@ -41,6 +42,19 @@ def ops(request, monkeypatch):
     return kernels if request.param == "torch" else triton_ops
 
 
+@pytest.fixture
+def trainable_head(ops, monkeypatch):
+    """By either path. `kernels.one_pass_head` then takes the same one."""
+    if ops is triton_ops:
+        monkeypatch.setattr(head, "trainable_head", triton_ops.trainable_head)
+    return head.trainable_head
+
+
+@pytest.fixture
+def tiles_of(monkeypatch):
+    return lambda *shape: monkeypatch.setattr(head_tiles, "TILES", dict.fromkeys(head_tiles.TILES, shape))
+
+
 def random(*shape, dtype=torch.float32, seed=0):
     """Never contiguous, if it has two dimensions."""
     values = torch.randn(*reversed(shape), 2, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
@@ -65,9 +79,15 @@ def surrogate(log_ratio, advantages, weights, mask, lower=0.0, upper=math.inf):
     return (losses * weights.detach().expand_as(mask)[mask]).sum()
 
 
-def log_softmax_head(hidden, weight, targets, bias=None, temperature=1.0):
-    logps = ((hidden @ weight.detach().T + (0 if bias is None else bias.detach())) / temperature).log_softmax(dim=1)
+def log_softmax_head(hidden, weight, targets, bias, curve):
+    output = hidden @ weight.T + (0 if bias is None else bias)
+    logps = (curve.scale * (curve.cap * (output / curve.cap).tanh() if curve.cap else output)).log_softmax(dim=1)
     return logps[torch.arange(len(targets)), targets], -(logps.exp() * logps).sum(dim=1).detach()
+
+
+def frozen_head(hidden, weight, targets, bias=None, temperature=1.0):
+    bias = None if bias is None else bias.detach()
+    return log_softmax_head(hidden, weight.detach(), targets, bias, Curve(1 / temperature))
 
 
 def assert_agrees(kernel, formula, *arguments, tolerance=2e-5, gradient_tolerance=None):
@@ -124,22 +144,59 @@ def test_a_huge_ratio_that_is_clipped_has_no_gradient(ops):
 
 @pytest.mark.parametrize(("tokens", "vocabulary", "tiles"), [(1, 2, (4, 8)), (7, 301, (3, 64)), (2, 49_153, None)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_head(ops, monkeypatch, tokens, vocabulary, tiles, dtype):
+@pytest.mark.usefixtures("trainable_head")
+def test_the_head(tiles_of, tokens, vocabulary, tiles, dtype):
     if tiles:
-        monkeypatch.setattr(head_sweep, "TILES", dict.fromkeys(head_sweep.TILES, tiles))
+        tiles_of(*tiles)
     hidden, weight = random(tokens, 19, dtype=dtype), random(vocabulary, 19, dtype=dtype, seed=1) / 3
     targets = (torch.arange(tokens, device=DEVICE) * 64 - 1) % vocabulary  # the last column, and tiles' edges
     tolerance = 2e-5 if dtype == torch.float32 else 2**-6  # bf16 logits, as in any bf16 head
     for more in ((), (random(vocabulary, dtype=dtype, seed=2), 0.6)):
-        assert_agrees(ops.one_pass_head, log_softmax_head, hidden, weight, targets, *more, tolerance=tolerance)
+        assert_agrees(kernels.one_pass_head, frozen_head, hidden, weight, targets, *more, tolerance=tolerance)
 
 
-def test_the_head_keeps_the_gradient_of_a_token_that_is_all_but_certain(ops):
+def small_head(dtype=torch.float32, weight_dtype=None):
+    """Eleven tokens, of which four keep their terms in float32, and eight in bf16. Some have the same target."""
+    weight, bias = (random(*shape, dtype=weight_dtype or dtype, seed=1) for shape in ((70, 4), (70,)))
+    return random(11, 4, dtype=dtype), weight, (torch.arange(11, device=DEVICE) % 7 * 32 - 1) % 70, bias
+
+
+@pytest.mark.parametrize("curve", [Curve(1.0), Curve(1.3, cap=2.0)], ids=["plain", "capped"])
+@pytest.mark.parametrize(
+    "dtypes", [[torch.float32], [torch.bfloat16], [torch.bfloat16, torch.float32]], ids=["fp32", "bf16", "mixed"]
+)
+def test_a_trained_head(trainable_head, tiles_of, curve, dtypes):
+    tiles_of(3, 32)
+    tolerance = 2e-5 if dtypes[0] == torch.float32 else 2**-6
+    assert_agrees(trainable_head, log_softmax_head, *small_head(*dtypes), curve, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("trained", ["hidden", "weight", "bias"])
+def test_any_part_of_a_capped_head_can_be_trained_alone(trainable_head, tiles_of, trained):
+    def with_the_rest_frozen(function):
+        def call(hidden, weight, targets, bias):
+            parts = {"hidden": hidden, "weight": weight, "bias": bias}
+            hidden, weight, bias = (part if name == trained else part.detach() for name, part in parts.items())
+            return function(hidden, weight, targets, bias, Curve(0.7, cap=1.5))
+
+        return call
+
+    tiles_of(8, 64)
+    assert_agrees(with_the_rest_frozen(trainable_head), with_the_rest_frozen(log_softmax_head), *small_head())
+
+
+def test_a_cap_holds_for_outputs_far_beyond_it(trainable_head):
+    hidden, weight, targets, bias = small_head()
+    bias[:2] = torch.tensor([1e6, -1e6])
+    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, bias, Curve(1.0, cap=3.0))
+
+
+def test_the_head_keeps_the_gradient_of_a_token_that_is_all_but_certain(trainable_head):
     weight = random(50, 16, seed=1)
     targets = torch.tensor([0, 2], device=DEVICE)
     hidden = 2.5 * weight[targets]
-    assert (log_softmax_head(hidden.double(), weight.double(), targets)[0] > -1e-5).all()
-    assert_agrees(ops.one_pass_head, log_softmax_head, hidden, weight, targets, tolerance=1e-4)
+    assert (frozen_head(hidden.double(), weight.double(), targets)[0] > -1e-5).all()
+    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, None, Curve(1.0), tolerance=1e-4)
 
 
 def test_offsets_beyond_32_bits():
@@ -185,6 +242,16 @@ def test_a_kernel_that_fails_its_self_check_gives_way_to_torch(monkeypatch, faul
 
 
 @pytest.mark.usefixtures("forced")
+def test_the_self_check_covers_the_gradient_of_a_trained_head(monkeypatch):
+    def faulty(hidden, weight, *rest):
+        return head.trainable_head.__wrapped__(hidden, 2 * weight - weight.detach(), *rest)
+
+    monkeypatch.setattr(triton_ops, "trainable_head", faulty)
+    with pytest.warns(RuntimeWarning, match="trainable_head failed its self-check.*its result differs"):
+        kernels.one_pass_head(*small_head())
+
+
+@pytest.mark.usefixtures("forced")
 @pytest.mark.filterwarnings("error:The Triton kernel")
 def test_the_trainer_calls_the_triton_kernels_and_gets_the_same_update(monkeypatch):
     def update():
@@ -201,6 +268,6 @@ def test_the_trainer_calls_the_triton_kernels_and_gets_the_same_update(monkeypat
 
     with_triton = update()
     twins = {name for (name, _, _), chosen in dispatch._chosen.items() if chosen is getattr(triton_ops, name)}
-    assert twins >= {"clipped_surrogate", "one_pass_head", "token_covariance", "weighted_sum"}
+    assert twins >= {"clipped_surrogate", "trainable_head", "token_covariance", "weighted_sum"}
     monkeypatch.setenv("TRL_EXT_KERNELS", "torch")
     assert relative_error(with_triton, update()) < 1e-4

@@ -25,7 +25,7 @@ _chosen: dict[tuple[str, torch.device, torch.dtype], Callable[..., Any]] = {}
 
 
 def with_triton(
-    example: Example,
+    *examples: Example,
 ) -> Callable[[Callable[Concatenate[Tensor, P], R]], Callable[Concatenate[Tensor, P], R]]:
     """Pair a torch function with the function of the same name in `triton_ops`. Its first argument takes a gradient."""
 
@@ -36,7 +36,7 @@ def with_triton(
                 return torch_path(first, *args, **kwargs)
             key = torch_path.__name__, first.device, first.dtype
             if key not in _chosen:
-                _chosen[key] = _checked_twin(torch_path, example, first)
+                _chosen[key] = _checked_twin(torch_path, examples, first)
             result: R = _chosen[key](first, *args, **kwargs)
             return result
 
@@ -57,12 +57,13 @@ def _has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _checked_twin(torch_path: Callable[..., Any], example: Example, like: Tensor) -> Callable[..., Any]:
+def _checked_twin(torch_path: Callable[..., Any], examples: Sequence[Example], like: Tensor) -> Callable[..., Any]:
     tolerance = 1e-3 if like.dtype == torch.float32 else 3e-2  # far above rounding, and far below a fault
     try:
         twin: Callable[..., Any] = getattr(import_module("trl_ext.kernels.triton_ops"), torch_path.__name__)
-        for actual, expected in zip(_results(twin, example, like), _results(torch_path, example, like), strict=True):
-            if not (actual - expected).norm() <= tolerance * expected.norm():
+        for example in examples:
+            pairs = zip(_results(twin, example, like), _results(torch_path, example, like), strict=True)
+            if not all((actual - expected).norm() <= tolerance * expected.norm() for actual, expected in pairs):
                 raise ValueError("its result differs from the torch path's")
     except Exception as error:  # a compiler, a driver or the kernel itself
         message = f"The Triton kernel {torch_path.__name__} failed its self-check, so torch is used instead: {error}"
@@ -72,7 +73,7 @@ def _checked_twin(torch_path: Callable[..., Any], example: Example, like: Tensor
 
 
 def _results(function: Callable[..., Any], example: Example, like: Tensor) -> list[Tensor]:
-    """The outputs on the example, and the gradient of the first for its first argument."""
+    """The outputs on the example, and the gradient of the first for the first argument, and any that requires one."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -82,5 +83,6 @@ def _results(function: Callable[..., Any], example: Example, like: Tensor) -> li
         first, *rest = example(random)
         result = function(first.requires_grad_(), *rest)
         outputs = [result] if isinstance(result, Tensor) else list(result)
-        gradients = torch.autograd.grad(outputs[0], first, random(*outputs[0].shape).to(outputs[0].dtype))
+        trained = [first, *(other for other in rest if isinstance(other, Tensor) and other.requires_grad)]
+        gradients = torch.autograd.grad(outputs[0], trained, random(*outputs[0].shape).to(outputs[0].dtype))
     return [tensor.detach().float() for tensor in (*outputs, *gradients)]

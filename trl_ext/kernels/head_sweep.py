@@ -1,87 +1,77 @@
 """The one-pass head's sweep over tiles of the vocabulary, which its torch path and its Triton twin share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-TILES = {"cpu": (1024, 1024), "other": (4096, 32768)}
-"""Tokens and vocabulary entries whose logits exist at one time."""
-LOWEST_EXPONENT = -60.0
-"""Smaller terms vanish in float32, and would become subnormal numbers, on which a CPU is very slow."""
+from trl_ext.kernels.head_tiles import Head, Running, add_product, sum_dtype, tile_shape, without_autocast
+from trl_ext.kernels.head_training import Chunk, Gathering, HeadGradient, Store
 
 
-class Running(NamedTuple):
-    """A softmax in progress. Each is `(N,)`, and the sums are of e = exp(z − peak)."""
-
-    peak: Tensor
-    others: Tensor
-    """Σ e, over all but the target."""
-    moment: Tensor
-    """Σ e · (z − peak), over all but the target."""
-    target: Tensor
-    """The target's z, once it has been seen."""
-
-
-Fold = Callable[[Tensor, Tensor, Running, float], tuple[Tensor, Tensor, Running]]
-"""(logits of a tile, the targets' columns in it, state, 1 / τ) -> (e without the target, decay of old sums, state).
-It may overwrite the logits."""
+def always_whole(weight: Tensor, bias: Tensor | None) -> AbstractContextManager[None]:
+    """The `Gathering` of a head that is not sharded."""
+    return nullcontext()
 
 
 def run(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    bias: Tensor | None,
-    temperature: float,
-    fold: Fold,
-    scale_rows: Callable[[Tensor, Tensor], Tensor],
+    hidden: Tensor, targets: Tensor, head: Head, gathering: Gathering, scale_rows: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    with_gradient = hidden.requires_grad and torch.is_grad_enabled()
-    tokens, columns = TILES["cpu" if hidden.is_cpu else "other"]
-    with torch.no_grad(), torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False):
-        chunks = zip(torch.split(hidden, tokens), torch.split(targets, tokens), strict=True)
-        parts = [_sweep(h, weight, y, bias, 1 / temperature, columns, fold, with_gradient) for h, y in chunks]
-        logps, entropy, gradient = (torch.cat(part) for part in zip(*parts, strict=True))
+    """The targets' log-probs, with a gradient for whatever requires one, and the entropy."""
+    with_gradient, trains_weight, trains_bias = map(_takes_gradient, (hidden, head.weight, head.bias))
+    with torch.no_grad(), without_autocast(hidden):
+        store = Store(head.weight, hidden) if trains_weight else None
+        cuts = _cut(len(hidden), tile_shape(hidden)[0], store.capacity if store else 0)
+        swept = [_sweep(hidden, targets, tokens, head, with_gradient, store) for tokens in cuts]
+        softmaxes, gradients = zip(*swept, strict=True)
+        logps, entropy = (torch.cat(part) for part in zip(*map(_logps_and_entropy, softmaxes), strict=True))
     if with_gradient:
-        logps = _KnownGradient.apply(hidden, logps, gradient, scale_rows)  # type: ignore[no-untyped-call]
+        logps = _KnownGradient.apply(hidden, logps, torch.cat(gradients), scale_rows)  # type: ignore[no-untyped-call]
+    if trains_weight or trains_bias:
+        sweep = head, list(map(Chunk, cuts, softmaxes)), store
+        arguments = logps, head.weight, head.bias, hidden.detach(), targets, sweep, gathering
+        logps = HeadGradient.apply(*arguments)  # type: ignore[no-untyped-call]
     return logps, entropy
 
 
+def _takes_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _cut(count: int, most: int, kept: int) -> list[slice]:
+    """At least one chunk, each of at `most` so many tokens. One of them ends where the `kept` tokens do."""
+    kept = min(kept, count)
+    starts = [*range(0, kept, most), *range(kept, count, most)] or [0]
+    return [slice(start, stop) for start, stop in pairwise([*starts, count])]
+
+
 def _sweep(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    bias: Tensor | None,
-    scale: float,
-    columns: int,
-    fold: Fold,
-    with_gradient: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    wide = torch.promote_types(hidden.dtype, torch.float32)
+    hidden: Tensor, targets: Tensor, tokens: slice, head: Head, with_gradient: bool, store: Store | None
+) -> tuple[Running, Tensor]:
+    """The softmax of some of the tokens, and the gradient of each one's log-prob for its hidden state."""
+    hidden, targets, wide = hidden[tokens], targets[tokens], sum_dtype(hidden)
     state = Running(*(hidden.new_full(targets.shape, start, dtype=wide) for start in (-1e30, 0, 0, 0)))
-    pull = hidden.new_zeros(hidden.shape if with_gradient else (len(hidden), 0), dtype=wide)  # Σ e · W[v]
-    for start in range(0, len(weight), columns):
-        tile = weight[start : start + columns].to(hidden.dtype)
-        tile_bias = None if bias is None else bias[start : start + columns].to(hidden.dtype)
-        terms, decay, state = fold(torch.nn.functional.linear(hidden, tile, tile_bias), targets - start, state, scale)
+    pull = hidden.new_zeros(hidden.shape if with_gradient else (len(hidden), 0), dtype=wide)  # Σ term[v] · W[v]
+    for tile in head.tiles():
+        weight = head.weight[tile].to(hidden.dtype)
+        terms, decay, state = head.fold_tile(hidden, targets, tile, weight, state)
         if with_gradient:
-            _add_product(pull.mul_(decay[:, None]), terms.to(tile.dtype), tile)
-    gap = state.target - state.peak
-    total = state.others + gap.exp()
-    log_total = torch.log1p(state.others + gap.expm1())
-    entropy = log_total - (state.moment + gap.exp() * gap) / total
+            add_product(pull.mul_(decay[:, None]), terms, weight)
+        if store:
+            store.put(tokens, tile, terms, state.peak)
     if with_gradient:
-        pull = (weight[targets].to(hidden.dtype) * state.others[:, None] - pull) * (scale / total[:, None])
-    return gap - log_total, entropy, pull
+        push = head.weight[targets].to(hidden.dtype) * (state.others * head.curve.slope(state.target))[:, None]
+        pull = (push - pull) * (head.curve.scale / state.total[:, None])
+    return state, pull
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    else:  # a GPU can keep a half-precision product unrounded
-        total += torch.mm(a, b, out_dtype=total.dtype) if a.is_cuda else a @ b
+def _logps_and_entropy(softmax: Running) -> tuple[Tensor, Tensor]:
+    gap = softmax.target - softmax.peak
+    log_total = torch.log1p(softmax.others + gap.expm1())
+    return gap - log_total, log_total - (softmax.moment + gap.exp() * gap) / softmax.total
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -64,20 +64,33 @@ def surrogate_kernel(
 
 
 @triton.jit
-def fold_kernel(LOGITS, COLUMNS, PEAK, OTHERS, MOMENT, TARGET, TERMS, OUT, scale, lowest, width, BLOCK: tl.constexpr):
-    """For one token: fold a tile of logits into its running softmax, and write their exponentials to TERMS.
+def _logits(outputs, columns, width, scale, cap):
+    """A block of logits from the head's outputs, and the slope of the cap at each. A cap of 0 is none."""
+    z = tl.load(outputs + columns, mask=columns < width, other=0).to(tl.float32)
+    slope = tl.full(z.shape, 1.0, tl.float32)
+    if cap != 0:
+        small = tl.exp(-2 * tl.abs(z / cap))
+        tanh = tl.where(z / cap < 0, small - 1, 1 - small) / (1 + small)
+        z, slope = cap * tanh, 1 - tanh * tanh
+    return z * scale, slope
 
-    OUT takes five rows: the new state, and the decay. Nothing is updated in place, so no warp can overtake another.
+
+@triton.jit
+def fold_kernel(TILE, COLUMNS, PEAK, OTHERS, MOMENT, TARGET, OUT, scale, cap, lowest, width, BLOCK: tl.constexpr):
+    """For one token: fold a tile of the head's outputs into its running softmax, and overwrite them with their terms.
+
+    OUT takes five rows: the new state, and the decay. No warp can overtake another: the state is not updated in place,
+    and every term depends on the peak, for which the whole row has been read.
     """
     row = tl.program_id(0).to(tl.int64)
-    logits = LOGITS + row * width
+    outputs = TILE + row * width
     target = tl.load(COLUMNS + row)
     old_peak = tl.load(PEAK + row)
     peaks = tl.zeros((BLOCK,), tl.float32) + old_peak
     found = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        z = tl.load(logits + columns, mask=columns < width, other=0).to(tl.float32) * scale
+        z, _ = _logits(outputs, columns, width, scale, cap)
         peaks = tl.maximum(peaks, tl.where(columns < width, z, old_peak))
         found += tl.where(columns == target, z, 0.0)
     peak = tl.max(peaks)
@@ -85,12 +98,12 @@ def fold_kernel(LOGITS, COLUMNS, PEAK, OTHERS, MOMENT, TARGET, TERMS, OUT, scale
     moment = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        z = tl.load(logits + columns, mask=columns < width, other=0).to(tl.float32) * scale
+        z, slope = _logits(outputs, columns, width, scale, cap)
         z = tl.where(columns < width, tl.maximum(z - peak, lowest), lowest)
         terms = tl.where((columns < width) & (columns != target), tl.exp(z), 0.0)
         others += terms
         moment += terms * z
-        tl.store(TERMS + row * width + columns, terms.to(TERMS.dtype.element_ty), mask=columns < width)
+        tl.store(outputs + columns, (terms * slope).to(TILE.dtype.element_ty), mask=columns < width)
     decay = tl.exp(old_peak - peak)
     old_others = tl.load(OTHERS + row)
     tokens = tl.num_programs(0)

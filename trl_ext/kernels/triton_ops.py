@@ -8,7 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from trl_ext.kernels.head_sweep import LOWEST_EXPONENT, Running, run
+from trl_ext.kernels.head_sweep import always_whole, run
+from trl_ext.kernels.head_tiles import LOWEST_EXPONENT, Curve, Head, Running
+from trl_ext.kernels.head_training import Gathering
 from trl_ext.kernels.triton_kernels import fold_kernel, product_kernel, row_dot_kernel, surrogate_kernel
 
 BLOCK = 1024
@@ -38,10 +40,16 @@ def clipped_surrogate(
     return loss
 
 
-def one_pass_head(
-    hidden: Tensor, /, weight: Tensor, targets: Tensor, bias: Tensor | None = None, temperature: float = 1.0
+def trainable_head(
+    hidden: Tensor,
+    /,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None,
+    curve: Curve,
+    gathering: Gathering = always_whole,
 ) -> tuple[Tensor, Tensor]:
-    return run(hidden, weight, targets, bias, temperature, _fold, _scale_rows)
+    return run(hidden, targets, Head(weight, bias, curve, _fold), gathering, _scale_rows)
 
 
 class _RowDot(torch.autograd.Function):
@@ -90,11 +98,11 @@ class _Surrogate(torch.autograd.Function):
         return _product(upstream, *ctx.saved_tensors), None, None, None, None
 
 
-def _fold(logits: Tensor, columns: Tensor, state: Running, scale: float) -> tuple[Tensor, Tensor, Running]:
-    logits = logits.contiguous()
-    terms, out = torch.empty_like(logits), _empty(logits, 5, len(logits))
-    _launch(fold_kernel, logits, False, logits, columns.contiguous(), *state, terms, out, scale, LOWEST_EXPONENT)
-    return terms, out[4], Running(*out[:4])
+def _fold(output: Tensor, columns: Tensor, state: Running, curve: Curve) -> tuple[Tensor, Tensor, Running]:
+    tile, out = output.contiguous(), _empty(output, 5, len(output))
+    numbers = float(curve.scale), float(curve.cap or 0), LOWEST_EXPONENT
+    _launch(fold_kernel, tile, False, tile, columns.contiguous(), *state, out, *numbers)
+    return tile, out[4], Running(*out[:4])
 
 
 def _scale_rows(rows: Tensor, factors: Tensor) -> Tensor:
