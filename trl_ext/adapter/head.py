@@ -1,39 +1,62 @@
-"""The fast path `one_pass_head`: the model's body, and then our kernel in the place of its head."""
+"""The fast path `one_pass_head`: the trainer's head, with our kernel in it."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trl_ext.adapter.protocol import Backend, Model, Output
-from trl_ext.fast.packing import IGNORED
-from trl_ext.kernels import one_pass_head
+from trl_ext.kernels.head import trainable_head
+from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.head_training import Gathering
 from trl_ext.patching import patched
+
+_RAMP = (-4096.0, -32.0, -1.0, 1.0, 4.0, 32.0, 4096.0)
+"""Outputs of a head: below the usual caps, near them, and far beyond. Each is exact in half precision."""
+_ROUNDING = 0.02
+"""A model may scale and cap in bf16. That rounds up to five times, each time by at most 2⁻⁸."""
 
 
 class OwnHead:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
+    def installed(self) -> AbstractContextManager[None]:
+        """Within it, each of the policy's forward passes uses our kernel. The backward pass may come later."""
+        return self._backend.policy.with_kernel(trainable_head)
+
     def score(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
         """Log-probs and entropy in the shape of `labels`, which holds the token that each position predicts."""
-        policy = self._backend.policy
-        head, scored = policy.unwrap(model).get_output_embeddings(), labels != IGNORED
-        hidden = policy.head_inputs(model, inputs)[scored]
-        logps, entropy = one_pass_head(hidden, head.weight, labels[scored], head.bias, policy.temperature)
-
-        def in_place(values: Tensor) -> Tensor:
-            return values.new_zeros(labels.shape).masked_scatter(scored, values)
-
-        return Output(in_place(logps), in_place(entropy))
+        with self.installed():
+            return self._backend.policy.packed(model, labels, inputs)
 
     @torch.no_grad()
     def probe(self, model: Model, ids: tuple[int, ...]) -> None:
-        """The kernel can follow a scale on the logits, but not a cap, which only large logits reveal."""
-        ramp = torch.tensor([1.0, 1024.0], device=self._backend.device)
-        head = self._backend.policy.unwrap(model).get_output_embeddings()
-        with patched(head, forward=lambda hidden: hidden[..., :1] * 0 + ramp), self._backend.policy.autocast():
-            logits = model(input_ids=torch.tensor([ids], device=ramp.device), use_cache=False).logits[0, -1]
-        if not torch.isclose(logits[1], 1024 * logits[0], rtol=1e-5):
-            raise NotImplementedError("the model does more to its logits than scale them")
+        """The model must scale and cap its logits as the kernel does, and do nothing else to them.
+
+        Only large logits reveal a cap. So fixed numbers stand in for the head's output, and nothing is left to chance.
+        """
+        policy, tokens = self._backend.policy, torch.tensor([ids], device=self._backend.device)
+        curve, ramp = self._curve(model, tokens), torch.tensor(_RAMP, device=tokens.device)
+        head = policy.unwrap(model).get_output_embeddings()
+        with patched(head, forward=lambda hidden: ramp.repeat(*hidden.shape[:-1], 1)), policy.autocast():
+            logits = model(input_ids=tokens, use_cache=False).logits[0, -1].float() / policy.temperature
+        capped = ramp if curve.cap is None else curve.cap * (ramp / curve.cap).tanh()
+        if not torch.allclose(logits, curve.scale * capped, rtol=_ROUNDING):
+            raise NotImplementedError("the model does not scale and cap its logits as its config says")
+
+    def _curve(self, model: Model, tokens: Tensor) -> Curve:
+        """The one that the trainer's head hands to the kernel."""
+        curves = []
+
+        def note(
+            hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, curve: Curve, gathering: Gathering
+        ) -> tuple[Tensor, Tensor]:
+            curves.append(curve)
+            return hidden.new_zeros(len(targets)), hidden.new_zeros(len(targets))
+
+        with self._backend.policy.with_kernel(note):
+            self._backend.policy.packed(model, tokens, {"input_ids": tokens})
+        return curves[0]

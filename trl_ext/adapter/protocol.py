@@ -156,6 +156,10 @@ class Scoring(Protocol):
         """Each function's score, or NaN, for completions that the trainer did not draw. It logs nothing."""
 
 
+HeadKernel = Callable[..., tuple[Tensor, Tensor]]
+"""Takes and gives what `kernels.head.trainable_head` does."""
+
+
 class Policy(Protocol):
     """The model. Beneath DDP's wrapper gradients would not be averaged, so each method takes the model to call."""
 
@@ -178,10 +182,10 @@ class Policy(Protocol):
         """The trainer's own forward pass, for the `last` tokens of each padded row."""
 
     def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
-        """The trainer's own head on one packed row, in the shape of `labels`: the tokens that are predicted."""
+        """The trainer's own head on packed or padded rows, in the shape of `labels`: the tokens that are predicted."""
 
-    def head_inputs(self, model: Model, inputs: Mapping[str, Any]) -> Tensor:
-        """The last hidden states, in the dtype in which the trainer's head would multiply them."""
+    def with_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
+        """Within it, the trainer's head leaves its work to this kernel, and passes it only the scored tokens."""
 
     def frozen(self, reference: bool) -> AbstractContextManager[Model]:
         """The policy, or the reference model, ready for forward passes without gradient."""

@@ -9,8 +9,9 @@ from torch import Tensor
 from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import add_fused_lm_head, use_adapter
 
+from trl_ext.adapter.backend import fused_head
 from trl_ext.adapter.backend.image_inputs import image_inputs
-from trl_ext.adapter.protocol import Images, Model, Output
+from trl_ext.adapter.protocol import HeadKernel, Images, Model, Output
 from trl_ext.patching import patched
 
 
@@ -53,18 +54,15 @@ class TrlPolicy:
         return {**pixels, **inputs.marks(ids), "num_images": list(map(len, images)), "num_tiles": tiles}
 
     def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
+        if self.has_aux_loss:
+            inputs = {**inputs, "output_router_logits": True}
         with self.autocast():
             output = model(**inputs, shift_labels=labels, fused_lm_head=True)
         logps = output.log_probs
-        return Output(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
+        return Output(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy, output.aux_loss)
 
-    def head_inputs(self, model: Model, inputs: Mapping[str, Any]) -> Tensor:
-        head = self.unwrap(model).get_output_embeddings()
-        with patched(head, forward=lambda hidden: hidden), self.autocast():
-            hidden: Tensor = model(**inputs, use_cache=False).logits  # any scale that it gives its logits carries over
-            device = hidden.device.type
-            is_mixed = torch.is_autocast_enabled(device) and not self._trainer.args.cast_lm_head_to_fp32
-            return hidden.to(torch.get_autocast_dtype(device) if is_mixed else head.weight.dtype)
+    def with_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
+        return fused_head.with_kernel(kernel)
 
     @contextmanager
     def frozen(self, reference: bool) -> Iterator[Model]:

@@ -20,6 +20,10 @@ WEIGHS_KL_BY_SEQUENCE = _VERSION < (1, 20)
 """Under sequence-level importance sampling, older TRL corrects the KL penalty with the row's ratio."""
 SORTS_BY_LENGTH = _VERSION >= (1, 20)
 """Newer TRL puts rows of similar lengths into one micro-batch, which changes any mean over a micro-batch."""
+HEAD_SCORES_PADDING_WITHOUT_TRITON = _VERSION >= (1, 16)
+"""Newer TRL's head hands its kernel every position, prompts and padding too, unless `utils._use_triton` is true."""
+HEAD_RESULTS = 6 if _VERSION >= (1, 17) else 5
+"""The tensors that the head's kernel, `utils._ChunkedLogProbFunction`, returns. Log-probs and entropy come first."""
 
 # Each method, with the parameters that it must start with.
 _METHODS = {

@@ -1,0 +1,52 @@
+"""Puts a kernel in the place of the one within TRL's fused head.
+
+The rest of that head stays TRL's. It runs inside the wrapped model's forward pass, where FSDP has made the weight
+whole, and gathers it under ZeRO 3. It also finds a multimodal wrapper's body, reads the logits' scale and cap from the
+config, and adds the router's loss. So each of these is as on the plain path.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+from trl.trainer import utils
+
+from trl_ext.adapter.backend import seams
+from trl_ext.adapter.protocol import HeadKernel
+from trl_ext.kernels.head_tiles import Curve
+from trl_ext.patching import patched
+
+
+@contextmanager
+def with_kernel(kernel: HeadKernel) -> Iterator[None]:
+    changes: dict[str, object] = {"_ChunkedLogProbFunction": SimpleNamespace(apply=partial(_call, kernel))}
+    if seams.HEAD_SCORES_PADDING_WITHOUT_TRITON:
+        changes["_use_triton"] = lambda device: True
+    with patched(utils, **changes):
+        yield
+
+
+def _call(
+    kernel: HeadKernel,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    tile_width: int,
+    cap: float | None,
+    multiplier: float,
+    outputs: tuple[str, ...],
+    *extras: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """Takes and gives what TRL's kernel does. That multiplies the logits, caps them, and divides by the temperature."""
+    if set(outputs) - {"log_probs", "entropy"} or any(extra is not None for extra in extras):
+        raise NotImplementedError("TRL's head was asked for more than the targets' log-probs and the entropy")
+    if torch.is_autocast_enabled(hidden.device.type):
+        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+    curve = Curve(multiplier / temperature, None if cap is None else cap / multiplier)
+    logps, entropy = kernel(hidden, weight, targets, bias, curve, utils.maybe_gather_lm_head_ctx)
+    return logps, entropy, *[None] * (seams.HEAD_RESULTS - 2)
