@@ -62,6 +62,7 @@ def _sweep(
             add_product(pull.mul_(decay[:, None]), terms, weight)
         if store:
             store.put(tokens, tile, terms, state.peak)
+        del weight, terms  # before the next tile's are made
     if with_gradient:
         push = head.weight[targets].to(hidden.dtype) * (state.others * head.curve.slope(state.target))[:, None]
         pull = (push - pull) * (head.curve.scale / state.total[:, None])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 TILES = {"cpu": (1024, 1024), "other": (4096, 16384)}
-"""Tokens and vocabulary entries in a tile. Two tiles exist at one time, which on a GPU is the size of TRL's one."""
+"""Tokens and vocabulary entries in a tile. On a GPU, two tiles are as large as TRL's one."""
 LOWEST_EXPONENT = -60.0
 """Smaller terms vanish in float32, and would become subnormal numbers, on which a CPU is very slow."""
 

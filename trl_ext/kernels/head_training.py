@@ -8,6 +8,7 @@ precision. Each further token costs one more product, which makes its terms anew
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -74,57 +75,57 @@ class HeadGradient(torch.autograd.Function):
         weight, bias, hidden, targets = ctx.saved_tensors
         _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
         store, ctx.store = ctx.store, None  # the terms are about to be overwritten
-        # A rank gathers even if all its terms were kept, since another rank may have more tokens.
+        # A rank gathers even if it has kept all its terms, since another rank may have more tokens.
         with ctx.gathering(weight, bias), without_autocast(hidden):
             if trains_weight and store is None:  # a second backward pass
                 store = Store(weight, hidden)
-            head = Head(weight, bias, ctx.curve, ctx.fold)
             of_bias = hidden.new_zeros(len(weight), dtype=sum_dtype(hidden)) if trains_bias else None
-            _write_gradients(head, hidden, targets, ctx.chunks, upstream, store, of_bias)
+            head = Head(weight, bias, ctx.curve, ctx.fold)
+            gradients = _Gradients(head, hidden, targets, upstream * ctx.curve.scale, store, of_bias)
+            for tile in head.tiles():
+                gradients.write_tile(tile, ctx.chunks)
+            for chunk in ctx.chunks:
+                gradients.add_targets(chunk)
         of_weight = None if store is None else store.memory.to(weight.dtype)
         return upstream, of_weight, None if of_bias is None else of_bias.to(bias.dtype), None, None, None, None
 
 
-def _write_gradients(
-    head: Head,
-    hidden: Tensor,
-    targets: Tensor,
-    chunks: list[Chunk],
-    upstream: Tensor,
-    store: Store | None,
-    of_bias: Tensor | None,
-) -> None:
-    """Write the weight's gradient over the `store`'s memory, and add the bias's to `of_bias`. Either may be frozen."""
-    shares = [upstream[tokens] * head.curve.scale / softmax.total for tokens, softmax in chunks]
+@dataclass
+class _Gradients:
+    """Writes the weight's gradient over the `store`'s memory, and the bias's into `of_bias`. None is a frozen part."""
 
-    # 1. Every entry of the vocabulary but a token's target falls, in proportion to its term.
-    for tile in head.tiles():
-        of_tile = None if store is None else torch.zeros_like(store.memory[tile])
-        for chunk, share in zip(chunks, shares, strict=True):
-            terms, peak = _terms(head, hidden, targets, chunk, tile, store)
-            falls = (-share * (peak - chunk.softmax.peak).exp())[:, None]
+    head: Head
+    hidden: Tensor
+    targets: Tensor
+    upstream: Tensor
+    """g, times the curve's scale."""
+    store: Store | None
+    of_bias: Tensor | None
+
+    def write_tile(self, tile: slice, chunks: list[Chunk]) -> None:
+        """The part −p[v], which each token gives to all but its target."""
+        of_tile = None if self.store is None else torch.zeros_like(self.store.memory[tile])
+        for tokens, softmax in chunks:
+            kept = None if self.store is None else self.store.get(tokens, tile)
+            terms, peak = kept or self._terms_anew(tokens, tile, softmax)
+            factors = (-self.upstream[tokens] * (peak - softmax.peak).exp() / softmax.total)[:, None]
             if of_tile is not None:
-                add_product(of_tile, terms.T, (falls * hidden[chunk.tokens]).to(terms.dtype))
-            if of_bias is not None:
-                add_product(of_bias[tile, None], terms.T, falls.to(terms.dtype))
-        if store is not None and of_tile is not None:
-            store.memory[tile] = of_tile
+                add_product(of_tile, terms.T, (factors * self.hidden[tokens]).to(terms.dtype))
+            if self.of_bias is not None:
+                add_product(self.of_bias[tile, None], terms.T, factors.to(terms.dtype))
+        if self.store is not None and of_tile is not None:
+            self.store.memory[tile] = of_tile
 
-    # 2. The target rises, in proportion to 1 − p[y].
-    for (tokens, softmax), share in zip(chunks, shares, strict=True):
-        rises = share * softmax.others * head.curve.slope(softmax.target)
-        if store is not None:
-            store.memory.index_add_(0, targets[tokens], rises[:, None] * hidden[tokens])
-        if of_bias is not None:
-            of_bias.index_add_(0, targets[tokens], rises)
+    def add_targets(self, chunk: Chunk) -> None:
+        """The part 1 − p[y], which each token gives to its target."""
+        tokens, softmax = chunk
+        factors = self.upstream[tokens] * softmax.others / softmax.total * self.head.curve.slope(softmax.target)
+        if self.store is not None:
+            self.store.memory.index_add_(0, self.targets[tokens], factors[:, None] * self.hidden[tokens])
+        if self.of_bias is not None:
+            self.of_bias.index_add_(0, self.targets[tokens], factors)
 
-
-def _terms(
-    head: Head, hidden: Tensor, targets: Tensor, chunk: Chunk, tile: slice, store: Store | None
-) -> tuple[Tensor, Tensor]:
-    """A chunk's terms on a tile, and the peak to which they are relative: as they were kept, or else made anew."""
-    if store is not None and (kept := store.get(chunk.tokens, tile)):
-        return kept
-    weight = head.weight[tile].to(hidden.dtype)
-    terms, _, state = head.fold_tile(hidden[chunk.tokens], targets[chunk.tokens], tile, weight, chunk.softmax)
-    return terms, state.peak
+    def _terms_anew(self, tokens: slice, tile: slice, softmax: Running) -> tuple[Tensor, Tensor]:
+        weight = self.head.weight[tile].to(self.hidden.dtype)
+        terms, _, state = self.head.fold_tile(self.hidden[tokens], self.targets[tokens], tile, weight, softmax)
+        return terms, state.peak
