@@ -1,4 +1,4 @@
-"""Puts a kernel in the place of the one within TRL's fused head.
+"""TRL's fused head, with another kernel in the place of its own.
 
 The rest of that head stays TRL's. It runs inside the wrapped model's forward pass, where FSDP has made the weight
 whole, and gathers it under ZeRO 3. It also finds a multimodal wrapper's body, reads the logits' scale and cap from the
@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from trl.trainer import utils
 
 from trl_ext.adapter.backend import seams
@@ -26,6 +28,28 @@ def with_kernel(kernel: HeadKernel) -> Iterator[None]:
     if seams.HEAD_SCORES_PADDING_WITHOUT_TRITON:
         changes["_use_triton"] = lambda device: True
     with patched(utils, **changes):
+        yield
+
+
+@contextmanager
+def gathered_by_fsdp(model: Any) -> Iterator[None]:
+    """Within it, a trained head that FSDP 2 has left sharded is gathered by FSDP, which then averages its gradient.
+
+    TRL reads the head's weight without calling the head, so FSDP gathers it only if it shares a unit with the last norm
+    or the embeddings. In a multimodal wrapper it need not. TRL would then gather it alone, and each rank would train
+    its shard on its own rows, with no error.
+    """
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    head = model.get_output_embeddings()
+    if not (hasattr(head, "unshard") and torch.is_grad_enabled()):
+        yield
+        return
+
+    def after_the_body(*_: object) -> None:
+        if any(isinstance(weight, DTensor) and weight.requires_grad for weight in head.parameters()):
+            head.unshard()
+
+    with model.base_model.register_forward_hook(after_the_body):
         yield
 
 

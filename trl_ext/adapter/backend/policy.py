@@ -41,9 +41,10 @@ class TrlPolicy:
     def padded(self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images) -> Output:
         is_reference = model is self._trainer.ref_model  # TRL gives that a head without entropy
         seen = self._image_arguments(ids, images) if any(images) else {}
-        logps, entropy, aux = self._trainer._get_per_token_logps_and_entropies(
-            model, ids, attended, last, compute_entropy=not is_reference, compute_aux_loss=aux_loss, **seen
-        )
+        with fused_head.gathered_by_fsdp(self.unwrap(model)):
+            logps, entropy, aux = self._trainer._get_per_token_logps_and_entropies(
+                model, ids, attended, last, compute_entropy=not is_reference, compute_aux_loss=aux_loss, **seen
+            )
         return Output(logps, torch.zeros_like(logps) if entropy is None else entropy, aux)
 
     def _image_arguments(self, ids: Tensor, images: Images) -> dict[str, Any]:
@@ -56,7 +57,7 @@ class TrlPolicy:
     def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
         if self.has_aux_loss:
             inputs = {**inputs, "output_router_logits": True}
-        with self.autocast():
+        with fused_head.gathered_by_fsdp(self.unwrap(model)), self.autocast():
             output = model(**inputs, shift_labels=labels, fused_lm_head=True)
         logps = output.log_probs
         return Output(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy, output.aux_loss)
