@@ -141,7 +141,7 @@ class Drawing:
             if drawn.episodes is not None:
                 episode = dataclasses.replace(drawn.episodes[i], images=self.images.keys(drawn.tool_images[i]))
             images, meta = self.images.keys(drawn.prompt_images[i]), requests[i].meta if requests else {}
-            rollout = self._rollout(drawn.prompt_ids[i], ids, images, episode, meta)
+            rollout = self._rollout(drawn.prompt_ids[i], ids, images, episode, meta, drawn.texts[i])
             rollouts.append(self._skipped(rollout) if requests and self._is_placeholder(ids) else rollout)
         self._log_probs.share_records(rollouts)
         return rollouts
@@ -332,6 +332,7 @@ class Drawing:
         images: tuple[ImageKey, ...] = (),
         episode: Episode | None = None,
         meta: Mapping[str, Any] | None = None,
+        text: str | None = None,
     ) -> Rollout:
         generation = self._backend.generation
         finished = int(ids[-1]) in (*generation.stop_ids, generation.tokenizer.pad_token_id)
@@ -339,7 +340,7 @@ class Drawing:
         return Rollout(
             prompt_ids=shared_ids(prompt_ids),
             completion_ids=shared_ids(ids),
-            text=text_of_ids(generation.tokenizer, ids),
+            text=text_of_ids(generation.tokenizer, ids) if text is None else text,
             finished=finished,
             mask=(False,) * len(ids) if is_masked else (),
             step=self._backend.loop.step,

@@ -20,9 +20,10 @@ from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import PluginError
 from trl_ext.fast.packing import Row
 from trl_ext.fast.passes import Plan, in_turn, packed_plan, padded_plan, padded_positions
+from trl_ext.packed import floats
 from trl_ext.shares import token_scales
 from trl_ext.tensors import as_tokens, padded_or
-from trl_ext.types import Group
+from trl_ext.types import Group, covered
 
 
 class Driver:
@@ -87,7 +88,7 @@ class Driver:
 
     def _use(self, batch: Batch) -> None:
         args = self._backend.args
-        lengths = [sum(rollout.mask) for rollout in batch.rollouts]
+        lengths = [covered(rollout) for rollout in batch.rollouts]
         self._batch, self._first_weights = batch, []
         self._rows = list(map(Row.of, batch.rollouts, batch.left_pads))
         self._scales = token_scales(args.loss_type, lengths, batch.micro_batches, args.max_completion_length)
@@ -219,9 +220,12 @@ class Driver:
     def token_weights(self) -> list[Sequence[float] | None]:
         """Each row's token weights in its first pass, on any rank. None for a row that had no pass."""
         assert self._batch is not None
-        own = [pair for rows, weights in self._first_weights for pair in zip(rows, weights.tolist(), strict=True)]
+        rollouts, own = self._batch.rollouts, []
+        for rows, weights in self._first_weights:
+            for i, padded in zip(rows, weights.cpu().numpy(), strict=True):
+                own.append((i, floats(padded[: len(rollouts[i].completion_ids)])))
         seen = dict(self._backend.ranks.gather(own))
-        return [seen[i][: len(r.completion_ids)] if i in seen else None for i, r in enumerate(self._batch.rollouts)]
+        return [seen.get(i) for i in range(len(rollouts))]
 
     # Saving and resuming
 

@@ -74,6 +74,8 @@ class Drawn(NamedTuple):
 
     prompt_ids: Sequence[Ids]
     completions: Completions
+    texts: Sequence[str]
+    """The completions, decoded without special tokens."""
     episodes: Sequence[Episode] | None
     """None if the policy wrote each completion whole, with nothing else taking part. They lack their images."""
     turn_fault: str | None

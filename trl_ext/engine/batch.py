@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from trl_ext.types import Rollout
+from trl_ext.types import Rollout, covered
 
 T = TypeVar("T")
-PerToken = tuple[float, ...] | None
+PerToken = Sequence[float] | None
 Updates = list[list[list[int]]]
 """Row indices, by update and micro-batch."""
 
@@ -73,7 +73,7 @@ class Batch:
 
 def is_live(rollout: Rollout) -> bool:
     """Whether the row can reach the gradient through the policy loss."""
-    return any(rollout.mask) and rollout.weight > 0 and bool(rollout.has_advantage or rollout.objective)
+    return covered(rollout) > 0 and rollout.weight > 0 and bool(rollout.has_advantage or rollout.objective)
 
 
 def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:

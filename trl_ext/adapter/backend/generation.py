@@ -11,6 +11,7 @@ import torch
 
 from trl_ext.adapter.backend import completions_log, lockstep, seams, subclassing, vllm
 from trl_ext.adapter.backend.image_inputs import image_inputs
+from trl_ext.adapter.backend.lean_draw import LeanDraw
 from trl_ext.adapter.backend.sampled_turns import SampledTurns
 from trl_ext.adapter.backend.starts import GivenTurns, guided
 from trl_ext.adapter.backend.turns import TurnWatch
@@ -84,19 +85,21 @@ class TrlGeneration:
         trainer, columns, turns = self._trainer, set(rows[0]), TurnWatch(self._trainer)
         completions_log.clear(trainer, len(rows) * self._ranks.count)
         metrics: dict[str, list[float]] = defaultdict(list)
-        generate = trainer._generate
+        generate, lean = trainer._generate, LeanDraw(trainer)
         observed: list[Prompt] = []
         played: list[Prompt] = []
 
         def generate_from_starts(prompts: list[Prompt]) -> Any:
             turns.read_environments()
             observed[:], played[:] = prompts, map(guided, starts, rows, prompts)
-            return generate(played)
+            with lean.keeping_texts():
+                return generate(played)
 
         with (
             patched(trainer, _generate=generate_from_starts),
             recorded(trainer, "_generate") as generated,
             recorded(trainer, "_calculate_rewards") as rewards,
+            lean.lightened(),
             turns.between_turns(),
             patched(trainer, _metrics={"train": metrics, "eval": metrics}),
             subclassing.refusing_changes(trainer, self._ranks) as check,
@@ -113,6 +116,7 @@ class TrlGeneration:
         return Drawn(
             prompt_ids=prompt_ids,
             completions=Completions(completion_ids, logps),
+            texts=lean.texts(completion_ids),
             episodes=episodes,
             turn_fault=turns.fault,
             prompt_images=[images_in(prompt) for prompt in played],
