@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.test_vllm import server  # noqa: F401 (a fixture)
+from trl_ext.adapter.backend.seams import CORRECTS_VLLM_IN_LOSS
 from trl_ext.adapter.forward import Forward
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, tiny_tokenizer, weight_update
 
@@ -10,6 +12,7 @@ CUT = "not within the limit"
 SCRIPT = {"live?": ["yes", "no", "yep", CUT], "flat?": ["n", "nope", "nah", "never"]}
 LIVE, FLAT = SCRIPT["live?"][:3], SCRIPT["flat?"]
 CLIP_COV = {"clip-cov": {"ratio": 0.1, "lower": 0.0}}
+PENALISED = {"repetition_penalty": 1.1, "vllm_importance_sampling_correction": False}
 
 
 @pytest.fixture
@@ -42,3 +45,22 @@ def test_a_masked_row_that_is_not_read_stays_out_of_edges_mean():
     policy.step(-sum(a * sum(entropies) / 3 / own * policy.logps("live?", text).mean() for text, a, own in rows) / 8)
     trainer = make_trainer(SCRIPT, plugins=["edge-advantage"], loss_type="grpo", mask_truncated_completions=True)
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
+
+
+@pytest.mark.skipif(not CORRECTS_VLLM_IN_LOSS, reason="plugins need a newer TRL with vLLM's correction")
+@pytest.mark.parametrize(
+    ("plugins", "sampling", "needed"),
+    [
+        ([CLIP_COV], {}, []),
+        (["edge-advantage", CLIP_COV], {}, LIVE),
+        ([CLIP_COV], PENALISED, LIVE + FLAT),
+    ],
+)
+def test_vllms_log_probs_serve_clip_cov_unless_a_filter_changed_them(server, rows_read, plugins, sampling, needed):  # noqa: F811
+    server.script = lambda prompt, sample: SCRIPT[prompt][sample]
+    settings = {"plugins": plugins, "temperature": 0.7, "mask_truncated_completions": True, **sampling}
+    trainer = make_trainer(list(SCRIPT), **settings, **server.settings)
+    update = weight_update(trainer)
+    assert sorted(rows_read) == sorted(needed)
+    assert trainer.outcomes[-1].effects["tokens_dropped"] > 1
+    assert relative_error(update, weight_update(make_trainer(SCRIPT, **settings))) < 1e-4

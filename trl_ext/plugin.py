@@ -53,6 +53,8 @@ class Needs:
     """Whether it must recognise a prompt across steps, which a streamed dataset does not allow."""
     reference: bool = False
     """Whether it reads `Tokens.ref_logps`. The reference model is then loaded even if `beta` is 0."""
+    entropy: bool = True
+    """Whether it reads `Tokens.entropy` in batch scope. If none does, vLLM's log-probs save a pass of the model."""
     total_reward: bool = False
     """Whether it changes `Rollout.reward` alone, which `normalize_then_sum` would ignore."""
     cost: str = ""

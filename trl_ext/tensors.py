@@ -10,6 +10,8 @@ from trl_ext.kernels import pad_rows
 from trl_ext.packed import Packed, stored
 from trl_ext.types import Group, LogProbs, Rollout, Tokens, covered, flattened
 
+Reader = Callable[[list[Rollout]], list[LogProbs]]
+
 
 def padded_advantages(rollouts: Sequence[Rollout], width: int, device: torch.device) -> Tensor:
     """The rows' advantages: `(B, 1)`, or `(B, width)` if any row has them per token."""
@@ -55,9 +57,7 @@ def as_tokens(
     )
 
 
-def read_tokens(
-    groups: Sequence[Group], read: Callable[[list[Rollout]], list[LogProbs]], device: torch.device
-) -> Tokens:
+def read_tokens(groups: Sequence[Group], read: Reader, device: torch.device) -> Tokens:
     """The groups' rows, with log-probs from `read`. Values outside the mask mean nothing, so it gets no masked row."""
     rollouts, indices = flattened(groups)
     results, unread = iter(read([row for row in rollouts if covered(row)])), LogProbs((), ())

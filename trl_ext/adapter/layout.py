@@ -40,7 +40,7 @@ class Layout:
             rollouts=rollouts,
             groups=group_indices,
             updates=self._deal(rollouts, group_indices) if has_plugins else self._deal_as_trainer(rollouts),
-            weights=token_hooks.batch_weights(self._pipeline, groups),
+            weights=token_hooks.batch_weights(self._pipeline, groups, self._services.logps_alone),
             left_pads=[0] * len(rollouts) if has_plugins else self._pad_as_trainer(rollouts),
             sampler_logps=self._sampler_logps(rollouts),
             old_logps=[stored(rollout, "behaviour_logps") for rollout in rollouts],

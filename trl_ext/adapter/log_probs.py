@@ -1,6 +1,7 @@
 """The policy's and the reference's log-probs on given rows, and those that the group sampler records as it goes."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -10,7 +11,7 @@ from trl_ext.adapter.protocol import Backend
 from trl_ext.adapter.reading import read
 from trl_ext.adapter.sampling import GroupSampler
 from trl_ext.fast.packing import Row
-from trl_ext.packed import as_array, stored
+from trl_ext.packed import Packed, as_array, stored
 from trl_ext.types import Group, LogProbs, Rollout, covered
 
 _RECORDED_BATCHES = 16
@@ -51,6 +52,16 @@ class LogProbStore:
             self._read({key: row for key, row in zip(keys, rows, strict=True) if key not in self.recorded})
             results = [self.recorded[key] if key in self.recorded else self._computed[key] for key in keys]
         return [_without_tool_results(result, rollout) for result, rollout in zip(results, rollouts, strict=True)]
+
+    def of_or_reported(self, rollouts: Sequence[Rollout], reported: Sequence[Packed | None]) -> list[LogProbs]:
+        """As `of`, but a row not yet read takes its `reported` log-probs, if all are known, and no entropy."""
+        results: dict[int, LogProbs] = {}
+        for i, (row, logps) in enumerate(zip(rollouts, reported, strict=True)):
+            is_whole = logps is not None and row.episode is None and np.isfinite(logps.array).all()
+            if is_whole and key_of(row) not in self._computed:
+                results[i] = LogProbs(cast(Any, logps), ())
+        others = iter(self.of([row for i, row in enumerate(rollouts) if i not in results], None))
+        return [results[i] if i in results else next(others) for i in range(len(rollouts))]
 
     def of_policy(self, rows: Sequence[Row]) -> list[LogProbs]:
         """The policy's, from the training path, whose rounding a ratio's denominator should share."""

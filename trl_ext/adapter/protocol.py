@@ -121,6 +121,10 @@ class Generation(Protocol):
     def vllm_context(self) -> int | None:
         """The most tokens that vLLM allows a prompt and its completion together. None without vLLM, or if unknown."""
 
+    @property
+    def reports_policy_logps(self) -> bool:
+        """Whether the log-probs that come with drawn rows are the policy's at its temperature, but for rounding."""
+
     def tokenize(self, prompt: Prompt, with_tools: bool = True) -> list[int]:
         """The ids that the policy reads, chat template, tools and all. Any one rank may call it."""
 

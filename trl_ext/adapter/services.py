@@ -62,6 +62,12 @@ class Services:
     def logprobs(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
         return self.log_probs.of(rollouts, temperature)
 
+    def logps_alone(self, rollouts: Sequence[Rollout]) -> list[LogProbs]:
+        """As `logprobs`, for a reader of no entropy. A row for which vLLM's log-probs will do has none."""
+        is_faithful = self._backend.generation.reports_policy_logps
+        reported = [self.drawing.reported(row).logps if is_faithful else None for row in rollouts]
+        return self.log_probs.of_or_reported(rollouts, reported)
+
     def tokenize(self, prompt: Prompt) -> list[int]:
         return self._backend.generation.tokenize(prompt)
 

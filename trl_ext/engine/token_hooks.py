@@ -15,6 +15,7 @@ from trl_ext.engine.batch import PerToken
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.kernels import clipped_surrogate, masked_row_mean, weighted_sum
 from trl_ext.packed import Packed, floats
+from trl_ext.tensors import Reader, read_tokens
 from trl_ext.types import Group, Surrogate, Tokens, flattened
 
 
@@ -27,14 +28,19 @@ class Scales(NamedTuple):
     """The factor on a loss that is one number for a whole row."""
 
 
-def batch_weights(pipeline: Pipeline, groups: Sequence[Group]) -> list[PerToken]:
-    """Each row's token weights from the plugins in batch scope, or None where they are all 1."""
+def batch_weights(pipeline: Pipeline, groups: Sequence[Group], logps_alone: Reader) -> list[PerToken]:
+    """Each row's token weights from the plugins in batch scope, or None where they are all 1.
+
+    `logps_alone` gives the rows' log-probs if none of those plugins reads the entropy.
+    """
     owners = [name for name in pipeline.owners("token_weights") if pipeline.roster.needs[name].token_scope == "batch"]
     rollouts, _ = flattened(groups)
     if not owners or not rollouts:
         return [None] * len(rollouts)
     with pipeline.ledger.timed(owners[0]):
-        tokens = pipeline.roster.runs[owners[0]].tokens(groups)
+        reads_entropy = any(pipeline.roster.needs[name].entropy for name in owners)
+        read = pipeline.roster.runs[owners[0]].logprobs if reads_entropy else logps_alone
+        tokens = read_tokens(groups, read, pipeline.services.device)
         weights = torch.where(tokens.mask, _product(pipeline, owners, tokens), 1.0).cpu().numpy()
         return [_kept(row[: len(rollout.completion_ids)]) for row, rollout in zip(weights, rollouts, strict=True)]
 

@@ -70,7 +70,7 @@ class ClipCov(Plugin):
             run.warn(moves_window.format(other="scale_rewards: none"))
         run.explain_idle(f"no token's covariance lay between {self.lower:g} and {self.upper:g}")
         warn_if_below_one_token(self.ratio, self.scope, run)
-        return Needs(token_scope=self.scope, cautions={"reweights advantages": moves_window})
+        return Needs(token_scope=self.scope, entropy=False, cautions={"reweights advantages": moves_window})
 
     def token_weights(self, tokens: Tokens, run: Run) -> Tensor:
         args = run.args

@@ -62,6 +62,14 @@ class TrlGeneration:
     def vllm_context(self) -> int | None:
         return self._vllm.context if self._vllm else None
 
+    @property
+    def reports_policy_logps(self) -> bool:
+        """vLLM reports those of the distribution that it samples from, after any filter or penalty."""
+        args = self._trainer.args
+        is_filtered = args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or args.repetition_penalty != 1
+        is_constrained = args.generation_kwargs or args.vllm_structured_outputs_regex
+        return self._vllm is not None and not (self._trainer.rollout_func or is_filtered or is_constrained)
+
     def tokenize(self, prompt: Prompt, with_tools: bool = True) -> list[int]:
         trainer = self._trainer
         with patched(trainer, environment_factories=None, tools=trainer.tools if with_tools else []):
