@@ -34,7 +34,7 @@ $(DEEPSPEED)/.installed: $(INSTALLED)
 
 test-stacks: $(DEEPSPEED)/.installed
 	PYTHONPATH=$(CURDIR)/$(DEEPSPEED)$${PYTHONPATH:+:$$PYTHONPATH} \
-		$(BIN)/python -m pytest -q --stacks tests/test_stacks.py $(ARGS)
+		$(BIN)/python -m pytest -q --stacks -m stacks tests/test_stacks.py tests/test_head.py $(ARGS)
 
 test-vllm: setup
 	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/test_real_vllm.py

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks import head, overhead, scaling, step
+from benchmarks import counted, head, overhead, scaling, timed
 from benchmarks.measuring import BF16, GPU
 
-PARTS = {"step": step, "head": head, "overhead": overhead, "scaling": scaling}
+PARTS = {"counted": counted, "timed": timed, "head": head, "overhead": overhead, "scaling": scaling}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
@@ -20,15 +20,21 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--prompts", type=int, default=16 if GPU else 4, help="prompts in a step, with 8 rollouts each")
 parser.add_argument("--new-tokens", type=int, default=256 if GPU else 96)
-options = parser.parse_args()
-if strays := set(options.parts) - set(PARTS):
-    parser.error(f"unknown part {strays.pop()!r}")
 
-transformers.logging.disable_progress_bar()
-logging.getLogger("trl_ext").setLevel(logging.ERROR)
-machine = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-versions = ", ".join(f"{name} {version(name)}" for name in ("trl", "transformers", "torch"))
-print(f"{date.today()}: {machine}, {'bf16' if BF16 else 'fp32'}, {versions}; medians of {options.repeats}")
-for name in options.parts or PARTS:
-    print(f"\n## {name}\n", flush=True)
-    PARTS[name].run(options)
+
+def main():
+    options = parser.parse_args()
+    if strays := set(options.parts) - set(PARTS):
+        parser.error(f"unknown part {strays.pop()!r}")
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("trl_ext").setLevel(logging.ERROR)
+    machine = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    versions = ", ".join(f"{name} {version(name)}" for name in ("trl", "transformers", "torch"))
+    print(f"{date.today()}: {machine}, {'bf16' if BF16 else 'fp32'}, {versions}; medians of {options.repeats}")
+    for name in options.parts or PARTS:
+        print(f"\n## {name}\n", flush=True)
+        PARTS[name].run(options)
+
+
+if __name__ == "__main__":
+    main()

@@ -13,7 +13,7 @@ import trl
 
 import trl_ext
 from benchmarks.dictation import Dictation, with_tool_calls
-from benchmarks.measuring import BF16, DTYPE, GPU, alternate, table
+from benchmarks.measuring import BF16, DTYPE, GPU, alternate
 from benchmarks.workload import ROLLOUTS, Steps, fixed_rewards, questions
 
 TURNS = 4
@@ -79,23 +79,9 @@ def step(options, trainer_class, seed):
     return seconds, megabytes
 
 
-def _both_sides(options):
+def measure(options):
+    """The seconds and peak megabytes of each side."""
     sides = {"TRL": partial(step, options, trl.GRPOTrainer), "trl-ext": partial(step, options, trl_ext.GRPOTrainer)}
     if GPU:
         alternate(sides, 1)  # compiles the kernels
     return alternate(sides, options.repeats)
-
-
-def measure(options) -> tuple[float, float]:
-    """TRL's seconds, and ours."""
-    results = _both_sides(options)
-    return results["TRL"][0], results["trl-ext"][0]
-
-
-def run(options):
-    results = _both_sides(options)
-    plain = results["TRL"][0]
-    table(
-        ["", "seconds", "against TRL", "peak MB"],
-        [[name, f"{s:.2f}", f"{plain / s:.2f}×", f"{mb:,.0f}"] for name, (s, mb) in results.items()],
-    )

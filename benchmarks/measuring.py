@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import re
 import statistics
 import time
@@ -79,6 +80,6 @@ def own_time():
 
 
 def table(headers, rows):
-    for row in (headers, ["---"] * len(headers), *rows):
+    for row in itertools.chain([headers, ["---"] * len(headers)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()

@@ -31,13 +31,12 @@ def dictated(options, seed):
 
 
 def measure(options):
-    """TRL's seconds and ours, and then the peak megabytes of each. The optimiser's step is included."""
+    """The seconds and peak megabytes of each side. The optimiser's step is included."""
 
     def side(trainer_class, seed):
         settings = {"peft_config": None, "rollout_func": lambda *_: dictated(options, seed)}
         _, steps = train(options, trainer_class, seed, 16 if GPU else 4, steps=2 if GPU else 1, **settings)
         return steps[-1][:2]
 
-    sides = {"TRL": partial(side, trl.GRPOTrainer), "ours": partial(side, trl_ext.GRPOTrainer)}
-    (stock, stock_megabytes), (ours, our_megabytes) = alternate(sides, options.repeats).values()
-    return stock, ours, stock_megabytes, our_megabytes
+    sides = {"TRL": partial(side, trl.GRPOTrainer), "trl-ext": partial(side, trl_ext.GRPOTrainer)}
+    return alternate(sides, options.repeats)

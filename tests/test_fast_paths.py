@@ -63,7 +63,7 @@ def test_each_path_gives_the_plain_update(architecture, adapter):
     plain, _ = train(False, architecture, adapter=adapter)
     for names in [*([name] for name in UPDATE_PATHS), UPDATE_PATHS]:
         update, trainer = train(only(*names), architecture, adapter=adapter)
-        assert paths_on(trainer) == [name for name in names if adapter or name != "one_pass_head"]
+        assert paths_on(trainer) == names
         assert relative_error(update, plain) < 1e-4
 
 
@@ -93,12 +93,12 @@ def test_the_paths_hold_under_other_settings(settings):
         (
             "gemma2",
             {"final_logit_softcapping": 2.0, "sliding_window": 12, "attn_implementation": "eager"},
-            ["dead_rows", "shared_prompt"],
+            UPDATE_PATHS,
         ),
-        ("gemma2", {"layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}, UPDATE_PATHS[:2]),
+        ("gemma2", {"layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}, UPDATE_PATHS),
         ("granite", {"logits_scaling": 3.0}, NAMES),
         ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.0}, NAMES),
-        ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.5}, ["group_sampler"]),
+        ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.5}, ["one_pass_head", "group_sampler"]),
     ],
     ids=[
         "sliding window",
@@ -121,7 +121,6 @@ def test_an_unusual_model_is_right_or_off(architecture, config, on):
     [
         ({"beta": 0.1}, "dead_rows is off: with beta above 0"),
         ({"entropy_coef": 0.1}, "one_pass_head is off: the entropy bonus"),
-        ({"adapter": False}, "one_pass_head is off: the head is being trained"),
         ({"neftune_noise_alpha": 1.0}, "shared_prompt is off: NEFTune scales its noise"),
         ({"repetition_penalty": 1.2}, "group_sampler is off: generation uses repetition_penalty"),
         ({"fast": {"group_sampler": False}}, "fast paths on: dead_rows, shared_prompt, one_pass_head\n"),
@@ -130,6 +129,15 @@ def test_an_unusual_model_is_right_or_off(architecture, config, on):
 def test_the_first_lines_say_why_a_path_is_off(capsys, settings, line):
     train(**{"fast": True, "script": None, "max_steps": 1} | settings)
     assert line in capsys.readouterr().out
+
+
+def test_a_wholly_masked_completion_is_not_read():
+    script = {"a?": ["y", "no", "y" * 40, "n"]}
+    settings = {"mask_truncated_completions": True, "max_completion_length": 30}
+    trainer, widths = make_trainer(script, fast=only("one_pass_head"), **settings), []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: widths.append(ids[0].shape[1]))
+    assert relative_error(weight_update(trainer), weight_update(make_trainer(script, fast=False, **settings))) < 1e-4
+    assert widths[-1] == len("a?no") + 1
 
 
 def test_rows_share_their_prompt_under_dropout(monkeypatch):

@@ -146,7 +146,9 @@ def test_the_probe_passes_a_cap_that_is_worked_out_in_bf16(cap):
 
 def test_a_pass_without_a_scored_token_gives_a_trained_head_a_gradient_of_zero():
     trainer, ids = make_trainer(ROLLOUTS, model=with_bias()), torch.tensor([[5, 6]])
-    output = session_of(trainer).forward.head.score(trainer.model, torch.full_like(ids, IGNORED), {"input_ids": ids})
+    session = session_of(trainer)
+    with session.forward.head.installed():
+        output = session.backend.policy.packed(trainer.model, torch.full_like(ids, IGNORED), {"input_ids": ids})
     output.logps.sum().backward()
     assert not any(parameter.grad.any() for parameter in trainer.model.parameters())
 
@@ -182,10 +184,12 @@ SHARDED = {
     "tied and capped": (capped, {"activation_checkpointing": True}),
     "frozen": (with_bias, {"peft_config": LORA(), "beta": 0.1}),
     "llava": (tiny_vision_model, {}),  # under FSDP 2 its head is a unit by itself
+    "own loop": (tiny_vision_model, {"plugins": [], "max_steps": 1}),
     "one step": (capped, {"max_steps": 1, "learning_rate": 1.0}),  # far larger than the rounding of bf16 weights
 }
 ON_TWO_RANKS = {
-    **{name: (name, {"fast": HEAD_ALONE}) for name in SHARDED if name != "one step"},
+    **{name: (name, {"fast": HEAD_ALONE}) for name in SHARDED if name not in ("own loop", "one step")},
+    "llava, in TRL's own loop": ("own loop", {"fast": False}),
     "llava, with TRL's head": ("llava", {"fast": False}),
     "bf16": ("one step", {"fast": HEAD_ALONE, "bf16": True}),
     "bf16, with TRL's head": ("one step", {"fast": False, "bf16": True}),

@@ -55,7 +55,7 @@ def test_two_sharded_ranks_give_the_update_of_one(stack, on_one_rank, model_fold
                 assert error < 1e-4
                 assert result.losses == pytest.approx(expected.losses, abs=1e-4)
             assert result.effects == expected.effects
-            assert result.paths_off.get("shared_prompt") is None
+            assert not result.paths_off.keys() & {"shared_prompt", "one_pass_head"}
             for held in (result.held, second[name, variant].held):
                 assert held == pytest.approx(expected.held / 2, rel=0.02)
             if variant == "resumed":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trl_ext.adapter.forward import Forward
 from trl_ext.adapter.layout import Layout
-from trl_ext.adapter.loss import Pass, PassLoss, PassResult
+from trl_ext.adapter.loss import Pass, PassLoss, PassResult, model_inputs
 from trl_ext.adapter.protocol import Backend, Model
 from trl_ext.adapter.services import Services
 from trl_ext.engine import checkpoint, checks
@@ -90,7 +90,7 @@ class Driver:
         args = self._backend.args
         lengths = [covered(rollout) for rollout in batch.rollouts]
         self._batch, self._first_weights = batch, []
-        self._rows = list(map(Row.of, batch.rollouts, batch.left_pads))
+        self._rows = model_inputs(batch, self._backend.policy.has_aux_loss)
         self._scales = token_scales(args.loss_type, lengths, batch.micro_batches, args.max_completion_length)
 
     def _start_update(self, number: int) -> list[Pass]:
@@ -107,7 +107,7 @@ class Driver:
 
         plan = self._plan(batch, micro_batches, rows)
         is_idle = not any(members for passes in plan for members in passes)
-        return [Pass(batch, members, self._scales, is_idle) for members in plan[self._backend.ranks.index]]
+        return [Pass(batch, self._rows, members, self._scales, is_idle) for members in plan[self._backend.ranks.index]]
 
     def _plan(self, batch: Batch, micro_batches: list[list[int]], rows: list[int]) -> Plan:
         """Every rank's passes for an update. None needs more memory than the batch's largest padded micro-batch."""

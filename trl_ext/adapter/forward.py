@@ -4,6 +4,7 @@ import math
 from collections.abc import Container, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,9 @@ from trl_ext.adapter.images import ImageStore
 from trl_ext.adapter.protocol import Backend, Model, Output
 from trl_ext.errors import UsageError
 from trl_ext.fast.attention.routing import own_attention
-from trl_ext.fast.packing import IGNORED, Packing, Row
+from trl_ext.fast.packing import Packing, Row
 from trl_ext.fast.paths import FastPaths
-from trl_ext.kernels import pad_rows
+from trl_ext.packed import as_array
 
 
 class Forward:
@@ -40,14 +41,13 @@ class Forward:
 
         Args:
             paths: Stands in for the run's own, in a trial.
-            spare: A row with an image, if any rank may have one. The trainer's own path then runs. Where ranks share
+            spare: A row with an image, if any rank may have one. The rows are then padded. Where ranks share
                 weights or gradients, each must run the vision layers, so one without images runs this row as well.
         """
         has_images = any(row.images for row in rows)
+        paths = self.paths if paths is None else paths
         if spare or has_images:
-            paths = ()
-        elif paths is None:
-            paths = self.paths
+            paths = ["one_pass_head"] if "one_pass_head" in paths else []
         needs_spare = self._backend.ranks.count > 1 and not has_images
         if not (spare and needs_spare) and not any(row.turns for row in rows):
             return self._run(model, rows, width, paths, aux_loss)
@@ -60,10 +60,11 @@ class Forward:
 
     def _run(self, model: Model, rows: Sequence[Row], width: int, paths: Container[str], aux_loss: bool) -> Output:
         self._check_images_are_there(rows)
-        if "shared_prompt" not in paths:
-            return self._padded(model, rows, width, "one_pass_head" in paths, aux_loss)
-        with own_attention(self._backend.policy.unwrap(model)):
-            return self._packed(model, rows, width, "one_pass_head" in paths)
+        with self.head.installed() if "one_pass_head" in paths else nullcontext():
+            if "shared_prompt" not in paths:
+                return self._padded(model, rows, width, aux_loss)
+            with own_attention(self._backend.policy.unwrap(model)):
+                return self._packed(model, rows, width)
 
     def packs(self, rows: Iterable[Row]) -> bool:
         """Whether the passes of a batch with these rows share their prompts."""
@@ -73,32 +74,27 @@ class Forward:
         """Within it the model attends as it does in `run`."""
         return own_attention(self._backend.policy.unwrap(model)) if packed else nullcontext()
 
-    def _padded(self, model: Model, rows: Sequence[Row], width: int, own_head: bool, aux_loss: bool) -> Output:
+    def _padded(self, model: Model, rows: Sequence[Row], width: int, aux_loss: bool) -> Output:
         """One padded row for each: its left padding, its prompt, its completion."""
         device, pad = self._backend.device, self._backend.generation.tokenizer.pad_token_id
         starts = [row.left_pad + len(row.prompt_ids) for row in rows]
         multiple = self._backend.args.pad_to_multiple_of or 1
         ends = [start + max(len(row.completion_ids), 1) for start, row in zip(starts, rows, strict=True)]
         length = math.ceil(max(*ends, min(starts) + width) / multiple) * multiple
+        ids, attended = np.full((len(rows), length), pad), np.zeros((len(rows), length), dtype=np.int64)
+        for i, (row, start) in enumerate(zip(rows, starts, strict=True)):
+            end = start + len(row.completion_ids)
+            ids[i, row.left_pad : end] = as_array(row.prompt_ids + row.completion_ids, np.int64)
+            attended[i, row.left_pad : end] = 1
+        images, last = [self.images.open(row.images) for row in rows], length - min(starts)
+        tokens, mask = torch.from_numpy(ids).to(device), torch.from_numpy(attended).to(device)
+        output = self._backend.policy.padded(model, tokens, mask, last, aux_loss, images)
 
-        def matrix(values: Sequence[tuple[int, ...]], fill: int) -> Tensor:
-            shifted = [(fill,) * row.left_pad + value for row, value in zip(rows, values, strict=True)]
-            return pad_rows(shifted, fill, width=length, dtype=torch.int64, device=device)
-
-        ids = matrix([row.prompt_ids + row.completion_ids for row in rows], pad)
-        attended = matrix([(1,) * (len(row.prompt_ids) + len(row.completion_ids)) for row in rows], 0)
-        columns = torch.tensor(starts, device=device)[:, None] + torch.arange(width, device=device)
-        inside, columns = columns < length, columns.clamp(max=length - 1)
-        if own_head:
-            labels = matrix([(IGNORED,) * (len(row.prompt_ids) - 1) + row.completion_ids for row in rows], IGNORED)
-            output = self.head.score(model, labels, {"input_ids": ids, "attention_mask": attended})
-            columns = columns - 1  # a token is predicted at the position before it
-        else:
-            images = [self.images.open(row.images) for row in rows]
-            output = self._backend.policy.padded(model, ids, attended, length - min(starts), aux_loss, images)
-            columns = columns - min(starts)  # it gives everything after the shortest prompt
-        logps, entropy = output.logps.to(device), output.entropy.to(device)
-        return Output(logps.gather(1, columns) * inside, entropy.gather(1, columns) * inside, output.aux_loss)
+        # The output covers everything after the shortest prompt.
+        columns = torch.tensor(starts, device=device)[:, None] - min(starts) + torch.arange(width, device=device)
+        inside, columns = columns < last, columns.clamp(max=last - 1)
+        logps, entropy = (values.to(device).gather(1, columns) * inside for values in (output.logps, output.entropy))
+        return Output(logps, entropy, output.aux_loss)
 
     def _check_images_are_there(self, rows: Sequence[Row]) -> None:
         """Without its pixels the model would read an image's tokens as words, and raise no error."""
@@ -109,15 +105,12 @@ class Forward:
                 "dataset's `image` or `images` column. A plugin that builds a Rollout must copy its `images` too."
             )
 
-    def _packed(self, model: Model, rows: Sequence[Row], width: int, own_head: bool) -> Output:
+    def _packed(self, model: Model, rows: Sequence[Row], width: int) -> Output:
         """One sequence for all the rows, in which whatever they begin with in common appears once."""
         device = self._backend.device
         packing = Packing(rows, device)
         inputs = {"input_ids": packing.ids, "position_ids": packing.positions, "trl_ext_layout": packing}
-        if own_head:
-            output = self.head.score(model, packing.labels, inputs)
-        else:
-            output = self._backend.policy.packed(model, packing.labels, inputs)
+        output = self._backend.policy.packed(model, packing.labels, inputs)
         spans = torch.tensor([[len(row.prompt_ids) - 1, len(row.completion_ids)] for row in rows], device=device)
         steps = torch.arange(width, device=device)
         inside = steps < spans[:, 1:]

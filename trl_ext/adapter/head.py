@@ -1,13 +1,11 @@
 """The fast path `one_pass_head`: the trainer's head, with our kernel in it."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from trl_ext.adapter.protocol import Backend, Model, Output
+from trl_ext.adapter.protocol import Backend, Model
 from trl_ext.kernels.head import trainable_head
 from trl_ext.kernels.head_tiles import Curve
 from trl_ext.kernels.head_training import Gathering
@@ -26,11 +24,6 @@ class OwnHead:
     def installed(self) -> AbstractContextManager[None]:
         """Within it, each of the policy's forward passes uses our kernel. The backward pass may come later."""
         return self._backend.policy.with_kernel(trainable_head)
-
-    def score(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
-        """Log-probs and entropy in the shape of `labels`, which holds the token that each position predicts."""
-        with self.installed():
-            return self._backend.policy.packed(model, labels, inputs)
 
     @torch.no_grad()
     def probe(self, model: Model, ids: tuple[int, ...]) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from trl_ext.adapter.forward import Forward, with_an_image
 from trl_ext.adapter.protocol import Backend, Model, Output
@@ -28,6 +29,8 @@ class Pass(NamedTuple):
     """The rows of a batch that this rank runs forward and backward at once."""
 
     batch: Batch
+    inputs: list[Row]
+    """`model_inputs` of the whole batch."""
     rows: list[int]
     """Empty when the rank only has to keep step with the others."""
     scales: list[float]
@@ -96,12 +99,11 @@ class PassLoss:
         batch, device, has_aux_loss = work.batch, self._backend.device, self._backend.policy.has_aux_loss
         rollouts = tuple(batch.rollouts[i] for i in work.rows)
         mask = padded_masks(rollouts, device)
-        rows = []
-        for i, rollout in zip(work.rows, rollouts, strict=True):
-            is_hidden = has_aux_loss and not covered(rollout)  # TRL keeps such a completion from the router's loss
-            prompt_alone = Row(rollout.prompt_ids, (), batch.left_pads[i], rollout.images)
-            rows.append(prompt_alone if is_hidden else Row.of(rollout, batch.left_pads[i]))
-        output = self._forward.run(model, rows, mask.shape[1], aux_loss=has_aux_loss, spare=_with_an_image(batch))
+        rows = [work.inputs[i] for i in work.rows]
+        width = max(1, *(len(row.completion_ids) for row in rows))
+        output = self._forward.run(model, rows, width, aux_loss=has_aux_loss, spare=with_an_image(work.inputs))
+        if unread := mask.shape[1] - width:
+            output = Output(pad(output.logps, (0, unread)), pad(output.entropy, (0, unread)), output.aux_loss)
 
         current = output.logps.detach()
         advantages = padded_advantages(rollouts, mask.shape[1], device)
@@ -175,7 +177,7 @@ class PassLoss:
         backend = self._backend
         width = 2  # TRL's metrics would take a single column for one value per row, and count it despite the mask
         end = (backend.generation.tokenizer.eos_token_id,)
-        spare = _with_an_image(work.batch)
+        spare = with_an_image(work.inputs)
         output = self._forward.run(model, [Row(end, end)], width, aux_loss=backend.policy.has_aux_loss, spare=spare)
         zeros = torch.zeros_like(output.logps)
         sampler_logps = None if work.batch.sampler_logps is None else torch.full_like(zeros, torch.nan)
@@ -191,5 +193,13 @@ class PassLoss:
         return torch.tensor(values, dtype=torch.float32, device=self._backend.device)[:, None]
 
 
-def _with_an_image(batch: Batch) -> Row | None:
-    return with_an_image(Row.of(rollout) for rollout in batch.rollouts if rollout.images or rollout.episode)
+def model_inputs(batch: Batch, has_aux_loss: bool) -> list[Row]:
+    """What the model reads for each row. As in TRL, it is spared a completion that is wholly masked."""
+    rows = []
+    for rollout, left_pad in zip(batch.rollouts, batch.left_pads, strict=True):
+        if covered(rollout):
+            rows.append(Row.of(rollout, left_pad))
+        else:  # one token gives the row a position to score, but a router's loss would count it
+            first = () if has_aux_loss else rollout.completion_ids[:1]
+            rows.append(Row(rollout.prompt_ids, first, left_pad, rollout.images))
+    return rows

@@ -188,7 +188,7 @@ class Policy(Protocol):
         """The trainer's own forward pass, for the `last` tokens of each padded row."""
 
     def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
-        """The trainer's own head on packed or padded rows, in the shape of `labels`: the tokens that are predicted."""
+        """The trainer's own head on one packed row, in the shape of `labels`: the tokens that are predicted."""
 
     def with_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
         """Within it, the trainer's head leaves its work to this kernel, and passes it only the scored tokens."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from trl_ext.episodes import Episode, ImageKey, Span
 from trl_ext.fast.attention.kernels import kernel_for
 from trl_ext.fast.attention.segments import Form, Segments
+from trl_ext.packed import as_array
 from trl_ext.types import Rollout
 
 IGNORED = -100
@@ -93,13 +94,13 @@ class Packing:
             spread[i, shared : row.size] = np.arange(count, count + row.size - shared)
             scored.append((spread[i, len(row.prompt_ids) - 1 : row.size], row.completion_ids))
             if shared < row.size:
-                ids.append(np.array((row.prompt_ids + row.completion_ids)[shared:-1]))
+                ids.append(as_array(row.prompt_ids + row.completion_ids, np.int64)[shared:-1])
                 positions.append(np.arange(shared, row.size) + row.left_pad)
                 keys.append(spread[i, : row.size])
             count, previous = count + row.size - shared, i
         labels = np.full(count, IGNORED)
         for places, completion_ids in scored:
-            labels[places] = completion_ids
+            labels[places] = as_array(completion_ids, np.int64)
 
         def on_device(array: NDArray[np.int64]) -> Tensor:
             return torch.from_numpy(array).long().to(device)

@@ -119,9 +119,8 @@ def _share_out(
 def _longest_match(ids: Ids, candidates: Sequence[tuple[Ids, int]]) -> tuple[int, int]:
     """The most tokens that any of the sorted candidates begins with in common with `ids`, and its place."""
     at = bisect_left(candidates, (ids, 0))
-    return max(
-        ((common_length(ids, held), place) for held, place in candidates[max(at - 1, 0) : at + 1]), default=(0, 0)
-    )
+    neighbours = candidates[max(at - 1, 0) : at + 1]
+    return max(((common_length(ids, held), place) for held, place in neighbours), default=(0, 0))
 
 
 def _block(placed: Sequence[_Share], start: int) -> NDArray[np.int64]:

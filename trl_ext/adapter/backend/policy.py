@@ -55,12 +55,10 @@ class TrlPolicy:
         return {**pixels, **inputs.marks(ids), "num_images": list(map(len, images)), "num_tiles": tiles}
 
     def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
-        if self.has_aux_loss:
-            inputs = {**inputs, "output_router_logits": True}
         with fused_head.gathered_by_fsdp(self.unwrap(model)), self.autocast():
             output = model(**inputs, shift_labels=labels, fused_lm_head=True)
         logps = output.log_probs
-        return Output(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy, output.aux_loss)
+        return Output(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
 
     def with_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
         return fused_head.with_kernel(kernel)

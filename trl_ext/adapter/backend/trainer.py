@@ -13,6 +13,7 @@ import trl
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from trl_ext.adapter.backend import (
+    fused_head,
     guards,
     own_loop,
     quantised,
@@ -249,7 +250,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, PendingLoss):
             return inputs.compute(model)
-        return super().compute_loss(model, inputs, *args, **kwargs)
+        with fused_head.gathered_by_fsdp(self.accelerator.unwrap_model(model)):
+            return super().compute_loss(model, inputs, *args, **kwargs)
 
     # Guards around generation and scoring, in TRL's own loop as well
 
