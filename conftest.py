@@ -54,6 +54,28 @@ def pytest_runtest_setup(item):
         pytest.skip("`make test-stacks` runs it")
 
 
+_TESTS_OF_THE_TRIAL = ("adapters", "architectures", "fast_paths", "gpu", "head", "parity", "sampler", "triton")
+_passed_trials = set()
+
+
+@pytest.fixture(autouse=True)
+def _one_trial_for_each_set_up(request, monkeypatch):
+    """The trial of the fast paths is a third of a tiny run. A set-up that has passed it is not tried again."""
+    if request.path.stem.removeprefix("test_") in _TESTS_OF_THE_TRIAL:
+        return
+    from trl_ext.adapter import session, trial
+
+    def tried(backend, forward, paths):
+        model = backend.policy.model
+        set_up = type(model), model.config.to_json_string(), model.dtype, backend.args.bf16, tuple(paths.off)
+        result = paths if set_up in _passed_trials else trial.tried(backend, forward, paths)
+        if result == paths:
+            _passed_trials.add(set_up)
+        return result
+
+    monkeypatch.setattr(session, "tried", tried)
+
+
 @pytest.fixture
 def logged():
     """A metric's value at each step that logged it."""

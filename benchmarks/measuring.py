@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from trl_ext.adapter import driver, forward, log_probs, loss
+from trl_ext.adapter import driver, forward, loss, sampling
 from trl_ext.jobs.device import bf16_is_faster_on_cpu
 
 GPU = torch.cuda.is_available()
@@ -71,7 +71,7 @@ def own_time():
     ours = [(driver.Driver, name) for name in ("_next_batch", "_start_update", "_finish_step")] + [
         (loss.PassLoss, "of")
     ]
-    model = [(log_probs, "sample"), (forward.Forward, "run")]
+    model = [(sampling, "sample"), (forward.Forward, "run")]
     with ExitStack() as stack:
         for account, targets in (("ours", ours), ("model", model)):
             for owner, name in targets:

@@ -8,13 +8,13 @@ from contextlib import redirect_stdout
 import transformers
 import trl
 
-from benchmarks.measuring import alternate, table
+from benchmarks.measuring import alternate
 from benchmarks.stubbed import Stub, stubbed_trainer
 
 ROWS, TOKENS = 2_048, 18_000
 PLUGINS = ["dynamic-sampling", "edge-advantage", "clip-cov"]
-FAST = {"shared_prompt": False, "one_pass_head": False, "group_sampler": False}
-"""These would go around the stub. As under vLLM, the plugins' log-probs then take a pass without gradient."""
+FAST = {"group_sampler": False}
+"""As under vLLM, the plugins' log-probs take a pass without gradient."""
 SIDES = {"TRL": {"trainer_class": trl.GRPOTrainer}, "trl-ext": {"plugins": PLUGINS, "fast": FAST}}
 
 
@@ -44,8 +44,3 @@ def measure(options, rows=ROWS) -> tuple[float, float]:
     """TRL's seconds, and ours."""
     results = alternate({side: lambda _, side=side: [seconds(side, rows)] for side in SIDES}, options.repeats)
     return results["TRL"][0], results["trl-ext"][0]
-
-
-def run(options):
-    theirs, ours = measure(options)
-    table(["TRL's seconds", "trl-ext's", "against TRL"], [[f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}×"]])

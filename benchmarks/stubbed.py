@@ -13,6 +13,9 @@ import torch
 import transformers
 import trl
 
+from trl_ext.adapter import session
+from trl_ext.adapter.backend.policy import TrlPolicy
+from trl_ext.adapter.protocol import Output
 from trl_ext.testing import make_trainer, tiny_model
 
 VOCABULARY, GROUP, MICRO_BATCH = 32_768, 8, 4
@@ -62,11 +65,20 @@ class Stub:
             entropy = input_ids[:, -logits_to_keep:].remainder(101).float().add_(1).div_(20)
             return 0 * next(model.parameters())[0, 0] - entropy, entropy, None
 
+    def packed(self, model, labels, inputs):
+        return Output(*self.forward(model, labels, None, labels.shape[1]))
+
+    @contextmanager
     def in_place(self):
-        """TRL's trainer and ours both reach the model through this method, if no fast path replaces it."""
+        """In the place of the padded and of the packed forward pass. There is no model to try the fast paths on."""
         name = "_get_per_token_logps_and_entropies"
         with_its_signature = functools.wraps(getattr(trl.GRPOTrainer, name))
-        return mock.patch.object(trl.GRPOTrainer, name, with_its_signature(lambda _, *a, **k: self.forward(*a, **k)))
+        with (
+            mock.patch.object(trl.GRPOTrainer, name, with_its_signature(lambda _, *a, **k: self.forward(*a, **k))),
+            mock.patch.object(TrlPolicy, "packed", self.packed),
+            mock.patch.object(session, "tried", lambda backend, forward, paths: paths),
+        ):
+            yield
 
 
 def alternating(completions, **_):

@@ -241,7 +241,7 @@ def on_one_rank(tmp_path_factory):
 
 
 @pytest.mark.stacks
-@pytest.mark.parametrize("stack", ["fsdp2", "zero3", *map(long, ["ddp", "fsdp1", "zero1", "zero2"])])
+@pytest.mark.parametrize("stack", ["fsdp2", *map(long, ["ddp", "fsdp1", "zero1", "zero2", "zero3"])])
 def test_two_ranks_give_the_update_of_one_with_trls_head(stack, on_one_rank):
     (folder, runs), errors = on_one_rank, {}
     for case, weights in on_two_ranks(partial(on_each_rank, stack, folder))[0].items():
