@@ -179,12 +179,16 @@ def test_prompts_and_padding_do_not_reach_the_kernel(monkeypatch):
     assert counts[-1] == sum(len(text) + 1 for texts in ROLLOUTS.values() for text in texts)
 
 
+def by_length(completion_ids, **_):
+    return [float(len(ids)) for ids in completion_ids]
+
+
 SHARDED = {
     "bias": (with_bias, {"beta": 0.1}),
     "tied and capped": (capped, {"activation_checkpointing": True}),
     "frozen": (with_bias, {"peft_config": LORA(), "beta": 0.1}),
     "llava": (tiny_vision_model, {}),  # under FSDP 2 its head is a unit by itself
-    "own loop": (tiny_vision_model, {"plugins": [], "max_steps": 1}),
+    "own loop": (tiny_vision_model, {"plugins": [], "max_steps": 1, "reward_funcs": by_length}),
     "one step": (capped, {"max_steps": 1, "learning_rate": 1.0}),  # far larger than the rounding of bf16 weights
 }
 ON_TWO_RANKS = {
