@@ -36,7 +36,8 @@ def measure(options):
     size = {"micro_batch": trls_best_micro_batch(options)}
     stock, ours = size | {"trainer_class": trl.GRPOTrainer}, size | {"trainer_class": trl_ext.GRPOTrainer}
     sides = {  # TRL does the same work whatever the rewards are
-        "TRL": stock | {"prepare": flatten_head_input},
+        "TRL": stock,
+        "repaired TRL": stock | {"prepare": flatten_head_input},
         "no flat group": ours,
         "half flat": ours | {"flat_share": 0.5},
     }

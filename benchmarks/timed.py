@@ -14,6 +14,7 @@ def _lines(options):
     steps = step.measure(options)
     yield _line("a step, no group flat", steps["TRL"], steps["no flat group"])
     yield _line("a step, half of the groups flat", steps["TRL"], steps["half flat"])
+    yield _line("the same, against the repaired TRL", steps["repaired TRL"], steps["half flat"])
     yield _line("the update alone, all weights trained", *update.measure(options).values())
     yield _line("an agent step with 4 turns", *agent_step.measure(options).values())
     yield _line("outside the model, 2,048 rows of 18,000 tokens", *([seconds] for seconds in outside.measure(options)))
