@@ -21,6 +21,8 @@ for architecture in architectures:
     outcomes = compare(architecture)
     for name, outcome in outcomes.items():
         figures = f"update {outcome.update_error:.0e}, sampler {outcome.sampler_error:.0e}"
+        if outcome.fp32_error:
+            figures += f", in float64. In fp32 it is {outcome.fp32_error:.1e}, and TRL's own rounding is larger"
         text = outcome.obstacle or (f"WRONG: {outcome.fault}" if outcome.fault else figures)
         print(f"{architecture} ({name}): {text} [{' '.join(outcome.paths)}]", flush=True)
     ran = [outcome for outcome in outcomes.values() if not outcome.obstacle]

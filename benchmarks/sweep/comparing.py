@@ -42,6 +42,8 @@ class Outcome:
     paths: tuple[str, ...] = ()
     update_error: float = 0.0
     sampler_error: float = 0.0
+    fp32_error: float | None = None
+    """Set if stock TRL's own rounding in fp32 exceeds the tolerance. `update_error` is then that in float64."""
 
 
 def variants(architecture):
@@ -94,6 +96,15 @@ def _compare(architecture, settings, training):
     try:
         trainer = _trainer(build(architecture, settings), ROLLOUTS, **training)
         outcome = Outcome(update_error=relative_error(weight_update(trainer), expected))
+        if outcome.update_error >= TOLERANCE:
+            exact, ours = (
+                weight_update(
+                    _trainer(build(architecture, settings).double(), ROLLOUTS, trainer_class=kind, **training)
+                )
+                for kind in (trl.GRPOTrainer, None)
+            )
+            if relative_error(expected, exact) > outcome.update_error:
+                outcome = Outcome(update_error=relative_error(ours, exact), fp32_error=outcome.update_error)
         # Dictated completions switch the sampler off, so a second trainer says whether it would be on.
         trainer = _trainer(build(architecture, settings), None, **training)
         session_of(trainer).choose_fast_paths()
