@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import itertools
+import os
 import re
 import statistics
 import time
@@ -17,7 +18,7 @@ from trl_ext.adapter import driver, forward, loss, sampling
 from trl_ext.jobs.device import bf16_is_faster_on_cpu
 
 GPU = torch.cuda.is_available()
-BF16 = torch.cuda.is_bf16_supported() if GPU else bf16_is_faster_on_cpu()
+BF16 = not os.environ.get("BENCH_FP32") and (torch.cuda.is_bf16_supported() if GPU else bf16_is_faster_on_cpu())
 DEVICE, DTYPE = "cuda" if GPU else "cpu", torch.bfloat16 if BF16 else torch.float32
 
 
