@@ -115,8 +115,9 @@ class _Checks:
     def packing(self) -> str | None:
         length = min(self._length * self._backend.args.per_device_train_batch_size, _MOST_TOKENS)
         tolerance = 1e-4 if self._is_exact else 0.03
+        ids = torch.tensor(self._ids[:8], device=self._backend.device)
         with self._policy.autocast():
-            return packing_fault(self._model, self._policy.model, self._ids[:8], length, tolerance)
+            return packing_fault(self._model, self._policy.model, ids, length, tolerance)
 
     def shared_prompt(self) -> str | None:
         short = self._difference(self._on_short_rows(["shared_prompt"]), self._plain())

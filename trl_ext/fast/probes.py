@@ -18,20 +18,20 @@ _CAUSAL, _UNKNOWN = 0, -1
 
 
 @torch.no_grad()
-def packing_fault(model: Any, bare: Any, ids: tuple[int, ...], length: int, tolerance: float) -> str | None:
+def packing_fault(model: Any, bare: Any, ids: Tensor, length: int, tolerance: float) -> str | None:
     """Why rows cannot be packed for the model, if they cannot. `bare` is the model without any wrapper.
 
     The model reads copies of `ids`, each at the same positions, up to `length` tokens. Attention is left out, so
     every layer must make the same of the last copy as of the first. The pass always ends, as sharded weights need.
     """
     copies = max(length // len(ids), 2)
-    tokens = torch.tensor([ids * copies], device=bare.device)
+    tokens = ids.repeat(1, copies)
     probe = _Probe(len(ids), tolerance, implementation_of(bare))
     AttentionMaskInterface.register(_NAME, _described_mask)
     with attention_replaced(bare, _NAME, probe.attend):
         model(
             input_ids=tokens,
-            position_ids=torch.arange(len(ids), device=bare.device).repeat(1, copies),
+            position_ids=torch.arange(len(ids), device=ids.device).repeat(1, copies),
             attention_mask=torch.ones_like(tokens),  # without it, transformers would mask each copy from the others
             use_cache=False,
             logits_to_keep=1,
