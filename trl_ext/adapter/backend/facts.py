@@ -28,7 +28,7 @@ class TrlFacts:
         elsewhere = trainer.use_vllm or args.use_transformers_continuous_batching or trainer.rollout_func
         return Setup(
             args=args,
-            model=trainer.model,
+            model=trainer.accelerator.unwrap_model(trainer.model),
             is_sharded=bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled),
             has_aux_loss=bool(trainer.aux_loss_enabled),
             has_own_forward=subclassing.FORWARD in trainer._overridden,
