@@ -73,6 +73,13 @@ def test_a_run_is_kept_only_while_all_that_it_rests_on_is_unchanged(recipe):
     assert len(set(seen)) == 7
 
 
+@pytest.mark.parametrize("source", ["types.py", "adapter/backend/loss.py", "fast/attention/routing.py"])
+def test_a_change_to_our_training_code_is_another_experiment(source, monkeypatch):
+    before, read = fingerprint({}), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"trl_ext/{source}"))
+    assert fingerprint({}) != before
+
+
 def test_a_recipe_survives_being_written_out(recipe):
     values = reading.read(recipe("run_name: '2e-4'\nbeta: 1e-7"), ["--system_prompt", "null: [", "--a", "1", "off"])
     path, *flags = reading.as_arguments(values, Path("again.yaml"))

@@ -19,7 +19,7 @@ from trl_ext.publishing import GROUPS, Catalogue
 from trl_ext.recipe.reading import AGENT_KEYS, is_file, is_model
 from trl_ext.recipe.yaml_text import typed
 
-_CORE = (".", "adapter", "critics", "engine", "fast", "jobs", "kernels", "recipe", "rewards", "tasks")
+_CORE = ("adapter", "critics", "engine", "fast", "jobs", "kernels", "recipe", "rewards", "tasks")
 _LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
 _SOURCES = ("dataset_name", "eval_dataset_name", "datasets", "model_name_or_path", "reward_model_name_or_path")
 _OUR_OUTPUT = (".progress.jsonl", ".partial", ".html")
@@ -38,8 +38,10 @@ def fingerprint(values: Mapping[str, Any]) -> str:
 
 
 def _files(values: Mapping[str, Any]) -> Iterator[Path]:
+    package = Path(__file__).parents[1]
+    yield from sorted(package.glob("*.py"))
     for part in _CORE:
-        yield from sorted(Path(__file__).parents[1].joinpath(part).glob("*.py"))
+        yield from sorted(package.joinpath(part).rglob("*.py"))
     for name in _texts([values.get(key) for key in _SOURCES]):
         yield from _local(name)
     catalogues = [Catalogue(kind) for kind in GROUPS]
