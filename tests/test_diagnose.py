@@ -1,5 +1,6 @@
 """`trl-ext diagnose`, what training says of its findings, and the run folder of a run from Python."""
 
+import dataclasses
 import json
 import re
 import shlex
@@ -230,6 +231,13 @@ def curves(steps=100, **metrics):
 )
 def test_each_rule_on_plain_curves(metrics, expected):
     assert {finding.name: finding.grave for _, finding in diagnosis.find(curves(**metrics))} == expected
+
+
+@pytest.mark.parametrize(("last", "expected"), [(0.1, ["falling-reward"]), (0.6, [])])
+def test_a_reward_that_is_only_measured_is_watched_too(last, expected):
+    case = curves(reward=(0, 0), reward_std=(0, 0), rewards__right__mean=(0.6, last), rewards__right__std=(0.5, 0.5))
+    case = dataclasses.replace(case, weights={"right": 0}, decider="right")
+    assert [finding.name for _, finding in diagnosis.find(case)] == expected
 
 
 def test_a_run_from_python_has_a_folder_that_can_be_reported_reused_and_resumed(tmp_path, capsys):

@@ -105,12 +105,12 @@ class Case(History):
         groups = max(self._recent_steps * self._groups_per_step, 1)
         return share > limit + _STANDARD_ERRORS * math.sqrt(limit * (1 - limit) / groups)
 
-    def luck_in_reward_trend(self, spread: float) -> float:
-        """How far luck could move the reward's `Trend.gain`. `spread` is its standard deviation within a batch.
+    def luck_in_trend(self, metric: str, spread: float) -> float:
+        """How far luck could move a reward's `Trend.gain`. `spread` is its standard deviation within a batch.
 
         A small batch hides how much prompts differ. The jumps from one logged value to the next show that.
         """
-        values = list(self.series["reward"].values())
+        values = list(self.series[metric].values())
         variance_of_a_value = fmean((after - before) ** 2 for before, after in pairwise(values)) / 2
         variance_of_the_run = max(spread**2 / self.groups_seen, variance_of_a_value / len(values))
         return _STANDARD_ERRORS * math.sqrt((10 + 5) * variance_of_the_run)  # a tenth against a fifth

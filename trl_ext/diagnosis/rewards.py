@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from trl_ext.diagnosis.case import Case
+from trl_ext.diagnosis.case import Case, Trend
 from trl_ext.engine.signals import SINGLE_ROWS, WITHOUT_REWARDS
 from trl_ext.findings import Finding
 
@@ -111,21 +111,36 @@ def flat_groups(case: Case) -> Iterator[Finding]:
 
 
 def falling_reward(case: Case) -> Iterator[Finding]:
-    trend, spreads = case.trend("reward"), case.trend("reward_std")
-    if trend is None or spreads is None or not case.draws_evenly or case.groups_seen < 2 * _GROUPS_TO_BE_SURE:
+    """Of the total; and of a deciding reward that is only measured, as beside a teacher, since the total lacks it."""
+    if not case.draws_evenly or case.groups_seen < 2 * _GROUPS_TO_BE_SURE:
         return
+    watched = {"The mean reward": ("reward", "reward_std")}
+    if case.decider and case.weights.get(case.decider) == 0:
+        watched[f"The mean of {case.decider!r}"] = (f"rewards/{case.decider}/mean", f"rewards/{case.decider}/std")
+    for words, metrics in watched.items():
+        if fall := _sure_fall(case, *metrics):
+            yield Finding(
+                name="falling-reward",
+                evidence=f"{words} has fallen from {fall.early:.3g} to {fall.late:.3g}.",
+                advice="Lower learning_rate, and go on from a checkpoint before the fall.",
+                setting="learning_rate",
+                value=case.lower_learning_rate,
+                grave=True,
+            )
+            return
+
+
+def _sure_fall(case: Case, mean: str, std: str) -> Trend | None:
+    """A reward at its best and lately, if luck cannot explain the fall. The arguments name its metrics."""
+    trend, spreads = case.trend(mean), case.trend(std)
+    if trend is None or spreads is None:
+        return None
     fifths = [(start / 5, (start + 1) / 5) for start in range(4)]
-    best, window = max((case.mean("reward", *window) or 0, window) for window in [(0, 0.1), *fifths])
-    spread = math.hypot(case.mean("reward_std", *window) or 0, spreads.late) / math.sqrt(2)
-    if spread > 0 and best - trend.late > max(_CLEAR_CHANGE * spread, case.luck_in_reward_trend(spread)):
-        yield Finding(
-            name="falling-reward",
-            evidence=f"The mean reward has fallen from {best:.3g} to {trend.late:.3g}.",
-            advice="Lower learning_rate, and go on from a checkpoint before the fall.",
-            setting="learning_rate",
-            value=case.lower_learning_rate,
-            grave=True,
-        )
+    best, window = max((case.mean(mean, *window) or 0, window) for window in [(0, 0.1), *fifths])
+    spread = math.hypot(case.mean(std, *window) or 0, spreads.late) / math.sqrt(2)
+    if spread > 0 and best - trend.late > max(_CLEAR_CHANGE * spread, case.luck_in_trend(mean, spread)):
+        return Trend(best, trend.late)
+    return None
 
 
 def reward_without_accuracy(case: Case) -> Iterator[Finding]:
@@ -150,7 +165,7 @@ def reward_without_accuracy(case: Case) -> Iterator[Finding]:
         f"{before:.3g} to {after:.3g}."
     )
     spread = case.mean("reward_std") or math.inf
-    has_surely_risen = reward.gain > case.luck_in_reward_trend(spread)
+    has_surely_risen = reward.gain > case.luck_in_trend("reward", spread)
     is_sure = has_surely_risen and after - before + _margin(case) < expected / 2
     if accuracy is not None and not has_learnt_prompts and len(case.weights) > 1:
         yield Finding(
