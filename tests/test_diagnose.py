@@ -219,6 +219,8 @@ def curves(steps=100, **metrics):
         ({"all_wrong": (1, 1), "all_right": (0, 0)}, {"all-wrong": True}),
         ({"all_wrong": (0, 0), "all_right": (1, 1)}, {"all-right": True}),
         ({"all_wrong": (0, 0), "all_right": (0, 1)}, {"all-right": False}),
+        ({"all_wrong": (0.35, 0.35), "all_right": (0.5, 0.5)}, {"all-wrong": False, "all-right": False}),
+        ({"all_wrong": (0.5, 0.5), "all_right": (0.2, 0.2)}, {"all-wrong": False}),
         ({"frac_reward_zero_std": (1, 1)}, {"flat-groups": False}),
         ({"reward": (0, 1), "correct": (0.1, 0.9), "held_out__pass@1": (0.1, 0.1)}, {"overfitting": False}),
         ({"reward": (0, 1), "correct": (0.1, 0.9), "held_out__pass@1": (0.1, 0.6)}, {}),

@@ -90,24 +90,27 @@ def flat_groups(case: Case) -> Iterator[Finding]:
         return
     evidence = f"{shares} {case.in_recent_steps}. Such groups give no gradient."
     is_sure = case.is_surely_above(flat, _GRAVELY_FLAT)
-    if accuracy is not None and accuracy >= 0.5:
+    # Where the run shows both kinds, the lesser counts too if it is large: hard prompts hide among those outgrown.
+    is_mostly_right = accuracy is not None and accuracy >= 0.5
+    if not is_mostly_right or (wrong or 0) >= _FLAT / 2:
+        size, rows = case.settings.get("num_generations"), case.settings.get("generation_batch_size")
+        yield Finding(
+            name="flat-groups" if accuracy is None else "all-wrong",
+            evidence=evidence,
+            advice="Raise num_generations, so that more groups hold a better completion, or mix in easier prompts.",
+            setting="num_generations",
+            value=2 * size if size and rows and rows % (2 * size) == 0 else None,
+            grave=is_sure and accuracy is not None and accuracy < 1 - _GRAVELY_FLAT,
+        )
+    if is_mostly_right or (right or 0) >= _FLAT / 2:
+        was_always_right = min(accuracy or 0, at_first or 0) > _GRAVELY_FLAT  # else it has just learnt
         yield Finding(
             name="all-right",
             evidence=evidence,
-            advice="The model has outgrown these prompts. Stop, or give it harder ones in dataset_name.",
+            advice="The model has outgrown the prompts that it always solves. Give it harder ones in dataset_name.",
             setting="dataset_name",
-            grave=is_sure and accuracy > _GRAVELY_FLAT and (at_first or 0) > _GRAVELY_FLAT,  # else it has just learnt
+            grave=is_sure and was_always_right,
         )
-        return
-    size, rows = case.settings.get("num_generations"), case.settings.get("generation_batch_size")
-    yield Finding(
-        name="flat-groups" if accuracy is None else "all-wrong",
-        evidence=evidence,
-        advice="Raise num_generations, so that more groups hold a better completion, or mix in easier prompts.",
-        setting="num_generations",
-        value=2 * size if size and rows and rows % (2 * size) == 0 else None,
-        grave=is_sure and accuracy is not None and accuracy < 1 - _GRAVELY_FLAT,
-    )
 
 
 def falling_reward(case: Case) -> Iterator[Finding]:
