@@ -1,9 +1,11 @@
 """The task `routes`."""
 
+import json
 from itertools import islice
 
 import pytest
 
+from benchmarks.results.critics import arrivals_and_bad_move
 from trl_ext import tasks
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
@@ -59,3 +61,13 @@ def test_a_walk_earns_the_share_of_its_waypoints_and_is_right_only_if_it_stops_a
     columns = {"start": "A" * len(walks), "waypoints": ["BD"] * len(walks)}
     assert routes_text.waypoints_reached(list(walks), **columns) == list(walks.values())
     assert routes_text.arrives(list(walks), **columns) == [share == 1 for share in walks.values()]
+
+
+def test_the_critic_of_the_results_marks_arrivals_and_the_bad_move_where_they_are():
+    first = routes.EDGES["A"][0]
+    there_and_back = first + routes.shortest_walk(first, "A")
+    nowhere = next(node for node in there_and_back if node not in routes.EDGES[first])
+    walk = there_and_back + first + nowhere  # `first` is passed before it is due, and `nowhere` was a good move once
+    spans = json.loads(arrivals_and_bad_move(walk, {"start": "A", "waypoints": f"A{first}T"}))
+    ends = {kind: [walk.index(quote) + len(quote) for quote in quotes] for kind, quotes in spans.items()}
+    assert ends == {"good_spans": [len(walk) - 2, len(walk) - 1], "poor_spans": [len(walk)]}

@@ -3,20 +3,23 @@ import os
 import re
 from pathlib import Path
 
-from benchmarks.results import claim_runs, parts
+from benchmarks.results import claim_runs, controls, parts
 
 PAGE = Path("docs/results.md")
 PARTS = {
-    "claims": claim_runs.blocks,
+    "claims": claim_runs.first_round,
+    "second-claims": claim_runs.second_round,
+    "controls": controls.blocks,
     "tuning": parts.tuning,
     "ground": parts.ground,
     "follow-ups": parts.follow_ups,
+    "agent-tuning": parts.agent_tuning,
     "agents": parts.agents,
     "quickstart": parts.quickstart,
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=f"Regenerate {PAGE}. Finished runs are kept in {parts.ROOT}.")
+    parser = argparse.ArgumentParser(description=f"Regenerate {PAGE}. Finished runs are kept in runs/results.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()

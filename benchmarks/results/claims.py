@@ -41,36 +41,44 @@ class Trial:
     """Whether it also claims to keep entropy up."""
     given: str = ""
     """What it is given that plain GRPO is not."""
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    """The recipe keys that give it that."""
 
 
-def _varying(option: str, values: Sequence[Any], **fixed: Any) -> list[Setting]:
+def varying(option: str, values: Sequence[Any], **fixed: Any) -> list[Setting]:
     return [Setting(fixed | {option: value}) for value in values]
 
 
-_ANNOTATOR = "benchmarks/results/annotator.py:first_bad_move"
+_ANNOTATOR = "benchmarks/results/critics.py:first_bad_move"
 TRIALS = {
     "edge-advantage": Trial("edge"),
     # A prompt comes round five times, so replay starts at its second visit, and SPEAR warms up for 20 steps.
-    "replay": Trial("replay", _varying("num_replays", (2, 4, 8), min_cache_to_replay=8)),
-    "spear": Trial(
-        "replay", _varying("coefficient", (0.3, 1, 3), warmup_batches=20, replay_size=32, baseline_size=160)
-    ),
-    "remix": Trial("replay", _varying("share", (0.2, 0.4, 0.6), mixing_batches=80), budget="generated_tokens"),
+    "replay": Trial("replay", varying("num_replays", (2, 4, 8), min_cache_to_replay=8)),
+    "spear": Trial("replay", varying("coefficient", (0.3, 1, 3), warmup_batches=20, replay_size=32, baseline_size=160)),
+    "remix": Trial("replay", varying("share", (0.2, 0.4, 0.6), mixing_batches=80), budget="generated_tokens"),
     "text2grad": Trial(
         "critique",
-        _varying("span_weight", (0.3, 1, 3), critic=_ANNOTATOR),
+        varying("span_weight", (0.3, 1, 3), critic=_ANNOTATOR),
         given="a critic that quotes the first move along no edge",
     ),
     "dynamic-sampling": Trial("curriculum"),
-    "vade": Trial("curriculum", _varying("decay_selected", (0.2, 0.6, 0.9))),
+    "vade": Trial("curriculum", varying("decay_selected", (0.2, 0.6, 0.9))),
     # The paper's ratio is under one token of these batches, and its window is for a vocabulary of 150,000.
     "clip-cov": Trial(
-        "entropy", _varying("ratio", (0.003, 0.01, 0.03), lower=0.5), measure="pass@8", holds_entropy=True
+        "entropy", varying("ratio", (0.003, 0.01, 0.03), lower=0.5), measure="pass@8", holds_entropy=True
     ),
     "on-policy-distillation": Trial(
-        "teachers", _varying("coefficient", (0.1, 0.3, 1), teacher="task:routes-teacher"), given="a teacher"
+        "teachers", varying("coefficient", (0.1, 0.3, 1), teacher="task:routes-teacher"), given="a teacher"
     ),
 }
 
-COMBINATIONS = (("text2grad", "edge-advantage"), ("remix", "text2grad"), ("vade", "edge-advantage"))
-"""With each plugin's tuned options, at the starting rate. The one that matches plain GRPO soonest runs on `SEEDS`."""
+Combination = Mapping[str, Mapping[str, Any]]
+"""Plugins and their options, at the starting rate. One without options has those that its own trial chose.
+
+Of a round's combinations, the one that matches plain GRPO soonest is reported.
+"""
+COMBINATIONS: Sequence[Combination] = (
+    {"text2grad": {}, "edge-advantage": {}},
+    {"remix": {}, "text2grad": {}},
+    {"vade": {}, "edge-advantage": {}},
+)

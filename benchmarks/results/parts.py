@@ -6,14 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.results import picture, protocol
+from benchmarks.results.forms import ROOT
+from benchmarks.results.protocol import PLAIN
 from trl_ext.analysis import comparison, intervals
 from trl_ext.analysis.arms import Arm
 from trl_ext.analysis.comparison import compare, describe, describe_ratio, verdict
 from trl_ext.experiment.runner import Plan, run
 from trl_ext.recipe import reading
-
-ROOT = Path("runs/results")
-PLAIN, REUSED = "plain GRPO", "plain GRPO, 2 updates a batch"
 
 
 def tuning(jobs: int) -> dict[str, str]:
@@ -32,15 +31,14 @@ def tuning(jobs: int) -> dict[str, str]:
 
 
 def ground(jobs: int) -> dict[str, str]:
-    values, seeds = reading.read("proving-ground"), protocol.SEEDS
-    plans = {False: [Plan(PLAIN, values, seeds)], True: [Plan(REUSED, values | protocol.REUSE, seeds)]}
+    seeds = protocol.SEEDS
+    plans = {base: [Plan(base, _base(base), seeds)] for base in protocol.BASES}
     for name, trial in protocol.TRIALS.items():
-        base = plans[trial.reuses_batches][0]
         plugins = {"plugins": [{name: dict(trial.options)}]}
-        plans[trial.reuses_batches].append(Plan(name, {**base.values, **trial.keys, **plugins}, seeds))
-    plans[False].append(Plan("best-combination", reading.read("best-combination"), seeds))
-    plans[False].append(Plan(f"{PLAIN}, other seeds", values, protocol.OTHER_SEEDS))
-    arms = {arm.name: arm for arm in run(plans[False] + plans[True], ROOT / "ground", jobs)}
+        plans[trial.base].append(Plan(name, _base(trial.base) | trial.keys() | plugins, seeds))
+    plans[PLAIN].append(Plan("best-combination", reading.read("best-combination") | protocol.BASES[PLAIN](), seeds))
+    plans[PLAIN].append(Plan(f"{PLAIN}, other seeds", _base(PLAIN), protocol.OTHER_SEEDS))
+    arms = {arm.name: arm for arm in run([plan for part in plans.values() for plan in part], ROOT / "ground", jobs)}
     comparisons = (len(arms) - len(plans)) * len(comparison.BUDGETS)
     rows = [row for part in plans.values() for row in compare([arms[plan.name] for plan in part], comparisons)]
     picture.draw(list(arms.values()), rows, Path("docs/results.png"))
@@ -51,38 +49,49 @@ def follow_ups(jobs: int) -> dict[str, str]:
     rows = []
     for name, options, keys in protocol.FOLLOW_UPS:
         trial = protocol.TRIALS[name]
-        values = reading.read("proving-ground") | (protocol.REUSE if trial.reuses_batches else {})
+        values = _base(trial.base)
         plugins = {"plugins": [{name: {**trial.options, **options}}]}
-        plans = [Plan(n, values | keys | more, protocol.OTHER_SEEDS[:5]) for n, more in ((PLAIN, {}), (name, plugins))]
-        arms = run(plans, ROOT / "follow-ups", jobs)
+        plans = [Plan(n, values | keys | more, protocol.OTHER_SEEDS[:4]) for n, more in ((PLAIN, {}), (name, plugins))]
+        arms = run(plans, ROOT / "ground", jobs)
         change = comparison.difference(arms[1], arms[0], trial.mechanism.of)
         means = [f"{fmean(map(trial.mechanism.of, arm.runs)):.3f}" for arm in arms]
         accuracy = " → ".join(f"{row.accuracy:.3f}" for row in compare(arms))
-        changed = reading.one_line(options | {key: value for key, value in keys.items() if key != "eval_every"})
+        changed = reading.one_line(options | keys)
         rows.append([name, f"`{changed}`", trial.mechanism.words, " → ".join(means), describe(change), accuracy])
     return {"follow-ups": table(["plugin", "changed", "measure", "plain → with it", "difference", "pass@1"], rows)}
 
 
+def agent_tuning(jobs: int) -> dict[str, str]:
+    rows = []
+    for name, values in _agent_recipes().items():
+        rates, seeds = protocol.AGENT_RATES, protocol.AGENT_TUNING_SEEDS
+        plans = [Plan(f"{name} at {rate}", values | {"learning_rate": rate}, seeds) for rate in rates]
+        accuracies = [row.accuracy for row in compare(run(plans, ROOT / "agent-tuning", jobs))]
+        rows.append([name, *(marked(f"{accuracy:.3f}", accuracy == max(accuracies)) for accuracy in accuracies)])
+    return {"agent-rates": table(["pass@1 at the learning rate", *map(str, protocol.AGENT_RATES)], rows)}
+
+
 def agents(jobs: int) -> dict[str, str]:
-    """Plain GRPO and each turn-credit plugin on the task `routes`, each at the best of the same learning rates."""
-    routes, plans, tuned = reading.read("routes") | {"eval_every": 10}, [], []
-    for name, plugins in ((PLAIN, []), *((name, [name]) for name in protocol.AGENT_PLUGINS)):
-        candidates = [routes | {"plugins": plugins, "learning_rate": rate} for rate in protocol.AGENT_RATES]
-        trials = [Plan(f"{name} at {c['learning_rate']}", c, protocol.AGENT_TUNING_SEEDS) for c in candidates]
-        accuracies = [row.accuracy for row in compare(run(trials, ROOT / "agent-tuning", jobs))]
-        plans.append(Plan(name, candidates[accuracies.index(max(accuracies))], protocol.AGENT_SEEDS))
-        tuned.append([name, *(marked(f"{accuracy:.3f}", accuracy == max(accuracies)) for accuracy in accuracies)])
-    return {
-        "agents": _comparison(compare(run(plans, ROOT / "agents", jobs))),
-        "agent-rates": table(["pass@1 at the learning rate", *map(str, protocol.AGENT_RATES)], tuned),
-    }
+    """At the recipe's learning rate, which was the best for all."""
+    plans = [Plan(name, values, protocol.AGENT_SEEDS) for name, values in _agent_recipes().items()]
+    return {"agents": _comparison(compare(run(plans, ROOT / "agents", jobs)))}
+
+
+def _agent_recipes() -> dict[str, dict[str, Any]]:
+    """Plain GRPO and each turn-credit plugin, on the task `routes`."""
+    routes = reading.read("routes") | {"eval_every": 10}
+    return {PLAIN: routes} | {name: routes | {"plugins": [name]} for name in protocol.AGENT_PLUGINS}
 
 
 def quickstart(jobs: int) -> dict[str, str]:
-    values = reading.read("quickstart") | {"eval_every": 5, "use_cpu": True}
-    seeds = protocol.QUICKSTART_SEEDS
-    plans = [Plan(PLAIN, values | {"plugins": []}, seeds), Plan("quickstart", values, seeds)]
+    values = reading.read("quickstart") | {"eval_every": 10, "use_cpu": True}
+    sets = {PLAIN: [], "ahpo": [{"ahpo": {"column": "answer"}}]}
+    plans = [Plan(name, values | {"plugins": plugins}, protocol.QUICKSTART_SEEDS) for name, plugins in sets.items()]
     return {"quickstart": _comparison(compare(run(plans, ROOT / "quickstart", jobs)))}
+
+
+def _base(name: str) -> dict[str, Any]:
+    return reading.read("proving-ground") | protocol.BASES[name]()
 
 
 def _comparison(rows: Sequence[comparison.Row]) -> str:
@@ -105,7 +114,7 @@ def _mechanisms(arms: dict[str, Arm]) -> str:
     rows = []
     for name, trial in protocol.TRIALS.items():
         measure, runs = trial.mechanism, arms[name].runs
-        plain = runs if measure.at_first else arms[REUSED if trial.reuses_batches else PLAIN].runs
+        plain = runs if measure.at_first else arms[trial.base].runs
         sides = [[*map(measure.at_first or measure.of, plain)], [*map(measure.of, runs)]]
         change = intervals.paired([ours - theirs for theirs, ours in zip(*sides, strict=True)], len(protocol.TRIALS))
         found = verdict(change)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from benchmarks.results import forms
+from benchmarks.results.critics import PRAISE
 from trl_ext.analysis.folder import RunFolder
 
-SEEDS, TUNING_SEEDS, OTHER_SEEDS = range(1, 9), range(101, 104), range(201, 209)
+SEEDS, TUNING_SEEDS, OTHER_SEEDS = range(1, 7), range(101, 104), range(201, 207)
 QUICKSTART_SEEDS = range(1, 4)
 
 BASELINES = [
@@ -83,6 +85,18 @@ RATINGS = Measure(
     rises=True,
     at_first=_early("rise/rating_accuracy"),
 )
+CORRECTIONS = Measure(
+    "the corrections' accuracy, from the first quarter to the last",
+    _mean("spark/correction_accuracy", 0.25),
+    rises=True,
+    at_first=_early("spark/correction_accuracy"),
+)
+UNREWARDED = Measure(
+    "held-out pass@1 with no reward, from the start to the end",
+    lambda run: run.evals[-1]["overall"]["pass@1"]["mean"],
+    rises=True,
+    at_first=lambda run: run.evals[0]["overall"]["pass@1"]["mean"],
+)
 ACCURACY = Measure("held-out pass@1", lambda run: run.evals[-1]["overall"]["pass@1"]["mean"], rises=True)
 BEST_OF_TWO = Measure("held-out pass@2", lambda run: run.evals[-1]["overall"]["pass@2"]["mean"], rises=True)
 GRADIENT = Measure("the gradient's norm", _mean("grad_norm"), rises=False)
@@ -93,25 +107,34 @@ GENERATED = Measure(
 DIVERSITY = Measure("distinct advantages in a mixed group", _distinct_advantages, rises=True)
 
 
+PLAIN, REUSED, LINES = "plain GRPO", "plain GRPO, 2 updates a batch", "plain GRPO, in lines"
+BASES: dict[str, Callable[[], dict[str, Any]]] = {
+    PLAIN: lambda: {"eval_every": 8},
+    REUSED: lambda: {"eval_every": 16, "num_iterations": 2, "max_steps": 128},
+    LINES: lambda: {"eval_every": 8, **forms.in_lines()},
+}
+"""What each baseline, and so each of its plugins, changes in the recipe `proving-ground`."""
+
+
 @dataclass(frozen=True)
 class Trial:
     mechanism: Measure
     options: Mapping[str, Any] = field(default_factory=dict)
     """Only those that have no default, or whose default assumes a run of another size."""
-    reuses_batches: bool = False
-    """Whether it needs `REUSE`. Its baseline then has that too."""
-    keys: Mapping[str, Any] = field(default_factory=dict)
-    """Recipe keys without which it could not act."""
+    base: str = PLAIN
+    keys: Callable[[], dict[str, Any]] = dict
+    """Gives the recipe keys without which it could not act."""
 
 
-REUSE = {"num_iterations": 2, "max_steps": 128, "eval_every": 8}
 _ROOMY = {"max_completion_length": 16}
 """A boxed answer after other text needs more than the 8 tokens that a bare one does."""
-
+_COPIED = "so {solution} is {solution} then"
+"""A note that this model can read: it copies the last of two stated answers."""
+_CRITICS = "benchmarks/results/critics.py"
 
 TRIALS = {
     "edge-advantage": Trial(DIVERSITY),
-    "edge-correction": Trial(FLAT_TRAINED, {"max_tokens": 8}, keys=_ROOMY),
+    "edge-correction": Trial(FLAT_TRAINED, {"max_tokens": 8}, keys=_ROOMY.copy),
     "replay": Trial(LIVE_ROWS),
     "rlep": Trial(UNSOLVED),
     "arpo": Trial(FLAT_TRAINED),
@@ -130,38 +153,53 @@ TRIALS = {
     "ahpo": Trial(UNSOLVED),
     "clip-cov": Trial(ENTROPY),
     "dcpo": Trial(ENTROPY),
-    "kl-cov": Trial(ENTROPY, reuses_batches=True),
-    "bapo": Trial(ENTROPY, reuses_batches=True),
+    "kl-cov": Trial(ENTROPY, base=REUSED),
+    "bapo": Trial(ENTROPY, base=REUSED),
     "rloo": Trial(ACCURACY),
     "max-at-k": Trial(BEST_OF_TWO),
     "seed-grpo": Trial(GRADIENT, {"answer_pattern": ".+"}),
     "d3s": Trial(ACCURACY),
     "hbpo": Trial(LENGTH, {"prefix": ""}),
     "a-star-po": Trial(LIVE_ROWS),
-    "nft": Trial(ACCURACY, reuses_batches=True),
-    "rec": Trial(ACCURACY, {"clip_mode": "one-side"}, reuses_batches=True),
+    "nft": Trial(ACCURACY, base=REUSED),
+    "rec": Trial(ACCURACY, {"clip_mode": "one-side"}, base=REUSED),
     "tba": Trial(ACCURACY, {"slope_steps": 64}),
     "remix": Trial(GENERATED, {"mixing_batches": 32}),
     "tempsamp": Trial(UNSOLVED),
-    "expo": Trial(UNSOLVED, {"answer_template": "\\boxed{{{answer}}}"}, keys=_ROOMY),
+    "expo": Trial(UNSOLVED, {"answer_template": "\\boxed{{{answer}}}"}, keys=_ROOMY.copy),
     "policy-rollout": Trial(FLAT_TRAINED, {"template": "{question} so {document} is {document}"}),
     "rise": Trial(RATINGS),
-    "text2grad": Trial(ACCURACY, {"critic": "benchmarks/results/annotator.py:first_slip"}),
+    "text2grad": Trial(ACCURACY, {"critic": f"{_CRITICS}:first_slip"}),
     "clpo": Trial(FLAT_TRAINED),
+    "maxrl": Trial(BEST_OF_TWO),
+    "greso": Trial(FLAT_DRAWN),
+    "depo": Trial(GENERATED, {"decay": 0.15}),
+    "pipo": Trial(ACCURACY),
+    "dppo": Trial(ACCURACY, base=REUSED),
+    "humanline": Trial(ACCURACY, {"sync_every": 2}, base=REUSED),
+    "opsd": Trial(UNSOLVED, {"template": _COPIED}),
+    "sdpo": Trial(ACCURACY, {"solution_template": _COPIED}),
+    "sgpo": Trial(UNSOLVED, {"judge": f"{_CRITICS}:first_wrong_step", "separator": r"(?<=\d)"}),
+    "thinktuning": Trial(FLAT_TRAINED, {"teacher": f"{_CRITICS}:reflection"}, keys=_ROOMY.copy),
+    "spark": Trial(CORRECTIONS),
+    "compute-as-teacher": Trial(UNREWARDED, {"anchor": f"{_CRITICS}:majority"}, keys=lambda: {"reward_weights": [0]}),
+    "fcp": Trial(UNREWARDED, {"critic": f"{_CRITICS}:review", "praise": PRAISE}, keys=forms.praised),
+    # The last digit ends its line too, so the end token stands on a seventh.
+    "rank-grpo": Trial(ACCURACY, {"list_length": 7}, base=LINES),
+    "fspo": Trial(
+        ACCURACY, {"verifier": f"{_CRITICS}:in_evidence", "column": "solution", "reasoning_tags": None}, base=LINES
+    ),
 }
 
 FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
-    ("vade", {"decay_selected": 0.9}, {}),
     ("critique", {"shaping": False}, {}),
     ("luffy", {"shaping": False}, {}),
-    ("hbpo", {"budgets": [8, 12]}, _ROOMY),
     ("hbpo", {"budgets": [8, 12], "intra_weight": 0}, _ROOMY),
     ("edge-correction", {}, {"max_completion_length": 8}),
-    ("clip-cov", {"ratio": 0.02, "lower": 0.1, "upper": 100}, {}),
-    ("kl-cov", {"ratio": 0.1}, {}),
-    ("golf", {"max_prompt_tokens": 24, "failure_template": "{response} {critique}"}, {}),
+    ("opsd", {"cap": None}, {}),
+    ("humanline", {"sync_every": 12}, {}),
 ]
-"""(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on five other seeds."""
+"""(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on four other seeds."""
 
 AGENT_PLUGINS = ("gigpo", "mt-grpo", "flow-grpo", "refuel")
 AGENT_RATES, AGENT_TUNING_SEEDS, AGENT_SEEDS = (5e-4, 1e-3, 2e-3), range(101, 103), range(1, 7)

@@ -1,0 +1,62 @@
+"""Arms that are tuned on some seeds, and reported on others."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from benchmarks.results import claims
+from benchmarks.results.claims import Trial
+from benchmarks.results.forms import ROOT
+from benchmarks.results.protocol import PLAIN
+from trl_ext.analysis.arms import Arm
+from trl_ext.analysis.comparison import compare
+from trl_ext.experiment.runner import Plan, run
+from trl_ext.recipe import reading
+
+PASS_AT_1 = Trial("")
+
+
+class TunedArms:
+    """Recipes by name, each run once on the tuning seeds, and on the reported ones if it is chosen."""
+
+    def __init__(self, values: Mapping[str, Any], jobs: int) -> None:
+        self._values, self._jobs = values, jobs
+        self.recipes: dict[str, dict[str, Any]] = {}
+        self.tuned: dict[str, Arm] = {}
+
+    def add(
+        self, plugins: Mapping[str, Mapping[str, Any]], rate: float, schedule: str = "constant", **keys: Any
+    ) -> str:
+        listed = [{name: dict(options)} for name, options in plugins.items()]
+        keys |= {"plugins": listed, "learning_rate": float(f"{rate:.2g}"), "lr_scheduler_type": schedule}
+        name = f"{reading.one_line(listed).replace(': {}', '') or PLAIN}, {keys['learning_rate']:g} {schedule}"
+        self.recipes[name] = {**self._values, **keys}
+        return name
+
+    def add_trial(self, name: str, trial: Trial, rate: float) -> list[str]:
+        """An arm for each of its settings, about this starting rate."""
+        return [self.add({name: s.options}, rate * s.rate, s.schedule, **trial.keys) for s in trial.settings]
+
+    def options(self, name: str) -> dict[str, Any]:
+        """Those of the arm's one plugin."""
+        return next(iter(self.recipes[name]["plugins"][0].values()))
+
+    def tune(self) -> None:
+        self.tuned = self.run(list(self.recipes), claims.TUNING_SEEDS)
+
+    def run(self, names: Sequence[str], seeds: Sequence[int]) -> dict[str, Arm]:
+        plans = [Plan(name, self.recipes[name], seeds) for name in dict.fromkeys(names)]
+        return {arm.name: arm for arm in run(plans, ROOT / "claims", self._jobs)}
+
+    def best(self, names: Sequence[str], trial: Trial, against: str) -> str:
+        def gain(name: str) -> float:
+            row = compare([self.tuned[against], Arm(name, self.tuned[name].runs)], measure=trial.measure)[1]
+            difference = row.differences[trial.budget]  # None if it spent too little to lie near an evaluation
+            return -math.inf if difference is None else difference.mean
+
+        return max(names, key=gain)
+
+    def soonest(self, names: Sequence[str], against: str) -> str:
+        """The arm that reaches the other's pass@1 on the fewest tokens."""
+        rows = compare([self.tuned[name] for name in (against, *names)])[1:]
+        return min(rows, key=lambda row: (row.tokens_to_match, -row.accuracy)).name
