@@ -28,7 +28,7 @@ _CHECKS = (
     rewards.flat_groups,
 )
 """Causes come before their effects."""
-_MOST_OFFERS = 4
+_MOST_OFFERS = 5
 
 
 def open_run(path: Path) -> tuple[Case, Path]:

@@ -94,7 +94,7 @@ class Text2Grad(Plugin):
     paper = "Text2Grad, arXiv 2505.22338"
     sourcing = "authors' code, adapted; the paper's formulas are known only second-hand"
     departures = (
-        "There is no value head, so no results exist for this form. The KL's weight is fixed, and never adapts.",
+        "There is no value head, so the paper has no results for this form. The KL's weight is fixed.",
         "By default the group's advantage stays, and the policy annotates. The authors use spans alone, from a tuned "
         "8B annotator.",
     )

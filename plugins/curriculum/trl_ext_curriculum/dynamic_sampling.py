@@ -7,6 +7,8 @@ from pydantic import Field
 
 from trl_ext import Group, Needs, Plugin, Remedy, Run
 
+_SHOWN = "It clearly beat plain GRPO on a tiny task for each step, at over seven times the tokens."
+
 
 def is_informative(scores: Sequence[float | None]) -> bool:
     """Whether the known scores differ. A group of one row is kept, as in the authors' code."""
@@ -22,7 +24,11 @@ class DynamicSampling(Plugin):
         "At the cap it warns and trains on what it has, where the authors' code ends the run.",
         "A round draws one batch of prompts by default, as in the authors' config; their 32B script draws three.",
     )
-    remedies = (Remedy("all-wrong"), Remedy("all-right"), Remedy("flat-groups", options={"metric": "reward"}))
+    remedies = (
+        Remedy("all-wrong", shown=_SHOWN),
+        Remedy("all-right", shown=_SHOWN),
+        Remedy("flat-groups", shown=_SHOWN, options={"metric": "reward"}),
+    )
 
     metric: Literal["correct", "reward"] = "correct"
     """What must vary within a group: correctness, or the total reward."""

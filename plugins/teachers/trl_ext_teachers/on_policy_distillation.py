@@ -21,7 +21,13 @@ class OnPolicyDistillation(Plugin):
         "The task advantage follows scale_rewards. The authors only subtract the group's mean.",
         "A token gets its own gap alone. The authors' discounted sum of later gaps, off by default, is not built.",
     )
-    remedies = (Remedy("all-wrong", needs="a stronger model with the same vocabulary"),)
+    remedies = (
+        Remedy(
+            "all-wrong",
+            needs="a stronger model with the same vocabulary",
+            shown="It clearly beat plain GRPO on a tiny task.",
+        ),
+    )
 
     teacher: str = Field(min_length=1)
     """A model's folder or hub id, an adapter's, or the URL of a vLLM server. It must have the student's vocabulary."""
