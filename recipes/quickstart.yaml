@@ -1,15 +1,11 @@
-# Teaches a 135M model to continue `12, 15, 18,` with `21`, in a few minutes on two CPU cores.
+# Teaches a 135M model to continue `12, 15, 18,` with `21`, in about a minute on two CPU cores.
+# It names no plugin, since none has beaten plain GRPO on so short a run (docs/results.md).
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: task:progressions
 reward_funcs: [exact_answer]
 eval_accuracy: true
 eval_temperature: 0
 output_dir: runs/quickstart
-
-plugins:
-  - vade
-  - dynamic-sampling: {max_rounds: 2}
-  - edge-advantage
 
 use_peft: true
 lora_r: 8
