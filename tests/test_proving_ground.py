@@ -33,7 +33,7 @@ def test_plain_grpo_learns_and_meets_the_troubles_that_plugins_treat(tmp_path):
     assert fmean(series["flat_trained"].values()) > 0.5
 
 
-def test_every_plugin_has_its_rows_in_the_results_or_is_said_to_have_none():
+def test_every_plugin_has_its_rows_in_the_results():
     page = (Path(__file__).parents[1] / "docs" / "results.md").read_text(encoding="utf-8")
 
     def names(block, pattern=r"^\| (\S+)"):
@@ -41,4 +41,4 @@ def test_every_plugin_has_its_rows_in_the_results_or_is_said_to_have_none():
         return set(re.findall(pattern, text, re.MULTILINE))
 
     measured = (names("accuracy") & names("mechanisms")) | names("agents") | names("claims", r"`(.+?)`")
-    assert set(installed().names) - measured == names("not-measured", r"`(.+?)`")
+    assert set(installed().names) - measured == set()
