@@ -168,7 +168,7 @@ def sample_alike_on_any_ranks(trainer):
             keys = [(step, calls[step], first_row + row, ids.shape[1] - input_ids.shape[1]) for row in range(len(ids))]
             generators = [torch.Generator().manual_seed(zlib.crc32(repr(key).encode())) for key in keys]
             noise = torch.stack([torch.rand(scores.shape[1], generator=generator) for generator in generators])
-            noisy = scores - (-noise.log()).log()
+            noisy = scores - (-noise.log()).log().to(scores.device)
             noisy[:, END] += 4  # completions differ in length, so one rank finishes before the other
             noisy[:, 0] = -torch.inf  # padding
             return torch.where(noisy == noisy.amax(dim=1, keepdim=True), 0.0, -torch.inf)
@@ -272,7 +272,7 @@ def refusals(model_folder):
     return said
 
 
-def on_each_rank(stack, model_folder, folder):
+def on_each_rank(stack, model_folder, folder, on_gpu=False):
     """The results by scenario and variant, and under DeepSpeed the `refusals`."""
     results, sharded = {}, stacks.settings_of(stack)
 
@@ -280,7 +280,7 @@ def on_each_rank(stack, model_folder, folder):
         trainer = build(model_folder, **SCENARIOS[name], **settings)
         results[name, variant] = train(trainer, folder / f"{name}, {variant}", stack, resume)
 
-    with stacks.cpus_as_accelerators(stack):
+    with stacks.gpu_for_each_rank() if on_gpu else stacks.cpus_as_accelerators(stack):
         if stack == "fsdp1":
             with pytest.raises(UsageError, match="Use FSDP 2"):
                 build(model_folder, **SCENARIOS["moving teacher"], **sharded)

@@ -1,4 +1,4 @@
-"""FSDP and DeepSpeed on CPU ranks. accelerate offers both only on accelerators, so it is told that it has some."""
+"""FSDP and DeepSpeed on two ranks of a machine that has no GPU, or only one."""
 
 import copy
 import os
@@ -50,6 +50,7 @@ def settings_of(stack, offload=False):
 
 @contextmanager
 def cpus_as_accelerators(stack):
+    """accelerate offers both stacks only on accelerators, so it is told that it has some."""
     with ExitStack() as shims:
         shims.enter_context(mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu", DS_ACCELERATOR="cpu"))
         shims.enter_context(warnings.catch_warnings(action="ignore", category=FutureWarning))  # at every collective
@@ -62,6 +63,14 @@ def cpus_as_accelerators(stack):
         if "deepspeed" in STACKS[stack]:  # it would compile collectives that go through shared memory
             shims.enter_context(mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None))
         yield
+
+
+def gpu_for_each_rank():
+    """NCCL refuses two ranks of one machine on one GPU, so there each is told that it has a machine of its own."""
+    if torch.cuda.device_count() > 1:
+        return nullcontext()
+    machine = {"NCCL_HOSTID": f"machine-{os.environ['RANK']}", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    return mock.patch.dict(os.environ, machine, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 def deepspeed_as_launched():

@@ -6,29 +6,17 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from peft import LoraConfig
 
 from benchmarks import sampler_counts
 from tests import pretend_device
+from tests.device_cases import FAST_PATHS, OTHER_MODES, train, with_options
+from tests.plugin_options import NAMES
 from tests.taught_plugins import Distils, Revisits, Trails
-from tests.test_matrix import NAMES, OPTIONS
 from trl_ext import MovingAverage, Needs, Plugin, PluginError
-from trl_ext.testing import relative_error, weight_update
-from trl_ext.testing.short_runs import short_run
+from trl_ext.testing import relative_error
 
-FAST_PATHS = {"dead_rows", "shared_prompt", "one_pass_head", "group_sampler"}
 # Weights of batch scope, an objective on injected rows, and statistics of a whole update with a reference model.
 REPRESENTATIVE = ["clip-cov", "luffy", "tba"]
-OTHER_MODES = [
-    {"clip-cov": OPTIONS["clip-cov"] | {"scope": "micro_batch"}},
-    {"kl-cov": {"scope": "micro_batch", "ratio": 0.1}},
-    {"max-at-k": {"max_drift": 0.3}},
-    {"nft": {"level": "sequence"}},
-]
-
-
-def with_options(names):
-    return [{name: OPTIONS.get(name)} for name in names]
 
 
 def pytest_generate_tests(metafunc):
@@ -56,17 +44,7 @@ def process():
 @pytest.fixture
 def on_device(process):
     """Calls `train` on the device."""
-    return lambda plugins, **settings: process.submit(train, plugins, use_cpu=False, **settings).result()
-
-
-def train(plugins, use_cpu=True, **settings):
-    """The update, the fast paths that were on, and the plugins that did nothing."""
-    lora = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    trainer = short_run(plugins, use_cpu=use_cpu, **({"peft_config": lora} | settings))
-    assert {weight.device.type for weight in trainer.model.parameters()} == {"cpu" if use_cpu else pretend_device.NAME}
-    update = weight_update(trainer)
-    idle = [outcome.plugin for outcome in trainer.outcomes if outcome.idle_reason]
-    return update.numpy(), trainer.fast_paths.off, idle
+    return lambda plugins, **settings: process.submit(train, plugins, pretend_device.NAME, **settings).result()
 
 
 def assert_trains_as_on_the_cpu(on_device, plugins, **settings):

@@ -6,11 +6,11 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks.gpu import kernels, step, update
+from benchmarks.gpu import kernels, memory, step, update
 from benchmarks.gpu.workload import FULL, TINY
 from benchmarks.measuring import GPU
 
-STAGES = {"update": update, "kernels": kernels, "step": step}
+STAGES = {"update": update, "kernels": kernels, "step": step, "memory": memory}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu")
 parser.add_argument("stage", choices=STAGES)

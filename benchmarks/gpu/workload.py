@@ -42,14 +42,19 @@ FULL = Size(_shape(151_936, 1536, 8960, 28, 12), 16, 192, 192, 16, 32, 512)
 TINY = Size(_shape(1000, 64, 128, 2, 4), 4, 24, 16, 16, 2, 16)
 
 
-def build_model(size, dtype, target_modules=None, dropout=0.0):
-    """With LoRA. The weights are the same at every call, and in either dtype."""
+def base_model(size):
+    """In bf16. The weights are the same at every call."""
     torch.manual_seed(0)
     config = transformers.Qwen2Config(
         **size.model, tie_word_embeddings=True, pad_token_id=0, eos_token_id=1, bos_token_id=None
     )
     with torch.device(DEVICE):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def build_model(size, dtype, target_modules=None, dropout=0.0):
+    """With LoRA. The weights are the same at every call, and in either dtype."""
+    model = base_model(size)
     if dtype == torch.float32:
         model.float()
     adapter = peft.LoraConfig(r=8, target_modules=target_modules, lora_dropout=dropout, task_type="CAUSAL_LM")

@@ -1,0 +1,81 @@
+"""The commands on a GPU, each in the precision that a user would get."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from trl_ext.cli import main
+from trl_ext.testing import relative_error
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error:The Triton kernel", "error:Variable-length FlashAttention"),
+]
+RUN = """
+plugins: [vade, critique, replay: {min_cache_to_replay: 4}, dynamic-sampling, edge-advantage, clip-cov: {lower: 0}]
+eval_dataset_name: data.jsonl
+eval_accuracy: true
+beta: 0.04
+max_steps: 4
+save_strategy: steps
+save_steps: 2
+"""
+PRECISIONS = {
+    "mixed bf16": "",
+    "mixed fp16": "fp16: true",
+    "bf16 with LoRA": "dtype: bfloat16\nuse_peft: true",
+    "4 bits": "dtype: bfloat16\nuse_peft: true\nload_in_4bit: true",
+    "8 bits": "dtype: bfloat16\nuse_peft: true\nload_in_8bit: true",
+}
+
+
+def saved(folder):
+    (file,) = Path(folder).glob("*model.safetensors")
+    return torch.cat([tensor.double().flatten() for _, tensor in sorted(load_file(file).items())])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_run_is_checked_trained_resumed_and_used(recipe, capsys, precision):
+    if "bits" in precision:
+        pytest.importorskip("bitsandbytes")
+    path = recipe(RUN + PRECISIONS[precision])
+    assert main(["check", path]) == 0
+    assert "This machine's GPU has" in capsys.readouterr().out
+
+    assert main(["train", path]) == 0
+    assert "rows added" in capsys.readouterr().out
+    assert main(["train", path, "--output_dir", "again", "--resume_from_checkpoint", "out/checkpoint-2"]) == 0
+    half = saved("out/checkpoint-2")
+    assert relative_error(saved("again") - half, saved("out") - half) < 1e-4
+
+    capsys.readouterr()
+    assert main(["eval", "out", "--json"]) == 0
+    assert 0 <= json.loads(capsys.readouterr().out)["overall"]["pass@1"]["mean"] <= 1
+    assert main(["collect", "out", "-o", "kept.jsonl", "--samples", "8"]) == 0
+    assert len(Path("kept.jsonl").read_text().splitlines()) == 4
+    assert main(["diagnose", "out"]) == 0
+
+
+@pytest.mark.parametrize("stack", ["fsdp", "deepspeed"])
+def test_a_shipped_launcher_trains_on_one_gpu(recipe, stack):
+    if stack == "deepspeed":
+        pytest.importorskip("deepspeed")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launch = f"accelerate_config: {stack}\nnum_processes: 1\nmain_process_port: {free.getsockname()[1]}\n"
+    subprocess.run([sys.executable, "-m", "trl_ext", "train", recipe(RUN + launch)], check=True, timeout=300)
+    assert 0 < relative_error(saved("out"), saved("project/model")) < 1
+
+
+def test_the_proving_ground_is_learned_in_bf16(tmp_path, capsys):
+    settings = ["--use_cpu", "false", "--bf16", "true", "--eval_every", "64", "--output_dir", str(tmp_path / "run")]
+    assert main(["train", "proving-ground", "--plugins", "ahpo", *settings]) == 0
+    line = re.search(r"pass@1: ([\d.]+) at step 0, ([\d.]+) after", capsys.readouterr().out)
+    print(line[0])
+    assert float(line[2]) > float(line[1]) + 0.3
