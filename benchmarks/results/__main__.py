@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from benchmarks.results import claim_runs, controls, parts
+from benchmarks.results.forms import ROOT
 
 PAGE = Path("docs/results.md")
 PARTS = {
@@ -19,7 +20,7 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=f"Regenerate {PAGE}. Finished runs are kept in runs/results.")
+    parser = argparse.ArgumentParser(description=f"Regenerate {PAGE}. Finished runs are kept in {ROOT}.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()

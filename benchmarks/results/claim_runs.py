@@ -79,6 +79,7 @@ def _hand_on(ground: str, plain: Arm) -> None:
     run = plain.runs[0].path
     if ground == LONG:
         shutil.copytree(run, TEACHER, dirs_exist_ok=True)
-    if ground == SHORT and not COLLECTED.exists():
+    if ground == SHORT:
+        COLLECTED.unlink(missing_ok=True)  # the run may have been made afresh since
         command = ["collect", str(run), "-o", str(COLLECTED), "--column", "collected", "--eval_batch_size", "1024"]
         subprocess.run([sys.executable, "-m", "trl_ext", *command], check=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from benchmarks.results.claims import Trial
+from benchmarks.results.critics import CRITICS
 from benchmarks.results.forms import ROOT
 from benchmarks.results.parts import marked, table
 from benchmarks.results.protocol import ENTROPY
@@ -80,4 +81,4 @@ def _finals(arm: Arm) -> list[str]:
 
 
 def _shown(arm: Arm) -> str:
-    return f"`{arm.name.replace('benchmarks/results/critics.py:', '').replace(f'{ROOT}/', '')}`"
+    return f"`{arm.name.replace(f'{CRITICS}:', '').replace(f'{ROOT}/', '')}`"

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks.results.critics import CRITICS
+
 TUNING_SEEDS, SEEDS = (101, 102), range(1, 7)
 RECIPE = "routes-text"
 RATES = (5e-4, 1e-3, 2e-3)
@@ -49,7 +51,7 @@ def varying(option: str, values: Sequence[Any], **fixed: Any) -> list[Setting]:
     return [Setting(fixed | {option: value}) for value in values]
 
 
-_ANNOTATOR = "benchmarks/results/critics.py:first_bad_move"
+_ANNOTATOR = f"{CRITICS}:first_bad_move"
 TRIALS = {
     "edge-advantage": Trial("edge"),
     # A prompt comes round five times, so replay starts at its second visit, and SPEAR warms up for 20 steps.

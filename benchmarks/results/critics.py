@@ -7,6 +7,8 @@ from typing import Any
 
 from trl_ext.tasks.routes_text import progress
 
+CRITICS = "benchmarks/results/critics.py"
+"""This file, as a recipe names it."""
 CRITICISM, PRAISE = "Wrong }", "Right"
 """The model of running sums reads any run of words as one token. The brace is what tells these apart."""
 

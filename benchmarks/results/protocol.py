@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.results import forms
-from benchmarks.results.critics import PRAISE
+from benchmarks.results.critics import CRITICS, PRAISE
 from trl_ext.analysis.folder import RunFolder
 
 SEEDS, TUNING_SEEDS, OTHER_SEEDS = range(1, 7), range(101, 104), range(201, 207)
@@ -59,6 +59,12 @@ def _early(metric: str) -> Callable[[RunFolder], float]:
     return lambda run: fmean(list(run.series[metric].values())[: run.about["steps"] // 4])
 
 
+def _rising(words: str, metric: str) -> Measure:
+    """Of a metric that plain GRPO does not have."""
+    words += ", from the first quarter to the last"
+    return Measure(words, _mean(metric, 0.25), rises=True, at_first=_early(metric))
+
+
 def _distinct_advantages(run: RunFolder) -> float:
     counts = [len({round(row["advantage"], 6) for row in g["rows"] if row["fate"] == "trained"}) for g in run.groups]
     return fmean(count for count in counts if count > 1)
@@ -73,31 +79,16 @@ FLAT_DRAWN = Measure("flat share of the groups drawn", _mean("frac_reward_zero_s
 FLAT_TRAINED = Measure("flat share of the groups trained on", _mean("flat_trained"), rises=False)
 LIVE_ROWS = Measure("rows with an advantage, per step", _mean("live_rows"), rises=True)
 UNSOLVED = Measure("held-out pass@1 on levels 7 and 8", _unsolved_levels, rises=True)
-RETRIES = Measure(
-    "the retries' accuracy, from the first quarter to the last",
-    _mean("reflect-retry/retry_accuracy", 0.25),
-    rises=True,
-    at_first=_early("reflect-retry/retry_accuracy"),
-)
-RATINGS = Measure(
-    "the ratings' accuracy, from the first quarter to the last",
-    _mean("rise/rating_accuracy", 0.25),
-    rises=True,
-    at_first=_early("rise/rating_accuracy"),
-)
-CORRECTIONS = Measure(
-    "the corrections' accuracy, from the first quarter to the last",
-    _mean("spark/correction_accuracy", 0.25),
-    rises=True,
-    at_first=_early("spark/correction_accuracy"),
-)
+RETRIES = _rising("the retries' accuracy", "reflect-retry/retry_accuracy")
+RATINGS = _rising("the ratings' accuracy", "rise/rating_accuracy")
+CORRECTIONS = _rising("the corrections' accuracy", "spark/correction_accuracy")
+ACCURACY = Measure("held-out pass@1", lambda run: run.evals[-1]["overall"]["pass@1"]["mean"], rises=True)
 UNREWARDED = Measure(
     "held-out pass@1 with no reward, from the start to the end",
-    lambda run: run.evals[-1]["overall"]["pass@1"]["mean"],
+    ACCURACY.of,
     rises=True,
     at_first=lambda run: run.evals[0]["overall"]["pass@1"]["mean"],
 )
-ACCURACY = Measure("held-out pass@1", lambda run: run.evals[-1]["overall"]["pass@1"]["mean"], rises=True)
 BEST_OF_TWO = Measure("held-out pass@2", lambda run: run.evals[-1]["overall"]["pass@2"]["mean"], rises=True)
 GRADIENT = Measure("the gradient's norm", _mean("grad_norm"), rises=False)
 LENGTH = Measure("tokens in a completion, in the last quarter", _mean("completions/mean_length", 0.25), rises=False)
@@ -130,7 +121,6 @@ _ROOMY = {"max_completion_length": 16}
 """A boxed answer after other text needs more than the 8 tokens that a bare one does."""
 _COPIED = "so {solution} is {solution} then"
 """A note that this model can read: it copies the last of two stated answers."""
-_CRITICS = "benchmarks/results/critics.py"
 
 TRIALS = {
     "edge-advantage": Trial(DIVERSITY),
@@ -169,7 +159,7 @@ TRIALS = {
     "expo": Trial(UNSOLVED, {"answer_template": "\\boxed{{{answer}}}"}, keys=_ROOMY.copy),
     "policy-rollout": Trial(FLAT_TRAINED, {"template": "{question} so {document} is {document}"}),
     "rise": Trial(RATINGS),
-    "text2grad": Trial(ACCURACY, {"critic": f"{_CRITICS}:first_slip"}),
+    "text2grad": Trial(ACCURACY, {"critic": f"{CRITICS}:first_slip"}),
     "clpo": Trial(FLAT_TRAINED),
     "maxrl": Trial(BEST_OF_TWO),
     "greso": Trial(FLAT_DRAWN),
@@ -179,15 +169,15 @@ TRIALS = {
     "humanline": Trial(ACCURACY, {"sync_every": 2}, base=REUSED),
     "opsd": Trial(UNSOLVED, {"template": _COPIED}),
     "sdpo": Trial(ACCURACY, {"solution_template": _COPIED}),
-    "sgpo": Trial(UNSOLVED, {"judge": f"{_CRITICS}:first_wrong_step", "separator": r"(?<=\d)"}),
-    "thinktuning": Trial(FLAT_TRAINED, {"teacher": f"{_CRITICS}:reflection"}, keys=_ROOMY.copy),
+    "sgpo": Trial(UNSOLVED, {"judge": f"{CRITICS}:first_wrong_step", "separator": r"(?<=\d)"}),
+    "thinktuning": Trial(FLAT_TRAINED, {"teacher": f"{CRITICS}:reflection"}, keys=_ROOMY.copy),
     "spark": Trial(CORRECTIONS),
-    "compute-as-teacher": Trial(UNREWARDED, {"anchor": f"{_CRITICS}:majority"}, keys=lambda: {"reward_weights": [0]}),
-    "fcp": Trial(UNREWARDED, {"critic": f"{_CRITICS}:review", "praise": PRAISE}, keys=forms.praised),
+    "compute-as-teacher": Trial(UNREWARDED, {"anchor": f"{CRITICS}:majority"}, keys=lambda: {"reward_weights": [0]}),
+    "fcp": Trial(UNREWARDED, {"critic": f"{CRITICS}:review", "praise": PRAISE}, keys=forms.praised),
     # The last digit ends its line too, so the end token stands on a seventh.
     "rank-grpo": Trial(ACCURACY, {"list_length": 7}, base=LINES),
     "fspo": Trial(
-        ACCURACY, {"verifier": f"{_CRITICS}:in_evidence", "column": "solution", "reasoning_tags": None}, base=LINES
+        ACCURACY, {"verifier": f"{CRITICS}:in_evidence", "column": "solution", "reasoning_tags": None}, base=LINES
     ),
 }
 

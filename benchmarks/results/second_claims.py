@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.results.claims import Combination, Trial, varying
+from benchmarks.results.critics import CRITICS
 from benchmarks.results.forms import ROOT
 
 SEEDS = range(11, 17)
@@ -40,7 +41,7 @@ GROUNDS = {
         {
             "text2grad": Trial(
                 "critique",
-                varying("span_weight", (1, 3, 10), critic="benchmarks/results/critics.py:arrivals_and_bad_move"),
+                varying("span_weight", (1, 3, 10), critic=f"{CRITICS}:arrivals_and_bad_move"),
                 given="a critic that also praises each move onto a waypoint",
             ),
             "rlep": Trial(
