@@ -55,7 +55,8 @@ test-trl: setup
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(BIN)/python -m pytest -q tests/test_triton.py tests/test_attention.py tests/test_gpu.py
+	$(BIN)/python -m pytest -q tests/test_triton.py tests/test_attention.py tests/test_gpu.py \
+		tests/test_gpu_plugins.py tests/test_gpu_commands.py
 
 # What `bash tools/gpu.sh OUT_DIR` needs on a machine without a network, for the Python of that machine.
 GPU_PYTHON ?= 3.12

@@ -1,6 +1,7 @@
 """What goes into the kit, and how tools/gpu.sh treats its stages. A stand-in for Python plays the stages."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from tools.gpu_kit import pins
 
 SCRIPT = Path(__file__).parent.parent / "tools" / "gpu.sh"
-STAGES = ["install", "update", "tests", "kernels", "step"]
+STAGES = ["install", "update", "tests", "kernels", "step", "memory"]
 
 
 def test_the_kit_has_what_trl_needs_and_no_torch():
@@ -26,15 +27,15 @@ def run(tmp_path):
     (tmp_path / ".gpu-kit").mkdir()
     (tmp_path / ".gpu-kit" / "any.whl").touch()
 
-    def run_with(update, seconds=None):
+    def run_with(update, *stages, seconds=None):
         script = SCRIPT.read_text()
         if seconds:
-            script = script.replace("install 60", f"install {seconds}").replace("update 110", f"update {seconds}")
+            script = re.sub(r"(stage (install|update)) \d+", rf"\1 {seconds}", script)
         (tmp_path / "tools" / "gpu.sh").write_text(script)
         python = tmp_path / "python"
         python.write_text(f'#!/bin/sh\necho "ran $*"\nif [ "$3" = update ]; then {update}; fi\n')
         python.chmod(0o755)
-        command = ["bash", "tools/gpu.sh", "out"]
+        command = ["bash", "tools/gpu.sh", "out", *stages]
         return subprocess.run(
             command, cwd=tmp_path, env=os.environ | {"PYTHON": str(python)}, capture_output=True, text=True
         )
@@ -49,7 +50,7 @@ def verdicts(folder):
 
 def test_a_second_run_appends_to_the_same_few_files(run, tmp_path):
     assert [run("true").returncode for _ in range(2)] == [0, 0]
-    assert verdicts(tmp_path) == ["passed"] * 10
+    assert verdicts(tmp_path) == ["passed"] * 12
     assert {path.stem for path in (tmp_path / "out").iterdir()} == {"summary", *STAGES}
     assert (tmp_path / "out" / "step.log").read_text().count("ran -m benchmarks.gpu step") == 2
 
@@ -59,8 +60,15 @@ def test_a_second_run_appends_to_the_same_few_files(run, tmp_path):
 )
 def test_a_stage_that_fails_or_hangs_loses_no_other(run, tmp_path, update, verdict):
     assert run(update, seconds=1).returncode == 1
-    assert verdicts(tmp_path) == ["passed", verdict, "passed", "passed", "passed"]
+    assert verdicts(tmp_path) == ["passed", verdict, *["passed"] * 4]
     assert "ran -m benchmarks.gpu update" in (tmp_path / "out" / "update.log").read_text()
+
+
+def test_only_the_named_stages_run_and_an_unknown_one_is_refused(run, tmp_path):
+    assert run("exit 3", "step", "memory").returncode == 0
+    assert {path.stem for path in (tmp_path / "out").iterdir()} == {"summary", "install", "step", "memory"}
+    done = run("true", "steps")
+    assert (done.returncode, "The stages are: update" in done.stderr) == (2, True)
 
 
 def test_without_a_kit_it_says_how_to_get_one(run, tmp_path):

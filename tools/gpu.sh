@@ -1,14 +1,22 @@
 #!/usr/bin/env bash
-# Tests and times trl-ext on one GPU, without a network, in under eight minutes. `make gpu-kit` gathers what it needs.
+# Tests and times trl-ext on one GPU, without a network, in under ten minutes. `make gpu-kit` gathers what it needs.
 # On a machine without a GPU it rehearses the same stages at a tiny size.
 #
-# Usage: [PYTHON=python3] bash tools/gpu.sh OUT_DIR
+# Usage: [PYTHON=python3] bash tools/gpu.sh OUT_DIR [STAGE ...]
 set -uo pipefail
 
-if [ $# -ne 1 ]; then
-    echo "Usage: bash tools/gpu.sh OUT_DIR" >&2
+stages="update tests kernels step memory"
+usage() {
+    echo "Usage: bash tools/gpu.sh OUT_DIR [STAGE ...]. The stages are: $stages." >&2
     exit 2
-fi
+}
+[ $# -ge 1 ] || usage
+for name in "${@:2}"; do
+    [[ " $stages " == *" $name "* ]] || usage
+done
+wanted=" install ${*:2} "
+[ $# -gt 1 ] || wanted=" install $stages "
+
 root=$(cd "$(dirname "$0")/.." && pwd)
 if ! compgen -G "$root/.gpu-kit/*.whl" >/dev/null; then
     echo "There is no kit in $root/.gpu-kit. Run \`make gpu-kit\` where there is a network, and bring that folder." >&2
@@ -27,7 +35,7 @@ unset TRL_EXT_KERNELS TRITON_INTERPRET
 
 # The driver decides, not torch: a GPU that torch cannot see is a failure, and no reason to rehearse.
 if compgen -G "/dev/nvidia[0-9]*" >/dev/null || nvidia-smi -L >/dev/null 2>&1; then
-    title="on a GPU" options=() workers=4 patience=1
+    title="on a GPU" options=() workers=$(($(nproc) < 14 ? $(nproc) : 14)) patience=1
     visible=${CUDA_VISIBLE_DEVICES:-0}
     export CUDA_VISIBLE_DEVICES=${visible%%,*}
 else
@@ -40,11 +48,12 @@ say() {
 
 deadline=0 failed=0
 
-# stage NAME SECONDS COMMAND...: time that earlier stages left over is added to SECONDS.
+# stage NAME SECONDS COMMAND...: time that earlier stages left over, or that they would have had, is added to SECONDS.
 stage() {
     local name=$1 start=$SECONDS verdict status
     deadline=$((deadline + $2 * patience))
     shift 2
+    [[ $wanted == *" $name "* ]] || return 0
     # An interrupt makes pytest report what it has, and Python show where it stood.
     timeout --signal INT --kill-after 5 $((deadline - start)) "$@" 2>&1 | tee -a "$out/$name.log"
     status=${PIPESTATUS[0]}
@@ -59,11 +68,12 @@ stage() {
 }
 
 say "$(date -u '+%F %T') trl-ext, $title"
-stage install 60 "$python" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir \
+stage install 40 "$python" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir \
     --disable-pip-version-check --target "$scratch/site" .gpu-kit/*.whl || exit 1
-stage update 110 "$python" -m benchmarks.gpu update "${options[@]}"
-stage tests 110 "$python" -m pytest -p xdist.plugin -p no:cacheprovider -n "$workers" -v --tb short \
-    tests/test_gpu.py tests/test_attention.py tests/test_triton.py
+stage update 90 "$python" -m benchmarks.gpu update "${options[@]}"
+stage tests 170 "$python" -m pytest -p xdist.plugin -p no:cacheprovider -n "$workers" -v --tb short \
+    --dist worksteal tests/test_{gpu_commands,gpu,attention,triton,gpu_plugins}.py
 stage kernels 45 "$python" -m benchmarks.gpu kernels "${options[@]}"
-stage step 135 "$python" -m benchmarks.gpu step "${options[@]}"
+stage step 125 "$python" -m benchmarks.gpu step "${options[@]}"
+stage memory 100 "$python" -m benchmarks.gpu memory "${options[@]}"
 exit "$failed"
