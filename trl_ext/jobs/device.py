@@ -17,7 +17,8 @@ def machine_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     fast_bf16 = bf16_is_faster_on_cpu()
     if not fast_bf16 and (values.get("bf16") or values.get("dtype") == "bfloat16"):
         logger.warning(
-            "This CPU has no fast bf16, which can be a hundred times slower. Try --bf16 false --dtype float32."
+            "This CPU has no fast bf16, which can be a hundred times slower. "
+            "To run on it, try --bf16 false --dtype float32."
         )
     bf16 = fast_bf16 and not values.get("fp16") and values.get("dtype") != "float32"
     return {"use_cpu": True, "bf16": bf16, "dataloader_pin_memory": False}
