@@ -4,6 +4,9 @@ INSTALLED := .venv/.installed
 
 .PHONY: setup demo test test-slow test-all test-stacks test-vllm test-trl test-gpu gpu-kit bench reach results docs lint format
 
+# These test the CPU on any machine. With GPUs in sight, their recipes would take all of them, in bf16.
+test test-slow test-all test-stacks test-trl: export CUDA_VISIBLE_DEVICES :=
+
 setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt hatch_build.py $(wildcard plugins/*/pyproject.toml)

@@ -12,7 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from trl_ext.cli import main
-from trl_ext.testing import relative_error
+from trl_ext.testing import check_plugin, relative_error
+from trl_ext.testing.advisories import ADVISORIES
+from trl_ext.testing.conformance import CHECKS
 
 pytestmark = [
     pytest.mark.gpu,
@@ -71,6 +73,15 @@ def test_a_shipped_launcher_trains_on_one_gpu(recipe, stack):
         launch = f"accelerate_config: {stack}\nnum_processes: 1\nmain_process_port: {free.getsockname()[1]}\n"
     subprocess.run([sys.executable, "-m", "trl_ext", "train", recipe(RUN + launch)], check=True, timeout=300)
     assert 0 < relative_error(saved("out"), saved("project/model")) < 1
+
+
+def test_runs_on_the_cpu_can_be_compared_beside_a_gpu(recipe):
+    path = recipe("use_cpu: true\neval_dataset_name: data.jsonl\noptim: adamw_torch\nmax_steps: 2")
+    assert main(["compare", path, "--against", "rloo", "--seeds", "2", "--jobs", "4"]) == 0
+
+
+def test_a_plugin_can_be_checked_on_two_cpu_ranks_beside_a_gpu():
+    check_plugin("rloo", skip={*CHECKS, *ADVISORIES} - {"two_ranks"})
 
 
 def test_the_proving_ground_is_learned_in_bf16(tmp_path, capsys):

@@ -125,16 +125,21 @@ def _has_checkpoint(task: _Task, share: slice) -> bool:
 def _start(task: _Task, jobs: int, scratch: Path) -> Any:
     values = {**task.values, "output_dir": str(task.path), "run_name": task.name, "push_to_hub": False}
     values |= {"resume_from_checkpoint": task.resumes or None, "overwrite_output_dir": not task.resumes}
-    # Forking saves importing TRL for each run, but a process that has touched a GPU cannot be forked.
-    forks = values.get("use_cpu") is True and not values.get("env") and sys.platform == "linux"
-    context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-    context.set_forkserver_preload(["trl_ext.jobs.training", "trl_ext.recipe.launch"])
     threads = max((os.cpu_count() or 1) // jobs, 1) if jobs > 1 else None
     task.path.mkdir(parents=True, exist_ok=True)
     arguments = reading.as_arguments(values, Path(tempfile.mkdtemp(dir=scratch), "recipe.yaml"))
-    process = context.Process(target=_work, args=(task, arguments, threads))
+    process = _context(values).Process(target=_work, args=(task, arguments, threads))
     process.start()
     return process
+
+
+def _context(values: Mapping[str, Any]) -> Any:
+    """Forking saves importing TRL for each run. A recipe's `env` must be set before that import."""
+    if values.get("use_cpu") is not True or values.get("env"):
+        return multiprocessing.get_context("spawn")
+    from trl_ext import forking  # a child imports this module before `env` is set, so torch must wait
+
+    return forking.context_with(["trl_ext.jobs.training", "trl_ext.recipe.launch"])
 
 
 def _work(task: _Task, arguments: Sequence[str], threads: int | None) -> None:

@@ -1,7 +1,6 @@
 """Runs a function on two CPU ranks, on loopback."""
 
 import gc
-import multiprocessing
 import os
 import socket
 import sys
@@ -14,6 +13,8 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 from torch.multiprocessing.spawn import start_processes
+
+from trl_ext import forking
 
 T = TypeVar("T")
 _PATIENCE = 300  # seconds
@@ -30,9 +31,7 @@ def on_two_ranks(function: Callable[[], T], sent: Iterable[Any] = ()) -> list[T]
     finally:
         for module in by_value:
             cloudpickle.unregister_pickle_by_value(module)
-    # A fork server imports TRL once for all calls.
-    method = "forkserver" if sys.platform == "linux" else "spawn"
-    multiprocessing.get_context(method).set_forkserver_preload(["trl_ext.testing"])
+    method = forking.context_with(["trl_ext.testing"]).get_start_method()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
