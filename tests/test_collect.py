@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from trl_ext.cli import main
 from trl_ext.jobs import collecting
 
@@ -56,3 +58,12 @@ def test_max_correct_counts_equal_solutions_and_leaves_only_the_hard_prompts(rec
     assert [row["solution"] for row in rows] == [[], ["a"], ["a"], []]
     assert collect(recipe(), "none.jsonl", "--max_correct", "0") == 2
     assert "--max_correct must be at least" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("correct", "warns"), [("True", True), ("ids[-1] == 1", False)], ids=["any", "finished"])
+def test_it_says_when_most_correct_completions_are_cut_off(recipe, caplog, correct, warns):
+    path = recipe()
+    reward = f"def first_token(completion_ids, **_):\n    return [{correct} for ids in completion_ids]"
+    Path(path).with_name("rewards.py").write_text(reward)
+    assert collect(path, "kept.jsonl") == 0
+    assert ("were cut off, and those are not kept. Raise max_completion_length" in caplog.text) == warns

@@ -15,7 +15,7 @@ from trl_ext.jobs.progress import Progress
 from trl_ext.types import Rollout
 
 _SCORES_TO_JUDGE = 256
-"""The threshold is judged after about so many, to save a long collection, and again at the end."""
+"""The threshold and the length limit are judged after about so many, to save a long collection, and again at the end."""
 
 
 def sample(job: Job, session: Session, samples: int, progress: Progress) -> list[list[str]]:
@@ -27,6 +27,7 @@ def sample(job: Job, session: Session, samples: int, progress: Progress) -> list
     starts = range(len(progress.found), total, size)
     early = starts.start + _SCORES_TO_JUDGE // (size * samples) * size
     reward, scores, fault = job.deciding_reward, set[float | None](), None
+    are_finished: list[bool] = []  # of the correct completions
     with tqdm(desc="collect", total=total, initial=len(progress.found), unit="prompt") as bar:
         for start in starts:
             if kept := progress.kept(start):  # it lay beyond a damaged line
@@ -39,13 +40,22 @@ def sample(job: Job, session: Session, samples: int, progress: Progress) -> list
             progress.add([[_as_text(row, session) for row in of_group] for of_group in solved])
             bar.update(len(rows))
             scores.update(rollout.rewards[reward] for group in groups for rollout in group.rollouts)
-            if (
-                start in (early, starts[-1])
-                and not fault
-                and (fault := threshold_fault(reward, scores, job.extras.correct_threshold))
-            ):
-                session.backend.log.warn(f"The collected solutions may not be the ones that you want. {fault}")
+            are_finished += [row.finished for group in groups for row in group.rollouts if row.correct]
+            if start in (early, starts[-1]) and not fault:
+                fault = threshold_fault(reward, scores, job.extras.correct_threshold) or _length_fault(are_finished)
+                if fault:
+                    session.backend.log.warn(f"The collected solutions may not be the ones that you want. {fault}")
     return progress.found
+
+
+def _length_fault(are_finished: list[bool]) -> str | None:
+    cut_off = are_finished.count(False)
+    if cut_off <= len(are_finished) / 2:
+        return None
+    return (
+        f"{cut_off:,} of {len(are_finished):,} correct completions so far were cut off, and those are not kept. "
+        "Raise max_completion_length."
+    )
 
 
 def _as_text(row: Rollout, session: Session) -> str:
