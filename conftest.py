@@ -66,8 +66,8 @@ def _one_trial_for_each_set_up(request, monkeypatch):
     from trl_ext.adapter import session, trial
 
     def tried(backend, forward, paths):
-        model = backend.policy.model
-        set_up = type(model), model.config.to_json_string(), model.dtype, backend.args.bf16, tuple(paths.off)
+        model, precision = backend.policy.model, backend.args.mixed_precision
+        set_up = type(model), model.config.to_json_string(), model.dtype, precision, tuple(paths.off)
         result = paths if set_up in _passed_trials else trial.tried(backend, forward, paths)
         if result == paths:
             _passed_trials.add(set_up)

@@ -331,3 +331,11 @@ def test_a_lora_run_in_bf16_leaves_the_base_weights_bit_identical():
     assert model.training
     assert model.is_activation_checkpointing
     assert model.config._attn_implementation == "sdpa"
+
+
+def test_the_trial_allows_for_the_mixed_precision_that_a_launcher_sets(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    trainer = make_trainer(list(ROLLOUTS), bf16=False)
+    trainer.train()
+    assert trainer.accelerator.mixed_precision == "bf16"
+    assert trainer.fast_paths.off == {}

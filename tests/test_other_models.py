@@ -92,6 +92,12 @@ def test_a_frozen_model_is_compared_under_its_context(teacher, k, fast):
     assert relative_error(weight_update(trainer), plain.update) < 1e-4
 
 
+def test_a_frozen_model_takes_the_mixed_precision_that_a_launcher_sets(teacher, monkeypatch):
+    expected = weight_update(trainer_of(Distils(model=Frozen(teacher[0])), bf16=True))
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert weight_update(trainer_of(Distils(model=Frozen(teacher[0])), bf16=False)).equal(expected)
+
+
 class Halves(Plugin):
     def token_weights(self, tokens, run):
         run.count("passes", 1)

@@ -1,7 +1,7 @@
 # Weights, gradients and optimiser state sharded over the GPUs. See docs/scaling.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
-mixed_precision: bf16
+mixed_precision: "no" # the recipe's bf16 decides
 num_machines: 1
 num_processes: 8
 fsdp_config:

@@ -61,7 +61,7 @@ class _Trial:
     def __init__(self, backend: Backend, forward: Forward, model: Model, is_sharded: bool) -> None:
         self._ranks, self._is_sharded = backend.ranks, is_sharded
         args, length = backend.args, _longest_row(backend)
-        mixed = args.bf16 or args.fp16 or args.tf32
+        mixed = args.mixed_precision != "no" or args.tf32  # a launcher may have set it, without `bf16`
         is_exact = not mixed and all(p.dtype == torch.float32 for p in backend.policy.model.parameters())
         # In half precision, rounding may send one token to another expert. A true fault shows on every text.
         texts = _TEXTS[:1] if is_exact else _TEXTS

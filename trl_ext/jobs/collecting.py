@@ -15,7 +15,7 @@ from trl_ext.jobs.progress import Progress
 from trl_ext.types import Rollout
 
 _SCORES_TO_JUDGE = 256
-"""The threshold and the length limit are judged after about so many, to save a long collection, and again at the end."""
+"""The settings are judged after about so many, to save a long collection, and again at the end."""
 
 
 def sample(job: Job, session: Session, samples: int, progress: Progress) -> list[list[str]]:

@@ -68,7 +68,7 @@ class TrlWeights:
             import peft
 
             adapter = peft.PeftConfig.from_pretrained(source)
-        half = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+        half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
         settings = {"dtype": half or trainer.model.dtype, "trust_remote_code": args.trust_remote_code}
         if trainer.accelerator.num_processes > 1 or not hasattr(trainer.model, "hf_device_map"):
             settings["device_map"] = None
