@@ -29,6 +29,7 @@ test-all: setup
 
 # accelerate imports DeepSpeed wherever it finds it, which would slow every other test. So it has a folder of its own.
 DEEPSPEED := .venv/deepspeed
+WITH_DEEPSPEED = PYTHONPATH=$(CURDIR)/$(DEEPSPEED)$${PYTHONPATH:+:$$PYTHONPATH}
 $(DEEPSPEED)/.installed: $(INSTALLED)
 	rm -rf $(DEEPSPEED)
 	DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet -c constraints.txt --no-deps --target $(DEEPSPEED) \
@@ -36,8 +37,7 @@ $(DEEPSPEED)/.installed: $(INSTALLED)
 	touch $@
 
 test-stacks: $(DEEPSPEED)/.installed
-	PYTHONPATH=$(CURDIR)/$(DEEPSPEED)$${PYTHONPATH:+:$$PYTHONPATH} \
-		$(BIN)/python -m pytest -q --stacks -m stacks tests/test_stacks.py tests/test_head.py $(ARGS)
+	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks -m stacks tests/test_stacks.py tests/test_head.py $(ARGS)
 
 test-vllm: setup
 	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/test_real_vllm.py
@@ -56,10 +56,11 @@ test-trl: setup
 	done; echo "Ran:$$ran. Failed:$${failed:- none}. Could not be installed:$${missing:- none}."; \
 	test -n "$$ran" && test -z "$$failed"
 
-test-gpu: setup
+test-gpu: $(DEEPSPEED)/.installed
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(BIN)/python -m pytest -q tests/test_triton.py tests/test_attention.py tests/test_gpu.py \
-		tests/test_gpu_plugins.py tests/test_gpu_commands.py
+		tests/test_gpu_plugins.py
+	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks tests/test_gpu_commands.py tests/test_stacks.py
 
 # What `bash tools/gpu.sh OUT_DIR` needs on a machine without a network, for the Python of that machine.
 GPU_PYTHON ?= 3.12
@@ -71,7 +72,7 @@ bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
 reach: $(DEEPSPEED)/.installed
-	PYTHONPATH=$(CURDIR)/$(DEEPSPEED)$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/python -m benchmarks.reach
+	$(WITH_DEEPSPEED) $(BIN)/python -m benchmarks.reach
 
 results: setup
 	$(BIN)/python -m benchmarks.results $(ARGS)

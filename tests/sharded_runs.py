@@ -272,7 +272,7 @@ def refusals(model_folder):
     return said
 
 
-def on_each_rank(stack, model_folder, folder, on_gpu=False):
+def on_each_rank(stack, model_folder, folder):
     """The results by scenario and variant, and under DeepSpeed the `refusals`."""
     results, sharded = {}, stacks.settings_of(stack)
 
@@ -280,7 +280,7 @@ def on_each_rank(stack, model_folder, folder, on_gpu=False):
         trainer = build(model_folder, **SCENARIOS[name], **settings)
         results[name, variant] = train(trainer, folder / f"{name}, {variant}", stack, resume)
 
-    with stacks.gpu_for_each_rank() if on_gpu else stacks.cpus_as_accelerators(stack):
+    with stacks.gpu_for_each_rank() if torch.cuda.is_available() else stacks.cpus_as_accelerators(stack):
         if stack == "fsdp1":
             with pytest.raises(UsageError, match="Use FSDP 2"):
                 build(model_folder, **SCENARIOS["moving teacher"], **sharded)

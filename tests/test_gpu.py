@@ -1,4 +1,4 @@
-"""The trainer on a GPU if there is one. `make test-gpu` and tools/gpu.sh run this, and the kernels' tests."""
+"""The trainer on a GPU if there is one. `make test-gpu` and tools/gpu.sh run this, among others."""
 
 import pytest
 import torch

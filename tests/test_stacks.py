@@ -1,4 +1,7 @@
-"""FSDP and DeepSpeed on two CPU ranks, against one plain rank. `make test-stacks` runs it. A stack takes one launch."""
+"""FSDP and DeepSpeed on two ranks, against one plain rank on the CPU. A stack takes one launch.
+
+`make test-stacks` has the two on CPUs, and `make test-gpu` on GPUs.
+"""
 
 from functools import partial
 
