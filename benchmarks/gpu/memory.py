@@ -39,7 +39,7 @@ def run(size):
     shared = {
         "model_name_or_path": "model",
         "dataset_name": "data.jsonl",
-        "reward_funcs": [f"{__name__}.every_other"],
+        "reward_funcs": ["benchmarks.workload.fixed_rewards"],
         "output_dir": "run",
         "overwrite_output_dir": True,
         "num_generations": ROLLOUTS,
@@ -70,15 +70,11 @@ def run(size):
     return faults
 
 
-def every_other(completions, **_):
-    return [float(row % 2) for row in range(len(completions))]
-
-
 def _write_model_and_data(size, prompt_tokens):
     base_model(size).save_pretrained("model")
     tiny_tokenizer().save_pretrained("model")
     prompts = [text[:prompt_tokens] for text in texts(PROMPTS, 3 * prompt_tokens, seed=0)]
-    Path("data.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
+    Path("data.jsonl").write_text("\n".join(json.dumps({"prompt": prompt, "flat": False}) for prompt in prompts))
 
 
 def _estimated(ready, row):
