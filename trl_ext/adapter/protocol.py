@@ -57,8 +57,7 @@ class Settings(Protocol):
     sync_ref_model: bool
     use_vllm: bool
     vllm_importance_sampling_correction: bool
-    bf16: bool
-    fp16: bool
+    mixed_precision: str
     tf32: bool | None
 
 
