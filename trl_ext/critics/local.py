@@ -16,6 +16,8 @@ from trl_ext.types import Request
 
 
 class TemplateCritic(Critic):
+    """Fills a template in with the attempt's `fields`, and asks no model."""
+
     template: Annotated[str, prompts.fields(optional=FIELDS)] = "{verdict}"
 
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
@@ -23,6 +25,8 @@ class TemplateCritic(Critic):
 
 
 class PolicyCritic(PromptedCritic):
+    """Asks the policy, as it is at this step."""
+
     _sees_images: bool = PrivateAttr(True)
 
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:

@@ -9,6 +9,7 @@ from trl_ext.run import Run
 from trl_ext.types import Rollout
 
 RevisionTemplate = Annotated[str, prompts.fields("critique", optional=("question", "response"))]
+"""The type of a plugin's option for the `template` of `revisions`."""
 REVISION = (
     "{question}\n\n"
     "An earlier attempt at this question:\n{response}\n\n"
@@ -16,6 +17,7 @@ REVISION = (
     "Write a new solution, step by step, that fixes any fault in the attempt. Do not mention the attempt or the "
     "feedback. End with the final answer, in the form that the question asks for."
 )
+"""A default for such an option."""
 
 
 def revisions(attempts: Sequence[Sequence[Attempt]], critic: Critic, template: str, run: Run) -> list[list[Rollout]]:
