@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 .PHONY: setup demo test test-slow test-all test-stacks test-vllm test-trl test-gpu gpu-kit bench reach results docs lint format
 
 # These test the CPU on any machine. With GPUs in sight, their recipes would take all of them, in bf16.
-test test-slow test-all test-stacks test-trl: export CUDA_VISIBLE_DEVICES :=
+test test-slow test-all test-stacks test-trl reach: export CUDA_VISIBLE_DEVICES :=
 
 setup: $(INSTALLED)
 
@@ -56,11 +56,13 @@ test-trl: setup
 	done; echo "Ran:$$ran. Failed:$${failed:- none}. Could not be installed:$${missing:- none}."; \
 	test -n "$$ran" && test -z "$$failed"
 
+# With several GPUs in sight, `train` would replace the tests' process with a launcher.
+ON_ONE_GPU = visible=$${CUDA_VISIBLE_DEVICES:-0}; CUDA_VISIBLE_DEVICES=$${visible%%,*}
 test-gpu: $(DEEPSPEED)/.installed
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(BIN)/python -m pytest -q tests/test_triton.py tests/test_attention.py tests/test_gpu.py \
-		tests/test_gpu_plugins.py
-	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks tests/test_gpu_commands.py tests/test_stacks.py
+	$(ON_ONE_GPU) $(WITH_DEEPSPEED) $(BIN)/python -m pytest -q tests/test_triton.py tests/test_attention.py \
+		tests/test_gpu.py tests/test_gpu_plugins.py tests/test_gpu_commands.py
+	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks tests/test_stacks.py
 
 # What `bash tools/gpu.sh OUT_DIR` needs on a machine without a network, for the Python of that machine.
 GPU_PYTHON ?= 3.12
