@@ -5,7 +5,6 @@ be under way.
 """
 
 import json
-import multiprocessing
 import os
 import random
 import signal
@@ -15,6 +14,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from trl_ext import forking
 from trl_ext.engine import manifest
 
 SHARED = """
@@ -88,8 +88,7 @@ def _train(output: Path, flag: str) -> None:
 
 
 def _start(target, *arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trl_ext.jobs.training", "trl_ext.recipe.launch", "trl_ext.testing"])
+    context = forking.context_with(["trl_ext.jobs.training", "trl_ext.recipe.launch", "trl_ext.testing"])
     process = context.Process(target=target, args=arguments)
     process.start()
     return process

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import multiprocessing
 import random
 import string
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +10,7 @@ from unittest import mock
 
 from benchmarks.dictation import Dictation, with_tool_calls
 from tests import pretend_device
+from trl_ext import forking
 from trl_ext.adapter.sampling import GroupSampler
 from trl_ext.testing import Recorder, make_trainer, tiny_model, tiny_tokenizer
 
@@ -61,8 +61,7 @@ def prefilled_over_length() -> float:
 
 def waits_per_token() -> float:
     """Waits for the device in a call of the sampler, over the tokens of its longest row."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trl_ext.testing"])
+    context = forking.context_with(["trl_ext.testing"])
     with ProcessPoolExecutor(1, context, pretend_device.install) as process:
         return process.submit(_waits_per_token).result()
 

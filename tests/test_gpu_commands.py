@@ -88,5 +88,4 @@ def test_the_proving_ground_is_learned_in_bf16(tmp_path, capsys):
     settings = ["--use_cpu", "false", "--bf16", "true", "--eval_every", "64", "--output_dir", str(tmp_path / "run")]
     assert main(["train", "proving-ground", "--plugins", "ahpo", *settings]) == 0
     line = re.search(r"pass@1: ([\d.]+) at step 0, ([\d.]+) after", capsys.readouterr().out)
-    print(line[0])
     assert float(line[2]) > float(line[1]) + 0.3

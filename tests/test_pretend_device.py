@@ -1,7 +1,6 @@
 """Plugins and fast paths on a pretend device: no tensor is left on the CPU, and no token hook waits for the device."""
 
 import gc
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -12,7 +11,7 @@ from tests import pretend_device
 from tests.device_cases import FAST_PATHS, OTHER_MODES, train, with_options
 from tests.plugin_options import NAMES
 from tests.taught_plugins import Distils, Revisits, Trails
-from trl_ext import MovingAverage, Needs, Plugin, PluginError
+from trl_ext import MovingAverage, Needs, Plugin, PluginError, forking
 from trl_ext.testing import relative_error
 
 # Weights of batch scope, an objective on injected rows, and statistics of a whole update with a reference model.
@@ -35,8 +34,7 @@ def start_process():
 @pytest.fixture(scope="module")
 def process():
     """One that has the device."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trl_ext.testing"])  # the server is shared with the tests on two ranks
+    context = forking.context_with(["trl_ext.testing"])  # the server is shared with the tests on two ranks
     with ProcessPoolExecutor(1, context, start_process) as pool:
         yield pool
 
