@@ -28,7 +28,7 @@ def write_index(root: Path, arms: Sequence[Arm]) -> None:
 
 
 def find(paths: Sequence[str]) -> list[Arm]:
-    """The arms under these folders, in the order met. A comparison's folder gives the arms that it lists."""
+    """The arms under these folders, the baseline first. A comparison's folder gives the arms that it lists."""
     found: dict[RunFolder, str | None] = {}
     for path in map(Path, paths):
         under = _runs_under(path.expanduser().resolve())
@@ -39,13 +39,21 @@ def find(paths: Sequence[str]) -> list[Arm]:
     for run, name in found.items():
         alike.setdefault(json.dumps([name, _settings(run)], sort_keys=True), []).append(run)
     arms: list[Arm] = []
-    for runs in alike.values():
-        seeds: dict[int, RunFolder] = {}
+    for unnamed in baseline_first([Arm("", runs) for runs in alike.values()]):
+        runs, seeds = unnamed.runs, dict[int, RunFolder]()
         for run in runs:
             if (twin := seeds.setdefault(run.seed, run)) is not run:
                 raise UsageError(f"{twin.path} and {run.path} have one recipe and one seed. Leave one of them out.")
         arms.append(Arm(_distinct(found[runs[0]] or _name(runs[0], arms), arms), runs))
     return arms
+
+
+def baseline_first(arms: Sequence[Arm]) -> list[Arm]:
+    """Move the arm without plugins to the front. Of several, prefer one that another arm only adds plugins to."""
+    treated = [arm.runs[0] for arm in arms if arm.runs[0].about["plugins"]]
+    plain = [arm for arm in arms if arm.runs[0] not in treated]
+    controls = [arm for arm in plain if any(not _changed_keys(run, arm.runs[0]) for run in treated)]
+    return sorted(arms, key=lambda arm: arm is not (controls or plain or arms)[0])
 
 
 def _runs_under(path: Path) -> dict[RunFolder, str | None]:
@@ -67,10 +75,16 @@ def _settings(run: RunFolder) -> Mapping[str, Any]:
     return {key: value for key, value in run.about["recipe"].items() if key not in INCIDENTAL}
 
 
+def _changed_keys(run: RunFolder, other: RunFolder) -> list[str]:
+    """The keys in which two runs' recipes differ, other than `plugins`."""
+    ours, theirs = _settings(run), _settings(other)
+    return [key for key in {**ours, **theirs} if key != "plugins" and ours.get(key) != theirs.get(key)]
+
+
 def _name(run: RunFolder, earlier: Sequence[Arm]) -> str:
     """Its plugins, and the keys in which it differs from the first arm."""
-    ours, first = _settings(run), _settings(earlier[0].runs[0] if earlier else run)
-    changed = [f"{k}={ours.get(k)}" for k in {**ours, **first} if k != "plugins" and ours.get(k) != first.get(k)]
+    keys = _changed_keys(run, earlier[0].runs[0]) if earlier else []
+    changed = [f"{key}={_settings(run).get(key)}" for key in keys]
     return ", ".join([" + ".join(run.about["plugins"]) or "plain GRPO", *changed])[:80]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
+from scipy.special import stdtrit
 
 from trl_ext.analysis import intervals, mean_rewards, measures
 from trl_ext.analysis.arms import Arm
@@ -13,8 +14,10 @@ from trl_ext.analysis.folder import COSTS, RunFolder
 from trl_ext.analysis.intervals import Estimate
 from trl_ext.analysis.measures import PASS_AT_1
 
-ACCURACY = "held_out/pass@1"
 BUDGETS = {"step": "per step", "generated_tokens": "per generated token", "seconds": "per second"}
+MOST_SEEDS = 30
+"""A gap that more seeds than this would be needed to show counts as no clear difference."""
+_POWER = 0.8
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,23 @@ class Row:
     seeds: int
     accuracy: float
     """The measure, at the end of the runs."""
+    prompt_interval: tuple[float, float] | None
+    """The 95% interval of `accuracy` over held-out prompts, if the evaluations have one."""
     costs: dict[str, float]
     differences: dict[str, Estimate | None]
     """From the baseline, at each kind of budget; None if the evaluations are too far apart. Empty for the baseline."""
+    verdicts: dict[str, str]
+    """Each difference in words."""
+    seeds_needed: int | None
+    """How many seeds should settle the difference per step, if that is open and the seeds so far can say."""
     tokens_to_match: float
     """The share of the baseline's tokens, injected ones included, at which the arm first has its final accuracy.
 
     Infinite if it never does, and NaN if the baseline did not improve.
     """
-    measure: str = PASS_AT_1
+    measure: str
+    span: float
+    """The width of the measure's scale, which no difference can exceed."""
 
 
 def curve(run: RunFolder, *costs: str, measure: str = PASS_AT_1) -> tuple[list[float], list[float]]:
@@ -58,12 +69,27 @@ def compare(arms: Sequence[Arm], comparisons: int | None = None, measure: str = 
     """The first arm is the baseline. By default the intervals are corrected for all that the rows hold."""
     base = arms[0]
     comparisons = comparisons or (len(arms) - 1) * len(BUDGETS)
+    span = measures.span([summary for arm in arms for run in arm.runs for summary in run.evals], measure)
     rows = []
     for arm in arms:
-        costs = {cost: fmean(curve(run, cost, measure=measure)[0][-1] for run in arm.runs) for cost in COSTS}
+        seeds = min(len(arm.runs), len(base.runs))
         differences = {b: _at_equal(b, arm, base, comparisons, measure) for b in BUDGETS if arm is not base}
-        to_match = _tokens_to_match(arm, base, measure)
-        rows.append(Row(arm.name, len(arm.runs), _mean_at(-1, arm, measure), costs, differences, to_match, measure))
+        needed = {b: _seeds_needed(estimate, seeds, comparisons) for b, estimate in differences.items()}
+        rows.append(
+            Row(
+                name=arm.name,
+                seeds=len(arm.runs),
+                accuracy=mean_at(-1, arm, measure),
+                prompt_interval=_final_prompt_interval(arm, measure),
+                costs={cost: fmean(curve(run, cost, measure=measure)[0][-1] for run in arm.runs) for cost in COSTS},
+                differences=differences,
+                verdicts={b: _word_verdict(d, seeds, needed[b], span) for b, d in differences.items()},
+                seeds_needed=needed.get("step"),
+                tokens_to_match=_tokens_to_match(arm, base, measure),
+                measure=measure,
+                span=span,
+            )
+        )
     return rows
 
 
@@ -80,52 +106,85 @@ def difference(
 def verdict(estimate: Estimate | None) -> str:
     if estimate is None:
         return "too few evaluations"
+    if math.isinf(estimate.high):
+        return "cannot tell from one seed"
     return "better" if estimate.low > 0 else "worse" if estimate.high < 0 else "no clear difference"
 
 
-def describe(estimate: Estimate | None, places: int = 3) -> str:
+def describe(estimate: Estimate | None, places: int = 3, span: float = math.inf) -> str:
+    """Write out a difference. An interval that reaches beyond ±`span` is cut off there, and given by its bounds."""
     if estimate is None:
         return "n/a"
-    spread = "(one seed)" if math.isinf(estimate.high) else f"± {estimate.high - estimate.mean:.{places}f}"
-    return f"{estimate.mean:+.{places}f} {spread}"
+    mean, low, high = estimate
+    if math.isinf(high):
+        return f"{mean:+.{places}f}"
+    if max(-low, high) > span:
+        return f"{mean:+.{places}f} [{max(low, -span):+.{places}f}, {min(high, span):+.{places}f}]"
+    return f"{mean:+.{places}f} ± {high - mean:.{places}f}"
 
 
 def describe_ratio(ratio: float) -> str:
     return "n/a" if math.isnan(ratio) else "never" if math.isinf(ratio) else f"{ratio:.2f}×"
 
 
+def decimals(rows: Sequence[Row]) -> int:
+    return 3 if measures.k_of(rows[0].measure) else mean_rewards.decimals(*(row.accuracy for row in rows))
+
+
 def table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
-    measure = rows[0].measure
-    places = 3 if measures.k_of(measure) else mean_rewards.decimals(*(row.accuracy for row in rows))
-    costs = ["generated", "injected", "seconds", "tokens to match"]
-    headers = ["", "seeds", measures.words(measure), *BUDGETS.values(), *costs]
-    of_baseline = ["baseline"] * len(BUDGETS)
-    return headers, [
-        [
+    places = decimals(rows)
+
+    def cells(row: Row) -> list[str]:
+        bounds = ", ".join(f"{bound:.{places}f}" for bound in row.prompt_interval or ())
+        differences = [f"{describe(d, places, row.span)}\n{row.verdicts[b]}" for b, d in row.differences.items()]
+        return [
             row.name,
             str(row.seeds),
-            f"{row.accuracy:.{places}f}",
-            *([f"{describe(d, places)}\n{verdict(d)}" for d in row.differences.values()] or of_baseline),
+            f"{row.accuracy:.{places}f}" + (f"\n[{bounds}]" if bounds else ""),
+            *(differences or ["baseline"] * len(BUDGETS)),
             *(f"{row.costs[cost]:,.0f}" for cost in COSTS),
             describe_ratio(row.tokens_to_match),
         ]
-        for row in rows
-    ]
+
+    costs = ["generated", "injected", "seconds", "tokens to match"]
+    return ["", "seeds", measures.words(rows[0].measure), *BUDGETS.values(), *costs], [cells(row) for row in rows]
 
 
 def legend(measure: str = PASS_AT_1) -> str:
     words = measures.words(measure)
     text = (
-        f"Each difference is in held-out {words}, from the baseline, once both have spent the same steps, generated "
-        "tokens or seconds. The 95% intervals are over seeds, and hold all at once. Tokens to match: what an arm has "
-        f"generated and injected when its mean curve first reaches the baseline's final {words}, over all that the "
-        "baseline spent."
+        f"Under the final held-out {words} is its 95% interval over prompts, if there are enough. Each difference is "
+        "from the baseline, once both have spent the same steps, generated tokens or seconds. The differences' 95% "
+        "intervals are over seeds, and hold all at once. Tokens to match: what an arm has generated and injected when "
+        f"its mean curve first reaches the baseline's final {words}, over all that the baseline spent."
     )
-    return text if measures.k_of(measure) else f"{text} To judge by verdicts instead, give --by {PASS_AT_1}."
+    return text if measures.k_of(measure) else f"{text} To judge by correctness instead, give --by {PASS_AT_1}."
 
 
-def _mean_at(evaluation: int, arm: Arm, measure: str) -> float:
+def mean_at(evaluation: int, arm: Arm, measure: str) -> float:
     return fmean(curve(run, measure=measure)[1][evaluation] for run in arm.runs)
+
+
+def _final_prompt_interval(arm: Arm, measure: str) -> tuple[float, float] | None:
+    return measures.prompt_intervals(arm.runs, measure).get(max(measures.values(arm.runs[0], measure)))
+
+
+def _word_verdict(estimate: Estimate | None, seeds: int, needed: int | None, span: float) -> str:
+    """Blame an unclear difference on the seeds, if more would settle it or if its interval is wider than the scale."""
+    is_too_wide = estimate is not None and span < estimate.high - estimate.mean < math.inf
+    return f"cannot tell from {seeds} seeds" if needed or is_too_wide else verdict(estimate)
+
+
+def _seeds_needed(estimate: Estimate | None, seeds: int, comparisons: int) -> int | None:
+    """Return the fewest seeds that would show an unclear difference four times in five, if its mean and spread hold."""
+    if estimate is None or verdict(estimate) != "no clear difference":
+        return None
+    level = 1 - intervals.ALPHA / 2 / comparisons
+    spread = (estimate.high - estimate.mean) * math.sqrt(seeds) / stdtrit(seeds - 1, level)
+    for count in range(seeds + 1, MOST_SEEDS + 1):
+        if (stdtrit(count - 1, level) + stdtrit(count - 1, _POWER)) * spread < abs(estimate.mean) * math.sqrt(count):
+            return count
+    return None
 
 
 def _at_equal(budget: str, arm: Arm, base: Arm, comparisons: int, measure: str) -> Estimate | None:
@@ -142,9 +201,9 @@ def _at_equal(budget: str, arm: Arm, base: Arm, comparisons: int, measure: str) 
 
 
 def _tokens_to_match(arm: Arm, base: Arm, measure: str) -> float:
-    final = _mean_at(-1, base, measure)
+    final = mean_at(-1, base, measure)
     target = final - 1e-12 * max(abs(final), 1)  # less what rounding may add
-    if target <= _mean_at(0, base, measure):
+    if target <= mean_at(0, base, measure):
         return math.nan
     costs = ("generated_tokens", "injected_tokens")
     marks = {run: curve(run, "step", measure=measure)[0] for run in arm.runs}

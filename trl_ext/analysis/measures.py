@@ -1,11 +1,13 @@
 """What runs are compared by: `pass@K`, the total `reward`, or one function's, `rewards/NAME`. All are held out."""
 
+import math
 import re
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from trl_ext.analysis import accuracy, mean_rewards, shapes
-from trl_ext.analysis.folder import RunFolder
+from trl_ext.analysis.folder import Record, RunFolder
 from trl_ext.analysis.mean_rewards import PREFIX, TOTAL
 from trl_ext.errors import UsageError, unknown
 
@@ -46,6 +48,23 @@ def values(run: RunFolder, measure: str) -> dict[int, float]:
     return dict(sorted((found | run.series.get(name, {})).items()))
 
 
+def prompt_intervals(runs: Sequence[RunFolder], measure: str) -> dict[int, tuple[float, float]]:
+    """Return the 95% interval over held-out prompts at each step, unless a run's evaluation there has none.
+
+    Runs share their prompts, so more seeds do not narrow it: each bound is the mean of the runs' bounds.
+    """
+    by_step: dict[int, list[Any]] = {}
+    for run in runs:
+        for summary in filter(shapes.is_evaluation, run.evals):
+            rewards = {name: reward["overall"] for name, reward in mean_rewards.scored(summary).items()}
+            by_step.setdefault(summary["step"], []).append((summary["overall"] | rewards).get(measure))
+    return {
+        step: (fmean(estimate["low"] for estimate in found), fmean(estimate["high"] for estimate in found))
+        for step, found in by_step.items()
+        if shapes.fits(found, [{"low": int | float, "high": int | float}])
+    }
+
+
 def default(runs: Sequence[RunFolder]) -> str:
     """pass@1, unless the deciding reward is graded. Then the total, or that reward alone if the total will not do."""
     if not runs[0].evals:
@@ -60,10 +79,15 @@ def default(runs: Sequence[RunFolder]) -> str:
     return next((measure for measure in candidates if not obstacle(runs, measure)), PASS_AT_1)
 
 
+def is_evaluated(run: RunFolder) -> bool:
+    """Whether the run has the two held-out evaluations that a comparison needs."""
+    return bool(run.evals) and len(values(run, PASS_AT_1)) >= 2
+
+
 def obstacle(runs: Sequence[RunFolder], measure: str) -> str | None:
     """Why the runs cannot be compared by this measure, if they cannot."""
     for run in runs:
-        if len(values(run, PASS_AT_1)) < 2 or not run.evals:
+        if not is_evaluated(run):
             return f"{run.path} has fewer than two held-out evaluations. Train with eval_every."
         if len(values(run, measure)) < 2:
             return f"{run.path} has fewer than two evaluations of {words(measure)}. Choose another measure with --by."
@@ -78,16 +102,19 @@ def obstacle(runs: Sequence[RunFolder], measure: str) -> str | None:
     return None
 
 
+def span(summaries: Sequence[Record], measure: str) -> float:
+    """Return the width of the measure's scale: 1 for pass@k, or the range of a reward's scores in these evaluations."""
+    if k_of(measure):
+        return 1.0
+    rewards = [found[measure] for summary in summaries if measure in (found := mean_rewards.scored(summary))]
+    return float(max(r["most"] for r in rewards) - min(r["least"] for r in rewards)) if rewards else math.inf
+
+
 def resolution(runs: Sequence[RunFolder], measure: str) -> float:
     """How far the measure moves if one sample goes from the worst score to the best."""
-    last = runs[0].evals[-1]
-    if k := k_of(measure):
-        return k / (int(last["samples"]) * int(last["overall"]["prompts"]))
-    rewards = [found[measure] for run in runs if measure in (found := mean_rewards.scored(run.evals[-1]))]
-    if not rewards:
-        return 0.0
-    span = max(reward["most"] for reward in rewards) - min(reward["least"] for reward in rewards)
-    return float(span / (last["samples"] * rewards[0]["overall"]["prompts"]))
+    last, width = runs[0].evals[-1], span([run.evals[-1] for run in runs], measure)
+    prompts = mean_rewards.scored(last).get(measure, last)["overall"]["prompts"]
+    return float((k_of(measure) or width) / (last["samples"] * prompts)) if math.isfinite(width) else 0.0
 
 
 def _terms(run: RunFolder, measure: str) -> Any:

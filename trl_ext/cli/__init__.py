@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.add_argument("run", metavar="RUN", help="an output_dir, of trl-ext or of TRL; or a trainer_state.json")
     diagnose.add_argument("--json", action="store_true", help="print a JSON list of the findings")
     report = commands.add_parser("report", help="write one HTML page about runs or a comparison")
-    report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders of them; the baseline first")
+    report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders of them")
     report.add_argument("-o", "--output", metavar="FILE", help="by default, report.html in the first folder")
     for command in (compare, report):
         command.add_argument(

@@ -3,13 +3,16 @@
 import re
 from argparse import Namespace
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from trl_ext.analysis import accuracy, comparison, measures
+from trl_ext.analysis.arms import baseline_first
+from trl_ext.analysis.conclusion import conclude
 from trl_ext.errors import UsageError
 from trl_ext.experiment import runner
 from trl_ext.recipe import reading, reward_entries, yaml_text
-from trl_ext.terminal import print_table
+from trl_ext.terminal import print_table, printable
 
 _GROUP = 8
 """TRL's default `num_generations`."""
@@ -28,22 +31,22 @@ def run(options: Namespace) -> None:
         recipes.insert(0, _with_plugins(base, []))
     names = [name for name, _ in recipes]
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise UsageError(
-            f"{repeated[0]!r} would run twice: the recipe itself is the baseline. Leave it out of --against."
-        )
+        raise UsageError(f"{repeated[0]!r} would run twice: the recipe itself always runs. Leave it out of --against.")
     if options.by is not None:
         _check_measure(options.by, recipes)
     plans = [runner.Plan(name, _complete(values), _seeds(values, options.seeds)) for name, values in recipes]
     root = Path(str(base.get("output_dir") or "trainer_output"), "compare").expanduser()
-    arms = runner.run(plans, root, options.jobs)
+    arms = baseline_first(runner.run(plans, root, options.jobs))
     measure = comparison.chosen_measure(arms, options.by)
     if obstacle := comparison.obstacle(arms, measure):
         raise UsageError(f"The runs cannot be compared: {obstacle}")
+    rows = comparison.compare(arms, measure=measure)
+    print(printable("\n".join(conclude(arms, rows))))
+    print_table(*comparison.table(rows))
     for arm in arms:
         _name_deciding_reward(arm.name, arm.runs[0].about["recipe"])
-    print_table(*comparison.table(comparison.compare(arms, measure=measure)))
     flag = f" --by {options.by}" if options.by else ""
-    print(f"{comparison.legend(measure)}\nFor the curves, run: trl-ext report {root}{flag}")
+    print(printable(f"{comparison.legend(measure)}\nFor the curves, run: trl-ext report {quote(str(root))}{flag}"))
 
 
 def _check_measure(measure: str, recipes: list[tuple[str, dict[str, Any]]]) -> None:
@@ -68,7 +71,7 @@ def _name_deciding_reward(arm: str, recipe: dict[str, Any]) -> None:
     rewards = [name for name in (recipe.get("reward_model_name_or_path"), *funcs) if name]
     if len(rewards) > 1:
         decider = recipe.get("correctness_reward") or f"{rewards[0]}, the first by default (correctness_reward),"
-        print(f"{arm}: {decider} decides what is correct.")
+        print(printable(f"{arm}: {decider} decides what is correct."))
 
 
 def _recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[str, Any]]]:

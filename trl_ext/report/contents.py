@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 
 from trl_ext import diagnosis
-from trl_ext.analysis import comparison, entropy_fit
-from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.folder import RunFolder
+from trl_ext.analysis import accuracy, comparison, measures
+from trl_ext.analysis.arms import Arm, baseline_first
+from trl_ext.analysis.conclusion import conclude
+from trl_ext.analysis.folder import RunFolder, plain
 from trl_ext.diagnosis.case import reward_names
 
 _POINTS = 300
 _MAIN = {
-    comparison.ACCURACY: "Held-out pass@1",
+    "held_out/pass@1": "Held-out pass@1",
     "reward": "Reward of the policy's own rollouts",
     "entropy": "Entropy",
-    "frac_reward_zero_std": "Flat share of the groups drawn",
-    "flat_trained": "Flat share of the groups trained on",
-    "live_rows": "Rows with an advantage",
+    "entropy/trained": "Entropy of the tokens trained on",
+    "frac_reward_zero_std": "Share of sampled groups with zero variance",
+    "flat_trained": "Share of trained groups with zero variance",
+    "live_rows": "Rollouts with an advantage",
     "completions/mean_length": "Tokens in a completion",
     "completions/clipped_ratio": "Share of completions that were cut off",
 }
@@ -28,9 +30,11 @@ _MAIN = {
 def contents(arms: Sequence[Arm], by: str | None = None) -> dict[str, Any]:
     names = list(dict.fromkeys(name for arm in arms for run in arm.runs for name in run.series))
     plugins = dict.fromkeys(plugin for arm in arms for plugin in arm.runs[0].about["plugins"])
-    sections = {"Overview": [name for name in _MAIN if name in names]}
-    rewards = {f"rewards/{name}/mean": f"Mean of the reward {name}" for name in reward_names(dict.fromkeys(names))}
-    sections["Overview"] += rewards
+    compared = _comparison(arms, by)
+    measure = compared.get("measure", measures.PASS_AT_1)
+    titles = {accuracy.PREFIX + measure: f"Held-out {measures.words(measure)}"} | _MAIN
+    titles |= {f"rewards/{name}/mean": f"Mean of the reward {name}" for name in reward_names(dict.fromkeys(names))}
+    sections = {"Overview": [name for name in titles if name in names]}
     sections |= {
         title: [name for name in names if name.startswith(f"{prefix}/")]
         for title, prefix in [("Held out", "held_out"), *zip(plugins, plugins, strict=True)]
@@ -38,14 +42,13 @@ def contents(arms: Sequence[Arm], by: str | None = None) -> dict[str, Any]:
     shown = {name for listed in sections.values() for name in listed}
     return {
         "findings": [entry for arm in arms for entry in _findings(arm)],
-        "comparison": _comparison(arms, by),
+        "comparison": compared,
         "sections": [[title, listed] for title, listed in sections.items() if listed],
-        "titles": _MAIN | rewards,
+        "titles": titles,
         "arms": [
             {
                 "name": arm.name,
                 "curves": {name: curve for name in sorted(shown) if (curve := _band(arm, name))},
-                "fit": _fit(arm),
                 "runs": [_run(run, with_groups=i == 0 or len(arms) <= 4) for i, run in enumerate(arm.runs)],
             }
             for arm in arms
@@ -72,21 +75,29 @@ def _findings(arm: Arm) -> list[dict[str, Any]]:
 
 
 def _comparison(arms: Sequence[Arm], by: str | None) -> dict[str, Any]:
-    """A run that stopped early would drag its arm's budget down, so it is left out."""
-    finished = [Arm(arm.name, [run for run in arm.runs if run.about["finished"]]) for arm in arms]
-    if not finished[0].runs:
-        return {"note": "No comparison: no run of the first recipe has finished."}
-    finished = [arm for arm in finished if arm.runs]
-    measure = comparison.chosen_measure(finished, by)
-    if obstacle := comparison.obstacle(finished, measure):
-        return {"note": f"No comparison: {obstacle}"}
-    headers, rows = comparison.table(comparison.compare(finished, measure=measure))
-    left_out = sum(len(arm.runs) for arm in arms) - sum(len(arm.runs) for arm in finished)
-    note = comparison.legend(measure) + f" Unfinished runs are left out: {left_out}." * bool(left_out)
-    return {"headers": headers, "rows": rows, "note": note}
+    """A run that stopped early would drag its arm's budget down, so it is left out, as is one with nothing to show."""
+    left_out = [run for arm in arms for run in arm.runs if not run.about["finished"] or not measures.is_evaluated(run)]
+    kept = [Arm(arm.name, runs) for arm in arms if (runs := [run for run in arm.runs if run not in left_out])]
+    if not kept:
+        return {
+            "conclusion": [],
+            "note": "No comparison: no run has finished with two held-out evaluations (eval_every).",
+        }
+    kept = baseline_first(kept)
+    measure = comparison.chosen_measure(kept, by)
+    if obstacle := comparison.obstacle(kept, measure):
+        return {"conclusion": [], "note": f"No comparison: {obstacle}"}
+    compared = comparison.compare(kept, measure=measure)
+    conclusion = conclude(kept, compared)
+    if left_out:
+        names = "; ".join(f"{arm.name}, seed {run.seed}" for arm in arms for run in arm.runs if run in left_out)
+        conclusion.append(f"Left out, as unfinished or without two held-out evaluations: {names}.")
+    headers, rows = comparison.table(compared)
+    note = comparison.legend(measure)
+    return {"conclusion": conclusion, "headers": headers, "rows": rows, "note": note, "measure": measure}
 
 
-def _band(arm: Arm, name: str) -> dict[str, list[float]] | None:
+def _band(arm: Arm, name: str) -> dict[str, list[float | None]] | None:
     """The mean, lowest and highest over the seeds that have each step. A long run is averaged over windows."""
     runs = [run for run in arm.runs if name in run.series]
     if not runs:
@@ -97,21 +108,11 @@ def _band(arm: Arm, name: str) -> dict[str, list[float]] | None:
     for budget in comparison.BUDGETS:
         spent = np.array([[run.series[budget].get(step, np.nan) for step in steps.tolist()] for run in runs])
         columns[budget] = np.nanmean(spent, 0)
+    if name.startswith(accuracy.PREFIX) and (known := measures.prompt_intervals(runs, name[len(accuracy.PREFIX) :])):
+        bounds = np.array([known.get(step, (np.nan, np.nan)) for step in steps.tolist()])
+        columns["prompts_low"], columns["prompts_high"] = bounds.T
     windows = min(len(steps), _POINTS)
-    return {key: [float(f"{w.mean():.5g}") for w in np.array_split(c, windows)] for key, c in columns.items()}
-
-
-def _fit(arm: Arm) -> dict[str, Any]:
-    points = [point for run in arm.runs for point in entropy_fit.points(run)]
-    fit = entropy_fit.fit(points)
-    if fit is None:
-        return {"points": points, "words": "The fit needs at least two evaluations, at different entropies."}
-    if fit.ceiling is None:
-        words = "Accuracy did not rise as entropy fell, so the law does not hold here and predicts no ceiling."
-    else:
-        words = f"R = −{fit.a:.3f} · exp(H) + {fit.b:.3f}. Predicted ceiling at zero entropy: {fit.ceiling:.3f}."
-        words += " That is above 1, so entropy is not what limits this run." * (fit.ceiling > 1)
-    return {"points": points, "a": fit.a, "b": fit.b, "words": words}
+    return {key: plain([float(f"{w.mean():.5g}") for w in np.array_split(c, windows)]) for key, c in columns.items()}
 
 
 def _run(run: RunFolder, with_groups: bool) -> dict[str, Any]:

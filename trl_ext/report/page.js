@@ -1,9 +1,11 @@
 "use strict";
-// Text from the data goes into the page as text nodes only. None of it goes to Plotly, which reads markup in labels.
+// Text from the data goes into the page as text nodes only. Plotly reads markup, so it gets none but by `hoverName`.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const COLOURS = ["#374151", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7c3aed"];
-const colour = (arm) => COLOURS[arm && 1 + ((arm - 1) % (COLOURS.length - 1))];
+const COLOURS = 8, DASHES = ["solid", "dash", "dot", "dashdot"];
+const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+const colourName = (arm) => `arm-${arm && 1 + ((arm - 1) % (COLOURS - 1))}`;
+const dash = (arm) => DASHES[arm && Math.floor((arm - 1) / (COLOURS - 1)) % DASHES.length];
 const number = (value) => (typeof value === "number" ? String(Number(value.toFixed(3))) : "");
 
 function element(tag, properties, ...children) {
@@ -12,21 +14,33 @@ function element(tag, properties, ...children) {
   return node;
 }
 
+// On a narrow screen the style sheet hides the headers, and shows each cell's label.
 function table(headers, rows) {
-  return element("table", {}, element("tr", {}, ...headers.map((text) => element("th", {}, text))), ...rows);
+  for (const row of rows) [...row.cells].forEach((cell, index) => (cell.dataset.label = headers[index]));
+  const head = element("tr", { className: "headers" }, ...headers.map((text) => element("th", {}, text)));
+  return element("table", {}, head, ...rows);
 }
 
 function fill(id, labels) {
   byId(id).replaceChildren(...labels.map((label, index) => new Option(label, index)));
 }
 
-function plot(node, traces, height, x, y) {
+function plot(node, traces, title) {
+  const values = traces.flatMap((trace) => trace.y), isShare = values.every((value) => value >= 0 && value <= 1);
+  const isTouched = matchMedia("(any-pointer: coarse), (max-width: 700px)").matches; // a swipe must scroll the page
+  const axis = { zeroline: false, gridcolor: themed("rule"), fixedrange: isTouched, automargin: true };
   const layout = {
-    height, showlegend: false, margin: { l: y ? 60 : 44, r: 8, t: 8, b: 40 },
-    xaxis: { title: { text: x }, zeroline: false }, yaxis: { title: { text: y }, zeroline: false },
+    height: 220, showlegend: false, margin: { l: 44, r: 8, t: 8, b: 40 }, dragmode: isTouched ? false : "zoom",
+    paper_bgcolor: themed("page"), plot_bgcolor: themed("page"), font: { color: themed("faint") },
+    hovermode: "x unified", hoverdistance: -1, hoverlabel: { namelength: -1, font: { color: themed("text") } },
+    xaxis: { ...axis, title: { text: title, font: { size: 12 } }, spikethickness: 1 },
+    yaxis: { ...axis, autorangeoptions: isShare ? { clipmin: -0.03, clipmax: 1.03 } : {} },
   };
   Plotly.newPlot(node, traces, layout, { displayModeBar: false, responsive: true });
 }
+
+const hoverName = (name) =>
+  name.match(/.{1,28}(\s|$)|.{1,28}/gsu).map((line) => line.replaceAll("&", "&amp;").replaceAll("<", "&lt;")).join("<br>");
 
 function showFindings() {
   const line = ([label, text]) => [element("dt", {}, label), element("dd", { className: label }, text)];
@@ -40,7 +54,8 @@ function showFindings() {
 }
 
 function showComparison() {
-  const { headers, rows, note } = data.comparison;
+  const { conclusion, headers, rows, note } = data.comparison;
+  byId("conclusion").append(...conclusion.map((text) => element("p", {}, text)));
   const cell = (text) => element("td", { className: /\n(better|worse)$/.exec(text)?.[1] ?? "" }, text);
   if (rows) byId("comparison").append(table(headers, rows.map((row) => element("tr", {}, ...row.map(cell)))));
   byId("comparison-note").textContent = note;
@@ -54,15 +69,20 @@ function showCurves() {
   byId("curves").replaceChildren(...figures);
   metrics.forEach((metric, index) => {
     const traces = chosen.filter((arm) => data.arms[arm].curves[metric]).flatMap((arm) => {
-      const curve = data.arms[arm].curves[metric], x = curve[axis.value], color = colour(arm);
+      const curve = data.arms[arm].curves[metric], x = curve[axis.value], color = themed(colourName(arm));
       const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
+      const reach = (bounds) => bounds.map((bound, i) => (bound === null ? null : Math.abs(bound - curve.mean[i])));
+      const error_y = curve.prompts_low &&
+        { array: reach(curve.prompts_high), arrayminus: reach(curve.prompts_low), color, thickness: 1, width: 2 };
+      const line = { color, width: 2, dash: dash(arm) }, name = hoverName(data.arms[arm].name);
+      const hovertemplate = "%{y:.3~r} at %{x}"; // an arm's nearest point may be far from the pointer
       return [
         { ...edge, y: curve.low },
-        { ...edge, y: curve.high, fill: "tonexty", fillcolor: `${color}26` },
-        { x, y: curve.mean, mode: x.length > 1 ? "lines" : "markers", line: { color, width: 2 }, hoverinfo: "x+y" },
+        { ...edge, y: curve.high, fill: "tonexty", fillcolor: `${color}30` },
+        { x, y: curve.mean, mode: x.length > 1 ? "lines" : "markers", line, name, error_y, hovertemplate },
       ];
     });
-    plot(figures[index].lastChild, traces, 220, axis.selectedOptions[0].text);
+    plot(figures[index].lastChild, traces, axis.selectedOptions[0].text);
   });
 }
 
@@ -136,40 +156,44 @@ function showGroup() {
   byId("rows").replaceChildren(group ? table(headers, group.rows.map(groupRow)) : "");
 }
 
-function showFit() {
-  const arm = Number(byId("fit-arm").value), { points, a, b, words } = data.arms[arm].fit, color = colour(arm);
-  const traces = [{ x: points.map((p) => p[0]), y: points.map((p) => p[1]), mode: "markers", marker: { color } }];
-  if (a !== undefined) {
-    const highest = Math.max(...traces[0].x), x = Array.from({ length: 51 }, (_, i) => (highest * i) / 50);
-    traces.push({ x, y: x.map((h) => b - a * Math.exp(h)), mode: "lines", line: { color, dash: "dot" } });
-  }
-  byId("fit-words").textContent = words;
-  plot(byId("fit"), traces.map((trace) => ({ ...trace, hoverinfo: "x+y" })), 320, "entropy, in nats", "held-out pass@1");
+// A browser restores controls after Back, but not what they chose. So the page keeps both in its entry of the history.
+const controls = () => [...document.querySelectorAll("select, input")];
+const key = (control) => control.id || control.parentNode.textContent;
+const setting = (control) => (control.options ? control.selectedOptions[0]?.text : control.checked);
+const remember = () => history.replaceState(Object.fromEntries(controls().map((c) => [key(c), setting(c)])), "");
+
+function restore(control) {
+  const kept = history.state?.[key(control)];
+  control.autocomplete = "off";
+  if (!control.options) control.checked = kept ?? control.checked;
+  for (const option of control.options ?? []) if (option.text === kept) option.selected = true;
 }
 
 data.arms.forEach((arm, index) => {
-  const box = element("input", { type: "checkbox", value: index, checked: index < COLOURS.length, onchange: showCurves });
-  const label = element("label", {}, box, ` ${arm.name}`);
-  label.style.color = box.style.accentColor = colour(index);
+  const box = element("input", { type: "checkbox", value: index, checked: index < COLOURS, onchange: showCurves });
+  const label = element("label", {}, box, element("span", { className: "swatch" }), arm.name);
+  label.style.cssText = `--colour: var(--${colourName(index)}); --line: ${dash(index) === "solid" ? "solid" : "dashed"}`;
   byId("arms").append(label);
 });
 fill("section", data.sections.map(([title]) => title));
 fill("run", runs.map(({ arm, run }) => `${arm.name}, seed ${run.seed}${run.finished ? "" : " (unfinished)"}`));
-fill("fit-arm", data.arms.map((arm) => arm.name));
 byId("run").value = Math.max(runs.findIndex(({ run }) => run.groups.some((group) => group.rows.some(isChanged))), 0);
 byId("section").onchange = chooseSection;
-byId("axis").onchange = showCurves;
+byId("axis").onchange = matchMedia("(prefers-color-scheme: dark)").onchange = showCurves;
 byId("run").onchange = byId("changed").onchange = showRun;
 byId("group").onchange = showGroup;
-byId("fit-arm").onchange = showFit;
 for (const [id, move] of [["previous", -1], ["next", 1]]) {
   byId(id).onclick = () => {
     byId("group").selectedIndex += move;
     showGroup();
+    remember();
   };
 }
-showFindings();
+document.onchange = remember;
+controls().forEach(restore);
 showComparison();
+showFindings();
 showCurves();
 showRun();
-showFit();
+restore(byId("group"));
+showGroup();
