@@ -49,28 +49,29 @@ REWARDS = {  # each gives scores of a shape (trials, prompts, samples), and has 
     "a rare penalty": (lambda rng, s: (rng.random(s) < 0.03) * -rng.random(s), -0.015),
     "verdicts": (lambda rng, s: 1.0 * (rng.random(s) < rng.beta(0.2, 0.6, (*s[:2], 1))), 0.25),
     "long-tailed": (lambda rng, s: rng.lognormal(0, 1, (*s[:2], 1)) * np.ones(s), math.exp(0.5)),
+    "very long-tailed": (lambda rng, s: rng.lognormal(0, 2, (*s[:2], 1)) * np.ones(s), math.exp(2)),
 }
 
 
-def reward_intervals(kind, prompts, samples, unscored=0.0):
+def reward_intervals(kind, prompts, samples, unscored=0.0, trials=TRIALS):
     """Those of the trials that claim one."""
     rng = np.random.default_rng(4)
-    scores = REWARDS[kind][0](rng, (TRIALS, prompts, samples))
-    trials = np.where(rng.random(scores.shape) < unscored, None, scores).tolist()
-    found = [mean_rewards.summarise(trial, {})["overall"] for trial in trials]
+    scores = REWARDS[kind][0](rng, (trials, prompts, samples))
+    drawn = np.where(rng.random(scores.shape) < unscored, None, scores).tolist()
+    found = [mean_rewards.summarise(trial, {})["overall"] for trial in drawn]
     return [intervals.Estimate(one["mean"], one["low"], one["high"]) for one in found if one["low"] is not None]
 
 
 @pytest.mark.parametrize(
     ("kind", "prompts", "samples", "unscored"),
     [
-        ("unbounded", 3, 1, 0),  # which needs Student's interval
-        ("sparse", 30, 8, 0),  # for which Student's is too short
+        ("very long-tailed", 30, 1, 0),
+        ("sparse", 30, 8, 0),
         ("verdicts", 10, 4, 0.3),
         *(
             pytest.param(kind, prompts, 8, unscored, marks=pytest.mark.long)
-            for kind in list(REWARDS)[:-1]
-            for prompts, unscored in [(10, 0), (30, 0.3), (200, 0)]
+            for kind in REWARDS
+            for prompts, unscored in [(30, 0.3), (200, 0)]
         ),
     ],
 )
@@ -78,15 +79,21 @@ def test_reward_intervals_cover_the_true_mean(kind, prompts, samples, unscored):
     estimates = reward_intervals(kind, prompts, samples, unscored)
     assert len(estimates) > 0.8 * TRIALS
     assert coverage(estimates, REWARDS[kind][1]) >= 0.95 - SLACK
-    if prompts == 200:  # and they are not just wide
-        widest = 2.2 if kind == "a rare penalty" else 1.6
-        assert np.mean([e.high - e.low for e in estimates]) < widest * 2 * 1.96 * np.std([e.mean for e in estimates])
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(("prompts", "least"), [(10, 0.85), (30, 0.9), (200, 0.95 - SLACK)])
-def test_a_long_tail_needs_many_prompts(prompts, least):
-    assert coverage(reward_intervals("long-tailed", prompts, 1), REWARDS["long-tailed"][1]) >= least
+def test_the_interval_of_a_symmetric_reward_is_not_just_wide():
+    widths = [estimate.high - estimate.low for estimate in reward_intervals("unbounded", 200, 1, trials=50)]
+    assert np.mean(widths) < 1.3 * 2 * 1.96 * math.sqrt(2 / 200)
+
+
+def test_too_few_prompts_give_a_graded_reward_no_interval():
+    assert reward_intervals("unbounded", 29, 8, trials=5) == []
+
+
+@pytest.mark.parametrize(("usual", "rare"), [(1, 10), (10, 1), (0, 0.5)])
+def test_a_reward_interval_stays_within_the_scale(usual, rare):
+    found = mean_rewards.summarise([[usual]] * 29 + [[rare]], {})["overall"]
+    assert min(usual, rare) <= found["low"] < found["mean"] < found["high"] <= max(usual, rare)
 
 
 @pytest.mark.parametrize("seeds", [3, 8])
@@ -117,8 +124,8 @@ def test_seeds_that_tie_by_chance_or_a_single_seed_prove_nothing():
     assert intervals.paired([0.5]).low == intervals.unpaired([0.9], [0.1, 0.1]).low == -math.inf
 
 
-def test_unscorable_prompts_are_left_out_and_unscorable_samples_are_misses():
-    summary = accuracy.summarise([[True, None], [None, None], [True, True]], [2], {"level": [10, 10, 9]})
+def test_prompts_without_verdicts_are_left_out():
+    summary = accuracy.summarise([[True, False], [None, None], [True, True]], [2], {"level": [10, 10, 9]})
     assert (summary["unscorable"], summary["overall"]["prompts"]) == (1, 2)
     assert list(accuracy.metrics(summary).items()) == [
         ("held_out/pass@1", 0.75),

@@ -37,7 +37,6 @@ def evaluation(scores, weight=1.0, arguments=None, columns=None):
 def test_each_prompt_counts_once_and_unscored_samples_not_at_all():
     reward = mean_rewards.summarise([[1, 3], [None, 8], [None, None]], {"level": [2, 10, 3]})
     assert (reward["overall"]["mean"], reward["overall"]["prompts"], reward["unscored"]) == (5, 2, 3)
-    assert reward["overall"]["high"] == pytest.approx(5 + 3 * 12.7062, abs=1e-3)  # Student's t at one degree
     assert list(reward["by"]["level"]) == ["2", "10"]
     assert reward["by"]["level"]["10"] == {"prompts": 1, "mean": 8, "low": None, "high": None}
 
@@ -45,9 +44,9 @@ def test_each_prompt_counts_once_and_unscored_samples_not_at_all():
 @pytest.mark.parametrize(
     ("scores", "cell"),
     [
-        ([[0.5, 0.5], [0.5, 0.5]], "0.500 (constant)"),
-        ([[-1e-5, -3e-5]], "-0.000020 (one prompt)"),
-        ([[0.1] * 3, [0.1] * 3, [0.0] * 3], "0.067 [-0.077, 0.210]"),
+        ([[0.5, 0.5]] * 30, "0.500 (no interval: constant)"),
+        ([[-1e-5, -3e-5]], "-0.000020 (no interval: too few prompts)"),
+        ([[0.1] * 3, [0.1] * 3, [0.0] * 3] * 10, "0.067 [0.0"),
     ],
 )
 def test_graded_rewards_are_shown_with_what_they_can_prove(scores, cell, capsys):
@@ -81,10 +80,10 @@ def test_training_reports_the_mean_of_rewards_that_never_reach_the_threshold(rec
     assert main(["train", path]) == 0
     words = " ".join(capsys.readouterr().out.split())
     for part in (
-        "all total 4 -3.250 [",
-        "all judge 4 -2.000 [",
+        "all total 4 -3.250 (",
+        "all judge 4 -2.000 (",
         "all picky 3 0.333 [",
-        "answer = 2 total 1 0.000 (one",
+        "answer = 2 total 1 0.000 (no interval",
     ):
         assert part in words
     assert "'picky' left 2 completions unscored" in words

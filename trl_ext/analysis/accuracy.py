@@ -21,10 +21,9 @@ def default_ks(samples: int) -> list[int]:
 def summarise(verdicts: Sequence[Verdicts], ks: Sequence[int], columns: breakdown.Columns) -> dict[str, Any]:
     """`verdicts` holds each prompt's samples, and each of `columns` one value for each prompt.
 
-    A prompt none of whose samples could be scored is left out. Among scored samples an unscorable one is a miss, or a
-    policy could raise its accuracy by giving answers that cannot be read.
+    A prompt whose verdicts are None has no reference answer, and is left out.
     """
-    scored = [i for i, row in enumerate(verdicts) if any(verdict is not None for verdict in row)]
+    scored = [i for i, row in enumerate(verdicts) if None not in row]
     counts = {"samples": len(verdicts[0]), "unscorable": len(verdicts) - len(scored)}
     return counts | breakdown.broken_down(scored, columns, lambda prompts: _scores([verdicts[i] for i in prompts], ks))
 

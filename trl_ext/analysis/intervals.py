@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import fmean, pstdev, variance
 from typing import NamedTuple
 
 from scipy.special import betaincinv, stdtrit
 
 ALPHA = 0.05
+FEWEST_GRADED_PROMPTS = 30
+"""With fewer, the interval of a skewed reward does not hold its level."""
 
 
 class Estimate(NamedTuple):
@@ -42,17 +44,18 @@ def proportion(scores: Sequence[float], samples: float = 1) -> Estimate:
 def graded(scores: Sequence[float], least: float, most: float) -> Estimate:
     """The mean of one score for each prompt, on a scale without known bounds. Samples scored from `least` to `most`.
 
-    The interval spans two. Student's allows for scores beyond those that were seen, but is too short on one side if
-    they are lopsided, as sparse rewards are. That of `proportion`, over the range that was seen, allows for that.
-    One prompt, or a constant score, bounds nothing.
+    Student's interval is too short where rare, large scores carry the mean, since most samples lack them. So each end
+    is Student's with one more prompt, up to five times as far from the mean as the furthest score on that side: the
+    more skewed the scores, the further. Too few prompts, or equal scores, bound nothing.
     """
-    if len(scores) < 2 or least == most:
-        return Estimate(fmean(scores), -math.inf, math.inf)
-    span, student = most - least, paired(scores)
-    shares = [min(max((score - least) / span, 0.0), 1.0) for score in scores]  # a mean may round to beyond the range
-    within = proportion(shares, math.inf)
-    low, high = least + span * within.low, least + span * within.high
-    return Estimate(student.mean, min(student.low, low), max(student.high, high))
+    mean = fmean(scores)
+    if len(scores) < FEWEST_GRADED_PROMPTS or min(scores) == max(scores):
+        return Estimate(mean, -math.inf, math.inf)
+    spread = pstdev(scores)
+    skewness = fmean(((score - mean) / spread) ** 3 for score in scores)
+    reach = min(1 + 2 * abs(skewness), 5)
+    below, above = (paired([*scores, mean + reach * (end - mean)]) for end in (min(scores), max(scores)))
+    return Estimate(mean, max(below.low, least), min(above.high, most))
 
 
 def paired(differences: Sequence[float], comparisons: int = 1, resolution: float = 0.0) -> Estimate:

@@ -35,6 +35,16 @@ def summarise(scores: Scores, columns: Columns) -> dict[str, Any]:
     }
 
 
+def fill_unscored(scores: Scores, counted: Sequence[bool]) -> Scores:
+    """Give each unscored sample of the `counted` prompts a wrong answer's score: 0, or the lowest seen if that is less.
+
+    If such samples were left out, a policy could raise its mean with replies that cannot be read.
+    """
+    worst = min([0.0, *(score for row in scores for score in row if score is not None)])
+    pairs = zip(scores, counted, strict=True)
+    return [[worst if score is None and counts else score for score in row] for row, counts in pairs]
+
+
 def functions(summary: Summary) -> dict[str, Any]:
     """What an evaluation holds of each reward function. One from an earlier release holds none."""
     found = summary.get("rewards")
@@ -98,5 +108,6 @@ def _describe(part: Mapping[str, Any], reward: Mapping[str, Any]) -> str:
         return "n/a"
     places = decimals(reward["least"], reward["most"])
     if part["low"] is None:
-        return f"{part['mean']:.{places}f} ({'constant' if reward['least'] == reward['most'] else 'one prompt'})"
+        reason = "too few prompts" if part["prompts"] < intervals.FEWEST_GRADED_PROMPTS else "constant"
+        return f"{part['mean']:.{places}f} (no interval: {reason})"
     return f"{part['mean']:.{places}f} [{part['low']:.{places}f}, {part['high']:.{places}f}]"

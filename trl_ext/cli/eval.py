@@ -25,4 +25,4 @@ def run(options: Namespace) -> None:
     evaluation.print_summary(summary)
     print(f"95% intervals. Samples of each prompt: {summary['samples']}, at temperature {summary['temperature']:g}.")
     if summary["unscorable"]:
-        print(f"{summary['unscorable']} prompts could not be scored, and are left out.")
+        print(f"{summary['unscorable']} prompts have no reference answer, and are left out.")

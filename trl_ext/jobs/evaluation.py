@@ -15,6 +15,7 @@ from trl_ext.analysis import accuracy, mean_rewards
 from trl_ext.engine.verdicts import threshold_fault
 from trl_ext.errors import UsageError, unknown
 from trl_ext.recipe.schema import Extras
+from trl_ext.rewards.golds import verdicts_for_accuracy
 from trl_ext.terminal import print_table
 
 _MOST_VALUES = 100
@@ -56,13 +57,15 @@ class Evaluation:
         if not self._warned and (fault := threshold_fault(reward, scores, threshold)):
             self._warned = True
             session.backend.log.warn(f"The held-out accuracy may mean nothing. {fault}")
-        verdicts = [[sample.correct for sample in samples] for samples in prompts]
+        pairs = zip(self._rows, prompts, strict=True)
+        verdicts = [verdicts_for_accuracy(row, [sample.correct for sample in samples]) for row, samples in pairs]
         summary = accuracy.summarise(verdicts, self._ks, self._columns)
         if not summary["overall"]["prompts"] and not session.backend.loop.step:
-            raise UsageError("The correctness reward could score no held-out prompt. Check the `answer` column.")
+            raise UsageError("No held-out prompt has a reference answer. Check the `answer` column.")
+        summary["unscorable_completions"] = scores.count(None) - summary["unscorable"] * self._samples
         summary |= {"temperature": self._temperature, "protocol": self._protocol(scorer)}
         summary |= {"correctness_reward": reward, "correct_threshold": threshold}
-        return summary | self._mean_rewards(prompts, scorer)
+        return summary | self._mean_rewards(prompts, [None not in row for row in verdicts], scorer)
 
     def _sample(self, session: Session) -> list[list[_Sample]]:
         """Each prompt's samples. Every rank gets all of them."""
@@ -75,13 +78,18 @@ class Evaluation:
             prompts += [[_Sample(row.correct, row.reward, row.rewards) for row in group.rollouts] for group in groups]
         return prompts
 
-    def _mean_rewards(self, prompts: Sequence[Sequence[_Sample]], scorer: Scorer) -> dict[str, Any]:
+    def _mean_rewards(
+        self, prompts: Sequence[Sequence[_Sample]], counted: list[bool], scorer: Scorer
+    ) -> dict[str, Any]:
+        """`counted` says which prompts count towards the accuracy."""
         functions = {}
         for name, weight in scorer.weights.items():
-            scores = [[sample.scores[name] for sample in samples] for samples in prompts]
+            scores: mean_rewards.Scores = [[sample.scores[name] for sample in samples] for samples in prompts]
+            if name == scorer.correctness_reward:
+                scores = mean_rewards.fill_unscored(scores, counted)
             terms = {"weight": weight, "arguments": self._arguments_of(name, scorer)}
             functions[name] = mean_rewards.summarise(scores, self._columns) | terms
-        totals = [[sample.total for sample in samples] for samples in prompts]
+        totals = mean_rewards.fill_unscored([[sample.total for sample in samples] for samples in prompts], counted)
         return {"reward": mean_rewards.summarise(totals, self._columns), "rewards": functions}
 
     def _arguments_of(self, reward: str, scorer: Scorer) -> Mapping[str, Any]:
@@ -114,6 +122,8 @@ class Evaluation:
 def print_summary(summary: Mapping[str, Any]) -> None:
     """Print an evaluation's tables. pass@k says enough of rewards that are all verdicts."""
     print_table(*accuracy.table(summary))
+    if unscorable := summary.get("unscorable_completions"):
+        print(f"The correctness reward could not score {unscorable:,} completions, which count as wrong.")
     if mean_rewards.any_graded(summary):
         print_table(*mean_rewards.table(summary))
         for note in mean_rewards.notes(summary):

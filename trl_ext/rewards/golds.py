@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -25,6 +25,17 @@ def gold_answer(value: Any) -> str | None:
     if not parts:
         return None
     return parts[0] if holds_aliases(value) else ", ".join(parts)
+
+
+def verdicts_for_accuracy(row: Mapping[str, Any], verdicts: Sequence[bool | None]) -> list[bool | None]:
+    """Count each of a prompt's unscorable replies as wrong, or a policy could gain by writing such replies.
+
+    The verdicts all stay None only if none is known and the dataset row's reference answer is empty.
+    """
+    cells = (row[column] for column in ("answer", "solution") if column in row)
+    if all(verdict is None for verdict in verdicts) and not all(map(gold_parts, cells)):
+        return list(verdicts)
+    return [bool(verdict) for verdict in verdicts]
 
 
 def gold_parts(value: Any) -> list[str]:
