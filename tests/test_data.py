@@ -25,7 +25,6 @@ def load(path, **extras):
     [
         ("plain.csv", CSV.encode()),
         ("excel.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
-        ("windows.csv", CSV.encode("cp1252")),
         ("titled.csv", ("My questions\n\n" + CSV.replace("prompt,answer", " Prompt ,ANSWER") + ",\n\n").encode()),
         ("semicolons.csv", 'prompt;answer\nCafé, 1+1?;007\n"Say ""NA""\nnow";1,50\n'.encode()),
         ("unicode.tsv", 'prompt\tanswer\nCafé, 1+1?\t007\n"Say ""NA""\nnow"\t1,50\n'.encode("utf-16")),

@@ -2,6 +2,7 @@
 
 import bz2
 import datetime
+import functools
 import gzip
 import json
 import lzma
@@ -234,28 +235,55 @@ def test_unicode_is_read_without_a_word(caplog, encoding, mark):
     assert not caplog.text
 
 
-@pytest.mark.parametrize(
-    ("prompt", "encoding"),
-    [
-        *((prompt, "cp1252") for prompt in ("é", "Größe", "€5", "£5", "It’s 20°", "3 × 4", "¿Qué?", "½")),
-        *((prompt, "cp1251") for prompt in ("Сколько будет 2+2?", "да")),
-    ],
-)
-def test_another_encoding_is_guessed_and_named(caplog, prompt, encoding):
-    write("a.csv", f"prompt,answer\n{prompt},1\n".encode(encoding))
-    assert load("a.csv")[0]["prompt"] == prompt
-    assert f"Windows-{encoding[2:]}" in caplog.text
-    assert "dataset_encoding" in caplog.text
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("prompt", "encoding"), [("Qual è?", "cp1252"), ("£5", "cp1252"), ("да", "cp1251")])
+def test_text_that_is_not_unicode_is_refused_with_its_line_and_the_key_to_set(prompt, encoding, ending):
+    for name, lines in {
+        "a.csv": ["prompt", "a", prompt],
+        "a.jsonl": ["", '{"prompt": "a"}', f'{{"prompt": "{prompt}"}}'],
+    }.items():
+        write(name, ending.join(lines).encode(encoding))
+        with pytest.raises(UsageError, match=rf"{name}, line 3: .*`dataset_encoding: cp1252`"):
+            load(name)
+        assert load(name, dataset_encoding=encoding)[-1]["prompt"] == prompt
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_one_late_character_decides_the_encoding(encoding):
-    write("a.csv", ("prompt\n" + ("word " * 200 + "\n") * 1000 + "Café\n").encode(encoding))
-    assert load("a.csv")[-1]["prompt"] == "Café"
+@pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\x92"), ("utf-8-sig", b"\x92"), ("utf-16", b"\xdc\xdc")])
+def test_a_damaged_byte_is_refused_with_its_line(encoding, damage):
+    write("a.csv", ("prompt\n" + "Сколько будет 6 ÷ 2? Ċ\n" * 500).encode(encoding) + damage)
+    for stated in [None] if encoding == "utf-8" else [None, "latin-1"]:  # a byte-order mark leaves no doubt
+        with pytest.raises(UsageError, match="line 502: the text is not valid utf-"):
+            load("a.csv", dataset_encoding=stated)
+
+
+def test_a_recipe_that_is_not_unicode_is_refused_with_its_line():
+    write("recipe.yaml", "seed: 1\nsystem_prompt: Qual è?\n".encode("cp1252"))
+    with pytest.raises(UsageError, match=r"recipe\.yaml, line 2: .*save it as UTF-8"):
+        reading.read("recipe.yaml")
+
+
+def nested(levels, wrap):
+    return functools.reduce(lambda value, _: wrap(value), range(levels), 1)
+
+
+@pytest.mark.parametrize("wrap", [lambda value: [value], lambda value: {"k": value}], ids=["lists", "structs"])
+def test_a_value_is_read_whole_up_to_32_levels_and_refused_past_them(wrap):
+    write("a.jsonl", json.dumps({"question": "a", "x": nested(32, wrap)}))
+    assert load("a.jsonl", prompt_column="question")[0]["x"] == nested(32, wrap)
+    for levels in (33, 100, 500):
+        write("a.jsonl", '{"prompt": "a"}\n' + json.dumps({"prompt": "a", "x": nested(levels, wrap)}))
+        chat = json.dumps([{"role": "user", "content": "a", "x": nested(levels, wrap)}])
+        write("a.csv", pd.DataFrame([{"prompt": chat}]).to_csv(index=False))
+        for name in ("a.jsonl", "a.csv"):
+            with pytest.raises(UsageError, match=r"line 2: '\w+' is nested over 32 levels"):
+                load(name)
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"], "x": [nested(40, wrap)]}), "a.parquet")
+    with pytest.raises(UsageError, match="row 1: 'x' is nested over 32 levels"):
+        load("a.parquet")
 
 
 @pytest.mark.parametrize(("prompt", "encoding"), [("你好吗", "gbk"), ("Zażółć", "windows-1250"), ("3 ÷ 4", "cp1252")])
-def test_a_stated_encoding_replaces_the_guess_and_leaves_unicode_alone(caplog, prompt, encoding):
+def test_a_stated_encoding_leaves_unicode_alone(caplog, prompt, encoding):
     write("in/a.csv", f"prompt\n{prompt}\n".encode(encoding))
     write("in/b.csv", f"prompt\n{prompt}\n")
     assert load("in", dataset_encoding=encoding) == [{"prompt": prompt}] * 2

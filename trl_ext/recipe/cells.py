@@ -34,9 +34,18 @@ def unpacked(cell: Any, number: Callable[[str], Any] | None = str) -> Any:
             return json.loads(cell, parse_int=number, parse_float=number)
         if _PYTHON.match(cell):
             return json.loads(json.dumps(ast.literal_eval(cell.strip())), parse_int=number, parse_float=number)
-    except (ValueError, SyntaxError, TypeError, RecursionError):  # text that only starts like a struct
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # text that only starts like a struct
         pass
     return cell
+
+
+def depth(cell: Any) -> int:
+    """Count the levels of lists and structs in a cell, without recursion. A text or a number has none."""
+    levels, values = 0, [cell]
+    while nested := [value for value in values if isinstance(value, list | dict)]:
+        levels += 1
+        values = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
+    return levels
 
 
 def is_chat(cell: Any) -> bool:

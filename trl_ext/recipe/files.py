@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from trl_ext.errors import UsageError
 from trl_ext.recipe import cells, columns, tables
 from trl_ext.recipe.schema import Extras
 
+_DEEPEST = 32
+"""The most levels of lists and structs in a value. Arrow and `datasets` fail on values that are much deeper."""
 logger = logging.getLogger("trl_ext")
 
 
@@ -80,7 +82,9 @@ def _from_parquet(path: Path, extras: Extras) -> Any:
     table = tables.read_parquet(path)
     if not table.num_rows:
         raise UsageError(f"{path} has no rows.")
-    if source := columns.locate(table.slice(0, columns.SAMPLE).to_pylist(), extras, is_part=True).get("prompt"):
+    sample = table.slice(0, columns.SAMPLE).to_pylist()
+    _check_depth([(f"{path}, row {number}", row) for number, row in enumerate(sample, 1)], ())
+    if source := columns.locate(sample, extras, is_part=True).get("prompt"):
         prompts = (row for batch in table.select(source[:1]).to_batches(1000) for row in batch.to_pylist())
         _check_prompts(((f"{path}, row {number}", row) for number, row in enumerate(prompts, 1)), source, extras)
     for index, field in enumerate(table.schema):
@@ -89,13 +93,14 @@ def _from_parquet(path: Path, extras: Extras) -> Any:
             table = table.set_column(index, field.name, pyarrow.array(structs))
     try:
         return datasets.Dataset(table)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"{path} has a column of a type that cannot be read ({error}). Leave it out.") from None
 
 
 def _from_rows(rows: tables.Rows, source: str, extras: Extras, fills_structs: bool) -> Any:
     names = dict.fromkeys(name for _, row in rows for name in row)
     paths = columns.locate([names | row for _, row in rows[: columns.SAMPLE]], extras, is_part=True)
+    _check_depth(rows, {path[0] for path in paths.values()})
     table = {name: _uniform([row.get(name) for _, row in rows]) for name in names}
     if prompt := paths.pop("prompt", None):
         _check_prompts(rows, prompt, extras)
@@ -127,6 +132,14 @@ def _has_one_type(values: list[Any], fills_structs: bool) -> bool:
     except (ValueError, TypeError, OverflowError):
         return False
     return fills_structs or not pyarrow.types.is_nested(array.type) or bool(array.to_pylist() == values)
+
+
+def _check_depth(rows: tables.Rows, parsed_columns: Container[str]) -> None:
+    """Refuse a value that is nested too deeply. In `parsed_columns`, a text that spells a struct counts as one."""
+    for place, row in rows:
+        for name, cell in row.items():
+            if cells.depth(cells.unpacked(cell) if name in parsed_columns else cell) > _DEEPEST:
+                raise UsageError(f"{place}: {name!r} is nested over {_DEEPEST} levels deep. Flatten it, or remove it.")
 
 
 def _check_prompts(rows: Iterable[tuple[str, Mapping[str, Any]]], source: Sequence[str], extras: Extras) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from accelerate.commands.config import default_config_file, load_config_from_file
 from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
@@ -73,7 +74,7 @@ def _accelerate(keys: dict[str, Any], devices: int) -> Launcher:
     if "config_file" in keys or Path(default_config_file).is_file():
         try:
             saved = load_config_from_file(keys.get("config_file")).to_dict()
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
             raise UsageError(f"Cannot read the accelerate configuration: {error}") from None
     command = ["accelerate.commands.launch", *_flags(keys)]
     settings = saved | saved.get("fsdp_config", {}) | saved.get("deepspeed_config", {}) | keys

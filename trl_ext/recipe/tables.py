@@ -1,6 +1,7 @@
 """Local data files, as rows that remember their line."""
 
 import bz2
+import codecs
 import csv
 import gzip
 import io
@@ -26,6 +27,7 @@ Rows = list[tuple[str, dict[str, Any]]]
 
 LONGEST_ROW = 10_000_000
 _HEADER_WITHIN = 50
+_ENCODING_CURE = "name it, as in `dataset_encoding: cp1252` for a Western European Windows or Excel"
 _JSON_RULES = "JSON allows no comments, single quotes or trailing commas."
 _DECIMAL_COMMA = re.compile(r"-?\d+([. \xa0]\d{3})*,\d+")
 _TOTALS = ("total", "totals", "grand total")
@@ -81,7 +83,13 @@ def read_rows(path: Path, prompt_column: str, encoding: str | None) -> Rows:
         return [(f"row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist(), 1)]
     if suffix == ".xlsx":
         return _workbook(path, prompt_column)
-    text = decoded(_contents(path), path, encoding, cure="set dataset_encoding to the file's encoding")
+    data = _contents(path)
+    try:
+        text = decoded(data, path, None, _ENCODING_CURE)
+    except UsageError:  # dataset_encoding is only for files that are not Unicode, since it would garble the others
+        if encoding is None or data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise
+        text = decoded(data, path, encoding, "correct dataset_encoding")
     return _delimited(path, text, prompt_column) if suffix in (".csv", ".tsv") else _json(path, text)
 
 
@@ -151,9 +159,9 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             except json.JSONDecodeError as error:
                 where = error.lineno if format_of(path) == ".json" else line
                 raise UsageError(f"{path}, line {where}: this is not valid JSON ({error.msg}). {_JSON_RULES}") from None
-            except (RecursionError, ValueError) as error:
+            except (RecursionError, ValueError):
                 raise UsageError(
-                    f"{path}, line {line}: too deep, or a number too long ({type(error).__name__})."
+                    f"{path}, line {line}: a value is nested too deep, or a number too long. Simplify it, or remove it."
                 ) from None
             if not isinstance(value, list) and end - position > LONGEST_ROW:
                 raise _too_long(path, f"line {line}")

@@ -1,15 +1,12 @@
-"""Reads a text file in whichever encoding an editor or a spreadsheet saved it."""
+"""Reads a text file as Unicode, or in the encoding that the user states. No encoding is guessed."""
 
-import logging
+import json
 import re
 from pathlib import Path
 
 from trl_ext.errors import UsageError
 
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le")
 _FENCED = re.compile(r"[ \t]*```\w*(\n.*\n)```\s*", re.DOTALL)
-_BEYOND_ASCII = re.compile(r"[^\0-\x7f]")
-logger = logging.getLogger("trl_ext")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -20,34 +17,23 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    return decoded(read_bytes(path), path, stated=None, cure="save it as UTF-8")
+    return decoded(read_bytes(path), path, encoding=None, cure="save it as UTF-8")
 
 
-def decoded(data: bytes, path: Path, stated: str | None, cure: str) -> str:
-    """The text, with every line ending as a newline. `stated` is the encoding of a file that is not Unicode."""
-    import chardet
-
-    candidates = (*_UNICODE, "cp1252", "cp1251")
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=candidates, compat_names=False)["encoding"]
-    encoding = found if found in _UNICODE else (stated or found or "utf-8")
+def decoded(data: bytes, path: Path, encoding: str | None, cure: str) -> str:
+    """Return the text, with every line ending as a newline. Without an `encoding`, it must be UTF-8, -16 or -32."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: the text is not valid {encoding}. Mend that line, or {cure}.") from None
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if encoding not in _UNICODE and not stated:
-        _name_the_guess(path, encoding, text, cure)
+        line = _with_newlines(error.object[: error.start].decode(error.encoding, "replace")).count("\n") + 1
+        raise UsageError(
+            f"{path}, line {line}: the text is not valid {encoding or error.encoding}. If only that line is damaged, "
+            f"fix it. If the file has another encoding, {cure}."
+        ) from None
+    text = _with_newlines(text.removeprefix("\ufeff"))
     fenced = _FENCED.fullmatch(text)  # pasted from a chat or a page; the lines keep their numbers
     return fenced[1] if fenced else text
 
 
-def _name_the_guess(path: Path, encoding: str, text: str, cure: str) -> None:
-    if first := _BEYOND_ASCII.search(text):
-        line = text.count("\n", 0, first.start()) + 1
-        start = max(text.rfind("\n", 0, first.start()) + 1, first.start() - 20)
-        excerpt = text[start : first.end() + 30].partition("\n")[0]
-        logger.warning(
-            f"{path} is not valid UTF-8, and is read as {encoding.replace('cp', 'Windows-')} ({encoding}), which is a "
-            f"guess. Line {line} then has {excerpt!r}. If that is wrong, {cure}."
-        )
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
