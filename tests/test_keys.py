@@ -1,12 +1,15 @@
 """Recipes that were written for `trl grpo`, now or some versions ago."""
 
+import re
+
 import pytest
 import trl
 from jsonschema import Draft202012Validator
 
+from trl_ext import UsageError
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.recipe import reading, schema, yaml_text
+from trl_ext.recipe import reading, schema, validation, yaml_text
 from trl_ext.recipe.json_schema import recipe_schema
 
 BASE = "model_name_or_path: none\ndataset_name: none\nreward_funcs: [math_answer]\nuse_cpu: true\nbf16: false\n"
@@ -44,6 +47,34 @@ def test_a_retired_key_is_named_with_its_successor(written, capsys, text, succes
     message = capsys.readouterr().err
     assert f"`{text.partition(':')[0]}` was retired" in message
     assert successor in message
+
+
+def test_one_message_names_every_bad_key_plugin_option_and_reward():
+    values = {
+        "warmup_ratio": 0.1,
+        "learning_rte": 1,
+        "seed": "many",
+        "temperature": 0,
+        "loss_type": "dappo",
+        "dataset_encoding": "ansi-ish",
+        "max_steps": "never",
+        "num_train_epochs": 0,
+        "fast": {"warp": False},
+        "plugins": [
+            "vadee",
+            {"clip-cov": {"ratoi": 1, "lower": "low"}},
+            {"critique": {"critic": {"type": "endpoint"}}},
+        ],
+        "reward_funcs": ["format", "exact_answer", "tag_count"],
+    }
+    with pytest.raises(UsageError) as refusal:
+        validation.validate(values)
+    names = (
+        "warmup_ratio learning_rte seed temperature dappo ansi-ish max_steps warp vadee ratoi lower format tag_count"
+    )
+    for name in (*names.split(), "base_url", "model"):
+        assert re.search(rf"[`']{name}[`']", str(refusal.value)), name
+    assert str(refusal.value).count("`max_steps`") == 1
 
 
 def test_a_retired_key_among_the_models_options_is_named(written, caplog):

@@ -41,6 +41,20 @@ class Judge:
 def factory(points):
     return lambda completions, **_: [points] * len(completions)
 
+def open_factory(points=1, **options):
+    if points < 0:
+        raise ValueError("negative points")
+    return factory(points, **options)
+
+def nameless(points=1, **passed):
+    return [points] * len(passed["completions"])
+
+def lenient(**passed):
+    return [4 for _ in passed.get("completions", [])]
+
+def one_number(completions, **_):
+    return 1.0
+
 def from_file(completion_ids, path: Path, **_):
     return [float(path.read_text()) * (ids[0] % 3) for ids in completion_ids]
 
@@ -78,6 +92,10 @@ def loaded(*words):
         ("my.py:Judge: {words: [a, b]}", "Judge", 2),
         ("my.py:instance", "Judge", 1),
         ("my.py:factory: {points: 7}", "factory", 7),
+        ("my.py:open_factory: {points: 7}", "open_factory", 7),
+        ("my.py:open_factory", "open_factory", 1),
+        ("my.py:nameless: {points: 7}", "nameless", 7),
+        ("my.py:lenient", "lenient", 4),
         ("list_hits:", "list_hits", 2),
         ("list_hits: {k: 2}", "list_hits", 1),
         ("trl_ext.rewards.list_hits: {k: 1}", "list_hits", 0),
@@ -96,6 +114,12 @@ def test_each_kind_of_reward_gets_its_arguments_and_keeps_its_name(entry, name, 
     result = func(completions=["x\n\na\nb"] * 2, completion_ids=[[5] * 5] * 2, answer=[["a", "b"]] * 2)
     assert (asyncio.run(result) if is_async(func) else result) == pytest.approx([score] * 2)
     assert reward_names([func]) == [name]
+
+
+def test_check_refuses_a_result_that_training_would_refuse(recipe, capsys):
+    code = Path("my.py").resolve()
+    assert main(["check", recipe(""), "--reward_funcs", f"{code}:one_number"]) == 2
+    assert "returned 1.0, which is not a list" in capsys.readouterr().err
 
 
 def test_a_function_is_given_by_its_name_and_markers_by_their_text():
@@ -122,6 +146,8 @@ def test_a_function_is_given_by_its_name_and_markers_by_their_text():
         ("my.py:Judge", "argument 'words' is missing"),
         ("get_soft_overlong_punishment: {max_completion_len: 9}", "argument 'soft_punish_cache' is missing"),
         ("my.py:forgetful", "no factory, give it **kwargs"),
+        ("my.py:open_factory: {points: -1}", "could not be made: ValueError: negative points"),
+        ("my.py:plain: {points: many, strikt: true}", "integer.\nReward 'my.py:plain': Unknown argument 'strikt'"),
         ("my.py:Mute", "Give the class a __call__ method"),
         ("my.py:column: {answer: 1}", "'answer' is both an argument and a column"),
         ("my.py:waits: {completions: 1}", "the trainer passes 'completions' itself"),

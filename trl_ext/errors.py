@@ -1,8 +1,11 @@
 """The two kinds of error, and the wording that their messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class UsageError(ValueError):
@@ -36,9 +39,33 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"{message} The nearest is {get_close_matches(str(name).lower(), choices, n=1, cutoff=0)[0]!r}."
 
 
-def first_fault(error: Any) -> str:
-    """What pydantic found wrong with some options. A value that may hold a secret is not repeated."""
-    fault = error.errors()[0]
+def check_each(check: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Return what `check` gives for each item. If it refuses any, raise one UsageError that names every problem."""
+    results, errors = [], []
+    for item in items:
+        try:
+            results.append(check(item))
+        except UsageError as error:
+            errors.append(error)
+    if len(errors) > 1:
+        raise UsageError("\n".join(dict.fromkeys(line for error in errors for line in str(error).splitlines())))
+    if errors:
+        raise errors[0]
+    return results
+
+
+def option_problems(error: Any, known: Iterable[str], kind: str = "option") -> list[str]:
+    """Describe all that pydantic found wrong with some options: the first problem of each option."""
+    problems: dict[object, str] = {}
+    for fault in error.errors():
+        problems.setdefault(fault["loc"][:1], _describe(fault, known, kind))
+    return [text if text.endswith((".", "?")) else f"{text}." for text in problems.values()]
+
+
+def _describe(fault: Any, known: Iterable[str], kind: str) -> str:
+    """A value that may hold a secret is not repeated."""
+    if fault["type"] in ("extra_forbidden", "invalid_key") and len(fault["loc"]) == 1:
+        return unknown(kind, fault["loc"][0], known)
     reason: str = fault["msg"].removeprefix("Value error, ")
     if not fault["loc"]:
         return reason

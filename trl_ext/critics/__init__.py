@@ -15,7 +15,7 @@ from trl_ext.critics.base import Attempt, Critic, Review
 from trl_ext.critics.endpoint import EndpointCritic
 from trl_ext.critics.local import FunctionCritic, InitialCritic, ModelCritic, PolicyCritic, TemplateCritic
 from trl_ext.critics.revising import REVISION, RevisionTemplate, revisions
-from trl_ext.errors import UsageError, first_fault, unknown
+from trl_ext.errors import UsageError, option_problems, unknown
 from trl_ext.importing import file_of
 from trl_ext.publishing import Catalogue
 
@@ -55,13 +55,10 @@ def _build(spec: object) -> object:
     if name not in known.names:
         raise ValueError(unknown("critic `type`", name, known.names).rstrip("."))
     kind = _load(name, known)
-    strays = [option for option in options if option not in kind.model_fields]
-    if strays:
-        raise ValueError(unknown(f"option of the {name} critic", strays[0], kind.model_fields).rstrip("."))
     try:
-        return kind(**options)
+        return kind.model_validate(options)
     except ValidationError as error:
-        raise ValueError(first_fault(error)) from None
+        raise ValueError(" ".join(option_problems(error, kind.model_fields, f"option of the {name} critic"))) from None
 
 
 def _load(name: str, known: Catalogue) -> type[Critic]:

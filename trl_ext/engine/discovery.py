@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from trl_ext.engine.hooks import hooks_of
-from trl_ext.errors import UsageError, first_fault, unknown
+from trl_ext.errors import UsageError, check_each, option_problems
 from trl_ext.importing import file_of, load_object
 from trl_ext.plugin import Plugin
 from trl_ext.publishing import Catalogue
@@ -37,8 +37,7 @@ def resolve(specs: Sequence[PluginSpec] | None) -> dict[str, Plugin]:
         raise UsageError(f"`plugins` must be a list, such as [{specs!r}].")
     plugins: dict[str, Plugin] = {}
     known = installed()
-    for spec in specs or ():
-        name, plugin = _build(spec, known)
+    for name, plugin in check_each(lambda spec: _build(spec, known), specs or ()):
         if name in plugins:
             raise UsageError(f"Plugin {name!r} is listed twice. Keep one entry, with all of its options.")
         plugins[name] = plugin
@@ -68,10 +67,8 @@ def _own_name(kind: type[Plugin]) -> str:
 
 
 def _configure(name: str, kind: type[Plugin], options: Mapping[str, Any]) -> Plugin:
-    for option in options:
-        if option not in kind.model_fields:
-            raise UsageError(f"Plugin {name!r}: {unknown('option', option, kind.model_fields)}")
     try:
-        return kind(**options)
+        return kind.model_validate(dict(options))
     except ValidationError as error:
-        raise UsageError(f"Plugin {name!r}: {first_fault(error).rstrip('.')}.") from None
+        problems = option_problems(error, kind.model_fields)
+        raise UsageError("\n".join(f"Plugin {name!r}: {problem}" for problem in problems)) from None

@@ -56,6 +56,8 @@ def score(job: Job, policy: Weightless, column: str) -> SolutionScores | None:
         try:
             result.scores[name] = _call(supervised(function, name, restored), copy.deepcopy(arguments))
         except Exception as error:  # it may need what only a run has, such as a server
+            if isinstance(error, UsageError) and not job.parts.agent.rollout_func:  # whose fields are missing here
+                raise  # as training would, for a result that is not one score for each completion
             result.failures[name] = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
     return result
 

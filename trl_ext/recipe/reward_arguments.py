@@ -10,14 +10,15 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from trl_ext.adapter.backend.reward_calls import is_bundled, underlying
+from trl_ext.adapter.backend.reward_calls import is_async, is_bundled, underlying
 from trl_ext.analysis.secrets import with_secrets_hidden
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, check_each, unknown
 from trl_ext.recipe import schema
 from trl_ext.recipe.reward_entries import Entry, check_saved_whole
 
 ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _PASSED = (*ALWAYS_PASSED, "environments")
+_IF_NO_FACTORY = " If it is a reward function and no factory, give it **kwargs and a parameter `completions`."
 _TYPE_OF_DEFAULT = {bool: bool, int: int | float, float: int | float, str: str}
 Finder = Callable[[str], Any]
 """Gives the function that a recipe means by a name."""
@@ -42,11 +43,8 @@ class WithArguments(functools.partial[Any]):
 
 
 def makes_reward(target: Any) -> bool:
-    """Whether it is a class or a factory. A reward function itself takes what the trainer passes."""
-    if isinstance(target, type):
-        return True
-    parameters = inspect.signature(target).parameters.values()
-    return not any(p.name in _PASSED or p.kind is p.VAR_KEYWORD for p in parameters)
+    """Whether it may be a class or a factory. A reward function itself names something that the trainer passes."""
+    return isinstance(target, type) or not any(p.name in _PASSED for p in inspect.signature(target).parameters.values())
 
 
 def types_of(target: Any) -> dict[str, Any]:
@@ -62,34 +60,42 @@ def bound(func: Any, entry: Entry, find: Finder) -> Any:
     """A reward function that is called with the entry's arguments."""
     if not entry.arguments:
         return func
-    for name in entry.arguments:
-        if name in _PASSED:
-            raise UsageError(f"Reward {entry.name!r}: the trainer passes {name!r} itself. Remove that argument.")
     result = WithArguments(func, **_checked(func, entry, find))
     result.entry = entry
     return result
 
 
 def made(maker: Any, entry: Entry, find: Finder) -> Any:
-    """The reward function that a class or a factory makes of the entry's arguments."""
+    """Return the reward function that a class or a factory makes of the entry's arguments, or None if it is neither.
+
+    `def f(**kwargs)` may be a factory or a reward function. Called with its arguments alone, a factory returns a
+    function, while a reward function misses what the trainer passes.
+    """
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(maker).parameters.values())
+    may_be_reward = takes_any and not isinstance(maker, type)
+    missing = [p.name for p in _named(maker) if p.default is p.empty and p.name not in entry.arguments]
+    if not makes_reward(maker) or (may_be_reward and (missing or is_async(maker))):
+        return None
     arguments = _checked(maker, entry, find)
-    otherwise = "" if isinstance(maker, type) else " If it is a reward function and no factory, give it **kwargs."
-    for parameter in _named(maker):
-        if parameter.default is parameter.empty and parameter.name not in arguments:
-            raise UsageError(
-                f"Reward {entry.name!r}: argument {parameter.name!r} is missing. Write the entry as "
-                f"`{entry.name}: {{{parameter.name}: ...}}`.{otherwise}"
-            )
+    otherwise = "" if isinstance(maker, type) else _IF_NO_FACTORY
+    if missing:
+        raise UsageError(
+            f"Reward {entry.name!r}: argument {missing[0]!r} is missing. Write the entry as "
+            f"`{entry.name}: {{{', '.join(f'{name}: ...' for name in missing)}}}`.{otherwise}"
+        )
     try:
         func = maker(**arguments)
     except UsageError:
         raise
     except Exception as error:  # the user's own code, or how TRL's factories refuse a value
-        raise UsageError(f"Reward {entry.name!r} could not be made: {type(error).__name__}: {error}") from error
-    if not callable(func):
+        if may_be_reward and isinstance(error, LookupError | TypeError | AttributeError):
+            return None
+        reason = f"{type(error).__name__}: {str(error).rstrip('.')}.{otherwise * may_be_reward}"
+        raise UsageError(f"Reward {entry.name!r} could not be made: {reason}") from error
+    if not callable(func) and not may_be_reward:
         cure = otherwise or " Give the class a __call__ method."
         raise UsageError(f"Reward {entry.name!r} made a {type(func).__name__}, which cannot be called.{cure}")
-    return func
+    return func if callable(func) else None
 
 
 def _named(target: Any) -> list[inspect.Parameter]:
@@ -99,19 +105,23 @@ def _named(target: Any) -> list[inspect.Parameter]:
 
 def _checked(target: Any, entry: Entry, find: Finder) -> dict[str, Any]:
     check_saved_whole(entry)
-    types, arguments = types_of(target), {}
-    for name, value in entry.arguments.items():
+    types = types_of(target)
+
+    def check(name: str) -> Any:
+        value = entry.arguments[name]
+        if name in _PASSED and name not in types:
+            raise UsageError(f"Reward {entry.name!r}: the trainer passes {name!r} itself. Remove that argument.")
         if name not in types:
             raise UsageError(f"Reward {entry.name!r}: {unknown('argument', name, types)}")
         if isinstance(value, str) and _takes_a_function(types[name]):
-            arguments[name] = find(value)
-            continue
+            return find(value)
         try:
-            arguments[name] = _converted(value, types[name])
+            return _converted(value, types[name])
         except ValueError as error:
             shown = with_secrets_hidden({name: value})[name]
             raise UsageError(f"Reward {entry.name!r}: argument {name!r} is {shown!r}. {error}.") from None
-    return arguments
+
+    return dict(zip(entry.arguments, check_each(check, entry.arguments), strict=True))
 
 
 def _converted(value: Any, declared: Any) -> Any:

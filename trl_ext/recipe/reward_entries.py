@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from trl_ext.analysis.folder import plain
 from trl_ext.analysis.secrets import HIDDEN, with_secrets_hidden
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, check_each
 
 
 class Entry(NamedTuple):
@@ -15,7 +15,7 @@ class Entry(NamedTuple):
 
 def read(listed: Any) -> list[Entry]:
     """`listed` is the value of `reward_funcs`, once the recipe's keys have been validated."""
-    return [_entry(spec) for spec in listed or ()]
+    return check_each(_entry, listed or ())
 
 
 def check_saved_whole(entry: Entry) -> None:

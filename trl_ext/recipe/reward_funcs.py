@@ -10,7 +10,7 @@ from trl_ext.adapter.backend import stock
 from trl_ext.adapter.backend.reward_calls import is_async, is_bundled
 from trl_ext.analysis.secrets import with_secrets_hidden
 from trl_ext.episodes import Agent
-from trl_ext.errors import UsageError, require_columns, unknown
+from trl_ext.errors import UsageError, check_each, require_columns, unknown
 from trl_ext.importing import load_object
 from trl_ext.publishing import Catalogue
 from trl_ext.recipe import reward_arguments, reward_entries
@@ -46,7 +46,13 @@ def built_in_arguments() -> dict[str, dict[str, Any]]:
 
 def load(script: Any) -> list[Any]:
     known = catalogue()
-    return _models(script) + [_load(entry, known) for entry in reward_entries.read(script.reward_funcs)]
+    return _models(script) + check_each(lambda entry: _load(entry, known), reward_entries.read(script.reward_funcs))
+
+
+def check_names(listed: Any) -> None:
+    """Refuse each entry of `reward_funcs` that names nothing. No class is built, and no factory is called."""
+    known = catalogue()
+    check_each(lambda entry: _find(known.spelt(entry.name), known), reward_entries.read(listed))
 
 
 def saved_arguments(script: Any) -> list[dict[str, Any]]:
@@ -63,9 +69,9 @@ def _load(entry: Entry, known: Catalogue) -> Any:
     name, find = known.spelt(entry.name), functools.partial(_find, known=known)
     target = _taking_arguments(find(name)) if entry.arguments else find(name)
     is_published = bool(known.points(name))
-    if not reward_arguments.makes_reward(target):
-        return reward_arguments.bound(_renamed(target, name) if is_published else target, entry, find)
     func = reward_arguments.made(target, entry, find)
+    if func is None:
+        return reward_arguments.bound(_renamed(target, name) if is_published else target, entry, find)
     if is_published:
         return _renamed(func, name)
     return _renamed(func, stock.get_callable_name(target)) if stock.get_callable_name(func) == "<lambda>" else func

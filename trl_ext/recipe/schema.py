@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from trl_ext.adapter.backend import stock
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, check_each, unknown
 from trl_ext.recipe import retired
 from trl_ext.recipe.yaml_text import Typed, typed
 
@@ -49,7 +49,7 @@ class Extras:
     overwrite_output_dir: bool = _key(False, "Delete an earlier run's files in output_dir.")
     env: dict[str, Any] | None = _key(None, "Environment variables to set first.")
     drop_last_reply: bool | None = _key(None, "Whether to drop the assistant's message that a prompt ends with.")
-    dataset_encoding: str | None = _key(None, "The encoding of local data files that are not Unicode, such as cp1251.")
+    dataset_encoding: str | None = _key(None, "The encoding of local data files that are not Unicode, such as cp1252.")
     tools: list[str] | None = _key(None, "Functions that the model may call, each as `file.py:function`.")
     environment_factory: str | dict[str, str] | None = _key(
         None, "An environment as `file.py:Class`, or one for each value of the `environment` column."
@@ -60,14 +60,6 @@ class Extras:
         None, "The held-out set's columns, in place of prompt_column, answer_column and solution_column."
     )
     gpu_memory: float | None = _key(None, "The GiB of each GPU that the recipe is for, for `trl-ext check`.")
-
-    def __post_init__(self) -> None:
-        try:
-            "a".encode(self.dataset_encoding or "utf-8")
-        except LookupError:
-            raise ValueError(
-                f"dataset_encoding: {self.dataset_encoding!r} is unknown. Use a name such as cp1251, latin-1 or gbk."
-            ) from None
 
 
 SECTIONS = (Extras, stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig, stock.GRPOConfig)
@@ -150,24 +142,29 @@ def takes_null(key: str) -> bool:
 
 
 def validate(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Each value as its key's type."""
+    """Return each value as its key's type. One UsageError names every key that is unknown or has a bad value."""
     given = _without_negations(values)
-    for key in given:
-        if not known(key):
-            raise UsageError(retired.explanation(key) or unknown("key", key, declared_types()))
-    result = {}
-    for key, value in given.items():
-        converted = _convert(key, value)
-        if converted is not None or type(None) in members(declared_types()[key]):
-            result[key] = converted
-    if result.get("max_steps", -1) > 0 and result.get("num_train_epochs", 1) <= 0:
-        del result["num_train_epochs"]  # a way to say that only the steps count
-    for key, value in result.items():
-        _check_range(key, value)
+    converted = dict(zip(given, check_each(lambda key: value_of(key, given), given), strict=True))
+    result = {
+        key: value
+        for key, value in converted.items()
+        if value is not None or type(None) in members(declared_types()[key])
+    }
     if result.get("top_k") == -1:
         result["top_k"] = 0  # only vLLM takes -1, and every backend takes 0
     _warn_of_torch_dtype(result.get("model_init_kwargs"))
     return result
+
+
+def value_of(key: str, values: Mapping[str, Any]) -> Any:
+    """Return one key's value, converted and checked. None stands for the key's default."""
+    if not known(key):
+        raise UsageError(retired.explanation(key) or unknown("key", key, declared_types()))
+    value = _convert(key, values[key]) if key in values else None
+    if key == "num_train_epochs" and (value or 0) <= 0 < (value_of("max_steps", values) or 0):
+        return None  # a way to say that only the steps count
+    _check_range(key, value)
+    return value
 
 
 def build(section: Any, values: Mapping[str, Any]) -> Any:
@@ -231,6 +228,11 @@ def _check_range(key: str, value: Any) -> None:
         return
     if key in CHOICES and value not in CHOICES[key]:
         raise UsageError(unknown(key, value, (choice for choice in CHOICES[key] if isinstance(choice, str))))
+    if key == "dataset_encoding":
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise UsageError(f"dataset_encoding: {value!r} is unknown. Use a name such as cp1252 or gbk.") from None
     if isinstance(value, float) and math.isnan(value):
         raise UsageError(f"`{key}` is {value}, but must be a number.")
     for words, (holds, keys) in _RANGES.items():
