@@ -3,6 +3,7 @@
 import json
 import re
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from trl_ext.adapter.backend import stock
 from trl_ext.adapter.backend.trainer import session_of
 from trl_ext.cli import main
-from trl_ext.jobs import job, memory
+from trl_ext.jobs import job, memory, memory_report
 from trl_ext.jobs.model_sizes import Size
 from trl_ext.jobs.sharding import Sharding
 from trl_ext.recipe import launch, reading
@@ -32,6 +33,14 @@ def estimated(path, config=None, row=8):
     others = {name: Size.of(config) for name in memory.other_sources(ready)}
     sharding = Sharding.of(ready.values, launcher.settings if launcher else {}, ready.args.world_size)
     return ready, {part.name: part for part in memory.Estimate(ready, sharding, policy, others, row, CAPACITY).parts()}
+
+
+def test_a_launchers_mixed_precision_counts_though_bf16_is_off(recipe, capsys, monkeypatch):
+    monkeypatch.setattr(memory_report, "_gpu", lambda _: (CAPACITY, "It has"))
+    for precision in ("no", "bf16"):
+        Path("launch.yaml").write_text(f"distributed_type: 'NO'\nnum_processes: 1\nmixed_precision: '{precision}'\n")
+        assert main(["check", recipe("bf16: false"), "--config_file", "launch.yaml"]) == 0
+        assert ("working copies" in capsys.readouterr().out) == (precision == "bf16")
 
 
 def nbytes(tensors):
@@ -169,7 +178,7 @@ def test_check_shows_the_parts_and_warns_of_a_gpu_that_is_too_small(large, capsy
     assert main(["check", path, "--gpu_memory", "80"]) == 0
     printed = capsys.readouterr()
     assert "on one GPU, with passes of 8 × 8 tokens" in printed.out
-    assert "never been checked on a GPU" in printed.out
+    assert "is an estimate" in printed.out
     rows = {name: figures for name, *figures in re.findall(r"(?m)^ +(\S.*?) +([\d.]+) +([\d.]+) *$", printed.out)}
     assert (rows["weights"], rows["optimiser"], rows["sgpo: judge"]) == (["1.5"] * 2, ["3.0"] * 2, ["1.5"] * 2)
     total = float(rows.pop("total")[1])

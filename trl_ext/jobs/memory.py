@@ -50,17 +50,29 @@ def _whole_models(job: Job) -> dict[str, str]:
 
 
 class Estimate:
-    """`others` has a size for each of `other_sources`, `row` is in tokens, and `capacity` is a GPU's bytes."""
+    """`others` has a size for each of `other_sources`, `row` is in tokens, and `capacity` is a GPU's bytes.
+
+    `precision` is the launcher's `mixed_precision`, which applies unless the recipe turns `bf16` or `fp16` on.
+    """
 
     def __init__(
-        self, job: Job, sharding: Sharding, policy: Size, others: Mapping[str, Size], row: int, capacity: float
+        self,
+        job: Job,
+        sharding: Sharding,
+        policy: Size,
+        others: Mapping[str, Size],
+        row: int,
+        capacity: float,
+        precision: object = None,
     ) -> None:
         self._job, self._args, self._sharding = job, job.args, sharding
         self._policy, self._others, self._row, self._capacity = policy, others, row, capacity
         self._trained = policy.adapter or policy.parameters
         self._is_quantised = job.model.load_in_4bit or job.model.load_in_8bit
         # Not from `args`, whose defaults are those of this machine, which may have no GPU.
-        self._is_mixed = bool(job.values.get("fp16")) or job.values.get("bf16") is not False
+        self._is_mixed = (
+            bool(job.values.get("fp16")) or job.values.get("bf16") is not False or precision in ("bf16", "fp16")
+        )
         self._loaded = self._loaded_bytes()
         self._computed = 2 if self._is_mixed else self._loaded
         self._stepped = self._stepped_bytes()

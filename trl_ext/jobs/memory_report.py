@@ -52,7 +52,7 @@ def show(job: Job, launch: Mapping[str, Any]) -> None:
         return
     args, row = job.args, _longest_row(job, job.policy, policy.context)
     sharding = Sharding.of(job.values, launch, args.world_size)
-    estimate = Estimate(job, sharding, policy, others, row, capacity)
+    estimate = Estimate(job, sharding, policy, others, row, capacity, launch.get("mixed_precision"))
     parts = estimate.parts()
     total = Part("total", sum(part.generating for part in parts), sum(part.updating for part in parts))
 
@@ -60,7 +60,7 @@ def show(job: Job, launch: Mapping[str, Any]) -> None:
     print(f"Memory on {where}, with passes of {args.per_device_train_batch_size} × {row:,} tokens:", flush=True)
     rows = [(part.name, _in_gib(part.generating), _in_gib(part.updating)) for part in (*parts, total)]
     print_table(("GiB", "generating", "updating"), rows)
-    print(f"{whose} {_in_gib(capacity)} GiB. This estimate has never been checked on a GPU.\n", flush=True)
+    print(f"{whose} {_in_gib(capacity)} GiB. The table is an estimate.\n", flush=True)
 
     phase = "generating" if total.generating > total.updating else "updating"
     if getattr(total, phase) > capacity:
