@@ -159,9 +159,13 @@ def test_a_local_model_writes_what_it_would_alone(tmp_path):
         part.save_pretrained(tmp_path)
     ids = tokenizer("u:no<eos>a:", return_tensors="pt")["input_ids"]
     with torch.no_grad():
-        alone = tokenizer.decode(model.generate(ids, max_new_tokens=5)[0, ids.shape[1] :], skip_special_tokens=True)
-    written, _ = critiques({"type": "model", "model": str(tmp_path), "request": "{response}", "max_tokens": 5})
-    assert written[0][0] == alone.strip() != written[0][1]
+        reply = model.generate(ids, max_new_tokens=5)[0, ids.shape[1] :]
+    critic = {"type": "model", "model": str(tmp_path), "request": "{response}", "max_tokens": 5}
+    assert critiques(critic) == ([[VERDICT] * 3], [3])  # no reply ends within the limit
+    model.generation_config.eos_token_id = [1, int(reply[-1])]
+    model.save_pretrained(tmp_path)
+    written, _ = critiques(critic)
+    assert written[0][0] == tokenizer.decode(reply, skip_special_tokens=True).strip() != written[0][1]
 
 
 def rulings(critic, read=lambda reply, _: int(reply), steps=1, **settings):
@@ -195,10 +199,10 @@ def test_a_reply_that_was_cut_off_is_no_ruling():
     assert rulings({"type": "policy", "max_tokens": 3}, script=script) == [[1, 11, None, 11]]
 
 
-def test_nor_is_one_that_a_server_cut_off_though_it_will_do_as_a_critique(server):
+def test_nor_is_one_that_a_server_cut_off_which_is_no_critique_either(server):
     server.reply = lambda text: (200, {"Finish": "length" if text == "nah" else "stop"}, "7")
     assert rulings(server.critic, steps=2) == [[7, 7, None, 7]] * 2
-    assert critiques(server.critic) == ([["7"] * 3], [0])
+    assert critiques(server.critic) == ([["7", VERDICT, "7"]], [1])
 
 
 def test_the_initial_critic_is_the_policy_as_the_run_began(tmp_path):

@@ -83,7 +83,7 @@ def critique(**settings):
 def test_by_default_a_request_has_only_the_usual_fields(service):
     assert critique(**service.openai, request="{response}") == CRITIQUE
     messages = [{"role": "user", "content": "no"}]
-    assert service.calls[0][1] == {"model": "gpt-4o", "messages": messages, "temperature": 0.7, "max_tokens": 512}
+    assert service.calls[0][1] == {"model": "gpt-4o", "messages": messages, "temperature": 0.7}
 
 
 def test_a_reasoning_model_is_reached_by_what_its_refusal_advises(service):

@@ -1,15 +1,43 @@
 """What all calls to OpenAI-compatible servers share: addresses without keys, retries, and keys kept out of messages."""
 
 import os
+import random
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 from urllib.parse import SplitResult, parse_qsl, urlsplit
+
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
 
 NAME_OF_A_SECRET = re.compile(r"auth|cookie|credential|key|passw|secret|signature|token|^code$|^sig$", re.IGNORECASE)
 """Of a header or a query's parameter. Options are saved with the run, so none may hold such a value itself."""
 _LONGEST_WAIT = 120
 _WORTH_RETRYING = (408, 409, 429, 500, 502, 503, 504, 529)
+_RATE_LIMIT_RETRIES = 5
+"""Further retries after status 429. Limits are set by the minute, so the waits must add up to more than one."""
+
+
+class _PatientRetry(Retry):
+    """Waits out a rate limit, with waits that differ between threads."""
+
+    def increment(self, method: Any = None, url: Any = None, response: Any = None, *args: Any, **kwargs: Any) -> Self:
+        spent = sum(attempt.status == 429 for attempt in self.history)
+        is_free = response is not None and response.status == 429 and spent < _RATE_LIMIT_RETRIES
+        if is_free and b"insufficient_quota" in response.data:
+            raise OSError("status 429, insufficient_quota. The account has no credit left, so waiting cannot help")
+        retry = self.new(total=(self.total or 0) + is_free)
+        return Retry.increment(retry, method, url, response, *args, **kwargs)
+
+    def get_backoff_time(self) -> float:
+        jitter = random.SystemRandom().uniform(1, 1.25)  # urllib3's own jitter would draw on the run's random state
+        return min(super().get_backoff_time() * jitter, _LONGEST_WAIT)
+
+    def get_retry_after(self, response: Any) -> float | None:
+        try:
+            return super().get_retry_after(response)
+        except InvalidHeader:  # such as a fraction of a second
+            return None
 
 
 def address(url: str, home_of_keys: str) -> SplitResult:
@@ -26,9 +54,8 @@ def address(url: str, home_of_keys: str) -> SplitResult:
 def session(url: str, key_variable: str | None, retries: int, backoff: float, connections: int) -> Any:
     """A `requests.Session` that sends the key in that environment variable, and retries what may work later."""
     import requests
-    from urllib3.util import Retry
 
-    retry = Retry(
+    retry = _PatientRetry(
         total=retries,
         allowed_methods=None,
         status_forcelist=_WORTH_RETRYING,

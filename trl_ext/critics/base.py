@@ -1,6 +1,5 @@
 """What all critics share: what they are shown, how their replies are read, and the count of their failures."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 from trl_ext import prompts
 from trl_ext.errors import UsageError
 from trl_ext.rewards import gold_answer
+from trl_ext.rewards.reasoning import left_open, without_reasoning
 from trl_ext.run import Run
 from trl_ext.types import Group, Rollout
 
@@ -21,6 +21,9 @@ T = TypeVar("T")
 Review = str | Exception
 """A critique, or what went wrong."""
 FIELDS = ("question", "response", "answer", "solution", "verdict")
+CRITIQUE_TOKENS = 512
+"""Room for a critique of the usual length, without any reasoning before it."""
+CUT_OFF = "its reply was cut off at the length limit; raise its max_tokens"
 
 _REQUEST = (
     "A student answered this question wrongly.\n\nQuestion:\n{question}\n\nThe student's attempt:\n{response}\n\n"
@@ -28,12 +31,7 @@ _REQUEST = (
     "and what to do instead. Close with a verdict on it. "
 )
 _SECRECY = "Do not give the final answer away."
-_THOUGHTS = re.compile(r"\A.*</think>|<think>.*\Z", re.DOTALL)
 _VERDICTS = {True: "The attempt is correct.", False: "The attempt is wrong.", None: "The attempt was not graded."}
-
-
-class CutOff(str):
-    """A reply that reached the critic's limit of tokens. It will do as a critique, but not as a ruling."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +108,7 @@ class Critic(BaseModel, ABC):
     def rulings(self, attempts: Sequence[Attempt], read: Callable[[str, Attempt], T], run: Run) -> list[T | None]:
         """What `read` makes of the reply to each attempt, or None where there is nothing to go by.
 
-        That is where the review fails, the reply is cut off, or `read` raises a ValueError. All count as failures.
+        That is where the review fails, the reply did not finish, or `read` raises a ValueError. All count as failures.
         A function may give a number or a boolean, which `read` gets as text.
         """
         if not attempts:
@@ -151,7 +149,8 @@ class PromptedCritic(Critic):
         Annotated[str, prompts.fields("response", optional=("question", "answer", "solution", "verdict"))] | None
     ) = None
     """What it is asked. By default the plugin's request, or to say where the attempt goes wrong."""
-    max_tokens: int = Field(default=512, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    """The longest reply, with its reasoning. By default each kind of critic leaves room to reason."""
 
     _sees_images: bool = PrivateAttr(False)
 
@@ -171,8 +170,6 @@ def _is_due(attempt: Attempt) -> bool:
 
 def _ruling(reply: Any, attempt: Attempt, read: Callable[[str, Attempt], T]) -> T | Exception:
     """What `read` makes of a reply, or what is wrong with it."""
-    if isinstance(reply, CutOff):
-        return ValueError("its reply was cut off; raise its max_tokens")
     text = _cleaned(str(reply) if isinstance(reply, Real | np.bool_) else reply)
     if isinstance(text, Exception):
         return text
@@ -188,7 +185,7 @@ def _cleaned(review: Any) -> Review:
         return review
     if not isinstance(review, str):
         return TypeError(f"it gave a {type(review).__name__}, not text")
-    critique = _THOUGHTS.sub("", review).strip()
-    if not critique:
-        return ValueError("it gave no critique; max_tokens may be too low")
-    return critique
+    reply = review.rpartition("</think>")[2]  # a chat template may have opened reasoning that quotes other markers
+    if left_open(reply):
+        return ValueError("its reply ended within its reasoning")
+    return without_reasoning(reply).strip() or ValueError("its reply was empty, apart from any reasoning")

@@ -11,13 +11,16 @@ from urllib.parse import urlsplit
 from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from trl_ext import endpoints
-from trl_ext.critics.base import Attempt, CutOff, PromptedCritic, Review
+from trl_ext.critics.base import CUT_OFF, Attempt, PromptedCritic, Review
 from trl_ext.errors import UsageError
+from trl_ext.rewards.reasoning import text_of
 from trl_ext.run import Run
 
 _VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 _FIXED_FIELDS = ("model", "messages", "stream")
-_FOR_REASONING_MODELS = "extra_body: {max_tokens: null, temperature: null, max_completion_tokens: 8192}"
+_FOR_REASONING_MODELS = "extra_body: {max_tokens: null, temperature: null}"
+_FINISHED = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
+"""OpenAI's finish_reason for a complete reply, and other servers' words for it. Any other reply is incomplete."""
 
 
 class EndpointCritic(PromptedCritic):
@@ -27,7 +30,7 @@ class EndpointCritic(PromptedCritic):
     """The name of the environment variable that holds the key. Without it, no key is sent."""
     temperature: float = Field(0.7, ge=0)
     concurrency: int = Field(8, ge=1, le=1024)
-    timeout: float = Field(60, gt=0)
+    timeout: float = Field(300, gt=0)
     retries: int = Field(2, ge=0)
     backoff: float = Field(1.0, ge=0)
     cache_size: int = Field(10_000, ge=0)
@@ -95,7 +98,7 @@ class EndpointCritic(PromptedCritic):
             if len(streak) >= max(2 * self.concurrency, 16):  # it is down: do not wait out every time-out
                 return streak[0]
             review = self._post(session, text)
-            streak.append(review) if isinstance(review, Exception) else streak.clear()
+            streak.append(review) if isinstance(review, RuntimeError) else streak.clear()
             return review
 
         with self._session() as session, ThreadPoolExecutor(self.concurrency) as pool:
@@ -132,14 +135,23 @@ class EndpointCritic(PromptedCritic):
             )
             if response.status_code != 200:
                 return self._refusal(response)
-            # A variable that is no secret, such as a team's name, may well be a word of the critique.
-            secret_headers = filter(endpoints.NAME_OF_A_SECRET.search, self.headers)
-            choice = response.json()["choices"][0]
-            reply = self._hidden(choice["message"]["content"] or "", secret_headers)
-            return CutOff(reply) if choice.get("finish_reason") == "length" else reply
+            return self._reply(response.json()["choices"][0])
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             said = self._hidden(str(error), self.headers)
             return RuntimeError(f"{self.base_url} gave no chat completion: {type(error).__name__}: {said}")
+
+    def _reply(self, choice: Mapping[str, Any]) -> Review:
+        """Return the text of a complete reply, or a ValueError. A RuntimeError would mean that the server is down."""
+        message, reason = choice["message"], str(choice.get("finish_reason", "stop")).lower()
+        parts = message["content"] if isinstance(message.get("content"), list) else []
+        if refusal := next(filter(None, (part.get("refusal") for part in (message, *parts))), None):
+            return ValueError(f"the model refused: {self._hidden(refusal, self.headers)[:200]!r}")
+        if reason in ("length", "model_length"):
+            return ValueError(f"{CUT_OFF}, or the server's context")
+        if reason not in _FINISHED:
+            return ValueError(f"its reply did not finish: the finish_reason is {reason[:40]!r}")
+        # A variable that is no secret, such as a team's name, may well be a word of the critique.
+        return self._hidden(text_of(message), filter(endpoints.NAME_OF_A_SECRET.search, self.headers))
 
     def _refusal(self, response: Any) -> RuntimeError:
         said = " ".join(self._hidden(response.text, self.headers).split())

@@ -2,17 +2,28 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from trl_ext import prompts
-from trl_ext.critics.base import FIELDS, Attempt, Critic, CutOff, PromptedCritic, Review
+from trl_ext.critics.base import CRITIQUE_TOKENS, CUT_OFF, FIELDS, Attempt, Critic, PromptedCritic, Review
+from trl_ext.critics.replies import ReplyDecoder
 from trl_ext.errors import UsageError
 from trl_ext.importing import load_object
 from trl_ext.quoting import quoted
+from trl_ext.rewards.reasoning import MARKERS
 from trl_ext.run import Run
 from trl_ext.types import Request
+
+_REASONING_TOKENS = 8192
+
+
+def _default_limit(run: Run) -> int:
+    """Return room for a critique, after reasoning or a rewritten response as long as a completion of the policy."""
+    return CRITIQUE_TOKENS + int(run.args.max_completion_length or _REASONING_TOKENS)
 
 
 class TemplateCritic(Critic):
@@ -34,8 +45,12 @@ class PolicyCritic(PromptedCritic):
         for attempt in attempts:
             # Without the task's system message, which asks for an answer and not for a critique.
             prompt = prompts.with_question(attempt.group.prompt[-1:], self._ask(attempt, run))
-            requests.append(Request(prompt, max_tokens=self.max_tokens))
-        return [row.text if row.finished else CutOff(row.text) for row in run.generate(requests)]
+            requests.append(Request(prompt, max_tokens=self.max_tokens or _default_limit(run)))
+        decoder = ReplyDecoder(run.vocabulary)
+        return [
+            decoder.decode(row.prompt_ids, row.completion_ids, run.decode) if row.finished else ValueError(CUT_OFF)
+            for row in run.generate(requests)
+        ]
 
 
 def _load_if_named(function: object) -> object:
@@ -66,7 +81,7 @@ class FrozenCritic(PromptedCritic):
     """By default, that of training."""
     batch_size: int = Field(8, ge=1)
 
-    _loaded: tuple[Any, Any] | None = PrivateAttr(None)
+    _loaded: tuple[Any, Any, ReplyDecoder] | None = PrivateAttr(None)
 
     def check(self, run: Run) -> None:
         import transformers
@@ -76,13 +91,12 @@ class FrozenCritic(PromptedCritic):
 
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
         asked = [self._ask(attempt, run) for attempt in attempts]
-        device = self.device or run.args.device
 
         def write_all() -> list[Review]:
             self._loaded = self._loaded or self._load(run)
             reviews = []
             for start in range(0, len(asked), self.batch_size):
-                reviews += self._write(asked[start : start + self.batch_size], *self._loaded, device)
+                reviews += self._write(asked[start : start + self.batch_size], *self._loaded, run)
             return reviews
 
         return run.once(write_all)
@@ -91,8 +105,8 @@ class FrozenCritic(PromptedCritic):
     def _source(self, run: Run) -> tuple[str, dict[str, Any]]:
         """The model's folder or hub id, and further arguments for loading it."""
 
-    def _load(self, run: Run) -> tuple[Any, Any]:
-        """The tokenizer and the model. Loading them leaves the run's random state as it was."""
+    def _load(self, run: Run) -> tuple[Any, Any, ReplyDecoder]:
+        """The tokenizer, the model and a decoder. Loading them leaves the run's random state as it was."""
         import torch
         import transformers
 
@@ -109,10 +123,14 @@ class FrozenCritic(PromptedCritic):
         except (OSError, ValueError) as error:
             raise _cannot_load(name, error) from None
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        return tokenizer, model
+        return tokenizer, model, ReplyDecoder(tokenizer.get_vocab())
 
-    def _write(self, asked: Sequence[str], tokenizer: Any, model: Any, device: Any) -> list[Review]:
+    def _write(self, asked: Sequence[str], tokenizer: Any, model: Any, decoder: ReplyDecoder, run: Run) -> list[Review]:
         """The model's replies to one batch of requests, or the same error for each."""
+        device = self.device or run.args.device
+        reasons = decoder.has_markers or any(
+            marker in str(tokenizer.chat_template) for marker in chain(*MARKERS.items())
+        )
         model = model.to(device)
         if str(device).startswith("cpu"):
             model = model.float()
@@ -126,18 +144,18 @@ class FrozenCritic(PromptedCritic):
                 input_ids=inputs["input_ids"].to(device),
                 attention_mask=inputs["attention_mask"].to(device),
                 do_sample=False,
-                max_new_tokens=self.max_tokens,
+                max_new_tokens=self.max_tokens or _default_limit(run) + _REASONING_TOKENS * reasons,
                 pad_token_id=tokenizer.pad_token_id,
             )
         except (RuntimeError, IndexError) as error:  # out of memory, or of positions
             return [RuntimeError(str(error).partition("\n")[0])] * len(asked)
         stops = model.generation_config.eos_token_id
         ends = {tokenizer.pad_token_id, *(stops if isinstance(stops, list) else [stops])}
-        replies: list[Review] = []
-        for ids in output[:, inputs["input_ids"].shape[1] :].tolist():
-            text = tokenizer.decode(ids, skip_special_tokens=True)
-            replies.append(text if ids[-1] in ends else CutOff(text))
-        return replies
+        start, decode = inputs["input_ids"].shape[1], partial(tokenizer.decode, skip_special_tokens=True)
+        return [
+            decoder.decode(ids[:start], ids[start:], decode) if ids[-1] in ends else ValueError(CUT_OFF)
+            for ids in output.tolist()
+        ]
 
 
 class ModelCritic(FrozenCritic):

@@ -10,6 +10,7 @@ import torch
 
 from trl_ext.adapter.backend.weightless import Weightless
 from trl_ext.critics import Critic, PolicyCritic, TemplateCritic
+from trl_ext.critics.base import CRITIQUE_TOKENS
 from trl_ext.engine import survey
 from trl_ext.engine.discovery import resolve
 from trl_ext.engine.pipeline import Pipeline
@@ -24,8 +25,6 @@ from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout
 T = TypeVar("T")
 _GROUPS = 4
 """The fewest that a plugin is shown, since it may choose among rows at random."""
-_CRITIQUE_TOKENS = 512
-"""Assumed of a critic that has no `max_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def _with_silent_critics(plugin: Plugin, services: "_WorstCase") -> Plugin:
     stand_ins = {}
     for option, value in plugin:
         if isinstance(value, Critic) and not isinstance(value, TemplateCritic | PolicyCritic):
-            length = getattr(value, "max_tokens", _CRITIQUE_TOKENS)
+            length = getattr(value, "max_tokens", None) or CRITIQUE_TOKENS
             stand_ins[option] = TemplateCritic(template=services.decode(services.filler(length)))
     return plugin.model_copy(update=stand_ins)
 
@@ -130,7 +129,8 @@ class _WorstCase:
 
     def _completed(self, request: Request) -> Rollout:
         budget = request.max_tokens or max(self._args.max_completion_length - len(request.prefix), 0)
-        return self._rollout(request.prompt, [*request.prefix, *self.filler(budget)], finished=False)
+        finished = request.max_tokens is not None  # a plugin would discard a critique or an explanation that was cut
+        return self._rollout(request.prompt, [*request.prefix, *self.filler(budget)], finished)
 
     def rollout_from_text(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout:
         ids = self._policy.ruler.writer.write(prompt, self.tokenize(prompt), text, finished, prefix)

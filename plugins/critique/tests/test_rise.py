@@ -22,6 +22,12 @@ def test_a_verification_is_a_group_of_its_own_that_is_paid_for_the_true_rating(s
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
 
 
+def test_a_verification_that_was_cut_off_is_not_paid_for_its_guess():
+    run = FakeRun(script=lambda _, sample, __: "\\boxed{1}" + " or not" * 9 * (sample % 2), max_completion_length=20)
+    *_, verifications = Rise(share=1).edit_groups([make_group([1, 1])], run)
+    assert {row.finished: row.reward for row in verifications.rollouts} == {True: 1, False: -1}
+
+
 def test_solutions_are_spread_over_the_prompts_and_unscorable_or_long_ones_are_skipped():
     groups = [
         make_group([1, 0, 0], prompt_id=0),

@@ -98,8 +98,9 @@ class Rise(Plugin):
         return max(round(self.share * prompts), 1)
 
     def _scored(self, row: Rollout, expected: float, run: Run) -> Rollout:
-        """A verification, with the reward for its rating."""
-        reward = UNMARKED if len(row.text) < self.min_characters else rating_reward(row.text, expected)
+        """A verification, with the reward for its rating. In one that was cut off, a rating may be only a guess."""
+        is_complete = row.finished and len(row.text) >= self.min_characters
+        reward = rating_reward(row.text, expected) if is_complete else UNMARKED
         run.log("rating_accuracy", reward == RIGHT)
         notes = {"true rating": f"{expected:g}"}
         return row.replace(rewards={run.name: reward}, reward=reward, correct=reward == RIGHT, meta=notes)

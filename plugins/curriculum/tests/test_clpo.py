@@ -40,6 +40,12 @@ def test_with_nothing_mixed_the_original_batch_stays(shown):
     assert shown(recorder.trained[0]) == [SCRIPT["hard"]]
 
 
+def test_a_draft_in_a_reply_that_was_cut_off_is_discarded(shown):
+    recorder, cut = Recorder(), {"H hard y\n\n": [f"```\n{PLAINER}``` but that gives the answer away, so"]}
+    make_trainer(["hard"], SCRIPT | cut, plugins=[PLUGIN, recorder]).train()
+    assert shown(recorder.trained[0]) == [SCRIPT["hard"]]
+
+
 @pytest.mark.parametrize(
     "text", ["no fence, however long", "```\nten chars.\n```", f"```{'x' * 2000}```", "```\nnever closed"]
 )

@@ -113,7 +113,7 @@ class Clpo(Plugin):
         replies = run.generate([self._request(problem.group, problem.level, run) for problem in problems])
         usable = []
         for problem, reply in zip(problems, replies, strict=True):
-            question = rewritten(reply.text)
+            question = rewritten(reply.text) if reply.finished else None  # a cut reply may hold only a draft
             if question:
                 usable.append(_Problem(self._asking(problem.group, run.quote(question)), problem.level))
         sampled = run.sample([problem.group for problem in usable], run.args.num_generations)
