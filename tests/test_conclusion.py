@@ -116,6 +116,8 @@ def test_a_difference_in_a_graded_reward_stays_within_the_scores_that_were_seen(
 
 
 def test_compare_prints_the_conclusion_first_with_plain_grpo_as_the_baseline(recipe, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("COLUMNS", "80")
     write_runs(tmp_path / "runs", plain=[0, 0], vade=[0.7, 0.8])
     plain, vade = arms.find([str(tmp_path / "runs")])
     monkeypatch.setattr(runner, "run", lambda *_: [Arm("vade\x1b[2J", vade.runs), plain])
@@ -123,5 +125,6 @@ def test_compare_prints_the_conclusion_first_with_plain_grpo_as_the_baseline(rec
     words = " ".join(capsys.readouterr().out.split())
     assert words.startswith(r"vade\x1b[2J leads plain GRPO, but you cannot tell from 2 seeds which is better.")
     assert "plain GRPO 2 0.000 baseline" in words
-    assert "[0.000, 0.018]" in words
+    assert all(figure in words for figure in ("[0.000,", "0.018]", "+0.750"))  # none is broken across lines
+    assert "plain GRPO 400 0 4" in words
     assert words.endswith("trl-ext report 'my runs/compare'")

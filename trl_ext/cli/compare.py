@@ -42,7 +42,10 @@ def run(options: Namespace) -> None:
         raise UsageError(f"The runs cannot be compared: {obstacle}")
     rows = comparison.compare(arms, measure=measure)
     print(printable("\n".join(conclude(arms, rows))))
-    print_table(*comparison.table(rows))
+    headers, cells = comparison.table(rows)
+    first_cost = headers.index("generated")
+    for part in (slice(1, first_cost), slice(first_cost, None)):  # one table would not fit 80 columns
+        print_table(["", *headers[part]], [[row[0], *row[part]] for row in cells])
     for arm in arms:
         _name_deciding_reward(arm.name, arm.runs[0].about["recipe"])
     flag = f" --by {options.by}" if options.by else ""
