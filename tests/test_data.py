@@ -46,6 +46,13 @@ def test_every_form_gives_the_same_rows(tmp_path, name, content):
     [
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": \n{"prompt": "c"}', "a.jsonl, line 2: this is not valid JSON"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"answer": 1}', "line 3: 'prompt' is empty"),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": " "}]}', "line 1: 'prompt' is empty"),
+        (
+            "a.jsonl",
+            '{"prompt": [{"role": "User", "content": "a"}]}',
+            "line 1: 'prompt' has a message with the role 'User'",
+        ),
+        ("a.jsonl", '{"prompt": [{"role": "system", "content": "a"}, {"role": "user"}]}', "message without `content`"),
         ("a.csv", "prompt,answer\na,1\nb,1,50", "line 3: 3 values under 2 columns"),
         ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3', "line 3: .*Close the quote"),
         ("a.csv", "question,answer\na,1", "only 'question', 'answer'.*prompt_column"),

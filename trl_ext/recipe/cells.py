@@ -9,6 +9,7 @@ from typing import Any
 from trl_ext.prompts import text_of
 
 _JSON, _PYTHON = (re.compile(rf"\s*(\[\s*)?\{{\s*{quote}") for quote in "\"'")
+_ROLE = re.compile(r"[a-z][a-z0-9_-]*")
 
 
 def same_name(one: str, other: str) -> bool:
@@ -101,10 +102,17 @@ def dotted_names(row: Mapping[str, Any]) -> Iterator[str]:
 
 def prompt_fault(prompt: Any, first: Any, may_be_blank: bool = False) -> str | None:
     """What is wrong with a prompt, given the dataset's first one."""
-    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip() and not may_be_blank):
+    contents = [message.get("content") or "" for message in prompt] if is_chat(prompt) else [prompt]
+    is_blank = all(isinstance(content, str) and not content.strip() for content in contents)
+    if prompt is None or prompt == [] or (is_blank and not may_be_blank):
         return "is empty. Fill it in, or remove the row"
     if not isinstance(prompt, str) and not is_chat(prompt):
         return 'must be text, or a list of messages such as {"role": "user", "content": "..."}'
     if isinstance(prompt, str) != isinstance(first, str):
         return "differs in kind from the first row's. Use text in every row, or chat messages in every row"
+    for message in prompt if is_chat(prompt) else ():
+        if not _ROLE.fullmatch(str(message["role"] or "")):  # many chat templates would silently leave the message out
+            return f"has a message with the role {message['role']!r}. Write it in plain lower case, as in 'user'"
+        if message["role"] == "user" and message.get("content") is None and not may_be_blank:
+            return "has a user's message without `content`. Fill it in, or remove the row"
     return None
