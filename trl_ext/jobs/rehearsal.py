@@ -132,9 +132,11 @@ class _WorstCase:
         finished = request.max_tokens is not None  # a plugin would discard a critique or an explanation that was cut
         return self._rollout(request.prompt, [*request.prefix, *self.filler(budget)], finished)
 
-    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout:
+    def rollout_from_text(
+        self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int], max_tokens: int | None = None
+    ) -> Rollout:
         ids = self._policy.ruler.writer.write(prompt, self.tokenize(prompt), text, finished, prefix)
-        limit = self._args.max_completion_length
+        limit = max_tokens or self._args.max_completion_length
         return self._rollout(prompt, [*prefix, *ids[:limit]], finished and len(ids) <= limit)
 
     def _rollout(self, prompt: Prompt, ids: list[int], finished: bool) -> Rollout:

@@ -55,7 +55,7 @@ class Extras:
         None, "An environment as `file.py:Class`, or one for each value of the `environment` column."
     )
     rollout_func: str | None = _key(None, "A function that generates the rollouts, as `file.py:function`.")
-    tool_timeout: float | None = _key(None, "The seconds that one call of a tool may take.")
+    tool_timeout: float | None = _key(None, "The seconds that one call of a tool may take; by default 120.")
     eval_columns: dict[Literal["prompt", "answer", "solution"], str] | None = _key(
         None, "The held-out set's columns, in place of prompt_column, answer_column and solution_column."
     )
