@@ -262,6 +262,19 @@ def test_a_recipe_that_is_not_unicode_is_refused_with_its_line():
         reading.read("recipe.yaml")
 
 
+def test_a_folder_that_the_library_reads_must_be_utf_8():
+    write("in/README.md", "---\ndataset_info:\n  features:\n  - {name: prompt, dtype: string}\n---\n")
+    write("in/train.csv", "prompt\nQual è?\n".encode("cp1252"))
+    with pytest.raises(UsageError, match=r"can't decode byte 0xe8.*Save it as UTF-8"):
+        load("in")
+
+
+def test_a_text_that_spells_a_deep_struct_stays_text():
+    row = {"prompt": "a", "x": '{"k":' * 700 + "1" + "}" * 700}
+    write("a.jsonl", json.dumps(row))
+    assert load("a.jsonl") == [row]
+
+
 def nested(levels, wrap):
     return functools.reduce(lambda value, _: wrap(value), range(levels), 1)
 

@@ -91,13 +91,13 @@ def value_at(path: Sequence[str], row: Mapping[str, Any]) -> Any:
     return value
 
 
-def dotted_names(row: Mapping[str, Any]) -> Iterator[str]:
-    """The name of each column, and of each field within one."""
+def dotted_names(row: Mapping[str, Any], levels: int = 8) -> Iterator[str]:
+    """The name of each column, and of each field within one, down to so many `levels`."""
     for key, cell in row.items():
         yield key
         fields = unpacked(cell)
-        if isinstance(fields, dict):
-            yield from (f"{key}.{name}" for name in dotted_names(fields))
+        if isinstance(fields, dict) and levels > 1:
+            yield from (f"{key}.{name}" for name in dotted_names(fields, levels - 1))
 
 
 def prompt_fault(prompt: Any, first: Any, may_be_blank: bool = False) -> str | None:

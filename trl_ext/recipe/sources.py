@@ -11,6 +11,7 @@ from typing import Any
 
 import datasets
 from datasets.data_files import DataFilesDict, get_data_patterns
+from datasets.exceptions import DatasetGenerationError
 
 from trl_ext import tasks
 from trl_ext.errors import UsageError, unknown
@@ -22,6 +23,7 @@ Splits = Mapping[str, Callable[[], Any]]
 """For each split, the function that reads it."""
 
 _LARGE_JSON = 2**30
+_ONLY_UTF8 = "Save it as UTF-8. Or name a table's file itself, to see the line or to use `dataset_encoding: cp1252`."
 logger = logging.getLogger("trl_ext")
 
 
@@ -64,7 +66,9 @@ def _loading(name: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:  # the hub, the network and each format have errors of their own
-        raise UsageError(f"Cannot load the dataset {name}: {type(error).__name__}: {error}") from None
+        cause = (error.__cause__ or error) if isinstance(error, DatasetGenerationError) else error
+        cure = f". {_ONLY_UTF8}" if "utf-8" in str(cause).lower() else ""
+        raise UsageError(f"Cannot load the dataset {name}: {type(cause).__name__}: {cause}{cure}") from None
 
 
 def _loaded(splits: Mapping[str, Any]) -> Splits:

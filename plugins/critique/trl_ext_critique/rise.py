@@ -99,6 +99,8 @@ class Rise(Plugin):
 
     def _scored(self, row: Rollout, expected: float, run: Run) -> Rollout:
         """A verification, with the reward for its rating. In one that was cut off, a rating may be only a guess."""
+        if row.rewards:  # the request was skipped
+            return row
         is_complete = row.finished and len(row.text) >= self.min_characters
         reward = rating_reward(row.text, expected) if is_complete else UNMARKED
         run.log("rating_accuracy", reward == RIGHT)
