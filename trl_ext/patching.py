@@ -28,6 +28,23 @@ def patched(target: Any, **values: Any) -> Iterator[None]:
 
 
 @contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
+    """Put every module of a model in evaluation mode for the length of the block, but keep its training kernels.
+
+    `model.eval()` would have transformers swap in kernels that may have no backward pass.
+    """
+    modes = {module: module.training for module in model.modules()}
+    model.train()
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@contextmanager
 def recorded(target: Any, method: str) -> Iterator[list[Any]]:
     """Collect what a method of one object returns during the block."""
     results: list[Any] = []

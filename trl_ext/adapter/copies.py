@@ -18,6 +18,7 @@ from trl_ext.adapter.protocol import Backend, Shard
 from trl_ext.engine import checkpoint
 from trl_ext.errors import UsageError
 from trl_ext.models import MovingAverage, Snapshot
+from trl_ext.patching import without_dropout
 
 
 class Copies:
@@ -49,15 +50,12 @@ class Copies:
         self.start()
         shards, model = self._backend.weights.shards(), self._backend.policy.model
         own = {name: shard.values.clone() for name, shard in shards.items()}
-        modes = {module: module.training for module in model.modules()}
         try:
             _write(self._parts[key], shards)
-            model.eval()
-            yield
+            with without_dropout(model):
+                yield
         finally:
             _write(own, self._backend.weights.shards())
-            for module, mode in modes.items():
-                module.training = mode
 
     # Moving
 

@@ -12,6 +12,7 @@ from trl_ext.adapter.protocol import Backend
 from trl_ext.adapter.services import Services
 from trl_ext.adapter.session import Session
 from trl_ext.episodes import Start
+from trl_ext.patching import without_dropout
 from trl_ext.types import Group
 
 _FIRST_BATCH = 2**40
@@ -44,18 +45,14 @@ def sample_groups(
 def _evaluating(backend: Backend, key: int) -> Iterator[None]:
     """Put the model in evaluation mode and seed torch, and afterwards restore both and every other generator."""
     device, model = backend.device, backend.facts.setup.model
-    modes = {module: module.training for module in model.modules()}
     devices = [] if device.type == "cpu" else [device]
     python_state, numpy_state = random.getstate(), np.random.get_state()  # which a reward function may draw from
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"), without_dropout(model):
         parts = [backend.args.seed % 2**32, key, backend.ranks.index]
         seed = int(np.random.SeedSequence(parts).generate_state(1)[0])
         (torch.get_device_module(device) if devices else torch.default_generator).manual_seed(seed)
-        model.eval()
         try:
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-            for module, mode in modes.items():
-                module.training = mode

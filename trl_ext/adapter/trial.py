@@ -20,6 +20,7 @@ from trl_ext.fast.packing import Row
 from trl_ext.fast.paths import FastPaths, unusual_setup
 from trl_ext.fast.probes import packing_fault
 from trl_ext.fast.sampler import Settings, sample
+from trl_ext.patching import without_dropout
 
 _TEXTS = (
     "One, two, three, four, five, six, seven, eight, nine and ten are the first ten numbers that a child learns.",
@@ -47,7 +48,9 @@ def tried(backend: Backend, forward: Forward, paths: FastPaths) -> FastPaths:
         "group_sampler": [_Checks.padding, _Checks.packing, _Checks.sampler],
     }
     off = dict(paths.off)
-    with _on_trial(backend, setup.is_sharded) as model:
+    policy = backend.policy
+    callable_model = policy.frozen(reference=False) if setup.is_sharded else _with_adapter_in_effect(policy.model)
+    with without_dropout(policy.model), callable_model as model:
         trial = _Trial(backend, forward, model, setup.is_sharded)
         for name, checks in needs.items():
             if name in paths and (fault := next(filter(None, map(trial.fault, checks)), None)):
@@ -188,20 +191,6 @@ def _longest_prompt(backend: Backend) -> int:
     rows = range(0, len(dataset), len(dataset) // _PROMPTS_SEEN + 1)
     longest = max((str(backend.facts.train_set[i].get("prompt", "")) for i in rows), key=len, default="")
     return len(backend.generation.tokenizer(longest, add_special_tokens=False, verbose=False)["input_ids"]) * 3 // 2
-
-
-@contextmanager
-def _on_trial(backend: Backend, is_sharded: bool) -> Iterator[Model]:
-    """The model to call, without dropout."""
-    bare = backend.policy.model
-    modes = {module: module.training for module in bare.modules()}
-    bare.eval()
-    try:
-        with backend.policy.frozen(reference=False) if is_sharded else _with_adapter_in_effect(bare) as model:
-            yield model
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 @contextmanager
