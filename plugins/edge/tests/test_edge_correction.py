@@ -2,14 +2,15 @@ from collections import Counter
 
 import pytest
 
+from trl_ext import UsageError
 from trl_ext.rewards import exact_answer
-from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, standardise, weight_update
+from trl_ext.testing import PlainPolicy, Recorder, call, make_trainer, relative_error, standardise, weight_update
 
 FIRST = ["y", "no", "nah", "n" * 20]  # the last is cut off at 12 tokens
 EDITED = {
     "reflect": ["y", "no! #### y", "nah! n", "n" * 12 + "! n"],
-    "inject": ["y", "no! #### y", "nah! #### y", "n" * 12 + "! #### y"],
-    "replace": ["y", *["so #### y"] * 3],
+    "inject": ["y", "no", "nah! #### y", "n" * 12 + "! #### y"],
+    "replace": ["y", "no", "so #### y", "so #### y"],
 }
 
 
@@ -30,11 +31,42 @@ def test_each_wrong_response_is_edited_and_scored_again(with_columns, shown, bra
     update = weight_update(trainer)
     assert shown(recorder.trained[0]) == [EDITED[branch]]
     assert all(row.finished and row.correct == row.text.endswith("y") for row in recorder.trained[0][0].rollouts)
-    if branch == "reflect":  # every token is trained, the first attempt's too
-        policy, pairs = PlainPolicy(), zip(EDITED[branch], standardise([1, 1, 0, 0]), strict=True)
-        terms = [advantage * policy.logps("Q", text) for text, advantage in pairs]
-        policy.step(-sum(term.sum() for term in terms) / sum(map(len, terms)))
-        assert relative_error(update, policy.update) < 1e-4
+    policy, advantages = PlainPolicy(), standardise([float(text.endswith("y")) for text in EDITED[branch]])
+    # Every token is trained, the first attempt's too.
+    terms = [advantage * policy.logps("Q", text) for text, advantage in zip(EDITED[branch], advantages, strict=True)]
+    policy.step(-sum(term.sum() for term in terms) / sum(map(len, terms)))
+    assert relative_error(update, policy.update) < 1e-4
+
+
+@pytest.mark.parametrize("chances", [(0, 0, 1), (0, 1, 0), (0, 0.5, 0.5), (0, 0, 0.99), (0, 0, 0.5)])
+def test_without_reflection_every_group_keeps_a_wrong_response(with_columns, chances):
+    recorder, data = Recorder(), with_columns("Q" * 16, solution=["y"] * 16)
+    trainer_with(data, recorder, dict(zip(EDITED, chances, strict=True)), per_device_train_batch_size=64).train()
+    wrong = [group.verdicts.count(False) for group in recorder.trained[0]]
+    assert min(wrong) == 1
+    assert (max(wrong) > 1) == (sum(chances) == 0.5)
+
+
+def test_it_trains_on_episodes():
+    def add(n: int) -> int:
+        """Add one.
+
+        Args:
+            n: The number.
+        """
+        return n + 1
+
+    recorder, plugin = Recorder(), {"edge-correction": {"reflect": 0, "inject": 0, "replace": 1}}
+    episodes = {"a": [[call("add", n=n), "no"] for n in range(4)]}
+    trainer = make_trainer([{"prompt": "a", "solution": "yes"}], episodes, tools=[add], plugins=[plugin, recorder])
+    assert weight_update(trainer).norm() > 0
+    assert [row.advantage for row in recorder.trained[0][0].rollouts] == pytest.approx(standardise([0, 1, 1, 1]))
+
+
+@pytest.mark.parametrize("chances", [(0, 0, 0), (0.5, 0.5, 0.25)])
+def test_chances_that_are_no_chances_are_refused(with_columns, chances):
+    with pytest.raises(UsageError, match="more than 0 and at most 1"):
+        trainer_with(with_columns("Q", solution=["y"]), Recorder(), dict(zip(EDITED, chances, strict=True)))
 
 
 def test_branches_are_drawn_by_their_chances(with_columns):

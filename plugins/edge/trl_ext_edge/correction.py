@@ -1,6 +1,5 @@
 """EDGE-GRPO's guided error correction."""
 
-import math
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -8,7 +7,7 @@ from pydantic import Field, model_validator
 from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, prompts
 from trl_ext.rewards import gold_answer
 
-BRANCHES = ("reflect", "inject", "replace")
+BRANCHES = ("reflect", "inject", "replace", "leave")
 
 
 class EdgeCorrection(Plugin):
@@ -38,8 +37,8 @@ class EdgeCorrection(Plugin):
     @model_validator(mode="after")
     def _chances_add_up(self) -> Self:
         total = self.reflect + self.inject + self.replace
-        if not math.isclose(total, 1):
-            raise ValueError(f"reflect, inject and replace must add up to 1, not {total:g}")
+        if not 0 < round(total, 9) <= 1:
+            raise ValueError(f"reflect, inject and replace must add up to more than 0 and at most 1, not {total:g}")
         return self
 
     def setup(self, run: Run) -> Needs:
@@ -50,7 +49,7 @@ class EdgeCorrection(Plugin):
         if self.replace:
             columns.append("solution")
         traits = ["acts on first attempts", "retries or replaces rows"]
-        if self.replace < 1:
+        if self.reflect or self.inject:
             traits.append("reads one turn")
         return Needs(
             verdicts=True,
@@ -63,7 +62,7 @@ class EdgeCorrection(Plugin):
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         wrong = [(i, row) for i, group in enumerate(groups) for row in group.fresh if row.correct is False]
-        branches = run.rng.choice(BRANCHES, len(wrong), p=[self.reflect, self.inject, self.replace]).tolist()
+        branches = self._draw_branches([i for i, _ in wrong], run)
         if "reflect" in branches and not run.rollout_from_text(groups[0].prompt, self.interjection).finished:
             branches = ["leave" if branch == "reflect" else branch for branch in branches]  # it would be cut short
 
@@ -90,6 +89,18 @@ class EdgeCorrection(Plugin):
                 groups[i] = groups[i].replacing([row], [edited.replace(meta={"branch": branch})])
                 run.count(f"rows_by_{branch}", 1)
         return groups
+
+    def _draw_branches(self, group_indices: list[int], run: Run) -> list[str]:
+        """Draw an edit for each wrong response. `group_indices` says which group each response is in."""
+        chances = [self.reflect, self.inject, self.replace]
+        chances.append(max(1 - sum(chances), 0))
+        branches: list[str] = run.rng.choice(BRANCHES, len(group_indices), p=chances).tolist()
+        if not self.reflect:
+            # The other two edits always make a response right, and a group with no wrong response gives no gradient.
+            keeps_one = {i for i, branch in zip(group_indices, branches, strict=True) if branch == "leave"}
+            for i in set(group_indices) - keeps_one:
+                branches[group_indices.index(i)] = "leave"
+        return branches
 
     def _with_answer(self, group: Group, row: Rollout, run: Run) -> Rollout | None:
         """The response, the interjection and the answer. None if there is no answer, or if it does not fit."""
