@@ -23,8 +23,22 @@ def progressions() -> Splits:
     return {"train": rows[134:], "test": rows[:134]}
 
 
+def reversed_words() -> Splits:
+    """Three to five of 20 words are to be written in reverse order. Of the 1,200 prompts, 200 are held out."""
+    words = "bed box bus car cat cup dog egg fish hat key leg map milk moon pen rain ship sun tree".split()  # noqa: SIM905
+    rng, rows = random.Random(0), dict[str, dict[str, Any]]()
+    while len(rows) < 1200:
+        chosen = rng.sample(words, rng.randint(3, 5))
+        question, answer = f"Write these words in reverse order: {' '.join(chosen)}", " ".join(reversed(chosen))
+        prompt = [{"role": "user", "content": question}]
+        rows[question] = {"prompt": prompt, "answer": answer, "solution": answer, "words": len(chosen)}
+    ordered = list(rows.values())
+    return {"train": ordered[200:], "test": ordered[:200]}
+
+
 _TASKS = {
     "progressions": progressions,
+    "reversed-words": reversed_words,
     "routes": routes.splits,
     "routes-text": routes_text.splits,
     "running-sums": running_sums.splits,
