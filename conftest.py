@@ -54,7 +54,17 @@ def pytest_runtest_setup(item):
         pytest.skip("`make test-stacks` runs it")
 
 
-_TESTS_OF_THE_TRIAL = ("adapters", "architectures", "fast_paths", "gpu", "head", "parity", "sampler", "triton")
+_TESTS_OF_THE_TRIAL = (
+    "adapters",
+    "architectures",
+    "fast_paths",
+    "gpu",
+    "head",
+    "hub_kernels",
+    "parity",
+    "sampler",
+    "triton",
+)
 _passed_trials = set()
 
 

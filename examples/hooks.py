@@ -102,6 +102,19 @@ class CapAdvantages(Plugin):
         return [g.with_rollouts([r.replace(advantage=np.clip(r.advantage, -1, 1)) for r in g.rollouts]) for g in groups]
 
 
+class SurprisingTokens(Plugin):
+    """Doubles the weight of the tokens that the policy found less likely than the batch's median token."""
+
+    def setup(self):
+        return Needs(token_scope="row")
+
+    def token_values(self, tokens):
+        return {"surprising": tokens.logps < tokens.logps[tokens.mask].median()}
+
+    def token_weights(self, tokens):
+        return 1 + tokens.values("surprising")
+
+
 class UncertainTokens(Plugin):
     """Trains only on tokens whose entropy is above the mean of the whole update."""
 
@@ -208,6 +221,7 @@ EXAMPLES = {
     "shape_rewards": LengthCost,
     "estimate_advantages": MedianBaseline,
     "shape_advantages": CapAdvantages,
+    "token_values": SurprisingTokens,
     "start_update": UncertainTokens,
     "token_weights": TokenDropout,
     "objective": Unclipped,

@@ -50,3 +50,42 @@ def test_a_second_train_counts_afresh():
     for _ in range(2):
         trainer.train()
         assert trainer.outcomes[0].effects == {"rows_estimated": 4}
+
+
+HALF_FLAT = {"a": ["yes", "no", "nay", "y"], "b": ["n" * 11, "n" * 9, "n" * 10, "n" * 8]}
+CLIPPING = {"max_steps": 2, "num_iterations": 2, "learning_rate": 0.5, "epsilon": 0.01, "epsilon_high": 0.01}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"importance_sampling_level": "sequence"}, {"loss_type": "cispo", "epsilon_high": 1.01}, {"logging_steps": 2}],
+    ids=["token", "sequence", "cispo", "two steps"],
+)
+def test_dead_rows_join_the_denominator_of_the_clip_ratios(settings):
+    trainers = [make_trainer(HALF_FLAT, fast=fast, **CLIPPING | settings) for fast in (True, False)]
+    for trainer in trainers:
+        trainer.train()
+    ours, trls = (trainer.state.log_history[-2] for trainer in trainers)
+    expected = {name: value for name, value in trls.items() if "clip_ratio" in name}
+    assert max(expected.values()) > 0.05
+    assert {name: ours[name] for name in expected} == pytest.approx(expected)
+
+
+def test_a_step_of_only_dead_rows_counts_as_unclipped(logged):
+    trainer = make_trainer(["b"], HALF_FLAT)
+    trainer.train()
+    assert logged(trainer, "clip_ratio/region_mean") == [0]
+    assert logged(trainer, "entropy/trained") == []
+
+
+def test_the_entropy_of_fewer_rows_than_were_sampled_has_another_name(logged):
+    """A scripted model has its own `generate`, so the group sampler records nothing."""
+    whole, live, ours = (
+        make_trainer(p, HALF_FLAT, fast=fast) for p, fast in ((["a", "b"], False), (["a"], False), (["a", "b"], True))
+    )
+    unedited, edited = (make_trainer(HALF_FLAT, plugins=[p], fast=False) for p in ("rloo", "d3s"))
+    for trainer in (whole, live, ours, unedited, edited):
+        trainer.train()
+    assert logged(ours, "entropy") == logged(edited, "entropy") == []
+    assert logged(ours, "entropy/trained") == pytest.approx(logged(live, "entropy"))
+    assert logged(unedited, "entropy") == pytest.approx(logged(whole, "entropy"))

@@ -1,4 +1,4 @@
-"""Where a run stands. Only these methods move it; everything else reads it."""
+"""Where a run stands. The pipeline and the driver move it; everything else reads it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,8 @@ class Clock:
     """How many times the current update's rows have been trained on before (see `num_iterations`)."""
     current_step: int = 0
     """The optimiser steps that had been taken when the current update began."""
+    policy_has_moved: bool = False
+    """Whether an optimiser step may have changed the weights since the current batch was drawn."""
 
     def start_batch(self, step: int, progress: float) -> None:
         self.go_to(self.batch + 1, step, progress)
@@ -29,10 +31,12 @@ class Clock:
         """Stand at the start of a batch; by default, at that of the run."""
         self.batch, self.step, self.progress = batch, step, progress
         self.start_update(0, 0, step)
+        self.policy_has_moved = False
 
     def to_state(self) -> dict[str, Any]:
         """The update is not saved: the trainer's own count of micro-steps gives it."""
-        return {"batches": self.batch, "step": self.step, "progress": self.progress}
+        return {"batches": self.batch, "step": self.step, "progress": self.progress, "moved": self.policy_has_moved}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.go_to(state["batches"], state["step"], state["progress"])
+        self.policy_has_moved = state.get("moved", True)

@@ -14,7 +14,7 @@ call a service, and must not change the plugin's state.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
@@ -117,11 +117,20 @@ class HookSpecs(Protocol):
         """
 
     @spec
-    def start_update(self, tokens: Tokens, run: Run) -> None:
-        """Look at all the rows of the next update, under the weights as they are now.
+    def token_values(self, tokens: Tokens, run: Run) -> Mapping[str, Tensor]:
+        """Numbers for each token that rest on the whole batch, as a `(B, T)` tensor under each name.
 
-        An update is what one optimiser step takes from this batch. Only if neither of `steps_per_generation` and
-        `gradient_accumulation_steps` divides the other may a step take several updates from one batch.
+        It fires once for each batch, with its final rows, and once for each further step's. The core puts the results
+        in each row's `values`, so they follow the row through shuffling, ranks and checkpoints. A token hook reads them
+        with `Tokens.values`. Never keep such a table in the plugin: a further step's rows are numbered afresh.
+        """
+
+    @spec
+    def start_update(self, tokens: Tokens, run: Run) -> None:
+        """Look at all the rows that the next optimiser step takes from this batch, under the weights as they are now.
+
+        It fires once for each optimiser step, further steps too. A step that takes rows from several batches has one
+        call for each, since the later batches have not been generated when it starts.
 
         It is for statistics that `objective` needs across micro-batches and ranks, and costs a forward pass without
         gradient. It fires on every rank, before any of those micro-batches, so what it keeps needs no saving. A row
@@ -142,7 +151,8 @@ class HookSpecs(Protocol):
 
         A loss of the clipped form may be returned as a `Surrogate`. A `(B,)` result is one loss for each sequence,
         which the core averages over the batch's rows whatever the `loss_type`. With `Needs.all_rows`, the core names
-        this plugin in every row that names no other, unless the row is unscorable and has no advantage.
+        this plugin in every row that names no other, unless the row is unscorable and has no advantage. Without that,
+        the plugin must name itself in some rows, and is refused if it has no hook in which it could.
 
         `tokens.mask` covers just those rows. The core applies the token weights, and the normaliser of `loss_type`.
         The KL penalty and the entropy bonus still reach these rows. TRL's clipping, `top_entropy_quantile`,

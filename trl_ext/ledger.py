@@ -11,7 +11,9 @@ T = TypeVar("T")
 Gather = Callable[[list[T]], list[T]]
 """Joins the lists of all ranks, in rank order."""
 
-Kind = Literal["mean", "sum", "effect", "fault"]
+Kind = Literal["mean", "sum", "effect", "fault", "change"]
+"""A plugin counts its own effects. A change is one that the core has seen in a hook's result, and is no metric."""
+_CHANGES = "changes_by_"
 _Key = tuple[str, str, Kind]  # plugin, metric, kind
 
 
@@ -31,6 +33,8 @@ class Ledger:
         self.on_micro_batch = False
         """Whether hooks are running on this rank's own rows, rather than alike on every rank."""
         self.idle_reasons: dict[str, str] = {}
+        self.counting: set[str] = set()
+        """The plugins that have counted an effect of their own, if only one of 0."""
         self._timers: list[tuple[float, float]] = []
         self.restart()
 
@@ -44,6 +48,8 @@ class Ledger:
         """Note a number or a one-element tensor. A tensor is first read in `flush`, so nothing waits for the device."""
         value, weight = (x.detach() if hasattr(x, "detach") else float(x) for x in (value, weight))
         self._pending[self.on_micro_batch].append(((plugin, metric, kind), value, weight))
+        if kind == "effect":
+            self.counting.add(plugin)
 
     def flush(self, gather: Gather[Any]) -> tuple[dict[str, float], list[tuple[str, str]]]:
         """This step's metrics over all ranks, and the (plugin, message) of each fault that was recorded as true."""
@@ -61,8 +67,11 @@ class Ledger:
                 if total:
                     faults.append((plugin, metric))
                 continue
-            metrics[f"{plugin}/{metric}"] = total / weights[key] if kind == "mean" else total
-            if kind == "effect":
+            if kind == "change":
+                metric = _CHANGES + metric
+            else:
+                metrics[f"{plugin}/{metric}"] = total / weights[key] if kind == "mean" else total
+            if kind == "effect" or (kind == "change" and total):
                 effects = self.effects.setdefault(plugin, {})
                 effects[metric] = effects.get(metric, 0.0) + total
         return metrics, faults
@@ -93,7 +102,8 @@ class Ledger:
 
     def outcome(self, plugin: str, run_seconds: float) -> Outcome:
         effects = self.effects.get(plugin, {})
-        reason = self.idle_reasons.get(plugin, "it counted none with run.count")
+        effects = {name: total for name, total in effects.items() if not name.startswith(_CHANGES)} or effects
+        reason = self.idle_reasons.get(plugin, "its hooks changed nothing")
         return Outcome(plugin, effects, "" if any(effects.values()) else reason, self.seconds[plugin] / run_seconds)
 
 

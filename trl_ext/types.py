@@ -57,7 +57,7 @@ class Rollout:
     finished: bool = True
     """False if the completion was cut off at the length limit."""
     mask: tuple[bool, ...] = ()
-    """The tokens that the loss covers and counts. If it is left empty, it is filled in with all of them.
+    """The tokens that the loss covers and counts. A new row that is given none covers all of them.
 
     It never covers a tool's result, whatever it is set to.
     """
@@ -200,6 +200,8 @@ class Rollout:
     def replace(self, **changes: Any) -> Rollout:
         """A changed copy. New tokens clear the rewards, log-probs, advantage, values and context, unless given too."""
         changed = {name for name in _IDS if name in changes and tuple(changes[name]) != getattr(self, name)}
+        if "mask" in changes and not len(changes["mask"]) and "completion_ids" not in changed and self.completion_ids:
+            raise ValueError(f"mask has 0 entries for {len(self.completion_ids)} tokens; to train none, make all False")
         stale: dict[str, Any] = {}
         if changed:
             stale = {"rewards": {}, "values": {}}

@@ -53,6 +53,8 @@ class Driver:
         self._first_weights: list[tuple[list[int], Tensor]] = []
         self._hook_error: Exception | None = None
         self._last_step_with_rows = -1
+        self._step_began = (-1, 0)
+        """The current optimiser step, and the micro-step at which it began."""
 
     @property
     def _batch(self) -> Batch | None:
@@ -62,9 +64,11 @@ class Driver:
 
     def micro_step(self, model: Model, loader_rows: Sequence[Mapping[str, Any]]) -> Tensor:
         """This rank's work for the current micro-step, and its loss. All of an update's falls on its last."""
-        self._model = model
+        self._model, loop = model, self._backend.loop
+        if self._step_began[0] != loop.step:
+            self._step_began = loop.step, loop.micro_step
         self._services.others.copies.start()
-        position = self._backend.loop.micro_step % self._layout.batch_steps
+        position = loop.micro_step % self._layout.batch_steps
         if position == 0 or self._batch is None:
             with self._backend.generation.one_batch():
                 self._next_batch(loader_rows)
@@ -72,15 +76,17 @@ class Driver:
         passes = self._start_update(update) if steps_into_update == self._layout.update_steps - 1 else []
         self._services.drawing.log_draws()
 
-        with self._backend.log.overriding("entropy", self._entropy_to_log()):
+        with self._backend.log.over_passes([work.share for work in passes], self._partial_metrics()):
             loss = self._train_on(passes)
-        if self._backend.loop.ends_step and self.pipeline.names:
+        self._log_sampled_entropy()
+        if loop.ends_step and self.pipeline.names:
             self._raise_faults()
         return loss
 
     def after_step(self) -> None:
         """Just after the optimiser has stepped: take further steps, move averages, and log the plugins' metrics."""
         loop = self._backend.loop
+        self.pipeline.clock.policy_has_moved |= self._last_step_with_rows == loop.step and loop.step_can_move_weights
         ends_batch = loop.micro_step % self._layout.batch_steps < loop.accumulation_steps
         if ends_batch:
             self._take_further_steps("after")
@@ -128,17 +134,32 @@ class Driver:
         updating, loop = self._updating, self._backend.loop
         assert updating is not None
         iteration, place = divmod(number, self._layout.updates)
-        self.pipeline.clock.start_update(number + 1, iteration, loop.step)
+        clock = self.pipeline.clock
+        is_first_of_step = not clock.update or clock.current_step != loop.step
+        clock.start_update(number + 1, iteration, loop.step)
         self._take_further_steps("before")
         micro_batches, passes = updating.batch.updates[place], []
-        rows = rows_of(micro_batches)
-        if not self._skips_backward(has_rows=bool(rows)):
-            updating.follow_reference(rows)
-            self._call_start_update(updating.batch, rows)
+        if is_first_of_step:
+            self._prepare_step(updating, self._rows_of_step(updating.batch, number))
+        if rows_of(micro_batches):
+            self._last_step_with_rows = loop.step
+        # A step that has had no row needs no backward pass. The optimiser then finds no gradients, and leaves the
+        # weights alone. On gradients of 0 its momentum would move them.
+        if self._last_step_with_rows == loop.step:
             passes = updating.passes(micro_batches)
+        elif loop.ends_step:
+            loop.allow_step_without_gradients()
         if loop.ends_step:  # no pass reads a copy any more, and DeepSpeed will step within the last
             self._services.others.copies.before_step(loop.step + 1)
         return passes
+
+    def _rows_of_step(self, batch: Batch, first_update: int) -> list[int]:
+        """The rows that the current optimiser step takes from the batch, from this update on."""
+        loop, layout = self._backend.loop, self._layout
+        later_micro_steps = loop.accumulation_steps - 1 - (loop.micro_step - self._step_began[1])
+        remaining = range(first_update, layout.batch_steps // layout.update_steps)
+        places = {number % layout.updates for number in remaining[: 1 + later_micro_steps // layout.update_steps]}
+        return rows_of([micro_batch for place in places for micro_batch in batch.updates[place]])
 
     def _take_further_steps(self, when: str) -> None:
         due = [step for step in self._further if step.when == when]
@@ -147,38 +168,30 @@ class Driver:
         for plugin, _, batch in due:
             with ledger.timed(plugin):
                 updating, (micro_batches,) = self._updating_on(batch), batch.updates
-                updating.follow_reference(rows_of(micro_batches))
+                self._prepare_step(updating, rows_of(micro_batches))
                 passes = updating.passes(micro_batches)
                 with self._backend.loop.further_step(self._model):
                     # The loss of a batch is scaled for the ordinary number of steps, and this one has a single step.
                     self._train_on(passes, scale=1 / self._layout.updates)
                     self._raise_faults()
             self._services.log_probs.forget()
+            self.pipeline.clock.policy_has_moved |= self._backend.loop.step_can_move_weights
             ledger.record(plugin, "further_steps", "effect", 1)
 
-    def _skips_backward(self, has_rows: bool) -> bool:
-        """Whether the optimiser step has had no row so far, and so needs no backward pass.
-
-        Without one the optimiser finds no gradients, and leaves the weights alone. On gradients of 0 its momentum
-        would move them.
-        """
-        loop = self._backend.loop
-        if has_rows:
-            self._last_step_with_rows = loop.step
-        return self._last_step_with_rows != loop.step and loop.can_step_without_gradients
-
-    def _call_start_update(self, batch: Batch, rows: list[int]) -> None:
-        """Show the plugins that ask for it all of this update's rows, under the weights as they are now."""
+    def _prepare_step(self, updating: Updating, rows: list[int]) -> None:
+        """Bring these rows' reference log-probs up to date, and show the rows to each plugin's `start_update`."""
         pipeline, log_probs, device = self.pipeline, self._services.log_probs, self._backend.device
+        batch = updating.batch
+        updating.follow_reference(rows)
         owners = pipeline.owners("start_update")
         if not owners or not rows:
             return
         with pipeline.ledger.timed(owners[0]):
-            if self._backend.loop.step != pipeline.clock.step:
-                log_probs.forget()  # an optimiser step has made them stale
+            if pipeline.clock.policy_has_moved:
+                log_probs.forget()
             rollouts = [batch.rollouts[i] for i in rows]
             current = log_probs.of_policy([Row.of(row) for row in rollouts])
-            old_logps = [batch.old_logps[i] for i in rows]
+            old_logps = batch.old_logps_of(rows, pipeline.clock.policy_has_moved)
             tokens = as_tokens(rollouts, [batch.groups[i] for i in rows], current, old_logps, device)
             tokens = replace(tokens, rows=torch.tensor(rows, device=device))
             if pipeline.uses_reference:
@@ -210,11 +223,18 @@ class Driver:
         if result.weights is not None and self.pipeline.clock.iteration == 0 and work.batch is self._batch:
             self._first_weights.append((work.rows, result.weights))
 
-    def _entropy_to_log(self) -> float | None:
-        """The entropy of all that was drawn, where the trainer would see only the tokens that are trained on."""
+    def _partial_metrics(self) -> list[str]:
+        """The trainer's metrics, by the first part of their names, that do not cover all the sampled rows."""
+        if "dead_rows" in self._forward.paths:
+            return ["entropy", "sampling", "vespo"]
+        hooks = ("shape_requests", "edit_groups", "keep_group", "shape_advantages")
+        return ["entropy"] if any(map(self.pipeline.owners, hooks)) else []
+
+    def _log_sampled_entropy(self) -> None:
+        """Where the trainer's `entropy` has had to give up its name, the group sampler's record takes it."""
         assert self._batch is not None
-        sees_all = not self.pipeline.names and "dead_rows" not in self._forward.paths
-        return None if sees_all else self._batch.sampled_entropy
+        if self._batch.sampled_entropy is not None and "entropy" in self._partial_metrics():
+            self._backend.log.add("entropy", self._batch.sampled_entropy)
 
     def _raise_faults(self) -> None:
         """Just before the optimiser steps: raise any plugin's fault, on every rank."""

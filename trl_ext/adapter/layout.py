@@ -34,6 +34,7 @@ class Layout:
 
         Without plugins the rows are dealt and padded as the trainer would, so that the gradient is its own.
         """
+        groups = token_hooks.with_token_values(self._pipeline, groups)
         rollouts, group_indices = flattened(groups)
         has_plugins = bool(self._pipeline.names)
         updates = 1 if is_further_step else self.updates

@@ -36,8 +36,8 @@ class Pass(NamedTuple):
     """Empty when the rank only has to keep step with the others."""
     scales: list[float]
     """`token_scales` of the whole batch."""
-    idle: bool
-    """Whether no rank has any rows."""
+    share: float
+    """The share of its update that this pass holds on all ranks together, by which its metrics are weighted."""
     counterpart: Counterpart | None = None
     """The other model's side of the run's comparison, if it has one."""
 
@@ -126,7 +126,8 @@ class PassLoss:
         ref_logps = None
         if self._pipeline.uses_reference:
             ref_logps = padded_or([batch.ref_logps[i] for i in work.rows], current, mask)
-        old_logps = sampler_logps = padded_or([batch.old_logps[i] for i in work.rows], current, mask)
+        known_logps = batch.old_logps_of(work.rows, self._pipeline.clock.policy_has_moved)
+        old_logps = sampler_logps = padded_or(known_logps, current, mask)
         if batch.sampler_logps is not None and self._pipeline.names:
             sampler_logps = padded_or([batch.sampler_logps[i] for i in work.rows], old_logps, mask)
         tokens = Tokens(
@@ -173,7 +174,7 @@ class PassLoss:
         # dapo, cispo and vespo divide by the batch's tokens. This count makes that the pass's, as in `trainers_scales`.
         batch_tokens = max(sum(lengths), 1) * self._slots
         return slots_per_micro_batch * self._backend.loss.policy_term(
-            output, mask, advantages, tokens.old_logps + shift, sampler_logps, level, batch_tokens, logs=True
+            output, mask, advantages, tokens.old_logps + shift, sampler_logps, level, batch_tokens
         )
 
     def _kl_penalty(self, tokens: Tokens, ref_logps: Tensor, row_scales: Tensor) -> Tensor:
@@ -203,11 +204,10 @@ class PassLoss:
         )
         zeros = torch.zeros_like(output.logps)
         sampler_logps = None if work.batch.sampler_logps is None else torch.full_like(zeros, torch.nan)
-        logs = not work.idle  # with no tokens on any rank, TRL would log an entropy of 0
         loss = backend.loss.policy_term(
-            output, zeros.bool(), zeros, output.logps.detach(), sampler_logps, "token", self._slots, logs
+            output, zeros.bool(), zeros, output.logps.detach(), sampler_logps, "token", self._slots
         )
-        if backend.loss.beta and logs:
+        if backend.loss.beta:
             backend.loss.log_kl(zeros, zeros.bool())
         return loss * 0
 

@@ -253,12 +253,11 @@ class Loss(Protocol):
         sampler_logps: Tensor | None,
         level: str,
         batch_tokens: int,
-        logs: bool,
     ) -> Tensor:
         """The trainer's loss on a finished forward pass, without the KL penalty.
 
         `level` is that of importance sampling, and `batch_tokens` the denominator of a token-level `loss_type`. A
-        sampler's log-prob of NaN gets no correction. Without `logs`, the pass leaves the metrics alone.
+        sampler's log-prob of NaN gets no correction.
         """
 
     def log_kl(self, kl: Tensor, mask: Tensor) -> None: ...
@@ -287,7 +286,11 @@ class Loop(Protocol):
         """Whether the optimiser steps after this micro-step."""
 
     @property
-    def can_step_without_gradients(self) -> bool: ...
+    def step_can_move_weights(self) -> bool:
+        """Whether the latest optimiser step had a learning rate above 0, and was not skipped for an overflow."""
+
+    def allow_step_without_gradients(self) -> None:
+        """Prepare this optimiser step for having had no backward pass. It then leaves the weights as they are."""
 
     @property
     def sorts_by_length(self) -> bool:
@@ -329,8 +332,11 @@ class Log(Protocol):
     def set(self, name: str, value: float) -> None:
         """The only value of a metric."""
 
-    def overriding(self, name: str, value: float | None) -> AbstractContextManager[None]:
-        """Put `value` in the place of what the trainer adds to this metric within the block, unless it is None."""
+    def over_passes(self, shares: Sequence[float], partial: Sequence[str]) -> AbstractContextManager[None]:
+        """Join what the trainer logs for each of an update's passes within the block. `shares` are `Pass.share`.
+
+        A metric under one of the names in `partial` covers fewer rows than in TRL, and gets the suffix `/trained`.
+        """
 
     def pending(self) -> dict[str, float]:
         """What would be logged now."""

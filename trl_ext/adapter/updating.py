@@ -47,13 +47,24 @@ class Updating:
     def passes(self, micro_batches: list[list[int]]) -> list[Pass]:
         """This rank's passes for the update that holds these micro-batches."""
         plan = self._plan(micro_batches)
-        is_idle = not any(members for passes in plan for members in passes)
         own, compared = plan[self._backend.ranks.index], self._pipeline.models.compared
         counterparts = [None] * len(own) if compared is None else self._counterparts(compared, own)
         return [
-            Pass(self.batch, self.inputs, members, self._scales, is_idle, counterpart)
-            for members, counterpart in zip(own, counterparts, strict=True)
+            Pass(self.batch, self.inputs, members, self._scales, share, counterpart)
+            for members, share, counterpart in zip(own, self._shares(plan, micro_batches), counterparts, strict=True)
         ]
+
+    def _shares(self, plan: Plan, micro_batches: list[list[int]]) -> list[float]:
+        """Each pass's share of the update's tokens, or of its rows where the importance ratio is one for each row.
+
+        Dead rows that were left out make the shares add up to less than 1. TRL's own micro-batches count equally.
+        """
+        passes = [rows_of(list(of_all_ranks)) for of_all_ranks in zip(*plan, strict=True)]
+        if plan == in_turn(micro_batches, self._backend.ranks.count):
+            return [bool(rows) / len(passes) for rows in passes]
+        by_row = self._backend.args.importance_sampling_level == "sequence"
+        sizes = {i: 1 if by_row else covered(self.batch.rollouts[i]) for i in rows_of(micro_batches)}
+        return [sum(sizes[i] for i in rows) / max(sum(sizes.values()), 1) for rows in passes]
 
     def _plan(self, micro_batches: list[list[int]]) -> Plan:
         """Every rank's passes for an update. None needs more memory than the batch's largest padded micro-batch."""

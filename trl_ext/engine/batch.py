@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from trl_ext.packed import stored
 from trl_ext.types import Rollout, covered
 
 T = TypeVar("T")
@@ -37,6 +38,14 @@ class Batch:
     ref_logps: list[PerToken]
     sampled_entropy: float | None = None
     """The mean entropy over all that the policy drew, if the sampler recorded it."""
+
+    def old_logps_of(self, rows: Sequence[int], policy_has_moved: bool) -> list[PerToken]:
+        """The denominators of these rows' importance ratios. None stands for the current log-probs.
+
+        Until the policy moves, the stored ones differ from those only by rounding, which a sign or a threshold in an
+        objective would turn into a gradient. So they are not used until then, and the ratio is exactly 1.
+        """
+        return [self.old_logps[i] if policy_has_moved else stored(self.rollouts[i], "behaviour_logps") for i in rows]
 
     @property
     def micro_batches(self) -> list[list[int]]:

@@ -43,6 +43,7 @@ def check(roster: Roster, args: Any, dataset: Any, warn: Warn) -> None:
     for name in roster.plugins:
         _check_spelling(roster, name)
         _check_conflicts(roster, name)
+        _check_objective_is_reachable(roster, name)
     for name in roster.plugins:
         _check_order(roster, name)
     for name in roster.plugins:
@@ -116,6 +117,16 @@ def _check_sole_owners(roster: Roster) -> None:
     for what, names in claims.items():
         if len(names) > 1:
             raise UsageError(f"Plugins {names[0]!r} and {names[1]!r} clash: only one plugin can {what}. Remove one.")
+
+
+def _check_objective_is_reachable(roster: Roster, name: str) -> None:
+    needs = roster.needs[name]
+    edits_rows = any(name in roster.owners(hook) for hook in ("edit_groups", "shape_rewards", "shape_advantages"))
+    if name in roster.owners("objective") and not (needs.all_rows or needs.further_steps or edits_rows):
+        raise UsageError(
+            f"Plugin {name!r} has an objective, but no row would be trained with it. Return Needs(all_rows=True) from "
+            "its setup, or set `objective=run.name` on some rows in its edit_groups or shape_advantages."
+        )
 
 
 def _check_spelling(roster: Roster, name: str) -> None:

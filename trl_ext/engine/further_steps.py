@@ -7,7 +7,7 @@ from trl_ext.errors import UsageError
 from trl_ext.types import Group
 
 When = Literal["before", "after"]
-_PREPARING_HOOKS = ("estimate_advantages", "shape_advantages", "start_update")
+_PREPARING_HOOKS = ("estimate_advantages", "shape_advantages")
 """An objective whose plugin has one of these rests on what it saw of the ordinary batch."""
 
 

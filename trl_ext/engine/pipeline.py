@@ -122,7 +122,7 @@ class Pipeline:
 
     def end_step(self, trained: Sequence[Group]) -> None:
         for name in self.owners("end_step"):
-            self.roster.call(name, "end_step", checks.nothing, drawn=list(self.drawn), trained=list(trained))
+            self.roster.call(name, "end_step", checks.nothing, drawn=self.drawn, trained=list(trained))
 
     def queue_step(self, plugin: str, groups: Sequence[Group], when: When) -> None:
         """Make the groups ready for a further optimiser step, which the driver takes."""
@@ -216,7 +216,7 @@ class Pipeline:
             drawn_before = {group.prompt_id for group in groups if group.drawn}
             if drawn_before:
                 self._editors_with_work.add(name)
-            groups = self.roster.call(name, "edit_groups", check, groups=list(groups))
+            groups = self.roster.call(name, "edit_groups", check, groups=groups)
             groups = [_with_images(group) for group in groups]
             drawn_after = {group.prompt_id for group in groups if group.drawn}
             if drawn_before - drawn_after:
@@ -253,7 +253,7 @@ class Pipeline:
 
         def estimate(asked: list[Group]) -> list[Advantage]:
             check = partial(checks.estimates, groups=asked)
-            return self.roster.call(owners[0], "estimate_advantages", check, groups=list(asked))
+            return self.roster.call(owners[0], "estimate_advantages", check, groups=asked)
 
         return estimated(groups, estimate)
 
@@ -269,7 +269,7 @@ class Pipeline:
 
     def _shape(self, name: str, hook: str, check: Callable[..., list[Group]], groups: list[Group]) -> list[Group]:
         checked = partial(check, objectives=self.owners("objective"), before=groups)
-        return self.roster.call(name, hook, checked, groups=list(groups))
+        return self.roster.call(name, hook, checked, groups=groups)
 
     def _assign_objective(self, groups: list[Group]) -> list[Group]:
         """Name the plugin that replaces the whole loss, if there is one, in every row that is free for it."""

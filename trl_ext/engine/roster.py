@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-from trl_ext.engine import checks
+from trl_ext.engine import checks, effects
 from trl_ext.engine.hooks import Hooks
 from trl_ext.errors import PluginError, UsageError
 from trl_ext.host import Host
@@ -46,7 +46,12 @@ class Roster:
         """Call one plugin's hook, and pass its result through `check`. Where all ranks call it, all get its error."""
         with self._sharing_errors(hook):
             try:
-                return check(self.hooks.call(name, hook, {"run": self.runs[name], **arguments}))
+                # The plugin gets lists of its own, which it may edit in place.
+                own = {key: list(value) if type(value) is list else value for key, value in arguments.items()}
+                result = check(self.hooks.call(name, hook, {"run": self.runs[name], **own}))
+                if name not in self._host.ledger.counting and hook in effects.HOOKS_WITH_EFFECTS:
+                    self._host.ledger.record(name, hook, "change", effects.has_changed(hook, arguments, result))
+                return result
             except PluginError:
                 raise
             except UsageError as error:

@@ -31,6 +31,26 @@ class Scales(NamedTuple):
     """The factor on a loss that is one number for a whole row."""
 
 
+def with_token_values(pipeline: Pipeline, groups: Sequence[Group]) -> list[Group]:
+    """The groups, with the results of every plugin's `token_values` in their rows' `values`."""
+    for name in pipeline.owners("token_values") if groups else ():
+        with pipeline.ledger.timed(name):
+            tokens = pipeline.roster.runs[name].tokens(groups)
+        tables = pipeline.roster.call(name, "token_values", partial(_tables, shape=tokens.mask.shape), tokens=tokens)
+        rows = iter(
+            row.replace(values={**row.values, **{key: table[i, : len(row.completion_ids)] for key, table in tables}})
+            for i, row in enumerate(tokens.rollouts)
+        )
+        groups = [group.with_rollouts([next(rows) for _ in group.rollouts]) for group in groups]
+    return list(groups)
+
+
+def _tables(result: object, shape: torch.Size) -> list[tuple[str, NDArray[np.float32]]]:
+    if not isinstance(result, Mapping):
+        raise TypeError(f"it must return a dict of tensors, not {type(result).__name__}")
+    return [(key, _shaped(values, [shape]).detach().float().cpu().numpy()) for key, values in result.items()]
+
+
 def batch_weights(pipeline: Pipeline, groups: Sequence[Group], logps_alone: Reader) -> list[PerToken]:
     """Each row's token weights from the plugins in batch scope, or None where they are all 1.
 

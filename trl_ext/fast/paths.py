@@ -32,11 +32,7 @@ class FastPaths:
     def describe(self) -> list[str]:
         on = [name for name in NAMES if name in self]
         lines = [f"fast paths on: {', '.join(on) or 'none'}"]
-        lines += [f"{name} is off: {self.off[name]}" for name in NAMES if name not in self]
-        if "dead_rows" in self:
-            metrics = "clip_ratio covers" if "group_sampler" in self else "entropy and clip_ratio cover"
-            lines.append(f"{metrics} only the rows that dead_rows keeps")
-        return lines
+        return lines + [f"{name} is off: {self.off[name]}" for name in NAMES if name not in self]
 
 
 def wanted(fast: Fast) -> list[str]:

@@ -55,7 +55,7 @@ def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[st
     | check | the plugin |
     |---|---|
     | `trains` | finishes a run, with finite weights |
-    | `has_effect` | gives another update than plain GRPO, and says so with `run.count` |
+    | `has_effect` | gives another update than plain GRPO, and the closing summary says so |
     | `deterministic` | gives the same update again, whatever the global random generators hold |
     | `resumes` | reaches the same weights from a checkpoint, both between batches and within one |
     | `odd_groups` | survives groups that are all right, all wrong, all unscorable, or partly so |

@@ -32,9 +32,14 @@ def most_varied(values: Sequence[float], size: int) -> list[int]:
 
 
 def top_tokens(scores: NDArray[np.float64], mask: NDArray[np.bool_], share: float) -> NDArray[np.bool_]:
-    """The `share` of the tokens under the mask that score highest, and one at least. Ties go to earlier ones."""
+    """The `share` of the tokens under the mask that score highest, and one at least.
+
+    Ties go to earlier tokens. Tokens that follow the same text tie but for rounding, so that counts as a tie too.
+    """
     count = max(round(share * mask.sum()), 1)
-    best_first = np.argsort(np.where(mask, -scores, np.inf), kind="stable")
+    scores = np.where(mask, scores, -np.inf)
+    last_kept = np.sort(scores)[-count]
+    best_first = np.argsort(-np.where(np.isclose(scores, last_kept, rtol=1e-4), last_kept, scores), kind="stable")
     kept = np.zeros_like(mask)
     kept[best_first[:count]] = True
     return kept & mask

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trl_ext import UsageError
+from trl_ext import Needs, Plugin, UsageError
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, weight_update
 from trl_ext_entropy.kl_cov import held_loss, tokens_to_hold
 
@@ -58,3 +58,34 @@ def test_kl_cov_holds_one_of_400_tokens_in_each_scope(scope, rows, held, logged)
     )
     trainer.train()
     assert logged(trainer, "kl-cov/tokens_held") == [held]
+
+
+def test_a_further_step_holds_its_own_tokens_of_highest_covariance():
+    further = {"yesyes": 1.0, "no": -1.0, "nahnahnahna": -0.5}
+
+    class TakesAFurtherStep(Plugin):
+        def setup(self):
+            return Needs(further_steps=True)
+
+        def end_step(self, trained, run):
+            rows = [run.rollout_from_text("a", text).replace(advantage=a) for text, a in further.items()]
+            run.further_step([trained[0].sibling(rows)])
+
+    policy, rows = PlainPolicy(), [(prompt, text) for prompt, texts in SCRIPT.items() for text in texts]
+    ordinary = rows, standardise([1, 0, 0, 0]) + [0] * 4
+    batches = [ordinary, ordinary, ([("a", text) for text in further], list(further.values()))]
+    olds = [torch.cat([policy.logps(*row) for row in rows]).detach() for rows, _ in batches]
+    for (rows, by_row), old in zip(batches, olds, strict=True):
+        advantages = torch.tensor([a for a, (_, text) in zip(by_row, rows, strict=True) for _ in range(len(text) + 1)])
+        top = ((advantages - advantages.mean()) * (old - old.mean())).argsort(descending=True)[: len(old) // 4]
+        log_ratio = torch.cat([policy.logps(*row) for row in rows]) - old
+        policy.step((log_ratio[top].abs().sum() - (advantages * log_ratio.exp()).sum()) / len(old))
+    plugins = [TakesAFurtherStep(), {"kl-cov": {"ratio": 0.25}}]
+    trainer = make_trainer(list(SCRIPT), SCRIPT, plugins=plugins, num_iterations=2, max_steps=2)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+
+
+def test_no_token_is_held_in_a_batch_without_advantages(logged):
+    trainer = make_trainer(["bb"], SCRIPT, plugins=["kl-cov"], num_iterations=2, max_steps=2, optim="adamw_torch")
+    assert weight_update(trainer).norm() == 0
+    assert logged(trainer, "kl-cov/tokens_held") == [0]

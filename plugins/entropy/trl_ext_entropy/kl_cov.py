@@ -6,9 +6,11 @@ import torch
 from pydantic import Field, PrivateAttr
 from torch import Tensor
 
-from trl_ext import Group, Needs, Plugin, Remedy, Run, Tokens, UsageError
+from trl_ext import Needs, Plugin, Remedy, Run, Tokens, UsageError
 from trl_ext.kernels import select_in_window, token_covariance
 from trl_ext_entropy.quota import warn_if_below_one_token
+
+_HELD = "kl-cov/held"
 
 
 def tokens_to_hold(logps: Tensor, advantages: Tensor, mask: Tensor, ratio: float) -> Tensor:
@@ -41,8 +43,8 @@ class KlCov(Plugin):
     scope: Literal["batch", "micro_batch"] = "batch"
     """The tokens that the means and the quota span: the generation batch, or one micro-batch on one rank."""
 
-    _held: Tensor | None = PrivateAttr(None)
-    """With `scope: batch`, the held tokens of the whole generation batch, as a `(B, T)` mask."""
+    _held_in_checkpoint: Tensor | None = PrivateAttr(None)
+    """A checkpoint of release 0.1 has the held tokens of its unfinished batch here, and not on the rows."""
 
     def setup(self, run: Run) -> Needs:
         if run.on_policy:
@@ -55,31 +57,42 @@ class KlCov(Plugin):
                 "on a micro-batch of one row every covariance is 0. "
                 "Raise per_device_train_batch_size, or set `scope: batch`."
             )
-        self._held = None
         warn_if_below_one_token(self.ratio, self.scope, run)
-        return Needs(all_rows=True, token_scope="row" if self.scope == "batch" else "micro_batch")
+        if self.scope == "micro_batch":
+            return Needs(all_rows=True, token_scope="micro_batch", unused_hooks=("token_values",))
+        return Needs(all_rows=True, token_scope="row")
 
-    def end_step(self, trained: list[Group], run: Run) -> None:
+    def token_values(self, tokens: Tokens, run: Run) -> dict[str, Tensor]:
         """With `scope: batch`, choose the tokens to hold in every update on this batch."""
-        rows = [rollout for group in trained for rollout in group.rollouts]
-        if self.scope == "batch" and rows:
-            tokens = run.tokens(trained)
-            own = torch.tensor([[row.objective == run.name] for row in rows], device=tokens.mask.device)
-            self._held = tokens_to_hold(tokens.logps, tokens.advantages, tokens.mask & own, self.ratio)
-            run.count("tokens_held", self._held.sum())
+        self._held_in_checkpoint = None
+        own = tokens.mask.new_tensor([[row.objective == run.name] for row in tokens.rollouts])
+        return {_HELD: self._choose(tokens, tokens.mask & own, run)}
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:
-        if self.scope == "batch" and self._held is not None:
-            held = self._held.to(tokens.mask.device)[tokens.rows, : tokens.mask.shape[1]]
+        if self.scope == "micro_batch":
+            held = self._choose(tokens, tokens.mask, run)
         else:
-            held = tokens_to_hold(tokens.logps, tokens.advantages, tokens.mask, self.ratio)
-            run.count("tokens_held", held.sum())
+            held = tokens.values(_HELD, missing=self._restored(tokens)) > 0
         log_ratio = torch.where(tokens.mask, tokens.logps - tokens.old_logps, 0.0)
         run.log("drift", log_ratio.abs().sum() / tokens.mask.sum().clamp(min=1), weight=tokens.mask.sum())
         return held_loss(log_ratio, tokens.advantages, held, self.coefficient)
 
     def state_dict(self) -> Tensor | None:
-        return self._held
+        return self._held_in_checkpoint
 
     def load_state_dict(self, state: Tensor | None) -> None:
-        self._held = state
+        self._held_in_checkpoint = state
+
+    def _choose(self, tokens: Tokens, mask: Tensor, run: Run) -> Tensor:
+        """The tokens to hold. Without any advantage all the covariances are 0, and none stands out."""
+        has_advantage = (mask & (tokens.advantages != 0)).any()
+        held = tokens_to_hold(tokens.logps, tokens.advantages, mask, self.ratio) & has_advantage
+        run.count("tokens_held", held.sum())
+        return held
+
+    def _restored(self, tokens: Tokens) -> Tensor | float:
+        """These rows of `_held_in_checkpoint`, or 0 if it does not cover them."""
+        table, width = self._held_in_checkpoint, tokens.mask.shape[1]
+        if table is None or width > table.shape[1] or int(tokens.rows.max()) >= len(table):
+            return 0.0
+        return table.to(tokens.logps)[tokens.rows, :width]

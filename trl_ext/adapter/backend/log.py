@@ -2,14 +2,19 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from trl_ext.adapter.backend import completions_log
+from trl_ext.patching import patched
 from trl_ext.types import Group
 
 logger = logging.getLogger("trl_ext")
+_CLIP_SHARES = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
 
 
 class TrlLog:
@@ -28,12 +33,21 @@ class TrlLog:
         self._metrics[name] = [value]
 
     @contextmanager
-    def overriding(self, name: str, value: float | None) -> Iterator[None]:
-        values = self._metrics[name]
-        before = len(values)
-        yield
-        if value is not None:
-            values[before:] = [value]
+    def over_passes(self, shares: Sequence[float], partial: Sequence[str]) -> Iterator[None]:
+        logged: defaultdict[str, list[float]] = defaultdict(list)
+        with patched(self._trainer, _metrics={"train": logged}):
+            yield
+        covered = math.fsum(shares)
+        for name, values in logged.items():
+            if name in _CLIP_SHARES:  # a dead row is never clipped, so it only joins the denominator
+                values = [float(np.dot(values, shares))]
+            elif name == "clip_ratio/low_min" and not math.isclose(covered, 1):
+                values = [0.0]
+            elif not covered:  # with no tokens on any rank, TRL logs an entropy of 0
+                continue
+            elif name == "entropy":
+                values = [float(np.dot(values, shares)) / covered]
+            self._metrics[f"{name}/trained" if name.partition("/")[0] in partial else name].extend(values)
 
     def pending(self) -> dict[str, float]:
         known = {name: [value for value in values if not math.isnan(value)] for name, values in self._metrics.items()}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class TrlLoop:
     def __init__(self, trainer: Any, ranks: Ranks, log: Log) -> None:
         self._trainer, self._ranks, self._log = trainer, ranks, log
         self._to_save: tuple[Model, Any] | None = None
+        self._until_step_ends = ExitStack()
 
     @property
     def step(self) -> int:
@@ -60,8 +61,16 @@ class TrlLoop:
         return bool(self._trainer.accelerator.sync_gradients)
 
     @property
-    def can_step_without_gradients(self) -> bool:
-        return self._trainer.accelerator.scaler is None  # fp16's gradient scaler cannot
+    def step_can_move_weights(self) -> bool:
+        trainer = self._trainer
+        if trainer.is_deepspeed_enabled:  # it has moved its schedule on already
+            return True
+        has_rate = any(group["lr"] != 0 for group in trainer.optimizer.param_groups)
+        return has_rate and not trainer.accelerator.optimizer_step_was_skipped
+
+    def allow_step_without_gradients(self) -> None:
+        if (scaler := self._trainer.accelerator.scaler) is not None:  # fp16's gradient scaler insists on gradients
+            self._until_step_ends.enter_context(patched(scaler, _enabled=False))
 
     def go_to(self, micro_step: int) -> None:
         self._trainer._step = micro_step
@@ -108,11 +117,16 @@ class TrlLoop:
 
     @contextmanager
     def after_optimizer(self, action: Callable[[], None]) -> Iterator[None]:
-        callback = _AfterOptimizer(action)
+        def end_step() -> None:
+            self._until_step_ends.close()
+            action()
+
+        callback = _AfterOptimizer(end_step)
         self._trainer.add_callback(callback)
         try:
             yield
         finally:
+            self._until_step_ends.close()
             self._trainer.remove_callback(callback)
 
     @contextmanager

@@ -1,6 +1,5 @@
 """TRL's own loss, on a forward pass that is already done."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -30,7 +29,6 @@ class TrlLoss:
         sampler_logps: Tensor | None,
         level: str,
         batch_tokens: int,
-        logs: bool,
     ) -> Tensor:
         trainer = self._trainer
         ids = torch.zeros_like(mask, dtype=torch.long)  # TRL only hands them to the forward pass
@@ -54,7 +52,6 @@ class TrlLoss:
         with (
             patched(trainer, beta=0.0, importance_sampling_level=level),
             patched(trainer, _get_per_token_logps_and_entropies=lambda *args, **kwargs: output),
-            patched(trainer, _metrics=trainer._metrics if logs else {"train": defaultdict(list)}),
             patched(accelerator, gather=gather_uneven),
         ):
             loss: Tensor = trainer._compute_loss(None, inputs)
