@@ -354,8 +354,8 @@ class Group:
 
 
 def was_skipped(row: Rollout) -> bool:
-    """Whether it has no token to train on and can never have a reward."""
-    return not covered(row) and bool(row.rewards) and row.reward is None
+    """Whether it only holds the place of a request that vLLM skipped: it is scored, with no text and no mask."""
+    return bool(row.rewards) and not row.text and not covered(row)
 
 
 def flattened(groups: Sequence[Group]) -> tuple[list[Rollout], list[int]]:

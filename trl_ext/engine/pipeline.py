@@ -24,7 +24,7 @@ from trl_ext.errors import UsageError
 from trl_ext.host import Services
 from trl_ext.ledger import Ledger, Outcome
 from trl_ext.plugin import Plugin
-from trl_ext.types import Advantage, Group, Request, Rollout
+from trl_ext.types import Advantage, Group, Request, Rollout, was_skipped
 
 logger = logging.getLogger("trl_ext")
 
@@ -112,7 +112,7 @@ class Pipeline:
         """The groups to train on, with their advantages. `streamed` holds the rows of a dataset without an index."""
         self.clock.start_batch(step, progress)
         self.drawn, self.further_steps = [], []
-        groups = self._gather_groups(self._count_prompts(), streamed)
+        groups = self._without_skipped(self._gather_groups(self._count_prompts(), streamed))
         groups = self._shape_rewards(groups)
         groups = self._estimate_advantages(groups)
         groups = self._shape_advantages(groups)
@@ -131,7 +131,7 @@ class Pipeline:
         if when not in ("before", "after"):
             raise ValueError(f"a further step comes 'before' or 'after', not {when!r}")
         checked = [_with_images(group) for group in checks.groups(groups, self.owners("objective"))]
-        scored = self.services.score(checked)
+        scored = self._without_skipped(self.services.score(checked))
         if any(row.awaits_advantage for group in scored for row in group.rollouts):
             scored = self._estimate_advantages(scored)
         if scored:
@@ -236,6 +236,13 @@ class Pipeline:
                 self.watch.dropped_by(name)
             groups = kept
         return groups
+
+    def _without_skipped(self, groups: list[Group]) -> list[Group]:
+        """The groups, less the rows of plugins' requests that vLLM skipped, which must count in no denominator."""
+        if not (self.args.use_vllm and self.names):
+            return groups
+        kept = [group.with_rollouts([row for row in group.rollouts if not was_skipped(row)]) for group in groups]
+        return [group for group in kept if group.rollouts]
 
     # From rewards to advantages
 
