@@ -105,7 +105,11 @@ def test_a_row_is_a_turn_of_the_real_template(template, control, stops, solution
 def test_a_text_that_does_not_fit_is_left_out_and_counted(name, length, fits, logged, caplog):
     recorder, text = Recorder(), "y" * length
     rows = [{"prompt": "a", "solution": text, "answer": text}]
-    trainer = make_trainer(rows, wrong, plugins=[{name: WRITERS[name]}, recorder])
+
+    def script(prompt, *place):  # expo's explanation has room for its end token alone
+        return wrong(prompt, *place) if prompt == "a" else ""
+
+    trainer = make_trainer(rows, script, plugins=[{name: WRITERS[name]}, recorder])
     trainer.train()
     written = written_rows(recorder, name)
     assert bool(written) == fits

@@ -62,11 +62,11 @@ class Expo(Plugin):
         added = []
         for task, explanation in zip(tasks, explanations, strict=True):
             run.log("explanations_cut", not explanation.finished, total=True)
-            reasoning = explanation.completion_ids
-            if explanation.finished:
-                reasoning = reasoning[:-1]  # without its end token
-            else:
-                run.warn("an explanation was cut off to leave room for the answer. Raise max_completion_length.")
+            if not explanation.finished:
+                run.explain_idle("no explanation ended within max_completion_length")
+                run.warn("an explanation that does not end in time is not trained on. Raise max_completion_length.")
+                continue
+            reasoning = explanation.completion_ids[:-1]  # without its end token
             row = run.rollout_from_text(task.group.prompt, task.ending, prefix=reasoning)
             if row.finished:
                 target = row.replace(advantage=1.0, weight=weight, kl_weight=0.0, objective=run.name)
