@@ -189,6 +189,7 @@ def server(monkeypatch):
         with torch.no_grad():
             logps = model(torch.tensor([ids])).logits[0].log_softmax(1)
         positions = [{str(token): {"logprob": float(logps[i, token]), "rank": 1}} for i, token in enumerate(ids[1:])]
+        positions[-1][str(ids[-1])] |= stand_in.last
         return {"index": index, "text": "", "prompt_logprobs": [None, *positions] if stand_in.is_vllm else None}
 
     def answer(path, body):
@@ -221,6 +222,7 @@ def server(monkeypatch):
     monkeypatch.setattr(served, "_BACKOFF", 0.0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stand_in:
         vars(stand_in).update(calls=[], failures=[], hidden=[], names=["big"], context=2048, is_vllm=True, model=model)
+        stand_in.last = {}  # replaces what is said of a prompt's last token
         stand_in.tokenizer, stand_in.url = tiny_tokenizer(), f"http://127.0.0.1:{stand_in.server_port}"
         threading.Thread(target=stand_in.serve_forever, args=[0.01], daemon=True).start()
         yield stand_in
@@ -293,6 +295,13 @@ def test_a_server_that_cannot_teach_is_refused_at_the_start(server, start, tmp_p
         start(server.url)
     server.tokenizer = edited_tokenizer(tmp_path, swap=("a", "b"))
     with pytest.raises(UsageError, match="id 13 is 'a' to the policy and 'b' to the teacher"):
+        start(server.url)
+
+
+@pytest.mark.parametrize(("logprob", "cause"), [(-9999.0, "-inf"), (3.5, "gives logits")])
+def test_a_number_that_is_no_finite_log_prob_is_refused(server, start, logprob, cause):
+    server.last = {"logprob": logprob}
+    with pytest.raises(UsageError, match=cause):
         start(server.url)
 
 

@@ -106,12 +106,16 @@ class Start(NamedTuple):
     """Played in place of the policy's first turns. Their tool calls are really made."""
 
 
-def as_solution(turns: Sequence[str]) -> str:
-    """An episode as the text of a column of solutions. Each turn is as the policy wrote it, control tokens and all."""
-    return json.dumps({"turns": list(turns)}, ensure_ascii=False)
+def as_solution(turns: Sequence[str | Mapping[str, Any]]) -> str:
+    """An episode as the text of a column of solutions.
+
+    A turn is a text as the policy wrote it, control tokens and all, or a message for the chat template to write, with
+    `content`, `reasoning` and `tool_calls`.
+    """
+    return json.dumps({"turns": list(turns)}, ensure_ascii=False, default=str)
 
 
-def turns_of_solution(text: str) -> list[str] | None:
+def turns_of_solution(text: str) -> list[str | dict[str, Any]] | None:
     """The inverse of `as_solution`. None for any other text."""
     try:
         solution = json.loads(text)
@@ -119,4 +123,4 @@ def turns_of_solution(text: str) -> list[str] | None:
         return None
     if not isinstance(solution, dict) or list(solution) != ["turns"] or not isinstance(solution["turns"], list):
         return None
-    return [str(turn) for turn in solution["turns"]] or None
+    return [turn if isinstance(turn, dict) else str(turn) for turn in solution["turns"]] or None

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_ext.episodes import Start, turns_of_solution
+from trl_ext.episodes import Start
 from trl_ext.errors import UsageError, require_columns
 from trl_ext.host import Host, Services
 from trl_ext.models import Divergence
 from trl_ext.packed import stored
 from trl_ext.shares import token_scales
+from trl_ext.solutions import solutions_of
 from trl_ext.spans import token_spans
 from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens, covered, flattened, in_context, was_skipped
 
@@ -288,22 +289,27 @@ class Run:
         return [[next(rows) for _ in of_group] for of_group in sampled]
 
     def rollout_from_text(
-        self, prompt: Prompt, text: str, finished: bool = True, prefix: Sequence[int] = ()
+        self,
+        prompt: Prompt,
+        text: str,
+        finished: bool = True,
+        prefix: Sequence[int] = (),
+        max_tokens: int | None = None,
     ) -> Rollout:
         """An unscored rollout: `prefix`, then the text. `finished` ends it, as the policy ends its own completions.
 
-        The text is cut at `max_completion_length` tokens. If it was to be finished, what is left is a stump, which must
+        The text is cut at `max_tokens`, by default `max_completion_length`. If it was to be finished, what is left must
         not be trained on: `finished` is false, the mask is empty and the advantage 0. Leave such a row out.
         """
-        rollout = self._services("rollout_from_text").rollout_from_text(prompt, text, finished, prefix)
+        rollout = self._services("rollout_from_text").rollout_from_text(prompt, text, finished, prefix, max_tokens)
         continues_a_skipped_row = bool(rollout.rewards)
         if finished and not rollout.finished and not continues_a_skipped_row:
-            self._note_too_long()
+            self._note_too_long(max_tokens)
             rollout = rollout.replace(mask=(False,) * len(rollout.mask), advantage=0.0)
         return rollout.replace(origin=self.name)
 
-    def _note_too_long(self) -> None:
-        limit = f"max_completion_length ({self.args.max_completion_length})"
+    def _note_too_long(self, max_tokens: int | None = None) -> None:
+        limit = f"{max_tokens} tokens" if max_tokens else f"max_completion_length ({self.args.max_completion_length})"
         self.log("texts_too_long", 1, total=True)
         self.explain_idle(f"its texts were longer than {limit}")
         self.warn(
@@ -311,15 +317,24 @@ class Run:
             f"The metric {self.name}/texts_too_long counts them."
         )
 
+    def solution_texts(self, group: Group, column: str) -> list[str]:
+        """The solutions in a column of the group's row, for `rollout_from_text`.
+
+        They are `group.texts(column)`, except that a chat keeps its reasoning and its calls, in a form that is not
+        meant to be read.
+        """
+        return solutions_of(group, column)
+
     def solutions(self, group: Group, column: str, count: int) -> list[Rollout]:
         """Up to `count` of the texts in a column of the group's row, drawn without replacement, as unscored rollouts.
 
         Those that do not fit in `max_completion_length` are passed over. A group that a plugin made has none.
 
         With tools or an environment each is played, and comes back scored: a plain text as an episode of one turn,
-        and an episode that `trl-ext collect` wrote turn by turn.
+        and a chat with calls, or an episode that `trl-ext collect` wrote, turn by turn. One that ends before its last
+        turn is passed over too, and counts in `<plugin>/solutions_unplayed`.
         """
-        texts = group.texts(column) if group.drawn else []
+        texts = self.solution_texts(group, column) if group.drawn else []
         chosen: dict[int, Rollout] = {}
         for index in self.rng.permutation(len(texts)):
             if len(chosen) == count:
@@ -331,19 +346,28 @@ class Run:
 
     def _solution(self, group: Group, text: str) -> Rollout | None:
         if not self.can_branch:
-            if turns_of_solution(text) is not None:
-                raise UsageError(
-                    "a solution is an episode of several turns, which only `tools` or an `environment_factory` can "
-                    "play again. Train with those that it was collected with."
-                )
             return self.rollout_from_text(group.prompt, text)
         turns = self._services("solutions").turns_of(group.prompt, text)
         if sum(map(len, turns)) <= (self.args.max_completion_length or math.inf):
             ((row,),) = self._play([group], [[Start(turns=turns)]])
             if row.finished and len(row.turns) >= len(turns):
                 return row
+            if row.finished and not row.messages[-1].get("tool_calls"):
+                self._note_unplayed("a turn before its last holds no call that the chat template's parser can read")
+                return None
+            most_calls = self.args.max_tool_calling_iterations
+            if row.finished and most_calls is not None and len(row.turns) > most_calls:
+                self._note_unplayed(f"it has more turns of calls than max_tool_calling_iterations ({most_calls})")
+                return None
         self._note_too_long()
         return None
+
+    def _note_unplayed(self, cause: str) -> None:
+        self.log("solutions_unplayed", 1, total=True)
+        self.explain_idle(f"no solution could be played to its end: {cause}")
+        self.warn(
+            f"a solution is not trained on, since {cause}. The metric {self.name}/solutions_unplayed counts them."
+        )
 
     def drop_unless_rescued(self, group: Group) -> None:
         """In `edit_groups`: have a group that you return dropped after the last editor, unless one has changed it.

@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trl_ext.adapter import draw_metrics
 from trl_ext.adapter.decoding import text_of_ids
 from trl_ext.adapter.images import ImageStore
 from trl_ext.adapter.log_probs import Key, LogProbStore, key_of
 from trl_ext.adapter.protocol import Backend, Completions, Drawn, Ids, Order, Sampler
 from trl_ext.adapter.scoring import Scoring
+from trl_ext.adapter.served import VLLM_MINUS_INFINITY
 from trl_ext.adapter.writing import Writer
 from trl_ext.episodes import Episode, ImageKey
 from trl_ext.errors import UsageError
@@ -311,13 +314,15 @@ class Drawing:
 
     # Rows that plugins write
 
-    def write(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout:
-        """An unscored rollout: the prefix, and then up to `max_completion_length` tokens of the text."""
+    def write(
+        self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int], max_tokens: int | None
+    ) -> Rollout:
+        """An unscored rollout: the prefix, and the text cut at `max_tokens` or else `max_completion_length`."""
         prompt_ids = self._backend.generation.tokenize(prompt)
         if self._is_placeholder(prefix):
             return self._skipped(self._rollout(prompt_ids, prefix)).replace(id=next(self._written_ids))
         whole = self._writer.write(prompt, prompt_ids, text, finished, prefix)
-        ids = [*prefix, *whole[: self._backend.args.max_completion_length]]
+        ids = [*prefix, *whole[: max_tokens or self._backend.args.max_completion_length]]
         if not ids:
             raise ValueError("an unfinished rollout needs some text")
         return self._rollout(prompt_ids, ids, self.images.keys(images_in(prompt))).replace(id=next(self._written_ids))
@@ -354,7 +359,11 @@ class Drawing:
 
 
 def _sampler_logps(drawn: Drawn) -> list[Packed | None]:
-    """For each of this rank's rows, what the sampler reported. NaN stands for "unknown"."""
+    """For each of this rank's rows, what the sampler reported. NaN stands for "unknown".
+
+    That includes −inf, which cannot be the log-prob of a token that was sampled.
+    """
     if drawn.completions.logps is None:
         return [None] * len(drawn.completions.ids)
-    return [floats(row) for row in drawn.completions.logps]
+    rows = (floats(row).array for row in drawn.completions.logps)
+    return [floats(np.where(row > VLLM_MINUS_INFINITY, row, np.nan)) for row in rows]

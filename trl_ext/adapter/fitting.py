@@ -14,6 +14,7 @@ from trl_ext.engine.pipeline import Pipeline
 from trl_ext.engine.schedule import Schedule
 from trl_ext.errors import UsageError
 from trl_ext.images import has_images, prompt_of
+from trl_ext.solutions import solutions_of
 from trl_ext.types import Group, Prompt
 
 TRAINING, HELD_OUT = "training", "held-out"
@@ -36,7 +37,7 @@ def check_run(backend: Backend, writer: Writer, pipeline: Pipeline | None) -> No
         for name, dataset in backend.facts.held_out_sets.items():
             findings.append(ruler.prompts(dataset, f"{HELD_OUT} {name}".strip()))
     for column, plugins in solution_columns(pipeline).items():
-        findings.append(ruler.solutions(train_set, column, plugins))
+        findings.append(ruler.solutions(train_set, column, plugins, generation.agent.replays))
     for finding in findings:
         if finding.warning:
             backend.log.warn(finding.warning)
@@ -125,7 +126,7 @@ class Ruler:
             f"For {share}, {context.name} leaves no room for {needed}. {example}. {outcome}. {cure}, or {context.cure}."
         )
 
-    def solutions(self, dataset: Any, column: str, plugins: list[str]) -> Finding:
+    def solutions(self, dataset: Any, column: str, plugins: list[str], can_play: bool = True) -> Finding:
         """`plugins` are those that train on the column. Without any, a solution that is too long does no harm."""
         title, limit = f"Solutions in {column!r}", self.args.max_completion_length
         if limit is None:
@@ -135,8 +136,13 @@ class Ruler:
         measured = []
         for i, row in rows.rows.items():
             prompt_ids = self.prompt_ids(row, i)
-            for text in Group(i, row, ()).texts(column):
-                turns = self.writer.turns_of(prompt_of(row), prompt_ids, text)
+            group = Group(i, row, ())
+            for text in solutions_of(group, column) if plugins else group.texts(column):
+                try:
+                    given = group.prompt, prompt_ids, text
+                    turns = self.writer.turns_of(*given) if can_play else [self.writer.write(*given)]
+                except UsageError as error:
+                    raise UsageError(f"In row {i:,} (counted from 0) of {column!r}: {error}") from None
                 measured.append((sum(map(len, turns)), rows.weights[i]))
         if not measured:
             return Finding(f"{title}: none found")

@@ -1,6 +1,5 @@
 """A frozen model behind `vllm serve`, which gives the log-probs of given tokens as those of a prompt."""
 
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -12,6 +11,8 @@ from trl_ext.fast.packing import Row
 
 KEY = "TRL_EXT_TEACHER_KEY"
 """The environment variable that holds the server's key. Without it, no key is sent."""
+VLLM_MINUS_INFINITY = -9999.0
+"""What a server sends for a log-prob of −inf, which JSON lacks."""
 _TIMEOUT = 10, 300
 """Seconds to connect, and to wait for a reply. With the retries, that stays within the 30 minutes that ranks wait."""
 _RETRIES, _BACKOFF = 3, 1.0
@@ -147,6 +148,8 @@ def _logps(piece: Row, positions: Sequence[Any]) -> list[float]:
     """`positions` has an entry for each token of the prompt and the completion, keyed by token id."""
     own = zip(piece.completion_ids, positions[len(piece.prompt_ids) :], strict=True)
     logps = [float(position[str(token)]["logprob"]) for token, position in own]
-    if not all(map(math.isfinite, logps)):
-        raise ValueError("one is not finite")
+    if not all(logp > VLLM_MINUS_INFINITY for logp in logps):
+        raise ValueError("one is -inf or NaN")
+    if any(logp > 0 for logp in logps):
+        raise ValueError("one is above 0, as under a --logprobs-mode that gives logits")
     return logps

@@ -63,8 +63,10 @@ class Services:
     def turns_of(self, prompt: Prompt, solution: str) -> tuple[Ids, ...]:
         return self.writer.turns_of(prompt, self.tokenize(prompt), solution)
 
-    def rollout_from_text(self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int]) -> Rollout:
-        return self.drawing.write(prompt, text, finished, prefix)
+    def rollout_from_text(
+        self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int], max_tokens: int | None
+    ) -> Rollout:
+        return self.drawing.write(prompt, text, finished, prefix, max_tokens)
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
         return self._scoring.score(groups)

@@ -12,8 +12,8 @@ import numpy as np
 from trl_ext.adapter.decoding import text_of_ids
 from trl_ext.packed import as_array
 from trl_ext.rewards.reasoning import MARKERS, Decoded, opened_by, text_of
+from trl_ext.solutions import REASONING_FIELDS
 
-_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _PROMPT_TAIL = 32  # tokens, which is room for any marker
 
 
@@ -31,10 +31,13 @@ class Thoughts:
     def note_prompts(self, prompt_ids: Sequence[Sequence[int]]) -> None:
         self.endings = [self._tokenizer.decode(list(ids[-_PROMPT_TAIL:])).rstrip() for ids in prompt_ids]
 
+    def endings_of(self, rows: int) -> list[str]:
+        """`endings` for so many rows. They are empty if the prompts that were noted are those of other rows."""
+        return self.endings if len(self.endings) == rows else [""] * rows
+
     def restored(self, completions: list[Any], prompts: list[Any], completion_ids: list[Any]) -> list[Any]:
         """Equal completions, in which a text that has lost a marker is a `Decoded`."""
-        endings = self.endings if len(self.endings) == len(completions) else [""] * len(completions)
-        rows = zip(completions, prompts, completion_ids, endings, strict=True)
+        rows = zip(completions, prompts, completion_ids, self.endings_of(len(completions)), strict=True)
         return [self._restored(*row) for row in rows]
 
     def _restored(self, completion: Any, prompt: Any, ids: Sequence[int], ending: str) -> Any:
@@ -50,7 +53,7 @@ class Thoughts:
         """The text, with its lost markers written as `<think>` and `</think>`."""
         text = text_of(completion)
         message = {} if isinstance(completion, str) else completion[0]
-        thought = next((message[field] for field in _FIELDS if message.get(field)), None)
+        thought = next((message[field] for field in REASONING_FIELDS if message.get(field)), None)
         if thought is not None:
             return f"<think>{thought}</think>{text}" if text else f"<think>{thought}"
 

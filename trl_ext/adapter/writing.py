@@ -1,15 +1,21 @@
 """Turns a text into the tokens that the policy would have written for it, from the start of its turn to the end."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import jinja2
+
 from trl_ext.episodes import Ids, turns_of_solution
+from trl_ext.errors import UsageError
+from trl_ext.quoting import quoted
 from trl_ext.rewards.reasoning import MARKERS, left_open, opened_by
+from trl_ext.solutions import REASONING_FIELDS
 from trl_ext.types import Prompt
 
 _QUESTION = {"role": "user", "content": "a question"}
-_REPLY = "the reply"
+_REPLY, _THOUGHT = "the reply", "the line of thought"
 
 
 class Writer:
@@ -32,6 +38,20 @@ class Writer:
         self, prompt: Prompt, prompt_ids: Sequence[int], text: str, finished: bool = True, prefix: Sequence[int] = ()
     ) -> list[int]:
         """The ids of `text`, uncut, as they follow the prompt and any prefix. If `finished`, they end the turn."""
+        turns = turns_of_solution(text)
+        if turns is None:
+            return self._write_text(prompt, prompt_ids, text, finished, prefix)
+        if len(turns) > 1 or isinstance(turns[0], str) or turns[0].get("tool_calls"):
+            raise UsageError(
+                "A solution calls a tool, or is an episode of several turns. Only `tools` or an `environment_factory` "
+                "can play it again. Train with those that it was written for, or remove such solutions."
+            )
+        ids = self._write_message(prompt, prompt_ids, turns[0])
+        return ids if finished else ids[: -len(self.ending(prompt, prompt_ids))]
+
+    def _write_text(
+        self, prompt: Prompt, prompt_ids: Sequence[int], text: str, finished: bool = True, prefix: Sequence[int] = ()
+    ) -> list[int]:
         opener = opened_by(self._tokenizer.decode(list(prompt_ids[-8:])))
         if opener and text.lstrip().startswith(opener):  # the chat template has opened the reasoning already
             text = text.lstrip().removeprefix(opener).lstrip("\n")
@@ -46,14 +66,60 @@ class Writer:
 
     def turns_of(self, prompt: Prompt, prompt_ids: Sequence[int], solution: str) -> tuple[Ids, ...]:
         """The ids of each turn of a solution. A plain text is one turn. The turns of an episode keep their markup."""
-        texts = turns_of_solution(solution)
-        if texts is None:
-            return (tuple(self.write(prompt, prompt_ids, solution)),)
-        ending, turns = self.ending(prompt, prompt_ids), []
-        for ids in map(self._encode, texts):
-            has_ended = bool(ids) and ids[-1] in (self._stop_ids or ending[-1:])
-            turns.append(tuple(ids if has_ended else ids + ending))
-        return tuple(turns)
+        turns = turns_of_solution(solution)
+        if turns is None:
+            return (tuple(self._write_text(prompt, prompt_ids, solution)),)
+        ending = self.ending(prompt, prompt_ids)
+        return tuple(
+            tuple(
+                self._ended(self._encode(turn), ending)
+                if isinstance(turn, str)
+                else self._write_message(prompt, prompt_ids, turn)
+            )
+            for turn in turns
+        )
+
+    def _ended(self, ids: list[int], ending: list[int]) -> list[int]:
+        return ids if ids and ids[-1] in (self._stop_ids or ending[-1:]) else ids + ending
+
+    def _write_message(self, prompt: Prompt, prompt_ids: Sequence[int], message: Mapping[str, Any]) -> list[int]:
+        """One turn with its reasoning and its calls, as the chat template writes them."""
+        message = json.loads(quoted(json.dumps(message, ensure_ascii=False), self._tokenizer))
+        thought, text, calls = message.get("reasoning") or "", message.get("content") or "", message.get("tool_calls")
+        if thought and not (self._is_chat(prompt, prompt_ids) and self._writes_reasoning):
+            thought, text = "", f"<think>\n{thought}\n</think>\n\n{text}"
+        if not thought and not calls:
+            return self._write_text(prompt, prompt_ids, text)
+
+        start, cure = self._render([_QUESTION], add_generation_prompt=True), "Change or remove such solutions"
+        try:
+            whole = self._render([_QUESTION, _reply(thought, text, calls)])
+            lacks_a_call = calls and whole == self._render([_QUESTION, _reply(thought, text, calls[:-1])])
+        except jinja2.TemplateError as error:
+            raise UsageError(f"The chat template refuses a solution: {error} {cure}.") from None
+        if not whole.startswith(start):
+            raise UsageError(
+                "The chat template does not write a solution's reasoning or calls where the policy's reply starts, as "
+                f"when it has closed the reasoning in the prompt. {cure}, or turn thinking on in chat_template_kwargs."
+            )
+        turn = whole.removeprefix(start)
+        if lacks_a_call or thought.strip() not in turn or text.strip() not in turn:
+            lost = "a call" if lacks_a_call else "the text beside a call"
+            raise UsageError(f"The chat template leaves {lost} out of one of a solution's messages. {cure}.")
+
+        ids, ending = self._encode(turn.rstrip()), self.ending(prompt, prompt_ids)
+        stops = self._stop_ids or ending[-1:]
+        if calls and not set(ids) & set(stops):  # GLM ends a call only by starting the tool's result
+            result = {"role": "tool", "name": calls[0]["function"]["name"], "content": _REPLY}
+            after = self._render([_QUESTION, _reply(thought, text, calls), result]).removeprefix(whole)
+            ending = [token for token in self._encode(after) if token in stops][:1] or ending
+        end = next((i for i, token in enumerate(ids) if token in stops), len(ids))
+        return self._ended(ids[: end + 1], ending)
+
+    @cached_property
+    def _writes_reasoning(self) -> bool:
+        """Whether the chat template has a place of its own for a message's reasoning."""
+        return _THOUGHT in self._render([_QUESTION, _reply(_THOUGHT, _REPLY, None)])
 
     def ending(self, prompt: Prompt, prompt_ids: Sequence[int]) -> list[int]:
         """The tokens with which the policy ends a completion of this prompt."""
@@ -100,7 +166,7 @@ class Writer:
                     ending.append(token)
         return []
 
-    def _render(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = False) -> str:
+    def _render(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False) -> str:
         settings = {**self._template_kwargs, "tokenize": False, "add_generation_prompt": add_generation_prompt}
         if not (settings.get("chat_template") or getattr(self._processor, "chat_template", None)):
             return ""
@@ -111,3 +177,9 @@ class Writer:
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
+def _reply(thought: str, text: str, calls: list[Any] | None) -> dict[str, Any]:
+    """An assistant's message without empty fields, since templates ask only whether one is there."""
+    optional = dict.fromkeys(REASONING_FIELDS, thought) | {"tool_calls": calls}
+    return {"role": "assistant", "content": text} | {name: value for name, value in optional.items() if value}

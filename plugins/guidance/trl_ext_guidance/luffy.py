@@ -92,7 +92,7 @@ class Luffy(Plugin):
         """For each group with a solution, a row that starts with a share of it. Only that share has to fit."""
         starts = {}
         for i, group in groups.items():
-            texts = group.texts(self.column)
+            texts = run.solution_texts(group, self.column)
             if texts:
                 text = texts[run.rng.permutation(len(texts))[0]]
                 starts[i] = run.rollout_from_text(group.prompt, text, finished=False).completion_ids
