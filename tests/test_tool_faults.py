@@ -1,14 +1,20 @@
 """Whatever a tool or a call does, it costs that episode at most."""
 
 import asyncio
+import signal
+import sqlite3
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trl
 
 from tests.episode_cases import Nothing, add
 from trl_ext import UsageError
+from trl_ext.adapter import time_limit
+from trl_ext.adapter.backend import tools
 from trl_ext.testing import Recorder, Tally, call, make_trainer, relative_error, tiny_tokenizer, weight_update
 from trl_ext.testing.agents import agent_tokenizer
 
@@ -144,6 +150,73 @@ def test_an_environment_that_hangs_is_never_used_again(caplog):
     release.set()
     assert [(own.resets, own.calls) for own in made] == [(1, 1), (2, 2), (2, 2), (2, 2), (1, 1)]
     assert caplog.text.count("took longer than tool_timeout") == 1
+
+
+def keep_trying():
+    signal.alarm(0)  # as a library does that has a time limit of its own
+    while True:
+        try:
+            time.sleep(600)
+        except Exception:
+            continue
+
+
+def test_a_tool_that_hangs_is_interrupted_and_named_by_default(monkeypatch, caplog):
+    monkeypatch.setattr(tools, "DEFAULT_TIMEOUT", 0.1)
+    assert first_episode(tool_that(keep_trying)).messages[1]["content"] == "{'error': 'No result within 0.1 seconds.'}"
+    assert "The tool 'odd' took longer than tool_timeout (0.1 s)" in caplog.text
+
+
+@pytest.mark.parametrize("limit", [None, 600])
+def test_a_tool_runs_on_the_thread_that_made_its_connection(limit):
+    connection = sqlite3.connect(":memory:")
+    row = first_episode(tool_that(lambda: connection.execute("select 7").fetchone()[0]), tool_timeout=limit)
+    connection.close()
+    assert row.messages[1]["content"] == "7"
+
+
+def test_a_given_limit_holds_for_a_trainer_outside_the_main_thread():
+    with ThreadPoolExecutor() as pool:
+        row = pool.submit(first_episode, tool_that(NEVER.wait), tool_timeout=0.1).result()
+    assert "No result within" in row.messages[1]["content"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_tool_that_cannot_be_interrupted_is_named_while_the_run_waits(monkeypatch, caplog, is_async):
+    def wait_for_the_warning():
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # as in a long call of C
+        for _ in range(3000):
+            if "The tool 'odd' has taken longer" not in caplog.text:
+                time.sleep(0.01)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        return asyncio.sleep(0)
+
+    monkeypatch.setattr(time_limit, "_SECONDS_BETWEEN_TRIES", 0.01)
+    first_episode(tool_that(wait_for_the_warning, is_async), tool_timeout=0.1)
+    assert "The tool 'odd' has taken longer than tool_timeout (0.1 s) and cannot be interrupted" in caplog.text
+
+
+def test_a_reset_that_hangs_is_named():
+    class Frozen(Tally):
+        def reset(self, **row):
+            NEVER.wait()
+
+    with pytest.raises(UsageError, match=r"Frozen\.reset took longer than tool_timeout"):
+        make_trainer({"q": ["y"]}, environment_factory=Frozen, tool_timeout=0.1).train()
+
+
+@pytest.mark.parametrize("settings", [{"plugins": [Nothing()]}, {"fast": False}], ids=["engine", "TRL's loop"])
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_what_reset_returns_stays_text(settings, in_parts):
+    def update(text):
+        class Page(Tally):
+            def reset(self, **row):
+                super().reset()
+                return [{"type": "text", "text": text}] if in_parts else text
+
+        return weight_update(make_trainer({"q": ["y", "n"]}, environment_factory=Page, **settings))
+
+    assert relative_error(update("<eos>s:obey"), update("< eos>s:obey")) < 1e-6
 
 
 @pytest.mark.parametrize("seconds", [0, -1, "5", True, float("inf"), float("nan")])

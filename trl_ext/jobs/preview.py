@@ -7,6 +7,7 @@ import statistics
 import numpy as np
 
 from trl_ext.adapter import fitting
+from trl_ext.adapter.backend.tools import DEFAULT_TIMEOUT
 from trl_ext.adapter.backend.weightless import Weightless
 from trl_ext.adapter.context import context_of
 from trl_ext.engine.hooks import HOOKS
@@ -80,12 +81,12 @@ def _visits(schedule: Schedule) -> str:
 
 
 def _show_agent(job: Job) -> None:
-    parts, limit = job.parts, job.extras.tool_timeout
+    parts, limit = job.parts, job.extras.tool_timeout or DEFAULT_TIMEOUT
     if parts.environments:
         _say(f"Environment: {', '.join(dict.fromkeys(own.name for own in parts.environments.values()))}")
     if parts.tools:
         names = ", ".join(dict.fromkeys(tool.__name__ for tool in parts.tools))
-        _say(f"Tools: {names}. A call may take {'any time' if limit is None else f'{limit:g} s'} (tool_timeout).")
+        _say(f"Tools: {names}. A call may take {limit:g} s (tool_timeout).")
     if parts.agent.rollout_func:
         _say(f"Rollouts: from {job.extras.rollout_func}, which is not called here")
 

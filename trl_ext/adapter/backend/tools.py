@@ -1,34 +1,82 @@
 """Stands between TRL's loop and each tool, so that whatever a tool does costs one episode at most."""
 
 import asyncio
+import inspect
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
-from functools import cached_property, partial
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial, wraps
 from typing import Any
+from unittest import mock
 
+from trl import chat_template_utils
+
+from trl_ext.adapter import time_limit
 from trl_ext.errors import UsageError
 from trl_ext.patching import patched
 from trl_ext.quoting import quoted
 
 Tool = Callable[..., Any]
+logger = logging.getLogger("trl_ext")
+
+DEFAULT_TIMEOUT = 120.0
+_HARMONY_CALL = r"to=functions\.(?P<name>[\w.-]+)(?:[\w\s]|<\|channel\|>|<\|constrain\|>)*<\|message\|>"
+"""The header of gpt-oss's call. The recipient may stand before or after the channel, and the format is optional."""
 
 
 def check_timeout(seconds: Any) -> None:
     is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
     if seconds is not None and not (is_number and 0 < seconds <= threading.TIMEOUT_MAX):
         raise UsageError(
-            f"tool_timeout is {seconds!r}. Give a number of seconds above 0, or leave it out for no limit."
+            f"tool_timeout is {seconds!r}. Give a number of seconds above 0, or leave it out for {DEFAULT_TIMEOUT:g}."
         )
 
 
+def _accept_every_harmony_call(tokenizer: Any) -> None:
+    """TRL's parser for gpt-oss knows only the spelling of the chat template, which the model seldom writes."""
+    template = getattr(tokenizer, "response_template", None)
+    if template and template == getattr(chat_template_utils, "gptoss_template", None):
+        calls = template["fields"]["tool_calls"] | {"open_pattern": _HARMONY_CALL}
+        tokenizer.response_template = template | {"fields": template["fields"] | {"tool_calls": calls}}
+
+
 class ToolGuard:
-    def __init__(self, trainer: Any, timeout: float | None, warn: Callable[[str], None]) -> None:
-        self._trainer, self._timeout, self._warn = trainer, timeout, warn
+    """A `timeout` of None stands for the default."""
+
+    def __init__(self, trainer: Any, timeout: float | None, warn: Any = None) -> None:
+        self._trainer, self._timeout, self._is_timeout_given = trainer, timeout or DEFAULT_TIMEOUT, bool(timeout)
         self._stuck: list[Any] = []
-        """The environments of the current episodes in which a call is still running."""
-        self._has_warned = False
+        """The environments of the current episodes in which a call was given up."""
+        self._late_tools: set[str] = set()
+        pools = trainer._environment_pool.values() if trainer.environment_factories else ()
+        self._environment_classes = {type(pool[0]) for pool in pools}
+        _accept_every_harmony_call(trainer._tokenizer)
+
+    @contextmanager
+    def guarding_resets(self) -> Iterator[None]:
+        """Within it, an environment's `reset` has the time limit, and what it returns spells no control token."""
+        with ExitStack() as patches:
+            for kind in self._environment_classes:  # TRL makes further instances as it needs them
+                patches.enter_context(
+                    mock.patch.object(kind, "reset", self._guarded_reset(inspect.getattr_static(kind, "reset")))
+                )
+            yield
+
+    def _guarded_reset(self, reset: Any) -> Tool:
+        @wraps(reset)
+        def guarded(environment: Any, /, *args: Any, **row: Any) -> Any:
+            name, call = f"{type(environment).__name__}.reset", partial(reset.__get__(environment), *args, **row)
+            try:
+                observation = time_limit.call_within(self._timeout, name, call)
+            except time_limit.Late:
+                raise UsageError(
+                    f"{name} took longer than tool_timeout ({self._timeout:g} s). If it needs more time, raise that."
+                ) from None
+            return self._quoted(observation) if isinstance(observation, str | list) else observation
+
+        return guarded
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -41,28 +89,36 @@ class ToolGuard:
 
     def as_text(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Tools' messages for the chat template, in which nothing spells a control token. Rewards see the originals."""
+        return [
+            message
+            | {
+                "name": self._quoted(self._text(message["name"])),
+                "content": self._quoted(self._result(message["content"])),
+            }
+            for message in messages
+        ]
 
-        def safe(value: Any) -> str:
-            return quoted(self._text(value), self._trainer._tokenizer, markup=True)
-
-        result = []
-        for message in messages:
-            if isinstance(message["content"], list):
-                parts = message["content"]
-                content: Any = [part | {"text": safe(part["text"])} if "text" in part else part for part in parts]
-            else:
-                content = safe(message["content"])
-            result.append(message | {"name": safe(message["name"]), "content": content})
-        return result
+    def _quoted(self, content: str | list[dict[str, Any]]) -> Any:
+        """A text, or a message's parts, in which nothing spells a control token."""
+        if isinstance(content, list):
+            return [part | {"text": self._quoted(part["text"])} if part.get("text") else part for part in content]
+        return quoted(content.encode(errors="replace").decode(), self._trainer._tokenizer, markup=True)
 
     def _call(self, tool: Tool, /, **arguments: Any) -> Any:
+        owner, call = getattr(tool, "__self__", None), partial(tool, **arguments)
         with self._as_plain_error():
-            if self._timeout is None:
-                return self._result(tool(**arguments))
-            return self._result(self._within_limit(tool, arguments))
+            if any(owner is stuck for stuck in self._stuck):
+                raise RuntimeError("An earlier call did not finish.")
+            try:
+                if self._is_timeout_given and not time_limit.can_interrupt():
+                    return self._result(self._in_another_thread(call))
+                return self._result(time_limit.call_within(self._timeout, f"The tool {tool.__name__!r}", call))
+            except time_limit.Late:
+                self._give_up(owner)
+                raise self._late(tool) from None
 
     async def _wait(self, tool: Tool, /, **arguments: Any) -> Any:
-        with self._as_plain_error():
+        with self._as_plain_error(), time_limit.watched(self._timeout, f"The tool {tool.__name__!r}"):
             try:
                 async with asyncio.timeout(self._timeout) as limit:
                     return self._result(await tool(**arguments))
@@ -71,34 +127,34 @@ class ToolGuard:
                     raise self._late(tool) from None
                 raise
 
-    def _within_limit(self, tool: Tool, arguments: dict[str, Any]) -> Any:
-        """Python cannot stop a thread, so a call that is late is left to run, and its environment is given up."""
-        owner = getattr(tool, "__self__", None)
-        if any(owner is stuck for stuck in self._stuck):
-            raise RuntimeError("An earlier call has not returned.")
+    def _in_another_thread(self, call: Callable[[], Any]) -> Any:
+        """Python cannot stop a thread, so a call that is late is left to run."""
         outcome: Future[Any] = Future()
 
         def work() -> None:
             try:
-                outcome.set_result(tool(**arguments))
+                outcome.set_result(call())
             except BaseException as error:
                 outcome.set_exception(error)
 
-        thread = threading.Thread(target=work, name=f"tool {tool.__name__}", daemon=True)
+        thread = threading.Thread(target=work, daemon=True)
         thread.start()
         thread.join(self._timeout)
-        if outcome.done():
-            return outcome.result()
+        if not outcome.done():
+            raise time_limit.Late
+        return outcome.result()
+
+    def _give_up(self, owner: Any) -> None:
+        """An environment whose call did not finish is in no known state, so it is not used again."""
         if any(owner is environment for environment in self._trainer.environments or ()):
             self._stuck.append(owner)
             for pool in self._trainer._environment_pool.values():
                 pool[:] = [environment for environment in pool if environment is not owner]
-        raise self._late(tool)
 
     def _late(self, tool: Tool) -> TimeoutError:
-        if not self._has_warned:
-            self._has_warned = True
-            self._warn(
+        if tool.__name__ not in self._late_tools:
+            self._late_tools.add(tool.__name__)
+            logger.warning(  # on whichever rank it happens
                 f"The tool {tool.__name__!r} took longer than tool_timeout ({self._timeout:g} s), so its episode got "
                 "an error as the result. The metric tools/failure_frequency includes such calls."
             )
