@@ -165,6 +165,21 @@ def test_a_plugin_whose_every_request_is_skipped_leaves_plain_grpo(engines, with
     assert logged(trainer, f"{name}/requests_skipped")[0] > 0
 
 
+@pytest.mark.parametrize(
+    ("plugins", "loss_type"), [([], "grpo"), ([], "dr_grpo"), (["rise"], "grpo"), (["spark"], "grpo")], ids=str
+)
+def test_skipped_requests_count_in_no_denominator(engines, plugins, loss_type):
+    settings = {"vllm_max_model_length": 30, "loss_type": loss_type}
+    skipping = update(plugins or [Asks(prompts=("x" * 99,) * 4)], **settings)
+    assert relative_error(skipping, update([Recorder()], **settings)) < 1e-5
+
+
+def test_without_vllm_check_names_the_extra(recipe, capsys):
+    with mock.patch("trl_ext.jobs.model_checks.find_spec", return_value=None):
+        assert main(["check", recipe(IN_A_RECIPE)]) != 0
+    assert "pip install 'trl-ext[vllm]'" in capsys.readouterr().err
+
+
 def test_a_skipped_request_does_not_take_the_place_of_a_sampled_row(engines, logged):
     plugin = {"edge-correction": {"reflect": 1, "inject": 0, "replace": 0, "interjection": "Wait, " * 5}}
     trainer = make_trainer(
@@ -182,7 +197,8 @@ def test_a_shaped_request_that_cannot_fit_is_no_wrong_answer(engines, logged):
     recorder = Recorder()
     trainer = make_trainer(["a"], plugins=[Hints(), recorder], vllm_max_model_length=20, **COLOCATED)
     trainer.train()
-    rows = recorder.trained[0][0].rollouts
+    rows = recorder.drawn[0][0].rollouts
+    assert [row.text for row in recorder.trained[0][0].rollouts] == SCRIPT["a"][:3]
     assert [(row.reward, any(row.mask)) for row in rows] == [(1, True), (0, True), (0, True), (None, False)]
     assert logged(trainer, "reward") == [pytest.approx(1 / 3)]
     assert logged(trainer, "completions/skipped_ratio") == [0.25]

@@ -12,7 +12,7 @@ import transformers
 from transformers.integrations import get_reporting_integration_callbacks
 
 from trl_ext.adapter import resuming
-from trl_ext.adapter.backend import stock
+from trl_ext.adapter.backend import stock, support
 from trl_ext.adapter.backend.weightless import Weightless
 from trl_ext.errors import UsageError
 from trl_ext.jobs.models import adapter_base
@@ -33,6 +33,7 @@ def check_settings(args: Any, model: Any, reward_count: int, training: bool) -> 
     for message, is_fault in faults.items():
         if is_fault:
             raise UsageError(message)
+    support.check_sampling(args)
 
 
 def check_reference(args: Any, model: Any, uses_reference: bool) -> None:
@@ -46,12 +47,12 @@ def is_adapted(model: Any) -> bool:
 
 def check_machine(args: Any, model: Any) -> None:
     """Packages and folders."""
-    for package, key, used in (
-        ("bitsandbytes", "Quantisation", model.load_in_4bit or model.load_in_8bit),
-        ("vllm", "use_vllm", args.use_vllm),
+    for package, requirement, key, used in (
+        ("bitsandbytes", "bitsandbytes", "Quantisation", model.load_in_4bit or model.load_in_8bit),
+        ("vllm", "'trl-ext[vllm]'", "use_vllm", args.use_vllm),
     ):
         if used and find_spec(package) is None:
-            raise UsageError(f"{key} needs a package that is missing. Run: pip install {package}")
+            raise UsageError(f"{key} needs a package that is missing. Run: pip install {requirement}")
     try:
         for callback in get_reporting_integration_callbacks(args.report_to):
             callback()

@@ -1,15 +1,26 @@
 """Generation, by TRL: `generate`, vLLM or a `rollout_func`."""
 
 import dataclasses
+import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-from trl_ext.adapter.backend import completions_log, lockstep, seams, subclassing, temperatures, vllm
+from trl_ext.adapter.backend import (
+    completions_log,
+    continuous_batching,
+    guards,
+    lockstep,
+    seams,
+    subclassing,
+    support,
+    temperatures,
+    vllm,
+)
 from trl_ext.adapter.backend.image_inputs import image_inputs
 from trl_ext.adapter.backend.lean_draw import LeanDraw
 from trl_ext.adapter.backend.sampled_turns import SampledTurns
@@ -25,6 +36,9 @@ from trl_ext.patching import patched, recorded
 from trl_ext.types import Prompt
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
+_LOGPS = 4
+"""The place of the log-probs in what TRL's `_generate` returns."""
+logger = logging.getLogger("trl_ext")
 
 
 class TrlGeneration:
@@ -36,6 +50,27 @@ class TrlGeneration:
         if trainer.use_vllm:
             mode = vllm.Served if trainer.args.vllm_mode == "server" else vllm.Colocated
             self._vllm = mode(trainer.vllm_generation, ranks)
+        if not self._has_usable_logps and trainer.args.vllm_importance_sampling_correction:
+            trainer.args.vllm_importance_sampling_correction = trainer.vllm_importance_sampling_correction = False
+            if ranks.index == 0:
+                logger.warning(
+                    "The vLLM server does not report the log-probs that it samples from, so the trainer computes its "
+                    "own, and vllm_importance_sampling_correction is off. To have the correction, start the server "
+                    "with `--logprobs-mode processed_logprobs`."
+                )
+
+    @property
+    def _has_usable_logps(self) -> bool:
+        """A server reports raw log-probs by default. They are from before the temperature, which cannot be undone."""
+        if self._vllm is None or self._vllm.logprobs_mode == "processed_logprobs":
+            return True
+        args = self._trainer.args
+        used = {args.temperature, (args.generation_kwargs or {}).get("temperature", args.temperature)}
+        return self._vllm.logprobs_mode == "raw_logprobs" and used == {1}
+
+    def with_usable_logps(self, generated: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What TRL's `_generate` returned, less any unusable log-probs. The policy's own then stand in for them."""
+        return generated if self._has_usable_logps else (*generated[:_LOGPS], None, *generated[_LOGPS + 1 :])
 
     @property
     def tokenizer(self) -> Any:
@@ -150,6 +185,8 @@ class TrlGeneration:
     def _as_ordered(self, orders: Sequence[Order], sampler: Sampler | None) -> AbstractContextManager[None]:
         """Sample each context at its own temperature, and under vLLM with its own budget too."""
         if self._vllm:
+            for order in orders:
+                support.check_vllm_temperature(order.temperature, "A plugin's request")
             return self._vllm.as_ordered(orders)
         if all(order.temperature is None for order in orders):
             return self._sampling_with(sampler)
@@ -208,6 +245,22 @@ class TrlGeneration:
             settings["do_sample"] = False
         config = type(trainer.generation_config)(**settings)
         return patched(trainer, generation_kwargs=settings, generation_config=config)
+
+    def one_turn(self, prompt_ids: list[list[int]], generate: Callable[[], Any]) -> Any:
+        """Guard one call of TRL's `_generate_single_turn` on these prompts, and return its result."""
+        trainer = self._trainer
+        is_continuous = trainer.args.use_transformers_continuous_batching and not trainer.use_vllm
+        # With tools the ranks differ in their calls, and `in_step` passes the errors of later turns on.
+        together = nullcontext if trainer.tools else self._ranks.together
+        with self.within_positions(prompt_ids):
+            if is_continuous:
+                with together(), continuous_batching.guarded(trainer):
+                    return generate()
+            result = generate()
+        if trainer.use_vllm and not trainer.tools:
+            with together():
+                guards.refuse_empty(result[0], "vLLM", "The prompt may fill its context: raise the maximum length.")
+        return result
 
     def within_positions(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
         """Stop sampling where the longest of these prompts reaches the end of a table of positions."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import trl
 
+from trl_ext.adapter.backend import whole_groups
 from trl_ext.adapter.backend.reward_watch import RewardWatch
 from trl_ext.adapter.ranks import Ranks
 from trl_ext.adapter.thoughts import Thoughts
@@ -14,7 +16,21 @@ from trl_ext.errors import UsageError
 from trl_ext.patching import patched, recorded
 
 
-def checked_rewards(trainer: Any, watch: RewardWatch, calculate: Callable[[], Any]) -> Any:
+def checked_rewards(trainer: Any, watch: RewardWatch, calculate: Callable[..., Any], *columns: list[Any]) -> Any:
+    """The scores from `calculate`, which is TRL's `_calculate_rewards` and takes the `columns`."""
+    guarded = partial(_calculate_together, trainer, watch, calculate)
+    scores = whole_groups.score(trainer, watch, guarded, columns) if watch.split_group_size else guarded(*columns)
+    if infinite := torch.isinf(scores).nonzero().tolist():
+        row, column = infinite[0]
+        raise UsageError(
+            f"At step {trainer.state.global_step} the reward function {trainer.reward_func_names[column]!r} returned "
+            f"{scores[row, column]}. Return a number that fits a float32, or None for a row that it cannot score."
+        )
+    watch.review(scores)
+    return scores
+
+
+def _calculate_together(trainer: Any, watch: RewardWatch, calculate: Callable[..., Any], *columns: list[Any]) -> Any:
     """TRL ends its scoring with a collective. A rank that fails before it must meet the others there first."""
     ranks, module = Ranks(trainer.accelerator), trl.trainer.grpo_trainer
     gather, gathered = module.gather, []
@@ -26,19 +42,11 @@ def checked_rewards(trainer: Any, watch: RewardWatch, calculate: Callable[[], An
 
     with patched(module, gather=gather_unless_failed), watch.supervising():
         try:
-            scores = calculate()
+            return calculate(*columns)
         except Exception as error:
             if not gathered:
                 ranks.agree(error)
             raise
-    if infinite := torch.isinf(scores).nonzero().tolist():
-        row, column = infinite[0]
-        raise UsageError(
-            f"At step {trainer.state.global_step} the reward function {trainer.reward_func_names[column]!r} returned "
-            f"{scores[row, column]}. Return a number that fits a float32, or None for a row that it cannot score."
-        )
-    watch.review(scores)
-    return scores
 
 
 @contextmanager
@@ -75,6 +83,7 @@ def checked_resets(trainer: Any) -> Iterator[None]:
 
     with patched(trainer, _generate=generate_once_all_are_reset), ExitStack() as resetting:
         resetting.enter_context(Ranks(trainer.accelerator).together())
+        resetting.enter_context(trainer._tool_guard.guarding_resets())
         yield
 
 

@@ -1,7 +1,8 @@
 """Supervises one trainer's reward functions, and warns, once each, of what would silently spoil their scores."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import trl.rewards
@@ -9,8 +10,15 @@ import trl.rewards
 from trl_ext.adapter.backend.reward_calls import is_bundled, needs_think_tags, supervised, underlying
 from trl_ext.adapter.thoughts import Thoughts
 from trl_ext.engine.signals import NO_REWARD
+from trl_ext.errors import UsageError
 from trl_ext.patching import patched
 from trl_ext.rewards.reasoning import MARKERS, Decoded, left_open, opened_by, text_of, without_reasoning
+
+_TRAINING_CURE = (
+    "Make per_device_train_batch_size × steps_per_generation (by default gradient_accumulation_steps) a multiple of "
+    "num_generations."
+)
+_EVALUATION_CURE = "Make per_device_eval_batch_size a multiple of num_generations_eval."
 
 
 class RewardWatch:
@@ -19,7 +27,13 @@ class RewardWatch:
         self.thoughts = Thoughts(trainer._tokenizer)
         self._completions: list[Any] | None = None
         self._reviewed = False
-        self._warned_of_split: set[str] = set()
+        self.split_group_size = 0
+        """The size of the groups that are being drawn, if they must be joined over ranks to be scored. Else 0."""
+        self.cure = ""
+        """The settings that would give each rank whole groups."""
+        args = trainer.args
+        if trainer.eval_dataset is not None:  # now, and not hours later at the first evaluation
+            self._check_split(args.per_device_eval_batch_size, trainer.num_generations_eval, _EVALUATION_CURE)
 
     @contextmanager
     def supervising(self) -> Iterator[None]:
@@ -52,26 +66,26 @@ class RewardWatch:
                 )
 
     def check_groups(self, rows: int) -> None:
-        """Warn if the `rows` that this rank has drawn are not whole groups, and a reward function may compare them."""
+        pass
+
+    def drawing(self, rows: int) -> AbstractContextManager[None]:
+        """Wraps TRL's generation and scoring of so many rows on each rank."""
         trainer = self._trainer
+        size, cure = trainer.num_generations_eval, _EVALUATION_CURE
         if trainer.model.training:
-            size = trainer.num_generations
-            cure = (
-                "Make per_device_train_batch_size × steps_per_generation (by default gradient_accumulation_steps) a "
-                "multiple of num_generations."
-            )
-        else:
-            size = trainer.num_generations_eval
-            cure = "Make per_device_eval_batch_size a multiple of num_generations_eval."
-        names = [repr(name) for name, func in self._funcs() if not is_bundled(func)]
-        if rows % size == 0 or not names or cure in self._warned_of_split:
-            return
-        self._warned_of_split.add(cure)
-        self._warn(
-            f"Groups of {size} completions are split over ranks, since each rank scores {rows} rows. If a reward "
-            f"function ({', '.join(names)}) compares a group's rows, as a majority vote does, it sees only part of the "
-            f"group. {cure}"
-        )
+            size, cure = trainer.num_generations, _TRAINING_CURE
+        return patched(self, split_group_size=size if self._check_split(rows, size, cure) else 0, cure=cure)
+
+    def _check_split(self, rows: int, size: int, cure: str) -> bool:
+        """Whether a function that may compare a group's rows would get only some. Refuses one that cannot get all."""
+        split = [(name, func) for name, func in self._funcs() if rows % size and not is_bundled(func)]
+        for name, func in split:
+            if self._trainer.environment_factories and "environments" in inspect.signature(func).parameters:
+                raise UsageError(
+                    f"The reward function {name!r} cannot get whole groups: it reads `environments`, which stay on "
+                    f"their ranks, and each rank has {rows} rows from groups of {size}. {cure}"
+                )
+        return bool(split)
 
     def _tag_fault(self, func: Any) -> str | None:
         """Why the prompts may keep `func` from finding the markers of reasoning."""

@@ -18,6 +18,19 @@ def unsupported(args: Any) -> str | None:
     return None
 
 
+def check_sampling(args: Any) -> None:
+    """Refuse settings under which the first request would fail."""
+    if args.use_vllm:
+        check_vllm_temperature((args.generation_kwargs or {}).get("temperature", args.temperature), "The run")
+
+
+def check_vllm_temperature(temperature: float | None, asker: str) -> None:
+    if temperature is not None and temperature > 2:
+        raise UsageError(
+            f"{asker} has a temperature of {temperature:g}, and vLLM takes at most 2. Lower it, or unset use_vllm."
+        )
+
+
 def refuse_plugins(plugins: Collection[str], obstacle: str | None) -> None:
     if plugins and obstacle:
         raise UsageError(f"Plugins ({', '.join(plugins)}) do not work with {obstacle}. Remove one or the other.")

@@ -24,6 +24,7 @@ class Colocated:
     def __init__(self, generation: Any, ranks: Ranks) -> None:
         self._generation, self._ranks = generation, ranks
         self.context: int | None = generation.llm.llm_engine.model_config.max_model_len
+        self.logprobs_mode: str | None = "processed_logprobs"  # as TRL starts the engine
 
     @contextmanager
     def as_ordered(self, orders: Sequence[Order]) -> Iterator[None]:
@@ -72,15 +73,20 @@ class Served:
 
     def __init__(self, generation: Any, ranks: Ranks) -> None:
         self._orders: Sequence[Order] = ()
-        context = None
+        context = mode = None
         with ranks.together():
             if ranks.index == 0:
                 client = generation.vllm_client
                 context = client.session.get(f"{client.base_url}/v1/models").json()["data"][0].get("max_model_len")
+                info = client.session.get(f"{client.base_url}/server_info", params={"config_format": "json"})
+                if info.ok:
+                    mode = info.json().get("vllm_config", {}).get("model_config", {}).get("logprobs_mode")
                 retries = client.session.get_adapter(client.base_url).max_retries
                 client.session.mount(client.base_url, HTTPAdapter(max_retries=retries, pool_maxsize=_MOST_CONNECTIONS))
                 self._send, client.generate = client.generate, self._send_in_parts
         self.context: int | None = ranks.first(context)
+        self.logprobs_mode: str | None = ranks.first(mode)
+        """What the server reports as a token's log-prob. None if it does not say."""
 
     @contextmanager
     def as_ordered(self, orders: Sequence[Order]) -> Iterator[None]:
