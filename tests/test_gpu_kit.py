@@ -11,7 +11,7 @@ import pytest
 from tools.gpu_kit import pins
 
 SCRIPT = Path(__file__).parent.parent / "tools" / "gpu.sh"
-STAGES = ["install", "update", "tests", "kernels", "step", "memory"]
+STAGES = ["install", "step", "update", "tests", "kernels", "memory"]
 
 
 def test_the_kit_has_what_trl_needs_and_no_torch():
@@ -30,7 +30,7 @@ def run(tmp_path):
     def run_with(update, *stages, seconds=None):
         script = SCRIPT.read_text()
         if seconds:
-            script = re.sub(r"(stage (install|update)) \d+", rf"\1 {seconds}", script)
+            script = re.sub(r"(stage (install|step|update)) \d+", rf"\1 {seconds}", script)
         (tmp_path / "tools" / "gpu.sh").write_text(script)
         python = tmp_path / "python"
         python.write_text(f'#!/bin/sh\necho "ran $*"\nif [ "$3" = update ]; then {update}; fi\n')
@@ -60,7 +60,7 @@ def test_a_second_run_appends_to_the_same_few_files(run, tmp_path):
 )
 def test_a_stage_that_fails_or_hangs_loses_no_other(run, tmp_path, update, verdict):
     assert run(update, seconds=1).returncode == 1
-    assert verdicts(tmp_path) == ["passed", verdict, *["passed"] * 4]
+    assert verdicts(tmp_path) == ["passed", "passed", verdict, *["passed"] * 3]
     assert "ran -m benchmarks.gpu update" in (tmp_path / "out" / "update.log").read_text()
 
 
@@ -68,7 +68,7 @@ def test_only_the_named_stages_run_and_an_unknown_one_is_refused(run, tmp_path):
     assert run("exit 3", "step", "memory").returncode == 0
     assert {path.stem for path in (tmp_path / "out").iterdir()} == {"summary", "install", "step", "memory"}
     done = run("true", "steps")
-    assert (done.returncode, "The stages are: update" in done.stderr) == (2, True)
+    assert (done.returncode, "The stages are: step" in done.stderr) == (2, True)
 
 
 def test_without_a_kit_it_says_how_to_get_one(run, tmp_path):

@@ -271,6 +271,13 @@ def test_a_kernel_that_fails_its_self_check_gives_way_to_torch(monkeypatch, faul
 
 
 @pytest.mark.usefixtures("forced")
+def test_a_compiled_kernel_is_never_given_a_tensor_on_the_cpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert kernels.masked_row_mean(torch.ones(1, 3), torch.ones(1, 3, dtype=torch.bool)).tolist() == [1]
+    assert not dispatch._chosen
+
+
+@pytest.mark.usefixtures("forced")
 def test_the_self_check_covers_the_gradient_of_a_trained_head(monkeypatch):
     def faulty(hidden, weight, *rest):
         return head.trainable_head.__wrapped__(hidden, 2 * weight - weight.detach(), *rest)

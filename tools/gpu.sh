@@ -5,7 +5,7 @@
 # Usage: [PYTHON=python3] bash tools/gpu.sh OUT_DIR [STAGE ...]
 set -uo pipefail
 
-stages="update tests kernels step memory"
+stages="step update tests kernels memory"
 usage() {
     echo "Usage: bash tools/gpu.sh OUT_DIR [STAGE ...]. The stages are: $stages." >&2
     exit 2
@@ -68,12 +68,13 @@ stage() {
 }
 
 say "$(date -u '+%F %T') trl-ext, $title"
-stage install 40 "$python" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir \
+stage install 30 "$python" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir \
     --disable-pip-version-check --target "$scratch/site" .gpu-kit/*.whl || exit 1
-stage update 90 "$python" -m benchmarks.gpu update "${options[@]}"
+# On an H100 each of this stage's nine steps takes about 11 s.
+stage step 160 "$python" -m benchmarks.gpu step "${options[@]}"
+stage update 80 "$python" -m benchmarks.gpu update "${options[@]}"
 stage tests 170 "$python" -m pytest -p xdist.plugin -p no:cacheprovider -n "$workers" -v --tb short \
     --dist worksteal tests/test_{gpu_commands,gpu,attention,triton,gpu_plugins}.py
 stage kernels 45 "$python" -m benchmarks.gpu kernels "${options[@]}"
-stage step 125 "$python" -m benchmarks.gpu step "${options[@]}"
-stage memory 100 "$python" -m benchmarks.gpu memory "${options[@]}"
+stage memory 95 "$python" -m benchmarks.gpu memory "${options[@]}"
 exit "$failed"

@@ -11,7 +11,7 @@ from benchmarks.gpu.workload import build_model, build_trainer, texts
 from benchmarks.measuring import table
 from benchmarks.workload import Steps, fixed_rewards
 
-REPEATS = 3
+REPEATS = 2
 
 
 class _ShownSteps(Steps):

@@ -2,7 +2,7 @@
 
 On a GPU the twin runs, once it has matched the torch path on a small input, in values and gradients. If it fails or
 differs, there is one warning, and the torch path takes over. `TRL_EXT_KERNELS=torch` never uses Triton, and
-`TRL_EXT_KERNELS=triton` uses it on any device, which on a CPU needs `TRITON_INTERPRET=1`.
+`TRL_EXT_KERNELS=triton` with `TRITON_INTERPRET=1` uses it on a CPU too.
 """
 
 import functools
@@ -49,7 +49,9 @@ def _wants_triton(tensor: Tensor) -> bool:
     if tensor.dtype == torch.float64 or tensor.is_meta or not tensor.numel():  # the Triton kernels work in float32
         return False
     setting = os.environ.get("TRL_EXT_KERNELS")
-    return setting == "triton" or (setting != "torch" and tensor.is_cuda and _has_triton())
+    if not tensor.is_cuda:  # a compiled kernel cannot read it
+        return setting == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    return setting != "torch" and _has_triton()
 
 
 @functools.cache
