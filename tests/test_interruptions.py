@@ -68,18 +68,19 @@ def test_a_checkpoint_that_lacks_any_part_is_skipped_and_named(tmp_path, caplog)
 
 
 def test_the_last_good_checkpoint_outlives_a_save_that_fails(tmp_path, monkeypatch):
+    trainer(tmp_path, max_steps=1).train()
     (tmp_path / "checkpoint-9").mkdir()  # broken, and newer by its number
     seal = manifest.seal
     monkeypatch.setattr(manifest, "seal", lambda folder: 1 / 0 if folder.name == "checkpoint-3" else seal(folder))
     with pytest.raises(ZeroDivisionError):
-        trainer(tmp_path, save_total_limit=1).train()
+        trainer(tmp_path, save_total_limit=1).train(resume_from_checkpoint=True)
     assert [path.name for path in manifest.listed(tmp_path) if not manifest.fault(path)] == ["checkpoint-2"]
 
 
 @pytest.mark.parametrize(("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
 def test_a_signal_saves_and_exits(tmp_path, number, ending):
     before = signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    whole, resumed = (trainer(tmp_path, save_strategy="no", num_iterations=2) for _ in range(2))
+    whole, resumed = (trainer(home, save_strategy="no", num_iterations=2) for home in (tmp_path / "whole", tmp_path))
     stopped = trainer(tmp_path, save_strategy="no", num_iterations=2, callbacks=[Sends(number, 3)])
     with pytest.raises(ending):
         stopped.train()

@@ -111,7 +111,7 @@ def test_other_rows_are_refused_where_a_plugin_knows_them_by_position(tmp_path, 
 def test_a_change_to_another_column_warns_and_a_new_column_does_not(tmp_path, caplog, unbroken):
     run(tmp_path, unbroken[0] / "checkpoint-2", ROWS | {"new": [0] * 4})
     assert "another order" not in caplog.text
-    run(tmp_path, unbroken[0] / "checkpoint-2", ROWS | {"note": [0] * 4})
+    run(tmp_path / "again", unbroken[0] / "checkpoint-2", ROWS | {"note": [0] * 4})
     assert "another order (note)" in caplog.text
 
 

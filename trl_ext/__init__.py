@@ -4,8 +4,11 @@ The public API is the names below, and the modules `critics`, `kernels`, `prompt
 imported on first use, so that the command line starts without loading torch or TRL.
 """
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from trl_ext.terminal import make_printable as _make_printable
 
 if TYPE_CHECKING:
     from trl_ext.adapter.backend.config import GRPOConfig
@@ -61,6 +64,8 @@ _HOMES = {
     **dict.fromkeys(["Needs", "Plugin", "hookimpl"], "plugin"),
     **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "types"),
 }
+
+logging.getLogger("trl_ext").addFilter(_make_printable)
 
 
 def __getattr__(name: str) -> Any:

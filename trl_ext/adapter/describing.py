@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from trl_ext.adapter.session import Session
 from trl_ext.analysis.folder import plain
-from trl_ext.analysis.secrets import with_secrets_hidden, without_secrets
 from trl_ext.engine import discovery
 from trl_ext.fast.paths import NAMES
+from trl_ext.redaction import redacted
 
 _PACKAGES = ("trl-ext", "trl", "transformers", "accelerate", "peft", "datasets", "torch")
 _OF_ONE_RUN = ("logging_dir", "local_rank")
@@ -28,18 +28,19 @@ def set_up(session: Session, recipe: Mapping[str, Any] | None) -> dict[str, Any]
     settings = args.to_dict()
     about = {
         "seed": args.seed,
-        "plugins": {name: with_secrets_hidden(_named(dict(plugin))) for name, plugin in plugins.items()},
-        "recipe": _likeness(session, args, settings) if recipe is None else recipe,
+        "plugins": {name: _named(dict(plugin)) for name, plugin in plugins.items()},
+        "recipe": _without_logins(_likeness(session, args, settings) if recipe is None else recipe),
         "from_python": recipe is None,
         "versions": _versions(tuple(plugins)),
         "processes": args.world_size,
         "settings": settings,
+        "columns": sorted(getattr(session.backend.facts.train_set, "column_names", None) or ()),
         "traits": {name: needs.traits for name, needs in pipeline.roster.needs.items()} if pipeline else {},
         "chooses_prompts": bool(pipeline and (pipeline.owners("select_prompts") or pipeline.owners("filter_prompts"))),
     }
-    # A reward function may well be called `token` or `env`.
+    about |= {key: redacted(plain(about[key])) for key in ("plugins", "recipe", "settings")}
     rewards = {"rewards": scorer.weights, "correctness_reward": scorer.correctness_reward}
-    return dict(plain(without_secrets(about) | rewards))
+    return dict(plain(about | rewards))
 
 
 def progress(session: Session, finished: bool) -> dict[str, Any]:
@@ -51,6 +52,14 @@ def progress(session: Session, finished: bool) -> dict[str, Any]:
     }
 
 
+def _without_logins(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """With no mark in their place: whoever uses the saved recipe has an environment and a Hub login of their own."""
+    kept = {key: value for key, value in recipe.items() if key not in ("env", "hub_token", "push_to_hub_token")}
+    if loading := kept.get("model_init_kwargs"):
+        kept["model_init_kwargs"] = {key: value for key, value in loading.items() if key != "token"}
+    return kept
+
+
 def _likeness(session: Session, args: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The model, the rewards and the plugins by name, and the settings that are not the defaults."""
     defaults = {field.name: field.default for field in fields(args)}
@@ -58,7 +67,7 @@ def _likeness(session: Session, args: Any, settings: Mapping[str, Any]) -> dict[
     plugins = []
     for name, plugin in (session.pipeline.roster.plugins if session.pipeline else {}).items():
         options = {option: _named(value) for option, value in plugin if option in plugin.model_fields_set}
-        plugins.append({name: with_secrets_hidden(options)} if options else name)
+        plugins.append({name: options} if options else name)
     return {
         "model_name_or_path": session.backend.policy.model.config.name_or_path,
         "reward_funcs": list(session.scorer.weights),
@@ -76,7 +85,7 @@ def _named(value: Any) -> Any:
         return _named(dict(value))
     if " at 0x" in str(value) and not isinstance(value, str):
         return getattr(value, "__qualname__", type(value).__qualname__)
-    return value
+    return redacted(value)  # a dataclass, before it becomes text
 
 
 @cache

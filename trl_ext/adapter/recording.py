@@ -12,12 +12,14 @@ import transformers
 from trl_ext.adapter import batch_metrics, describing
 from trl_ext.adapter.driver import Driver
 from trl_ext.adapter.monitor import Monitor
+from trl_ext.adapter.output_dir import OutputDir
 from trl_ext.adapter.session import Session
 from trl_ext.analysis import accuracy, folder, shapes
 from trl_ext.analysis.folder import EVALS, GROUPS, METRICS, PRIVATE_GROUPS, RUN
 from trl_ext.engine.sample import sample_batch
 from trl_ext.engine.shown import IMAGE, Decoder
 from trl_ext.findings import History
+from trl_ext.redaction import redacted
 
 _SAMPLED_BATCHES = 12
 _CONTEXT = 4
@@ -28,25 +30,24 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
     """Runs on every rank, and writes on the first. What a folder holds of an earlier run stays until a step has worked.
 
     Args:
-        earlier: The folder of the run that this one resumes.
-        recipe: None for a run from Python. That one does not own its folder, so it goes on if it cannot write there.
+        make_room: Removes an earlier run that this one replaces.
+        recipe: None for a run from Python. That one goes on if it cannot write its records.
         evaluate: Gives a summary of held-out accuracy. It is called before training, after it, and `every` steps.
         every: A number of steps, or a share of the run below 1.
-        make_room: Removes an earlier run that this one replaces.
     """
 
     def __init__(
         self,
         session: Session,
-        earlier: Path | None,
+        output: OutputDir,
+        make_room: Callable[[], None] | None,
         recipe: Mapping[str, Any] | None = None,
         evaluate: Callable[[], dict[str, Any]] | None = None,
         every: float | None = None,
-        make_room: Callable[[], None] | None = None,
     ) -> None:
         self._session, self._backend = session, session.backend
         self._recipe, self._evaluate, self._every = recipe, evaluate, every
-        self._earlier, self._path = earlier, Path(session.backend.args.output_dir)
+        self._earlier, self._path = output.records(), output.path
         self._writes: bool = session.backend.args.should_save
         self._costs: dict[str, float] = dict.fromkeys(folder.COSTS, 0)
         self._started, self._next_sample = 0.0, 0.0
@@ -57,6 +58,12 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
         self._set_up: dict[str, Any] = {}
         self._about: dict[str, Any] = {}
         self.evals: list[dict[str, Any]] = []
+        self.has_taken_over = False
+        if ahead := output.checkpoint_ahead():
+            self._backend.log.warn(
+                f"{ahead} is not the checkpoint that this run resumes from. Until the run has passed it, "
+                "resume_from_checkpoint without a path would take it. Move it away, or set another output_dir."
+            )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._set_up = describing.set_up(self._session, self._recipe)
@@ -89,7 +96,7 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
                 self._describe(finished=False)
                 for name, records in self._unwritten.items():
                     self._store(folder.write, name, records)
-        self._unwritten = {}
+        self._unwritten, self.has_taken_over = {}, True
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started = time.perf_counter()
@@ -176,7 +183,7 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
         self._store(folder.write, RUN, [self._about])
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:
-        line = {"step": self._backend.loop.step} | dict(record)
+        line = {"step": self._backend.loop.step} | dict(redacted(record) if name == GROUPS else record)
         if name == METRICS and self._writes:
             self._monitor.see(line)
         if self._unwritten:
@@ -196,13 +203,3 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
                 raise
             self._can_write = False
             self._backend.log.warn(f"Training goes on without a run folder: {error}. Set an output_dir of its own.")
-
-
-def resumed_folder(resume: str | Path | bool | None, output_dir: str) -> Path | None:
-    """The run folder whose records a run carries on."""
-    homes = [Path(output_dir)]
-    if not resume:
-        return None
-    if resume is not True:
-        homes.insert(0, Path(resume).expanduser().resolve().parent)
-    return next((home for home in homes if (home / RUN).is_file()), None)

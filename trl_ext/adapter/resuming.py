@@ -14,16 +14,18 @@ _passed_over: set[Path] = set()
 """Checkpoints that this process found not to be whole. None may take a good one's place under `save_total_limit`."""
 
 
-def choose(wanted: str | Path | bool, output_dir: str, ranks: Ranks | None = None) -> tuple[Path, list[str]]:
+def choose(
+    wanted: str | Path | bool, output_dir: str, ranks: Ranks | None = None, share: slice = slice(0)
+) -> tuple[Path, list[str]]:
     """The checkpoint that `resume_from_checkpoint` means, and a line for each newer one that is passed over.
 
-    Checksums are compared only by the `ranks` that are about to resume, so that each file is read once for that.
+    The `ranks` that are about to resume share the checksums out. Without them, only a `share` of those is compared.
     """
     folders = manifest.listed(Path(output_dir)) if wanted is True else [Path(str(wanted)).expanduser()]
     folders = ranks.first(folders) if ranks else folders
     skipped: list[str] = []
     for folder in folders:
-        fault = _fault_on_any_rank(folder, ranks) if ranks else _fault(folder, slice(0))
+        fault = _fault_on_any_rank(folder, ranks) if ranks else _fault(folder, share)
         if fault is None:
             return folder, skipped
         _passed_over.add(folder.resolve())

@@ -10,6 +10,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 from trl_ext import tasks
 from trl_ext.adapter.served import Refusal, ServedModel
 from trl_ext.adapter.vocabulary import CHAT, Vocabulary, end_of_turn
+from trl_ext.engine import manifest
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import Row
@@ -157,6 +158,7 @@ def _described(source: str, trust_remote_code: bool) -> tuple[Any, Any]:
     if source.startswith(tasks.PREFIX):  # its folder may not be built yet
         tokenizer = tasks.tokenizer(source)
         return transformers.LlamaConfig(vocab_size=len(tokenizer)), tokenizer
+    manifest.verify_model(source)
     homes = [source]
     try:
         if find_adapter_config_file(source):

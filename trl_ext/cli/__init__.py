@@ -8,6 +8,7 @@ from importlib import import_module
 
 from trl_ext.errors import UsageError
 from trl_ext.scaffold import KINDS
+from trl_ext.terminal import print_traceback
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.excepthook = print_traceback
     parser = _parser()
     options, overrides = parser.parse_known_args(argv)
     if overrides and "recipe" not in options:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
+from trl_ext.engine.locking import locked
 from trl_ext.errors import UsageError
 from trl_ext.experiment.fingerprint import fingerprint
 from trl_ext.jobs.progress import Progress
@@ -26,13 +27,15 @@ def run(options: Namespace) -> None:
     reading.apply_env(values)
     from trl_ext.jobs import collecting, inference  # TRL takes seconds to import, so the input's faults come first
 
-    progress = Progress(path, [fingerprint(values), str(values.get("seed")), options.samples])
-    with inference.loaded(values, held_out=False) as (job, session):
-        if len(job.reward_weights) > 1:
-            print(job.describe_verdict(), flush=True)
-        found = collecting.sample(job, session, options.samples, progress)
-    wanted = range(options.min_correct, most_correct + 1)
-    kept = [list(dict.fromkeys(texts))[: options.keep] if len(texts) in wanted else [] for texts in found]
-    pairs = zip(job.train_set, kept, strict=True)
-    progress.finish({**row, options.column: texts} for row, texts in pairs if texts or not options.drop_unsolved)
+    refusal = f"Another trl-ext collect is writing {path}. Wait, or choose another --output."
+    with locked(path.with_suffix(".progress.lock"), refusal):
+        progress = Progress(path, [fingerprint(values), str(values.get("seed")), options.samples])
+        with inference.loaded(values, held_out=False) as (job, session):
+            if len(job.reward_weights) > 1:
+                print(job.describe_verdict(), flush=True)
+            found = collecting.sample(job, session, options.samples, progress)
+        wanted = range(options.min_correct, most_correct + 1)
+        kept = [list(dict.fromkeys(texts))[: options.keep] if len(texts) in wanted else [] for texts in found]
+        pairs = zip(job.train_set, kept, strict=True)
+        progress.finish({**row, options.column: texts} for row, texts in pairs if texts or not options.drop_unsolved)
     print(f"Wrote {path}: {sum(map(len, kept)):,} solutions, for {sum(map(bool, kept)):,} of {len(kept):,} prompts.")

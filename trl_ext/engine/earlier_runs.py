@@ -17,7 +17,7 @@ _FILES = (_STATE, "trl_ext/state.safetensors", _TOKENIZER)
 
 
 def checkpoint_of(source: str) -> Path:
-    """The checkpoint that `source` names, or else the newest one of the run that it names."""
+    """The checkpoint that `source` names, or else the newest finished one of the run that it names."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
         raise UsageError(
@@ -25,7 +25,7 @@ def checkpoint_of(source: str) -> Path:
             "A file from `trl-ext collect` is a dataset, for a plugin that trains on solutions."
         )
     for candidate in (folder, *manifest.listed(folder)):
-        if (candidate / _STATE).is_file():
+        if (candidate / _STATE).is_file() and (candidate == folder or (candidate / manifest.NAME).is_file()):
             return candidate
     raise UsageError(
         f"{source} holds no checkpoint of trl-ext, and only checkpoints hold rollouts. Name a run that saved one."
@@ -37,7 +37,7 @@ def read(source: str, vocabulary: Mapping[str, int]) -> list[Rollout]:
     from trl_ext.engine import checkpoint  # here, so that listing plugins need not load torch
 
     folder = checkpoint_of(source)
-    if fault := manifest.fault_among(folder, _FILES):
+    if fault := manifest.fault_among(folder, lambda name: name in _FILES):
         raise UsageError(f"The rollouts in {folder} cannot be read: {fault}. Name another of its run's checkpoints.")
     _check_vocabulary(folder, vocabulary)
     found: dict[tuple[Any, ...], Rollout] = {}

@@ -8,9 +8,10 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ _STOCK = (  # a checkpoint of stock TRL has no manifest, but one of each of thes
     ("scheduler.pt", "global_step*"),
     ("rng_state*.pth",),
 )
+_TRAINING_STATE = re.compile(
+    r"optimizer|scheduler|scaler|rng_state|train|trl_ext|global_step|pytorch_model_fsdp|latest"
+)
+"""How the names start of the files that only a resume reads."""
 
 
 def seal(folder: Path) -> None:
@@ -68,13 +73,36 @@ def fault(folder: Path, share: slice = slice(None)) -> str | None:
         return f"it cannot be read ({error})"
 
 
-def fault_among(folder: Path, names: Collection[str]) -> str | None:
-    """Why these files of a checkpoint cannot be trusted, if its manifest shows that. Others may have been deleted."""
+def verify_model(name: str | Path | None) -> None:
+    """Refuse a model, or an adapter's base, that is a damaged checkpoint. Any other name passes."""
+    if not name or not os.path.isdir(folder := Path(name).expanduser()):
+        return
+    times = tuple(path.stat().st_ctime_ns for path in sorted(folder.iterdir()) if path.is_file())
+    if problem := _model_fault(folder.resolve(), times):
+        raise UsageError(
+            f"The checkpoint {folder} is not whole: {problem}. Name another. "
+            f"If you changed a file on purpose, take it out of `files` in {NAME}."
+        )
+    base = None
+    with suppress(OSError, ValueError, LookupError, TypeError):  # whatever loads the adapter reports that
+        base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+    if isinstance(base, str) and Path(base).resolve() != folder.resolve():
+        verify_model(base)
+
+
+@cache
+def _model_fault(folder: Path, _times: tuple[int, ...]) -> str | None:
+    """Several checks precede one load. The files are read again only if they have changed since."""
+    return fault_among(folder, lambda name: not _TRAINING_STATE.match(name))
+
+
+def fault_among(folder: Path, is_read: Callable[[str], bool]) -> str | None:
+    """Why some files of a checkpoint cannot be trusted, if its manifest shows that. Others may have been deleted."""
     if not (folder / NAME).exists():
-        return None
+        return fault(folder) if folder.name.startswith("checkpoint-") and _is_unfinished(folder) else None
     try:
         listing = json.loads((folder / NAME).read_bytes())
-        listing["files"] = {name: size for name, size in listing["files"].items() if name in names}
+        listing["files"] = {name: size for name, size in listing["files"].items() if is_read(name)}
         return _listed_fault(folder, listing, slice(None))
     except UsageError:
         raise

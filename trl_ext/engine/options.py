@@ -2,6 +2,7 @@
 
 A checkpoint holds each option's `repr`. Two texts may differ and mean the same: a set's order varies between processes,
 and a later version of a plugin, or of a model in one of its options, may have gained or lost a field.
+Secrets are neither saved nor compared, so a run may resume with another key.
 """
 
 import ast
@@ -12,28 +13,32 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from trl_ext.redaction import HIDDEN, redacted
+
 _STRING_OR_OBJECT = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?P<object><(?:[^<>]|<[^<>]*>)*>)""")
 
 
 def as_text(plugin: BaseModel) -> dict[str, str]:
-    return {option: _text(value) for option, value in plugin}
+    return {option: _text(value) for option, value in redacted(dict(plugin)).items()}
 
 
 def changes(saved: Mapping[str, str], plugin: BaseModel) -> list[str]:
     """A phrase for each option that differs. A new option at its default does not, nor does one that is gone."""
     found = []
-    for option, value in plugin:
+    for option, value in redacted(dict(plugin)).items():
         now = f"and resumes with {option}={_text(value)}"
         if option not in saved:
             if not _is_default(plugin, option):
                 found.append(f"was saved before it had the option {option}, {now}")
-        elif not _means(_parsed(saved[option]), value):
-            found.append(f"was saved with {option}={saved[option]}, {now}")
+        elif not _means(_parsed(redacted(saved[option])), value):
+            # An older checkpoint has its secrets in the clear, and as text, in which not all of them can be found.
+            before = f"another {option}" if HIDDEN in now else f"{option}={saved[option]}"
+            found.append(f"was saved with {before}, {now}")
     return found
 
 
 def _text(value: Any) -> str:
-    return re.sub(r" at 0x\w+", "", repr(value))
+    return str(redacted(re.sub(r" at 0x\w+", "", repr(value))))
 
 
 def _parsed(text: str) -> ast.expr:
@@ -52,7 +57,7 @@ def _parsed(text: str) -> ast.expr:
 def _means(saved: ast.expr, value: Any) -> bool:
     """Whether a saved `repr` stands for this value."""
     now = _parsed(_text(value))
-    if ast.dump(saved) == ast.dump(now):
+    if value is HIDDEN or ast.dump(saved) == ast.dump(now):
         return True
     if isinstance(saved, ast.Constant) and isinstance(now, ast.Constant):
         return bool(saved.value == now.value)  # 1 and 1.0

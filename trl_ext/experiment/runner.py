@@ -7,24 +7,26 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import traceback
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from trl_ext.analysis import arms, folder
 from trl_ext.analysis.arms import Arm
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.engine import manifest
+from trl_ext.engine.locking import locked
 from trl_ext.errors import UsageError
 from trl_ext.experiment.children import supervised
 from trl_ext.experiment.fingerprint import fingerprint
 from trl_ext.recipe import reading
+from trl_ext.redaction import remember
+from trl_ext.terminal import printable
 
 _LOG, _ERROR = "output.log", "trl-ext: error: "
 
@@ -51,7 +53,8 @@ class _Task:
 def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
     """The finished arms. Every recipe is checked before any is trained, and a seed's runs follow one another."""
     root, result, checks, tasks = root.expanduser().resolve(), [], [], []
-    for plan in plans:
+    remember([plan.values for plan in plans])
+    for plan in [replace(plan, name=printable(plan.name)) for plan in plans]:  # a name spells out the plugins' options
         home = root / f"{re.sub(r'[^A-Za-z0-9]+', '-', plan.name).strip('-')[:40]}-{fingerprint(plan.values)}"
         result.append(Arm(plan.name, [RunFolder(home / f"seed-{seed}") for seed in plan.seeds]))
         missing = [
@@ -61,7 +64,11 @@ def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
         ]
         tasks += missing
         checks += [_Task("check", plan.name, plan.values, home / "check")] if missing else []
-    with _locked(root):
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write to {root}: {error.strerror}. Set another output_dir.") from None
+    with locked(root / ".lock", f"Another comparison is running in {root}. Wait for it, or set another output_dir."):
         _run_all(checks, jobs, len(checks))
         arms.write_index(root, result)
         _run_all([task for _, task in sorted(tasks, key=lambda pair: pair[0])], jobs, sum(len(p.seeds) for p in plans))
@@ -70,22 +77,6 @@ def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
 
 def _is_finished(run: RunFolder) -> bool:
     return (run.path / folder.RUN).is_file() and bool(run.about["finished"])
-
-
-@contextmanager
-def _locked(root: Path) -> Iterator[None]:
-    lock = FileLock(root / ".lock", timeout=0)
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UsageError(f"Another comparison is running in {root}. Wait for it, or set another output_dir.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot write to {root}: {error.strerror}. Set another output_dir.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _run_all(tasks: Sequence[_Task], jobs: int, total: int) -> None:
@@ -157,7 +148,10 @@ def _work(task: _Task, arguments: Sequence[str], threads: int | None) -> None:
     gc.freeze()  # so that collections skip the imported modules
     if threads:
         torch.set_num_threads(threads)
-    sys.exit(main([task.command, *arguments]))
+    try:
+        sys.exit(main([task.command, *arguments]))
+    except Exception as error:  # multiprocessing would write it to the log as it is
+        sys.exit(printable("".join(traceback.format_exception(error))))
 
 
 def _raise_if_failed(task: _Task, status: int) -> None:
@@ -166,7 +160,7 @@ def _raise_if_failed(task: _Task, status: int) -> None:
     output = (task.path / _LOG).read_text(encoding="utf-8", errors="replace").strip()
     if status == 2 and _ERROR in output:
         raise UsageError(f"{task.name}: {output.rpartition(_ERROR)[2]}")
-    last = output.rpartition("\n")[2]
+    last = printable(output.rpartition("\n")[2])
     raise SystemExit(
         f"{_ERROR}{task.name} ended with status {status}: {last}\n"
         f"See {task.path / _LOG}. The same command goes on from here."

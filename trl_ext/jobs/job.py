@@ -4,24 +4,25 @@ import logging
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
-from trl_ext.adapter import fitting, scores, teachers
+from trl_ext.adapter import fitting, resuming, scores, teachers
 from trl_ext.adapter.backend import seams, stock, support
 from trl_ext.adapter.backend.config import GRPOConfig
 from trl_ext.adapter.backend.scoring import reward_names
 from trl_ext.adapter.backend.trainer import GRPOTrainer
 from trl_ext.adapter.backend.weightless import Weightless
-from trl_ext.engine import compatibility, signals
-from trl_ext.engine.discovery import resolve
+from trl_ext.adapter.output_dir import OutputDir
+from trl_ext.engine import compatibility, manifest, signals
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
-from trl_ext.fast import paths
 from trl_ext.images import prompt_of
-from trl_ext.jobs import model_checks, models, output
+from trl_ext.jobs import model_checks, models
 from trl_ext.jobs.device import machine_defaults
 from trl_ext.jobs.evaluation import Evaluation
-from trl_ext.recipe import agents, data, reward_funcs, schema
+from trl_ext.recipe import agents, data, reward_funcs, schema, validation
+from trl_ext.redaction import HIDDEN, remember
 
 logger = logging.getLogger("trl_ext")
 
@@ -35,6 +36,7 @@ class Job:
     model: Any
     script: Any
     extras: schema.Extras
+    output: OutputDir
     reward_funcs: list[Any]
     parts: agents.AgentParts
     train_set: Any
@@ -108,10 +110,11 @@ def prepare(
     Without `training`, a job that evaluates needs no training data.
     """
     seams.check_methods()
-    values = schema.validate(values)
+    _check_secrets_are_given(values)
+    remember(values)  # for the messages of the next line
+    values, plugins = validation.validate(values)
+    remember(values)  # with those that the command line gave as text
     extras: schema.Extras = schema.build(schema.Extras, values)
-    plugins = resolve(extras.plugins)
-    paths.wanted(extras.fast)
     script, model, mixture = (
         schema.build(s, values) for s in (stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig)
     )
@@ -163,9 +166,16 @@ def prepare(
     model_checks.check_reference(args, model, pipeline.uses_reference)
     evaluation = Evaluation(extras, args, held_out, reward_funcs.saved_arguments(script)) if evaluates else None
     policy, fits = None, {}
+    resume = args.resume_from_checkpoint
+    output = OutputDir(Path(args.output_dir), resume, model.model_name_or_path, extras.overwrite_output_dir)
     if not offline:
         model_checks.check_machine(args, model)
-        output.check(args, model.model_name_or_path, extras.overwrite_output_dir)
+        output.check(is_first_rank=args.process_index == 0)
+        for name in (model.model_name_or_path, script.reward_model_name_or_path):
+            manifest.verify_model(name)
+        if resume and not quiet:  # a trainer compares the checksums itself, and shares that out among its ranks
+            for line in resuming.choose(resume, args.output_dir, share=slice(None))[1]:
+                logger.warning(f"{line} An earlier checkpoint will be resumed from.")
         policy = _checked_policy(args, model, parts, next(iter(train_set or ())))
     found = teachers.check(pipeline, policy and policy.processing_class)
     if policy and not (agent.environment or agent.rollout_func):  # which make their own prompts
@@ -186,6 +196,7 @@ def prepare(
         model=model,
         script=script,
         extras=extras,
+        output=output,
         reward_funcs=funcs,
         parts=parts,
         train_set=train_set,
@@ -197,6 +208,16 @@ def prepare(
         prompt_fits=list(fits.values()),
         teachers=found,
     )
+
+
+def _check_secrets_are_given(values: Mapping[str, Any]) -> None:
+    """The recipe in a run folder has a mark in place of each."""
+    for key, value in values.items():
+        if HIDDEN in repr(value):
+            raise UsageError(
+                f"`{key}` seemed to hold a secret, so the run folder has {HIDDEN} in its place. "
+                f"Name the run's recipe with --recipe (for compare, in place of the folder), or give --{key} again."
+            )
 
 
 def _checked_policy(args: Any, model: Any, parts: agents.AgentParts, first_row: Mapping[str, Any]) -> Weightless:

@@ -8,7 +8,6 @@ from typing import Any
 
 from trl_ext.analysis import folder, shapes
 from trl_ext.errors import UsageError
-from trl_ext.jobs import locking
 
 
 class Progress:
@@ -20,13 +19,10 @@ class Progress:
 
     def __init__(self, output: Path, settings: list[Any]) -> None:
         self._output, self._settings = output, settings
-        self._path, self._lock = output.with_suffix(".progress.jsonl"), output.with_suffix(".progress.lock")
+        self._path = output.with_suffix(".progress.jsonl")
         self.found: list[list[str]] = []
         """The solutions of each prompt, up to the first that is missing."""
-        locking.release(self._lock)  # this process may have been interrupted at it before
         try:
-            if not locking.acquire(self._lock):
-                raise UsageError(f"Another trl-ext collect is writing {output}. Wait, or choose another --output.")
             if output.exists():  # another has just finished
                 raise UsageError(f"{output} exists already. Move it, or choose another --output.")
             self._parts = self._read()
@@ -81,4 +77,3 @@ class Progress:
             file.writelines(json.dumps(folder.plain(row), ensure_ascii=False) + "\n" for row in rows)
         partial.replace(self._output)
         self._path.unlink()
-        locking.release(self._lock)

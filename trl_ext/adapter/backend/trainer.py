@@ -21,6 +21,7 @@ from trl_ext.adapter.backend import (
     renamed_weights,
     seams,
     sharding,
+    sharing,
     subclassing,
     support,
     tools,
@@ -38,11 +39,13 @@ from trl_ext.adapter.backend.reward_watch import RewardWatch
 from trl_ext.adapter.backend.scoring import TrlScoring, reward_names
 from trl_ext.adapter.backend.turns import TURN_PROMPTS
 from trl_ext.adapter.backend.weights import TrlWeights
+from trl_ext.adapter.output_dir import OutputDir
 from trl_ext.adapter.protocol import Backend
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.adapter.recording import Recording, resumed_folder
+from trl_ext.adapter.recording import Recording
 from trl_ext.adapter.scores import Scorer, correctness_index
 from trl_ext.adapter.session import Session
+from trl_ext.engine import manifest
 from trl_ext.engine.compatibility import check_size
 from trl_ext.engine.discovery import PluginSpec, resolve
 from trl_ext.engine.pipeline import Pipeline
@@ -52,6 +55,7 @@ from trl_ext.fast import paths
 from trl_ext.images import has_images
 from trl_ext.ledger import Outcome
 from trl_ext.patching import patched, recorded
+from trl_ext.redaction import redacted, remember
 
 
 class _Plan(NamedTuple):
@@ -71,6 +75,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         correctness_reward: The name of the reward function that decides `Rollout.correct`; by default the first.
         correct_threshold: The score of that function from which a rollout is correct.
         tool_timeout: The seconds that one call of a tool may take. A later one gives its episode an error to read.
+        overwrite_output_dir: Whether `train` may replace an earlier run in `output_dir`. Otherwise it refuses to.
 
     Once `train` starts, `name in trainer.fast_paths` says whether a path is on. After it, `outcomes` holds the closing
     summary: for each `plugin`, its `effects`, `idle_reason` and `time_share`.
@@ -84,6 +89,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         correctness_reward: str | None = None,
         correct_threshold: float = 1.0,
         tool_timeout: float | None = None,
+        overwrite_output_dir: bool = False,
         **kwargs: Any,
     ) -> None:
         # Refuse what can be refused before the weights load.
@@ -94,12 +100,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self.plugins = resolve(plugins)
         self._overridden = subclassing.overridden(self, GRPOTrainer)
         self._resumed: Any = None
+        self._overwrite = overwrite_output_dir
+        self._recorded_in: Path | None = None
         fast = fast if paths.wanted(fast) else False
         dataset = given.get("train_dataset")
         check_size(dataset if isinstance(dataset, Sized) else None, None)
         if not given.get("environment_factory"):  # an environment adds a reward function of its own
             correctness_index(reward_names(given.get("reward_funcs")), correctness_reward)
         config = given["args"] = given.get("args") or default_config(given["model"])
+        remember([config, *self.plugins.values()])
+        _verify_models(given)
         plan = self._plan(config, given, bool(fast))
         given["reward_funcs"] = unrewarded.checked_funcs(self, plan.pipeline, given)
         teachers.check_for_trainer(plan.pipeline, given)
@@ -161,31 +171,55 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._respect_overrides()
-        with self._recorded(resume_from_checkpoint), self._session.training(resume_from_checkpoint) as folder:
+        with (
+            sharing.settings_redacted(self),
+            self._recorded(resume_from_checkpoint),
+            self._session.training(resume_from_checkpoint) as folder,
+        ):
             self._resumed = folder and transformers.TrainerState.load_from_json(folder / "trainer_state.json")
             return super().train(folder and str(folder), *args, **kwargs)
 
     @contextmanager
     def _recorded(self, resume: str | Path | bool | None) -> Iterator[None]:
-        """Keep a run folder, unless a recipe's job already does."""
+        """Lock and keep a run folder, unless a recipe's job already does."""
         if any(isinstance(callback, Recording) for callback in self.callback_handler.callbacks):
             yield
             return
-        recording = Recording(self._session, resumed_folder(resume, self.args.output_dir))
-        self.add_callback(recording)
-        try:
-            yield
-        finally:
-            self.pop_callback(recording)
-        recording.finish()
+        path, model_name = Path(self.args.output_dir), getattr(self.model, "name_or_path", "")
+        output = OutputDir(path, resume, model_name, self._overwrite, has_own_records=path == self._recorded_in)
+        with output.claimed(self._session.backend.ranks) as make_room:
+            recording = Recording(self._session, output, make_room)
+            self.add_callback(recording)
+            try:
+                yield
+            finally:
+                self.pop_callback(recording)
+                self._recorded_in = path if recording.has_taken_over else self._recorded_in
+            recording.finish()
         recording.show_findings()
+
+    # What is saved and uploaded
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """TRL's card, and then the plugins."""
         super().create_model_card(*args, **kwargs)
-        if self.plugins and self.is_world_process_zero():
-            with Path(self.args.output_dir, "README.md").open("a", encoding="utf-8") as card:
-                card.write(model_card.section(self.plugins))
+        if self.is_world_process_zero():
+            card = Path(self.args.output_dir, "README.md")
+            text = card.read_text(encoding="utf-8") + (model_card.section(self.plugins) if self.plugins else "")
+            card.write_text(redacted(text), encoding="utf-8")
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with sharing.settings_redacted(self):
+            super().save_model(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Upload the model, its tokenizer and its card, and nothing else that `output_dir` holds."""
+        with sharing.only_the_model_uploaded(self):
+            return super().push_to_hub(*args, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        with sharing.only_the_model_uploaded(self):
+            super()._push_from_checkpoint(checkpoint_folder)
 
     # Subclasses
 
@@ -237,6 +271,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
+        with self._session.backend.ranks.together():
+            manifest.verify_model(self.state.best_model_checkpoint)
         with renamed_weights.loading_all(self, self.state.best_model_checkpoint):
             super()._load_best_model()
 
@@ -250,7 +286,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         unrewarded.drop_empty_metrics(self)
-        super().log(*args, **kwargs)
+        with sharing.settings_redacted(self), sharing.completions_printable():
+            super().log(*args, **kwargs)
 
     # A micro-step
 
@@ -333,6 +370,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         return guards.checked_rewards(self, self._reward_watch, partial(super()._calculate_rewards, *args, **kwargs))
+
+
+def _verify_models(given: Mapping[str, Any]) -> None:
+    """The policy and any reward models, among the trainer's arguments. TRL loads the reference by the policy's name."""
+    rewards = given.get("reward_funcs")
+    for model in (given["model"], *(rewards if isinstance(rewards, list) else [rewards])):
+        name = model if isinstance(model, str) else getattr(model, "name_or_path", None)
+        manifest.verify_model(name)
 
 
 def _reference_as_planned(config: Any, plan: _Plan) -> AbstractContextManager[None]:

@@ -1,0 +1,190 @@
+"""No secret is saved, logged or printed, and no ordinary setting is taken for one."""
+
+import copy
+import dataclasses
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import transformers
+import trl
+from pydantic import BaseModel
+from transformers.integrations import ClearMLCallback
+
+from trl_ext import Plugin, redaction
+from trl_ext.cli import main
+from trl_ext.engine import discovery, manifest, options
+from trl_ext.recipe import reading
+from trl_ext.redaction import HIDDEN, redacted
+from trl_ext.testing import make_trainer, weights
+
+MIXED = {"a": ["y", "n", "n", "n"]}
+SECRET_NAMES = """api_key apiKey APIKey x-api-key api_keys key token hub_token accessToken HF_TOKEN openai_key password
+    PGPASSWORD db_pass pwd client_secret secret_key_base Authorization auth Cookie credentials private_key api_key_2"""
+ORDINARY_NAMES = """max_tokens eos_token pad_token stop_tokens tokenizer token_scope token_weights keywords keys author
+    api_key_env password_file answer_key sort_key end_of_turn_token monkey first_pass environment secret_column"""
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    monkeypatch.setattr(redaction, "_remembered", set())
+
+
+def holding(text, folder):
+    return [path for path in Path(folder).rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize("name", SECRET_NAMES.split())
+def test_a_value_under_the_name_of_a_secret_is_hidden_at_any_depth(name):
+    for value in ("abc", ["abc"], ("me", "abc")):
+        assert redacted({"plugins": [{"p": {name: value, "n": 1}}]}) == {"plugins": [{"p": {name: HIDDEN, "n": 1}}]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "postgresql://me:@@@localhost/x",
+        "redis://:@@@localhost:6379",
+        "https://@@@localhost/repo.git",
+        "https://localhost/v1?api-version=2&key=@@&n=1",
+        "https://localhost/data.csv?X-Amz-Signature=@@",
+        "host=localhost password=@@ user=me",
+        "Server=localhost;Pwd=@@;",
+        "Client(api_key='@@', retries=2)",
+        '{"token": "@@"}',
+        "judge: {api_key: @@, n: 2}",
+        "Authorization: Bearer @@",
+    ],
+)
+def test_a_secret_within_a_text_is_hidden_and_the_rest_is_kept(text):
+    assert redacted(text.replace("@@", "hunter2", 1)) == text.replace("@@", HIDDEN, 1)
+
+
+def test_other_forms_of_secrets_are_hidden(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
+    given = {"password": 123456, "env": {"A": "b"}, "credentials": {"id": "x"}, "note": "hf_" + "a" * 34}
+    given |= {"said": "from-the-environment"}
+    assert redacted(given) == dict.fromkeys(given, HIDDEN)
+
+
+def test_ordinary_settings_are_left_alone(tmp_path):
+    values = dict.fromkeys(ORDINARY_NAMES.split(), "something")
+    values |= {"token": True, "key": 3, "hub_token": None, "marker_token": "</think>", "api_key": ""}
+    values |= {"headers": {"Authorization": "Bearer ${JUDGE_KEY}"}, "rewards.py:check_password": {"least": 8}}
+    values["texts"] = [
+        "http://localhost:8000/a@b?api-version=2&max_tokens=1024",
+        'Reply as {"key": "value"}. The password: guess it. Use sorted(rows, key=lambda row: row[0]).',
+        str(Path.cwd()),
+    ]
+    known = discovery.installed()
+    defaults = [{n: field.default for n, field in discovery.load(p, known).model_fields.items()} for p in known.names]
+    recipes = [reading.read(name) for name in reading.shipped()]
+    for settings in (values, vars(trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False)), *defaults, *recipes):
+        assert redacted(settings) is settings
+
+
+class Login(BaseModel):
+    user: str = "me"
+    key: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Database:
+    auth: tuple[str, str]
+    port: int = 1
+
+
+class Judged(Plugin):
+    api_key: str = ""
+    url: str = ""
+    parts: Any = None
+
+    def shape_advantages(self, groups, run):
+        run.count("key_letters", len(self.api_key))
+        return groups
+
+
+def judged(secret, port=1):
+    parts = [Login(key=secret), Database(("me", secret), port), functools.partial(dict, access_token=secret)]
+    return Judged(api_key=secret, url=f"postgresql://me:{secret}@localhost/x", parts=parts)
+
+
+class Tracker(transformers.TrainerCallback):
+    """Reads the settings in each way that transformers' integrations do."""
+
+    seen = ""
+
+    def on_log(self, args, state, control, **_):
+        self.seen += f"{args.to_dict()} {args.to_json_string()} {args.to_sanitized_dict()} {vars(copy.deepcopy(args))}"
+
+
+class ClearML(ClearMLCallback):
+    def __init__(self):
+        self._clearml, self._log_model, self.seen = None, False, ""
+
+    def setup(self, args, *_, **__):
+        self.seen += str([getattr(args, field.name) for field in dataclasses.fields(args)])
+
+    def on_train_begin(self, args, state, control, **_):
+        self.setup(args)
+
+
+def test_a_run_from_python_saves_and_logs_no_secret_and_resumes_with_the_live_ones(tmp_path, caplog):
+    def train(secret, home, resume=None, trackers=()):
+        settings = {"hub_token": secret, "model_init_kwargs": {"token": secret}, "callbacks": list(trackers)}
+        settings |= {"vllm_server_base_url": f"http://me:{secret}@localhost", "save_strategy": "steps", "save_steps": 1}
+        trainer = make_trainer(MIXED, plugins=[judged(secret)], output_dir=tmp_path / home, max_steps=2, **settings)
+        trainer.train(resume_from_checkpoint=resume)
+        trainer.save_model()
+        assert trainer.args.hub_token == copy.deepcopy(trainer.args).model_init_kwargs["token"] == secret
+        return trainer
+
+    trackers = [Tracker(), ClearML()]
+    whole = train("hunter2", "a", trackers=trackers)
+    assert not holding("hunter2", tmp_path)
+    assert all("localhost" in tracker.seen and "hunter2" not in tracker.seen for tracker in trackers)
+    saved = torch.load(tmp_path / "a/training_args.bin", weights_only=False)
+    assert (type(saved), saved.max_steps, saved.to_dict()["seed"]) == (trl.GRPOConfig, 2, 42)
+    assert vars(saved).keys() == vars(whole.args).keys()
+
+    resumed = train("other", "b", resume=tmp_path / "a/checkpoint-1")
+    assert resumed.outcomes[0].effects == {"key_letters": len("hunter2") + len("other")}
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert "was saved with" not in caplog.text
+
+
+def test_options_that_were_saved_with_their_secrets_are_compared_without_them():
+    stored = {option: repr(value) for option, value in judged("hunter2")}
+    assert options.changes(stored, judged("hunter2")) == options.changes(stored, judged("other")) == []
+    (change,) = options.changes(stored, judged("rotated", port=2))
+    assert "port=2" in change
+    assert "hunter2" not in change
+    assert "rotated" not in change
+
+
+def test_a_recipes_run_holds_no_secret_and_is_not_used_without_them(recipe, capsys):
+    path = recipe(
+        "reward_funcs: [mine.py:reward: {db: 'postgresql://me:hunter2@localhost/x', accessToken: hunter2}]\n"
+        "hub_token: hunter2\nmodel_init_kwargs: {token: hunter2}\nsave_strategy: steps\nmax_steps: 1"
+    )
+    Path("project/mine.py").write_text(
+        "from trl_ext import Plugin\n"
+        "class Keyed(Plugin):\n    api_key: str\n"
+        "def reward(completion_ids, db='', accessToken='', **_):\n"
+        "    assert accessToken in db and len(accessToken) == 7\n"
+        "    return [float(ids[0] % 2) for ids in completion_ids]\n"
+    )
+    assert main(["train", path, "--plugins", "project/mine.py:Keyed: {api_key: hunter2}"]) == 0
+    assert main(["report", "out"]) == 0
+    assert not holding("hunter2", "out")
+    assert manifest.fault(Path("out/checkpoint-1")) is None
+    assert json.loads(Path("out/run.json").read_text())["plugins"] == {"keyed": {"api_key": HIDDEN}}
+    evaluate = ["eval", "out", "--eval_dataset_name", "project/data.jsonl", "--eval_samples", "1"]
+    assert main(evaluate) == 2
+    assert main([*evaluate, "--recipe", path]) == 0
+    printed = "".join(capsys.readouterr())
+    assert "--recipe" in printed
+    assert "hunter2" not in printed

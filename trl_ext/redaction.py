@@ -1,0 +1,142 @@
+"""Takes secrets out of settings and messages. Whatever is saved, uploaded or printed goes through `redacted`.
+
+A secret is known by the name that it stands under, by its place in a URL or a header, by the prefix of a well-known
+kind of key, or by being the value of a secret setting or environment variable of this process.
+"""
+
+import copy
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+HIDDEN = "<secret>"
+"""Stands in a secret's place. If the setting were left out instead, its default would silently be used."""
+
+_SECRET_NAME = re.compile(
+    r"api_?key|credential|passw|passphrase|secret(?!ary)|(access|auth|api|hf|hub)_?(key|token)s?$"
+    r"|(^|_)(auth|authorization|bearer|cookies?|jwt|pat|pwd|sig|signature|webhook|webhook_url|key|token)(_?\d+)?$"
+    r"|^pass$|(db|proxy|smtp|user)_pass$"
+)
+_ORDINARY_NAME = re.compile(
+    r"_(column|dir|env|field|file|length|name|path|type|var|variable)$"
+    r"|(^|_)(answer|cache|column|completion|data|gold|group|id|image|input|label|metric|output|primary|prompt|question"
+    r"|response|reward|score|solution|sort|state|target|text|truth)_key$"
+    r"|(^|_)(begin|boi|bos|close|cls|end|eoi|eos|eot|first|image|last|mask|no|open|pad|per|sep|special|start|stop"
+    r"|think|turn|unk|video|wait|yes)_token$|(function|tool|type)_signature$"
+)
+"""Names that say where a secret is kept, or that mean a column, or a token of the vocabulary."""
+_ORDINARY_VALUE = re.compile(r"|<.*>|\[[A-Z_/]+\]|None|True|False|null|true|false|.*\$\{\w+\}.*")
+"""Nothing, a token such as `</think>`, or a reference to an environment variable."""
+_TABLE_OF_SECRETS = re.compile(r"(\w*_)?(auth|cookies|credentials|env|keys|secrets)")
+
+_PATTERNS = (
+    r"(?<=://)[^\s/:@'\"]*:(?!\d+[/?])(?P<secret>[^\s'\",]{1,256})@",
+    r"(?:(?<=http://)|(?<=https://))(?P<secret>[^\s/:?@'\"]+)@",
+    r"\bBearer (?P<secret>(?=[\w.~+/=-]*[\d_A-Z])[\w.~+/=-]{6,})",
+    r"\b(?P<secret>hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[a-z]_[A-Za-z0-9]{30,}|github_pat_\w{20,}|AKIA[A-Z0-9]{16})",
+)
+"""A URL's password; a user name that stands alone, as a token does; a header's value; keys of well-known services."""
+_ASSIGNMENT = re.compile(
+    r"""(?:(?P<query>[?&])?(?<![\w-])(?P<name>[\w-]+)=|(?:[{,] ?|['"])(?P<entry>[\w-]+)['"]?: ?)"""
+    r"""(?=(?:'(?P<single>[^'\n]*)'|"(?P<double>[^"\n]*)"|(?P<bare>[^\s'"&;,()<>\[\]{}$]{4,2000})))"""
+)
+"""`name=value`, as in a query, a connection string or a `repr`; or `name: value` in a mapping that is written out."""
+_SHORTEST = 8
+"""A shorter secret could be an ordinary word, so it is hidden only where its name or its place gives it away."""
+_remembered: set[str] = set()
+
+
+def redacted(value: Any) -> Any:
+    """Return a text, or settings of any depth, with `HIDDEN` in place of each secret. `value` is not changed."""
+    return _redacted(value, _known_secrets())
+
+
+def remember(settings: Any) -> None:
+    """Note the secrets in these settings, so that they are hidden in any text later, such as a server's error."""
+    _remembered.update(_named_secrets(settings))
+
+
+@lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]", "_", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _ORDINARY_NAME.search(words)
+
+
+def _is_secret(name: object, value: Any) -> bool:
+    """Whether the whole value is a secret. Most mappings are not: their name may be a reward's or a plugin's."""
+    if not isinstance(name, str) or not (name == "env" or is_secret_name(name)):
+        return False
+    if isinstance(value, Mapping):
+        return bool(value and _TABLE_OF_SECRETS.fullmatch(name))
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(_is_secret(name, item) for item in value)
+    if isinstance(value, int):  # YAML reads a password of digits as a number; `token: 5` is an id
+        return value >= 1000 and not name.lower().endswith("token")
+    return isinstance(value, bytes) or (isinstance(value, str) and not _ORDINARY_VALUE.fullmatch(value))
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """The entries of a mapping, or the fields of a dataclass or of a pydantic model."""
+    if isinstance(value, Mapping):
+        return value
+    is_record = dataclasses.is_dataclass(type(value)) or hasattr(type(value), "model_fields_set")
+    return getattr(value, "__dict__", None) if is_record else None
+
+
+def _redacted(value: Any, known: list[str]) -> Any:
+    """What holds no secret is returned itself, and so keeps its type."""
+    if isinstance(value, str):
+        text = _redacted_text(value, known)
+        return value if text == value else text
+    if isinstance(value, list | tuple):
+        items = [_redacted(item, known) for item in value]
+        is_same = all(new is old for new, old in zip(items, value, strict=True))
+        return value if is_same else items if isinstance(value, list) else tuple(items)
+    fields = _fields(value) or {}
+    found = {name: HIDDEN if _is_secret(name, item) else _redacted(item, known) for name, item in fields.items()}
+    if all(found[name] is item for name, item in fields.items()):
+        return value
+    if isinstance(value, Mapping):
+        return found
+    record = copy.copy(value)
+    vars(record).update(found)
+    return record
+
+
+def _redacted_text(text: str, known: list[str]) -> str:
+    if len(text) < _SHORTEST:
+        return text
+    for secret in known:
+        text = text.replace(secret, HIDDEN)
+    spans = [match.span("secret") for pattern in _PATTERNS for match in re.finditer(pattern, text)]
+    for match in _ASSIGNMENT.finditer(text):
+        name, kind = match["name"] or match["entry"], match.lastgroup or ""
+        is_prose = name.lower() in ("key", "env") and not match["query"]  # as in `sorted(key=len)` or {"key": "value"}
+        if not is_prose and _is_secret(name, match[kind]):
+            spans.append(match.span(kind))
+    parts, position = [], 0
+    for start, end in sorted(spans):
+        if start >= position:
+            parts += [text[position:start], HIDDEN]
+        position = max(position, end)
+    return "".join([*parts, text[position:]])
+
+
+def _named_secrets(value: Any) -> Iterator[str]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _named_secrets(item)
+    for name, item in (_fields(value) or {}).items():
+        if isinstance(item, str) and name != "env" and _is_secret(name, item):
+            yield item.strip()
+        yield from _named_secrets(item)
+
+
+def _known_secrets() -> list[str]:
+    """The longest first, since one may hold another. A variable such as PWD, which holds a path, is no secret."""
+    variables = [os.environ[name].strip() for name in os.environ if is_secret_name(name)]
+    found = {*_remembered, *(text for text in variables if not os.path.isabs(text))}
+    return sorted((text for text in found if len(text) >= _SHORTEST), key=len, reverse=True)
