@@ -1,5 +1,6 @@
 """Gives a dataset the columns `prompt`, `answer` and `solution`, from those that the recipe names."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from trl_ext.recipe import cells
 from trl_ext.recipe.schema import Extras
 from trl_ext.rewards import marked_answer
 from trl_ext.rewards.reasoning import left_open
+from trl_ext.solutions import SOLUTION_CHAT
 
 Row = Mapping[str, Any]
 Paths = dict[str, tuple[str, ...]]
@@ -44,9 +46,14 @@ class _Roles:
     system_prompt: str | None
     drop_last_reply: bool | None
     makes_chats: bool
+    keeps_solution_chat: bool
+    """For plugins, which train on a solution's reasoning and calls too."""
 
     def __call__(self, row: Row) -> dict[str, Any]:
         result = {role: cells.value_at(path, row) for role, path in self.paths.items()}
+        kept = {}
+        if self.keeps_solution_chat:
+            kept[SOLUTION_CHAT] = json.dumps(cells.chat_or_same(result["solution"]), default=str)
         for role in self.from_chats:
             result[role] = _reply_text(result[role])
         prompt = self.given_prompt(row)
@@ -58,7 +65,7 @@ class _Roles:
             prompt = _with_system_prompt(prompt, self.system_prompt)
         if "prompt" in self.made:
             result["prompt"] = prompt
-        return {_NEW + role: value for role, value in result.items()}
+        return kept | {_NEW + role: value for role, value in result.items()}
 
     @property
     def made(self) -> list[str]:
@@ -103,7 +110,10 @@ def prepared(dataset: Any, extras: Extras, reward_names: Sequence[str]) -> Any:
     from_chats = tuple(role for role in _BUILT_IN_READERS if _is_read_from_chats(role, sample, paths, rewards, extras))
     needs_chats = extras.tools or extras.environment_factory or has_images(sample[0])
     makes_chats = bool(needs_chats) and "prompt" in paths and isinstance(prompt, str)
-    roles = _Roles(paths, cells.is_chat(prompt), from_chats, extras.system_prompt, extras.drop_last_reply, makes_chats)
+    keeps_chat = bool(extras.plugins) and "solution" in from_chats
+    roles = _Roles(
+        paths, cells.is_chat(prompt), from_chats, extras.system_prompt, extras.drop_last_reply, makes_chats, keeps_chat
+    )
     may_drop = roles.is_chat and _tell_of_replies(dataset, sample, roles)
     renames = any(path != (role,) for role, path in paths.items())
     if not (
