@@ -75,3 +75,11 @@ def test_branches_are_drawn_by_their_chances(with_columns):
     counts = Counter(row.meta.get("branch") for group in recorder.trained[0] for row in group.rollouts)
     assert counts[None] == 128
     assert [counts[branch] / 384 for branch in EDITED] == pytest.approx([0.5, 0.25, 0.25], abs=0.07)
+
+
+@pytest.mark.parametrize(("branch", "ending"), [("reflect", "y"), ("inject", "The right answer is \\boxed{y}")])
+def test_an_interjection_that_is_longer_than_max_completion_length_is_whole(shown, branch, ending):
+    recorder, plugin = Recorder(), {"edge-correction": {b: float(b == branch) for b in EDITED}}
+    replies = lambda prompt, *_: "no" if prompt == "Q" else "y"  # noqa: E731
+    make_trainer(["Q"], replies, plugins=[plugin, recorder], max_completion_length=8).train()
+    assert shown(recorder.trained[0])[0][-1] == f"no\nWait, there is a mistake in this. {ending}"

@@ -19,6 +19,7 @@ class EdgeCorrection(Plugin):
         "A response is wrong when the correctness reward says so; the authors ask for the maximum of the total reward.",
         "Responses keep their token ids and end with an end token. The authors' code loses both, by accident.",
         "The interjection is our own wording, and no batch is skipped for the length of its prompts.",
+        "With `reflect: 0`, which the paper never uses, each group keeps a wrong response, and so a gradient.",
     )
 
     reflect: float = Field(0.5, ge=0)
@@ -26,7 +27,10 @@ class EdgeCorrection(Plugin):
     inject: float = Field(0.25, ge=0)
     """The chance that it gets the interjection and then the answer."""
     replace: float = Field(0.25, ge=0)
-    """The chance that the `solution` column takes its place. If none fits, the row gets the answer instead."""
+    """The chance that the `solution` column takes its place. If none fits, `inject` acts, unless that is 0.
+
+    If the three chances add up to less than 1, the other wrong responses stay as they are.
+    """
     max_tokens: int = Field(256, ge=1)
     """The most tokens after the interjection. An edited response may exceed max_completion_length."""
     interjection: str = Field("\nWait, there is a mistake in this. ", min_length=1)
@@ -63,8 +67,6 @@ class EdgeCorrection(Plugin):
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
         wrong = [(i, row) for i, group in enumerate(groups) for row in group.fresh if row.correct is False]
         branches = self._draw_branches([i for i, _ in wrong], run)
-        if "reflect" in branches and not run.rollout_from_text(groups[0].prompt, self.interjection).finished:
-            branches = ["leave" if branch == "reflect" else branch for branch in branches]  # it would be cut short
 
         requests = []
         for (i, row), branch in zip(wrong, branches, strict=True):
@@ -81,7 +83,7 @@ class EdgeCorrection(Plugin):
                 solutions = run.solutions(groups[i], "solution", 1)
                 if solutions:
                     edited = solutions[0]
-                elif row.episode is None:  # an episode cannot be given the answer, so it stays
+                elif self.inject:
                     branch = "inject"
             if branch == "inject":
                 edited = self._with_answer(groups[i], row, run)
@@ -113,7 +115,10 @@ class EdgeCorrection(Plugin):
     def _extended(self, group: Group, row: Rollout, ending: str, run: Run) -> Rollout:
         """The response without its end token, the interjection, and any ending."""
         response = row.completion_ids[:-1] if row.finished else row.completion_ids
-        return run.rollout_from_text(group.prompt, self.interjection + ending, finished=bool(ending), prefix=response)
+        # No text has more tokens than bytes, so the interjection is never cut.
+        room = len(self.interjection.encode()) + max(self.max_tokens, run.args.max_completion_length or 0)
+        text = self.interjection + ending
+        return run.rollout_from_text(group.prompt, text, finished=bool(ending), prefix=response, max_tokens=room)
 
 
 def _masked_as(original: Rollout, edited: Rollout) -> Rollout:
