@@ -27,7 +27,7 @@ OPTIONS = {  # only where a default assumes a far longer run
     "clip-cov": {"ratio": 0.05, "lower": 0.1},
     "edge-correction": {"max_tokens": 3, "interjection": "!"},
     "rltf": {
-        "critic": {"type": "policy", "max_tokens": 3, "request": "{response}?"},
+        "critic": {"type": "policy", "max_tokens": 3, "request": "{response}?", "patience": 99},
         "template": "{question}{critique}",
     },
     "critique": {"template": "{question}{response}{critique}", "critique_type": "simple"},

@@ -82,6 +82,7 @@ def test_start_update_has_the_reference_of_rows_that_are_skipped():
 @pytest.mark.parametrize("all_rows", [False, True])
 def test_a_replaced_loss_neither_logs_nor_silently_drops_what_is_trls(all_rows, caplog):
     hooks = {"setup": lambda self: Needs(all_rows=all_rows), "objective": lambda self, tokens: -tokens.logps}
+    hooks["edit_groups"] = lambda self, groups: groups  # where it could give rows its objective
     settings = {"delta": 2.0, "off_policy_mask_threshold": 0.5, "top_entropy_quantile": 0.5}
     trainer = trainer_with(plugin(**hooks), **settings)
     trainer.train()

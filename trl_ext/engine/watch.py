@@ -143,7 +143,10 @@ class Watch:
             return fault
         if self._host.args.mask_truncated_completions:
             return "Check that reward_funcs tell completions apart, and that they end within max_completion_length."
-        return "Check that reward_funcs tell a prompt's completions apart, or raise the prompts in a batch."
+        return (
+            "Check that reward_funcs tell a prompt's completions apart. "
+            "If none is ever right, `trl-ext diagnose` names plugins that add solutions."
+        )
 
     def _check_outlier(self, rows: Sequence[Rollout]) -> None:
         if "outlier" in self.said or not self._host.names or not rows:

@@ -32,6 +32,7 @@ class KlCov(Plugin):
     departures = (
         "By default the means and the quota span the generation batch, and tokens are chosen once for it, from the "
         "log-probs at generation. `scope: micro_batch` is the authors' rule.",
+        "If no token has an advantage, none is held. The authors' code holds an arbitrary one.",
         "`ratio` is a fraction, as in verl. The authors' option is in percent: their 0.2 is 0.002.",
     )
     remedies = (Remedy("entropy-collapse", needs="several steps on each batch"),)
