@@ -8,7 +8,7 @@ import peft
 import transformers
 
 from trl_ext import tasks
-from trl_ext.adapter.backend import stock
+from trl_ext.adapter.backend import hub_kernels, stock
 from trl_ext.adapter.backend.weightless import Weightless
 from trl_ext.errors import UsageError
 
@@ -63,6 +63,7 @@ def trainer_arguments(args: Any, model: Any) -> dict[str, Any]:
     settings, args.model_init_kwargs = dict(args.model_init_kwargs), None
     settings |= {"quantization_config": quantization} if quantization else {}
     settings.setdefault("device_map", "auto" if args.world_size == 1 and not args.use_cpu else None)
+    hub_kernels.make_optional()
     beneath = transformers.AutoModelForCausalLM.from_pretrained(
         base, trust_remote_code=args.trust_remote_code, **settings
     )

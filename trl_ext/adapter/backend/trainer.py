@@ -16,8 +16,10 @@ from trl_ext.adapter import model_card, teachers
 from trl_ext.adapter.backend import (
     fused_head,
     guards,
+    hub_kernels,
     own_loop,
     quantised,
+    reference,
     renamed_weights,
     seams,
     sharding,
@@ -114,7 +116,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         given["reward_funcs"] = unrewarded.checked_funcs(self, plan.pipeline, given)
         teachers.check_for_trainer(plan.pipeline, given)
 
-        with _reference_as_planned(config, plan):
+        hub_kernels.make_optional()
+        with _reference_as_planned(config, plan), reference.as_starting_policy(self, given["model"]):
             super().__init__(*call.args[1:], **call.kwargs)
         seams.check_attributes(self)
         quantised.keep_trainable(self.model)
