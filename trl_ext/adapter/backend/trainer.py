@@ -76,7 +76,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             there are no plugins, this is TRL.
         correctness_reward: The name of the reward function that decides `Rollout.correct`; by default the first.
         correct_threshold: The score of that function from which a rollout is correct.
-        tool_timeout: The seconds that one call of a tool may take. A later one gives its episode an error to read.
+        tool_timeout: The seconds that one call of a tool may take, by default 120. A later one gives its episode
+            an error to read.
         overwrite_output_dir: Whether `train` may replace an earlier run in `output_dir`. Otherwise it refuses to.
 
     Once `train` starts, `name in trainer.fast_paths` says whether a path is on. After it, `outcomes` holds the closing
@@ -130,12 +131,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if plan.pipeline is not None:
             self.reward_func_names: list[str] = list(weights)
         self._reward_watch = RewardWatch(self, backend.log.warn)
-        self._tool_guard = tools.ToolGuard(self, tool_timeout, backend.log.warn)
+        self._tool_guard = tools.ToolGuard(self, tool_timeout)
         self._session = Session(backend, scorer, fast, plan.pipeline, plan.obstacle)
 
     def _plan(self, config: Any, given: Mapping[str, Any], fast: bool) -> _Plan:
         """Whether the run goes through the engine. `given` holds the trainer's arguments."""
         dataset = given.get("train_dataset")
+        support.check_sampling(config)
         obstacle = support.unsupported(config) or self._subclass_obstacle()
         support.refuse_plugins(self.plugins, obstacle)
         if not self.plugins and dataset is not None and has_images(next(iter(dataset), {})):
@@ -332,8 +334,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     # Guards around generation and scoring, in TRL's own loop as well
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
-        self._reward_watch.check_groups(len(inputs))
-        with recorded(self, "_generate") as generated, guards.checked_resets(self):
+        with (
+            self._reward_watch.drawing(len(inputs)),
+            recorded(self, "_generate") as generated,
+            guards.checked_resets(self),
+        ):
             batch = super()._generate_and_score_completions(inputs)
         if self._session.driver is None and self.model.training:
             _, completion_ids, masks, *_, fields, _, _ = generated[0]
@@ -348,19 +353,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         with guards.checked_rollouts(self, self._reward_watch.thoughts):
-            return super()._generate(*args, **kwargs)
+            return self._generation.with_usable_logps(super()._generate(*args, **kwargs))
 
     def _generate_single_turn(
         self, prompt_ids: Any, images: Any, multimodal_fields: Any, num_generations: int, **kwargs: Any
     ) -> Any:
         if self.environment_factories:  # resets may differ within a group, and a vLLM server would get only the first
             num_generations = 1
-        with self._generation.within_positions(prompt_ids):
-            result = super()._generate_single_turn(prompt_ids, images, multimodal_fields, num_generations, **kwargs)
-        if self.use_vllm and not self.tools:  # with tools, ranks differ in their calls
-            with self._session.backend.ranks.together():
-                guards.refuse_empty(result[0], "vLLM", "The prompt may fill its context: raise the maximum length.")
-        return result
+        generate = partial(super()._generate_single_turn, prompt_ids, images, multimodal_fields, num_generations)
+        return self._generation.one_turn(prompt_ids, partial(generate, **kwargs))
 
     def _tool_call_loop(self, prompts: Any, prompt_ids: Any, *others: Any) -> Any:
         *so_far, images, multimodal_fields = others
@@ -371,8 +372,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _get_tool_suffix_ids(self, tool_messages: Any) -> Any:
         return super()._get_tool_suffix_ids(self._tool_guard.as_text(tool_messages))
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        return guards.checked_rewards(self, self._reward_watch, partial(super()._calculate_rewards, *args, **kwargs))
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
+        columns = inputs, prompts, completions, completion_ids_list
+        return guards.checked_rewards(self, self._reward_watch, super()._calculate_rewards, *columns)
 
 
 def _verify_models(given: Mapping[str, Any]) -> None:
