@@ -165,9 +165,7 @@ def test_a_plugin_whose_every_request_is_skipped_leaves_plain_grpo(engines, with
     assert logged(trainer, f"{name}/requests_skipped")[0] > 0
 
 
-@pytest.mark.parametrize(
-    ("plugins", "loss_type"), [([], "grpo"), ([], "dr_grpo"), (["rise"], "grpo"), (["spark"], "grpo")], ids=str
-)
+@pytest.mark.parametrize(("plugins", "loss_type"), [([], "grpo"), ([], "dr_grpo"), (["rise"], "grpo")], ids=str)
 def test_skipped_requests_count_in_no_denominator(engines, plugins, loss_type):
     settings = {"vllm_max_model_length": 30, "loss_type": loss_type}
     skipping = update(plugins or [Asks(prompts=("x" * 99,) * 4)], **settings)

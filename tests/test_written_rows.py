@@ -107,7 +107,7 @@ def test_a_text_that_does_not_fit_is_left_out_and_counted(name, length, fits, lo
     rows = [{"prompt": "a", "solution": text, "answer": text}]
 
     def script(prompt, *place):  # expo's explanation has room for its end token alone
-        return wrong(prompt, *place) if prompt == "a" else ""
+        return "" if "The final answer is" in prompt else wrong(prompt, *place)
 
     trainer = make_trainer(rows, script, plugins=[{name: WRITERS[name]}, recorder])
     trainer.train()
