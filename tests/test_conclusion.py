@@ -128,3 +128,29 @@ def test_compare_prints_the_conclusion_first_with_plain_grpo_as_the_baseline(rec
     assert all(figure in words for figure in ("[0.000,", "0.018]", "+0.750"))  # none is broken across lines
     assert "plain GRPO 400 0 4" in words
     assert words.endswith("trl-ext report 'my runs/compare'")
+
+
+def test_a_key_in_an_older_run_folder_does_not_reach_the_report(tmp_path):
+    plugins = [{"critique": {"api_key": "hunter2-plugin"}}]
+    write_run(tmp_path / "a", 0, [], 0)
+    write_run(tmp_path / "b", 0, [], 0, judge={"api_key": "hunter2-judge"})
+    write_run(tmp_path / "c/run", 0, ["critique"], 0)
+    (about,) = folder.read(tmp_path / "c/run" / folder.RUN)
+    finding = {"plugin": "critique", "name": "odd", "evidence": "", "advice": "", "setting": "api_key", "value": None}
+    about |= {"recipe": {"plugins": plugins}, "findings": [finding | {"evidence": str(plugins), "grave": True}]}
+    folder.write(tmp_path / "c/run" / folder.RUN, [about])
+    folder.write(
+        tmp_path / "c" / arms.INDEX, [{"arms": [{"name": "critique: {api_key: hunter2-name}", "runs": ["run"]}]}]
+    )
+    shown = contents(arms.find([str(tmp_path)]))
+    assert "odd" in [entry["name"] for entry in shown["findings"]]
+    assert "hunter2" not in str(shown)
+
+
+def test_a_key_in_a_set_of_plugins_is_not_part_of_its_name(recipe, tmp_path, monkeypatch):
+    write_runs(tmp_path / "runs", plain=[0, 0], vade=[0.7, 0.8])
+    plans = []
+    monkeypatch.setattr(runner, "run", lambda given, *_: plans.extend(given) or arms.find([str(tmp_path / "runs")]))
+    assert main(["compare", recipe(), "--against", "critique: {api_key: hunter2-name}"]) == 0
+    assert plans[1].name == "critique: {api_key: <secret>}"
+    assert "hunter2-name" in str(plans[1].values)

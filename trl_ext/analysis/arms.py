@@ -10,6 +10,7 @@ from typing import Any
 from trl_ext.analysis import folder, shapes
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.errors import UsageError
+from trl_ext.redaction import redacted
 
 INDEX = "comparison.json"
 INCIDENTAL = ("seed", "data_seed", "output_dir", "run_name", "resume_from_checkpoint", "overwrite_output_dir")
@@ -44,7 +45,7 @@ def find(paths: Sequence[str]) -> list[Arm]:
         for run in runs:
             if (twin := seeds.setdefault(run.seed, run)) is not run:
                 raise UsageError(f"{twin.path} and {run.path} have one recipe and one seed. Leave one of them out.")
-        arms.append(Arm(_distinct(found[runs[0]] or _name(runs[0], arms), arms), runs))
+        arms.append(Arm(_distinct(redacted(found[runs[0]]) or _name(runs[0], arms), arms), runs))
     return arms
 
 
@@ -72,7 +73,7 @@ def _runs_under(path: Path) -> dict[RunFolder, str | None]:
 
 
 def _settings(run: RunFolder) -> Mapping[str, Any]:
-    return {key: value for key, value in run.about["recipe"].items() if key not in INCIDENTAL}
+    return {key: value for key, value in redacted(run.about["recipe"]).items() if key not in INCIDENTAL}
 
 
 def _changed_keys(run: RunFolder, other: RunFolder) -> list[str]:

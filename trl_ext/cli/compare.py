@@ -12,6 +12,7 @@ from trl_ext.analysis.conclusion import conclude
 from trl_ext.errors import UsageError
 from trl_ext.experiment import runner
 from trl_ext.recipe import reading, reward_entries, yaml_text
+from trl_ext.redaction import redacted
 from trl_ext.terminal import print_table, printable
 
 _GROUP = 8
@@ -31,10 +32,12 @@ def run(options: Namespace) -> None:
         recipes.insert(0, _with_plugins(base, []))
     names = [name for name, _ in recipes]
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise UsageError(f"{repeated[0]!r} would run twice: the recipe itself always runs. Leave it out of --against.")
+        raise UsageError(
+            f"{redacted(repeated[0])!r} would run twice: the recipe always runs. Leave it out of --against."
+        )
     if options.by is not None:
         _check_measure(options.by, recipes)
-    plans = [runner.Plan(name, _complete(values), _seeds(values, options.seeds)) for name, values in recipes]
+    plans = [runner.Plan(redacted(name), _complete(values), _seeds(values, options.seeds)) for name, values in recipes]
     root = Path(str(base.get("output_dir") or "trainer_output"), "compare").expanduser()
     arms = baseline_first(runner.run(plans, root, options.jobs))
     measure = comparison.chosen_measure(arms, options.by)

@@ -12,6 +12,7 @@ from trl_ext.analysis.arms import Arm, baseline_first
 from trl_ext.analysis.conclusion import conclude
 from trl_ext.analysis.folder import RunFolder, plain
 from trl_ext.diagnosis.case import reward_names
+from trl_ext.redaction import redacted
 
 _POINTS = 300
 _MAIN = {
@@ -41,7 +42,7 @@ def contents(arms: Sequence[Arm], by: str | None = None) -> dict[str, Any]:
     }
     shown = {name for listed in sections.values() for name in listed}
     return {
-        "findings": [entry for arm in arms for entry in _findings(arm)],
+        "findings": [redacted(entry) for arm in arms for entry in _findings(arm)],
         "comparison": compared,
         "sections": [[title, listed] for title, listed in sections.items() if listed],
         "titles": titles,
@@ -117,4 +118,4 @@ def _band(arm: Arm, name: str) -> dict[str, list[float | None]] | None:
 
 def _run(run: RunFolder, with_groups: bool) -> dict[str, Any]:
     about = {key: run.about[key] for key in ("seed", "finished", "recipe", "versions")}
-    return about | {"groups": run.groups if with_groups else []}
+    return redacted(about) | {"groups": run.groups if with_groups else []}
