@@ -275,6 +275,13 @@ def test_a_text_that_spells_a_deep_struct_stays_text():
     assert load("a.jsonl") == [row]
 
 
+@pytest.mark.parametrize("keys", [{}, {"system_prompt": "Be brief."}])
+def test_a_message_gains_no_field_that_only_other_messages_have(keys):
+    chats = [[{"role": "user", "content": "a"}], [{"role": "user", "content": "b", "name": "Ann"}]]
+    write("a.jsonl", "".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
+    assert [row["prompt"][-1:] for row in load("a.jsonl", **keys)] == chats
+
+
 def nested(levels, wrap):
     return functools.reduce(lambda value, _: wrap(value), range(levels), 1)
 

@@ -107,7 +107,8 @@ def _from_rows(rows: tables.Rows, source: str, extras: Extras, fills_structs: bo
         table[prompt[0]] = [cells.chat_or_same(cell) for cell in table[prompt[0]]]
     for column, *fields in paths.values():
         table[column] = _uniform_golds(table[column], fields)
-    parts = [_column(name, values, fills_structs, source) for name, values in table.items()]
+    chats = prompt[0] if prompt and len(prompt) == 1 else None  # chat templates ask whether a message has a field
+    parts = [_column(name, values, fills_structs and name != chats, source) for name, values in table.items()]
     return datasets.concatenate_datasets(parts, axis=1)
 
 
