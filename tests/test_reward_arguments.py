@@ -12,7 +12,6 @@ from trl_ext import UsageError
 from trl_ext.adapter.backend.reward_calls import is_async, needs_think_tags
 from trl_ext.adapter.backend.scoring import reward_names
 from trl_ext.analysis.folder import RunFolder
-from trl_ext.analysis.secrets import without_secrets
 from trl_ext.cli import compare, main
 from trl_ext.episodes import Agent
 from trl_ext.experiment.fingerprint import fingerprint
@@ -199,15 +198,6 @@ def test_files_in_arguments_are_found_beside_the_recipe_and_are_part_of_its_fing
     (home / "words.txt").write_text("new")
     seen += [fingerprint(values), fingerprint(overridden)]
     assert len(set(seen)) == 4
-
-
-def test_only_secrets_are_hidden():
-    ordinary = {"keywords": ["a"], "max_tokens": 3, "tokenizer": "t", "author": "a", "url": "http://localhost/v1?v=2"}
-    secret = {"api_key": "s", "token": "s", "env": {"A": "s"}, "base": "https://me:s@localhost", "db_password": "s"}
-    entry = {"mine.api_key": ordinary | secret | {"headers": {"Authorization": "s", "Team": "t"}}}
-    (saved,) = without_secrets(reading.to_save({"reward_funcs": [entry]}))["reward_funcs"]
-    headers = {"headers": {"Authorization": "<secret>", "Team": "t"}}
-    assert saved == {"mine.api_key": ordinary | dict.fromkeys(secret, "<secret>") | headers}
 
 
 def test_a_run_keeps_its_arguments_but_not_their_secrets(recipe, capsys):

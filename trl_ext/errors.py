@@ -4,15 +4,25 @@ from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
+from trl_ext.redaction import is_secret_name
+from trl_ext.terminal import printable
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-class UsageError(ValueError):
+class _Printable(Exception):
+    """An error whose message may quote data, a completion, or a server's reply with a key in it."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class UsageError(_Printable, ValueError):
     """The user's input is at fault. The message names the cause and the cure; commands exit with status 2."""
 
 
-class PluginError(RuntimeError):
+class PluginError(_Printable, RuntimeError):
     """A plugin raised, or returned something invalid. The message names the plugin, the hook and the step."""
 
 
@@ -70,7 +80,7 @@ def _describe(fault: Any, known: Iterable[str], kind: str) -> str:
     if not fault["loc"]:
         return reason
     option, value = str(fault["loc"][0]), fault["input"]
-    hidden = isinstance(value, dict) or "key" in option or "url" in option
+    hidden = isinstance(value, dict) or is_secret_name(option) or "key" in option or "url" in option
     given = "is missing" if fault["type"] == "missing" else "is not valid" if hidden else f"is {value!r}"
     return f"option {option!r} {given}. {reason}"
 

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 from trl_ext import prompts
 from trl_ext.critics.base import CRITIQUE_TOKENS, CUT_OFF, FIELDS, Attempt, Critic, PromptedCritic, Review
 from trl_ext.critics.replies import ReplyDecoder
+from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
 from trl_ext.importing import load_object
 from trl_ext.quoting import quoted
@@ -167,9 +168,11 @@ class ModelCritic(FrozenCritic):
         import transformers
 
         super().check(run)
+        if run.dataset is None:  # an offline check
+            return
+        manifest.verify_model(self.model)
         try:
-            if run.dataset is not None:
-                transformers.AutoConfig.from_pretrained(self.model)
+            transformers.AutoConfig.from_pretrained(self.model)
         except Exception as error:  # the hub, the network and each model have errors of their own
             raise _cannot_load(self.model, error) from None
 

@@ -11,6 +11,7 @@ from trl_ext.errors import UsageError, check_each, option_problems
 from trl_ext.importing import file_of, load_object
 from trl_ext.plugin import Plugin
 from trl_ext.publishing import Catalogue
+from trl_ext.redaction import redacted
 
 PluginSpec = str | Mapping[str, Mapping[str, Any] | None] | Plugin
 
@@ -34,7 +35,7 @@ def load(name: str, known: Catalogue) -> type[Plugin]:
 def resolve(specs: Sequence[PluginSpec] | None) -> dict[str, Plugin]:
     """The plugins by name, in recipe order."""
     if not isinstance(specs, list | tuple | None):
-        raise UsageError(f"`plugins` must be a list, such as [{specs!r}].")
+        raise UsageError(f"`plugins` must be a list, such as [{redacted(specs)!r}].")
     plugins: dict[str, Plugin] = {}
     known = installed()
     for name, plugin in check_each(lambda spec: _build(spec, known), specs or ()):
@@ -57,8 +58,8 @@ def _build(spec: object, known: Catalogue) -> tuple[str, Plugin]:
             kind = load(name, known)
             return _own_name(kind) if file_of(name) else name, _configure(name, kind, options or {})
     raise UsageError(
-        f"Cannot read the plugin entry {spec!r}. An entry is a name, `name: {{option: value}}` (in YAML, indent the "
-        "options further than the name), or an instance of a trl_ext.Plugin subclass."
+        f"Cannot read the plugin entry {redacted(spec)!r}. An entry is a name, `name: {{option: value}}` (in YAML, "
+        "indent the options further than the name), or an instance of a trl_ext.Plugin subclass."
     )
 
 

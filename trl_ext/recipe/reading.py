@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 
 from trl_ext.analysis.folder import RUN, RunFolder
-from trl_ext.analysis.secrets import with_secrets_hidden
 from trl_ext.errors import UsageError, unknown
 from trl_ext.importing import file_of
 from trl_ext.recipe.text import read_text
@@ -96,12 +95,6 @@ def as_arguments(values: Mapping[str, Any], path: Path) -> list[str]:
     stored = {key: value for key, value in values.items() if key not in flags}
     path.write_text(yaml.safe_dump(stored, default_style='"', sort_keys=False), encoding="utf-8")
     return [str(path), *(word for key, given in flags.items() for word in (f"--{key}={given[0]}", *given[1:]))]
-
-
-def to_save(values: Mapping[str, Any]) -> dict[str, Any]:
-    """For a run folder: fit to be read from any other folder, and without the secrets in the rewards' arguments."""
-    found = anchored(values, Path())
-    return {key: with_secrets_hidden(value) if key == "reward_funcs" else value for key, value in found.items()}
 
 
 def anchored(values: Mapping[Any, Any], folder: Path) -> dict[str, Any]:

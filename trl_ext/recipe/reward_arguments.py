@@ -11,10 +11,10 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from trl_ext.adapter.backend.reward_calls import is_async, is_bundled, underlying
-from trl_ext.analysis.secrets import with_secrets_hidden
 from trl_ext.errors import UsageError, check_each, unknown
 from trl_ext.recipe import schema
 from trl_ext.recipe.reward_entries import Entry, check_saved_whole
+from trl_ext.redaction import redacted
 
 ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _PASSED = (*ALWAYS_PASSED, "environments")
@@ -118,7 +118,7 @@ def _checked(target: Any, entry: Entry, find: Finder) -> dict[str, Any]:
         try:
             return _converted(value, types[name])
         except ValueError as error:
-            shown = with_secrets_hidden({name: value})[name]
+            shown = redacted({name: value})[name]
             raise UsageError(f"Reward {entry.name!r}: argument {name!r} is {shown!r}. {error}.") from None
 
     return dict(zip(entry.arguments, check_each(check, entry.arguments), strict=True))

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trl_ext.analysis.folder import plain
-from trl_ext.analysis.secrets import HIDDEN, with_secrets_hidden
 from trl_ext.errors import UsageError, check_each
+from trl_ext.redaction import redacted
 
 
 class Entry(NamedTuple):
@@ -19,13 +19,8 @@ def read(listed: Any) -> list[Entry]:
 
 
 def check_saved_whole(entry: Entry) -> None:
-    """Refuse arguments that `run.json` has not kept, or would not keep, as they were written."""
+    """Refuse arguments that `run.json` would not keep as they were written."""
     for argument, value in entry.arguments.items():
-        if HIDDEN in repr(value):
-            raise UsageError(
-                f"Reward {entry.name!r}: argument {argument!r} seemed to hold a secret, so the run folder did not "
-                "keep it. Name the run's recipe with --recipe."
-            )
         if plain(value) != value:
             raise UsageError(
                 f"Reward {entry.name!r}: argument {argument!r} cannot be saved with the run. Use finite numbers, and "
@@ -40,6 +35,6 @@ def _entry(spec: object) -> Entry:
         if isinstance(name, str) and isinstance(arguments, Mapping | None):
             return Entry(name, arguments or {})
     raise UsageError(
-        f"Cannot read the entry {with_secrets_hidden(spec)!r} of reward_funcs. An entry is a name, or "
+        f"Cannot read the entry {redacted(spec)!r} of reward_funcs. An entry is a name, or "
         "`name: {argument: value}` (in YAML, indent the arguments further than the name)."
     )

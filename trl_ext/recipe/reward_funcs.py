@@ -8,7 +8,6 @@ from typing import Any
 from trl_ext import rewards
 from trl_ext.adapter.backend import stock
 from trl_ext.adapter.backend.reward_calls import is_async, is_bundled
-from trl_ext.analysis.secrets import with_secrets_hidden
 from trl_ext.episodes import Agent
 from trl_ext.errors import UsageError, check_each, require_columns, unknown
 from trl_ext.importing import load_object
@@ -16,6 +15,7 @@ from trl_ext.publishing import Catalogue
 from trl_ext.recipe import reward_arguments, reward_entries
 from trl_ext.recipe.reward_arguments import ALWAYS_PASSED, WithArguments
 from trl_ext.recipe.reward_entries import Entry
+from trl_ext.redaction import redacted
 
 _OURS = ("answer_format", "exact_answer", "list_hits", "math_answer", "reflection_reward")
 _TRLS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
@@ -58,7 +58,7 @@ def check_names(listed: Any) -> None:
 def saved_arguments(script: Any) -> list[dict[str, Any]]:
     """The arguments of each reward that `load` gives, without their secrets."""
     entries = reward_entries.read(script.reward_funcs)
-    return [{} for _ in _models(script)] + [with_secrets_hidden(entry.arguments) for entry in entries]
+    return [{} for _ in _models(script)] + [redacted(entry.arguments) for entry in entries]
 
 
 def _models(script: Any) -> list[Any]:

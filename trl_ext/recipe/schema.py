@@ -17,6 +17,7 @@ from trl_ext.adapter.backend import stock
 from trl_ext.errors import UsageError, check_each, unknown
 from trl_ext.recipe import retired
 from trl_ext.recipe.yaml_text import Typed, typed
+from trl_ext.redaction import redacted
 
 logger = logging.getLogger("trl_ext")
 
@@ -220,7 +221,7 @@ def _convert(key: str, value: Any) -> Any:
     try:
         return TypeAdapter(declared, config=config).validate_python(value)
     except ValidationError as error:
-        raise UsageError(f"`{key}` is {value!r}. {error.errors()[0]['msg']}.") from None
+        raise UsageError(f"`{key}` is {redacted({key: value})[key]!r}. {error.errors()[0]['msg']}.") from None
 
 
 def _check_range(key: str, value: Any) -> None:
