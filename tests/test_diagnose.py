@@ -44,18 +44,26 @@ def test_a_grave_finding_is_said_once_and_before_anything_is_logged(fast, tmp_pa
     settings = {"max_completion_length": 4, "max_steps": 8, "logging_steps": 500, "fast": fast}
     make_trainer(CUT_OFF, output_dir=str(tmp_path), **settings).train()
     assert re.findall(r"At step (\d+), truncation \(grave\): 100% of", caplog.text) == ["5"]  # 10 groups
-    assert "constant-reward" in capsys.readouterr().out
+    assert "all-wrong" in capsys.readouterr().out
     found = findings(tmp_path)["truncation"]
     assert (found["setting"], found["value"], found["grave"]) == ("max_completion_length", 8, True)
-    assert found["command"] == "trl-ext compare RECIPE.yaml --against max_completion_length=8"
+    assert found["command"] == ""  # a run from Python has no recipe to compare
 
 
 def test_a_cut_that_costs_no_reward_is_not_grave_unless_it_is_masked(tmp_path, findings):
     script = {prompt: ["yyyyyyyy", "nnnnnnnn"] * 2 for prompt in "ab"}
     for masked in (False, True):
         settings = {"max_completion_length": 4, "max_steps": 6, "mask_truncated_completions": masked}
-        make_trainer(script, output_dir=str(tmp_path), **settings).train()
+        make_trainer(script, output_dir=str(tmp_path), overwrite_output_dir=True, **settings).train()
         assert findings(tmp_path)["truncation"]["grave"] == masked
+
+
+def test_a_checkpoints_state_is_verified_before_it_is_read(tmp_path, capsys):
+    make_trainer(MIXED, plugins=["rloo"], output_dir=str(tmp_path), save_strategy="steps", save_steps=1).train()
+    state = tmp_path / "checkpoint-1" / "trainer_state.json"
+    state.write_text(state.read_text().replace('"step": 1', '"step": 7'))
+    assert main(["diagnose", str(state.parent)]) == 2
+    assert "is not whole" in capsys.readouterr().err
 
 
 def test_a_live_run_is_read(tmp_path, findings):
@@ -73,23 +81,14 @@ def test_a_live_run_is_read(tmp_path, findings):
 
 
 def test_a_stock_run_is_read_from_its_state_or_its_newest_checkpoint(tmp_path, findings):
-    def loud(completions, **_):
-        return [100.0 * len(text) for text in completions]
-
-    def accuracy(completions, trainer_state, **_):
-        return [float(i % 4 <= trainer_state.global_step % 3) for i in range(len(completions))]
-
-    for weight, is_swamping in ((1, True), (0.005, False)):
-        home = tmp_path / str(weight)
-        settings = {"reward_funcs": [loud, accuracy], "reward_weights": [weight, 1], "max_steps": 10}
-        settings |= {"output_dir": str(home), "save_strategy": "steps", "save_steps": 5}
-        trainer = make_trainer(MIXED, trainer_class=trl.GRPOTrainer, **settings)
-        trainer.train()
-        assert not (home / "run.json").exists()
-        assert diagnosis.open_run(home)[0].step == 10
-        trainer.save_state()
-        for path in (home, home / "checkpoint-5", home / "trainer_state.json"):
-            assert ("swamping-reward" in findings(path)) == is_swamping
+    settings = {"max_completion_length": 4, "max_steps": 10, "save_strategy": "steps", "save_steps": 5}
+    trainer = make_trainer(CUT_OFF, trainer_class=trl.GRPOTrainer, output_dir=str(tmp_path), **settings)
+    trainer.train()
+    assert not (tmp_path / "run.json").exists()
+    assert diagnosis.open_run(tmp_path)[0].step == 10
+    trainer.save_state()
+    for path in (tmp_path, tmp_path / "checkpoint-5", tmp_path / "trainer_state.json"):
+        assert findings(path)["truncation"]["value"] == 8
 
 
 @pytest.mark.parametrize(
@@ -115,18 +114,6 @@ def test_an_older_run_folder_is_read(run, findings):
     assert "episodes" in str(run) or found["truncation"]["value"] == 6
 
 
-@pytest.mark.long
-def test_the_command_of_a_finding_runs_and_tests_its_cure(recipe, findings, capsys):
-    assert main(["train", recipe("eval_dataset_name: data.jsonl\neval_samples: 1\nuse_cpu: true\nmax_steps: 2")]) == 0
-    words = shlex.split(findings("out")["truncation"]["command"])
-    assert words == ["trl-ext", "compare", "out", "--against", "max_completion_length=8"]
-    assert main([*words[1:], "--seeds", "2"]) == 0
-    limits = [
-        RunFolder(path).about["settings"]["max_completion_length"] for path in Path("out").glob("compare/*/seed-*")
-    ]
-    assert sorted(limits) == [4, 4, 8, 8]
-
-
 class Fussy(Plugin):
     patience: int = 1
 
@@ -145,7 +132,11 @@ def test_a_plugins_own_finding_is_said_and_saved(tmp_path, caplog, findings):
     assert caplog.text.count("fuss (grave): \\x1b[2J1 batch a step, up to step 1.") == 1
     found = findings(tmp_path)["fuss"]
     assert (found["plugin"], found["evidence"][-7:]) == ("fussy", "step 3.")
-    assert shlex.split(found["command"])[-1] == "rloo,fussy: {patience: 2}"
+    case = diagnosis.open_run(tmp_path)[0]
+    case = dataclasses.replace(case, about=case.about | {"from_python": False}, evals=[{}])  # as if it had a recipe
+    assert shlex.split(diagnosis.diagnose(case, tmp_path)[0]["command"])[-1] == "rloo,fussy: {patience: 2}"
+    case.about["recipe"]["plugins"][0] = {"rloo": {"api_key": "hunter2"}}  # as an older folder may have it
+    assert "hunter2" not in diagnosis.diagnose(case, tmp_path)[0]["command"]
 
 
 def test_a_fault_in_that_hook_costs_only_its_findings(caplog):
@@ -163,7 +154,7 @@ def test_so_does_a_fault_in_the_diagnosis_itself(caplog, monkeypatch):
 def test_tools_that_are_never_called_are_found(tmp_path, findings):
     for first_turns in ([], [call("double", n=1)]):
         script = {"q": [[*first_turns, answer] for answer in MIXED["a"]]}
-        make_trainer(script, tools=[double], output_dir=str(tmp_path)).train()
+        make_trainer(script, tools=[double], output_dir=str(tmp_path), overwrite_output_dir=True).train()
         assert ("unused-tools" in findings(tmp_path)) == (not first_turns)
 
 
@@ -178,12 +169,42 @@ def test_a_run_from_python_does_not_save_a_plugins_secret(tmp_path):
 
 def test_a_plugin_is_offered_for_its_finding_unless_the_run_has_it(tmp_path, findings):
     wrong = {prompt: ["n"] * 4 for prompt in "abcd"}
-    for plugins in ([], [{"dynamic-sampling": {"max_rounds": 1}}]):
-        make_trainer(wrong, plugins=plugins, output_dir=str(tmp_path), max_steps=2).train()
+    rows = [{"prompt": prompt, "solution": "no"} for prompt in wrong]
+    for plugins in ([], ["rlep"]):
+        make_trainer(
+            rows, wrong, plugins=plugins, output_dir=str(tmp_path), overwrite_output_dir=True, max_steps=2
+        ).train()
         found = findings(tmp_path)["all-wrong"]
         offered = [offer["name"] for offer in found["remedies"]]
         assert "ahpo" in offered
-        assert ("dynamic-sampling" in offered) == found["command"].endswith(" dynamic-sampling") == (not plugins)
+        assert ("rlep" in offered) == (not plugins)
+
+
+class Corrector(Plugin):
+    def edit_groups(self, groups, run):
+        def corrected(group):
+            return [row if row.correct else run.rollout_from_text(group.prompt, "yes") for row in group.rollouts]
+
+        return [group.with_rollouts(corrected(group)) for group in groups]
+
+
+def test_rollouts_that_a_plugin_made_right_are_not_the_models_success(tmp_path, findings):
+    script = {"a": ["y", "n", "n", "n"], "b": ["n"] * 4, "c": ["n"] * 4, "d": ["y"] * 4}
+    make_trainer(script, plugins=[Corrector()], output_dir=str(tmp_path), max_steps=4).train()
+    case = diagnosis.open_run(tmp_path)[0]
+    assert [case.mean(name) for name in ("correct", "all_right", "all_wrong", "flattened")] == [5 / 16, 0.25, 0, 0.75]
+    assert findings(tmp_path).keys() & {"flattened-groups", "all-right"} == {"flattened-groups"}
+
+
+@pytest.mark.parametrize(("answer", "expected"), [("y", 1 / 8), ("", 1 / 4)])
+def test_a_completion_without_a_score_is_wrong_unless_its_prompt_has_no_answer(answer, expected, tmp_path):
+    def only_yes(completions, **_):
+        return [1.0 if text == "y" else None for text in completions]
+
+    rows = [{"prompt": "a", "answer": "y"}, {"prompt": "b", "answer": answer}]
+    script = {"a": ["y", "n", "n", "n"], "b": ["n"] * 4}
+    make_trainer(rows, script, reward_funcs=[only_yes], output_dir=str(tmp_path)).train()
+    assert RunFolder(tmp_path).series["correct"][1] == expected
 
 
 def test_the_manual_lists_every_finding_and_every_remedy_is_for_one():
@@ -252,7 +273,7 @@ def test_a_run_from_python_has_a_folder_that_can_be_reported_reused_and_resumed(
         return RunFolder(tmp_path / home)
 
     assert list(train("a", max_steps=5).series["reward"]) == [1, 2, 3, 4, 5]
-    again = train("a")
+    again = train("a", overwrite_output_dir=True)
     assert again.about["finished"]
     assert list(again.series["reward"]) == [1, 2, 3, 4]
     resumed = train("b", resume=str(tmp_path / "a" / "checkpoint-2"), seed=7)

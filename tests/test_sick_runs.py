@@ -106,7 +106,7 @@ def test_a_sick_run_gets_its_finding_and_the_cure_removes_it(sickness, diagnosed
     name, (grave, values, cure) = sickness.partition(",")[0], CASES[sickness]
     found = diagnosed(values)
     assert name in found
-    assert found[name]["grave"] == grave
+    assert (found[name]["grave"] or bool(found[name]["cause"])) == grave
     assert not grave or f"{name} (grave)" in caplog.text
     assert name not in diagnosed(values | (cure or {found[name]["setting"]: found[name]["value"]}))
 

@@ -1,4 +1,4 @@
-"""What a diagnosis reads and says, and how a plugin offers itself as a cure. docs/diagnose.md lists the findings."""
+"""What a diagnosis reads and says, and how a plugin offers itself as a fix. docs/diagnose.md lists the findings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ class Remedy:
     """The gain that it was measured to bring, and where. Without one, the user is told that there is none."""
     options: Mapping[str, Any] | None = None
     """Options to try it with."""
+    columns: tuple[str, ...] = ()
+    """The dataset columns that hold what it `needs`. If a run has them, the printed comparison tests the plugin."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 from trl_ext.adapter.scores import Scorer
+from trl_ext.rewards.golds import verdicts_for_accuracy
 from trl_ext.types import Group
 
 
 def of_batch(drawn: Sequence[Group], trained: Sequence[Group], scorer: Scorer, has_groups: bool) -> dict[str, float]:
     metrics: dict[str, float] = {}
-    if verdicts := [row.correct for group in drawn for row in group.rollouts if row.correct is not None]:
+    by_group = (verdicts_for_accuracy(group.row, [row.correct for row in group.rollouts]) for group in drawn)
+    verdicts = [verdict for of_group in by_group for verdict in of_group if verdict is not None]
+    if scorer.has_rewards and verdicts:
         metrics["correct"] = fmean(verdicts)
     if trained:
         metrics["live_rows"] = sum(row.has_advantage for group in trained for row in group.rollouts)
@@ -18,13 +21,25 @@ def of_batch(drawn: Sequence[Group], trained: Sequence[Group], scorer: Scorer, h
     if trained:
         metrics["flat_trained"] = fmean(group.flat for group in trained)
     if groups := trained or drawn:  # a filter may have dropped them all
-        idle = [group for group in groups if group.flat and not any(row.has_advantage for row in group.rollouts)]
-        solved = sum(any(row.correct for row in group.rollouts) for group in idle)
-        metrics["all_right"], metrics["all_wrong"] = solved / len(groups), (len(idle) - solved) / len(groups)
+        reasons = [_why_no_gradient(group) for group in groups]
+        metrics |= {reason: reasons.count(reason) / len(groups) for reason in ("all_right", "all_wrong", "flattened")}
     if len(scorer.weights) > 1 and drawn:
         for name in scorer.weights:
             metrics[f"rewards/{name}/group_std"] = fmean(_spread(group, name) for group in drawn)
     return metrics
+
+
+def _why_no_gradient(group: Group) -> str | None:
+    """Name the metric that counts this group, or return None if the group gives a gradient.
+
+    Only the rollouts as they were sampled can show that the model solves a prompt. A plugin may have written the rest.
+    """
+    if not group.flat or any(row.has_advantage for row in group.rollouts):
+        return None
+    if not any(row.correct for row in (*group.drawn, *group.rollouts)):
+        return "all_wrong"
+    verdicts = [row.correct for row in group.drawn if row.correct is not None]
+    return "all_right" if verdicts and all(verdicts) else "flattened"
 
 
 def _spread(group: Group, reward: str) -> float:

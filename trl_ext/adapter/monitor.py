@@ -64,12 +64,10 @@ class Monitor:
     def look(self, about: Mapping[str, Any], history: History, evals: Sequence[Mapping[str, Any]]) -> None:
         self._next_look = history.step * _GROWTH
         with self._sparing_the_run():
-            case = Case.of_run(about, history.series, evals)
-            for plugin, finding in diagnosis.find(case):
-                if finding.grave and (plugin, finding.name) not in self._said:
-                    self._said.add((plugin, finding.name))
-                    text = diagnosis.as_text(diagnosis.explain(case, self._home, plugin, finding))
-                    self._log.warn(f"At step {history.step}, {text}")
+            for entry in diagnosis.diagnose(Case.of_run(about, history.series, evals), self._home):
+                if entry["grave"] and (key := (entry["plugin"], entry["name"])) not in self._said:
+                    self._said.add(key)
+                    self._log.warn(f"At step {history.step}, {diagnosis.as_text(entry)}")
 
     def conclude(self, about: Mapping[str, Any], evals: Sequence[Mapping[str, Any]]) -> None:
         with self._sparing_the_run():

@@ -18,8 +18,10 @@ from trl_ext.errors import UsageError
 FORMAT = 1
 RUN, METRICS, EVALS, GROUPS = "run.json", "metrics.jsonl", "evals.jsonl", "groups.jsonl"
 PRIVATE_GROUPS = f"_{GROUPS}"
-"""Where a run from Python keeps its sample of prompts and completions: `push_to_hub` leaves such a name out."""
+"""Where a run from Python keeps its sample of prompts and completions."""
 COSTS = shapes.COSTS
+NOT_FINITE = "not_finite"
+"""A series that is 1 at each step whose loss or gradient norm was logged, and was no finite number."""
 Record = dict[str, Any]
 logger = logging.getLogger("trl_ext")
 
@@ -140,6 +142,8 @@ def series_of(records: Iterable[Mapping[str, Any]]) -> dict[str, dict[int, float
         for name, value in record.items():
             if isinstance(value, int | float) and abs(value) < 1e100:
                 series.setdefault(name, {})[record["step"]] = value
+            elif name in ("loss", "grad_norm") and isinstance(value, float | None):  # `plain` makes None of NaN
+                series.setdefault(NOT_FINITE, {})[record["step"]] = 1
     return series
 
 

@@ -6,24 +6,41 @@ from pathlib import Path
 
 from trl_ext import diagnosis
 from trl_ext.analysis.folder import plain
-from trl_ext.diagnosis.advice import NO_RECIPE
+from trl_ext.diagnosis.case import reward_names
+from trl_ext.errors import UsageError
 from trl_ext.terminal import printable
+
+_BASIC_METRICS = ("reward", "reward_std", "completions/mean_length")
+_BLIND_SPOTS = {
+    "grad_norm": "a broken gradient",
+    "completions/clipped_ratio": "truncation",
+    "entropy": "entropy collapse",
+}
 
 
 def run(options: Namespace) -> None:
     case, source = diagnosis.open_run(Path(options.run).expanduser())
     entries = diagnosis.diagnose(case, source)
+    missing = [name for name in _BASIC_METRICS if name not in case.series]
+    missing += [] if reward_names(case.series) else ["rewards/NAME/mean"]
+    if missing and not entries and not case.about:
+        raise UsageError(
+            f"{source} cannot be diagnosed: it has no {' or '.join(missing)}, by any name that TRL, Unsloth or "
+            f"ms-swift uses. It logs {', '.join(sorted(case.series))}."
+        )
     if options.json:
         print(json.dumps(plain(entries), indent=2))
         return
     grave = sum(entry["grave"] for entry in entries)
     found = f"{len(entries)} finding{'s' * (len(entries) > 1)}, {grave} grave" if entries else "no findings"
+    if not entries and case.trend("reward") is None:
+        found = "too little has been logged to judge it (10 steps and 3 logs are needed)"
     print(printable(f"{source}, at step {case.step}: {found}."))
     for entry in entries:
         print(f"\n{diagnosis.as_text(entry)}")
-    if any(NO_RECIPE in entry["command"] for entry in entries):
-        print(f"\nThis run has no recipe. Put its settings in {NO_RECIPE}, as for `trl grpo --config`.")
-    if "completions/mean_length" not in case.series:
-        print("\nTRL has logged no metrics yet (logging_steps), so most checks have nothing to read.")
-    elif not any(name.startswith(("held_out/", "eval_reward")) for name in case.series):
-        print("\nThe run has no held-out scores, so overfitting would go unseen.")
+    unseen = [f"{problem} (no {name})" for name, problem in _BLIND_SPOTS.items() if name not in case.series]
+    unseen += [f"what {name} would show" for name in missing]
+    if not any(name.startswith(("held_out/", "eval_reward")) for name in case.series):
+        unseen.append("overfitting (no held-out scores)")
+    if unseen:
+        print(f"\nNot checked, for lack of metrics: {'; '.join(unseen)}.")

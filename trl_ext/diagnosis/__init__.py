@@ -1,33 +1,56 @@
 """What is wrong with a run, and what to try. docs/diagnose.md gives each finding's rule."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from trl_ext.analysis import shapes
 from trl_ext.analysis.folder import RUN, RunFolder
-from trl_ext.diagnosis import advice, completions, plugins, rewards, stock, updates
+from trl_ext.diagnosis import advice, completions, plugins, progress, rewards, stock, updates
 from trl_ext.diagnosis.case import Case
 from trl_ext.errors import UsageError
 from trl_ext.findings import Finding
 from trl_ext.terminal import printable
 
 _CHECKS = (
-    completions.truncation,
-    completions.failing_tools,
-    rewards.constant_rewards,
-    rewards.swamping_reward,
+    updates.high_learning_rate,
     updates.sampler_mismatch,
+    updates.non_finite_gradient,
+    updates.huge_kl,
+    completions.failing_tools,
+    rewards.flattened_groups,
+    rewards.swamping_reward,
+    progress.traded_accuracy,
+    progress.reward_without_accuracy,
     updates.heavy_clipping,
     completions.entropy_explosion,
-    completions.entropy_collapse,
+    progress.falling_reward,
     completions.runaway_length,
-    rewards.falling_reward,
-    rewards.reward_without_accuracy,
+    completions.truncation,
+    updates.zero_gradient,
+    rewards.constant_rewards,
+    completions.entropy_collapse,
     rewards.flat_groups,
 )
-"""Causes come before their effects."""
+"""Causes come before their symptoms."""
+_DECAY = {"falling-reward", "runaway-length", "truncation", "entropy-collapse", "all-wrong", "flat-groups"}
+_RUIN = _DECAY | {"reward-hacking", "heavy-clipping", "entropy-explosion", "zero-gradient"}
+_SYMPTOMS = {
+    "high-learning-rate": _RUIN | {"non-finite-gradient", "huge-kl"},
+    "sampler-mismatch": _RUIN | {"non-finite-gradient", "huge-kl"},
+    "non-finite-gradient": _RUIN | {"huge-kl"},
+    "huge-kl": _RUIN,
+    "failing-tools": {"constant-reward", "all-wrong", "flat-groups"},
+    "swamping-reward": _DECAY | {"reward-hacking"},
+    "reward-hacking": _DECAY,
+    "heavy-clipping": _DECAY | {"entropy-explosion"},
+    "entropy-explosion": _DECAY,
+    "falling-reward": _DECAY,
+    "runaway-length": {"truncation"},
+    "truncation": {"zero-gradient", "constant-reward"},
+}
+"""For a grave finding, the later ones that it would explain."""
 _MOST_OFFERS = 5
 
 
@@ -52,26 +75,32 @@ def of_folder(run: RunFolder) -> Case:
 
 
 def find(case: Case) -> Iterator[tuple[str | None, Finding]]:
-    """Each finding, and the plugin that it is about. Those of the plugins themselves were saved in training."""
-    for check in _CHECKS:
-        yield from ((None, finding) for finding in check(case))
+    """Yield each finding, and the plugin that it is about. Those of the plugins themselves were saved in training."""
+    found = [finding for check in _CHECKS for finding in check(case)]
+    if not any(finding.grave and finding.name in _SYMPTOMS["high-learning-rate"] for finding in found):
+        found = [finding for finding in found if finding.name != "high-learning-rate"]
+    yield from ((None, finding) for finding in found)
     for saved in case.about.get("findings", ()):
         yield saved["plugin"], Finding(**{field.name: saved[field.name] for field in fields(Finding)})
     yield from plugins.idle_plugins(case)
     yield from plugins.costly_plugins(case)
 
 
-def explain(case: Case, home: Path, plugin: str | None, finding: Finding) -> dict[str, Any]:
-    """A finding with its cures, as `diagnose --json` prints it. `home` is the run's folder."""
-    recipe = str(home) if case.about and not case.about.get("from_python") else advice.NO_RECIPE
-    offers = advice.remedies(case, finding)
-    command = advice.command(case, recipe, finding, plugin, offers)
-    return asdict(finding) | {"plugin": plugin, "remedies": offers, "command": command}
-
-
 def diagnose(case: Case, home: Path) -> list[dict[str, Any]]:
-    """All findings, the grave ones first."""
-    return sorted((explain(case, home, *found) for found in find(case)), key=lambda entry: not entry["grave"])
+    """Return all findings as `diagnose --json` prints them, the grave ones first. `home` is the run's folder.
+
+    A finding that a grave one explains names that as its `cause`. It is not grave itself, and gets no fix of its own.
+    """
+    entries: list[dict[str, Any]] = []
+    for plugin, finding in find(case):
+        causes = (entry["name"] for entry in entries if entry["grave"] and finding.name != entry["name"])
+        cause = next((name for name in causes if finding.name in _SYMPTOMS.get(name, ())), None)
+        if cause:
+            finding = replace(finding, advice=f"Fix {cause} first: this may follow from it.", value=None, grave=False)
+        offers = [] if cause else advice.remedies(case, finding)
+        command = "" if cause else advice.command(case, str(home), finding, plugin, offers)
+        entries.append(asdict(finding) | {"plugin": plugin, "cause": cause, "remedies": offers, "command": command})
+    return sorted(entries, key=lambda entry: (not entry["grave"], not entry["cause"]))
 
 
 def lines(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -80,8 +109,9 @@ def lines(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
     result = [("try", entry["advice"] + value)]
     for offer in entry["remedies"][:_MOST_OFFERS]:
         needs = f", if you have {offer['needs']}" if offer["needs"] else ""
-        result.append(("or add", f"{offer['name']}{needs}. {offer['shown'] or 'No gain from it has been measured.'}"))
-    return [*result, ("test", entry["command"])]
+        name = f"{offer['name']}: {advice.flow(offer['options'])}" if offer["options"] else offer["name"]
+        result.append(("or add", f"{name}{needs}. {offer['shown'] or 'No gain from it has been measured.'}"))
+    return [*result, ("test", entry["command"])] if entry["command"] else result
 
 
 def as_text(entry: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""From a finding to the plugins that treat it, and to the command that tests a cure."""
+"""From a finding to the plugins that treat it, and to the command that tests a fix."""
 
 import math
 import shlex
@@ -10,21 +10,29 @@ from typing import Any
 import yaml
 
 from trl_ext.diagnosis.case import Case
+from trl_ext.diagnosis.rewards import is_hopeless
 from trl_ext.engine import discovery
+from trl_ext.engine.signals import SINGLE_ROWS
 from trl_ext.errors import UsageError
 from trl_ext.findings import Finding, Remedy
+from trl_ext.redaction import redacted
 
-NO_RECIPE = "RECIPE.yaml"
-"""Stands in a command for the recipe of a run that had none."""
+_FLAT_FINDINGS = ("all-wrong", "all-right", "flat-groups")
 
 
 def remedies(case: Case, finding: Finding) -> list[dict[str, Any]]:
-    """The installed plugins that the run lacks. Those with a measured gain come first, then those that need nothing."""
-    offers = [
-        {"name": name, "options": dict(remedy.options or {}), "needs": remedy.needs, "shown": remedy.shown}
-        for name, remedy in _installed_remedies()
-        if remedy.finding == finding.name and name not in case.about.get("plugins", ())
-    ]
+    """List the installed plugins for a finding that the run lacks.
+
+    Those with a measured gain come first, and then those for which the run has all that they need.
+    """
+    # Where no group has unequal rewards, only a plugin that brings something from outside can help.
+    must_bring = finding.name in _FLAT_FINDINGS and is_hopeless(case)
+    columns, offers = set(case.about.get("columns", ())), []
+    for name, remedy in _installed_remedies():
+        if remedy.finding != finding.name or name in case.about.get("plugins", ()) or (must_bring and not remedy.needs):
+            continue
+        needs = "" if remedy.columns and columns.issuperset(remedy.columns) else remedy.needs
+        offers.append({"name": name, "options": dict(remedy.options or {}), "needs": needs, "shown": remedy.shown})
     return sorted(offers, key=lambda offer: (not offer["shown"], bool(offer["needs"])))
 
 
@@ -39,7 +47,12 @@ def _installed_remedies() -> list[tuple[str, Remedy]]:
 
 
 def command(case: Case, recipe: str, finding: Finding, plugin: str | None, offers: Sequence[Mapping[str, Any]]) -> str:
-    """A comparison of the run with its cures. `plugin` is the one that the finding is about, if any."""
+    """Return a command that compares the run with its fixes, or "" if none would run as it is printed.
+
+    `plugin` is the one that the finding is about, if any.
+    """
+    if not case.evals or case.about.get("from_python"):  # a comparison needs held-out prompts and a recipe
+        return ""
     entries = _entries(case)
     sets = []
     if plugin is not None and finding.setting in case.about["plugins"].get(plugin, ()) and finding.value is not None:
@@ -47,16 +60,21 @@ def command(case: Case, recipe: str, finding: Finding, plugin: str | None, offer
         sets.append(_as_set(entries | {plugin: (name, options | {finding.setting: finding.value})}))
     elif finding.value is not None:
         sets.append(f"{finding.setting}={flow(finding.value)}")
-    elif plugin is not None:
+    elif plugin is not None and not _is_indispensable(case, plugin):
         sets.append(_as_set({name: entry for name, entry in entries.items() if name != plugin}))
-    for offer in [offer for offer in offers if not offer["needs"]][:1]:
+    for offer in [offer for offer in offers if not offer["needs"]][:2]:
         sets.append(_as_set(entries | {offer["name"]: (offer["name"], offer["options"])}))
-    return shlex.join(["trl-ext", "compare", recipe, "--against", *(sets or [f"{finding.setting}=VALUE"])])
+    return shlex.join(["trl-ext", "compare", recipe, "--against", *sets]) if sets else ""
+
+
+def _is_indispensable(case: Case, plugin: str) -> bool:
+    """Whether a run without the plugin would be refused, since its groups have one rollout each."""
+    return case.settings.get("num_generations") == 1 and SINGLE_ROWS in case.about.get("traits", {}).get(plugin, ())
 
 
 def _entries(case: Case) -> dict[str, tuple[str, dict[str, Any]]]:
     """Each plugin of the run, as its recipe names it, with the options that were given."""
-    listed = case.about.get("recipe", {}).get("plugins") or []
+    listed = redacted(case.about.get("recipe", {}).get("plugins") or [])  # an older folder may hold keys
     given = [next(iter(entry.items())) if isinstance(entry, Mapping) else (entry, None) for entry in listed]
     return {
         name: (spelt, dict(options or {}))

@@ -1,10 +1,12 @@
 """All that the checks know of a run, and when they take a figure for sure."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, pairwise, repeat
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from trl_ext.engine.signals import NO_REWARD
@@ -15,6 +17,12 @@ _STANDARD_ERRORS = 3
 """More than the usual 2, since a live run is looked at again and again."""
 _SHORTEST_TREND = 10
 """In steps."""
+_SIDE_REWARD = re.compile(
+    r"format|xml|syntax|pars(e|ab)|style|struct|templat|length|brev|long|short|penal|punish|repet|cosine|think|"
+    r"(?<![a-z])(tags?|len|steps|has|valid)(?![a-z])"
+)
+"""In the name of a reward that is about a completion's form, and not about whether it is right."""
+_VERDICT_METRICS = ("correct", "all_right", "all_wrong", "flattened", "held_out/pass@1")
 
 
 class Trend(NamedTuple):
@@ -35,7 +43,7 @@ class Case(History):
     weights: Mapping[str, float] = field(default_factory=dict)
     """Of each reward function, as far as they are known."""
     decider: str | None = None
-    """The reward function that decides what is correct."""
+    """The reward function that decides what is correct, if that is known."""
     about: Mapping[str, Any] = field(default_factory=dict)
     """What `run.json` holds. A stock run has none."""
     evals: Sequence[Mapping[str, Any]] = ()
@@ -48,13 +56,17 @@ class Case(History):
         if weights is None:  # an older folder has the rewards in the order of its metrics
             given = chain(settings.get("reward_weights") or (), repeat(1.0))
             weights = dict(zip(reward_names(series), given, strict=False))
-        decider = about.get("correctness_reward") or about["recipe"].get("correctness_reward")
+        chosen = about["recipe"].get("correctness_reward")
+        decider = about.get("correctness_reward") or chosen or next(iter(weights), None)
+        if decider and not chosen and is_side_reward(decider):  # it was only the first, and so the default
+            decider = guess_decider(weights)
+            series = {metric: values for metric, values in series.items() if metric not in _VERDICT_METRICS}
         return cls(
             series=series,
             step=max(series.get("step", [0])),
             settings=settings,
             weights={name: weight for name, weight in weights.items() if name != NO_REWARD},
-            decider=decider or next(iter(weights), None),
+            decider=decider,
             about=about,
             evals=evals,
         )
@@ -68,19 +80,46 @@ class Case(History):
         return not self.about.get("chooses_prompts")
 
     @property
+    def is_guided(self) -> bool:
+        """Whether a plugin writes rollouts that give a gradient, so that the policy's own need not give one yet."""
+        return any(self.series.get("injected_tokens", {}).values()) and bool(self.lately("live_rows"))
+
+    @property
     def accuracy(self) -> str | None:
-        """The metric that holds the share of training completions that are correct, or one that is like it."""
+        """The metric that holds the share of sampled completions that are correct, or one that is like it."""
         if "correct" in self.series and any(self.series["correct"].values()):
             return "correct"
         metric = f"rewards/{self.decider}/mean"
-        values = self.series.get(metric, {}).values()
-        return metric if values and all(0 <= value <= 1 for value in values) else None
+        means, spreads = self.series.get(metric, {}), self.series.get(f"rewards/{self.decider}/std", {})
+        is_share = all(0 <= mean <= 1 for mean in means.values()) and all(std < 0.75 for std in spreads.values())
+        return metric if means and is_share else None
+
+    def gain_since(self, start: float, end: float) -> float:
+        """Return how much accuracy has gained from that part of the run to its last fifth.
+
+        Without an accuracy, the deciding or the total reward stands in, at two standard deviations to the unit.
+        """
+        metric, unit = self.accuracy, 1.0
+        if metric is None:
+            metric = f"rewards/{self.decider}/mean" if self.decider else "reward"
+            unit = 2 * (self.mean(self.spread_of(metric)) or 0.5)
+        return ((self.mean(metric, 0.8, 1) or 0) - (self.mean(metric, start, end) or 0)) / unit
+
+    def spread_of(self, metric: str) -> str:
+        """Name the metric with a reward's standard deviation. Before TRL 0.17 only the total had one."""
+        own = metric.removesuffix("/mean") + "/std"
+        return own if own in self.series else "reward_std"
+
+    @property
+    def learning_rate(self) -> float:
+        """The run's highest. A stock run shows it in its metrics."""
+        logged = self.series.get("learning_rate", {}).values()
+        return float(self.settings.get("learning_rate") or max(logged, default=0))
 
     @property
     def lower_learning_rate(self) -> float | None:
-        """A third of the run's. A stock run shows it in its metrics."""
-        rate = self.settings.get("learning_rate") or max(self.series.get("learning_rate", {}).values(), default=0)
-        return float(f"{rate / 3:.1g}") or None
+        """A third of the run's, and at most 0.001."""
+        return float(f"{min(self.learning_rate / 3, 1e-3):.1g}") or None
 
     def trend(self, metric: str | None) -> Trend | None:
         """None while the run is too short for one."""
@@ -102,36 +141,59 @@ class Case(History):
 
     def is_surely_above(self, share: float, limit: float) -> bool:
         """Whether luck cannot have put a share from `lately` above the limit. A group counts as one draw."""
-        groups = max(self._recent_steps * self._groups_per_step, 1)
+        groups = max(self._recent_steps * self.groups_per_step, 1)
         return share > limit + _STANDARD_ERRORS * math.sqrt(limit * (1 - limit) / groups)
 
-    def luck_in_trend(self, metric: str, spread: float) -> float:
-        """How far luck could move a reward's `Trend.gain`. `spread` is its standard deviation within a batch.
+    def luck(self, metric: str, spread: float, steps_before: float, steps_after: float) -> float:
+        """Return how far luck could set apart a reward's means over two stretches of so many steps.
 
-        A small batch hides how much prompts differ. The jumps from one logged value to the next show that.
+        `spread` is its standard deviation within a batch. A small batch hides how much prompts differ. The jumps from
+        one logged value to the next show that, but for the largest, which may be the very change in question.
         """
-        values = list(self.series[metric].values())
-        variance_of_a_value = fmean((after - before) ** 2 for before, after in pairwise(values)) / 2
-        variance_of_the_run = max(spread**2 / self.groups_seen, variance_of_a_value / len(values))
-        return _STANDARD_ERRORS * math.sqrt((10 + 5) * variance_of_the_run)  # a tenth against a fifth
+        jumps = sorted(self._jumps(metric).values())[:-1]
+        variance_of_a_step = max(spread**2 / self.groups_per_step, fmean(jumps or [0]))
+        return _STANDARD_ERRORS * math.sqrt(variance_of_a_step * (1 / steps_before + 1 / steps_after))
+
+    def _jumps(self, metric: str) -> dict[int, float]:
+        """Estimate the variance of one step's value from each logged value and the one before it."""
+        pairs = pairwise(self.series.get(metric, {}).items())
+        return {step: (value - before) ** 2 / 2 * (step - earlier) for (earlier, before), (step, value) in pairs}
 
     @property
     def groups_seen(self) -> float:
-        return self.step * self._groups_per_step
+        return self.step * self.groups_per_step
 
     @property
     def _recent_steps(self) -> int:
-        return min(math.ceil(max(self.step / 5, _ENOUGH_GROUPS / self._groups_per_step)), self.step)
+        return min(math.ceil(max(self.step / 5, _ENOUGH_GROUPS / self.groups_per_step)), self.step)
 
-    @property
-    def _groups_per_step(self) -> float:
-        """Where it is not known, 1: few runs have less."""
+    @cached_property
+    def groups_per_step(self) -> float:
+        """Without the settings, a low estimate between 1 and 8: the more groups, the less the mean reward jumps."""
         try:
             groups = self.settings["generation_batch_size"] / self.settings["num_generations"]
             micro_steps = self.settings["steps_per_generation"] * self.settings["num_iterations"]
             return float(groups * self.settings["gradient_accumulation_steps"] / micro_steps)
         except KeyError:
-            return 1.0
+            spreads = self.series.get("reward_std", {})
+            noise = [
+                jump / spreads[step] ** 2 for step, jump in self._jumps("reward").items() if spreads.get(step, 0) > 1e-9
+            ]
+            # The median of a squared normal deviate is 0.45, and half of that leaves a margin.
+            return 1.0 if len(noise) < 5 else min(max(0.225 / max(median(noise), 1e-9), 1.0), 8.0)
+
+
+def is_side_reward(name: str) -> bool:
+    """Whether a reward's name says that it is about form or length, as `answer_format` or `TagCount` do."""
+    return bool(_SIDE_REWARD.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def guess_decider(names: Collection[str]) -> str | None:
+    """Return the one reward whose name suggests that it says what is correct. If several do, there is none."""
+    for hint in ("accura|correct", "answer", ""):
+        if found := [name for name in names if re.search(hint, name.lower()) and not is_side_reward(name)]:
+            return found[0] if len(found) == 1 else None
+    return None
 
 
 def reward_names(series: Mapping[str, Any]) -> list[str]:

@@ -13,32 +13,35 @@ _GROWN = 1.5
 """Times an earlier length or entropy."""
 _SOLVED = 0.8
 """From this accuracy on, a low entropy is the model knowing the answers."""
-_NO_GAIN = 0.05
+_NO_GAIN, _LARGE_GAIN = 0.05, 0.4
 """Of accuracy."""
 
 
 def truncation(case: Case) -> Iterator[Finding]:
-    cut = case.lately("completions/clipped_ratio")
-    if cut is None or cut < _CUT_OFF:
+    cut, accuracy = case.lately("completions/clipped_ratio"), case.lately(case.accuracy)
+    if cut is None or min(cut, case.mean("completions/clipped_ratio", 0.8) or 0) < _CUT_OFF:
         return
-    longest = round(max(case.series.get("completions/max_length", {}).values(), default=0))
-    limit = case.settings.get("max_completion_length") or longest
+    lengths = case.series.get("completions/max_length") or case.series.get("completions/mean_length", {})
+    limit = case.settings.get("max_completion_length") or round(max(lengths.values(), default=0))
     evidence = f"{cut:.0%} of the completions were cut off at {limit} tokens {case.in_recent_steps}."
     # Even if every finished completion is correct, so many of the others are too.
-    correct_though_cut = ((case.lately(case.accuracy) or 0) - (1 - cut)) / cut
+    correct_though_cut = ((accuracy or 0) - (1 - cut)) / cut
+    is_harmful = False
     if case.settings.get("mask_truncated_completions"):
         evidence, is_harmful = f"{evidence} mask_truncated_completions leaves them out of the loss.", True
     elif correct_though_cut > 0.1:
-        evidence, is_harmful = f"{evidence} Some still earn the reward, so the answer may come before the cut.", False
+        evidence += " Some still earn the reward, so the answer may come before the cut."
+    elif accuracy == 0 and cut < 0.95:
+        evidence += " Those that finished were all wrong too, so more room may not help."
     else:
-        is_harmful = bool(case.weights)
+        is_harmful = bool(case.weights) and case.gain_since(0, 0.1) < _LARGE_GAIN
     yield Finding(
         name="truncation",
         evidence=evidence,
         advice="Raise max_completion_length. If completions never end, check the chat template and the end token.",
         setting="max_completion_length",
         value=2 * limit or None,
-        grave=is_harmful and case.is_surely_above(cut, _GRAVELY_CUT_OFF),
+        grave=is_harmful and not case.is_guided and case.is_surely_above(cut, _GRAVELY_CUT_OFF),
     )
 
 
@@ -47,7 +50,7 @@ def runaway_length(case: Case) -> Iterator[Finding]:
     length, accuracy = case.trend("completions/mean_length"), case.trend(case.accuracy)
     if length is None or length.late < _GROWN * length.early or not case.draws_evenly:
         return
-    if accuracy is not None and accuracy.gain > _NO_GAIN:
+    if case.gain_since(0, 0.1) > _NO_GAIN:
         return
     evidence = f"Completions grew from {length.early:.0f} to {length.late:.0f} tokens"
     evidence += "." if accuracy is None else f", while accuracy went from {accuracy.early:.2f} to {accuracy.late:.2f}."
@@ -66,19 +69,23 @@ def runaway_length(case: Case) -> Iterator[Finding]:
 
 
 def entropy_collapse(case: Case) -> Iterator[Finding]:
+    """Entropy also falls as a model learns a task, so only a fall that has not bought accuracy counts."""
     entropy, accuracy = case.trend("entropy"), case.trend(case.accuracy)
     if entropy is None or entropy.late >= _COLLAPSED * entropy.early or (accuracy and accuracy.late >= _SOLVED):
         return
+    if case.gain_since(0, 0.1) >= _LARGE_GAIN or case.gain_since(0.4, 0.6) >= _NO_GAIN:
+        return
     evidence = f"Entropy fell from {entropy.early:.3g} to {entropy.late:.3g}"
-    evidence += "." if accuracy is None else f", with accuracy at {accuracy.late:.2f}."
-    has_stalled = accuracy is not None and accuracy.late < (case.mean(case.accuracy or "", 0.6, 0.8) or 0) + _NO_GAIN
+    evidence += "." if accuracy is None else f", while accuracy went from {accuracy.early:.2f} to {accuracy.late:.2f}."
+    # Where accuracy was lost, something drove the model away from right answers, and the entropy only shows it.
+    has_stalled = accuracy is not None and accuracy.late >= accuracy.early / 2
     yield Finding(
         name="entropy-collapse",
         evidence=f"{evidence} The model has stopped trying other answers.",
         advice="Pay for entropy with entropy_coef, or lower learning_rate.",
         setting="entropy_coef",
         value=float(f"{max(3 * (case.settings.get('entropy_coef') or 0), 0.01):.2g}"),
-        grave=has_stalled and entropy.late < _GRAVELY_COLLAPSED * entropy.early,
+        grave=has_stalled and not case.is_guided and entropy.late < _GRAVELY_COLLAPSED * entropy.early,
     )
 
 

@@ -1,4 +1,4 @@
-"""A run of TRL's own trainer, from the `trainer_state.json` that it leaves. That file has metrics, and no settings."""
+"""A run of TRL, Unsloth or ms-swift, from its `trainer_state.json`. That file has metrics, and no settings."""
 
 import json
 import re
@@ -8,11 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from trl_ext.analysis import folder, shapes
-from trl_ext.diagnosis.case import Case, reward_names
+from trl_ext.diagnosis.case import Case, guess_decider, reward_names
+from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
 
 STATE = "trainer_state.json"
 _Series = Mapping[str, Mapping[int, float]]
+_OTHER_NAMES = {
+    "completion_length": "completions/mean_length",
+    "response_clip_ratio": "completions/clipped_ratio",
+    "clip_ratio": "clip_ratio/region_mean",
+    "entropy/mean": "entropy",
+}
+"""What TRL before 0.17, Unsloth and ms-swift log, and TRL's name for it today."""
 
 
 def find(home: Path) -> Path | None:
@@ -24,6 +32,9 @@ def find(home: Path) -> Path | None:
 
 
 def read(path: Path) -> Case:
+    home = path.parent
+    if (home / manifest.NAME).exists() and (problem := manifest.fault_among(home, lambda name: name == path.name)):
+        raise UsageError(f"{home} is not whole: {problem}. Name another checkpoint.")
     try:
         state = json.loads(path.read_bytes())
     except OSError as error:
@@ -31,12 +42,35 @@ def read(path: Path) -> Case:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON ({error}). Name a run folder, or a whole {STATE}.") from None
     if not shapes.fits(state, {"log_history": [{"step": int}]}):
-        raise UsageError(f"{path} has no log_history with steps. Name a run folder, or a trainer's {STATE}.")
-    series = folder.series_of(state["log_history"])
-    if "reward" not in series and "completions/mean_length" not in series:
+        raise UsageError(
+            f"{path} has no log_history with an integer step in each entry. Name a run folder, or a trainer's {STATE}."
+        )
+    # transformers writes NaN as it is, so a null here is a value that was not measured.
+    records = [{name: value for name, value in record.items() if value is not None} for record in state["log_history"]]
+    series = _with_current_names(folder.series_of(records))
+    if "reward" not in series:
         raise UsageError(f"{path} holds no metrics of GRPO. If it is a GRPO run, wait for its logging_steps.")
     names = reward_names(series)
-    return Case(series=series, step=max(series["step"]), weights=_weights(names, series), decider=_decider(names))
+    return Case(series=series, step=max(series["step"]), weights=_weights(names, series), decider=guess_decider(names))
+
+
+def _with_current_names(logged: _Series) -> dict[str, dict[int, float]]:
+    """Rename the metrics as TRL names them today. A run that was resumed after an upgrade has both kinds of name."""
+    series: dict[str, dict[int, float]] = {}
+    for name, values in logged.items():
+        is_bare_reward = re.match("(eval_)?rewards/", name) and not name.endswith(("/mean", "/std"))
+        current = f"{name}/mean" if is_bare_reward else _OTHER_NAMES.get(name, name)
+        known = series.get(current, {})
+        series[current] = dict(sorted(({**known, **values} if name == current else {**values, **known}).items()))
+    # A mean length that varies, and keeps coming back to one long maximum, has met the limit with every completion.
+    lengths = series.get("completions/mean_length", {})
+    limit = max(lengths.values(), default=0)
+    at_limit = {step: float(length == limit) for step, length in lengths.items()}
+    if limit >= 64 and 3 <= sum(at_limit.values()) < len(lengths):
+        series.setdefault("completions/clipped_ratio", at_limit)
+    if "frac_reward_zero_std" not in series and "reward_std" in series:  # which was then the mean within groups
+        series["flat_steps"] = {step: float(spread == 0) for step, spread in series["reward_std"].items()}
+    return series
 
 
 def _weights(names: list[str], series: _Series) -> dict[str, float]:
@@ -52,10 +86,3 @@ def _weights(names: list[str], series: _Series) -> dict[str, float]:
         if np.allclose(means @ weights, totals, rtol=1e-3, atol=1e-4):
             return dict(zip(names, weights.round(4).tolist(), strict=True))
     return dict.fromkeys(names, np.nan)
-
-
-def _decider(names: list[str]) -> str | None:
-    """The file sorts the rewards by name, so which came first is lost."""
-    if len(names) == 1:
-        return names[0]
-    return next((name for name in names if re.search("accura|answer|correct", name, re.IGNORECASE)), None)

@@ -20,7 +20,14 @@ class Ahpo(Plugin):
     departures = (
         "The paper leaves its normaliser undefined. Here expert rows share that of loss_type, and count only when on.",
     )
-    remedies = (Remedy("all-wrong", needs="worked solutions", shown="It clearly beat plain GRPO on a tiny task."),)
+    remedies = (
+        Remedy(
+            "all-wrong",
+            needs="worked solutions",
+            shown="It clearly beat plain GRPO on a tiny task.",
+            columns=("solution",),
+        ),
+    )
 
     column: str = "solution"
     """Holds an expert's solution, or a list of them. A prompt without one gets plain GRPO."""

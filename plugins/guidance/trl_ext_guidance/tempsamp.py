@@ -21,7 +21,14 @@ class TempSamp(Plugin):
     paper = "TempSamp-R1, arXiv 2509.18056"
     sourcing = "authors' code, read through a fork; matches its outputs"
     departures = ("The paper's mixed training, with and without reasoning, is not in the code that could be read.",)
-    remedies = (Remedy("all-wrong", needs="worked solutions", shown="It clearly beat plain GRPO on a tiny task."),)
+    remedies = (
+        Remedy(
+            "all-wrong",
+            needs="worked solutions",
+            shown="It clearly beat plain GRPO on a tiny task.",
+            columns=("solution",),
+        ),
+    )
 
     column: str = "solution"
     """Holds the ground truth, in the answer's format. A prompt without one keeps its own rows."""

@@ -11,7 +11,14 @@ class Rlep(Plugin):
     paper = "RLEP, arXiv 2507.07451"
     sourcing = "authors' code; matches their outputs"
     departures = ("A prompt with too few solutions gets a smaller group. The authors' code pads it with empty rows.",)
-    remedies = (Remedy("all-wrong", needs="worked solutions", shown="It clearly beat plain GRPO on a tiny task."),)
+    remedies = (
+        Remedy(
+            "all-wrong",
+            needs="worked solutions",
+            shown="It clearly beat plain GRPO on a tiny task.",
+            columns=("solution",),
+        ),
+    )
 
     column: str = "solution"
     """Holds a list of verified solutions, as `trl-ext collect` writes it."""
