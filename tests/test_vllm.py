@@ -40,6 +40,7 @@ def script(prompt, sample, _=0):
 def server(monkeypatch):
     """It writes what `server.script` says, and reports its model's true log-probs plus `server.drift`.
 
+    Those are at the request's temperature only if `server.mode` says so. It gives `server.first` for each first token.
     Like vLLM it refuses over 1,024 prompts at once, and like older ones a `max_tokens` that passes `server.context`.
     """
     model, tokenizer = tiny_model(), tiny_tokenizer()
@@ -49,15 +50,20 @@ def server(monkeypatch):
         ids = ids[: stand_in.longest]
         if body["logprobs"] is None:
             return {"prompt_token_ids": prompt, "token_ids": ids, "logprobs": None}
-        logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / (body["temperature"] or 1)
-        logps = (logits.log_softmax(1)[range(len(ids)), ids] + stand_in.drift).tolist()
+        logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        stage, _, kind = (stand_in.mode or "raw_logprobs").partition("_")
+        logits = logits / (body["temperature"] or 1) if stage == "processed" else logits
+        values = logits.log_softmax(1) if kind == "logprobs" else logits
+        logps = (values[range(len(ids)), ids] + stand_in.drift).tolist()
+        if stand_in.first is not None:
+            logps[0] = stand_in.first
         reported = {"tokens": [f"token_id:{i}" for i in ids], "token_logprobs": logps, "top_logprobs": [{}] * len(ids)}
         return {"prompt_token_ids": prompt, "token_ids": ids, "logprobs": reported}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             card = {"id": "tiny", "max_model_len": stand_in.context}
-            self.reply({"data": [card], "vllm_config": {"model_config": {"logprobs_mode": "processed_logprobs"}}})
+            self.reply({"data": [card], "vllm_config": {"model_config": {"logprobs_mode": stand_in.mode}}})
 
         def do_POST(self):
             if self.path != "/v1/completions":
@@ -89,6 +95,7 @@ def server(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as stand_in:
         stand_in.calls, stand_in.drift, stand_in.longest, stand_in.context = [], 0.0, None, 2048
         stand_in.script, stand_in.temperatures = script, []
+        stand_in.mode, stand_in.first = "processed_logprobs", None
         url = f"http://127.0.0.1:{stand_in.server_port}"
         stand_in.settings = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
         threading.Thread(target=stand_in.serve_forever, args=[0.01], daemon=True).start()
@@ -140,6 +147,54 @@ def test_a_loss_that_reads_the_samplers_log_probs_is_corrected_once_and_not_warn
     assert "no effect" not in caplog.text
     make_trainer(SCRIPT, plugins=["rec"], **server.settings)
     assert "the vLLM correction has no effect" in caplog.text
+
+
+CLIP_COV = {"clip-cov": {"scope": "batch", "ratio": 1, "lower": 0.1, "upper": 100}}
+NO_CORRECTION = {"vllm_importance_sampling_correction": False}
+
+
+@pytest.mark.parametrize(
+    ("mode", "settings"),
+    [
+        ("raw_logprobs", {"plugins": ["dppo"], "temperature": 0.6} | NO_CORRECTION),
+        ("raw_logprobs", {"plugins": [CLIP_COV], "temperature": 0.2} | NO_CORRECTION),
+        ("raw_logprobs", {"plugins": ["rloo"], "temperature": 0.6}),
+        ("raw_logprobs", {"fast": False, "temperature": 0.6}),
+        ("processed_logits", {"plugins": ["dppo"]}),
+        (None, {"plugins": ["dppo"], "temperature": 0.6}),
+    ],
+    ids=["dppo", "clip-cov", "the correction", "TRL's loop", "logits", "unknown"],
+)
+def test_log_probs_that_are_not_the_samplers_give_the_update_of_local_generation(server, caplog, mode, settings):
+    server.mode = mode
+    remote = weight_update(make_trainer(list(SCRIPT), **settings, **server.settings))
+    assert relative_error(remote, weight_update(make_trainer(SCRIPT, **settings))) < 1e-4
+    assert ("vllm_importance_sampling_correction is off" in caplog.text) != (settings.items() >= NO_CORRECTION.items())
+
+
+def test_raw_log_probs_still_correct_at_a_temperature_of_1(server):
+    server.mode, server.drift = "raw_logprobs", -0.05
+    update = weight_update(make_trainer(SCRIPT, plugins=["dppo"], **server.settings))
+    assert relative_error(update, math.exp(0.05) * weight_update(make_trainer(SCRIPT))) < 1e-4
+
+
+def test_a_log_prob_of_minus_infinity_is_no_reason_to_weight_a_token(server):
+    server.first = -9999.0
+    update = weight_update(make_trainer(SCRIPT, plugins=["dppo"], **server.settings))
+    assert relative_error(update, weight_update(make_trainer(SCRIPT))) < 1e-4
+
+
+def test_a_temperature_that_vllm_refuses_is_never_sent(server):
+    class Hot(Plugin):
+        def shape_requests(self, requests, group):
+            return [*requests[:3], Request(group.prompt, temperature=2.5)]
+
+    for settings in ({"temperature": 2.5}, {"generation_kwargs": {"temperature": 2.5}}):
+        with pytest.raises(UsageError, match=r"temperature of 2\.5, and vLLM takes at most 2"):
+            make_trainer(list(SCRIPT), **settings, **server.settings)
+    with pytest.raises(UsageError, match=r"request has a temperature of 2\.5"):
+        make_trainer(list(SCRIPT), plugins=[Hot()], **server.settings).train()
+    assert not server.calls
 
 
 def test_a_prefix_is_not_corrected_and_the_tokens_after_it_are(server):

@@ -1,15 +1,17 @@
-"""A reward that compares a group's rows sees them all, or the user is warned."""
+"""A reward that compares a group's rows sees them all, on any number of ranks."""
 
 import os
+from collections import Counter
 
 import datasets
 import pytest
+import torch
 
 from trl_ext import Plugin, UsageError
 from trl_ext.adapter.backend.trainer import session_of
 from trl_ext.adapter.held_out import sample_groups
 from trl_ext.rewards import exact_answer
-from trl_ext.testing import make_trainer
+from trl_ext.testing import PlainPolicy, Tally, make_trainer, relative_error, standardise, weight_update
 from trl_ext.testing.ranks import on_two_ranks
 
 
@@ -19,8 +21,8 @@ class Refills(Plugin):
 
 
 def observe(action="train", **settings):
-    """How many rows of its prompt each row was scored with, and the warnings of a split."""
-    sizes, warnings = set(), []
+    """How many rows of its prompt each row was scored with."""
+    sizes = set()
 
     def vote(prompts, completions, **_):
         sizes.update(map(prompts.count, prompts))
@@ -28,7 +30,6 @@ def observe(action="train", **settings):
 
     settings = {"reward_funcs": vote, "max_steps": 2} | settings
     trainer = make_trainer(list("abcdefgh"), lambda _, i, __: "yn"[i % 2], **settings)
-    trainer._reward_watch._warn = warnings.append
     if action == "train":
         trainer.train()
     elif action == "evaluate":
@@ -37,35 +38,55 @@ def observe(action="train", **settings):
         sample_groups(
             session_of(trainer), [{"prompt": prompt} for prompt in "abc"], samples=6, temperature=None, at_once=4
         )
-    return sizes, [warning for warning in warnings if "split over ranks" in warning]
+    return sizes
+
+
+# Two ranks get two rows each of "b", and a vote within either half would have another winner.
+BALLOTS = {"a": ["y", "n", "n", "o"], "b": ["y", "n", "o", "n"], "c": ["o", "o", "y", "n"]}
+
+
+def voted(**settings):
+    """The update under a majority vote and a built-in reward, and the column that the vote logged."""
+
+    async def vote(prompts, completions, log_extra, **_):
+        rows = list(zip(prompts, completions, strict=True))
+        winners = [Counter(c for p, c in rows if p == prompt).most_common(1)[0][0] for prompt in prompts]
+        log_extra("winner", winners)
+        return [float(winner == completion) for winner, completion in zip(winners, completions, strict=True)]
+
+    rewards = {"reward_funcs": [vote, exact_answer], "reward_weights": [1.0, 0.5]}
+    trainer = make_trainer(BALLOTS, per_device_train_batch_size=6, **rewards, **settings)
+    return weight_update(trainer), "".join(trainer._logs["extra"]["winner"])
 
 
 def test_held_out_groups_are_scored_whole():
-    assert observe("held out") == ({6}, [])
+    assert observe("held out") == {6}
 
 
 def test_on_two_ranks():
     def verdicts(completions, **_):
         return ["good" if os.environ["RANK"] == "1" else 1.0] * len(completions)
 
+    def of_environments(environments, **_):
+        return [0.0] * len(environments)
+
     def scenarios():
         with pytest.raises(UsageError, match="'verdicts' returned 'good'"):  # also on the rank that had numbers
-            observe(reward_funcs=verdicts)
-        return {
-            "split": observe(per_device_train_batch_size=2),
-            "split in TRL's loop": observe(per_device_train_batch_size=2, fast=False),
-            "split evaluation": observe("evaluate", per_device_eval_batch_size=2),
-            "cured": observe(per_device_train_batch_size=2, steps_per_generation=2),
-            "refills": observe(plugins=[Refills()], max_steps=1),
-            "held out": observe("held out"),
-            "built in": observe(per_device_train_batch_size=2, reward_funcs=exact_answer),
-        }
+            observe(reward_funcs=verdicts, per_device_train_batch_size=2)
+        with pytest.raises(UsageError, match=r"'of_environments' cannot get whole groups.*steps_per_generation"):
+            observe(reward_funcs=of_environments, environment_factory=Tally, per_device_train_batch_size=2)
+        assert observe(per_device_train_batch_size=2, environment_factory=Tally, max_steps=1) == {4}
+        assert observe("evaluate", per_device_eval_batch_size=2) == {4}
+        assert observe(plugins=[Refills()], max_steps=1) == {4}
+        assert observe("held out") == {6}
+        return voted(), voted(fast=False)
 
-    for seen in on_two_ranks(scenarios):
-        for name in ("split", "split in TRL's loop", "split evaluation"):
-            sizes, (warning,) = seen[name]
-            assert sizes == {2}
-            assert ("per_device_eval_batch_size" if "evaluation" in name else "steps_per_generation") in warning
-        assert seen["cured"] == seen["refills"] == ({4}, [])
-        assert seen["held out"] == ({6}, [])
-        assert seen["built in"] == (set(), [])
+    policy, terms = PlainPolicy(), []
+    for (prompt, texts), winner in zip(BALLOTS.items(), "nno", strict=True):
+        advantages = standardise([(text == winner) + 0.5 * (text == "y") for text in texts])
+        terms += [a * policy.logps(prompt, text) for a, text in zip(advantages, texts, strict=True)]
+    policy.step(-torch.cat(terms).mean())
+    for results in on_two_ranks(scenarios):
+        for update, winners in results:
+            assert relative_error(update, policy.update) < 1e-4
+            assert winners == "nnnnnnnnoooo"

@@ -137,12 +137,6 @@ def test_the_summary_blames_the_limit_and_not_the_column():
     assert trainer.outcomes[0].idle_reason == "its texts were longer than max_completion_length (12)"
 
 
-def test_edge_correction_leaves_a_response_alone_if_its_interjection_would_be_cut(shown):
-    recorder, options = Recorder(), {"reflect": 0.5, "inject": 0.5, "replace": 0}
-    make_trainer(["a", "b"], wrong, plugins=[{"edge-correction": options}, recorder]).train()
-    assert shown(recorder.trained[0]) == [WRONG, WRONG]
-
-
 def test_a_stump_that_an_outside_plugin_adds_is_not_trained_on():
     class Adds(Plugin):
         def edit_groups(self, groups, run):

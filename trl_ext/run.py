@@ -449,8 +449,8 @@ class Run:
         """Have one more optimiser step taken, on these groups, before the batch's first step or after its last.
 
         Call it while the batch is built, or in `end_step`, with `Needs.further_steps`. Rows without an advantage are
-        scored if need be, and get the run's estimate. Of the other hooks, only the token hooks see them. A row without
-        `behaviour_logps` takes those of the policy that sampled the batch.
+        scored if need be, and get the run's estimate. Of the other hooks, only `token_values`, `start_update` and the
+        token hooks see them. A row without `behaviour_logps` takes those of the policy that sampled the batch.
 
         The step has the learning rate of the ordinary one beside it. The schedule, `run.step` and TRL's metrics
         do not count it; `<plugin>/further_steps` does.

@@ -252,7 +252,7 @@ class TrlGeneration:
         is_continuous = trainer.args.use_transformers_continuous_batching and not trainer.use_vllm
         # With tools the ranks differ in their calls, and `in_step` passes the errors of later turns on.
         together = nullcontext if trainer.tools else self._ranks.together
-        with self.within_positions(prompt_ids):
+        with self._within_positions(prompt_ids):
             if is_continuous:
                 with together(), continuous_batching.guarded(trainer):
                     return generate()
@@ -262,7 +262,7 @@ class TrlGeneration:
                 guards.refuse_empty(result[0], "vLLM", "The prompt may fill its context: raise the maximum length.")
         return result
 
-    def within_positions(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
+    def _within_positions(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
         """Stop sampling where the longest of these prompts reaches the end of a table of positions."""
         trainer = self._trainer
         context = context_of(trainer.accelerator.unwrap_model(trainer.model).config, trainer.args)

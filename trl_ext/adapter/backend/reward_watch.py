@@ -65,9 +65,6 @@ class RewardWatch:
                     "Use reasoning_accuracy_reward or math_answer."
                 )
 
-    def check_groups(self, rows: int) -> None:
-        pass
-
     def drawing(self, rows: int) -> AbstractContextManager[None]:
         """Wraps TRL's generation and scoring of so many rows on each rank."""
         trainer = self._trainer

@@ -45,7 +45,7 @@ def _accept_every_harmony_call(tokenizer: Any) -> None:
 class ToolGuard:
     """A `timeout` of None stands for the default."""
 
-    def __init__(self, trainer: Any, timeout: float | None, warn: Any = None) -> None:
+    def __init__(self, trainer: Any, timeout: float | None) -> None:
         self._trainer, self._timeout, self._is_timeout_given = trainer, timeout or DEFAULT_TIMEOUT, bool(timeout)
         self._stuck: list[Any] = []
         """The environments of the current episodes in which a call was given up."""
