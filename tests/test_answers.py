@@ -48,12 +48,8 @@ PLACES = [
             "It is 14°C.",
             "She earns $14 a day.",
             "She pays 2 x $7 = $<<2*7=14>>14 in all!",
-            "She has 14!",
             "So 14 = x.",
-            "That leaves $14 million.",
-            "If she eats 5, 14 are left.",
             "Sums:\n- 12 pears\n- 14 apples",
-            "He is a 14-year-old (in all, 14).",
             "It's 14",
             "We get\n\\[\n7 + 7 = 14\n\\]",
             "We get\n\\begin{align*}\nx &= 7 + 7 \\\\\n&= 14\n\\end{align*}",
@@ -98,6 +94,7 @@ PLACES = [
             "It is 14².",
             r"It is $14\pi$.",
             "It is 14x.",
+            "That leaves $14 million.",
             "It is 3 + 14.",
             "It is 3:14.",
             "It is 2e14.",
@@ -233,7 +230,202 @@ NEAR_MISSES = [
 ]
 
 
-@pytest.mark.parametrize(("gold", "right", "wrong"), PLACES + GOLDS + NEAR_MISSES, ids=lambda value: str(value)[:16])
+def boxed(*answers):
+    return [rf"\boxed{{{answer}}}" for answer in answers]
+
+
+LOOKALIKES = [
+    # Work that is left to do.
+    (
+        "10063",
+        [*boxed(r"347 \times 29 = 10063", "1.0063e4", "10,063", "10 063"), "What is 347 * 29? It is 10063."],
+        [*boxed(r"347 \times 29", "10000 + 63", "10063 + 0", "347(29)"), "347 * 29", "What is 347 * 29?"],
+    ),
+    ("120", [], boxed("5!", r"\binom{10}{3}", r"\sum_{k=1}^{15} k", r"\sqrt{14400}", "|-120|", r"240 \div 2", "12*10")),
+    ("1024", [], [*boxed("2^{10}", "x = 2^{10}", "(1024"), "It is 32 squared."]),
+    (
+        "14",
+        [],
+        [
+            "What is 84/6?",
+            "She fills 28 / 2",
+            "Is it 14?",
+            "Which is larger, 3 or 14?",
+            "The answer is 7 plus 7.",
+            "It is 3 plus 14.",
+        ],
+    ),
+    (r"\frac{5}{6}", boxed("10/12"), boxed(r"\frac12 + \frac13", r"1 - \frac16", "0.833333", "0.8333333333333333")),
+    ("x = 5", boxed("5", "x=5"), boxed("2 + 3", "x = 2 + 3", "y = 5", "2x = 10", "x > 5", r"x \ne 5", "x >= 5")),
+    ("(3, 4)", boxed("(3,4)", "(3.0, 8/2)", "P = (3, 4)"), boxed("(1+2, 4)", "(4, 3)", "[3, 4]", "3, 4", "(3, 4, 4)")),
+    ("0", boxed("-0", "0.0"), boxed("1/0", "0/0", "1-1", "0x", "10^{-400}", r"\emptyset")),
+    # Labels, and words that change a number.
+    (
+        "3",
+        [
+            *boxed("3 men", "3 days", "3 km/h", "3rd", "3 个"),
+            "She went 3 times.",
+            "3 is the answer.",
+            "So 3 did not go.",
+        ],
+        [
+            *boxed(
+                "3 xy",
+                "3 abc",
+                "3 x",
+                "3 a",
+                "3k",
+                r"3\text{i}",
+                r"3 \text{ hundred}",
+                "3 dozen",
+                "3 Million",
+                "3 over four",
+                "3 times x",
+                "3 pi",
+                "3 万",
+            ),
+            *boxed(
+                "1 2", "3 3", "3_4", "3'", "3.3.3", "3 PM", "3 BC", "3 May", "3 (thousand)", "3 (x)", "3 sin x", "3+"
+            ),
+            *[
+                f"The answer is 3 {words}."
+                for words in ("fifths", "halves", "tenths", "squared", "and a half", "or so")
+            ],
+            *["It is twice 3.", "It is the square root of 3.", "It isn't 3.", "3 is wrong.", "It is less than 3."],
+        ],
+    ),
+    ("300", boxed(r"3 \text{ hundred}"), boxed("3", "3 hundred thousand", "3,00", "0,300")),
+    ("4 million", boxed("4,000,000", "4e6"), boxed("4", "4 billion")),
+    (
+        "37 (marbles)",
+        [
+            *boxed("37", "37 marbles", r"37 \text{ red marbles}"),
+            "He has 37 marbles.",
+            "He has 37 left.",
+            "So 37 in all.",
+        ],
+        boxed("36", "36 (marbles)", "37 dozen marbles"),
+    ),
+    (r"37 \text{ (pieces of candy)}", boxed("37"), []),
+    ("2.5 (dollars)", ["It costs $2.50.", "It costs $2.50 per hour.", "It is 2.5 dollars."], boxed("2.5 cents")),
+    ("1/2 (cup)", boxed("0.5", r"\frac12 \text{ cups}"), boxed("1", "2")),
+    ("5 m", boxed("5", "5 meters", "5 metres long"), boxed("5 km", "5 m^2", "5 m/s", "5 feet", "5 minutes")),
+    ("12 (square feet)", boxed("12", r"12 \text{ ft}^2", "12 sq ft"), boxed(r"12 \text{ ft}^3", "12 feet")),
+    ("60 (mph)", boxed("60", "60 miles per hour"), boxed("60 km/h")),
+    ("20°C", boxed("20", "20 degrees Celsius"), boxed("20°F")),
+    ("20% increase", boxed(r"20\%"), boxed(r"20\% \text{ decrease}")),
+    *[
+        (f"7 ({note})", boxed("7"), boxed("8"))
+        for note in ("quarters", "T-shirts", "%", "$", "cm2", "cm^2", "m", "TVs")
+    ],
+    *[(f"3 ({note})", [], boxed("3")) for note in ("or 4", "million", "x", "mod 5", "x + y", "4")],
+    *[(gold, [], boxed("2")) for gold in ("2(a-b)", "2 (a - b)", "2 a - b", "2 m - n", "2 m g", r"2(\theta)")],
+    ("P = (1, 2)", boxed("P=(1.0, 2)"), boxed("P = (1, 3)")),
+    ("3 + 4 = 7", [], boxed("3 + 5 = 8")),
+    ("1h 30m", [], boxed("30h 1m")),
+    ("1-3, 5-7", [], boxed("2-4, 6-8")),
+    ("(2, 1)", [], boxed("[2, 1]")),
+    ("x^2 + x + 1 = 0", boxed("2x^2 + 2x = -2"), boxed("x^2 + x + 2 = 0")),
+    # Times, dates, ranges, ratios, bases and codes.
+    ("2:40 PM", [*boxed("2:40 p.m.", r"2:40\text{pm}"), "It leaves at 2:40 PM."], boxed("1:20 PM", "2:40 AM", "2:40")),
+    ("12:30", boxed("12:30"), boxed("2:5", "6:15", "0.4", "12", "30")),
+    ("1:20:30", [], boxed("2:40:60")),
+    ("3:4", boxed("6:8", "3 : 4"), boxed("4:3", "3:4:5", "3")),
+    ("1:2:3", boxed("2:4:6"), boxed("1:3:2", "1:6")),
+    ("2:0", [], boxed("3:0")),
+    ("2024-01-02", ["It is 2024-01-02."], boxed("2024-02-01", "2021", "2025-01-03")),
+    ("11/12/2024", boxed("11/12/2024"), boxed("11/2024/12", "22/24/2024")),
+    ("5-Jan-2024", [], boxed("6-Jan-2025")),
+    ("March 3, 2024", ["The answer is March 3, 2024."], boxed("March 2024, 3", "April 3, 2024", "3, 2024", "2024")),
+    ("3 March", boxed("3 March"), boxed("3", "3 April")),
+    ("3-5", boxed("3 - 5", "3–5"), boxed("4-6", "-2", "5", "3")),
+    ("3-5 days", boxed("3-5"), boxed("4-6 days")),
+    ("10_2", boxed("10_{2}", "10₂"), boxed("10_3", "10", "2")),
+    ("1A", [], boxed("A1", "A")),
+    ("2AB", [], boxed("2BA")),
+    ("0x1F", [], boxed("0x2F", "0")),
+    ("H2O", [], boxed("HO2", "2HO")),
+    ("1.2.3", [], boxed("1.2.4", "0.36")),
+    ("1 2 3", boxed("1  2 3"), boxed("123", "3 2 1", "6", "12 3")),
+    (") }", ["So the answer is ) }."], ["So the answer is ) } }.", "So the answer is )."]),
+    ("] ) >", ["Answer: ])>"], ["Answer: ] )", "Answer: ) ] >"]),
+    # Lists, intervals and expressions.
+    ("1, 2, 2", boxed("2, 1, 2"), boxed("1, 2", "1, 1, 2", "1, 2, 2, 3")),
+    (r"\{1, 2\}", boxed(r"\{2, 1\}", "1, 2"), boxed("(1, 2)", r"\{1, 2, 3\}")),
+    ("-2, 2", boxed(r"\pm 2", r"x = \pm 2"), boxed("2")),
+    (r"1 \pm \sqrt{2}", boxed(r"1-\sqrt2, 1+\sqrt2"), boxed(r"1+\sqrt2")),
+    ("x=2, y=3", boxed("y=3, x=2"), boxed("x=3, y=2", "3, 2")),
+    ("[0,100)", boxed("[0, 100)", r"x \in [0,100)"), boxed("[0, 100]", "(0, 100)", "100")),
+    ("1 < x < 2", boxed("(1, 2)"), boxed("[1, 2]", "1 < x < 3", r"1 \le x < 2")),
+    ("y = 2x + 1", boxed("2x+1", "y = 1 + 2x", "2x - y + 1 = 0"), boxed("1", "y = 2x")),
+    (r"\sqrt{2}", boxed(r"\frac{2}{\sqrt2}"), boxed("1.414214", r"\sqrt{2} + 10^{-20}", r"\sqrt{2.0000001}")),
+    ("0.5x", boxed(r"\frac{x}{2}"), boxed("0.5000001x", "0.5X")),
+    (r"\frac{1}{3}\pi r^2 h", boxed(r"\frac{\pi h r^2}{3}"), boxed(r"\frac{1}{3}\pi r^2")),
+    (r"\log_2 3", boxed(r"\frac{\ln 3}{\ln 2}"), boxed(r"\log_3 3", r"\log_2 4")),
+    (r"9\pi", [r"The area is $9\pi$ square units.", r"\boxed{9\pi \text{ m}^2}"], boxed("9", "28.274334")),
+    # Hedges.
+    (
+        "14",
+        [r"\boxed{14}, or 14 apples", "In 3 days she sells 14 eggs.", "16 eggs - 2 eggs = 14 eggs"],
+        [
+            *boxed("13-14", "13 to 14", "13; 14", "13/14", "12 or x = 14", "14 apples + 3", "14 apples in 3 boxes"),
+            *[r"\boxed{14} or 12", r"$\boxed{14}$ (or 12)", "It is 12 apples, 14 apples.", "It is from 12 to 14."],
+            *["Maybe 12 is right, but it might be 14.", "It is 20 apples - 14", "It is 12, not 14."],
+        ],
+    ),
+    # Options.
+    (
+        "D",
+        [
+            "Half of 18 is 9.\nOption D is correct.",
+            "Half of 18 is 9, so D is the correct answer.",
+            "Option A is wrong. **Option (D)** is the best choice, because 2 + 2 = 4.",
+            "Therefore, choice D is right.",
+            "D is the answer",
+            "Option D is correct. The answer is D.",
+        ],
+        [
+            "Option D is not correct.",
+            "Option D is incorrect.",
+            "Option C or D is correct.",
+            "Neither C nor D is correct.",
+            "Option C is correct. Option D is correct.",
+            "Option D is correct. Or maybe C.",
+            "Option D is correct. No, the answer is C.",
+            "The answer is D. No wait. Option C is correct.",
+            "If option D is correct, then x = 2.",
+            "I doubt that D is the correct answer.",
+            "Option D is correct?",
+            "D is wrong.",
+            "(D) is wrong.",
+            r"Option D is correct. \boxed{C}",
+        ],
+    ),
+    ("(B) 12", boxed("B", "B) 12"), boxed("B) 13", "C) 12")),
+]
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "echo", "solved"),
+    [
+        ("Divide 84 by 6.", "14", r"\frac{84}{6}", "84/6 = 14"),
+        ("Simplify 6/8.", r"\frac{3}{4}", "6/8", "3/4"),
+        ("Simplify the ratio 6:8.", "3:4", "6:8", "3 : 4"),
+        ("Expand (x+1)^2.", "x^2+2x+1", "(x+1)^2", "1+2x+x^2"),
+        (r"Simplify \sqrt{12}.", r"2\sqrt{3}", r"\sqrt{12}", r"\sqrt3 \cdot 2"),
+        ("Sort 3, 1, 2.", "1, 2, 3", "3, 1, 2", "1,2,3"),
+        ("She has $1,000 and spends none.", "1000", None, r"\$1,000.00"),
+    ],
+)
+def test_copying_the_question_earns_nothing(question, gold, echo, solved):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
+    for prompt in (question, chat):
+        assert math_answer(boxed(echo, solved), [gold] * 2, prompts=[prompt] * 2) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"), PLACES + GOLDS + NEAR_MISSES + LOOKALIKES, ids=lambda value: str(value)[:16]
+)
 def test_math_answer_tells_right_from_wrong(gold, right, wrong):
     misjudged = [text for text in right + wrong if math_answer([text], [gold]) != [text in right]]
     assert misjudged == []

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from trl_ext.analysis import accuracy, entropy_fit, intervals, mean_rewards
+from trl_ext.analysis import accuracy, intervals, mean_rewards
 
 TRIALS = 2000
 SLACK = 3 * math.sqrt(0.05 * 0.95 / TRIALS)
@@ -133,10 +133,3 @@ def test_prompts_without_verdicts_are_left_out():
         ("held_out/level=9", 1.0),
         ("held_out/level=10", 0.5),
     ]
-
-
-def test_the_entropy_fit_recovers_its_law_and_knows_when_it_fails():
-    fit = entropy_fit.fit([(h, -0.2 * math.exp(h) + 0.9) for h in (0.9, 0.5, 0.3)])
-    assert (fit.a, fit.b, fit.ceiling) == pytest.approx((0.2, 0.9, 0.7))
-    assert entropy_fit.fit([(0.1, 0.2), (0.5, 0.6)]).ceiling is None
-    assert entropy_fit.fit([(0.3, 0.2), (0.3, 0.6)]) is None

@@ -21,7 +21,7 @@ from trl_ext.rewards import answer_format, exact_answer, math_answer
         ("1000", "#### $1,000.00", 1),
         ("58", "Final answer: **58**", 1),
         ("58", "The answer is 58 apples. Check: 50 + 9 = 59", 1),
-        ("58", "#### 58 " + "and then 3 more " * 32, 1),
+        ("58", "#### 58 " + "and then 3 more " * 32, 0),
         ("58", "#### 58\n" + "and then 3 more " * 32, 1),
         ("58", "#### 58 or maybe it is 59", 0),
         ("72", "#### Step 3: Add\n70+2=72\nThe answer is 72", 1),

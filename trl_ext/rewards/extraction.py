@@ -18,21 +18,16 @@ _OR = r"or(?: (?:maybe|perhaps|possibly|else))?"
 _BETWEEN_MARKS = re.compile(rf"(?:[\s$,;*~]|\\[][(), ]|\\q?quad|\\text\{{|\}}|\band\b|\b{_OR}\b|\b[a-z] ?=)*+", re.I)
 _STATEMENT = re.compile(
     r"\banswer\*{0,2}(?: (?:is|would be|should be|must be)\b| ?[:：])"
+    r"(?! (?:helpful|useful|clear|correct|accurate|reasonable|consistent|what)\b)"  # a remark, which states none
     r"|\bfinal answer\*{0,2}\r?$"  # a heading
     r"|\b(?:correct|right|best) (?:option|choice)(?: is\b|:)(?=[ :*$(]{1,6}(?-i:[A-J])\b)"
     r"|\b(?:I|we) (?:choose|pick|select)(?=(?: option)?[ *$(]{1,6}(?-i:[A-J])(?:[).*$]|\r?$))"
     r"|^A:|答案[是为:：]",
     re.IGNORECASE | re.MULTILINE,
 )
-_REMARK = re.compile(
-    r"\b(?:hope|hopefully|sure|verify|check|confirms?)(?: \w+){1,3} answer is "
-    r"(?:helpful|useful|clear|correct|right|accurate|valid|reasonable|consistent|satisfactory|what)\b",
-    re.I,
-)
-_CORRECTION = re.compile(r"\b(?:(?:final|correct) answer|wait|wrong|mistake|actually)\b", re.IGNORECASE)
 _JSON_FIELD = re.compile(r'"(?:final[_ ]?)?answer"\s*:\s*("(?:[^"\\]|\\.)*+"|\[[^][]*+\]|[-+.\deE]+)(?=\s*[,}])', re.I)
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|\\begin\{(?:equation|align)\*?\}(.*?)\\end\{\w+\*?\}", re.DOTALL)
-_SENTENCE_END = re.compile(r"(?:(?<![:\s])(?<!\b[Oo]r)[ \t]*\n|(?<=\S)\.\s+(?=[A-Z]))(?!\s*[Oo]r\b)")
+SENTENCE_END = re.compile(r"(?:(?<![:\s])(?<!\b[Oo]r)[ \t]*\n|(?:(?<=\S)\.|(?<=\?))\s+(?=[A-Z]))(?!\s*[Oo]r\b)")
 
 
 class _Mark(NamedTuple):
@@ -62,7 +57,6 @@ def marked_answer(text: str) -> str | None:
 
 def stated_answer(text: str) -> str | None:
     """The sentence or the display maths after the last "answer is", "Answer:" or leading "A:"."""
-    text = _REMARK.sub("", text)  # "I hope the answer is helpful" states none
     statements = list(_STATEMENT.finditer(text))
     if not statements:
         return None
@@ -72,13 +66,11 @@ def stated_answer(text: str) -> str | None:
     return _first_sentence(text[last.end() :][:LONGEST_ANSWER].replace("**", "").lstrip(":： "))
 
 
-def corrected_answer(reply: str) -> str | None:
-    """What a reply states after its last mark, if it calls that final or takes the mark back."""
+def text_after_marks(reply: str) -> str:
+    """What follows a reply's last mark. It is empty if there is no mark, or if a later one was cut off."""
     marks = _marks(reply)
     rest = reply[max(mark.end for mark in marks) :] if marks else ""
-    if not _CORRECTION.search(rest) or _MARKS.search(rest):  # a mark that is left was cut off
-        return None
-    return stated_answer(rest)
+    return "" if _MARKS.search(rest) else rest
 
 
 def json_answer(text: str) -> str | None:
@@ -139,7 +131,7 @@ def _read(text: str, opening: re.Match[str]) -> _Mark | None:
 def _first_sentence(text: str) -> str | None:
     """Up to the end of a line or a sentence, but on past a colon, through display maths, and into an "or"."""
     text = _DISPLAY.sub(lambda display: " ".join((display[1] or display[0]).split()), text.replace("\r", ""))
-    return _SENTENCE_END.split(text.lstrip(), maxsplit=1)[0] or None
+    return SENTENCE_END.split(text.lstrip(), maxsplit=1)[0] or None
 
 
 def _up_to_closing_brace(text: str) -> str | None:

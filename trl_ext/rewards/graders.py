@@ -7,7 +7,7 @@ from trl_ext.rewards.extraction import LONGEST_ANSWER, marked_answer, tidy
 from trl_ext.rewards.golds import gold_parts, holds_aliases
 from trl_ext.rewards.matching import solves
 from trl_ext.rewards.notation import without_fonts
-from trl_ext.rewards.reasoning import replies_of
+from trl_ext.rewards.reasoning import matching_prompts, replies_of, text_of
 
 
 def exact_answer(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
@@ -24,10 +24,12 @@ def math_answer(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> 
     """1 if the final answer equals `answer` mathematically.
 
     The final answer is the last marked one outside any reasoning, unless a later statement corrects it; else what
-    follows the last "the answer is" or "Answer:"; else the whole reply if it holds no words; else its last value.
+    follows the last "the answer is" or "Answer:"; else its last value. Against a plain number it must be one number,
+    and not a sum that is left to do.
     """
     replies = replies_of(completions, _.get("prompts"))
-    return [_math_score(reply, cell) for reply, cell in zip(replies, answer, strict=True)]
+    questions = [text_of(prompt or "") for prompt in matching_prompts(completions, _.get("prompts"))]
+    return [_math_score(*row) for row in zip(replies, answer, questions, strict=True)]
 
 
 def answer_format(completions: Sequence[Any], **_: Any) -> list[float]:
@@ -35,13 +37,13 @@ def answer_format(completions: Sequence[Any], **_: Any) -> list[float]:
     return [float(bool(marked_answer(reply))) for reply in replies_of(completions, _.get("prompts"))]
 
 
-def _math_score(reply: str, cell: Any) -> float | None:
+def _math_score(reply: str, cell: Any, question: str) -> float | None:
     parts = gold_parts(cell)
     if not parts:
         return None
     if holds_aliases(cell):
-        return float(any(solves(reply, [name]) for name in parts))
-    return float(solves(reply, parts))
+        return float(any(solves(reply, [name], question) for name in parts))
+    return float(solves(reply, parts, question))
 
 
 def _exact_score(reply: str, cell: Any) -> float | None:

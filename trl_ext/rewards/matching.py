@@ -1,130 +1,121 @@
-"""Decides whether a reply's final answer equals the gold one mathematically."""
+"""Decides whether a reply's final answer equals the gold one: as an option, one number, an expression, or a text."""
 
 import re
+from collections import Counter
+from fractions import Fraction
 
-from trl_ext.rewards.extraction import LONGEST_ANSWER, corrected_answer, json_answer, marked_answer, stated_answer, tidy
-from trl_ext.rewards.notation import is_number, normalised, same_number, without_fonts, without_unit
-from trl_ext.rewards.prose import has_words, last_values, values_given
+from trl_ext.rewards import extraction
+from trl_ext.rewards.extraction import LONGEST_ANSWER, marked_answer, stated_answer, tidy
+from trl_ext.rewards.labels import labels_agree, split_label, without_note
+from trl_ext.rewards.notation import normalised, read_number
+from trl_ext.rewards.prose import VALUE, WORD, offered_values
 from trl_ext.rewards.symbolic import equivalent
 
-_GOLD_CHOICE = re.compile(r"\(([A-J])\)(?: [^,]*)?|([A-J])\)?|([A-J])\) [^,]*")
+_GOLD_CHOICE = re.compile(r"\(?([A-J])(?:\)(?: [^,]*)?)?")
 _CHOICE = re.compile(
-    r"(?i:(?:option|choice) )?(?![AI] (?!is\b|as\b|because|since)[a-z])"  # not the words "A" and "I"
-    r"(?:\(([A-Ja-j])\)|([A-Ja-j])(?:$|[).:])|([A-J])(?=,? [a-z]{2}| [-(]))(.*)"
+    r"(?i:(?:option|choice) )?\(? ?(?:([A-Ja-j])(?:$|[).:])|([A-J])(?=,? (?:as|because|since|which|not)\b| [-(]))"
+    r"(?! is )((?s:.*))"
 )
 _SECOND_CHOICE = re.compile(
     r"\([A-J]\)|\b[A-J]\)|(?<!\S)\(?[a-j]\)|(?<!\S)[A-Ja-j][.:] |^\W*[A-Ja-j]$"
     r"|(?:\b(?i:or|and|maybe|perhaps|option|so|thus|hence|therefore)|[,/;]) ?[A-J]\b|\bor [a-j]$"
 )
-_SEVERAL_CHOICES = re.compile(r"\(?[A-J]\)?(?:,? ?(?:and )?\(?[A-J]\)?)+")
-# Other short runs of letters are variables, as in `2 xy` and `2mg`.
-_UNIT = (
-    r" ?(?:[ckmn]m|kg|m[lL]|ft|in|yd|mi|oz|lbs?|hrs?|min|sec|mph|mol|[kMG]?Hz|k[JWN]|k?Pa|[kM]?eV|st|nd|rd|th)"
-    r"| (?:mg|ms|sq|day|cup|men|[a-zA-Z]|[a-zA-Z]{4,})"
+_CALLED_CORRECT = re.compile(
+    r"(?m:^|[.!] |\b(?i:so|thus|hence|therefore|which means),? |(?<![A-J]), (?=option))"
+    r"\**(?i:(?:option|choice|answer) )?[*($]{0,4}([A-J])[*)$]{0,4}"
+    r" is (?:correct|right|the (?:(?:correct|right|best) )?(?:answer|option|choice|one))"
+    r"(?=\**(?m:[.!]|\r?$|,? (?:because|since)\b))(?!\W{0,4}[Oo]r\b)"
 )
-_WITH_UNIT = re.compile(rf"[^a-zA-Z]*\d(?:{_UNIT})(?:/[a-z]+| [a-zA-Z]{{2,}})*(?:\^\{{?\d\}}?)?")
-_LETTERS = re.compile(r"[a-zA-Z ]+")
-_SEQUENCE = re.compile(r"\[[^][]*\]|\([^()]*\)")
+_SEVERAL_CHOICES = re.compile(r"\(?[A-J]\)?(?:,? ?(?:and )?\(?[A-J]\)?)+")
+_CORRECTION = re.compile(r"\b(?:(?:final|correct) answer|wait|wrong|mistake|actually)\b", re.IGNORECASE)
+_ASSIGNMENT = re.compile(r"((?:[a-zA-Z]|\\[a-z]+)(?:_\w|_\{\w+\})?(?:\([a-z]\))?) ?= ?([^=]+)")
+_WORKING = re.compile(r"^(?:[^,]|,\S)*(?<![<>!])(?<!\\not)= ?(?![a-z]$| )|(?<=\d) ?= ?[a-z]$")
+_RATIO = re.compile(r"(?!\d\d?:[0-5]\d(?::[0-5]\d)?$)[1-9]\d*(?: ?: ?[1-9]\d*)+")  # but not a time of day
 
 
-def solves(reply: str, parts: list[str]) -> bool:
+def solves(reply: str, parts: list[str], question: str) -> bool:
     """`parts` are those of the gold answer. A reply must give them all, unless they are forms of one answer."""
-    given = _final_answer(reply)
-    if not given:
+    answer, is_marked = _final_answer(reply)
+    gold, answer = (normalised(text) if len(text) <= LONGEST_ANSWER else "" for text in (", ".join(parts), answer))
+    if option := _GOLD_CHOICE.fullmatch(gold):
+        numbers = {tuple(re.findall(r"\d+", text)) for text in (gold, answer if is_marked else "")} - {()}
+        return _chosen_letters(reply, answer, is_marked) == {option[1]} and len(numbers) < 2  # B) 13 is not B) 12
+    if _SEVERAL_CHOICES.fullmatch(gold) and _SEVERAL_CHOICES.fullmatch(answer):
+        return re.findall("[A-J]", gold) == re.findall("[A-J]", answer)
+    if _same_text(gold, answer):
+        return True
+    gold, given = without_note(gold), ", ".join(offered_values(answer, is_marked))
+    if not gold or _is_unsolved(gold, _WORKING.sub("", given), is_marked, question):
         return False
-    if all(_matches(part, given) for part in parts):
-        return True
-    if len(parts) == 1:
-        return False
-    together = ", ".join(parts)
-    if sequence := _SEQUENCE.fullmatch(re.sub(r"\\left|\\right", "", given)):  # within brackets, the order counts
-        together = sequence[0][0] + together + sequence[0][-1]
-    return _matches(together, given)
+    if len(parts) > 1 and re.fullmatch(r"\[[^][]*\]|\([^()]*\)", given):  # within brackets, the order counts
+        gold = given[0] + gold + given[-1]
+    return _equal(gold, given) or (len(parts) > 1 and all(_equal(normalised(part), given) for part in parts))
 
 
-def _final_answer(reply: str) -> str:
-    corrected = corrected_answer(reply)
-    if corrected and _opens_with_value(corrected):
-        return tidy(corrected)
-    marked = marked_answer(reply)
-    for given in (json_answer(marked or reply), marked, stated_answer(reply)):
-        if given is not None:
-            return tidy(given)
-    whole = tidy(reply)
-    if re.fullmatch(r"\(?[A-J][.)] [^\n]{,200}", whole):  # an option, copied from the question
-        return whole
-    if len(whole) <= LONGEST_ANSWER:
-        plain = without_fonts(normalised(whole))
-        if "\n" not in plain and (not has_words(plain) or not re.search(r"[\d ]", plain)):  # only maths, or one word
-            return whole
-    return ", ".join(dict.fromkeys(last_values(reply))) or whole
+def _final_answer(reply: str) -> tuple[str, bool]:
+    """The answer, and whether the reply marks or states it. If not, it is the last sentence that holds a value."""
+    marked, rest = marked_answer(reply), extraction.text_after_marks(reply)
+    corrected = stated_answer(rest) if _CORRECTION.search(rest) else None
+    if corrected and not WORD.search(re.split(r"\d", normalised(corrected).removeprefix("actually "))[0]):
+        return tidy(corrected), True
+    if second_guess := re.match(r"[\\\])$*,( ]*+(or [^\d\n]*+\d.*)", rest):
+        return f"{marked} {second_guess[1]}", True
+    for answer in (extraction.json_answer(marked or reply), marked, stated_answer(reply)):
+        if answer is not None:
+            return tidy(answer), True
+    sentences = extraction.SENTENCE_END.split(re.sub(r"<<[^<>]*>>|(?<=\n)[-*•] ", "", reply))  # GSM8K's sums; bullets
+    return tidy(next(filter(VALUE.search, reversed(sentences)), reply)), False
 
 
-def _opens_with_value(statement: str) -> bool:
-    """As "12 apples" and "(C)" do, but not "in the box above"."""
-    opening = re.split(r"\d", without_fonts(normalised(statement)), maxsplit=1)[0]
-    opening = re.sub(r"^(?:actually|really|about|approximately) ", "", opening)
-    return not has_words(opening) and bool(re.search(r"\w", statement))
+def _chosen_letters(reply: str, answer: str, is_marked: bool) -> set[str | None]:
+    """The options that a reply gives as its answer or calls correct. None stands for an unclear answer."""
+    called_correct: set[str | None] = set() if marked_answer(reply) else set(_CALLED_CORRECT.findall(reply))
+    if called_correct and not is_marked:
+        return called_correct
+    choice = _CHOICE.fullmatch(answer if is_marked else normalised(reply[:LONGEST_ANSWER]))
+    is_clear = choice and not _SECOND_CHOICE.search(choice[3])
+    return called_correct | {(choice[1] or choice[2]).upper() if choice and is_clear else None}
 
 
-def _matches(gold: str, given: str) -> bool:
-    if gold == given:
-        return True
-    if len(gold) > LONGEST_ANSWER:
-        return False
-    gold, given = without_unit(normalised(gold)), without_unit(normalised(given[-LONGEST_ANSWER:]))
-    plain_gold, plain = without_fonts(gold), without_fonts(given)
-    if plain in (plain_gold, plain_gold.replace(", ", ","), plain_gold.removesuffix("\\%")):
-        return True
-    if has_words(plain_gold) and plain_gold.casefold() == plain.casefold():
-        return True
-    if choice := _GOLD_CHOICE.fullmatch(plain_gold):
-        return _letter(plain) == (choice[1] or choice[2] or choice[3])
-    if (options := _options(plain_gold)) and options == _options(plain):
-        return True
-    if _is_word(plain_gold) and _LETTERS.fullmatch(plain):  # as products, anagrams would be equal
-        return plain.replace(" ", "") == plain_gold.replace(" ", "")
-    if _WITH_UNIT.fullmatch(plain_gold) and len(amounts := values_given(plain_gold)) == 1:
-        gold = plain_gold = amounts[0]
-    if not has_words(plain):
-        return _equal(gold if has_words(plain_gold) else plain_gold, plain)
-    if not is_number(plain_gold) and has_words(plain_gold):  # such as `4:30 \text{ p.m.}`, where the words matter
-        return equivalent(gold, given)
-    values = values_given(plain)
-    if values and all(_equal(plain_gold, value) for value in values):
-        return True
-    if is_number(plain_gold):
-        return False
-    if len(values) > 1 and _equal(plain_gold, ", ".join(values)):
-        return True
-    return equivalent(gold, given)  # what looked like words may be a product, such as `2ab`
+def _is_unsolved(gold: str, given: str, is_marked: bool, question: str) -> bool:
+    """Whether an answer stops at a division, or repeats a run of the question's numbers in place of the gold ones."""
+    wanted, numbers, asked = (
+        " " + " ".join(re.findall(r"\d*\.?\d+", re.sub(r"(?<=\d),(?=\d{3}\b)|(?:\.|(?<=\.\d))0+\b", "", text))) + " "
+        for text in (split_label(gold)[0], split_label(given)[0], question)
+    )
+    is_division = not is_marked and re.search(r"\d ?/ ?\d", given) and wanted.strip().isdigit()
+    return bool(is_division or (numbers.strip() and not wanted.endswith(numbers) and numbers in asked))
 
 
-def _is_word(gold: str) -> bool:
-    """Small consonants alone, as in `xy` and `mgh`, are a product."""
-    return bool(_LETTERS.fullmatch(gold) and has_words(gold) and re.search("[aeiouA-Z]", gold))
+def _same_text(gold: str, given: str) -> bool:
+    """Spaces count only between words or between numbers, and case only if there are no words."""
+    gold, given = (re.sub(r"(?<!\w) | (?!\w)|(?<=\d) (?=\D)", "", text) for text in (gold, given))
+    has_words = re.search(r"(?i)(?<![\\a-z])[a-z]{3}|^no$|[ap]\.m", gold)
+    return bool(gold) and (gold.casefold() == given.casefold() if has_words else gold == given)
 
 
 def _equal(gold: str, given: str) -> bool:
-    same = same_number(gold, given)
-    if same is not None:
-        return same
-    if ", " in given and not re.search(r"[][()]|\\\{", given):  # several guesses, unless all are forms of one value
-        if all(_equal(gold, guess) for guess in given.split(", ")):
-            return True
-        if is_number(gold):
-            return False
-    return bool(given) and equivalent(gold, given)
+    """Several guesses at one value are right only if all are forms of it."""
+    if ", " in given and not re.search(r"[][()]", given) and not re.search(r",(?!\d{3})|\\pm", gold):
+        return all(_equal(gold, guess) for guess in given.split(", "))
+    (gold, gold_label), (given, label) = split_label(gold), split_label(given)
+    assignment, given_assignment = _ASSIGNMENT.fullmatch(gold), _ASSIGNMENT.fullmatch(given)
+    wanted, result = assignment[2] if assignment else gold, _WORKING.sub("", given)
+    if not labels_agree(gold_label, label) or len({found[1] for found in (assignment, given_assignment) if found}) > 1:
+        return False
+    if (number := read_number(wanted)) is not None:
+        value = read_number(result)
+        scale = Fraction(100) ** (result.endswith("%") - wanted.endswith("%"))  # 50% is 50 or 0.5
+        return value in (number, number * scale)
+    if _RATIO.fullmatch(wanted) and _RATIO.fullmatch(result) and wanted.count(":") == result.count(":"):
+        return len({Fraction(int(a), int(b)) for a, b in zip(wanted.split(":"), result.split(":"), strict=True)}) == 1
+    if None not in (listed := _listed_numbers(wanted)) and "\\pm" not in result and listed != _listed_numbers(result):
+        return False
+    pair = (gold, given) if "=" in gold and "=" in given else (wanted, result)
+    return _same_text(wanted, result) or equivalent(*pair)
 
 
-def _options(answer: str) -> list[str]:
-    """The letters of `AC`, `A, C` or `(A) and (C)`."""
-    return re.findall("[A-J]", answer) if _SEVERAL_CHOICES.fullmatch(answer) else []
-
-
-def _letter(answer: str) -> str | None:
-    """The one option that an answer chooses."""
-    choice = _CHOICE.match(answer)
-    if not choice or _SECOND_CHOICE.search(choice[4]):
-        return None
-    return (choice[1] or choice[2] or choice[3]).upper()
+def _listed_numbers(text: str) -> Counter[Fraction | None]:
+    """The items of a list, a set, a tuple or an interval. None stands for an item that is no plain number."""
+    items = re.sub(r"[][()]|\\[{}]|[a-z] ?=", "", text).split(",")
+    return Counter(read_number(item.strip()) for item in items)

@@ -6,57 +6,52 @@ from fractions import Fraction
 
 from trl_ext.rewards.extraction import tidy
 
-_SIGNS = {"−": "-", "–": "-", "‐": "-", "‑": "-", "⁄": "/", "∕": "/", "\u2009": r"\,", "\u202f": r"\,"}
+_SIGNS = {"−": "-", "–": "-", "‐": "-", "‑": "-", "⁄": "/", "∕": "/", "≈": "=", "\u2009": r"\,", "\u202f": r"\,"}
 _COMMANDS = {"×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "π": "pi", "∞": "infty", "±": "pm", "∪": "cup"}
-_COMMANDS |= {"≤": "le", "≥": "ge", "≠": "ne", "≈": "approx"}
+_COMMANDS |= {"≤": "le", "≥": "ge", "≠": "ne"}
 _TRANSLATION = str.maketrans(_SIGNS | {sign: f"\\{name} " for sign, name in _COMMANDS.items()})
+_POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _REWRITES = (
-    (r"\\[dtc]frac", r"\\frac"),
-    (r"\\displaystyle|\\! ?|(?<!\w)\*\*|\*\*(?![\w(])|__", ""),  # layout, and Markdown's bold
+    (r"\\displaystyle|\\(?:left|right)\b|\\! ?|(?<!\w)\*\*|\*\*(?![\w(])|__", ""),  # layout, and Markdown's bold
     (r"\\?[$€£¥₹]|(?<!\\)\\[][()]", ""),  # currency signs, and the delimiters of maths
     (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3}(?!\d))", ","),  # thousands separators
-    (r"(?<!\\)\\[,;: ]|\\q?quad\b|~", " "),
-    (r"^ ?\\approx", ""),
+    (r"(?:(?<!\\)\\[,;: ]|\\q?quad\b|[~ \t])+", " "),
+    (r"\\[dtc]?frac ?(?:(\d)|\{(\d+)\}) ?(?:(\d)|\{(\d+)\})", r"\\frac{\1\2}{\3\4}"),
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\approx|\\in\b", "="),
     (r"\bnp\.(?=[a-z])", r"\\"),  # Minerva writes some of its answers as NumPy calls
-    (r"(?<=\d) +(?:\\Omega\b|\\mu ?(?:[A-Za-z]\b|\\(?:text|mathrm)\{ ?[A-Za-z]\}))", r"\\text{unit}"),
-    (r"\\mathrm\{([ie])\}", r"\1"),
-    (r"\\?%|(?<=\d) ?per ?cent\b", r"\\%"),
-    (r"°|\^\\circ|\^\{\\circ\}|\\degree", r"^\\circ "),
+    (r" ?(?:\\?%|(?<![a-z])per ?cent\b)", r"\\%"),
+    (r" ?(?:°|\^\\circ|\^\{\\circ\}|\\degree) ?", " degrees "),
+    (r"(?i)(?<=\d) ?([ap])\.?m\b\.?", r" \1.m"),  # neither a word nor a unit, so it stays with its time
     (r"√ ?(?:\(([^()]*)\)|(\d+(?:\.\d+)?|\w))|(?<![\\\w])sqrt\(([^()]*)\)", r"\\sqrt{\1\2\3}"),  # √2, sqrt(2)
     (r"(?<![\w.^])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 2 1/2
     (r"(?<![\w.])(\d+(?:\.\d*)?|\.\d+)[eE]\+?(-?)0*(\d+)\b", r"\1\\times 10^{\2\3}"),  # 2.5e6
     (r"(?<=\d) ?[x*] ?(?=10\^)", r"\\times "),
-    (r"\^(-\d+|\d\d+)", r"^{\1}"),  # 2^10
-    (r"[ \t]+", " "),
+    *((rf"(?i)(?<=\d) {word}\b", rf"\\times 10^{power}") for word, power in _POWERS_OF_TEN.items()),
+    (r"(?<=\d)/(?=[a-z]{3})", " per "),
+    (r"(?<=\d) out of (?=\d)", "/"),
+    (r"(?:^ ?- |(?<== )- |\b(?:minus|negative) )(?=[\d\\])", "-"),
+    (r"([_^])(-?\d+)", r"\1{\2}"),  # 2^10
 )
 _FONT = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:bf|rm|it)|mbox|boldsymbol|bm) ?\{((?:[^{}]|\{[^{}]*\})*)\}")
-_POWER = r"(?:\^\{?-?\d\}?)?"
-_PART_OF_THE_VALUE = r" ?[ap]\.?m\.? ?\}|[^{}]*(?:illion|thousand|\b(?:or|at least|at most)\b)"
-_UNIT_AS_TEXT = rf"\\(?:text|textrm|mathrm|mbox) ?\{{(?!{_PART_OF_THE_VALUE})[a-zA-Z /.]+{_POWER}\}}{_POWER}"
-_UNIT = re.compile(rf"(?<=[\w}})]) ?(?:(?:/|\\cdot)? ?{_UNIT_AS_TEXT} ?){{1,4}}$")
-_SCALES: dict[str, Fraction | int] = {"%": Fraction(1, 100), "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(
-    r"(?P<digits>[+-]?(?:(?:\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.\d+)?|\.\d+))"
-    r"(?: ?\\(?:times|cdot) ?10\^\{?(?P<power>-?\d{1,3})\}?)?"
-    r" ?(?:\\(?P<scale>%|thousand|million|billion)|\^\\circ ?[CF]?)?",
+    rf"(?P<sign>[+-])?(?:(?P<decimal>{_DECIMAL})"
+    rf"|(?:(?P<mantissa>{_DECIMAL}) ?\\(?:times|cdot) ?)?10\^\{{(?P<power>-?\d{{1,3}})\}}"
+    r"|(?:(?P<whole>\d+) ?(?=\\frac\{\d))?(?P<fraction>\\frac\{-?\d+\}\{\d+\}|\d+ ?/ ?\d+))(?:\\%)?",
     re.ASCII,
 )
 
 
 def normalised(answer: str) -> str:
-    """In LaTeX, with one spelling for each sign, and without delimiters, spacing or currency signs."""
-    answer = re.sub("[⁻⁰¹²³⁴-⁹]+", lambda raised: f"^{{{unicodedata.normalize('NFKC', raised[0])}}}", answer)
+    """In LaTeX, with one spelling for each sign, and without fonts, delimiters, spacing or currency signs."""
+    answer = re.sub("[⁻⁰¹²³⁴-⁹]+", lambda raised: f"^{{{raised[0]}}}", answer)
+    answer = re.sub("[₀-₉]+", lambda lowered: f"_{{{lowered[0]}}}", answer)
     answer = re.sub("(?<=\\d)(?=[¼-¾⅐-⅞])", " ", answer)
-    answer = unicodedata.normalize("NFKC", answer.translate(_TRANSLATION)).translate(_TRANSLATION)
+    answer = without_fonts(unicodedata.normalize("NFKC", answer.translate(_TRANSLATION)).translate(_TRANSLATION))
     for pattern, replacement in _REWRITES:
         answer = re.sub(pattern, replacement, answer)
     return tidy(answer)
-
-
-def without_unit(answer: str) -> str:
-    """`2\\sqrt{3} \\text{ cm}^2` as `2\\sqrt{3}`."""
-    amount = _UNIT.sub("", answer)
-    return amount if re.search(r"\d|\\pi", amount) else answer
 
 
 def without_fonts(answer: str) -> str:
@@ -66,19 +61,17 @@ def without_fonts(answer: str) -> str:
     return tidy(re.sub(" +", " ", answer))
 
 
-def same_number(gold: str, given: str) -> bool | None:
-    """None unless both are plain numbers. If only one has a scale, it may be meant as the unit: 50% is 0.5 or 50."""
-    first, second = _NUMBER.fullmatch(gold), _NUMBER.fullmatch(given)
-    if not first or not second:
+def read_number(text: str) -> Fraction | None:
+    """The value of a decimal, a fraction or scientific notation, whatever percent sign follows. None for other text."""
+    number = _NUMBER.fullmatch(text)
+    if not number:
         return None
-    if bool(first["scale"]) != bool(second["scale"]) and _value(first) == _value(second):
-        return True
-    return _value(first) * _SCALES.get(first["scale"], 1) == _value(second) * _SCALES.get(second["scale"], 1)
-
-
-def is_number(answer: str) -> bool:
-    return bool(_NUMBER.fullmatch(answer))
-
-
-def _value(number: re.Match[str]) -> Fraction:
-    return Fraction(re.sub("[, ]", "", number["digits"])) * Fraction(10) ** int(number["power"] or 0)
+    if number["fraction"]:
+        numerator, denominator = map(int, re.findall(r"-?\d+", number["fraction"]))
+        if not denominator:
+            return None
+        value = int(number["whole"] or 0) + Fraction(numerator, denominator)
+    else:
+        digits = re.sub("[, ]", "", number["decimal"] or number["mantissa"] or "1")
+        value = Fraction(digits) * Fraction(10) ** int(number["power"] or 0)
+    return -value if number["sign"] == "-" else value

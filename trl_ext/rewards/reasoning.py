@@ -52,10 +52,13 @@ def replies_of(completions: Sequence[Any], prompts: Sequence[Any] | None) -> lis
 
 def with_markers(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
     """Each completion's text, with the markers of reasoning that were in its prompt or were lost in decoding."""
-    if prompts is None or len(prompts) != len(completions):  # a caller may grade only some of its rows
-        prompts = [None] * len(completions)
-    pairs = zip(map(text_of, completions), prompts, strict=True)
+    pairs = zip(map(text_of, completions), matching_prompts(completions, prompts), strict=True)
     return [text.whole if isinstance(text, Decoded) else opened_by(prompt) + text for text, prompt in pairs]
+
+
+def matching_prompts(completions: Sequence[Any], prompts: Sequence[Any] | None) -> Sequence[Any]:
+    """Each completion's prompt, or None for each if a caller grades only some of its rows."""
+    return prompts if prompts is not None and len(prompts) == len(completions) else [None] * len(completions)
 
 
 def opened_by(prompt: Any) -> str:

@@ -9,13 +9,23 @@ import faulthandler
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
-from typing import Any
+from itertools import accumulate
 
 SECONDS = 3.0
 """An answer that takes longer than this to compare is wrong."""
+_COMMAND = re.compile(
+    r"\\(?:frac|sqrt|binom|cdot|times|div|pm|infty|cup|[lgn]eq?|[lg]t|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp"
+    r"|[lr](?:floor|ceil)|pi|alpha|beta|gamma|theta|lambda|mu|rho|sigma|phi|omega|(?:begin|end)\{[pb]matrix\}|[\\{}])"
+)
+_NOT_MATHS = re.compile(
+    r"[^][a-zA-Z0-9 (){}+*/^_=<>!|&,.-]|\.(?!\d)|\.\d+\.|\|[_^]|=[^,]*="  # other signs, and chains of equations
+    r"|[a-zA-Z]{4}|[A-Z][a-z]{2}|^(?=.*[aeiouA-Z])[a-zA-Z ]{2,}$|^\d*[A-Z]{2,}$"  # words, and hexadecimal numbers
+    r"|[\d)]_|\d \.?\d|[a-zA-Z] ?\d|(?<![\d.])0[\dx]|\d-[a-z]{3}-\d"  # bases, codes and dates
+)
 
 
 class _Worker:
@@ -60,7 +70,31 @@ _worker = _Worker()
 
 @functools.lru_cache(maxsize=4096)
 def equivalent(gold: str, given: str) -> bool:
-    return _worker.ask(gold, given)
+    """Whether two texts are plain expressions, and exactly equal."""
+    if not re.search(r"[a-zA-Z^!]|^(?!.*\d ?-).*,", gold) or not (_is_expression(gold) and _is_expression(given)):
+        return False  # a gold answer such as 2024-01-02 or 3-5 is a date or a range, and no sum
+    if _outline(gold) != _outline(given) and not (re.search(r"[<>]|\\[lg]e", gold) and "," in given):
+        return False  # but an inequality may be given as an interval
+    return _worker.ask(*(re.sub(r"(\d*)\.(\d+)", _as_fraction, text) for text in (gold, given)))
+
+
+def _is_expression(text: str) -> bool:
+    """math-verify guesses at other text: it takes `10_2` for 10, `1 2` for 3 and a word for a product."""
+    text = _COMMAND.sub("*", text)
+    depths = [0, *accumulate({"{": 1, "}": -1}.get(character, 0) for character in text)]
+    return not _NOT_MATHS.search(text) and min(depths) == depths[-1] == 0
+
+
+def _outline(text: str) -> tuple[object, ...]:
+    """What math-verify overlooks: the number of items, their brackets, capitals, and several unknowns."""
+    unknowns = set(re.findall(r"(?:^|, ?)([a-z]) ?=", text))
+    brackets = text[0] + text[-1] if re.fullmatch(r"(?!.*\\cup)[(\[].*,.*[)\]]", text) else ""
+    return text.count(",") + text.count("\\pm"), brackets, set(re.findall("[A-Z]", text)), len(unknowns) > 1
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    """math-verify would round a decimal."""
+    return f"(\\frac{{{int(decimal[1] + decimal[2])}}}{{{10 ** len(decimal[2])}}})"
 
 
 def _serve() -> None:
@@ -75,19 +109,17 @@ def _serve() -> None:
     latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
 
     def compare(gold: str, given: str) -> bool:
-        # Boxed, so that each is read as one whole expression, with or without dollar signs.
-        parsed = [parse(f"\\boxed{{{text}}}", [latex], parsing_timeout=None) for text in (gold, given)]
-        return bool(verify(*parsed, timeout_seconds=None)) and not tiny_but_different(parsed[0][0], parsed[1][0])
-
-    def tiny_but_different(a: Any, b: Any) -> bool:
-        """math-verify's tolerance is absolute, so it takes 1/2^99 for 1/2^98."""
-        if not (getattr(a, "is_number", False) and getattr(b, "is_number", False)):
+        # Boxed, so that each is read as one whole expression, or not at all.
+        texts = [f"\\boxed{{{text}}}" for text in (gold, given)]
+        parsed = [parse(text, [latex], "no_fallback", "first_match", parsing_timeout=None) for text in texts]
+        # The tolerance is absolute, and by default takes 1/2^99 for 1/2^98.
+        if not verify(*parsed, numeric_precision=400, timeout_seconds=None):
             return False
-        try:
-            a, b = abs(a.evalf()), abs(b.evalf())
-            return bool(max(a, b) < 1e-3 and abs(a - b) > 1e-3 * max(a, b))
-        except TypeError:  # no order, as for NaN
-            return False
+        (first, *_), (second, *_) = parsed
+        if not all(hasattr(side, "rel_op") and side.rhs.is_commutative for side in (first, second)):
+            return True
+        # math-verify takes any two equations without real solutions for the same.
+        return bool(first.free_symbols and ((first.lhs - first.rhs) / (second.lhs - second.rhs)).simplify().is_number)
 
     logging.disable(logging.CRITICAL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's; this process ends with its input
