@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import functools
 import json
+import multiprocessing
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import trl
 from pydantic import BaseModel
 from transformers.integrations import ClearMLCallback
 
-from trl_ext import Plugin, redaction
+from trl_ext import Plugin, PluginError, redaction
 from trl_ext.cli import main
 from trl_ext.engine import discovery, manifest, options
 from trl_ext.recipe import reading
@@ -23,7 +25,8 @@ from trl_ext.testing import make_trainer, weights
 
 MIXED = {"a": ["y", "n", "n", "n"]}
 SECRET_NAMES = """api_key apiKey APIKey x-api-key api_keys key token hub_token accessToken HF_TOKEN openai_key password
-    PGPASSWORD db_pass pwd client_secret secret_key_base Authorization auth Cookie credentials private_key api_key_2"""
+    PGPASSWORD db_pass pwd client_secret secret_key_base Authorization auth Cookie credentials private_key api_key_2
+    auth_header"""
 ORDINARY_NAMES = """max_tokens eos_token pad_token stop_tokens tokenizer token_scope token_weights keywords keys author
     api_key_env password_file answer_key sort_key end_of_turn_token monkey first_pass environment secret_column"""
 
@@ -56,7 +59,8 @@ def test_a_value_under_the_name_of_a_secret_is_hidden_at_any_depth(name):
         "Client(api_key='@@', retries=2)",
         '{"token": "@@"}',
         "judge: {api_key: @@, n: 2}",
-        "Authorization: Bearer @@",
+        "Bearer @@",
+        "Authorization: Basic @@",
     ],
 )
 def test_a_secret_within_a_text_is_hidden_and_the_rest_is_kept(text):
@@ -70,7 +74,8 @@ def test_other_forms_of_secrets_are_hidden(monkeypatch):
     assert redacted(given) == dict.fromkeys(given, HIDDEN)
 
 
-def test_ordinary_settings_are_left_alone(tmp_path):
+def test_ordinary_settings_are_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "something")
     values = dict.fromkeys(ORDINARY_NAMES.split(), "something")
     values |= {"token": True, "key": 3, "hub_token": None, "marker_token": "</think>", "api_key": ""}
     values |= {"headers": {"Authorization": "Bearer ${JUDGE_KEY}"}, "rewards.py:check_password": {"least": 8}}
@@ -188,3 +193,32 @@ def test_a_recipes_run_holds_no_secret_and_is_not_used_without_them(recipe, caps
     printed = "".join(capsys.readouterr())
     assert "--recipe" in printed
     assert "hunter2" not in printed
+
+
+def test_a_plugins_key_is_in_neither_its_warnings_nor_its_errors(caplog):
+    class Refused(Judged):
+        def shape_advantages(self, groups, run):
+            run.warn(f"the server does not know {self.api_key}")
+            raise OSError(f"401 for {self.api_key}")
+
+    with pytest.raises(PluginError, match=f"401 for {HIDDEN}"):
+        make_trainer(MIXED, plugins=[Refused(api_key="correct-horse")]).train()
+    assert f"does not know {HIDDEN}" in caplog.text
+
+
+def test_a_comparison_keeps_a_key_out_of_its_names_and_logs(recipe, monkeypatch):
+    fork = multiprocessing.get_context("fork")  # which saves importing TRL again
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: fork)
+    Path("keyed.py").write_text(
+        "from trl_ext import Plugin\n"
+        "class Keyed(Plugin):\n    api_key: str\n"
+        "    def shape_advantages(self): raise OSError(f'401 for {self.api_key}')\n"
+    )
+    path = recipe("eval_dataset_name: data.jsonl\neval_samples: 1\nmax_steps: 1\nuse_cpu: true")
+    # The children's `sys.stderr` must be the one that they send to their logs, and not pytest's.
+    monkeypatch.setattr(sys, "stderr", sys.__stderr__)
+    with pytest.raises(SystemExit, match=f"401 for {HIDDEN}"):
+        main(["compare", path, "--against", "keyed.py:Keyed: {api_key: correct-horse}", "--seeds", "2"])
+    assert holding(f"OSError: 401 for {HIDDEN}", "out")
+    assert not holding("horse", "out")
+    assert not [path for path in Path("out").rglob("*") if "horse" in path.name]

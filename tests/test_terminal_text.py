@@ -5,6 +5,7 @@ import sys
 import pyarrow.parquet
 import pytest
 
+from trl_ext import Plugin, UsageError
 from trl_ext.cli import main
 from trl_ext.testing import make_trainer
 from trl_ext.testing.training import starts_with_answer
@@ -27,6 +28,20 @@ def test_the_table_of_completions_writes_them_out_and_its_file_keeps_them(tmp_pa
     assert f"a{WRITTEN_OUT}" in printed
     assert f"b{WRITTEN_OUT}" in printed
     assert pyarrow.parquet.read_table(tmp_path / "completions")["note"][0].as_py() == f"b{CLEAR}"
+
+
+def test_warnings_and_errors_write_them_out(caplog):
+    class Quotes(Plugin):
+        def shape_advantages(self, groups, run):
+            run.warn(f"it wrote {CLEAR}")
+            raise UsageError(f"it wrote {CLEAR}")
+
+    trainer = make_trainer({"a": ["y", "n", "n", "n"]}, plugins=[Quotes()])
+    with pytest.raises(UsageError) as caught:
+        trainer.train()
+    for text in (caplog.records[-1].getMessage(), str(caught.value)):
+        assert WRITTEN_OUT in text
+        assert CLEAR not in text
 
 
 def test_a_commands_traceback_writes_them_out(monkeypatch, capsys):

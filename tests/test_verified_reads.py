@@ -47,6 +47,7 @@ def test_every_command_refuses_damaged_weights(recipe, run, capsys):
         ["train", path, "--model_name_or_path", checkpoint],
         ["check", path, "--model_name_or_path", checkpoint],
         ["check", path, "--reward_model_name_or_path", checkpoint],
+        ["check", path, "--plugins", f"critique: {{critic: {{type: model, model: {checkpoint}}}}}"],
         ["check", path, "--resume_from_checkpoint", checkpoint],
     ):
         assert main(command) == 2, command

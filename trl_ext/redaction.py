@@ -18,7 +18,7 @@ HIDDEN = "<secret>"
 _SECRET_NAME = re.compile(
     r"api_?key|credential|passw|passphrase|secret(?!ary)|(access|auth|api|hf|hub)_?(key|token)s?$"
     r"|(^|_)(auth|authorization|bearer|cookies?|jwt|pat|pwd|sig|signature|webhook|webhook_url|key|token)(_?\d+)?$"
-    r"|^pass$|(db|proxy|smtp|user)_pass$"
+    r"|(auth|token)_(header|value|string)$|^pass$|(db|proxy|smtp|user)_pass$"
 )
 _ORDINARY_NAME = re.compile(
     r"_(column|dir|env|field|file|length|name|path|type|var|variable)$"
@@ -36,6 +36,7 @@ _PATTERNS = (
     r"(?<=://)[^\s/:@'\"]*:(?!\d+[/?])(?P<secret>[^\s'\",]{1,256})@",
     r"(?:(?<=http://)|(?<=https://))(?P<secret>[^\s/:?@'\"]+)@",
     r"\bBearer (?P<secret>(?=[\w.~+/=-]*[\d_A-Z])[\w.~+/=-]{6,})",
+    r"\bAuthorization: \w+ (?P<secret>[\w.~+/=-]{6,})",
     r"\b(?P<secret>hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[a-z]_[A-Za-z0-9]{30,}|github_pat_\w{20,}|AKIA[A-Z0-9]{16})",
 )
 """A URL's password; a user name that stands alone, as a token does; a header's value; keys of well-known services."""
@@ -45,7 +46,8 @@ _ASSIGNMENT = re.compile(
 )
 """`name=value`, as in a query, a connection string or a `repr`; or `name: value` in a mapping that is written out."""
 _SHORTEST = 8
-"""A shorter secret could be an ordinary word, so it is hidden only where its name or its place gives it away."""
+_LIKE_A_WORD = re.compile(r"[a-z_]{,12}")
+"""A secret that is shorter, or like a word, is hidden only where its name or its place gives it away."""
 _remembered: set[str] = set()
 
 
@@ -139,4 +141,5 @@ def _known_secrets() -> list[str]:
     """The longest first, since one may hold another. A variable such as PWD, which holds a path, is no secret."""
     variables = [os.environ[name].strip() for name in os.environ if is_secret_name(name)]
     found = {*_remembered, *(text for text in variables if not os.path.isabs(text))}
-    return sorted((text for text in found if len(text) >= _SHORTEST), key=len, reverse=True)
+    distinct = [text for text in found if len(text) >= _SHORTEST and not _LIKE_A_WORD.fullmatch(text)]
+    return sorted(distinct, key=len, reverse=True)

@@ -179,7 +179,7 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _write_about(self, history: History, finished: bool) -> None:
         findings = self._monitor.plugins_findings(history) if history.step else []
-        self._about = describing.progress(self._session, finished) | {"findings": findings} | self._set_up
+        self._about = describing.progress(self._session, finished) | {"findings": redacted(findings)} | self._set_up
         self._store(folder.write, RUN, [self._about])
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:

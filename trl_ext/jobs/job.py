@@ -213,7 +213,7 @@ def prepare(
 def _check_secrets_are_given(values: Mapping[str, Any]) -> None:
     """The recipe in a run folder has a mark in place of each."""
     for key, value in values.items():
-        if HIDDEN in repr(value):
+        if HIDDEN in repr(value) and key != "run_name":  # a comparison names its runs after their options
             raise UsageError(
                 f"`{key}` seemed to hold a secret, so the run folder has {HIDDEN} in its place. "
                 f"Name the run's recipe with --recipe (for compare, in place of the folder), or give --{key} again."
