@@ -91,6 +91,28 @@ def test_a_trained_adapter_resumes_exactly_with_its_reference(tmp_path):
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
+@pytest.mark.parametrize("wrapped", [False, True], ids=["peft_config", "PeftModel"])
+@pytest.mark.parametrize("start", ["pissa", "olora", "pissa_niter_4"])
+@pytest.mark.parametrize("plugins", [[], ["rloo"]], ids=["TRL's loop", "plugins"])
+def test_an_adapter_that_changes_the_base_weights_starts_as_its_own_reference(
+    start, wrapped, plugins, logged, tmp_path
+):
+    def build(folder):
+        config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=start)
+        torch.manual_seed(0)
+        given = {"model": peft.get_peft_model(tiny_model(), config)} if wrapped else {"peft_config": config}
+        settings = {"beta": 0.5, "max_steps": 2, "save_strategy": "steps", "save_steps": 1, "fast": bool(plugins)}
+        return make_trainer(["a"], SCRIPT, plugins=plugins, output_dir=tmp_path / folder, **given, **settings)
+
+    whole, resumed = build("whole"), build("resumed")
+    torch.testing.assert_close(logps(whole.model, "yes"), logps(tiny_model(), "yes"), atol=1e-4, rtol=0)
+    whole.train()
+    first, second = logged(whole, "kl")
+    assert abs(first) < 1e-8 < 1e-5 < second
+    resumed.train(resume_from_checkpoint=tmp_path / "whole" / "checkpoint-1")
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
 def test_a_hundred_samplings_leave_a_quantised_base_as_it_was(tmp_path):
     class Samples(Plugin):
         def end_step(self, run):

@@ -68,15 +68,16 @@ class CountsOnly(Plugin):
         run.count("nothing", 1)
 
 
-class NeverCounts(Plugin):
-    def token_weights(self, tokens):
+class CountsNone(Plugin):
+    def token_weights(self, tokens, run):
+        run.count("tokens_weighted", 0)
         return tokens.entropy
 
 
 FAULTS = {
     "an error": ("trains", spoilt(_factor=lambda *_: {}["missing"])),
     "no effect": ("has_effect", CountsOnly()),
-    "an effect that is not counted": ("has_effect", NeverCounts()),
+    "an effect that is counted as none": ("has_effect", CountsNone()),
     "python's generator": ("deterministic", spoilt(_factor=lambda *_: 1 + random.random())),
     "numpy's generator": ("deterministic", spoilt(_factor=lambda *_: 1 + np.random.rand())),
     "torch's generator": ("deterministic", spoilt(_level=lambda self, tokens: torch.rand_like(tokens.logps))),
@@ -154,7 +155,11 @@ DOUBTS = {
     "no update on a judge's scores": ("graded_rewards", "update is 0", KeepsMixed()),
     "undeclared verdicts": ("graded_rewards", "depends on correct_threshold", FavoursTheCorrect()),
     "a division by next to nothing": ("advantage_scale", "will drown", DividesBySpread()),
-    "a stump": ("whole_rows", "cut short", adding(lambda row, *_: row.replace(mask=(), advantage=1.0))),
+    "a stump": (
+        "whole_rows",
+        "cut short",
+        adding(lambda row, *_: row.replace(mask=[True] * len(row.mask), advantage=1.0)),
+    ),
     "the tokenizer's end token": ("whole_rows", "does not end", adding(ended_by_hand)),
     "a signal in dropped groups": ("beside_a_filter", "update is 0", PunishesFailure()),
 }

@@ -23,8 +23,9 @@ def test_without_plugins_the_fast_paths_run_and_give_trls_update(kind, logged):
     stock, ours = trainer_for(kind, trainer_class=trl.GRPOTrainer), trainer_for(kind)
     assert relative_error(weight_update(ours), weight_update(stock)) < 1e-4
     assert "shared_prompt" in ours.fast_paths
-    for metric in ("tools/call_frequency", "completions/mean_length", "reward", "num_tokens", "entropy"):
+    for metric in ("tools/call_frequency", "completions/mean_length", "reward", "num_tokens"):
         assert logged(ours, metric) == pytest.approx(logged(stock, metric), rel=1e-4)
+    assert logged(ours, "entropy/trained") == pytest.approx(logged(stock, "entropy"), rel=1e-4)  # no row is dead
 
 
 @pytest.mark.parametrize("kind", CASES)

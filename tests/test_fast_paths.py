@@ -317,7 +317,7 @@ def test_what_the_sampler_records_gives_the_update_and_entropy_of_a_forward_pass
     plain, plain_trainer = train(False, script=None, plugins=plugins, rollout_func=lambda *_: given, **settings)
     assert paths_on(trainer) == list(NAMES)
     assert relative_error(update, plain) < 1e-4
-    assert logged(trainer, "entropy") == pytest.approx(logged(plain_trainer, "entropy"), rel=1e-5)
+    assert logged(trainer, "entropy") == pytest.approx(logged(plain_trainer, "entropy/trained"), rel=1e-5)
 
 
 def test_a_lora_run_in_bf16_leaves_the_base_weights_bit_identical():

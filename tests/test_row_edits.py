@@ -1,8 +1,8 @@
 """What becomes of requests, rows and groups that a plugin changes."""
 
 from tests.inline_plugins import ROLLOUTS, plugin
-from trl_ext import Needs, Request, Rollout
-from trl_ext.testing import Recorder, make_trainer, tiny_tokenizer
+from trl_ext import Group, Needs, Request, Rollout
+from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_tokenizer, weight_update
 
 SCRIPT = {"a": ["hello", "no", "y", "n"], "b": ["n"] * 4}
 
@@ -48,3 +48,29 @@ def test_ids_that_would_encode_otherwise_survive_replay_and_use_as_a_prefix():
     trainer.train()
     rows = [row for group in recorder.trained[1] for row in group.rollouts if row.text.startswith("hello")]
     assert {(row.origin, row.completion_ids[:5]) for row in rows} == {("replay", letters), ("edge-correction", letters)}
+
+
+def test_the_texts_of_chats_are_their_last_replies():
+    def chat(content):
+        return [{"role": "user", "content": "q"}, {"role": "assistant", "content": content}]
+
+    parts = [{"type": "text", "text": "a"}, {"type": "image", "text": None}, {"type": "text", "text": "b"}]
+    cells = {"plain": chat("x"), "parts": chat(parts), "several": [chat("x"), chat(parts)], "empty": chat(None)}
+    assert [Group(0, cells, ()).texts(column) for column in cells] == [["x"], ["ab"], ["x", "ab"], []]
+
+
+def test_the_off_policy_mask_reaches_a_stale_row_that_the_sampler_never_reported_on():
+    def update(**changes):
+        def edit_groups(self, groups, run):
+            stale = run.rollout_from_text("a", "no").replace(advantage=-1.0, behaviour_logps=(-4.0,) * 3, **changes)
+            return [*groups, groups[0].sibling([stale])]
+
+        def rollout_func(prompts, _):
+            ids = [tiny_tokenizer()(text + "<eos>")["input_ids"] for text in SCRIPT["a"]]
+            logprobs = [[-9.0] * len(row) for row in ids]
+            return {"prompt_ids": tiny_tokenizer()(prompts)["input_ids"], "completion_ids": ids, "logprobs": logprobs}
+
+        settings = {"rollout_func": rollout_func, "off_policy_mask_threshold": 0.1, "epsilon": 1.0}
+        return weight_update(make_trainer(["a"], plugins=[plugin(edit_groups=edit_groups)], **settings))
+
+    assert relative_error(update(), update(weight=0.0)) < 1e-5

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from trl_ext.episodes import Episode, ImageKey, Turn, spans_of
 from trl_ext.errors import UsageError
-from trl_ext.images import prompt_of
+from trl_ext.images import as_parts, prompt_of
 from trl_ext.packed import NO_VALUES, Named, Packed, all_set, as_array, flags, floats, pack_fields, shared_ids, stored
 
 if TYPE_CHECKING:
@@ -329,8 +329,7 @@ class Group:
             with suppress(ValueError):
                 cell = json.loads(cell)
         items = list(cell) if isinstance(cell, list | tuple) else [cell]
-        if items and isinstance(items[-1], Mapping):
-            items = [items[-1].get("content")]
+        items = [_last_text(item) if _is_chat(item) else item for item in ([items] if _is_chat(items) else items)]
         return [str(item) for item in items if item is not None and item == item and str(item).strip()]
 
     def with_rollouts(self, rollouts: Sequence[Rollout]) -> Group:
@@ -351,6 +350,14 @@ class Group:
             raise ValueError("only a group's own fresh rows can be replaced")
         swaps = {key: row for key, row in swaps.items() if not was_skipped(row)}
         return self.with_rollouts([swaps.pop(id(rollout), rollout) for rollout in self.rollouts])
+
+
+def _is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[-1], Mapping)
+
+
+def _last_text(chat: Sequence[Mapping[str, Any]]) -> str:
+    return "".join(str(part.get("text") or "") for part in as_parts(chat[-1].get("content")))
 
 
 def was_skipped(row: Rollout) -> bool:

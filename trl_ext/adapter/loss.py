@@ -169,7 +169,9 @@ class PassLoss:
             level, shift = "token", log_ratio - masked_row_mean(log_ratio, mask)[:, None]
         sampler_logps = None
         if work.batch.sampler_logps is not None:
-            unknown = torch.full_like(shift, torch.nan)
+            # TRL takes NaN for "no correction", but its off-policy mask would then take such a row as never drifting.
+            has_mask = args.off_policy_mask_threshold is not None
+            unknown = tokens.old_logps if has_mask else torch.full_like(shift, torch.nan)
             sampler_logps = padded_or([work.batch.sampler_logps[i] for i in work.rows], unknown, mask) + shift
         # dapo, cispo and vespo divide by the batch's tokens. This count makes that the pass's, as in `trainers_scales`.
         batch_tokens = max(sum(lengths), 1) * self._slots

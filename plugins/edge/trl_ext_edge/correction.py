@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, prompts
+from trl_ext import Group, Needs, Plugin, Remedy, Request, Rollout, Run, prompts
 from trl_ext.rewards import gold_answer
 
 BRANCHES = ("reflect", "inject", "replace", "leave")
@@ -20,6 +20,15 @@ class EdgeCorrection(Plugin):
         "Responses keep their token ids and end with an end token. The authors' code loses both, by accident.",
         "The interjection is our own wording, and no batch is skipped for the length of its prompts.",
         "With `reflect: 0`, which the paper never uses, each group keeps a wrong response, and so a gradient.",
+    )
+    remedies = (
+        Remedy(
+            "all-wrong",
+            needs="worked solutions",
+            shown="With edge-advantage, it taught a 135M model a task that plain GRPO could not start on.",
+            options={"reflect": 0, "inject": 0, "replace": 0.5},
+            columns=("solution",),
+        ),
     )
 
     reflect: float = Field(0.5, ge=0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from trl_ext.adapter.backend import completions_log
 from trl_ext.patching import patched
+from trl_ext.terminal import printable
 from trl_ext.types import Group
 
 logger = logging.getLogger("trl_ext")
@@ -66,4 +67,4 @@ class TrlLog:
             logger.warning(message)
 
     def note(self, message: str) -> None:
-        self._trainer.accelerator.print(f"trl-ext: {message}")
+        self._trainer.accelerator.print(printable(f"trl-ext: {message}"))
