@@ -46,3 +46,4 @@ nav:
       - docs/api.md
       - docs/compatibility.md
       - docs/architecture.md
+  - CHANGELOG.md

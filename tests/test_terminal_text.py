@@ -6,6 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from trl_ext import Plugin, UsageError
+from trl_ext.adapter.backend.trainer import session_of
 from trl_ext.cli import main
 from trl_ext.testing import make_trainer
 from trl_ext.testing.training import starts_with_answer
@@ -30,7 +31,7 @@ def test_the_table_of_completions_writes_them_out_and_its_file_keeps_them(tmp_pa
     assert pyarrow.parquet.read_table(tmp_path / "completions")["note"][0].as_py() == f"b{CLEAR}"
 
 
-def test_warnings_and_errors_write_them_out(caplog):
+def test_warnings_and_errors_write_them_out(caplog, capsys):
     class Quotes(Plugin):
         def shape_advantages(self, groups, run):
             run.warn(f"it wrote {CLEAR}")
@@ -39,7 +40,8 @@ def test_warnings_and_errors_write_them_out(caplog):
     trainer = make_trainer({"a": ["y", "n", "n", "n"]}, plugins=[Quotes()])
     with pytest.raises(UsageError) as caught:
         trainer.train()
-    for text in (caplog.records[-1].getMessage(), str(caught.value)):
+    session_of(trainer).backend.log.note(CLEAR)
+    for text in (caplog.records[-1].getMessage(), str(caught.value), capsys.readouterr().out):
         assert WRITTEN_OUT in text
         assert CLEAR not in text
 

@@ -328,7 +328,7 @@ class Group:
         if isinstance(cell, str) and (cell == "[]" or cell.startswith('["')):
             with suppress(ValueError):
                 cell = json.loads(cell)
-        items = list(cell) if isinstance(cell, list | tuple) else [cell]
+        items: list[Any] = list(cell) if isinstance(cell, list | tuple) else [cell]
         items = [_last_text(item) if _is_chat(item) else item for item in ([items] if _is_chat(items) else items)]
         return [str(item) for item in items if item is not None and item == item and str(item).strip()]
 

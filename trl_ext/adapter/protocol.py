@@ -53,6 +53,7 @@ class Settings(Protocol):
     multi_objective_aggregation: str
     loss_type: str
     importance_sampling_level: str
+    off_policy_mask_threshold: float | None
     use_bias_correction_kl: bool
     sync_ref_model: bool
     use_vllm: bool

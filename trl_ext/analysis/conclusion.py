@@ -21,7 +21,7 @@ def conclude(arms: Sequence[Arm], rows: Sequence[Row]) -> list[str]:
         return [f"With {arms[0].name}, held-out {words} went from {start:.{places}f} to {ends[0]}."]
     leader, runner_up, *_ = sorted(range(len(arms)), key=lambda index: -rows[index].accuracy)
     rivals = [index for index in dict.fromkeys([0, runner_up]) if index != leader]
-    sentences = []
+    sentences: list[str] = []
     for rival in rivals:
         # Any arm might have led, so the runner-up's interval allows for every pair of arms.
         pairs = 0 if 0 in (leader, rival) else len(arms) * (len(arms) - 1) // 2

@@ -23,7 +23,7 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             lock = stack.enter_context(FileLock(path, timeout=_PATIENCE, fallback_to_soft=False))
-            stack.callback(lambda: lock.is_locked and path.unlink(missing_ok=True))  # not by a forked child
+            stack.callback(lambda: path.unlink(missing_ok=True) if lock.is_locked else None)  # not by a forked child
         except Timeout:
             raise UsageError(refusal) from None
         except OSError as error:

@@ -118,4 +118,4 @@ def _band(arm: Arm, name: str) -> dict[str, list[float | None]] | None:
 
 def _run(run: RunFolder, with_groups: bool) -> dict[str, Any]:
     about = {key: run.about[key] for key in ("seed", "finished", "recipe", "versions")}
-    return redacted(about) | {"groups": run.groups if with_groups else []}
+    return {**redacted(about), "groups": run.groups if with_groups else []}
