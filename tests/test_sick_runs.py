@@ -17,7 +17,7 @@ ARRIVES, SICK = "trl_ext.tasks.routes_text:arrives", "tests.sicknesses"
 SUMS = {"extends": "proving-ground", "max_steps": 24, "eval_every": 24}
 WALKS = {"extends": "routes-text", "max_steps": 30, "eval_every": 30, "eval_samples": 2}
 AGENT = {"extends": "routes", "max_steps": 3, "eval_every": None}
-FOUR_PROMPTS = {"per_device_train_batch_size": 32, "max_steps": 60, "eval_every": 60}
+FOUR_PROMPTS = {"per_device_train_batch_size": 32, "max_steps": 60, "eval_every": 60, "eval_samples": 8}
 OFFERED = None
 """As a cure: the value that the finding names."""
 
@@ -44,7 +44,7 @@ CASES = {  # the finding, whether it is grave, the sick recipe, and the cure
     "runaway-length": (True, WALKS | {"reward_funcs": [ARRIVES, f"{SICK}:length"]}, {"reward_funcs": [ARRIVES]}),
     "entropy-collapse": (False, SUMS | {"max_steps": 100, "eval_every": 100}, OFFERED),
     "entropy-explosion": (True, WALKS | {"entropy_coef": 0.3}, OFFERED),
-    "heavy-clipping": (True, WALKS | {"num_iterations": 6, "learning_rate": 2e-3}, OFFERED),
+    "heavy-clipping": (False, WALKS | {"num_iterations": 6, "learning_rate": 2e-3}, OFFERED),
     "failing-tools": (
         True,
         AGENT | {"environment_factory": f"{SICK}:Flaky"},

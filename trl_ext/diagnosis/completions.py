@@ -31,7 +31,7 @@ def truncation(case: Case) -> Iterator[Finding]:
         evidence, is_harmful = f"{evidence} mask_truncated_completions leaves them out of the loss.", True
     elif correct_though_cut > 0.1:
         evidence += " Some still earn the reward, so the answer may come before the cut."
-    elif accuracy == 0 and cut < 0.95:
+    elif accuracy == 0 and cut < 0.99:
         evidence += " Those that finished were all wrong too, so more room may not help."
     else:
         is_harmful = bool(case.weights) and case.gain_since(0, 0.1) < _LARGE_GAIN
