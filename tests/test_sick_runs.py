@@ -17,7 +17,7 @@ ARRIVES, SICK = "trl_ext.tasks.routes_text:arrives", "tests.sicknesses"
 SUMS = {"extends": "proving-ground", "max_steps": 24, "eval_every": 24}
 WALKS = {"extends": "routes-text", "max_steps": 30, "eval_every": 30, "eval_samples": 2}
 AGENT = {"extends": "routes", "max_steps": 3, "eval_every": None}
-FOUR_PROMPTS = {"per_device_train_batch_size": 32, "max_steps": 60, "eval_every": 60, "eval_samples": 8}
+FOUR_PROMPTS = {"per_device_train_batch_size": 32, "max_steps": 60, "eval_every": 60}
 OFFERED = None
 """As a cure: the value that the finding names."""
 
@@ -39,7 +39,7 @@ CASES = {  # the finding, whether it is grave, the sick recipe, and the cure
         {"fast": True, "plugins": [{"dynamic-sampling": {"metric": "reward"}}]},
     ),
     "falling-reward": (True, SUMS | {"learning_rate": 8e-3}, OFFERED),
-    "overfitting": (True, WALKS | levels(3, 4, 5, 6, each=1) | FOUR_PROMPTS, levels(3, 4, 5, 6)),
+    "overfitting": (True, WALKS | levels(2, 3, 4, 5, each=1) | FOUR_PROMPTS, levels(2, 3, 4, 5)),
     "reward-hacking": (True, WALKS | {"reward_funcs": [ARRIVES, f"{SICK}:brevity"]}, OFFERED),
     "runaway-length": (True, WALKS | {"reward_funcs": [ARRIVES, f"{SICK}:length"]}, {"reward_funcs": [ARRIVES]}),
     "entropy-collapse": (False, SUMS | {"max_steps": 100, "eval_every": 100}, OFFERED),
