@@ -402,6 +402,40 @@ LOOKALIKES = [
         ],
     ),
     ("(B) 12", boxed("B", "B) 12"), boxed("B) 13", "C) 12")),
+    (
+        "A",
+        ["The answer is A. B is wrong, since 2 + 2 = 4."],
+        ["The answer is A as well as C.", "The answer is A. B. C. D.", r"\boxed{A: B C D}", "Option A: incorrect."],
+    ),
+    # Working hides no guesses, and no other left side.
+    (
+        "5",
+        boxed("a + b = 5", r"\gcd(10, 15) = 5", "5,000 / 1,000 = 5"),
+        [*boxed("x=1,x=2,x=5", "x=-5,x=5", "x=3; x=5"), r"\boxed{5 \text{ hours and a half}}"],
+    ),
+    ("x=5", boxed("x = 10/2 = 5", "5 = x"), boxed("2x=5", "x^2 = 5")),
+    ("0.05", boxed(r"5\%"), boxed(r"0.05\%")),
+    ("y=4x", [], boxed("y^2=4x")),
+    # An answer that is taken back.
+    (
+        "12",
+        [r"\boxed{14}. Wait, that is wrong. It is 12.", r"\boxed{12}. One may think of 14, but that is wrong."],
+        [r"\boxed{12}. Wait, that is wrong. It is 14.", "The answer is 12. No, I made a mistake. It should be 14."],
+    ),
+    ("B", [], ["The answer is B. Actually, the correct one is C."]),
+    # Two labels must agree.
+    ("5 gallons", boxed("5 gallons of milk", "5"), boxed("5 quarts")),
+    ("20% profit", boxed(r"20\%"), ["The answer is 20% loss."]),
+    ("5 Aug", [], boxed("5 Sep")),
+    ("3 miles north", boxed("3 miles"), boxed("3 miles south")),
+    # Ordinary ways to write a right answer.
+    (r"2\sqrt{3}", boxed(r"2\sqrt{3} \approx 3.46"), boxed(r"3\sqrt{2} \approx 3.46")),
+    ("3.46", boxed(r"2\sqrt{3} \approx 3.46"), boxed(r"3.46 \approx 3.5")),
+    ("-2, 1", boxed(r"1 \text{ and } -2", r"x = 1 \text{ and } x = -2", "x_1=-2, x_2=1"), boxed("x_1=2, x_2=1")),
+    ("1 or 2", boxed("1, 2", "2 or 1"), boxed("1")),
+    (r"a \geqslant 1", boxed(r"a \geq 1"), boxed("a > 1")),
+    (r"\frac{\hbar \omega}{2}", boxed(r"\frac{1}{2}\hbar\omega"), boxed(r"\hbar\omega")),
+    ("nkoe", ['The answer is "nkoe".'], ['The answer is "nkeo".']),
 ]
 
 
@@ -414,6 +448,10 @@ LOOKALIKES = [
         ("Expand (x+1)^2.", "x^2+2x+1", "(x+1)^2", "1+2x+x^2"),
         (r"Simplify \sqrt{12}.", r"2\sqrt{3}", r"\sqrt{12}", r"\sqrt3 \cdot 2"),
         ("Sort 3, 1, 2.", "1, 2, 3", "3, 1, 2", "1,2,3"),
+        ("Find the smaller root of x^2 - 3x = 0.", "0", "x^2 - 3x = 0", "x = 0"),
+        ("Solve (x - 1)(x - 2) = 0.", "2, 1", "(x - 1)(x - 2) = 0", "1, 2"),
+        ("Write 3/4 as a decimal.", "0.75", r"\frac{3}{4}", "0.75"),
+        ("3 of the 4 marbles are red. What is the chance of red?", "0.75", None, r"\frac{3}{4}"),
         ("She has $1,000 and spends none.", "1000", None, r"\$1,000.00"),
     ],
 )

@@ -18,6 +18,7 @@ from trl_ext.rewards.golds import verdicts_for_accuracy
         ({"answer": "4"}, [True, None], [True, False]),
         ({"tests": "assert f(2) == 4"}, [None], [False]),
         ({"answer": None}, [True, None], [True, False]),
+        ({"answer": "4", "solution": ""}, [None], [False]),
         ({"answer": ""}, [None, None], [None, None]),
         ({"solution": None}, [None], [None]),
     ],

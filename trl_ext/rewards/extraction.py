@@ -20,14 +20,16 @@ _STATEMENT = re.compile(
     r"\banswer\*{0,2}(?: (?:is|would be|should be|must be)\b| ?[:：])"
     r"(?! (?:helpful|useful|clear|correct|accurate|reasonable|consistent|what)\b)"  # a remark, which states none
     r"|\bfinal answer\*{0,2}\r?$"  # a heading
-    r"|\b(?:correct|right|best) (?:option|choice)(?: is\b|:)(?=[ :*$(]{1,6}(?-i:[A-J])\b)"
+    r"|\b(?:correct|right|best) (?:option|choice|one)(?: is\b|:)(?=[ :*$(]{1,6}(?-i:[A-J])\b)"
     r"|\b(?:I|we) (?:choose|pick|select)(?=(?: option)?[ *$(]{1,6}(?-i:[A-J])(?:[).*$]|\r?$))"
     r"|^A:|答案[是为:：]",
     re.IGNORECASE | re.MULTILINE,
 )
 _JSON_FIELD = re.compile(r'"(?:final[_ ]?)?answer"\s*:\s*("(?:[^"\\]|\\.)*+"|\[[^][]*+\]|[-+.\deE]+)(?=\s*[,}])', re.I)
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|\\begin\{(?:equation|align)\*?\}(.*?)\\end\{\w+\*?\}", re.DOTALL)
-SENTENCE_END = re.compile(r"(?:(?<![:\s])(?<!\b[Oo]r)[ \t]*\n|(?:(?<=\S)\.|(?<=\?))\s+(?=[A-Z]))(?!\s*[Oo]r\b)")
+SENTENCE_END = re.compile(
+    r"(?:(?<![:\s])(?<!\b[Oo]r)[ \t]*\n|(?:(?<=\S)\.|(?<=\?))\s+(?=[A-Z])(?![A-J](?:\.|$)))(?!\s*[Oo]r\b)"
+)
 
 
 class _Mark(NamedTuple):

@@ -32,8 +32,8 @@ def verdicts_for_accuracy(row: Mapping[str, Any], verdicts: Sequence[bool | None
 
     The verdicts all stay None only if none is known and the dataset row's reference answer is empty.
     """
-    cells = (row[column] for column in ("answer", "solution") if column in row)
-    if all(verdict is None for verdict in verdicts) and not all(map(gold_parts, cells)):
+    cells = [row[column] for column in ("answer", "solution") if column in row]
+    if all(verdict is None for verdict in verdicts) and cells and not any(map(gold_parts, cells)):
         return list(verdicts)
     return [bool(verdict) for verdict in verdicts]
 

@@ -17,8 +17,8 @@ _CHOICE = re.compile(
     r"(?! is )((?s:.*))"
 )
 _SECOND_CHOICE = re.compile(
-    r"\([A-J]\)|\b[A-J]\)|(?<!\S)\(?[a-j]\)|(?<!\S)[A-Ja-j][.:] |^\W*[A-Ja-j]$"
-    r"|(?:\b(?i:or|and|maybe|perhaps|option|so|thus|hence|therefore)|[,/;]) ?[A-J]\b|\bor [a-j]$"
+    r"\([A-J]\)|\b[A-J]\)|(?<!\S)\(?[a-j]\)|(?<!\S)[A-Ja-j][.:] |^\W*(?:[A-Ja-j]$|[A-J] [A-J]\b|incorrect|wrong)"
+    r"|(?:\b(?i:or|and|also|well as|maybe|perhaps|option|so|thus|hence|therefore)|[,/;]) ?[A-J]\b|\bor [a-j]$"
 )
 _CALLED_CORRECT = re.compile(
     r"(?m:^|[.!] |\b(?i:so|thus|hence|therefore|which means),? |(?<![A-J]), (?=option))"
@@ -28,15 +28,24 @@ _CALLED_CORRECT = re.compile(
 )
 _SEVERAL_CHOICES = re.compile(r"\(?[A-J]\)?(?:,? ?(?:and )?\(?[A-J]\)?)+")
 _CORRECTION = re.compile(r"\b(?:(?:final|correct) answer|wait|wrong|mistake|actually)\b", re.IGNORECASE)
+_RETRACTION = re.compile(
+    r"(?is).*\b(?:wait|no|actually|oops)\W+(?:th(?:at|is|ere)(?:['’]s| is| was)|I made) (?:wrong|incorrect|a mistake)"
+)
 _ASSIGNMENT = re.compile(r"((?:[a-zA-Z]|\\[a-z]+)(?:_\w|_\{\w+\})?(?:\([a-z]\))?) ?= ?([^=]+)")
-_WORKING = re.compile(r"^(?:[^,]|,\S)*(?<![<>!])(?<!\\not)= ?(?![a-z]$| )|(?<=\d) ?= ?[a-z]$")
+_WORKING = re.compile(
+    r"^(?:\([^()]*\)|,(?=\d{3})|(?!\([^()]*\))[^,;])*(?<![<>!])(?<!\\not)= ?(?![a-z]$| )|(?<=\d) ?= ?[a-z]$"
+)
+"""What leads up to a result, or names it. It never reaches across the items of a list, which would be guesses."""
 _RATIO = re.compile(r"(?!\d\d?:[0-5]\d(?::[0-5]\d)?$)[1-9]\d*(?: ?: ?[1-9]\d*)+")  # but not a time of day
 
 
 def solves(reply: str, parts: list[str], question: str) -> bool:
     """`parts` are those of the gold answer. A reply must give them all, unless they are forms of one answer."""
-    answer, is_marked = _final_answer(reply)
-    gold, answer = (normalised(text) if len(text) <= LONGEST_ANSWER else "" for text in (", ".join(parts), answer))
+    reply = reply[retraction.end() :] if (retraction := _RETRACTION.match(reply)) else reply
+    gold, (answer, is_marked) = ", ".join(parts), _final_answer(reply)
+    if re.search(r"\\[fsp]|/", gold):  # an exact form, to which a reply may add a rounded one
+        answer = re.sub(r"(?<=[\w}]) ?(?:\\approx|≈) ?-?[\d.]+$", "", answer)
+    gold, answer = (normalised(text) if len(text) <= LONGEST_ANSWER else "" for text in (gold, answer))
     if option := _GOLD_CHOICE.fullmatch(gold):
         numbers = {tuple(re.findall(r"\d+", text)) for text in (gold, answer if is_marked else "")} - {()}
         return _chosen_letters(reply, answer, is_marked) == {option[1]} and len(numbers) < 2  # B) 13 is not B) 12
@@ -44,8 +53,11 @@ def solves(reply: str, parts: list[str], question: str) -> bool:
         return re.findall("[A-J]", gold) == re.findall("[A-J]", answer)
     if _same_text(gold, answer):
         return True
-    gold, given = without_note(gold), ", ".join(offered_values(answer, is_marked))
-    if not gold or _is_unsolved(gold, _WORKING.sub("", given), is_marked, question):
+    gold = re.sub(r"(?<=\d) or (?=-?\d)", ", ", without_note(gold))
+    if ", " in gold and "=" not in gold:  # the roots of an equation
+        answer = re.sub(r"(?<=[a-z])_\{\d\}(?= ?=)", "", answer).replace(" and ", ", ")
+    given = ", ".join(offered_values(answer, is_marked))
+    if not gold or _is_unsolved(gold, given, is_marked, question):
         return False
     if len(parts) > 1 and re.fullmatch(r"\[[^][]*\]|\([^()]*\)", given):  # within brackets, the order counts
         gold = given[0] + gold + given[-1]
@@ -78,7 +90,13 @@ def _chosen_letters(reply: str, answer: str, is_marked: bool) -> set[str | None]
 
 
 def _is_unsolved(gold: str, given: str, is_marked: bool, question: str) -> bool:
-    """Whether an answer stops at a division, or repeats a run of the question's numbers in place of the gold ones."""
+    """Whether an answer stops at a division, or repeats a part of the question in place of the gold numbers."""
+    is_quoted = _unformatted(given) in _unformatted(question)
+    if is_quoted and "=" in given and not _ASSIGNMENT.fullmatch(given):
+        return True
+    if not is_quoted and (", " in gold or re.fullmatch(r"-?\d*\.\d+", gold)):
+        return False  # roots, and the fraction for a decimal, are often made of the question's numbers
+    given = _WORKING.sub("", given)
     wanted, numbers, asked = (
         " " + " ".join(re.findall(r"\d*\.?\d+", re.sub(r"(?<=\d),(?=\d{3}\b)|(?:\.|(?<=\.\d))0+\b", "", text))) + " "
         for text in (split_label(gold)[0], split_label(given)[0], question)
@@ -87,9 +105,13 @@ def _is_unsolved(gold: str, given: str, is_marked: bool, question: str) -> bool:
     return bool(is_division or (numbers.strip() and not wanted.endswith(numbers) and numbers in asked))
 
 
+def _unformatted(text: str) -> str:
+    return re.sub(r"\\[dt]?frac|[\s{}$]", "", text.replace("}{", "/"))
+
+
 def _same_text(gold: str, given: str) -> bool:
     """Spaces count only between words or between numbers, and case only if there are no words."""
-    gold, given = (re.sub(r"(?<!\w) | (?!\w)|(?<=\d) (?=\D)", "", text) for text in (gold, given))
+    gold, given = (re.sub(r"(?<!\w) | (?!\w)|(?<=\d) (?=\D)", "", text.strip('"“”')) for text in (gold, given))
     has_words = re.search(r"(?i)(?<![\\a-z])[a-z]{3}|^no$|[ap]\.m", gold)
     return bool(gold) and (gold.casefold() == given.casefold() if has_words else gold == given)
 
@@ -99,14 +121,16 @@ def _equal(gold: str, given: str) -> bool:
     if ", " in given and not re.search(r"[][()]", given) and not re.search(r",(?!\d{3})|\\pm", gold):
         return all(_equal(gold, guess) for guess in given.split(", "))
     (gold, gold_label), (given, label) = split_label(gold), split_label(given)
-    assignment, given_assignment = _ASSIGNMENT.fullmatch(gold), _ASSIGNMENT.fullmatch(given)
+    assignment = _ASSIGNMENT.fullmatch(gold)
     wanted, result = assignment[2] if assignment else gold, _WORKING.sub("", given)
-    if not labels_agree(gold_label, label) or len({found[1] for found in (assignment, given_assignment) if found}) > 1:
+    if not labels_agree(gold_label, label):
         return False
+    if assignment and "=" in given and assignment[1] not in re.split(" ?= ?", given):  # another left side
+        return read_number(wanted) is None and equivalent(gold, given)
     if (number := read_number(wanted)) is not None:
         value = read_number(result)
         scale = Fraction(100) ** (result.endswith("%") - wanted.endswith("%"))  # 50% is 50 or 0.5
-        return value in (number, number * scale)
+        return value == number * scale or (value == number and (scale <= 1 or abs(number) >= 1))  # 0.5% is not 0.5
     if _RATIO.fullmatch(wanted) and _RATIO.fullmatch(result) and wanted.count(":") == result.count(":"):
         return len({Fraction(int(a), int(b)) for a, b in zip(wanted.split(":"), result.split(":"), strict=True)}) == 1
     if None not in (listed := _listed_numbers(wanted)) and "\\pm" not in result and listed != _listed_numbers(result):

@@ -18,6 +18,7 @@ _REWRITES = (
     (r"(?:(?<!\\)\\[,;: ]|\\q?quad\b|[~ \t])+", " "),
     (r"\\[dtc]?frac ?(?:(\d)|\{(\d+)\}) ?(?:(\d)|\{(\d+)\})", r"\\frac{\1\2}{\3\4}"),
     (r"\\[dtc]frac", r"\\frac"),
+    (r"(?<=\\[gl]eq)slant", ""),
     (r"\\approx|\\in\b", "="),
     (r"\bnp\.(?=[a-z])", r"\\"),  # Minerva writes some of its answers as NumPy calls
     (r" ?(?:\\?%|(?<![a-z])per ?cent\b)", r"\\%"),

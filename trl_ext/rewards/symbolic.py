@@ -19,7 +19,8 @@ SECONDS = 3.0
 """An answer that takes longer than this to compare is wrong."""
 _COMMAND = re.compile(
     r"\\(?:frac|sqrt|binom|cdot|times|div|pm|infty|cup|[lgn]eq?|[lg]t|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp"
-    r"|[lr](?:floor|ceil)|pi|alpha|beta|gamma|theta|lambda|mu|rho|sigma|phi|omega|(?:begin|end)\{[pb]matrix\}|[\\{}])"
+    r"|[lr](?:floor|ceil)|pi|alpha|beta|gamma|delta|(?:var)?epsilon|theta|lambda|mu|nu|rho|sigma|tau|phi|omega|hbar"
+    r"|(?:begin|end)\{[pb]matrix\}|[\\{}])"
 )
 _NOT_MATHS = re.compile(
     r"[^][a-zA-Z0-9 (){}+*/^_=<>!|&,.-]|\.(?!\d)|\.\d+\.|\|[_^]|=[^,]*="  # other signs, and chains of equations
