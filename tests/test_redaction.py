@@ -42,7 +42,7 @@ def holding(text, folder):
 
 @pytest.mark.parametrize("name", SECRET_NAMES.split())
 def test_a_value_under_the_name_of_a_secret_is_hidden_at_any_depth(name):
-    for value in ("abc", ["abc"], ("me", "abc")):
+    for value in ("a1c", ["a1c"], ("me", "a1c")):
         assert redacted({"plugins": [{"p": {name: value, "n": 1}}]}) == {"plugins": [{"p": {name: HIDDEN, "n": 1}}]}
 
 
@@ -59,6 +59,10 @@ def test_a_value_under_the_name_of_a_secret_is_hidden_at_any_depth(name):
         "Client(api_key='@@', retries=2)",
         '{"token": "@@"}',
         "judge: {api_key: @@, n: 2}",
+        "postgresql://me@server:@@@localhost/x",
+        "X-API-Key: @@",
+        "judge --api-key @@ --n 2",
+        "https://localhost/score?code=@@",
         "Bearer @@",
         "Authorization: Basic @@",
     ],
@@ -70,8 +74,9 @@ def test_a_secret_within_a_text_is_hidden_and_the_rest_is_kept(text):
 def test_other_forms_of_secrets_are_hidden(monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
     given = {"password": 123456, "env": {"A": "b"}, "credentials": {"id": "x"}, "note": "hf_" + "a" * 34}
-    given |= {"said": "from-the-environment"}
+    given |= {"said": "from-the-environment", "api_key": "abc", "hub_token": "abc", "token": "abc"}
     assert redacted(given) == dict.fromkeys(given, HIDDEN)
+    assert redacted("Uid=me;Pwd=ab$cdef") == f"Uid=me;Pwd={HIDDEN}"
 
 
 def test_ordinary_settings_are_left_alone(tmp_path, monkeypatch):
@@ -79,6 +84,7 @@ def test_ordinary_settings_are_left_alone(tmp_path, monkeypatch):
     values = dict.fromkeys(ORDINARY_NAMES.split(), "something")
     values |= {"token": True, "key": 3, "hub_token": None, "marker_token": "</think>", "api_key": ""}
     values |= {"headers": {"Authorization": "Bearer ${JUDGE_KEY}"}, "rewards.py:check_password": {"least": 8}}
+    values |= {"env": "sokoban", "positive_token": "Yes", "answer_token": "####", "json_key": "result"}
     values["texts"] = [
         "http://localhost:8000/a@b?api-version=2&max_tokens=1024",
         'Reply as {"key": "value"}. The password: guess it. Use sorted(rows, key=lambda row: row[0]).',

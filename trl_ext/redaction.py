@@ -30,10 +30,13 @@ _ORDINARY_NAME = re.compile(
 """Names that say where a secret is kept, or that mean a column, or a token of the vocabulary."""
 _ORDINARY_VALUE = re.compile(r"|<.*>|\[[A-Z_/]+\]|None|True|False|null|true|false|.*\$\{\w+\}.*")
 """Nothing, a token such as `</think>`, or a reference to an environment variable."""
+_VAGUE_NAME = re.compile(r"(?!.*(access|api|auth|hf|hub|pass|private|secret))[a-z_]+_(key|token)")
+_SHORT_WORD = re.compile(r"[A-Z ]?[a-z_]{,8}|\W+")
+"""Under a name that may mean either, such as `positive_token`, these are no secrets."""
 _TABLE_OF_SECRETS = re.compile(r"(\w*_)?(auth|cookies|credentials|env|keys|secrets)")
 
 _PATTERNS = (
-    r"(?<=://)[^\s/:@'\"]*:(?!\d+[/?])(?P<secret>[^\s'\",]{1,256})@",
+    r"(?<=://)[^\s/:'\"]*:(?!\d+[/?])(?P<secret>[^\s'\",]{1,256})@",
     r"(?:(?<=http://)|(?<=https://))(?P<secret>[^\s/:?@'\"]+)@",
     r"\bBearer (?P<secret>(?=[\w.~+/=-]*[\d_A-Z])[\w.~+/=-]{6,})",
     r"\bAuthorization: \w+ (?P<secret>[\w.~+/=-]{6,})",
@@ -41,10 +44,11 @@ _PATTERNS = (
 )
 """A URL's password; a user name that stands alone, as a token does; a header's value; keys of well-known services."""
 _ASSIGNMENT = re.compile(
-    r"""(?:(?P<query>[?&])?(?<![\w-])(?P<name>[\w-]+)=|(?:[{,] ?|['"])(?P<entry>[\w-]+)['"]?: ?)"""
-    r"""(?=(?:'(?P<single>[^'\n]*)'|"(?P<double>[^"\n]*)"|(?P<bare>[^\s'"&;,()<>\[\]{}$]{4,2000})))"""
+    r"""(?:(?P<query>[?&])?(?<![\w-])(?P<name>[\w-]+)=|(?:[{,] ?|['"]|^(?=\w+-))(?P<entry>[\w-]+)['"]?: ?"""
+    r"""|(?<!\S)--(?P<flag>[\w-]+) (?!-))"""
+    r"""(?=(?:'(?P<single>[^'\n]*)'|"(?P<double>[^"\n]*)"|(?P<bare>(?:(?!\$\{)[^\s'"&;,()<>\[\]{}]){4,2000})))"""
 )
-"""`name=value`, as in a query, a connection string or a `repr`; or `name: value` in a mapping that is written out."""
+"""`name=value`, as in a query or a connection string; `name: value` in a mapping or a header; `--name value`."""
 _SHORTEST = 8
 _LIKE_A_WORD = re.compile(r"[a-z_]{,12}")
 """A secret that is shorter, or like a word, is hidden only where its name or its place gives it away."""
@@ -69,10 +73,12 @@ def is_secret_name(name: str) -> bool:
 
 def _is_secret(name: object, value: Any) -> bool:
     """Whether the whole value is a secret. Most mappings are not: their name may be a reward's or a plugin's."""
-    if not isinstance(name, str) or not (name == "env" or is_secret_name(name)):
+    if isinstance(name, str) and isinstance(value, Mapping):
+        return bool(value and _TABLE_OF_SECRETS.fullmatch(name) and (name == "env" or is_secret_name(name)))
+    if not isinstance(name, str) or not is_secret_name(name):
         return False
-    if isinstance(value, Mapping):
-        return bool(value and _TABLE_OF_SECRETS.fullmatch(name))
+    if isinstance(value, str) and _VAGUE_NAME.fullmatch(name) and _SHORT_WORD.fullmatch(value):
+        return False
     if isinstance(value, list | tuple | set | frozenset):
         return any(_is_secret(name, item) for item in value)
     if isinstance(value, int):  # YAML reads a password of digits as a number; `token: 5` is an id
@@ -115,9 +121,9 @@ def _redacted_text(text: str, known: list[str]) -> str:
         text = text.replace(secret, HIDDEN)
     spans = [match.span("secret") for pattern in _PATTERNS for match in re.finditer(pattern, text)]
     for match in _ASSIGNMENT.finditer(text):
-        name, kind = match["name"] or match["entry"], match.lastgroup or ""
-        is_prose = name.lower() in ("key", "env") and not match["query"]  # as in `sorted(key=len)` or {"key": "value"}
-        if not is_prose and _is_secret(name, match[kind]):
+        name, kind = match["name"] or match["entry"] or match["flag"], match.lastgroup or ""
+        is_prose = name.lower() == "key" and not match["query"]  # as in `sorted(key=len)` or {"key": "value"}
+        if (match["query"] and name == "code") or (not is_prose and _is_secret(name, match[kind])):
             spans.append(match.span(kind))
     parts, position = [], 0
     for start, end in sorted(spans):
@@ -132,7 +138,7 @@ def _named_secrets(value: Any) -> Iterator[str]:
         for item in value:
             yield from _named_secrets(item)
     for name, item in (_fields(value) or {}).items():
-        if isinstance(item, str) and name != "env" and _is_secret(name, item):
+        if isinstance(item, str) and _is_secret(name, item):
             yield item.strip()
         yield from _named_secrets(item)
 
