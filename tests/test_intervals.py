@@ -81,6 +81,16 @@ def test_reward_intervals_cover_the_true_mean(kind, prompts, samples, unscored):
     assert coverage(estimates, REWARDS[kind][1]) >= 0.95 - SLACK
 
 
+@pytest.mark.parametrize("prompts", [30, 100])
+def test_a_total_allows_for_successes_that_were_too_rare_to_be_seen(prompts):
+    rng, estimates = np.random.default_rng(0), []
+    for _ in range(400):
+        solved, formatted = rng.random((2, prompts, 1)) < [[[0.02]], [[0.7]]]
+        found = mean_rewards.summarise((solved + 0.1 * formatted).tolist(), {}, float(not solved.any()))["overall"]
+        estimates.append(intervals.Estimate(found["mean"], found["low"], found["high"]))
+    assert coverage(estimates, 0.09) >= 0.95
+
+
 def test_the_interval_of_a_symmetric_reward_is_not_just_wide():
     widths = [estimate.high - estimate.low for estimate in reward_intervals("unbounded", 200, 1, trials=50)]
     assert np.mean(widths) < 1.3 * 2 * 1.96 * math.sqrt(2 / 200)

@@ -19,13 +19,16 @@ _NUMBER = int | float
 _SCORED = {"overall": {"prompts": int, "mean": _NUMBER}, "least": _NUMBER, "most": _NUMBER, "graded": bool}
 
 
-def summarise(scores: Scores, columns: Columns) -> dict[str, Any]:
-    """Of one reward. Each prompt counts once, with the mean of its scored samples, and not at all if it has none."""
+def summarise(scores: Scores, columns: Columns, unseen_gain: float = 0.0) -> dict[str, Any]:
+    """Of one reward. Each prompt counts once, with the mean of its scored samples, and not at all if it has none.
+
+    If no sample was correct, `unseen_gain` is what a correct one would have added to its score.
+    """
     known = [[score for score in row if score is not None] for row in scores]
     seen = {score for row in known for score in row}
 
     def measure(prompts: Sequence[int]) -> dict[str, Any]:
-        return {"prompts": len(prompts)} | _estimate([known[prompt] for prompt in prompts], seen)
+        return {"prompts": len(prompts)} | _estimate([known[prompt] for prompt in prompts], seen, unseen_gain)
 
     return breakdown.broken_down([prompt for prompt, row in enumerate(known) if row], columns, measure) | {
         "least": min(seen, default=None),
@@ -91,7 +94,7 @@ def decimals(*values: float) -> int:
     return max(3, 1 - math.floor(math.log10(size))) if size else 3
 
 
-def _estimate(rows: Sequence[Sequence[float]], seen: set[float]) -> dict[str, float | None]:
+def _estimate(rows: Sequence[Sequence[float]], seen: set[float], unseen_gain: float) -> dict[str, float | None]:
     """None stands for what these prompts cannot show. `seen` holds the scores of all prompts, other parts' too."""
     if not rows:
         return dict.fromkeys(intervals.Estimate._fields)
@@ -100,6 +103,7 @@ def _estimate(rows: Sequence[Sequence[float]], seen: set[float]) -> dict[str, fl
         estimate = intervals.proportion(means, min(map(len, rows)))
     else:
         estimate = intervals.graded(means, min(seen), max(seen))
+        estimate = estimate._replace(high=estimate.high + unseen_gain * intervals.proportion([0.0] * len(rows)).high)
     return {name: value if math.isfinite(value) else None for name, value in estimate._asdict().items()}
 
 

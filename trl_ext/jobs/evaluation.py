@@ -90,7 +90,10 @@ class Evaluation:
             terms = {"weight": weight, "arguments": self._arguments_of(name, scorer)}
             functions[name] = mean_rewards.summarise(scores, self._columns) | terms
         totals = mean_rewards.fill_unscored([[sample.total for sample in samples] for samples in prompts], counted)
-        return {"reward": mean_rewards.summarise(totals, self._columns), "rewards": functions}
+        decider, gain = functions[scorer.correctness_reward], 0.0
+        if decider["least"] == decider["most"] == 0:
+            gain = max(decider["weight"] * scorer.threshold, 0.0)
+        return {"reward": mean_rewards.summarise(totals, self._columns, gain), "rewards": functions}
 
     def _arguments_of(self, reward: str, scorer: Scorer) -> Mapping[str, Any]:
         """An environment's own reward comes after those of the recipe, and has none."""
