@@ -113,6 +113,26 @@ def test_an_adapter_that_changes_the_base_weights_starts_as_its_own_reference(
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
+@pytest.mark.parametrize("more", [{"target_modules": ["embed_tokens"]}, {"trainable_token_indices": [13, 26, 37]}])
+def test_a_trained_adapter_on_the_embeddings_starts_as_its_own_reference(more, logged):
+    model = peft.get_peft_model(tiny_model(), peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj"]} | more))
+    for weight in model.parameters():
+        weight.data += 0.3 * torch.randn_like(weight) * weight.requires_grad
+    trainer = make_trainer(["a"], SCRIPT, model=model, beta=0.5)
+    trainer.train()
+    assert logged(trainer, "kl") == pytest.approx([0], abs=1e-8)
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora", "pissa_niter_1"])
+def test_an_adapter_that_changes_the_base_weights_loads_as_the_model_that_was_trained(start, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=start)
+    trainer = make_trainer(["a"], SCRIPT, peft_config=config, beta=0.5)
+    trainer.train()
+    trainer.save_model(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(tiny_model(), tmp_path)
+    torch.testing.assert_close(logps(loaded, "yes"), logps(trainer.model, "yes"), atol=1e-4, rtol=0)
+
+
 def test_a_hundred_samplings_leave_a_quantised_base_as_it_was(tmp_path):
     class Samples(Plugin):
         def end_step(self, run):

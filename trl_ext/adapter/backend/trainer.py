@@ -118,7 +118,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         teachers.check_for_trainer(plan.pipeline, given)
 
         hub_kernels.make_optional()
-        with _reference_as_planned(config, plan), reference.as_starting_policy(self, given["model"]):
+        with _reference_as_planned(config, plan), reference.as_starting_policy(self, given):
             super().__init__(*call.args[1:], **call.kwargs)
         seams.check_attributes(self)
         quantised.keep_trainable(self.model)
