@@ -152,6 +152,28 @@ def test_an_environment_that_hangs_is_never_used_again(caplog):
     assert caplog.text.count("took longer than tool_timeout") == 1
 
 
+def test_an_environment_whose_async_tool_is_late_is_never_used_again():
+    resets = []
+
+    class Slow:
+        def reset(self, **row):
+            resets.append(self)
+
+        async def add(self, n: int) -> int:
+            """Add.
+
+            Args:
+                n: What.
+            """
+            return await asyncio.sleep(60 * (n == 9), n)
+
+    def script(prompt, sample, visit):
+        return [add(9 if (sample, visit) == (0, 0) else 1), "x"]
+
+    make_trainer(["q"], script, environment_factory=Slow, tool_timeout=0.2, max_steps=2).train()
+    assert [resets.count(environment) for environment in resets[:4]] == [1, 2, 2, 2]
+
+
 def keep_trying():
     signal.alarm(0)  # as a library does that has a time limit of its own
     while True:

@@ -70,11 +70,16 @@ def test_on_two_ranks():
     def of_environments(environments, **_):
         return [0.0] * len(environments)
 
+    def of_keywords(prompts, **given):
+        return [0.0 for _ in given.get("environments") or prompts]
+
     def scenarios():
         with pytest.raises(UsageError, match="'verdicts' returned 'good'"):  # also on the rank that had numbers
             observe(reward_funcs=verdicts, per_device_train_batch_size=2)
         with pytest.raises(UsageError, match=r"'of_environments' cannot get whole groups.*steps_per_generation"):
             observe(reward_funcs=of_environments, environment_factory=Tally, per_device_train_batch_size=2)
+        with pytest.raises(UsageError, match=r"reads `environments`.*steps_per_generation"):
+            observe(reward_funcs=of_keywords, environment_factory=Tally, per_device_train_batch_size=2)
         assert observe(per_device_train_batch_size=2, environment_factory=Tally, max_steps=1) == {4}
         assert observe("evaluate", per_device_eval_batch_size=2) == {4}
         assert observe(plugins=[Refills()], max_steps=1) == {4}

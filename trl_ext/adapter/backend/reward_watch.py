@@ -75,7 +75,8 @@ class RewardWatch:
 
     def _check_split(self, rows: int, size: int, cure: str) -> bool:
         """Whether a function that may compare a group's rows would get only some. Refuses one that cannot get all."""
-        split = [(name, func) for name, func in self._funcs() if rows % size and not is_bundled(func)]
+        is_split = rows % size and self._trainer.accelerator.num_processes > 1
+        split = [(name, func) for name, func in self._funcs() if is_split and not is_bundled(func)]
         for name, func in split:
             if self._trainer.environment_factories and "environments" in inspect.signature(func).parameters:
                 raise UsageError(

@@ -105,26 +105,21 @@ class ToolGuard:
         return quoted(content.encode(errors="replace").decode(), self._trainer._tokenizer, markup=True)
 
     def _call(self, tool: Tool, /, **arguments: Any) -> Any:
-        owner, call = getattr(tool, "__self__", None), partial(tool, **arguments)
-        with self._as_plain_error():
-            if any(owner is stuck for stuck in self._stuck):
-                raise RuntimeError("An earlier call did not finish.")
-            try:
-                if self._is_timeout_given and not time_limit.can_interrupt():
-                    return self._result(self._in_another_thread(call))
-                return self._result(time_limit.call_within(self._timeout, f"The tool {tool.__name__!r}", call))
-            except time_limit.Late:
-                self._give_up(owner)
-                raise self._late(tool) from None
+        call = partial(tool, **arguments)
+        with self._as_plain_error(), self._unless_given_up(tool):
+            if self._is_timeout_given and not time_limit.can_interrupt():
+                return self._result(self._in_another_thread(call))
+            return self._result(time_limit.call_within(self._timeout, f"The tool {tool.__name__!r}", call))
 
     async def _wait(self, tool: Tool, /, **arguments: Any) -> Any:
-        with self._as_plain_error(), time_limit.watched(self._timeout, f"The tool {tool.__name__!r}"):
+        watched = time_limit.watched(self._timeout, f"The tool {tool.__name__!r}")
+        with self._as_plain_error(), self._unless_given_up(tool), watched:
             try:
                 async with asyncio.timeout(self._timeout) as limit:
                     return self._result(await tool(**arguments))
             except TimeoutError:
                 if limit.expired():
-                    raise self._late(tool) from None
+                    raise time_limit.Late from None
                 raise
 
     def _in_another_thread(self, call: Callable[[], Any]) -> Any:
@@ -144,12 +139,20 @@ class ToolGuard:
             raise time_limit.Late
         return outcome.result()
 
-    def _give_up(self, owner: Any) -> None:
+    @contextmanager
+    def _unless_given_up(self, tool: Tool) -> Iterator[None]:
         """An environment whose call did not finish is in no known state, so it is not used again."""
-        if any(owner is environment for environment in self._trainer.environments or ()):
-            self._stuck.append(owner)
-            for pool in self._trainer._environment_pool.values():
-                pool[:] = [environment for environment in pool if environment is not owner]
+        owner = getattr(tool, "__self__", None)
+        if any(owner is stuck for stuck in self._stuck):
+            raise RuntimeError("An earlier call did not finish.")
+        try:
+            yield
+        except time_limit.Late:
+            if any(owner is environment for environment in self._trainer.environments or ()):
+                self._stuck.append(owner)
+                for pool in self._trainer._environment_pool.values():
+                    pool[:] = [environment for environment in pool if environment is not owner]
+            raise self._late(tool) from None
 
     def _late(self, tool: Tool) -> TimeoutError:
         if tool.__name__ not in self._late_tools:

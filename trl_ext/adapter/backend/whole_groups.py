@@ -30,8 +30,9 @@ def score(trainer: Any, watch: RewardWatch, calculate: Callable[..., Any], colum
     share = [row for start in ranks.shard(range(0, len(rows), size)) for row in rows[start : start + size]]
     *regrouped, endings = map(list, zip(*share, strict=True))
     logged_before = set(trainer._pending_extra_logs)
+    others = [_zeros if is_bundled(func) else func for func in funcs]
     with (
-        patched(trainer, reward_funcs=[_zeros if is_bundled(func) else func for func in funcs], environments=None),
+        patched(trainer, reward_funcs=others, environments=trainer.environments and _OnOtherRanks(watch.cure)),
         patched(watch.thoughts, endings=endings),
     ):
         scores = scores + calculate(*regrouped)[: len(rows)]
@@ -39,6 +40,18 @@ def score(trainer: Any, watch: RewardWatch, calculate: Callable[..., Any], colum
     for name in set(trainer._pending_extra_logs) - logged_before:
         del trainer._pending_extra_logs[name][max(len(rows) - ranks.index * len(share), 0) :]
     return scores
+
+
+class _OnOtherRanks:
+    """Stands in for `environments`, to refuse a function that takes them from `**kwargs` when it reads them."""
+
+    def __init__(self, cure: str) -> None:
+        self._cure = cure
+
+    def __getitem__(self, _: Any = None) -> Any:
+        raise UsageError(f"A reward function reads `environments`, but its group is spread over ranks. {self._cure}")
+
+    __len__ = __getitem__
 
 
 def _zeros(prompts: Sequence[Any], **_: Any) -> list[float]:
