@@ -71,8 +71,12 @@ def test_reasoning_is_written_as_the_template_writes_it(template, expected):
         [THINKS],
         [{"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "yes"}]}],
         [{"role": "assistant", "thinking": "hm", "content": ""}, {"role": "assistant", "content": "yes"}],
+        json.dumps(THINKS),
+        THINKS[0],
+        [THINKS[0] | {"role": "Model"}],
+        [THINKS[0] | {"content": "<think>\nhm\n</think>\n\nyes"}],
     ],
-    ids=["a list of chats", "parts", "two messages"],
+    ids=["a list of chats", "parts", "two messages", "JSON", "one message", "another role", "reasoning twice"],
 )
 def test_the_whole_of_a_chat_reaches_the_update(solution):
     policy = PlainPolicy()

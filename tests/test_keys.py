@@ -56,6 +56,8 @@ def test_one_message_names_every_bad_key_plugin_option_and_reward():
         "seed": "many",
         "temperature": 0,
         "loss_type": "dappo",
+        "optim": "adamx",
+        "lr_scheduler_type": "cosinus",
         "dataset_encoding": "ansi-ish",
         "max_steps": "never",
         "num_train_epochs": 0,
@@ -72,7 +74,7 @@ def test_one_message_names_every_bad_key_plugin_option_and_reward():
     names = (
         "warmup_ratio learning_rte seed temperature dappo ansi-ish max_steps warp vadee ratoi lower format tag_count"
     )
-    for name in (*names.split(), "base_url", "model"):
+    for name in (*names.split(), "base_url", "model", "adamx", "cosinus"):
         assert re.search(rf"[`']{name}[`']", str(refusal.value)), name
     assert str(refusal.value).count("`max_steps`") == 1
 

@@ -1,6 +1,7 @@
 """Reads a dataset's solutions whole. One that is given as a chat keeps its reasoning and its calls of tools."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from trl_ext.episodes import as_solution
 from trl_ext.errors import UsageError
 from trl_ext.images import as_parts
-from trl_ext.types import Group
+from trl_ext.types import Group, entries_of, is_chat
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """Where a message holds its reasoning, in the various chat templates."""
@@ -18,21 +19,15 @@ SOLUTION_CHAT = "trl_ext_solution_chat"
 
 def solutions_of(group: Group, column: str) -> list[str]:
     """As `Group.texts`, but a chat gives all that the assistant wrote since it was last spoken to."""
-    cell = group.row.get(column)
-    if column == "solution" and group.row.get(SOLUTION_CHAT):
-        cell = json.loads(group.row[SOLUTION_CHAT])
-    chats = [cell] if _is_chat(cell) else cell
-    if not isinstance(chats, list) or not all(map(_is_chat, chats)):
+    chats = entries_of((column == "solution" and group.row.get(SOLUTION_CHAT)) or group.row.get(column))
+    if not all(map(is_chat, chats)):
         return group.texts(column)
     return [text for text in map(_solution_of, chats) if text.strip()]
 
 
-def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and all(isinstance(item, Mapping) and "role" in item for item in cell)
-
-
 def _solution_of(chat: Sequence[Mapping[str, Any]]) -> str:
     """A plain reply is its text. Any other is a list of turns, which the policy's chat template will write."""
+    chat = [{**message, "role": re.sub("^(model|gpt)$", "assistant", str(message["role"]).lower())} for message in chat]
     if chat[-1]["role"] != "assistant":
         return ""
     ending = list(takewhile(lambda message: message["role"] in ("assistant", "tool"), reversed(chat)))[::-1]
@@ -60,6 +55,8 @@ def _extend(turn: dict[str, Any], message: Mapping[str, Any]) -> None:
                 f"A solution has a part of type {kind!r}, which the policy cannot write. Give text, reasoning, and "
                 "calls under `tool_calls`."
             )
+    if thought and thought.strip() in text.partition("</think>")[0] and "</think>" in text:  # it is given twice
+        text = text.partition("</think>")[2].lstrip()
     for name, more in (("reasoning", thought), ("content", text)):
         turn[name] = "\n\n".join(filter(None, [turn[name], more]))
     turn["tool_calls"] += map(_call, message.get("tool_calls") or filter(None, [message.get("function_call")]))

@@ -324,12 +324,7 @@ class Group:
 
     def texts(self, column: str) -> list[str]:
         """What a column of the row holds: a text, a list of them (or that as JSON), a chat's last reply, or nothing."""
-        cell = self.row.get(column)
-        if isinstance(cell, str) and (cell == "[]" or cell.startswith('["')):
-            with suppress(ValueError):
-                cell = json.loads(cell)
-        items: list[Any] = list(cell) if isinstance(cell, list | tuple) else [cell]
-        items = [_last_text(item) if _is_chat(item) else item for item in ([items] if _is_chat(items) else items)]
+        items = [_last_text(item) if is_chat(item) else item for item in entries_of(self.row.get(column))]
         return [str(item) for item in items if item is not None and item == item and str(item).strip()]
 
     def with_rollouts(self, rollouts: Sequence[Rollout]) -> Group:
@@ -352,8 +347,21 @@ class Group:
         return self.with_rollouts([swaps.pop(id(rollout), rollout) for rollout in self.rollouts])
 
 
-def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and isinstance(cell[-1], Mapping)
+def is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and all(isinstance(item, Mapping) and "role" in item for item in cell)
+
+
+def entries_of(cell: Any) -> list[Any]:
+    """The texts or chats in a dataset's cell. It holds one, or a list of them, or either as JSON."""
+    if isinstance(cell, str) and cell.startswith(("[]", '["', "[{", "[[{")):
+        with suppress(ValueError):
+            parsed = json.loads(cell)
+            if is_chat(parsed) or all(map(is_chat, parsed)) or cell[1] == '"':
+                cell = parsed
+    items = list(cell) if isinstance(cell, list | tuple) else [cell]
+    if items and all(isinstance(item, Mapping) for item in items):  # one chat. A lone message may lack its role.
+        return [[{"role": "assistant", **message} for message in items]]
+    return items
 
 
 def _last_text(chat: Sequence[Mapping[str, Any]]) -> str:

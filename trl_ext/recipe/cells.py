@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trl_ext.prompts import text_of
+from trl_ext.types import is_chat
 
 _JSON, _PYTHON = (re.compile(rf"\s*(\[\s*)?\{{\s*{quote}") for quote in "\"'")
 _ROLE = re.compile(r"[a-z][a-z0-9_-]*")
@@ -47,10 +48,6 @@ def depth(cell: Any) -> int:
         levels += 1
         values = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
     return levels
-
-
-def is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and all(isinstance(item, dict) and "role" in item for item in cell)
 
 
 def chat_or_same(cell: Any) -> Any:

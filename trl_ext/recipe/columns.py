@@ -18,6 +18,7 @@ from trl_ext.recipe.schema import Extras
 from trl_ext.rewards import marked_answer
 from trl_ext.rewards.reasoning import left_open
 from trl_ext.solutions import SOLUTION_CHAT
+from trl_ext.types import is_chat
 
 Row = Mapping[str, Any]
 Paths = dict[str, tuple[str, ...]]
@@ -80,7 +81,7 @@ class _Roles:
 
     def drops_reply(self, prompt: Any) -> bool:
         """Whether a prompt ends with a solution, and not with the first words of the policy's reply."""
-        reply = cells.last_reply(prompt) if cells.is_chat(prompt) else None
+        reply = cells.last_reply(prompt) if is_chat(prompt) else None
         if reply is None:
             return False
         if self.drop_last_reply is not None:
@@ -112,7 +113,7 @@ def prepared(dataset: Any, extras: Extras, reward_names: Sequence[str]) -> Any:
     makes_chats = bool(needs_chats) and "prompt" in paths and isinstance(prompt, str)
     keeps_chat = bool(extras.plugins) and "solution" in from_chats
     roles = _Roles(
-        paths, cells.is_chat(prompt), from_chats, extras.system_prompt, extras.drop_last_reply, makes_chats, keeps_chat
+        paths, is_chat(prompt), from_chats, extras.system_prompt, extras.drop_last_reply, makes_chats, keeps_chat
     )
     may_drop = roles.is_chat and _tell_of_replies(dataset, sample, roles)
     renames = any(path != (role,) for role, path in paths.items())
@@ -213,7 +214,7 @@ def _is_read_from_chats(role: str, sample: Sequence[Row], paths: Paths, rewards:
     value = _first_value(paths[role], sample)
     if _reply_text(value) is value:
         return False
-    plugins_need_text = role == "solution" and bool(extras.plugins) and not cells.is_chat(value)  # they read a chat
+    plugins_need_text = role == "solution" and bool(extras.plugins) and not is_chat(value)  # they read a chat
     if paths[role] == (role,) and rewards and not rewards & _BUILT_IN_READERS[role] and not plugins_need_text:
         return False  # the user's own reward gets the column as it is
     if all(_reply_text(cells.value_at(paths[role], row)) is None for row in sample):
@@ -227,11 +228,11 @@ def _is_read_from_chats(role: str, sample: Sequence[Row], paths: Paths, rewards:
 def _reply_text(cell: Any) -> Any:
     """Of a chat, or of each in a list of chats. Any other cell is unchanged."""
     chat = cells.chat_or_same(cell)
-    if cells.is_chat(chat):
+    if is_chat(chat):
         return cells.last_reply(chat)
     if not isinstance(cell, list):
         return cell
-    if cell and all(cells.is_chat(item) for item in cell):
+    if cell and all(is_chat(item) for item in cell):
         return [cells.last_reply(item) for item in cell]
     return cell or None
 
@@ -246,7 +247,7 @@ def _tell_of_replies(dataset: Any, sample: Sequence[Row], roles: _Roles) -> bool
             if not _without_reply(prompt):
                 raise UsageError(f"In row {number}, {'.'.join(path)!r} holds only a reply. Add the user's message.")
             dropped += 1
-        elif cells.is_chat(prompt) and cells.last_reply(prompt) is not None:
+        elif is_chat(prompt) and cells.last_reply(prompt) is not None:
             kept += 1
     name, total = ".".join(path), f"{'the first ' if is_streamed else ''}{len(rows):,} rows"
     if dropped:

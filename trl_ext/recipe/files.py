@@ -12,6 +12,7 @@ import pyarrow
 from trl_ext.errors import UsageError
 from trl_ext.recipe import cells, columns, tables
 from trl_ext.recipe.schema import Extras
+from trl_ext.types import is_chat
 
 _DEEPEST = 32
 """The most levels of lists and structs in a value. Arrow and `datasets` fail on values that are much deeper."""
@@ -176,7 +177,7 @@ def _uniform_golds(values: list[Any], fields: Sequence[str]) -> list[Any]:
         for holder, gold in zip(holders, _uniform_golds([holder[key] for holder in holders], fields[1:]), strict=True):
             holder[key] = gold
         return values
-    if not any(isinstance(value, list) and not cells.is_chat(value) and value for value in values):
+    if not any(isinstance(value, list) and not is_chat(value) and value for value in values):
         return _uniform(values)
     lists = [value if isinstance(value, list | None) else [value] for value in values]
     items = iter(_uniform([item for own in lists for item in own or ()]))

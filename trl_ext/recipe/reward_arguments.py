@@ -88,7 +88,7 @@ def made(maker: Any, entry: Entry, find: Finder) -> Any:
     except UsageError:
         raise
     except Exception as error:  # the user's own code, or how TRL's factories refuse a value
-        if may_be_reward and isinstance(error, LookupError | TypeError | AttributeError):
+        if may_be_reward and isinstance(error, LookupError | TypeError | AttributeError | AssertionError):
             return None
         reason = f"{type(error).__name__}: {str(error).rstrip('.')}.{otherwise * may_be_reward}"
         raise UsageError(f"Reward {entry.name!r} could not be made: {reason}") from error

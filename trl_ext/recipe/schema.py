@@ -12,6 +12,8 @@ from types import UnionType
 from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from transformers.trainer_utils import SchedulerType
+from transformers.training_args import OptimizerNames
 
 from trl_ext.adapter.backend import stock
 from trl_ext.errors import UsageError, check_each, unknown
@@ -96,6 +98,8 @@ CHOICES = {
     "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "bnb_4bit_quant_type": ("nf4", "fp4"),
+    "optim": tuple(name.value for name in OptimizerNames),
+    "lr_scheduler_type": tuple(name.value for name in SchedulerType),
 }
 _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
     "above 0": (
