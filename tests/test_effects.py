@@ -56,8 +56,11 @@ def test_a_plugin_that_counts_nothing_is_judged_by_its_results(hook, acting, idl
     assert outcome_of(**{hook: idle}).idle_reason == "its hooks changed nothing"
 
 
-def test_an_objective_has_an_effect_only_if_a_row_names_it():
+def test_an_objective_has_an_effect_only_if_a_row_names_it(caplog):
     assert not outcome_of(setup=lambda self: Needs(all_rows=True), objective=thrice).idle_reason
+    assert "objective" not in caplog.text
+    outcome_of(shape_advantages=each_row(lambda row: row.scaled(2)), objective=thrice)
+    assert "no row was given its objective" in caplog.text
     assert outcome_of(edit_groups=lambda self, groups: groups, objective=thrice).idle_reason
 
 

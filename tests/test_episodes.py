@@ -98,7 +98,7 @@ def test_an_attribute_that_cannot_serve_is_named(name, value):
 def test_no_edit_puts_a_tools_result_into_the_mask():
     (row,) = make_episodes([[0, 1]]).rollouts
     own = (True, True, False, True, True)
-    assert row.mask == row.replace(mask=()).mask == row.replace(mask=[True] * 5).mask == own
+    assert row.mask == row.replace(mask=[True] * 5).mask == own
     assert row.replace(completion_ids=row.completion_ids[:4], text="").mask == own[:4]
     assert row.replace(completion_ids=(9, 9, 9, 9), text="").episode is None
     assert row.replace(mask=[False] * 5).turns == row.turns

@@ -89,3 +89,12 @@ def test_the_entropy_of_fewer_rows_than_were_sampled_has_another_name(logged):
     assert logged(ours, "entropy") == logged(edited, "entropy") == []
     assert logged(ours, "entropy/trained") == pytest.approx(logged(live, "entropy"))
     assert logged(unedited, "entropy") == pytest.approx(logged(whole, "entropy"))
+
+
+def test_the_kl_of_regrouped_passes_is_the_mean_over_their_tokens(logged):
+    settings = {"beta": 0.1, "max_steps": 2, "learning_rate": 0.5}
+    whole = make_trainer(HALF_FLAT, fast=False, **settings)
+    cut = make_trainer(HALF_FLAT, per_device_train_batch_size=2, gradient_accumulation_steps=4, **settings)
+    for trainer in (whole, cut):
+        trainer.train()
+    assert logged(cut, "kl")[1] == pytest.approx(logged(whole, "kl")[1], rel=1e-4)

@@ -1,4 +1,4 @@
-"""A MkDocs hook that builds the site from the README, the changelog, docs/ and the families' pages, each at its own path."""
+"""A MkDocs hook that builds the site from the repository's pages, each at its own path."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,10 @@ ROOT = Path(__file__).parent.parent
 
 def on_files(files: Files, config: Any) -> Files:
     theme = [file for file in files if file.src_dir != config.docs_dir]
-    paths = [path for pattern in ("README.md", "CHANGELOG.md", "docs/*", "plugins/*/README.md") for path in ROOT.glob(pattern)]
+    paths = [
+        path
+        for pattern in ("README.md", "CHANGELOG.md", "docs/*", "plugins/*/README.md")
+        for path in ROOT.glob(pattern)
+    ]
     pages = [File(p.relative_to(ROOT).as_posix(), str(ROOT), config.site_dir, config.use_directory_urls) for p in paths]
     return Files(theme + pages)

@@ -227,7 +227,7 @@ class Driver:
         """The trainer's metrics, by the first part of their names, that do not cover all the sampled rows."""
         if "dead_rows" in self._forward.paths:
             return ["entropy", "sampling", "vespo"]
-        hooks = ("shape_requests", "edit_groups", "keep_group", "shape_advantages")
+        hooks = ("shape_requests", "edit_groups", "keep_group", "shape_rewards", "shape_advantages")
         return ["entropy"] if any(map(self.pipeline.owners, hooks)) else []
 
     def _log_sampled_entropy(self) -> None:

@@ -7,7 +7,8 @@ from trl_ext.types import Group, flattened
 
 HOOKS_WITH_EFFECTS = (
     *("count_prompts", "filter_prompts", "select_prompts", "shape_requests", "edit_groups"),
-    *("shape_rewards", "estimate_advantages", "shape_advantages", "token_weights", "objective", "extra_loss"),
+    *("shape_rewards", "estimate_advantages", "shape_advantages"),
+    *("token_values", "token_weights", "objective", "extra_loss"),
 )
 """`keep_group` is not among them, since the core counts the groups that it drops."""
 

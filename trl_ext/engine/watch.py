@@ -31,6 +31,7 @@ class Watch:
         self._has_taught = False
         self._barren_batches = 0
         self._droppers: dict[str, None] = {}
+        self._objectives: set[str | None] = set()
 
     @property
     def _has_rewards(self) -> bool:
@@ -82,13 +83,21 @@ class Watch:
         droppers, self._droppers = list(self._droppers), {}
         if not rows:
             self._say("empty", f"At step {self._host.clock.step} {self._why_empty(droppers)}")
+        self._objectives |= {row.objective for row in rows}
         self._has_taught = self._has_taught or any(map(self._teaches, rows))
         self._barren_batches += not self._has_taught
         if self._barren_batches >= _PATIENCE:
-            self.conclude()
+            self._check_barren()
         self._check_outlier(rows)
 
     def conclude(self) -> None:
+        """Give the warnings that only the end of a run can justify."""
+        self._check_barren()
+        for name in self._roster.owners("objective") if self._objectives else ():
+            if name not in self._objectives and not self._roster.needs[name].further_steps:
+                self._say(f"objective of {name}", f"{name}: no row was given its objective, so that loss was not used.")
+
+    def _check_barren(self) -> None:
         """Say so if no batch up to now has given the policy loss a gradient."""
         if not self._barren_batches or self._has_taught or "empty" in self.said:
             return

@@ -25,7 +25,7 @@ class EdgeCorrection(Plugin):
         Remedy(
             "all-wrong",
             needs="worked solutions",
-            shown="With edge-advantage, it taught a 135M model a task that plain GRPO could not start on.",
+            shown="In the quickstart, it teaches a 135M model a task that plain GRPO cannot start on.",
             options={"reflect": 0, "inject": 0, "replace": 0.5},
             columns=("solution",),
         ),

@@ -46,8 +46,9 @@ class TrlLog:
                 values = [0.0]
             elif not covered:  # with no tokens on any rank, TRL logs an entropy of 0
                 continue
-            elif name == "entropy":
-                values = [float(np.dot(values, shares)) / covered]
+            elif name in ("entropy", "kl"):  # the KL of a pass without tokens under the penalty is NaN
+                weights = np.where(np.isnan(values), 0, shares)
+                values = [float(np.average(np.nan_to_num(values), weights=weights))] if weights.any() else []
             self._metrics[f"{name}/trained" if name.partition("/")[0] in partial else name].extend(values)
 
     def pending(self) -> dict[str, float]:
