@@ -4,7 +4,7 @@
 extends: paper-base
 output_dir: runs/hbpo-paper
 plugins:
-  - hbpo: {budgets: [512, 1024, 2048, 2560]}
+  - hbpo: {budgets: [512, 1024, 2048, 2560], intra_weight: 1}
 
 model_name_or_path: agentica-org/DeepScaleR-1.5B-Preview
 dataset_name: agentica-org/DeepScaleR-Preview-Dataset

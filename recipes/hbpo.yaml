@@ -1,5 +1,5 @@
 # HBPO (arXiv 2507.15844). From the paper and its code: the budgets, the group, the length, the clip and the loss.
-# The prefix opens a <think> tag, so use a reasoning model.
+# The prefix opens a <think> tag, so use a reasoning model. Unlike the paper, the plugin adds no intra-budget advantage.
 extends: base
 output_dir: runs/hbpo
 plugins:

@@ -29,7 +29,7 @@ def test_a_step_without_rows_leaves_the_weights_to_neither_momentum_nor_decay(pl
         ("vade", 200, "Set `max_unseen: 4`"),
         ("spear", 2, "Lower warmup_batches"),
         ("clip-cov", 2, "Raise `ratio`"),
-        ("hbpo", 2, "`intra_weight: 0` is safe"),
+        ({"hbpo": {"intra_weight": 1}}, 2, "`intra_weight: 0` is safe"),
     ],
 )
 def test_the_user_is_told_before_the_first_step(plugin, rows, words, caplog):
@@ -41,7 +41,7 @@ def test_the_user_is_told_before_the_first_step(plugin, rows, words, caplog):
     "plugin",
     [
         *({"vcrl": {"early_steps": 0}}, "rise", {"vade": {"max_unseen": 8}}, {"spear": {"warmup_batches": 1}}),
-        *({"clip-cov": {"ratio": 0.01}}, {"hbpo": {"intra_weight": 0}}, {"hbpo": {"beta": 0.01}}),
+        *({"clip-cov": {"ratio": 0.01}}, "hbpo", {"hbpo": {"intra_weight": 1, "beta": 0.01}}),
     ],
     ids=str,
 )

@@ -20,11 +20,11 @@ def f(x):
     return 4 * math.cos(math.pi * x / 24)
 
 
-@pytest.mark.parametrize("weight", [1, 0])
-def test_each_budget_has_its_prefix_its_reward_and_its_own_baseline(weight, logged):
+@pytest.mark.parametrize(("options", "weight"), [({"intra_weight": 1}, 1), ({}, 0)])
+def test_each_budget_has_its_prefix_its_reward_and_its_own_baseline(options, weight, logged):
     rows = {
         "a": {"4:y": f(4), "4:yes!!": f(8) - 4 / 12, "8:n": 0, "8:yep": f(8)},
-        "b": dict.fromkeys(["4:n", "4:no", "8:no", "8:n"], 0),  # all wrong, and still pushed down
+        "b": dict.fromkeys(["4:n", "4:no", "8:no", "8:n"], 0),  # all wrong: only the paper's term pushes it down
     }
     policy, terms = PlainPolicy(), []
     for prompt, rewards in rows.items():
@@ -32,7 +32,7 @@ def test_each_budget_has_its_prefix_its_reward_and_its_own_baseline(weight, logg
             intra = fmean(reward for other, reward in rewards.items() if other[0] == text[0]) - f(int(text[0]))
             terms.append((inter + weight * intra) * policy.logps(prompt, text))
     policy.step(-torch.cat(terms).mean())
-    plugin = {"hbpo": PLUGIN["hbpo"] | {"intra_weight": weight}}
+    plugin = {"hbpo": PLUGIN["hbpo"] | options}
     trainer = make_trainer(["a", "b"], AFTER, plugins=[plugin], reward_funcs=has_y)
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
     assert logged(trainer, "reward") == [3 / 8]

@@ -56,6 +56,7 @@ class Hbpo(Plugin):
     departures = (
         "The authors' code adds the intra-budget advantage twice, and gives −1 for a missing tag. The paper does not.",
         "The prefix is our own wording. Its reward replaces the total, so other reward functions only get logged.",
+        "The intra-budget advantage is left out by default, since it collapses a model that often fails.",
     )
     remedies = (Remedy("runaway-length", needs="token budgets that a right answer can meet"),)
 
@@ -67,8 +68,8 @@ class Hbpo(Plugin):
     """β: the scale of the reward."""
     alpha: float | None = Field(None, ge=0)
     """α: the cost of each token over the budget. By default 1 / max_completion_length."""
-    intra_weight: float = Field(1.0, ge=0)
-    """The weight of the intra-budget advantage. That term is never positive, and can collapse the model: 0 is safe."""
+    intra_weight: float = Field(0.0, ge=0)
+    """The weight of the intra-budget advantage. The paper has 1. It is never positive, and can collapse a model."""
 
     def setup(self, run: Run) -> Needs:
         longest, size = run.args.max_completion_length, run.args.num_generations
