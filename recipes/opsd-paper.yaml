@@ -1,10 +1,11 @@
 # OPSD (arXiv 2601.18734). The authors' scripts: the model, the data, the adapter, no reward, the batch, the length,
-# the sampling and 8 GPUs. Second-hand, from their revision: the plugin's defaults, the learning rate, the gradient's
+# the sampling and 8 GPUs. Second-hand, from their revision: the plugin's options, the learning rate, the gradient's
 # norm and the steps.
 # Ours: no thinking, and the held-out set.
 extends: paper-base
 output_dir: runs/opsd-paper
-plugins: [opsd]
+plugins:
+  - opsd: {mix: 0, cap: 0.05}
 
 model_name_or_path: Qwen/Qwen3-1.7B
 chat_template_kwargs: {enable_thinking: false}

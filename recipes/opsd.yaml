@@ -1,5 +1,6 @@
 # OPSD (arXiv 2601.18734). From the authors' scripts: everything below but the data, output_dir and the micro-batch.
-# The learning rate and the gradient's norm are those of their revision, and second-hand.
+# The learning rate and the gradient's norm are those of their revision, and second-hand. The loss is their first
+# release's.
 extends: base
 output_dir: runs/opsd
 plugins: [opsd]

@@ -100,14 +100,15 @@ def test_sdpo_over_two_batches_of_two_updates(options):
     "options",
     [
         {},
-        {"form": "top_k", "top_k": 5, "mix": 0.5, "teacher": "moving", "rate": 0.4},
-        pytest.param({"mix": 0.5, "cap": None, "teacher": "live"}, marks=LONG),
+        {"mix": 0, "cap": 0.05},
+        {"form": "top_k", "top_k": 5, "cap": 0.05, "teacher": "moving", "rate": 0.4},
+        pytest.param({"teacher": "live"}, marks=LONG),
         pytest.param({"form": "sampled"}, marks=LONG),
     ],
     ids=str,
 )
 def test_opsd_over_two_updates_without_a_reward_or_a_group(options):
-    given = {"form": "full", "mix": 0, "top_k": 50, "tail": False, "cap": 0.05}
+    given = {"form": "full", "mix": 0.5, "top_k": 50, "tail": False, "cap": None}
     given |= {key: options[key] for key in given.keys() & options.keys()}
     rate = {"frozen": 0, "live": 1, "moving": options.get("rate")}[options.get("teacher", "frozen")]
     solutions = {"a": "so", "bb": "thus", "c": ""}

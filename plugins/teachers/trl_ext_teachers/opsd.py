@@ -19,11 +19,12 @@ class Opsd(SelfDistillation):
     """Matches each next-token distribution to that of the initial model, which is also shown the solution."""
 
     paper = "Self-Distilled Reasoner, arXiv 2601.18734"
-    sourcing = "authors' code of the first release; the cap and the defaults of their revision are second-hand"
+    sourcing = "authors' code of the first release; the cap and the settings of their revision are second-hand"
     departures = (
         "The student's prompt keeps its chat template, and padding reaches no prediction, unlike in the first release.",
         "The note is our own wording. The teacher writes no analysis of the solution first, which is an option there.",
         "The normaliser is loss_type's. The authors take a token mean in each micro-batch, which is bnpo's.",
+        "The default loss is the first release's. The revision's, `mix: 0` with `cap: 0.05`, can unlearn the task.",
     )
 
     column: str = "solution"
@@ -32,10 +33,10 @@ class Opsd(SelfDistillation):
     """The note that follows the question in the teacher's prompt, with {solution}."""
     form: Form = "full"
     """What is compared: the whole vocabulary, the teacher's likeliest tokens, or the sampled token alone."""
-    mix: float = Field(0.0, ge=0, le=1)
-    """The paper's β: 0 is KL(teacher ‖ student), 1 the reverse, and between is Jensen-Shannon. At first it was 0.5."""
-    cap: float | None = Field(0.05, gt=0)
-    """κ: the most that one entry of the vocabulary adds to a position's loss. The first release had none."""
+    mix: float = Field(0.5, ge=0, le=1)
+    """The paper's β: 0 is KL(teacher ‖ student), 1 the reverse, and between is Jensen-Shannon. The revision has 0."""
+    cap: float | None = Field(None, gt=0)
+    """κ: the most that one entry of the vocabulary adds to a position's loss. The revision has 0.05."""
     top_k: int = Field(50, ge=2)
     """The tokens that `form: top_k` compares."""
     tail: bool = False
