@@ -1,9 +1,10 @@
-# Humanline GRPO (arXiv 2509.24207). Second-hand: the model, the plugin's defaults, sampling once in 64 steps, and
+# Humanline GRPO (arXiv 2509.24207). Second-hand: the model, the plugin's options, sampling once in 64 steps, and
 # MATH-500 as the test. The loss, the clip and beta are from the authors' configuration.
 # Ours: the training data, the sizes of the batch, the learning rate and the epochs.
 extends: paper-base
 output_dir: runs/humanline-paper
-plugins: [humanline]
+plugins:
+  - humanline: {sync_every: 12}
 
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 loss_type: bnpo

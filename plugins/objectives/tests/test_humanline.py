@@ -1,6 +1,10 @@
 import pytest
 import torch
+import trl
+from datasets import Dataset
 
+from trl_ext.engine.discovery import resolve
+from trl_ext.engine.pipeline import Pipeline
 from trl_ext.kernels import clipped_surrogate
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, weight_update
 from trl_ext_objectives.humanline import Humanline, clamped_surrogate
@@ -34,8 +38,22 @@ def test_the_ratio_and_the_penalty_follow_the_weights_before_the_last_synced_ste
 
 
 def test_a_run_that_ends_before_the_reference_moves_is_warned(caplog):
-    make_trainer({"a": TEXTS}, plugins=["humanline"], max_steps=12)
+    make_trainer({"a": TEXTS}, plugins=[{"humanline": {"sync_every": 12}}], max_steps=12)
     assert "Lower sync_every" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, 1),
+        ({"num_iterations": 16}, 3),
+        ({"num_iterations": 2, "steps_per_generation": 128, "gradient_accumulation_steps": 4}, 12),
+    ],
+)
+def test_by_default_the_reference_moves_as_often_within_a_batch_as_in_the_paper(settings, expected, tmp_path):
+    args = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, **settings)
+    needs = Pipeline(resolve(["humanline"]), args, Dataset.from_list([{"prompt": "a"}] * 128)).roster.needs
+    assert needs["humanline"].models["reference"].every == expected
 
 
 @pytest.mark.vectors("humanline-grpo")

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from trl_ext import Needs, Plugin, Run, Snapshot, Surrogate, Tokens
 
+_SYNC_SHARE = 12 / 64
+"""The paper syncs every 12 steps, and samples every 64."""
+
 
 def clamped_surrogate(
     log_ratio: Tensor, advantages: Tensor, clamp: tuple[float, float], epsilons: tuple[float, float]
@@ -18,28 +21,32 @@ class Humanline(Plugin):
     """Learns from old samples, by clipping against a reference that is kept just behind the policy."""
 
     paper = "Humanline: Online Alignment as Perceptual Loss, arXiv 2509.24207"
-    sourcing = "authors' code; matches their outputs. The defaults are the paper's, from a third party's notes"
+    sourcing = "authors' code; matches their outputs. The paper's values are from a third party's notes"
     departures = (
         "Advantages and the normaliser are TRL's. The authors take a group's statistics within one micro-batch, and "
         "divide by the population's standard deviation plus 0.01.",
         "Samples come from the policy, as rarely as steps_per_generation says. There is no dataset of scored ones.",
+        "By default sync_every is 12/64 of a batch's steps, which is the paper's 12 only at its 64 steps a batch.",
     )
 
     log_ratio_low: float = Field(-1.5, lt=0)
     """L: a token whose log-prob is further than this below the reference's gets no gradient from the policy loss."""
     log_ratio_high: float = Field(1.5, gt=0)
     """U: likewise, above the reference's."""
-    sync_every: int = Field(12, ge=1)
-    """k: the policy is copied into the reference just before every so many optimiser steps."""
+    sync_every: int | None = Field(None, ge=1)
+    """k: the policy is copied into the reference just before every so many optimiser steps.
+
+    By default it is 12/64 of the steps that are taken on one batch, as in the paper, and at least 1.
+    """
 
     def setup(self, run: Run) -> Needs:
-        run.warn_if_shorter(
-            self.sync_every + 1, "steps", f"The reference first moves after {self.sync_every} steps. Lower sync_every."
-        )
+        steps_per_batch = run.args.steps_per_generation * run.args.num_iterations / run.args.gradient_accumulation_steps
+        every = self.sync_every or max(round(_SYNC_SHARE * steps_per_batch), 1)
+        run.warn_if_shorter(every + 1, "steps", f"The reference first moves after {every} steps. Lower sync_every.")
         run.explain_idle("no row had an advantage")
         return Needs(
             reference=True,
-            models={"reference": Snapshot(every=self.sync_every, reference=True)},
+            models={"reference": Snapshot(every=every, reference=True)},
             all_rows=True,
             token_scope="row",
             cost="a copy of the trained weights, and a pass of it for each update",
