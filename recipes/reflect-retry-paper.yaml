@@ -3,7 +3,8 @@
 # Ours: the group and the length. MATH stands in for Countdown and APIGen, whose verifiers we do not ship.
 extends: paper-base
 output_dir: runs/reflect-retry-paper
-plugins: [reflect-retry]
+plugins:
+  - reflect-retry: {train_attempts: false}
 
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 loss_type: grpo

@@ -1,4 +1,5 @@
 # Reflect, Retry, Reward (arXiv 2505.24726). Second-hand: everything below but output_dir. Its group size is unknown.
+# Unlike the paper, the plugin trains on the first attempts too.
 extends: base
 output_dir: runs/reflect-retry
 plugins: [reflect-retry]

@@ -39,7 +39,7 @@ def test_a_refill_from_a_bank_does_and_later_editors_see_it(with_columns):
     [
         (["edge-correction", "rltf"], "List 'rltf' first"),
         (["luffy", "vcrl"], "List 'vcrl' first"),
-        (["luffy", "reflect-retry"], "train_attempts"),
+        (["luffy", {"reflect-retry": {"train_attempts": False}}], "train_attempts"),
     ],
 )
 def test_a_plugin_that_would_be_undone_is_refused(with_columns, plugins, message):

@@ -29,7 +29,7 @@ RULES = [  # a trait, a bundled plugin that has it, one with a rule on it, and w
     ("drops flat groups", "vcrl", {"rec": {"regularizer": "forward-kl"}}, "warned"),
     ("drops flat groups", "vcrl", "gigpo", "warned"),
     ("drops flat groups", "clpo", "mt-grpo", "warned"),
-    ("acts on first attempts", "dcpo", "reflect-retry", "refused"),
+    ("acts on first attempts", "dcpo", {"reflect-retry": {"train_attempts": False}}, "refused"),
     ("retries or replaces rows", "golf", "edge-correction", "refused"),
     ("gives rows their own loss", "ahpo", "d3s", "warned"),
     ("ranks rewards", "max-at-k", "rltf", "lost a hook"),

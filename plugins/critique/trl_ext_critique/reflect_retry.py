@@ -31,10 +31,11 @@ class ReflectRetry(Plugin):
     departures = (
         "Failures come from each step's own rollouts. The authors build a fixed set of them before training.",
         "That a group is several reflections on one failure, each with one retry, is inferred and not stated.",
+        "By default the first attempts are trained on too. The paper trains on the reflections alone.",
     )
 
-    train_attempts: bool = False
-    """Also train on the first attempts, as plain GRPO would. The paper trains on the reflections alone."""
+    train_attempts: bool = True
+    """Also train on the first attempts, as plain GRPO would. Without that, nothing keeps them from decaying."""
     max_tokens: int | None = Field(None, ge=1)
     """The longest reflection. By default, max_completion_length."""
     reflect_template: _Template = "That attempt failed. In a few sentences, say what went wrong and what would help."
