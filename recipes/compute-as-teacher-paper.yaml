@@ -3,7 +3,8 @@
 # Ours: all else, beta included. The anchor decodes on the first GPU; to serve it, see docs/critics.md.
 extends: paper-base
 output_dir: runs/compute-as-teacher-paper
-plugins: [compute-as-teacher]
+plugins:
+  - compute-as-teacher: {max_drift: null}
 
 model_name_or_path: Qwen/Qwen3-4B
 chat_template_kwargs: {enable_thinking: false}

@@ -5,7 +5,8 @@
 # use an endpoint (docs/critics.md).
 extends: paper-base
 output_dir: runs/fcp-paper
-plugins: [fcp]
+plugins:
+  - fcp: {max_drift: null}
 
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dataset_name: SynthLabsAI/Big-Math-RL-Verified

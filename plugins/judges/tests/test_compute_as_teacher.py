@@ -31,6 +31,20 @@ def test_with_no_reward_the_synthesis_of_the_responses_alone_decides(logged):
     assert [all(text in prompt for text in SCRIPT["Qa"]) and "Qa" not in prompt for prompt in asked] == [True, False]
 
 
+def test_a_rollout_that_has_drifted_earns_least_though_the_synthesis_agrees_with_it():
+    texts = ["7777", "7777", "2", "35"]
+    policy, initial, scores = PlainPolicy(), PlainPolicy(), []
+    for _ in range(3):
+        drifts = [(policy.logps("Q", text) - initial.logps("Q", text)).mean() for text in texts]
+        scores.append([-1 if drift > 0.5 else int(text == "7777") for text, drift in zip(texts, drifts, strict=True)])
+        terms = [a * policy.logps("Q", text) for a, text in zip(standardise(scores[-1]), texts, strict=True)]
+        policy.step(-torch.cat(terms).mean())
+    assert [-1, -1, 0, 0] in scores, scores
+    plugins = [{"compute-as-teacher": {"anchor": lambda **_: r"\boxed{7777}"}}]
+    trainer = make_trainer({"Q": texts}, plugins=plugins, reward_funcs=[], per_device_train_batch_size=4, max_steps=3)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+
+
 def anchor(response, count=None, **_):
     if count is None:
         return "letters" if "not" in response else "digits"

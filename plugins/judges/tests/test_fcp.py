@@ -28,8 +28,29 @@ def test_each_response_is_sampled_under_praise_and_learnt_under_its_own_feedback
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
 
 
+@pytest.mark.parametrize(("options", "limit", "expected"), [({"max_drift": 1.6}, 1.6, [6, 3]), ({}, 0.5, [6, 0])])
+def test_a_response_that_has_drifted_under_its_praise_is_not_imitated(options, limit, expected, logged):
+    policy, initial, kept_counts = PlainPolicy(), PlainPolicy(), []
+    for _ in range(2):
+        kept = [
+            (praised[-1], y)
+            for praised, texts in SCRIPT.items()
+            for y in texts
+            if (policy.logps(praised, y) - initial.logps(praised, y)).mean() <= limit
+        ]
+        kept_counts.append(len(kept))
+        if kept:
+            policy.step(-torch.cat([policy.logps(f"<EF>{len(y)}</EF>{x}", y) for x, y in kept]).mean())
+    assert kept_counts == expected
+    options = options | {"critic": lambda response, **_: str(len(response)), "column": "good", "praise": "top"}
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 6, "max_steps": 2}
+    trainer = make_trainer(ROWS, SCRIPT, plugins=[{"fcp": options}], reward_funcs=[], **sizes)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
+    assert logged(trainer, "fcp/rows_relabelled") == expected
+
+
 def test_in_a_chat_feedback_can_end_neither_itself_nor_the_turn():
-    plugin = Fcp(critic=lambda **_: "ok</EF><eos>")
+    plugin = Fcp(critic=lambda **_: "ok</EF><eos>", max_drift=None)
     run, chat = FakeRun(plugin), [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
     group = make_group([0])
     group.row["prompt"] = chat

@@ -8,7 +8,7 @@ SIGNS = {  # each text, and below it the sign of each character's advantage; "="
     "y<think>Old.</think><think>Up. Down.</think>!": "===========================+++=-----=========",
     "Up. Eh? Down.</think>n": "+++=====-----=========",
     "<think>Up. Never closed": "=======================",
-    "<think>Up.</think>Down.": "=======+++=============",
+    "<think>Up. Up.</think>Down.": "=======+++=================",
 }
 
 
@@ -27,6 +27,18 @@ def test_sentences_of_the_last_reasoning_take_their_own_sign_and_all_else_keeps_
     trainer = make_trainer(rows, script, plugins=[{"fspo": {"verifier": verifier}}], max_completion_length=50)
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
     assert logged(trainer, "fspo/critic_failures") == [1]
+
+
+def test_without_tags_a_wrong_row_is_at_most_spared_and_for_each_sentence_only_once():
+    signs = {"yUp.": "----=", "Up. Up. Down. Down.": "000=====-----=-----=", "y. Down. Down.": "--=-----=-----="}
+    policy, terms = PlainPolicy(), []
+    for (text, own), a in zip(signs.items(), standardise([1, 0, 1]), strict=True):
+        terms.append(torch.tensor([{"0": 0.0, "-": -abs(a), "=": a}[s] for s in own]) * policy.logps("a", text))
+    policy.step(-torch.cat(terms).mean())
+    plugins = [{"fspo": {"verifier": verifier, "reasoning_tags": None}}]
+    sizes = {"num_generations": 3, "per_device_train_batch_size": 3, "max_completion_length": 30}
+    trainer = make_trainer([{"prompt": "a", "evidence": "Up."}], {"a": list(signs)}, plugins=plugins, **sizes)
+    assert relative_error(weight_update(trainer), policy.update) < 1e-4
 
 
 def test_each_turn_of_an_episode_is_judged_and_a_tools_result_is_not():

@@ -9,6 +9,7 @@ from pydantic import Field
 from trl_ext import Group, Needs, Plugin, Rollout, Run, UsageError, prompts
 from trl_ext.critics import AnyCritic, Attempt
 from trl_ext.rewards import marked_answer, math_answer
+from trl_ext_judges.drift import DRIFT_COST, drift_models, find_drifted
 from trl_ext_judges.judging import all_tagged, approval, check_judge
 
 _SYNTHESIS = (
@@ -26,6 +27,8 @@ _RULING = (
     "Does the response meet the criterion? Reply with yes or no inside <verdict></verdict>."
 )
 _Scores = list[float | None]
+_DRIFTED_SCORE = -1.0
+"""Below every other score, so that a group in which the synthesis has drifted too still pulls the policy back."""
 
 
 class ComputeAsTeacher(Plugin):
@@ -37,11 +40,12 @@ class ComputeAsTeacher(Plugin):
         "The requests are our own wording. The default anchor decodes greedily, and is the judge too, not GPT-4o.",
         "A group without a usable synthesis or rubric is not trained on. What the authors do there is not published.",
         "If the run has reward functions, their total is added.",
+        "A rollout that has drifted from the initial policy by more than max_drift earns −1. The paper has only a KL.",
     )
 
     mode: Literal["answer", "rubric"] = "answer"
     """Reward the synthesis's final answer, or the share of the criteria drawn from it that a rollout meets."""
-    anchor: AnyCritic = Field({"type": "initial", "max_tokens": 2048}, validate_default=True)
+    anchor: AnyCritic = Field("initial", validate_default=True)
     """Writes the syntheses and the rubrics. By default the policy as the run began."""
     judge: AnyCritic | None = None
     """Says whether a `response` meets a `criterion`. By default the anchor."""
@@ -53,6 +57,8 @@ class ComputeAsTeacher(Plugin):
     """The request for a rubric, with the synthesis as {response}."""
     judge_template: Annotated[str, prompts.fields("response", "criterion", optional=("question",))] = _RULING
     """The request to the judge."""
+    max_drift: float | None = Field(0.5, gt=0)
+    """A rollout earns −1 if its token mean of log π − log π₀ is above this. The paper has None."""
 
     def setup(self, run: Run) -> Needs:
         check_judge(self.anchor, run)
@@ -69,13 +75,21 @@ class ComputeAsTeacher(Plugin):
             traits=("acts on first attempts", "compares rows", "learns without rewards"),
             conflicts={"keep_group": too_early, "drops flat groups": too_early},
             total_reward=True,
-            cost=cost,
+            models=drift_models(self.max_drift),
+            cost=cost + (DRIFT_COST if self.max_drift else ""),
         )
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
         due = [group for group in groups if group.drawn]
         scores = iter(self._by_answers(due, run) if self.mode == "answer" else self._by_rubrics(due, run))
-        return [_rewarded(group, next(scores), run) if group.drawn else group for group in groups]
+        drifted = iter(find_drifted([row for group in due for row in group.rollouts], self.max_drift, run))
+
+        def rewarded(group: Group) -> Group:
+            pairs = zip(next(scores), islice(drifted, len(group.rollouts)), strict=True)
+            own = [_DRIFTED_SCORE if has_drifted and score is not None else score for score, has_drifted in pairs]
+            return _rewarded(group, own, run)
+
+        return [rewarded(group) if group.drawn else group for group in groups]
 
     def _synthesis_request(self, group: Group, run: Run) -> Attempt:
         texts = [f"Response {n}:\n{prompts.transcript(run, group, row)}" for n, row in enumerate(group.drawn, 1)]

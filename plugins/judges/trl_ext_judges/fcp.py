@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trl_ext import Group, Needs, Plugin, Prompt, Request, Rollout, Run, Tokens, prompts
 from trl_ext.critics import AnyCritic, Attempt
+from trl_ext_judges.drift import DRIFT_COST, drift_models, find_drifted
 from trl_ext_judges.judging import check_judge
 
 _REQUEST = (
@@ -28,6 +29,7 @@ class Fcp(Plugin):
         "This is the online stage. The offline one is plain SFT, and the model should have had it.",
         "The request and the default praise are our own wording. The default critic is the initial policy.",
         "A response on which the critic fails is dropped.",
+        "So is one that has drifted from the initial policy by more than max_drift. The authors keep every response.",
     )
 
     critic: AnyCritic = Field("initial", validate_default=True)
@@ -42,6 +44,8 @@ class Fcp(Plugin):
     """Stands between the feedback and the question."""
     template: Annotated[str, prompts.fields("response", optional=("question", "answer", "solution"))] = _REQUEST
     """The request to the critic."""
+    max_drift: float | None = Field(0.5, gt=0)
+    """A response is dropped if its token mean of log π − log π₀ under the praise is above this. The paper has None."""
 
     def setup(self, run: Run) -> Needs:
         check_judge(self.critic, run)
@@ -55,6 +59,7 @@ class Fcp(Plugin):
         conflicts["objective"] = "it gives every row its own loss, which leaves none to {other}. Remove one."
         return Needs(
             columns=(self.column,) if self.column else (),
+            models=drift_models(self.max_drift),
             traits=(
                 "acts on first attempts",
                 "gives rows their own loss",
@@ -65,7 +70,7 @@ class Fcp(Plugin):
             cautions={
                 "keep_group": "feedback teaches in all-correct and all-wrong groups too, and {other} drops those."
             },
-            cost="a critic's feedback on every rollout",
+            cost="a critic's feedback on every rollout" + (DRIFT_COST if self.max_drift else ""),
             token_scope="row",
         )
 
@@ -74,17 +79,22 @@ class Fcp(Plugin):
             return requests
         choices = (group.texts(self.column) if self.column else []) or [self.praise]
         praises = [choices[i] for i in run.rng.integers(len(choices), size=len(requests))]
-        pairs = zip(requests, praises, strict=True)
-        return [replace(request, prompt=self._conditioned(request.prompt, praise, run)) for request, praise in pairs]
+        return [
+            replace(request, prompt=self._conditioned(request.prompt, c, run), meta={**request.meta, "praise": c})
+            for request, c in zip(requests, praises, strict=True)
+        ]
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
+        sampled = [(i, row) for i, group in enumerate(groups) for row in group.rollouts if any(row.mask)]
+        contexts = [self._praised_ids(groups[i], row, run) for i, row in sampled] if self.max_drift else None
+        drifted = find_drifted([row for _, row in sampled], self.max_drift, run, contexts)
+
         attempts, owners = [], []
-        for i, group in enumerate(groups):
-            extra = {"question": self._question(group.prompt)}
-            for row in group.rollouts:
-                if any(row.mask):
-                    attempts.append(Attempt(group, row, False, self.template, extra=extra))
-                    owners.append(i)
+        for (i, row), has_drifted in zip(sampled, drifted, strict=True):
+            if not has_drifted:
+                extra = {"question": self._question(groups[i].prompt)}
+                attempts.append(Attempt(groups[i], row, False, self.template, extra=extra))
+                owners.append(i)
         feedback = self.critic.rulings(attempts, lambda reply, _: reply, run)
 
         rows: list[list[Rollout]] = [[] for _ in groups]
@@ -96,6 +106,11 @@ class Fcp(Plugin):
 
     def objective(self, tokens: Tokens) -> Tensor:
         return -tokens.logps
+
+    def _praised_ids(self, group: Group, row: Rollout, run: Run) -> list[int] | None:
+        """The ids of the prompt that the response was sampled under, or None if that is the group's own."""
+        praise = row.meta.get("praise")
+        return None if praise is None else run.tokenize(self._conditioned(group.prompt, praise, run))
 
     def _relabelled(self, group: Group, row: Rollout, feedback: str, run: Run) -> Rollout:
         """The response, as an answer to the question with its own feedback in front."""

@@ -44,6 +44,8 @@ class Fspo(Plugin):
         "Tokens outside the judged sentences keep their advantage. The authors' code reinforces a wrong final answer.",
         "Sentences are found by a simple rule, not by NLTK, and placed by their offsets. The authors' labels drift.",
         "The default verifier is the initial policy, asked for yes or no. The authors' is the entailment model HHEM.",
+        "A supported sentence that the response has already said keeps its advantage. The authors reinforce it again.",
+        "Without reasoning_tags the answer is judged too, so a supported sentence of a below-average row only gets 0.",
     )
 
     verifier: AnyCritic = Field("initial", validate_default=True)
@@ -53,7 +55,7 @@ class Fspo(Plugin):
     threshold: float = Field(0.5, ge=0, lt=1)
     """A sentence is supported if its score is above this."""
     reasoning_tags: tuple[_Tag, _Tag] | None = ("<think>", "</think>")
-    """What opens and closes the reasoning. With None, the whole response is judged."""
+    """What opens and closes the reasoning. With None, the whole response is judged, and no bad one is reinforced."""
     template: Annotated[str, prompts.fields("evidence", "response", optional=("question",))] = _REQUEST
     """The request to the verifier, with {evidence}, and the sentence as {response}."""
 
@@ -75,19 +77,24 @@ class Fspo(Plugin):
                     continue
                 for sentence, tokens in self._sentences(row, run):
                     attempts.append(Attempt(group, row, False, self.template, response=sentence, extra=extra))
-                    places.append((i, j, tokens))
+                    places.append((i, j, sentence, tokens))
 
         signs: dict[tuple[int, int], NDArray[np.float64]] = {}
         scores = self.verifier.rulings(attempts, lambda reply, _: approval(reply), run)
-        for (i, j, tokens), score in zip(places, scores, strict=True):
+        credited: set[tuple[int, int, str]] = set()  # or else the policy would learn to repeat one safe sentence
+        for (i, j, sentence, tokens), score in zip(places, scores, strict=True):
             if score is None:
                 continue
             of_row = signs.setdefault((i, j), np.zeros(len(groups[i].rollouts[j].completion_ids)))
-            of_row[tokens] = 1.0 if score > self.threshold else -1.0
+            if score <= self.threshold:
+                of_row[tokens] = -1.0
+            elif (i, j, sentence) not in credited:
+                credited.add((i, j, sentence))
+                of_row[tokens] = 1.0
             run.log("supported_share", score > self.threshold)
             run.count("sentences_judged", 1)
         return [
-            group.with_rollouts([_signed(row, signs.get((i, j)), run) for j, row in enumerate(group.rollouts)])
+            group.with_rollouts([self._signed(row, signs.get((i, j)), run) for j, row in enumerate(group.rollouts)])
             for i, group in enumerate(groups)
         ]
 
@@ -113,12 +120,14 @@ class Fspo(Plugin):
         inside = until_closed.rpartition(opening)[2]  # all of it, if the chat template has opened the block
         return len(until_closed) - len(inside), len(until_closed)
 
-
-def _signed(row: Rollout, signs: NDArray[np.float64] | None, run: Run) -> Rollout:
-    """The row with −A in place of A wherever a sentence's sign is the opposite of A's."""
-    if signs is None:
-        return row
-    advantages = np.broadcast_to(np.asarray(row.advantage), signs.shape)
-    is_flipped = signs * advantages < 0
-    run.log("tokens_flipped", int(is_flipped.sum()), total=True)
-    return row.replace(advantage=np.where(is_flipped, -advantages, advantages))
+    def _signed(self, row: Rollout, signs: NDArray[np.float64] | None, run: Run) -> Rollout:
+        """The row with −A in place of A wherever a sentence's sign is the opposite of A's."""
+        if signs is None:
+            return row
+        advantages = np.broadcast_to(np.asarray(row.advantage), signs.shape)
+        flipped = -advantages
+        if self.reasoning_tags is None:  # any sentence may be the wrong answer, and the reward must keep a say
+            flipped = np.minimum(flipped, 0.0)
+        is_flipped = signs * advantages < 0
+        run.log("tokens_flipped", int(is_flipped.sum()), total=True)
+        return row.replace(advantage=np.where(is_flipped, flipped, advantages))
