@@ -41,4 +41,5 @@ def test_every_plugin_has_its_rows_in_the_results():
         return set(re.findall(pattern, text, re.MULTILINE))
 
     measured = (names("accuracy") & names("mechanisms")) | names("agents") | names("claims", r"`(.+?)`")
+    measured |= names("defaults", r"^\| `(.+?)`")
     assert set(installed().names) - measured == set()

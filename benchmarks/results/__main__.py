@@ -3,7 +3,7 @@ import os
 import re
 from pathlib import Path
 
-from benchmarks.results import claim_runs, controls, parts
+from benchmarks.results import claim_runs, controls, defaults, parts
 from benchmarks.results.forms import ROOT
 
 PAGE = Path("docs/results.md")
@@ -14,6 +14,7 @@ PARTS = {
     "tuning": parts.tuning,
     "ground": parts.ground,
     "follow-ups": parts.follow_ups,
+    "defaults": defaults.blocks,
     "agent-tuning": parts.agent_tuning,
     "agents": parts.agents,
     "quickstart": parts.quickstart,

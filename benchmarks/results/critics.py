@@ -2,9 +2,12 @@
 
 import json
 import re
+from collections import Counter
+from itertools import pairwise
 from statistics import mode
 from typing import Any
 
+from trl_ext.tasks import running_sums
 from trl_ext.tasks.routes_text import progress
 
 CRITICS = "benchmarks/results/critics.py"
@@ -26,8 +29,13 @@ def first_wrong_step(response: str, answer: str, steps: str, **_: Any) -> int:
 
 
 def in_evidence(response: str, evidence: str, **_: Any) -> bool:
-    """Whether the digit occurs anywhere in the solution. A verifier is not told a sentence's place."""
+    """Whether the digit occurs anywhere in the solution. A bare digit does not tell its place."""
     return response in evidence
+
+
+def in_its_place(response: str, evidence: str, **_: Any) -> bool:
+    """Whether a statement such as `3: 4` gives the solution's digit at that place."""
+    return response in (f"{place}: {digit}" for place, digit in enumerate(evidence, 1))
 
 
 def reflection(response: str, row: dict[str, Any], **_: Any) -> str:
@@ -70,3 +78,17 @@ def _quote(text: str, place: int) -> str:
     """The shortest passage that ends with this character, and occurs nowhere earlier."""
     start = next(start for start in range(place, -1, -1) if text.index(text[start : place + 1]) == start)
     return text[start : place + 1]
+
+
+def most_regular(response: str, **_: Any) -> str:
+    """The answer whose steps from digit to digit are most alike, as those of a right one are.
+
+    It reads the responses alone, knows no sum, and may overrule their majority. A tie goes to the commoner answer.
+    """
+    answers = re.findall(rf"^\d{{{running_sums.LENGTH}}}$", response, re.MULTILINE)
+
+    def merit(answer: str) -> tuple[int, int]:
+        steps = Counter((int(after) - int(before)) % 10 for before, after in pairwise(answer))
+        return max((count for step, count in steps.items() if step > 1), default=0), answers.count(answer)
+
+    return f"\\boxed{{{max(answers, key=merit)}}}" if answers else ""

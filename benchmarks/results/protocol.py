@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.results import forms
-from benchmarks.results.critics import CRITICS, PRAISE
+from benchmarks.results.critics import CRITICS
 from trl_ext.analysis.folder import RunFolder
 
 SEEDS, TUNING_SEEDS, OTHER_SEEDS = range(1, 7), range(101, 104), range(201, 207)
@@ -79,16 +79,9 @@ FLAT_DRAWN = Measure("flat share of the groups drawn", _mean("frac_reward_zero_s
 FLAT_TRAINED = Measure("flat share of the groups trained on", _mean("flat_trained"), rises=False)
 LIVE_ROWS = Measure("rows with an advantage, per step", _mean("live_rows"), rises=True)
 UNSOLVED = Measure("held-out pass@1 on levels 7 and 8", _unsolved_levels, rises=True)
-RETRIES = _rising("the retries' accuracy", "reflect-retry/retry_accuracy")
 RATINGS = _rising("the ratings' accuracy", "rise/rating_accuracy")
 CORRECTIONS = _rising("the corrections' accuracy", "spark/correction_accuracy")
 ACCURACY = Measure("held-out pass@1", lambda run: run.evals[-1]["overall"]["pass@1"]["mean"], rises=True)
-UNREWARDED = Measure(
-    "held-out pass@1 with no reward, from the start to the end",
-    ACCURACY.of,
-    rises=True,
-    at_first=lambda run: run.evals[0]["overall"]["pass@1"]["mean"],
-)
 BEST_OF_TWO = Measure("held-out pass@2", lambda run: run.evals[-1]["overall"]["pass@2"]["mean"], rises=True)
 GRADIENT = Measure("the gradient's norm", _mean("grad_norm"), rises=False)
 LENGTH = Measure("tokens in a completion, in the last quarter", _mean("completions/mean_length", 0.25), rises=False)
@@ -119,7 +112,7 @@ class Trial:
 
 _ROOMY = {"max_completion_length": 16}
 """A boxed answer after other text needs more than the 8 tokens that a bare one does."""
-_COPIED = "so {solution} is {solution} then"
+COPIED = "so {solution} is {solution} then"
 """A note that this model can read: it copies the last of two stated answers."""
 
 TRIALS = {
@@ -132,7 +125,6 @@ TRIALS = {
     "critique": Trial(UNSOLVED),
     "golf": Trial(UNSOLVED),
     "rltf": Trial(UNSOLVED, {"critic": {"type": "template", "template": "{solution}"}}),
-    "reflect-retry": Trial(RETRIES),
     "vade": Trial(FLAT_DRAWN),
     "dynamic-sampling": Trial(FLAT_TRAINED),
     "vcrl": Trial(FLAT_TRAINED),
@@ -149,7 +141,6 @@ TRIALS = {
     "max-at-k": Trial(BEST_OF_TWO),
     "seed-grpo": Trial(GRADIENT, {"answer_pattern": ".+"}),
     "d3s": Trial(ACCURACY),
-    "hbpo": Trial(LENGTH, {"prefix": ""}),
     "a-star-po": Trial(LIVE_ROWS),
     "nft": Trial(ACCURACY, base=REUSED),
     "rec": Trial(ACCURACY, {"clip_mode": "one-side"}, base=REUSED),
@@ -166,28 +157,19 @@ TRIALS = {
     "depo": Trial(GENERATED, {"decay": 0.15}),
     "pipo": Trial(ACCURACY),
     "dppo": Trial(ACCURACY, base=REUSED),
-    "humanline": Trial(ACCURACY, {"sync_every": 2}, base=REUSED),
-    "opsd": Trial(UNSOLVED, {"template": _COPIED}),
-    "sdpo": Trial(ACCURACY, {"solution_template": _COPIED}),
+    "sdpo": Trial(ACCURACY, {"solution_template": COPIED}),
     "sgpo": Trial(UNSOLVED, {"judge": f"{CRITICS}:first_wrong_step", "separator": r"(?<=\d)"}),
     "thinktuning": Trial(FLAT_TRAINED, {"teacher": f"{CRITICS}:reflection"}, keys=_ROOMY.copy),
     "spark": Trial(CORRECTIONS),
-    "compute-as-teacher": Trial(UNREWARDED, {"anchor": f"{CRITICS}:majority"}, keys=lambda: {"reward_weights": [0]}),
-    "fcp": Trial(UNREWARDED, {"critic": f"{CRITICS}:review", "praise": PRAISE}, keys=forms.praised),
     # The last digit ends its line too, so the end token stands on a seventh.
     "rank-grpo": Trial(ACCURACY, {"list_length": 7}, base=LINES),
-    "fspo": Trial(
-        ACCURACY, {"verifier": f"{CRITICS}:in_evidence", "column": "solution", "reasoning_tags": None}, base=LINES
-    ),
 }
+"""Seven more plugins have their trials in `defaults.py`."""
 
 FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
     ("critique", {"shaping": False}, {}),
     ("luffy", {"shaping": False}, {}),
-    ("hbpo", {"budgets": [8, 12], "intra_weight": 0}, _ROOMY),
     ("edge-correction", {}, {"max_completion_length": 8}),
-    ("opsd", {"cap": None}, {}),
-    ("humanline", {"sync_every": 12}, {}),
 ]
 """(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on four other seeds."""
 
