@@ -39,7 +39,7 @@ OPTIONS = {  # only where a default assumes a far longer run
         "judge": approves,
         "min_criteria": 1,
     },
-    "fcp": {"critic": "template", "praise": "good"},
+    "fcp": {"critic": {"type": "template", "template": "{answer}"}, "praise": "good"},
     "fspo": {"verifier": approves, "column": "solution", "reasoning_tags": None},
     "sgpo": {"judge": names_a_step, "separator": "", "scope": "every_group"},
     "spark": {"reflection_template": "{question}{response}"},

@@ -85,15 +85,18 @@ def test_marking_its_rows_does_not_keep_tba_from_plugins_that_shape_rewards():
 
 
 @functools.cache
-def alone(name, case, episodes):
-    return audit(trainer(name, episodes=episodes, **CASES[case]))
+def alone(name, case, **settings):
+    return audit(trainer(name, **settings | CASES[case]))
 
 
 def test_each_of_a_pair_does_its_job_in_either_order_or_it_is_refused_with_both_names(pair):
     episodes = not FOR_EPISODES.isdisjoint(pair) and REFUSED_ON_EPISODES.isdisjoint(pair)
     first, second = (with_options(name, episodes) for name in pair)
-    build = functools.partial(short_run, episodes=episodes)
-    fault = pair_fault(first, second, build, lambda plugin, case: alone(*plugin, case, episodes))
+    settings = {"episodes": episodes}
+    if "expo" in pair:  # it needs explanations that end, and a random model seldom ends one within a few tokens
+        settings["max_completion_length"] = 32
+    build = functools.partial(short_run, **settings)
+    fault = pair_fault(first, second, build, lambda plugin, case: alone(*plugin, case, **settings))
     if pair == ("bapo", "text2grad"):  # this annotator only praises, which leaves no negative advantage to balance
         assert "bapo has no effect (positive advantages always carried their share" in fault
     else:

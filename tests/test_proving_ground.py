@@ -43,3 +43,12 @@ def test_every_plugin_has_its_rows_in_the_results():
     measured = (names("accuracy") & names("mechanisms")) | names("agents") | names("claims", r"`(.+?)`")
     measured |= names("defaults", r"^\| `(.+?)`")
     assert set(installed().names) - measured == set()
+
+
+def test_the_reversed_words_are_right_and_none_is_in_two_splits():
+    splits = tasks.build("reversed-words")
+    rows = [*splits["train"], *splits["test"]]
+    asked = [row["prompt"][0]["content"].partition(": ")[2] for row in rows]
+    assert (len(splits["test"]), len(set(asked))) == (200, 1200)
+    for words, row in zip(asked, rows, strict=True):
+        assert row["answer"].split() == row["solution"].split() == words.split()[::-1]

@@ -17,7 +17,6 @@ PARTS = {
     "defaults": defaults.blocks,
     "agent-tuning": parts.agent_tuning,
     "agents": parts.agents,
-    "quickstart": parts.quickstart,
 }
 
 if __name__ == "__main__":

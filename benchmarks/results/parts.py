@@ -83,13 +83,6 @@ def _agent_recipes() -> dict[str, dict[str, Any]]:
     return {PLAIN: routes} | {name: routes | {"plugins": [name]} for name in protocol.AGENT_PLUGINS}
 
 
-def quickstart(jobs: int) -> dict[str, str]:
-    values = reading.read("quickstart") | {"eval_every": 10, "use_cpu": True}
-    sets = {PLAIN: [], "ahpo": [{"ahpo": {"column": "answer"}}]}
-    plans = [Plan(name, values | {"plugins": plugins}, protocol.QUICKSTART_SEEDS) for name, plugins in sets.items()]
-    return {"quickstart": _comparison(compare(run(plans, ROOT / "quickstart", jobs)))}
-
-
 def _base(name: str) -> dict[str, Any]:
     return reading.read("proving-ground") | protocol.BASES[name]()
 

@@ -10,7 +10,6 @@ from benchmarks.results.critics import CRITICS
 from trl_ext.analysis.folder import RunFolder
 
 SEEDS, TUNING_SEEDS, OTHER_SEEDS = range(1, 7), range(101, 104), range(201, 207)
-QUICKSTART_SEEDS = range(1, 4)
 
 BASELINES = [
     {"learning_rate": rate, "lr_scheduler_type": schedule}
@@ -169,7 +168,6 @@ TRIALS = {
 FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
     ("critique", {"shaping": False}, {}),
     ("luffy", {"shaping": False}, {}),
-    ("edge-correction", {}, {"max_completion_length": 8}),
 ]
 """(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on four other seeds."""
 
