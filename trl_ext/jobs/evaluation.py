@@ -92,7 +92,7 @@ class Evaluation:
         totals = mean_rewards.fill_unscored([[sample.total for sample in samples] for samples in prompts], counted)
         decider, gain = functions[scorer.correctness_reward], 0.0
         if decider["least"] == decider["most"] == 0:
-            gain = max(decider["weight"] * scorer.threshold, 0.0)
+            gain = max(scorer.weights[scorer.correctness_reward] * scorer.threshold, 0.0)
         return {"reward": mean_rewards.summarise(totals, self._columns, gain), "rewards": functions}
 
     def _arguments_of(self, reward: str, scorer: Scorer) -> Mapping[str, Any]:
