@@ -2,7 +2,7 @@
 
 from peft import LoraConfig
 
-from tests.plugin_options import OPTIONS
+from tests.plugin_options import OPTIONS, ROOMY
 from tests.sharded_runs import sample_alike_on_any_ranks
 from trl_ext.testing import weight_update
 from trl_ext.testing.short_runs import short_run
@@ -26,6 +26,8 @@ def train(plugins, device="cpu", keyed_generate=False, **settings):
     The group sampler draws alike on any device. `generate` does so only with `keyed_generate`.
     """
     lora = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    for plugin in plugins:
+        settings = ROOMY.get(plugin if isinstance(plugin, str) else next(iter(plugin)), {}) | settings
     trainer = short_run(plugins, use_cpu=device == "cpu", **({"peft_config": lora} | settings))
     assert {weight.device.type for weight in trainer.model.parameters()} == {device}
     if keyed_generate:

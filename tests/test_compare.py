@@ -87,6 +87,11 @@ def test_a_recipe_survives_being_written_out(recipe):
     assert {key: (value, type(value)) for key, value in again.items()} == {k: (v, type(v)) for k, v in values.items()}
 
 
+def messages(process):
+    """The lines of its stderr. On some CPUs, bitsandbytes adds that it cannot fetch a kernel."""
+    return [line for line in process.stderr.splitlines() if "quantization-bitsandbytes" not in line]
+
+
 @pytest.mark.long  # the tutorial's test runs a comparison too
 def test_compare_runs_what_is_missing_and_no_more(recipe):
     path = recipe(
@@ -111,14 +116,12 @@ def test_compare_runs_what_is_missing_and_no_more(recipe):
     plain, other = arms.find(["out"])
     assert [run.seed for run in plain.runs] == [run.seed for run in other.runs] == [42, 43]
     assert plain.runs[0].series["reward"] == other.runs[0].series["reward"] != other.runs[1].series["reward"]
-    assert not any(
-        b"hunter2" in file.read_bytes() for file in Path("out").rglob("*") if file.suffix != ".bin" and file.is_file()
-    )
+    assert not any(b"hunter2" in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
     folder.write(other.runs[1].path / folder.RUN, [other.runs[1].about | {"finished": False}])
     second = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert second.stderr.splitlines() == ["[4/4] clip-cov: {lower: 99, upper: 100}, seed 43"]
+    assert messages(second) == ["[4/4] clip-cov: {lower: 99, upper: 100}, seed 43"]
     refused = subprocess.run([*command, "vade", "clipcov"], capture_output=True, text=True, check=False)
-    assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1)
+    assert (refused.returncode, len(messages(refused))) == (2, 1)
     assert "Did you mean 'clip-cov'?" in refused.stderr
     assert not list(Path("out").glob("compare/vade*/seed-*"))
 

@@ -7,7 +7,16 @@ import random
 import datasets
 import pytest
 
-from tests.plugin_options import DRIFTING, EVERY_THIRD, FOR_EPISODES, NAMES, ON_EPISODES, OPTIONS, REFUSED_ON_EPISODES
+from tests.plugin_options import (
+    DRIFTING,
+    EVERY_THIRD,
+    FOR_EPISODES,
+    NAMES,
+    ON_EPISODES,
+    OPTIONS,
+    REFUSED_ON_EPISODES,
+    ROOMY,
+)
 from trl_ext import UsageError
 from trl_ext.testing import check_plugin, relative_error, weight_update
 from trl_ext.testing.advisories import ADVISORIES
@@ -92,9 +101,7 @@ def alone(name, case, **settings):
 def test_each_of_a_pair_does_its_job_in_either_order_or_it_is_refused_with_both_names(pair):
     episodes = not FOR_EPISODES.isdisjoint(pair) and REFUSED_ON_EPISODES.isdisjoint(pair)
     first, second = (with_options(name, episodes) for name in pair)
-    settings = {"episodes": episodes}
-    if "expo" in pair:  # it needs explanations that end, and a random model seldom ends one within a few tokens
-        settings["max_completion_length"] = 32
+    settings = {"episodes": episodes} | ROOMY.get(pair[0], {}) | ROOMY.get(pair[1], {})
     build = functools.partial(short_run, **settings)
     fault = pair_fault(first, second, build, lambda plugin, case: alone(*plugin, case, **settings))
     if pair == ("bapo", "text2grad"):  # this annotator only praises, which leaves no negative advantage to balance

@@ -14,6 +14,7 @@ from tests.plugin_options import (
     ON_IMAGES,
     OPTIONS,
     REFUSED_ON_EPISODES,
+    ROOMY,
 )
 from trl_ext import UsageError
 from trl_ext.testing import Recorder, tiny_image, weight_update, weights
@@ -58,9 +59,8 @@ def test_it_acts_on_episodes_and_their_tools_results_count_for_nothing(name):
 @pytest.mark.parametrize("name", EVERY_THIRD)
 def test_it_trains_each_row_with_the_image_of_its_prompt(name):
     rows, recorder = [row | {"image": tiny_image(i)} for i, row in enumerate(ROWS)], Recorder()
-    trainer = short_run(
-        [{name: (OPTIONS | ON_IMAGES).get(name)}, recorder], rows, **{"max_steps": 6} | LONGER.get(name, {})
-    )
+    settings = {"max_steps": 6} | LONGER.get(name, {}) | ROOMY.get(name, {})
+    trainer = short_run([{name: (OPTIONS | ON_IMAGES).get(name)}, recorder], rows, **settings)
     update = weight_update(trainer)
     assert update.isfinite().all()
     assert update.any()
