@@ -72,7 +72,7 @@ ON_IMAGES = {"on-policy-distillation": {"teacher": teacher_for("images")}}
 """The policies of such runs have other vocabularies, and so other teachers."""
 DRIFTING = {name: {"weight_decay": 1.0} for name in ("opsd", "sdpo")}
 """Settings for episodes. Their policy reads no note, so it agrees with its own teacher until something moves it."""
-ROOMY = {"expo": {"max_completion_length": 32}}
+ROOMY = {"expo": {"max_completion_length": 128}}
 """Settings for plugins that need completions which end. A random model seldom ends one within a few tokens."""
 FOR_EPISODES = {"flow-grpo", "gigpo", "mt-grpo", "refuel"}
 """These have little or nothing to do on rows of one turn."""

@@ -59,14 +59,18 @@ class Advisories:
         (needs,) = pipeline_of(plain).roster.needs.values()
         long_columns = {"solution", *needs.solutions}
         rows = [_as_chat(row, long_columns if i % 2 else (), limit) for i, row in enumerate(plain.train_dataset)]
-        tokenizer = tiny_tokenizer()
-        tokenizer.chat_template = tokenizer.chat_template.replace(tokenizer.eos_token, tokenizer.unk_token)
+        tokenizer = plain.processing_class  # an agent's template must stay as it is, to write its calls
+        if not pipeline_of(plain).agent.acts:
+            tokenizer = tiny_tokenizer()
+            tokenizer.chat_template = tokenizer.chat_template.replace(tokenizer.eos_token, tokenizer.unk_token)
         return self._run(prompts=rows, processing_class=tokenizer, max_steps=2 * _STEPS, **scored_by(hard)).bad_row
 
     def beside_a_filter(self) -> str | None:
         try:
-            self._build([self._plugin, FlatGroupFilter()])
+            own, _ = pipeline_of(self._build([self._plugin, FlatGroupFilter()])).roster.needs.values()
         except UsageError:  # it says itself that it cannot run beside a filter
+            return None
+        if "drops flat groups" in own.traits:  # that filter would leave it nothing to do
             return None
         return pair_fault(self._plugin, FlatGroupFilter(), self._build)
 
