@@ -92,3 +92,10 @@ def test_a_row_past_the_limit_is_named(tmp_path, name, text):
     (tmp_path / name).write_text(text.format("x" * 10_000_001))
     with pytest.raises(UsageError, match="line 2: the row has over 10,000,000"):
         load(tmp_path / name)
+
+
+def test_a_slice_in_the_name_of_a_split_is_refused_and_not_ignored(tmp_path):
+    (tmp_path / "rows.csv").write_text(CSV, encoding="utf-8")
+    script = trl.ScriptArguments(str(tmp_path / "rows.csv"), dataset_train_split="train[:1]")
+    with pytest.raises(UsageError, match="takes no slice"):
+        data.load(script, trl.DatasetMixtureConfig(), Extras(), held_out=False)

@@ -90,6 +90,7 @@ class Job:
                 fast=self.extras.fast,
                 correctness_reward=self.extras.correctness_reward,
                 correct_threshold=self.extras.correct_threshold,
+                overwrite_output_dir=self.extras.overwrite_output_dir,
             )
         except (OSError, ValueError) as error:  # how transformers and TRL refuse files and settings
             raise UsageError(str(error)) from error

@@ -60,6 +60,8 @@ def _training_splits(script: Any, mixture: Any, extras: Extras) -> sources.Split
 
 
 def _split(splits: sources.Splits, name: str, key: str) -> Any:
+    if "[" in name:  # a single file would take it for its split's name, and give all its rows
+        raise UsageError(f"{key} is {name!r}, but takes no slice. List the data under `datasets`, with that `split`.")
     if name not in splits:
         raise UsageError(f"{unknown('dataset split', name, splits)} Set {key}.")
     return splits[name]()
