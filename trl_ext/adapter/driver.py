@@ -76,9 +76,11 @@ class Driver:
         passes = self._start_update(update) if steps_into_update == self._layout.update_steps - 1 else []
         self._services.drawing.log_draws()
 
-        with self._backend.log.over_passes([work.share for work in passes], self._partial_metrics()):
+        partial_metrics = self._partial_metrics()
+        with self._backend.log.over_passes([work.share for work in passes], partial_metrics):
             loss = self._train_on(passes)
-        self._log_sampled_entropy()
+        if "entropy" in partial_metrics:
+            self._log_sampled_entropy()
         if loop.ends_step and self.pipeline.names:
             self._raise_faults()
         return loss
@@ -233,7 +235,7 @@ class Driver:
     def _log_sampled_entropy(self) -> None:
         """Where the trainer's `entropy` has had to give up its name, the group sampler's record takes it."""
         assert self._batch is not None
-        if self._batch.sampled_entropy is not None and "entropy" in self._partial_metrics():
+        if self._batch.sampled_entropy is not None:
             self._backend.log.add("entropy", self._batch.sampled_entropy)
 
     def _raise_faults(self) -> None:

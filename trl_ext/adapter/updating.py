@@ -64,7 +64,8 @@ class Updating:
             return [bool(rows) / len(passes) for rows in passes]
         by_row = self._backend.args.importance_sampling_level == "sequence"
         sizes = {i: 1 if by_row else covered(self.batch.rollouts[i]) for i in rows_of(micro_batches)}
-        return [sum(sizes[i] for i in rows) / max(sum(sizes.values()), 1) for rows in passes]
+        total = max(sum(sizes.values()), 1)
+        return [sum(sizes[i] for i in rows) / total for rows in passes]
 
     def _plan(self, micro_batches: list[list[int]]) -> Plan:
         """Every rank's passes for an update. None needs more memory than the batch's largest padded micro-batch."""
