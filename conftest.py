@@ -77,13 +77,13 @@ def _one_trial_for_each_set_up(request, monkeypatch):
 
     def tried(backend, forward, paths):
         model, precision = backend.policy.model, backend.args.mixed_precision
-        set_up = type(model), model.config.to_json_string(), model.dtype, precision, tuple(paths.off)
-        result = paths if set_up in _passed_trials else trial.tried(backend, forward, paths)
+        set_up = type(model), model.config.to_json_string(), model.dtype, precision, tuple(paths.disabled)
+        result = paths if set_up in _passed_trials else trial.validate_fast_paths(backend, forward, paths)
         if result == paths:
             _passed_trials.add(set_up)
         return result
 
-    monkeypatch.setattr(session, "tried", tried)
+    monkeypatch.setattr(session, "validate_fast_paths", tried)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from benchmarks.measuring import table
 from benchmarks.outside import FAST
 from benchmarks.stubbed import Stub, stubbed_trainer
 from trl_ext import LogProbs
-from trl_ext.adapter.backend.trainer import session_of
+from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.adapter.log_probs import LogProbStore
 from trl_ext.adapter.loss import PassLoss
 from trl_ext.adapter.ranks import Ranks
@@ -73,7 +73,7 @@ def held(rows, source):
     with ExitStack() as stack:
         stack.enter_context(stub.in_place())
         stack.enter_context(mock.patch.object(Ranks, "gather", lambda _, items: pickle.loads(pickle.dumps(items))))
-        stack.enter_context(mock.patch.object(PassLoss, "of", stop))
+        stack.enter_context(mock.patch.object(PassLoss, "compute", stop))
         if source == "sampler":
             stack.enter_context(mock.patch.object(LogProbStore, "sampler", Recorder(stub)))
         if source == "engine":
@@ -84,7 +84,7 @@ def held(rows, source):
         stack.callback(tracemalloc.stop)
         with suppress(Built), redirect_stdout(io.StringIO()):
             trainer.train()
-    groups = session_of(trainer).driver.groups
+    groups = get_session(trainer).step_runner.groups
     return figures[0] - before, sum(len(row.prompt_ids + row.completion_ids) for g in groups for row in g.rollouts)
 
 

@@ -13,8 +13,8 @@ import torch
 import transformers
 import trl
 
-from trl_ext.fast.packing import Packing, Row
-from trl_ext.fast.passes import packed_plan
+from trl_ext.fast.packing import PackedSequence, RolloutInput
+from trl_ext.fast.passes import plan_packed_passes
 from trl_ext.testing import make_trainer, tiny_model, tiny_tokenizer
 
 GROUPS, ROLLOUTS, MICRO_BATCH = 16, 8, 4
@@ -31,7 +31,7 @@ def batch(prompt_tokens=200):
         prompt = (32 + group, *draw.choices(range(2, 90), k=prompt_tokens - 1))
         for row in range(ROLLOUTS):
             length = max(round(draw.lognormvariate(math.log(60), 0.6)), 2)
-            rows.append(Row(prompt, (32 + row, *draw.choices(range(2, 90), k=length - 2), *end)))
+            rows.append(RolloutInput(prompt, (32 + row, *draw.choices(range(2, 90), k=length - 2), *end)))
             rewards.append(float(group % 4 > 0 and row % 2))
     return rows, rewards
 
@@ -119,7 +119,7 @@ def pairs_over_needed(**settings):
 def busiest_over_mean(ranks=8):
     """The positions of the plan that so many ranks would follow."""
     rows = live_rows()
-    plan = packed_plan(rows, max(work(paths=None).passes), ranks)
-    passes = [[Packing([rows[i] for i in members], "cpu") for members in own if members] for own in plan]
+    plan = plan_packed_passes(rows, max(work(paths=None).passes), ranks)
+    passes = [[PackedSequence([rows[i] for i in members], "cpu") for members in own if members] for own in plan]
     loads = [sum(packing.ids.numel() for packing in own) for own in passes]
     return max(loads) * ranks / sum(loads)

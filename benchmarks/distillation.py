@@ -56,7 +56,7 @@ def with_error(values):
 
 
 def main(overrides):
-    recipe = reading.read(RECIPE, overrides)
+    recipe = reading.read_recipe(RECIPE, overrides)
     with tempfile.TemporaryDirectory() as folder:
         started, cpu_started = time.perf_counter(), time.process_time()
         if status := trl_ext(["train", RECIPE, *overrides, "--output_dir", folder]):
@@ -66,7 +66,7 @@ def main(overrides):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(recipe["model_name_or_path"], padding_side="left")
     teacher = load(recipe["plugins"][0]["on-policy-distillation"]["teacher"])
-    prompts = [row["prompt"] for row in tasks.build(recipe["dataset_name"])["test"]]
+    prompts = [row["prompt"] for row in tasks.build_splits(recipe["dataset_name"])["test"]]
     figures = {}
     for name, student in {"before": load(recipe["model_name_or_path"]), "after": trained}.items():
         sums, lengths = measure(student, teacher, tokenizer, prompts, int(recipe["max_completion_length"]))

@@ -8,8 +8,8 @@ from trl.experimental.sdpo import loss_utils
 
 from benchmarks.head_work import Work
 from benchmarks.measuring import DEVICE, DTYPE, GPU, alternate, now, peak_megabytes, reset_peak_memory, table
-from trl_ext.kernels.comparing import Side, divergence, top_k
-from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head_tiles import LogitTransform
 
 TOKENS, VOCABULARY, SIZE = 1024, 151_936, 896  # both heads have the shape of Qwen2.5-0.5B's
 SMALL_VOCABULARY = 16_384
@@ -25,7 +25,7 @@ def make_heads(tokens, vocabulary, size, is_trained, device=DEVICE, dtype=DTYPE)
 
     def head():
         hidden, weight = (torch.randn(rows, size, device=device, dtype=dtype) for rows in (tokens, vocabulary))
-        return Side(hidden, weight.mul_(3 / size**0.5), None, Curve(1 / TEMPERATURE))
+        return HeadInputs(hidden, weight.mul_(3 / size**0.5), None, LogitTransform(1 / TEMPERATURE))
 
     own = head()
     own.hidden.requires_grad_()
@@ -35,8 +35,8 @@ def make_heads(tokens, vocabulary, size, is_trained, device=DEVICE, dtype=DTYPE)
 
 def ours(kind, own, other):
     if kind != TOP_K:
-        return _gradients(divergence(own, other, *FORMULAS[kind]), own)
-    with_tails = map(loss_utils.add_tail_bucket, top_k(own, other, K, of_other=False))
+        return _gradients(compute_divergence(own, other, *FORMULAS[kind]), own)
+    with_tails = map(loss_utils.add_tail_bucket, compute_top_k_logps(own, other, K, rank_by_other=False))
     return _gradients(loss_utils.compute_divergence(*with_tails, 0.5), own)
 
 

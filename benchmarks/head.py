@@ -11,7 +11,7 @@ from trl.trainer.utils import add_fused_lm_head
 from benchmarks.head_work import Work
 from benchmarks.measuring import DEVICE, DTYPE, GPU, alternate, now, peak_megabytes, reset_peak_memory, table
 from trl_ext.kernels.head import trainable_head
-from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.head_tiles import LogitTransform
 
 SHAPES = [(49_152, 576), (151_936, 896)]  # SmolLM2-135M and Qwen2.5-0.5B
 ROWS, WIDTH = (32, 512) if GPU else (8, 128)
@@ -40,7 +40,7 @@ def sides(vocabulary, size, rows, width, kind, device=DEVICE, dtype=DTYPE):
         logits = h.flatten(0, 1) @ weight.T
         return logits @ weight, logits.T @ h.flatten(0, 1) if is_trained else None
 
-    curve = Curve(1.0, cap)
+    curve = LogitTransform(1.0, cap)
     result = {
         "TRL": with_gradient(lambda h: model(inputs_embeds=h, shift_labels=targets, fused_lm_head=True).log_probs),
         "trl-ext": with_gradient(lambda h: trainable_head(h.flatten(0, 1), weight, targets.flatten(), None, curve)[0]),

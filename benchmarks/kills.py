@@ -70,7 +70,11 @@ REWARDS = "def by_chance(completion_ids, **_): return [float(ids[0] % 3 == 0) fo
 def _prepare(home: Path, run: str) -> None:
     from trl_ext.testing import agents, tiny_model, tiny_tokenizer
 
-    parts = (agents.calling_model(), agents.calling_tokenizer()) if run == "agent" else (tiny_model(), tiny_tokenizer())
+    parts = (
+        (agents.tool_calling_model(), agents.tool_calling_tokenizer())
+        if run == "agent"
+        else (tiny_model(), tiny_tokenizer())
+    )
     for part in parts:
         part.save_pretrained(home / "model")
     rows = "".join(json.dumps({"prompt": f"q{i}"}) + "\n" for i in range(5))
@@ -88,7 +92,7 @@ def _train(output: Path, flag: str) -> None:
 
 
 def _start(target, *arguments):
-    context = forking.context_with(["trl_ext.jobs.training", "trl_ext.recipe.launch", "trl_ext.testing"])
+    context = forking.get_process_context(["trl_ext.jobs.training", "trl_ext.recipe.launch", "trl_ext.testing"])
     process = context.Process(target=target, args=arguments)
     process.start()
     return process
@@ -96,7 +100,7 @@ def _start(target, *arguments):
 
 def _launch(output: Path):
     """As a job would be started again: from a whole checkpoint if there is one. Returns once training has begun."""
-    resumable = any(not manifest.fault(path) for path in manifest.listed(output))
+    resumable = any(not manifest.verify_checkpoint(path) for path in manifest.list_checkpoints(output))
     process = _start(_train, output, "--resume_from_checkpoint" if resumable else "--overwrite_output_dir")
     while process.is_alive() and not (output / "run.json").exists():
         time.sleep(0.005)
@@ -111,7 +115,7 @@ def _finish(process, output: Path) -> bytes:
 
 
 def _is_saving(output: Path) -> bool:
-    return any(not (path / manifest.NAME).exists() for path in manifest.listed(output))
+    return any(not (path / manifest.MANIFEST_NAME).exists() for path in manifest.list_checkpoints(output))
 
 
 def main(count: int, run: str) -> None:

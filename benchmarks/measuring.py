@@ -69,10 +69,10 @@ def own_time():
 
         return mock.patch.object(owner, name, wrapper)
 
-    ours = [(driver.Driver, name) for name in ("_next_batch", "_start_update", "_raise_faults", "after_step")] + [
+    ours = [(driver.StepRunner, name) for name in ("_next_batch", "_start_update", "_raise_faults", "after_step")] + [
         (loss.PassLoss, "of")
     ]
-    model = [(sampling, "sample"), (forward.Forward, "run")]
+    model = [(sampling, "sample"), (forward.ForwardRunner, "run")]
     with ExitStack() as stack:
         for account, targets in (("ours", ours), ("model", model)):
             for owner, name in targets:

@@ -61,7 +61,7 @@ def prefilled_over_length() -> float:
 
 def waits_per_token() -> float:
     """Waits for the device in a call of the sampler, over the tokens of its longest row."""
-    context = forking.context_with(["trl_ext.testing"])
+    context = forking.get_process_context(["trl_ext.testing"])
     with ProcessPoolExecutor(1, context, pretend_device.install) as process:
         return process.submit(_waits_per_token).result()
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks.measuring import alternate, now, own_time, table
 from benchmarks.overhead import PLUGINS
 from trl_ext import Rollout
-from trl_ext.adapter.backend.trainer import session_of
+from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.testing import make_trainer, tiny_model
 
 BASE = {"rows": 64, "tokens": 16, "buffer rows": 0, "prompts": 10_000}
@@ -41,7 +41,7 @@ def work(sizes):
         trainer.train()
         assert "group_sampler" in trainer.fast_paths  # or generation would count as own time
         start = now()
-        session_of(trainer).save(Path(folder))
+        get_session(trainer).save(Path(folder))
         return gauge() + now() - start
 
 

@@ -31,7 +31,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         changes = {"plugins": PLUGINS, "max_steps": STEPS, "logging_steps": WINDOW, "output_dir": scratch}
         changes |= {"learning_rate": 2e-5, "eval_every": None}  # it learns slowly, so that the work stays alike
-        trainer, watch = job.prepare(reading.read("proving-ground") | changes).trainer(), Watch()
+        trainer, watch = job.prepare_job(reading.read_recipe("proving-ground") | changes).build_trainer(), Watch()
         trainer.add_callback(watch)
         trainer.train()
     rows = [

@@ -15,7 +15,7 @@ import trl
 
 from trl_ext.adapter import session
 from trl_ext.adapter.backend.policy import TrlPolicy
-from trl_ext.adapter.protocol import Output
+from trl_ext.adapter.protocol import ForwardOutput
 from trl_ext.testing import make_trainer, tiny_model
 
 VOCABULARY, GROUP, MICRO_BATCH = 32_768, 8, 4
@@ -66,7 +66,7 @@ class Stub:
             return 0 * next(model.parameters())[0, 0] - entropy, entropy, None
 
     def packed(self, model, labels, inputs):
-        return Output(*self.forward(model, labels, None, labels.shape[1]))
+        return ForwardOutput(*self.forward(model, labels, None, labels.shape[1]))
 
     @contextmanager
     def in_place(self):
@@ -75,8 +75,8 @@ class Stub:
         with_its_signature = functools.wraps(getattr(trl.GRPOTrainer, name))
         with (
             mock.patch.object(trl.GRPOTrainer, name, with_its_signature(lambda _, *a, **k: self.forward(*a, **k))),
-            mock.patch.object(TrlPolicy, "packed", self.packed),
-            mock.patch.object(session, "tried", lambda backend, forward, paths: paths),
+            mock.patch.object(TrlPolicy, "forward_packed", self.packed),
+            mock.patch.object(session, "validate_fast_paths", lambda backend, forward, paths: paths),
         ):
             yield
 

@@ -5,8 +5,8 @@ import math
 import torch
 
 from trl_ext.kernels import compare_tiles
-from trl_ext.kernels.comparing import Side, divergence, top_k
-from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head_tiles import LogitTransform
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMULAS = {"forward": (0, None), "reverse": (1, None), "mixed": (0.3, None)}
@@ -24,9 +24,14 @@ def random(*shape, seed):
 
 def heads(tokens=7, rows=(75, 70), soft_caps=(None, None)):
     """They differ in every way. In float32, four tokens keep their terms. No top 5 of `own` has a tie in bf16."""
-    own = random(tokens, 4, seed=0), random(rows[0], 4, seed=1), random(rows[0], seed=16), Curve(1.3, soft_caps[0])
-    other = random(tokens, 6, seed=3), random(rows[1], 6, seed=4) / 2, None, Curve(0.8, soft_caps[1])
-    return Side(*own), Side(*other)
+    own = (
+        random(tokens, 4, seed=0),
+        random(rows[0], 4, seed=1),
+        random(rows[0], seed=16),
+        LogitTransform(1.3, soft_caps[0]),
+    )
+    other = random(tokens, 6, seed=3), random(rows[1], 6, seed=4) / 2, None, LogitTransform(0.8, soft_caps[1])
+    return HeadInputs(*own), HeadInputs(*other)
 
 
 def cut_finely(monkeypatch):
@@ -38,13 +43,15 @@ def cut_finely(monkeypatch):
 def cast(side, dtype, weight_dtype=None, trained=PARTS):
     dtypes = dtype, weight_dtype or dtype, weight_dtype or dtype
     parts = zip(PARTS, side[:3], dtypes, strict=True)
-    return Side(*(x if x is None else x.detach().to(t).requires_grad_(n in trained) for n, x, t in parts), side.curve)
+    return HeadInputs(
+        *(x if x is None else x.detach().to(t).requires_grad_(n in trained) for n, x, t in parts), side.curve
+    )
 
 
 def by_kernel(kind, own, other, *gathering):
     if kind in TOPS:
-        return top_k(own, other, *TOPS[kind], *gathering)
-    return (divergence(own, other, *FORMULAS[kind], *gathering),)
+        return compute_top_k_logps(own, other, *TOPS[kind], *gathering)
+    return (compute_divergence(own, other, *FORMULAS[kind], *gathering),)
 
 
 def by_formula(kind, own, other):

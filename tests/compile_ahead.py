@@ -8,10 +8,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from trl_ext.kernels import triton_ops
-from trl_ext.kernels.compare_steps import Formula
-from trl_ext.kernels.comparing import Side
-from trl_ext.kernels.head_sweep import always_whole
-from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.compare_steps import DivergenceFormula
+from trl_ext.kernels.comparing import HeadInputs
+from trl_ext.kernels.head_sweep import no_gather
+from trl_ext.kernels.head_tiles import LogitTransform
 
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.uint8: "*u8", torch.int32: "*i32", torch.int64: "*i64"}
 TYPES |= {int: "i32", float: "fp32"}
@@ -30,12 +30,18 @@ for dtype in (torch.float32, torch.bfloat16):
         triton_ops.token_covariance(x, x, mask).sum(),
         triton_ops.weighted_sum(x, x, mask),
         triton_ops.clipped_surrogate(x, x, x, mask),
-        triton_ops.trainable_head(x, x, torch.tensor([0, 1]), None, Curve(1, cap=30))[0].sum(),
+        triton_ops.trainable_head(x, x, torch.tensor([0, 1]), None, LogitTransform(1, cap=30))[0].sum(),
     ]
     sum(losses).backward()
-sides = x, x, None, Curve(1, cap=30), Side(x.float(), x.float(), None, Curve(1))  # one in bf16, and one in float32
-triton_ops.head_divergence(*sides, Formula(0, None), always_whole)
-triton_ops.head_top_k(*sides, 1, False, always_whole)
+sides = (
+    x,
+    x,
+    None,
+    LogitTransform(1, cap=30),
+    HeadInputs(x.float(), x.float(), None, LogitTransform(1)),
+)  # one in bf16, and one in float32
+triton_ops.head_divergence(*sides, DivergenceFormula(0, None), no_gather)
+triton_ops.head_top_k(*sides, 1, False, no_gather)
 
 for kernel, types in launches:
     signature = dict(zip(kernel.arg_names, (*types, "constexpr"), strict=True))

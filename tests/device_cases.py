@@ -5,7 +5,7 @@ from peft import LoraConfig
 from tests.plugin_options import OPTIONS, ROOMY
 from tests.sharded_runs import sample_alike_on_any_ranks
 from trl_ext.testing import weight_update
-from trl_ext.testing.short_runs import short_run
+from trl_ext.testing.short_runs import make_short_run
 
 FAST_PATHS = {"dead_rows", "shared_prompt", "one_pass_head", "group_sampler"}
 OTHER_MODES = [
@@ -28,10 +28,10 @@ def train(plugins, device="cpu", keyed_generate=False, **settings):
     lora = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     for plugin in plugins:
         settings = ROOMY.get(plugin if isinstance(plugin, str) else next(iter(plugin)), {}) | settings
-    trainer = short_run(plugins, use_cpu=device == "cpu", **({"peft_config": lora} | settings))
+    trainer = make_short_run(plugins, use_cpu=device == "cpu", **({"peft_config": lora} | settings))
     assert {weight.device.type for weight in trainer.model.parameters()} == {device}
     if keyed_generate:
         sample_alike_on_any_ranks(trainer)
     update = weight_update(trainer)
     idle = [outcome.plugin for outcome in trainer.outcomes if outcome.idle_reason]
-    return update.numpy(), trainer.fast_paths.off, idle
+    return update.numpy(), trainer.fast_paths.disabled, idle

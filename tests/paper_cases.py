@@ -7,10 +7,10 @@ from functools import cache
 import datasets
 import transformers
 
-from trl_ext.jobs.model_sizes import Size
+from trl_ext.jobs.model_sizes import ModelSize
 from trl_ext.recipe import reading
 
-NAMES = [name for name in reading.shipped() if name.endswith("-paper")]
+NAMES = [name for name in reading.shipped_recipes() if name.endswith("-paper")]
 
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _FIELDS += ("head_dim", "vocab_size", "tie_word_embeddings")
@@ -70,7 +70,7 @@ def config_of(shape):
 
 @cache
 def size_of_shape(shape):
-    return Size.of(config_of(shape))
+    return ModelSize.from_config(config_of(shape))
 
 
 # The right answer to a sum is 2, to an option B, and to a list Ann and Bob.

@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from tests.tiny_teachers import teacher_for
-from trl_ext.engine.discovery import installed
+from trl_ext.engine.discovery import installed_plugins
 
 
 def approves(response, **_):
@@ -18,7 +18,7 @@ def names_a_step(response, steps, **_):
     return int(steps) if approves(response) else 1
 
 
-NAMES = installed().names
+NAMES = installed_plugins().names
 EVERY_THIRD = [name if i % 3 == 0 else pytest.param(name, marks=pytest.mark.long) for i, name in enumerate(NAMES)]
 """As a test's parameters. With `--all`, it runs on every plugin."""
 OPTIONS = {  # only where a default assumes a far longer run

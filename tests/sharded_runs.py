@@ -18,7 +18,7 @@ from tests import episode_cases, stacks
 from tests.taught_plugins import Distils, Revisits, Trails
 from trl_ext import Frozen, MovingAverage, Plugin, Request, UsageError
 from trl_ext.testing import make_trainer, scripted, tiny_model, tiny_tokenizer
-from trl_ext.testing.agents import by_question, scripted_agent
+from trl_ext.testing.agents import script_agent, script_by_question
 from trl_ext.testing.vision import tiny_vision_model
 
 ROWS = [{"prompt": f"{'q' * (i % 3 + 1)}{i}", "solution": f"y{i}"} for i in range(4)]
@@ -192,7 +192,7 @@ def build_on_episodes(model_folder, case, **settings):
     loaded = {"model": str(folder), "model_init_kwargs": {"dtype": "float32", "device_map": None}}
     trainer = episode_cases.trainer_for(case, **copy.deepcopy(size | loaded | settings))
     model = trainer.model
-    dictated = scripted_agent(model, by_question(episode_cases.script_of(case))).generate
+    dictated = script_agent(model, script_by_question(episode_cases.script_of(case))).generate
 
     def generate(generation_config, **inputs):
         brief = copy.deepcopy(generation_config)
@@ -247,7 +247,7 @@ def train(trainer, folder, stack=None, resume=None):
         effects={outcome.plugin: outcome.effects for outcome in trainer.outcomes},
         steps_taken=counter.steps,
         held=stacks.numbers_held(stack, trainer),
-        paths_off=trainer.fast_paths.off,
+        paths_off=trainer.fast_paths.disabled,
     )
 
 

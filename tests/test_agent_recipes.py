@@ -8,9 +8,9 @@ import pytest
 
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
-from trl_ext.episodes import turns_of_solution
+from trl_ext.episodes import decode_solution_turns
 from trl_ext.testing import tiny_image
-from trl_ext.testing.agents import calling_model, calling_tokenizer
+from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
 from trl_ext.testing.vision import tiny_processor, tiny_vision_model
 
 CODE = '''
@@ -79,7 +79,7 @@ SHOWN = {
 @pytest.fixture
 def agent_recipe(recipe):
     """As `recipe`, with a model that calls `add`."""
-    for part in (calling_model(), calling_tokenizer()):
+    for part in (tool_calling_model(), tool_calling_tokenizer()):
         part.save_pretrained("project/caller")
     Path("project/code.py").write_text(CODE)
     common = "model_name_or_path: caller\nmax_completion_length: 64\nlearning_rate: 1e-4\neval_dataset_name: data.jsonl"
@@ -95,7 +95,7 @@ def test_check_train_and_eval(agent_recipe, kind, capsys):
 
     assert main(["train", path]) == 0
     run = RunFolder(Path("out"))
-    assert not run.about["outcomes"][0]["idle_reason"]
+    assert not run.metadata["outcomes"][0]["idle_reason"]
     assert max(len(row["turns"]) for group in run.groups for row in group["rows"]) > 1
     assert Path("out/model.safetensors").read_bytes() != Path("project/caller/model.safetensors").read_bytes()
 
@@ -116,7 +116,7 @@ def test_collected_episodes_are_played_again_as_solutions(agent_recipe, kind, ca
         text for line in Path("solved.jsonl").read_text().splitlines() for text in json.loads(line)["solution"]
     ]
     assert solutions
-    assert all("[add " in turns_of_solution(text)[0] for text in solutions)
+    assert all("[add " in decode_solution_turns(text)[0] for text in solutions)
 
     assert main(["train", path, "--dataset_name", "solved.jsonl", "--plugins", "rlep"]) == 0
     added = [row for group in RunFolder(Path("out")).groups for row in group["rows"] if row["origin"] == "rlep"]

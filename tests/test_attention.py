@@ -9,16 +9,16 @@ import torch
 from transformers import LlamaConfig, modeling_flash_attention_utils
 
 from trl_ext.fast.attention import kernels
-from trl_ext.fast.attention.segments import Form, Segments
-from trl_ext.fast.packing import Packing, Row
+from trl_ext.fast.attention.segments import AttentionOptions, Segments
+from trl_ext.fast.packing import PackedSequence, RolloutInput
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMS = {
-    "causal": Form(),
-    "window": Form(scale=0.2, window=70),
-    "small window": Form(window=3),
-    "cap": Form(cap=1.5, window=70),
-    "sinks": Form(sinks=torch.tensor([0.5, -1.0, 3.0, 0.0], device=DEVICE)),
+    "causal": AttentionOptions(),
+    "window": AttentionOptions(scale=0.2, window=70),
+    "small window": AttentionOptions(window=3),
+    "cap": AttentionOptions(cap=1.5, window=70),
+    "sinks": AttentionOptions(sinks=torch.tensor([0.5, -1.0, 3.0, 0.0], device=DEVICE)),
 }
 
 
@@ -40,15 +40,20 @@ def errors(form, dtype=torch.float64, layer=None, loaded_with="sdpa"):
     """Of the output and of the three gradients, on rows that span several blocks, branch twice, and repeat."""
     draw = random.Random(0)
     prompt, opening, rest = (tuple(draw.choices(range(100), k=k)) for k in (90, 20, 150))
-    rows = [Row(prompt, opening + rest), Row(prompt, (*opening, 100, 101)), Row(prompt, rest), Row(prompt, rest)]
-    rows += [Row(prompt[:5], (102,)), Row((103,), (104, 105))]
-    packing, generator = Packing(rows, DEVICE), torch.Generator().manual_seed(0)
+    rows = [
+        RolloutInput(prompt, opening + rest),
+        RolloutInput(prompt, (*opening, 100, 101)),
+        RolloutInput(prompt, rest),
+        RolloutInput(prompt, rest),
+    ]
+    rows += [RolloutInput(prompt[:5], (102,)), RolloutInput((103,), (104, 105))]
+    packing, generator = PackedSequence(rows, DEVICE), torch.Generator().manual_seed(0)
     *states, upstream = (torch.randn(packing.ids.numel(), heads, 16, generator=generator) for heads in (4, 2, 2, 4))
     states, upstream = [x.to(DEVICE, dtype).requires_grad_() for x in states], upstream.to(DEVICE)
 
     actual = packing.attend(layer, *(x.transpose(0, 1)[None] for x in states), form, loaded_with)
     expected = torch.zeros_like(actual, dtype=torch.float64)
-    for row, spread in zip(rows, packing.spread, strict=True):
+    for row, spread in zip(rows, packing.unpack_index, strict=True):
         places = spread[: row.size]
         alone = formula(*(x.double()[places] for x in states), form.scale, form.window, form.cap, form.sinks)
         expected = expected.index_put((places,), alone)

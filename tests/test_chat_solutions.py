@@ -10,7 +10,7 @@ import torch
 from tests.episode_cases import double
 from tests.test_written_rows import CHAT, with_template
 from trl_ext import UsageError
-from trl_ext.episodes import as_solution
+from trl_ext.episodes import encode_solution_turns
 from trl_ext.jobs import job
 from trl_ext.recipe import reading
 from trl_ext.testing import PlainPolicy, Recorder, call, make_trainer, relative_error, weight_update
@@ -124,7 +124,7 @@ def test_a_chat_that_cannot_be_written_whole_is_refused(template, solution, sett
     ],
 )
 def test_a_solution_that_ends_early_is_passed_over_for_the_true_cause(turns, settings, cause, caplog):
-    rows = [{"prompt": "a", "solution": as_solution(turns)}]
+    rows = [{"prompt": "a", "solution": encode_solution_turns(turns)}]
     trainer = make_trainer(rows, lambda *_: "no", plugins=["luffy"], tools=[double], **settings)
     trainer.train()
     assert cause in trainer.outcomes[0].idle_reason
@@ -135,7 +135,7 @@ def test_a_solution_that_ends_early_is_passed_over_for_the_true_cause(turns, set
 def test_a_recipe_gives_rewards_the_last_reply_and_plugins_the_whole_chat(recipe, streamed):
     Path("project/data.jsonl").write_text((json.dumps({"question": "a", "answer": "y", "chat": THINKS}) + "\n") * 4)
     path = recipe(f"solution_column: chat\nplugins: [luffy]\ndataset_streaming: {streamed}")
-    row = next(iter(job.prepare(reading.read(path)).train_set))
+    row = next(iter(job.prepare_job(reading.read_recipe(path)).train_set))
     assert row["solution"] == "yes"
     recorder = Recorder()
     make_trainer([row], lambda *_: "n", plugins=["luffy", recorder], max_completion_length=40).train()

@@ -9,7 +9,7 @@ import trl
 
 from trl_ext import Group, Plugin, PluginError, Rollout, UsageError
 from trl_ext.engine import manifest
-from trl_ext.engine.codec import Decoder, Encoder
+from trl_ext.engine.codec import StateDecoder, StateEncoder
 from trl_ext.testing import Recorder, make_trainer, weights
 
 PROMPTS = [f"{'q' * (i % 3 + 1)}{i}" for i in range(5)]
@@ -85,7 +85,7 @@ def test_changes_since_the_checkpoint_are_reported_or_refused(tmp_path, caplog):
         run(tmp_path, ["vade"], saved, prompts=PROMPTS[:4])
     state = saved / "trl_ext" / "state.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 99}))
-    manifest.seal(saved)
+    manifest.write_manifest(saved)
     with pytest.raises(UsageError, match="newer trl-ext"):
         run(tmp_path, ["vade"], saved)
 
@@ -105,9 +105,9 @@ def test_state_comes_back_equal(tmp_path):
     rollout = Rollout(tuple(range(40)), tuple(range(20)), "é", behaviour_logps=(-0.1,) * 20, meta={"k": [1, None]})
     plain = {1: (2, [3.5, math.inf]), (4, "x"): {True}, "big": [2**70] * 20, "g": Group(3, {"prompt": "p"}, (rollout,))}
     array, tensor = np.arange(6, dtype=np.int16).reshape(2, 3).T, torch.ones(2, dtype=torch.bfloat16)
-    encoder = Encoder()
+    encoder = StateEncoder()
     encoder.write(encoder.encode([plain, array, tensor]), tmp_path / "state")
-    decoder = Decoder(tmp_path / "state")
+    decoder = StateDecoder(tmp_path / "state")
     loaded = decoder.decode(decoder.document)
     assert loaded[0] == plain
     np.testing.assert_array_equal(loaded[1], array, strict=True)

@@ -25,7 +25,7 @@ def test_it_keeps_verified_solutions_resumes_and_feeds_a_plugin(recipe, monkeypa
     assert [(row["question"], bool(row["solution"])) for row in rows] == [(f"{i}+{i}=", i > 0) for i in range(4)]
     assert all(text[0].isalpha() and len(text) < 40 for row in rows for text in row["solution"])
 
-    calls, sample = [], collecting.sample_groups
+    calls, sample = [], collecting.sample_held_out_groups
 
     def interrupted(*arguments):
         calls.append(arguments[-1])
@@ -33,7 +33,7 @@ def test_it_keeps_verified_solutions_resumes_and_feeds_a_plugin(recipe, monkeypa
             raise KeyboardInterrupt
         return sample(*arguments)
 
-    monkeypatch.setattr(collecting, "sample_groups", interrupted)
+    monkeypatch.setattr(collecting, "sample_held_out_groups", interrupted)
     assert collect(path, "again.jsonl") == 130
     assert collect(path, "again.jsonl", "--temperature", "0.5") == 2
     assert collect(path, "again.jsonl") == 0
@@ -52,7 +52,7 @@ def test_it_keeps_verified_solutions_resumes_and_feeds_a_plugin(recipe, monkeypa
 
 
 def test_max_correct_counts_equal_solutions_and_leaves_only_the_hard_prompts(recipe, monkeypatch, capsys):
-    monkeypatch.setattr(collecting, "sample", lambda *_: [[], ["a"], ["a", "a"], ["a", "a", "a"]])
+    monkeypatch.setattr(collecting, "collect_solutions", lambda *_: [[], ["a"], ["a", "a"], ["a", "a", "a"]])
     assert collect(recipe(), "hard.jsonl", "--max_correct", "2") == 0
     rows = map(json.loads, Path("hard.jsonl").read_text().splitlines())
     assert [row["solution"] for row in rows] == [[], ["a"], ["a"], []]

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.batch_memory import bytes_per_token
 from trl_ext import LogProbs, Rollout
-from trl_ext.engine.codec import Decoder, Encoder
-from trl_ext.packed import floats
+from trl_ext.engine.codec import StateDecoder, StateEncoder
+from trl_ext.packed import pack_floats
 
 FIELDS = {
     "prompt_ids": (70_000, 300),
@@ -31,10 +31,10 @@ def test_a_token_of_the_global_batch_takes_32_bytes_at_most(source):
 
 
 def saved(value, folder):
-    encoder = Encoder()
+    encoder = StateEncoder()
     encoder.write(encoder.encode(value), folder / "state")
-    decoder = Decoder(folder / "state")
-    assert not encoder.simplified
+    decoder = StateDecoder(folder / "state")
+    assert not encoder.type_changes
     return decoder.decode(decoder.document)
 
 
@@ -80,4 +80,4 @@ def test_ids_outside_any_vocabulary_stay_what_they_are(ids):
 
 @pytest.mark.parametrize("values", [(0.5, 1.0), (0.5, 1.0) * 10])
 def test_packed_values_are_saved_as_tuples(values):
-    assert Encoder().encode(floats(values)) == Encoder().encode(values)
+    assert StateEncoder().encode(pack_floats(values)) == StateEncoder().encode(values)

@@ -13,8 +13,8 @@ from tools.surface import SNAPSHOT, surface
 from trl_ext.analysis import arms
 from trl_ext.cli import main
 from trl_ext.engine import checkpoint, discovery
-from trl_ext.engine.codec import Decoder
-from trl_ext.engine.hooks import hooks_of
+from trl_ext.engine.codec import StateDecoder
+from trl_ext.engine.hooks import implemented_hooks
 from trl_ext.jobs import job
 from trl_ext.recipe import reading
 from trl_ext.testing import relative_error, weights
@@ -55,26 +55,28 @@ def test_every_plugins_old_state_loads_whole(tmp_path):
     loaded = set()
     for recipe in RECIPES:
         folder = recipe.with_suffix("") / "checkpoint-5"
-        pipeline = job.prepare(reading.read(str(recipe)) | {"output_dir": str(tmp_path)}).pipeline
+        pipeline = job.prepare_job(reading.read_recipe(str(recipe)) | {"output_dir": str(tmp_path)}).pipeline
         pipeline.services = SimpleNamespace(together=nullcontext)
-        checkpoint.load(folder, pipeline)
-        decoder = Decoder(folder / "trl_ext" / "state")
-        assert pipeline.roster.plugins.keys() == decoder.document.get("plugins", {}).keys()
+        checkpoint.load_state(folder, pipeline)
+        decoder = StateDecoder(folder / "trl_ext" / "state")
+        assert pipeline.registry.plugins.keys() == decoder.document.get("plugins", {}).keys()
         for name, entry in decoder.document.get("plugins", {}).items():
             if "state" not in entry:
                 continue
-            decoder.home = type(pipeline.roster.plugins[name]).__module__
+            decoder.fallback_module = type(pipeline.registry.plugins[name]).__module__
             loaded.add(name)
-            if entry["version"] == pipeline.roster.plugins[name].state_version:  # a migration needs a test of its own
-                assert plain(pipeline.roster.plugins[name].state_dict()) == plain(decoder.decode(entry["state"]))
-    known = discovery.installed()
-    assert loaded >= {name for name in known.names if "state_dict" in hooks_of(discovery.load(name, known))}
+            if entry["version"] == pipeline.registry.plugins[name].state_version:  # a migration needs a test of its own
+                assert plain(pipeline.registry.plugins[name].state_dict()) == plain(decoder.decode(entry["state"]))
+    known = discovery.installed_plugins()
+    assert loaded >= {
+        name for name in known.names if "state_dict" in implemented_hooks(discovery.load_plugin_class(name, known))
+    }
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_old_run_folders_are_read_reported_and_evaluated(release, copy_of, capsys):
     copy_of(release)
-    found = {arm.name: arm.runs[0] for arm in arms.find(["."])}
+    found = {arm.name: arm.runs[0] for arm in arms.find_arms(["."])}
     assert set(found) == {recipe.stem for recipe in release.glob("*.yaml")}
     assert all(list(run.series["held_out/pass@1"]) == [0, 6] for run in found.values())
     assert found["stateful"].groups

@@ -11,11 +11,11 @@ from trl_ext.analysis import arms, comparison, folder
 from trl_ext.analysis.arms import Arm
 from trl_ext.cli import main
 from trl_ext.experiment import runner
-from trl_ext.report.contents import contents
+from trl_ext.report.contents import page_data
 
 
 def compared(root):
-    return contents(arms.find([str(root)]))["comparison"]
+    return page_data(arms.find_arms([str(root)]))["comparison"]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_the_baseline_is_the_run_without_plugins_that_the_others_add_plugins_to(
     write_run(tmp_path / "b", 0, [], 0.1, learning_rate=1)
     write_run(tmp_path / "c", 0, [], 0.2, learning_rate=2)
     for paths in ([tmp_path], sorted(tmp_path.iterdir())):
-        found = arms.find([str(path) for path in paths])
+        found = arms.find_arms([str(path) for path in paths])
         assert [arm.name for arm in found] == ["plain GRPO", "edge", "plain GRPO, learning_rate=1"]
 
 
@@ -89,14 +89,14 @@ def test_runs_that_cannot_be_compared_are_named_and_the_rest_are_compared(tmp_pa
 
 def test_an_interval_over_prompts_is_shown_only_if_every_run_has_one(tmp_path):
     write_runs(tmp_path, edge=[0.5, 0.7])
-    paths = [tmp_path / f"edge-{seed}" / folder.EVALS for seed in range(2)]
+    paths = [tmp_path / f"edge-{seed}" / folder.EVALS_FILE for seed in range(2)]
 
     def shown(*bounds):
         for path, (low, high) in zip(paths, bounds, strict=True):
-            *earlier, last = folder.read(path)
+            *earlier, last = folder.read_records(path)
             last["overall"]["pass@1"] |= {"low": low, "high": high}
-            folder.write(path, [*earlier, last])
-        data = contents(arms.find([str(tmp_path)]))
+            folder.write_records(path, [*earlier, last])
+        data = page_data(arms.find_arms([str(tmp_path)]))
         return data["comparison"]["rows"][0][2], data["arms"][0]["curves"]["held_out/pass@1"]["prompts_high"][-1]
 
     assert shown((0.4, 0.7), (0.6, 0.9)) == ("0.600\n[0.500, 0.800]", 0.8)
@@ -105,13 +105,15 @@ def test_an_interval_over_prompts_is_shown_only_if_every_run_has_one(tmp_path):
 
 def test_a_difference_in_a_graded_reward_stays_within_the_scores_that_were_seen(tmp_path):
     write_runs(tmp_path, plain=[0, 0], edge=[0.2, 0.8])
-    for path in tmp_path.glob(f"*/{folder.EVALS}"):
-        evals = folder.read(path)
+    for path in tmp_path.glob(f"*/{folder.EVALS_FILE}"):
+        evals = folder.read_records(path)
         for summary in evals:
             overall = {"prompts": 200, "mean": 10 * summary["overall"]["pass@1"]["mean"], "low": None, "high": None}
             summary["reward"] = {"overall": overall, "least": 0, "most": 10, "graded": True}
-        folder.write(path, evals)
-    _, (_, edge) = comparison.table(comparison.compare(arms.find([str(tmp_path)]), measure="reward"))
+        folder.write_records(path, evals)
+    _, (_, edge) = comparison.comparison_table(
+        comparison.compare_arms(arms.find_arms([str(tmp_path)]), measure="reward")
+    )
     assert edge[2:4] == ["5.000", "+5.000 [-10.000, +10.000]\ncannot tell from 2 seeds"]
 
 
@@ -119,8 +121,8 @@ def test_compare_prints_the_conclusion_first_with_plain_grpo_as_the_baseline(rec
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("COLUMNS", "80")
     write_runs(tmp_path / "runs", plain=[0, 0], vade=[0.7, 0.8])
-    plain, vade = arms.find([str(tmp_path / "runs")])
-    monkeypatch.setattr(runner, "run", lambda *_: [Arm("vade\x1b[2J", vade.runs), plain])
+    plain, vade = arms.find_arms([str(tmp_path / "runs")])
+    monkeypatch.setattr(runner, "run_comparison", lambda *_: [Arm("vade\x1b[2J", vade.runs), plain])
     assert main(["compare", recipe("plugins: [vade]"), "--against", "none", "--output_dir", "my runs"]) == 0
     words = " ".join(capsys.readouterr().out.split())
     assert words.startswith(r"vade\x1b[2J leads plain GRPO, but you cannot tell from 2 seeds which is better.")
@@ -135,14 +137,15 @@ def test_a_key_in_an_older_run_folder_does_not_reach_the_report(tmp_path):
     write_run(tmp_path / "a", 0, [], 0)
     write_run(tmp_path / "b", 0, [], 0, judge={"api_key": "hunter2-judge"})
     write_run(tmp_path / "c/run", 0, ["critique"], 0)
-    (about,) = folder.read(tmp_path / "c/run" / folder.RUN)
+    (about,) = folder.read_records(tmp_path / "c/run" / folder.RUN_FILE)
     finding = {"plugin": "critique", "name": "odd", "evidence": "", "advice": "", "setting": "api_key", "value": None}
     about |= {"recipe": {"plugins": plugins}, "findings": [finding | {"evidence": str(plugins), "grave": True}]}
-    folder.write(tmp_path / "c/run" / folder.RUN, [about])
-    folder.write(
-        tmp_path / "c" / arms.INDEX, [{"arms": [{"name": "critique: {api_key: hunter2-name}", "runs": ["run"]}]}]
+    folder.write_records(tmp_path / "c/run" / folder.RUN_FILE, [about])
+    folder.write_records(
+        tmp_path / "c" / arms.COMPARISON_FILE,
+        [{"arms": [{"name": "critique: {api_key: hunter2-name}", "runs": ["run"]}]}],
     )
-    shown = contents(arms.find([str(tmp_path)]))
+    shown = page_data(arms.find_arms([str(tmp_path)]))
     assert "odd" in [entry["name"] for entry in shown["findings"]]
     assert "hunter2" not in str(shown)
 
@@ -150,7 +153,9 @@ def test_a_key_in_an_older_run_folder_does_not_reach_the_report(tmp_path):
 def test_a_key_in_a_set_of_plugins_is_not_part_of_its_name(recipe, tmp_path, monkeypatch):
     write_runs(tmp_path / "runs", plain=[0, 0], vade=[0.7, 0.8])
     plans = []
-    monkeypatch.setattr(runner, "run", lambda given, *_: plans.extend(given) or arms.find([str(tmp_path / "runs")]))
+    monkeypatch.setattr(
+        runner, "run_comparison", lambda given, *_: plans.extend(given) or arms.find_arms([str(tmp_path / "runs")])
+    )
     assert main(["compare", recipe(), "--against", "critique: {api_key: hunter2-name}"]) == 0
     assert plans[1].name == "critique: {api_key: <secret>}"
     assert "hunter2-name" in str(plans[1].values)

@@ -12,7 +12,7 @@ import torch
 from trl_ext import Plugin, UsageError
 from trl_ext.cli import main
 from trl_ext.critics import AnyCritic, Attempt
-from trl_ext.engine.discovery import resolve
+from trl_ext.engine.discovery import resolve_plugins
 from trl_ext.testing import make_trainer, tiny_model, tiny_tokenizer
 
 SCRIPT = {"Q": ["y", "no", "nah", "no"]}
@@ -126,7 +126,7 @@ def test_a_critic_that_keeps_failing_stops_the_run_and_the_key_goes_nowhere_else
 )
 def test_a_bad_critic_is_refused_without_repeating_a_key(critic, message):
     with pytest.raises(UsageError, match=message) as refusal:
-        resolve([{"critique": {"critic": critic}}])
+        resolve_plugins([{"critique": {"critic": critic}}])
     assert KEY not in str(refusal.value)
 
 

@@ -44,7 +44,7 @@ def test_a_resume_skips_damaged_lines_and_keeps_the_others(runs, caplog, kind):
 
 
 def test_a_report_outlives_damage_to_any_field_of_any_line(runs, caplog):
-    from trl_ext.report.contents import contents
+    from trl_ext.report.contents import page_data
 
     for path in (Path("tba", name) for name in FILES):
         whole = path.read_bytes()
@@ -52,7 +52,7 @@ def test_a_report_outlives_damage_to_any_field_of_any_line(runs, caplog):
             for field in ("step", "seconds", "overall", "prompts", "protocol", "mean", "rows", "tokens"):
                 if f'"{field}"'.encode() in line:
                     damage(path, index, lambda line, field=field: line.replace(f'"{field}"'.encode(), b'"?"'))
-                    json.dumps(contents(arms.find(["remix", "tba"])), allow_nan=False)
+                    json.dumps(page_data(arms.find_arms(["remix", "tba"])), allow_nan=False)
                     path.write_bytes(whole)
     damage("tba/metrics.jsonl", 2, DAMAGE["bad bytes"])
     assert main(["report", "."]) == 0
@@ -61,14 +61,14 @@ def test_a_report_outlives_damage_to_any_field_of_any_line(runs, caplog):
 
 def test_a_comparison_outlives_the_lines_that_hold_its_accuracy(runs):
     def row():
-        return comparison.compare(arms.find(["remix", "tba"]))[1]
+        return comparison.compare_arms(arms.find_arms(["remix", "tba"]))[1]
 
     before, lines = row(), Path("tba/metrics.jsonl").read_bytes().splitlines()
     for index, line in enumerate(lines):
         if b"held_out/pass@1" in line:
             damage("tba/metrics.jsonl", index, DAMAGE["bad JSON"])
-    assert (row().accuracy, row().differences["step"]) == (before.accuracy, before.differences["step"])
-    assert row().costs["generated_tokens"] == pytest.approx(before.costs["generated_tokens"], rel=0.25)
+    assert (row().final_score, row().differences["step"]) == (before.final_score, before.differences["step"])
+    assert row().token_counts["generated_tokens"] == pytest.approx(before.token_counts["generated_tokens"], rel=0.25)
 
 
 @pytest.mark.parametrize(("name", "field"), [("tba/run.json", "seed"), ("comparison.json", "runs")])
@@ -79,7 +79,7 @@ def test_a_damaged_description_is_named(runs, capsys, name, field):
 
 
 def test_collect_keeps_each_solution_with_its_prompt(recipe, monkeypatch, caplog):
-    path, sample = recipe(), collecting.sample_groups
+    path, sample = recipe(), collecting.sample_held_out_groups
     Path(path).with_name("rewards.py").write_text("def first_token(prompts, **_): return [1.0] * len(prompts)")
 
     def collect(output):
@@ -95,7 +95,7 @@ def test_collect_keeps_each_solution_with_its_prompt(recipe, monkeypatch, caplog
     expected = Path("whole.jsonl").read_text()
     assert len({str(json.loads(line)["solution"]) for line in expected.splitlines()}) == 4
     with monkeypatch.context() as patch:
-        patch.setattr(collecting, "sample_groups", interrupted)
+        patch.setattr(collecting, "sample_held_out_groups", interrupted)
         assert collect("stopped.jsonl") == 130
     cases = [(0, DAMAGE["bad bytes"]), (1, DAMAGE["missing fields"]), (2, lambda line: line.replace(b'[["', b'[["x'))]
     for index, how in cases:
@@ -106,17 +106,17 @@ def test_collect_keeps_each_solution_with_its_prompt(recipe, monkeypatch, caplog
 
 
 def test_progress_beyond_a_lost_line_is_kept_and_an_older_file_is_read_up_to_it(tmp_path):
-    from trl_ext.jobs.progress import Progress
+    from trl_ext.jobs.progress import ProgressFile
 
     output, path = tmp_path / "out.jsonl", tmp_path / "out.progress.jsonl"
-    progress = Progress(output, ["x"])
+    progress = ProgressFile(output, ["x"])
     for text in "abc":
         progress.add([[text], []])
     damage(path, 2, DAMAGE["bad JSON"])
-    progress = Progress(output, ["x"])
-    assert (progress.found, progress.kept(2), progress.kept(4)) == ([["a"], []], [], [["c"], []])
+    progress = ProgressFile(output, ["x"])
+    assert (progress.found, progress.saved_from(2), progress.saved_from(4)) == ([["a"], []], [], [["c"], []])
     older = [{"settings": ["x"]}, *({"solutions": [[text]]} for text in "abcd")]
     path.write_text("".join(json.dumps({"format": 1} | record) + "\n" for record in older))
     damage(path, 3, DAMAGE["bad JSON"])
-    progress = Progress(output, ["x"])
-    assert (progress.found, progress.kept(2), progress.kept(3)) == ([["a"], ["b"]], [], [])
+    progress = ProgressFile(output, ["x"])
+    assert (progress.found, progress.saved_from(2), progress.saved_from(3)) == ([["a"], ["b"]], [], [])

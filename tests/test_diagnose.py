@@ -72,7 +72,7 @@ def test_a_live_run_is_read(tmp_path, findings):
     class Peek(Plugin):
         def end_step(self, run):
             if run.step == 6:
-                seen.append((findings(tmp_path), RunFolder(tmp_path).about["finished"]))
+                seen.append((findings(tmp_path), RunFolder(tmp_path).metadata["finished"]))
 
     make_trainer(CUT_OFF, plugins=[Peek()], output_dir=str(tmp_path), max_completion_length=4, max_steps=8).train()
     ((found, finished),) = seen
@@ -133,9 +133,11 @@ def test_a_plugins_own_finding_is_said_and_saved(tmp_path, caplog, findings):
     found = findings(tmp_path)["fuss"]
     assert (found["plugin"], found["evidence"][-7:]) == ("fussy", "step 3.")
     case = diagnosis.open_run(tmp_path)[0]
-    case = dataclasses.replace(case, about=case.about | {"from_python": False}, evals=[{}])  # as if it had a recipe
+    case = dataclasses.replace(
+        case, metadata=case.metadata | {"from_python": False}, evals=[{}]
+    )  # as if it had a recipe
     assert shlex.split(diagnosis.diagnose(case, tmp_path)[0]["command"])[-1] == "rloo,fussy: {patience: 2}"
-    case.about["recipe"]["plugins"][0] = {"rloo": {"api_key": "hunter2"}}  # as an older folder may have it
+    case.metadata["recipe"]["plugins"][0] = {"rloo": {"api_key": "hunter2"}}  # as an older folder may have it
     assert "hunter2" not in diagnosis.diagnose(case, tmp_path)[0]["command"]
 
 
@@ -146,7 +148,7 @@ def test_a_fault_in_that_hook_costs_only_its_findings(caplog):
 
 
 def test_so_does_a_fault_in_the_diagnosis_itself(caplog, monkeypatch):
-    monkeypatch.setattr(diagnosis, "find", lambda case: 1 / 0)
+    monkeypatch.setattr(diagnosis, "collect_findings", lambda case: 1 / 0)
     assert weight_update(make_trainer(MIXED, max_steps=5)).any()
     assert caplog.text.count("could not be diagnosed (ZeroDivisionError") == 2  # in training, and at the end
 
@@ -163,7 +165,7 @@ def test_a_run_from_python_does_not_save_a_plugins_secret(tmp_path):
         api_key: str
 
     make_trainer(MIXED, plugins=[Judged(api_key="hunter2")], output_dir=str(tmp_path)).train()
-    assert RunFolder(tmp_path).about["plugins"] == {"judged": {"api_key": "<secret>"}}
+    assert RunFolder(tmp_path).metadata["plugins"] == {"judged": {"api_key": "<secret>"}}
     assert "hunter2" not in (tmp_path / "run.json").read_text(encoding="utf-8")
 
 
@@ -212,8 +214,10 @@ def test_the_manual_lists_every_finding_and_every_remedy_is_for_one():
     names = set(re.findall(r'(?:name=|is None else )"([a-z-]+)"', sources)) - {"dtype"}
     manual = (ROOT / "docs" / "diagnose.md").read_text(encoding="utf-8").partition("## The findings")[2]
     assert names == set(re.findall(r"(?m)^\| `([a-z-]+)` \|", manual.partition("\n## ")[0]))
-    known = discovery.installed()
-    assert {remedy.finding for name in known.names for remedy in discovery.load(name, known).remedies} <= names
+    known = discovery.installed_plugins()
+    assert {
+        remedy.finding for name in known.names for remedy in discovery.load_plugin_class(name, known).remedies
+    } <= names
 
 
 def curves(steps=100, **metrics):
@@ -253,14 +257,14 @@ def curves(steps=100, **metrics):
     ],
 )
 def test_each_rule_on_plain_curves(metrics, expected):
-    assert {finding.name: finding.grave for _, finding in diagnosis.find(curves(**metrics))} == expected
+    assert {finding.name: finding.grave for _, finding in diagnosis.collect_findings(curves(**metrics))} == expected
 
 
 @pytest.mark.parametrize(("last", "expected"), [(0.1, ["falling-reward"]), (0.6, [])])
 def test_a_reward_that_is_only_measured_is_watched_too(last, expected):
     case = curves(reward=(0, 0), reward_std=(0, 0), rewards__right__mean=(0.6, last), rewards__right__std=(0.5, 0.5))
-    case = dataclasses.replace(case, weights={"right": 0}, decider="right")
-    assert [finding.name for _, finding in diagnosis.find(case)] == expected
+    case = dataclasses.replace(case, weights={"right": 0}, correctness_reward="right")
+    assert [finding.name for _, finding in diagnosis.collect_findings(case)] == expected
 
 
 def test_a_run_from_python_has_a_folder_that_can_be_reported_reused_and_resumed(tmp_path, capsys):
@@ -274,7 +278,7 @@ def test_a_run_from_python_has_a_folder_that_can_be_reported_reused_and_resumed(
 
     assert list(train("a", max_steps=5).series["reward"]) == [1, 2, 3, 4, 5]
     again = train("a", overwrite_output_dir=True)
-    assert again.about["finished"]
+    assert again.metadata["finished"]
     assert list(again.series["reward"]) == [1, 2, 3, 4]
     resumed = train("b", resume=str(tmp_path / "a" / "checkpoint-2"), seed=7)
     assert resumed.series["generated_tokens"] == again.series["generated_tokens"]

@@ -24,10 +24,10 @@ def diagnosed(tmp_path, capsys):
         if about:
             settings = {"generation_batch_size": 32, "num_generations": 8, "steps_per_generation": 1}
             settings |= {"num_iterations": 1, "gradient_accumulation_steps": 1}
-            folder.write(
-                tmp_path / folder.RUN, [{"seed": 1, "plugins": {}, "recipe": {}, "settings": settings} | about]
+            folder.write_records(
+                tmp_path / folder.RUN_FILE, [{"seed": 1, "plugins": {}, "recipe": {}, "settings": settings} | about]
             )
-            folder.write(tmp_path / folder.METRICS, records)
+            folder.write_records(tmp_path / folder.METRICS_FILE, records)
         else:
             (tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": records}))
         assert main(["diagnose", str(tmp_path), "--json"]) == 0
@@ -235,7 +235,9 @@ def test_every_printed_command_runs(recipe, capsys):
     commands = set()
     for run in runs:
         others = {"first_token": next(iter(run.get("others", MASTERED).values()))}
-        folder.write(Path("out", folder.METRICS), history(**run | {"name": "exact_answer", "others": others}))
+        folder.write_records(
+            Path("out", folder.METRICS_FILE), history(**run | {"name": "exact_answer", "others": others})
+        )
         capsys.readouterr()
         assert main(["diagnose", "out"]) == 0
         lines = capsys.readouterr().out.splitlines()
@@ -244,6 +246,6 @@ def test_every_printed_command_runs(recipe, capsys):
         assert any(tried in command for command in commands)
     for command in sorted(commands):
         assert main([*shlex.split(command)[1:], "--seeds", "2"]) == 0, command
-    runs = [folder.RunFolder(path).about for path in Path("out").glob("compare/*/seed-*")]
+    runs = [folder.RunFolder(path).metadata for path in Path("out").glob("compare/*/seed-*")]
     assert {run["settings"]["max_completion_length"] for run in runs} == {4, 8}
     assert ["edge-correction"] in [list(run["plugins"]) for run in runs]

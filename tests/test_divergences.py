@@ -11,8 +11,8 @@ from benchmarks.head_work import Work
 from tests import comparison_cases as cases
 from tests.comparison_cases import FORMULAS, KINDS, PARTS, TOPS, assert_agrees, by_kernel, cast, heads
 from trl_ext.kernels import compare_steps
-from trl_ext.kernels.comparing import Side, divergence, top_k
-from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head_tiles import LogitTransform
 
 ONE_OF_EACH = ["capped mixed", "own top"]
 F64, F32, BF16 = torch.float64, torch.float32, torch.bfloat16
@@ -81,7 +81,9 @@ def test_any_part_can_be_trained_alone_and_the_other_model_never_is(kind, traine
 )
 def test_worked_values(mix, cap, value, gradient):
     logits = torch.tensor([[0.6, 0.3, 0.1], [0.2, 0.7, 0.1]]).log().requires_grad_()
-    result = divergence(*(Side(row[None], torch.eye(3), None, Curve(1.0)) for row in logits), mix, cap)
+    result = compute_divergence(
+        *(HeadInputs(row[None], torch.eye(3), None, LogitTransform(1.0)) for row in logits), mix, cap
+    )
     result.backward()
     assert result.item() == pytest.approx(value, abs=1e-4)
     if gradient:
@@ -99,7 +101,7 @@ def test_extreme_logits(kind):
 
 
 def test_a_top_k_larger_than_the_vocabulary_is_all_of_it():
-    for logps in top_k(*heads(), 100, of_other=True):
+    for logps in compute_top_k_logps(*heads(), 100, rank_by_other=True):
         assert logps.shape == (7, 70)
         assert logps.exp().sum(dim=1).tolist() == pytest.approx([1] * 7)
 
@@ -159,7 +161,7 @@ def test_a_divergence_is_that_of_trl(mix):
     temperature = 1 / own.curve.scale
     settings = temperature, 1.0, own.curve.cap, other.curve.scale * temperature
     expected = cases.with_gradients(trls.apply(*own[:3], *other[:3], mix, *settings)[:1], own)
-    torch.testing.assert_close(cases.with_gradients([divergence(own, other, mix, None)], own), expected)
+    torch.testing.assert_close(cases.with_gradients([compute_divergence(own, other, mix, None)], own), expected)
 
 
 def test_a_top_k_gives_the_gradient_of_trls_sdpo_loss():

@@ -8,9 +8,9 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tools.pages import pages
-from trl_ext.engine.hooks import HOOKS, hooks_of
+from trl_ext.engine.hooks import HOOKS, implemented_hooks
 from trl_ext.recipe import yaml_text
-from trl_ext.recipe.json_schema import recipe_schema
+from trl_ext.recipe.json_schema import build_json_schema
 from trl_ext.testing import check_plugin
 from trl_ext.testing.advisories import ADVISORIES
 
@@ -31,7 +31,7 @@ def test_generated_pages_are_fresh():
 
 
 def test_each_hook_has_an_example_that_uses_it():
-    assert [hook for hook, example in EXAMPLES.items() if hook in hooks_of(example)] == list(HOOKS)
+    assert [hook for hook, example in EXAMPLES.items() if hook in implemented_hooks(example)] == list(HOOKS)
 
 
 @pytest.mark.parametrize("example", dict.fromkeys(EXAMPLES.values()), ids=lambda example: example.__name__)
@@ -41,7 +41,7 @@ def test_an_example_conforms(example, request):
 
 
 def test_the_code_and_the_recipes_in_the_pages(subtests):
-    validator = Draft202012Validator(recipe_schema())
+    validator = Draft202012Validator(build_json_schema())
     for page in set(PAGES) - {TUTORIAL}:
         names = {"__name__": __name__}
         for language, _, text in blocks(page):

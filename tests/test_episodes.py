@@ -9,7 +9,7 @@ import torch
 from tests.episode_cases import WITH_ENVIRONMENT, Nothing, add, double, doubled, trainer_for
 from tests.inline_plugins import each_rollout, plugin
 from trl_ext import Needs, Request, UsageError, prompts
-from trl_ext.episodes import as_solution
+from trl_ext.episodes import encode_solution_turns
 from trl_ext.testing import (
     PlainPolicy,
     Recorder,
@@ -23,7 +23,7 @@ from trl_ext.testing import (
     weight_update,
 )
 from trl_ext.testing.agents import agent_tokenizer
-from trl_ext.testing.ranks import on_two_ranks
+from trl_ext.testing.ranks import run_on_two_ranks
 
 TOKENIZER = tiny_tokenizer()
 decode, encode = TOKENIZER.decode, TOKENIZER.encode
@@ -211,7 +211,7 @@ def test_a_branch_is_lost_if_the_environment_answers_otherwise(caplog):
 
 
 def test_solutions_are_played_through_the_tools(logged):
-    solutions = [as_solution([add(2), add(1), "done"]), "just words", as_solution([add(1)] * 7)]
+    solutions = [encode_solution_turns([add(2), add(1), "done"]), "just words", encode_solution_turns([add(1)] * 7)]
     trainer_settings = {"environment_factory": Tally, "reward_funcs": None}
     rows = in_end_step(
         lambda drawn, run: run.solutions(drawn[0], "solution", 3),
@@ -424,6 +424,6 @@ def test_two_ranks_sample_the_episodes_of_one_and_branch_and_fail_together():
         return sampled_episodes(ranks=2)[0], [texts(row) for row in rows]
 
     expected = sampled_episodes()[0]
-    for rows, branched in on_two_ranks(on_each_rank, [trainer_for, plugin]):
+    for rows, branched in run_on_two_ranks(on_each_rank, [trainer_for, plugin]):
         assert rows == expected
         assert branched == [[add(9), add(0), add(-1), "end"]] * 3

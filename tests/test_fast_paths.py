@@ -9,10 +9,10 @@ from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
 from trl_ext import UsageError
-from trl_ext.adapter.forward import Forward
+from trl_ext.adapter.forward import ForwardRunner
 from trl_ext.adapter.log_probs import LogProbStore
-from trl_ext.fast.packing import Packing, Row
-from trl_ext.fast.paths import NAMES
+from trl_ext.fast.packing import PackedSequence, RolloutInput
+from trl_ext.fast.paths import FAST_PATH_NAMES
 from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_model, weight_update
 
 ROLLOUTS = {
@@ -30,7 +30,7 @@ def lora(**more):
 
 
 def only(*names):
-    return {name: name in names for name in NAMES}
+    return {name: name in names for name in FAST_PATH_NAMES}
 
 
 def train(fast, architecture="llama", config=None, adapter=True, script=ROLLOUTS, **settings):
@@ -53,7 +53,7 @@ def train(fast, architecture="llama", config=None, adapter=True, script=ROLLOUTS
 
 
 def paths_on(trainer):
-    return [name for name in NAMES if name in trainer.fast_paths]
+    return [name for name in FAST_PATH_NAMES if name in trainer.fast_paths]
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -96,8 +96,8 @@ def test_the_paths_hold_under_other_settings(settings):
             UPDATE_PATHS,
         ),
         ("gemma2", {"layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}, UPDATE_PATHS),
-        ("granite", {"logits_scaling": 3.0}, NAMES),
-        ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.0}, NAMES),
+        ("granite", {"logits_scaling": 3.0}, FAST_PATH_NAMES),
+        ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.0}, FAST_PATH_NAMES),
         ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.5}, ["one_pass_head", "group_sampler"]),
     ],
     ids=[
@@ -154,7 +154,7 @@ def test_rows_share_their_prompt_under_dropout(monkeypatch):
 @pytest.mark.parametrize(("wrong_texts", "is_on"), [(2, True), (3, False)])
 def test_in_half_precision_a_difference_must_show_on_every_text(wrong_texts, is_on, monkeypatch):
     """Rounding can send one token to another expert, which is no fault of a path."""
-    packed, texts = Forward._packed, []
+    packed, texts = ForwardRunner._run_packed, []
 
     def with_a_slip(forward, model, rows, *others):
         output = packed(forward, model, rows, *others)
@@ -162,7 +162,7 @@ def test_in_half_precision_a_difference_must_show_on_every_text(wrong_texts, is_
             texts.append(rows[0].prompt_ids[:3])
         return output._replace(logps=output.logps + (len(texts) <= wrong_texts))
 
-    monkeypatch.setattr(Forward, "_packed", with_a_slip)
+    monkeypatch.setattr(ForwardRunner, "_run_packed", with_a_slip)
     trainer = make_trainer(list(ROLLOUTS), model=tiny_model().bfloat16(), fast=only("shared_prompt"))
     trainer.train()
     assert ("shared_prompt" in trainer.fast_paths) == is_on
@@ -190,7 +190,7 @@ def test_the_trial_catches_a_fault_that_a_fresh_adapter_would_hide():
     trainer = make_trainer(list(ROLLOUTS), model=model, learning_rate=0.0)
     assert not weight_update(trainer).any()
     assert paths_on(trainer) == ["dead_rows", "one_pass_head"]
-    assert "depends on its place or on its neighbours" in trainer.fast_paths.off["shared_prompt"]
+    assert "depends on its place or on its neighbours" in trainer.fast_paths.disabled["shared_prompt"]
 
 
 def test_a_misspelt_path_is_not_on():
@@ -243,7 +243,7 @@ def test_a_quirk_that_no_config_names_is_found_even_in_half_precision(quirk, on,
     assert paths_on(trainer) == on
 
 
-@pytest.mark.parametrize(("prompt_length", "on"), [(10, list(NAMES)), (200, ["one_pass_head"])])
+@pytest.mark.parametrize(("prompt_length", "on"), [(10, list(FAST_PATH_NAMES)), (200, ["one_pass_head"])])
 def test_the_trial_goes_as_far_as_the_runs_prompts(prompt_length, on):
     def scale_in_long_batches(_, __, cos_and_sin):
         return tuple(part * (1.3 if part.shape[1] > 200 else 1) for part in cos_and_sin)
@@ -257,8 +257,14 @@ def test_the_trial_goes_as_far_as_the_runs_prompts(prompt_length, on):
 
 
 def test_a_group_reads_its_prompt_once():
-    packing = Packing(
-        [Row((1, 2, 3, 4), (5, 6)), Row((1, 2, 9), (7,)), Row((1, 2, 3, 4), (8,)), Row((1, 2, 3, 4), (5, 6))], "cpu"
+    packing = PackedSequence(
+        [
+            RolloutInput((1, 2, 3, 4), (5, 6)),
+            RolloutInput((1, 2, 9), (7,)),
+            RolloutInput((1, 2, 3, 4), (8,)),
+            RolloutInput((1, 2, 3, 4), (5, 6)),
+        ],
+        "cpu",
     )
     columns = zip(*(part[0].tolist() for part in (packing.positions, packing.ids, packing.labels)), strict=True)
     assert list(columns) == [
@@ -315,7 +321,7 @@ def test_what_the_sampler_records_gives_the_update_and_entropy_of_a_forward_pass
         "logprobs": None,
     }
     plain, plain_trainer = train(False, script=None, plugins=plugins, rollout_func=lambda *_: given, **settings)
-    assert paths_on(trainer) == list(NAMES)
+    assert paths_on(trainer) == list(FAST_PATH_NAMES)
     assert relative_error(update, plain) < 1e-4
     assert logged(trainer, "entropy") == pytest.approx(logged(plain_trainer, "entropy/trained"), rel=1e-5)
 
@@ -326,7 +332,7 @@ def test_a_lora_run_in_bf16_leaves_the_base_weights_bit_identical():
     settings = {"peft_config": lora(), "reward_funcs": first_token, "max_steps": 5, "activation_checkpointing": True}
     trainer = make_trainer(list(ROLLOUTS), model=model, bf16=True, **settings)
     assert weight_update(trainer).any()
-    assert paths_on(trainer) == list(NAMES)
+    assert paths_on(trainer) == list(FAST_PATH_NAMES)
     assert all(torch.equal(parameter, copy) for parameter, copy in before)
     assert model.training
     assert model.is_activation_checkpointing
@@ -338,4 +344,4 @@ def test_the_trial_allows_for_the_mixed_precision_that_a_launcher_sets(monkeypat
     trainer = make_trainer(list(ROLLOUTS), bf16=False)
     trainer.train()
     assert trainer.accelerator.mixed_precision == "bf16"
-    assert trainer.fast_paths.off == {}
+    assert trainer.fast_paths.disabled == {}

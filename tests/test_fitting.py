@@ -152,7 +152,7 @@ def test_a_large_dataset_is_measured_from_few_rows(caplog, monkeypatch):
 
 
 def test_the_architectures_that_are_refused_do_fail_past_their_context(request):
-    from trl_ext.adapter.context import _POSITION_TABLES, context_of
+    from trl_ext.adapter.context import _POSITION_TABLES, find_context_limit
 
     args = make_trainer(["a"]).args
     for name in sorted(_POSITION_TABLES) if request.config.getoption("--all") else ["gptj", "mpt", "opt"]:
@@ -161,7 +161,7 @@ def test_the_architectures_that_are_refused_do_fail_past_their_context(request):
         settings["decoder_attention_heads"] = 4
         settings["max_seq_len" if name == "mpt" else "max_position_embeddings"] = 16
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **settings))
-        assert context_of(model.config, args).tokens == 16
+        assert find_context_limit(model.config, args).tokens == 16
         model(torch.full((1, 14), 5))
         with pytest.raises((IndexError, RuntimeError)):
             model(torch.full((1, 17), 5))

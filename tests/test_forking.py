@@ -9,4 +9,4 @@ from trl_ext import forking
 @pytest.mark.parametrize(("has_gpu", "method"), [(False, "forkserver"), (True, "spawn")])
 def test_children_are_forked_only_without_a_gpu(monkeypatch, has_gpu, method):
     monkeypatch.setattr("torch.accelerator.is_available", lambda: has_gpu)
-    assert forking.context_with(["trl_ext.testing"]).get_start_method() == method
+    assert forking.get_process_context(["trl_ext.testing"]).get_start_method() == method

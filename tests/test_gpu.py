@@ -35,7 +35,7 @@ def test_windows_caps_and_a_trained_head_give_the_plain_update(architecture, con
         model = tiny_model(architecture, sliding_window=4, **config)
         settings = {"peft_config": None, "plugins": [], "activation_checkpointing": True}
         trainer = trainer_with(ROLLOUTS, model=model, fast=fast, bf16=bf16, **settings)
-        return weight_update(trainer), trainer.fast_paths.off
+        return weight_update(trainer), trainer.fast_paths.disabled
 
     (update, off), (exact, _) = train(True, bf16), train(False, False)
     assert list(off) == ["group_sampler"]
@@ -49,7 +49,7 @@ def test_every_path_passes_its_trial_and_trains(bf16):
         None, bf16=bf16, reward_funcs=lambda completion_ids, **_: [ids[0] % 2 for ids in completion_ids]
     )
     assert 0 < weight_update(trainer).norm() < torch.inf
-    assert trainer.fast_paths.off == {}
+    assert trainer.fast_paths.disabled == {}
 
 
 @pytest.mark.parametrize("k", [0, 3])

@@ -9,7 +9,7 @@ import torch
 import trl
 
 from trl_ext import Plugin
-from trl_ext.engine.discovery import installed
+from trl_ext.engine.discovery import installed_plugins
 from trl_ext.testing import PlainPolicy, Recorder, make_group, make_trainer, relative_error, standardise, weight_update
 
 OPTIONS = runpy.run_path(str(Path(__file__).with_name("test_matrix.py")))["OPTIONS"]
@@ -47,7 +47,9 @@ def pytest_generate_tests(metafunc):
     if "kind" in metafunc.fixturenames:
         kinds, every = list(KINDS), metafunc.config.getoption("all")
         cases = [
-            (name, kind) for i, name in enumerate(installed().names) for kind in (kinds if every else [kinds[i % 4]])
+            (name, kind)
+            for i, name in enumerate(installed_plugins().names)
+            for kind in (kinds if every else [kinds[i % 4]])
         ]
         metafunc.parametrize(("name", "kind"), cases)
 

@@ -10,18 +10,18 @@ from peft import LoraConfig
 
 from benchmarks import head as benchmark
 from tests import sharded_runs, stacks
-from trl_ext.adapter.backend.trainer import session_of
-from trl_ext.fast.packing import IGNORED
-from trl_ext.fast.paths import NAMES
+from trl_ext.adapter.backend.trainer import get_session
+from trl_ext.fast.packing import IGNORE_INDEX
+from trl_ext.fast.paths import FAST_PATH_NAMES
 from trl_ext.kernels import head
-from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.head_tiles import LogitTransform
 from trl_ext.testing import make_trainer, relative_error, tiny_model, weight_update
-from trl_ext.testing.ranks import on_two_ranks
+from trl_ext.testing.ranks import run_on_two_ranks
 from trl_ext.testing.vision import tiny_vision_model
 
 # A pass has more tokens than the 32 whose terms the tiny model's head can keep.
 ROLLOUTS = {"What is one?": ["yes, surely", "y", "not at all", "no"], "3": ["yy", "", "negative", "y, or so"]}
-HEAD_ALONE = {name: name == "one_pass_head" for name in NAMES}
+HEAD_ALONE = {name: name == "one_pass_head" for name in FAST_PATH_NAMES}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 0.5}
 LORA = partial(LoraConfig, r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
 long = partial(pytest.param, marks=pytest.mark.long)
@@ -66,7 +66,7 @@ def assert_same_update(build, monkeypatch, **settings):
     calls, run = [], head.run
     monkeypatch.setattr(head, "run", lambda *arguments: calls.append(trainer.model.training) or run(*arguments))
     update = weight_update(trainer)
-    assert trainer.fast_paths.off.get("one_pass_head") is None
+    assert trainer.fast_paths.disabled.get("one_pass_head") is None
     assert any(calls)
     assert relative_error(update, plain) < 1e-4
 
@@ -118,7 +118,7 @@ def probe(model, change=None):
 
     model.register_forward_hook(on_output)
     trainer = make_trainer(ROLLOUTS, model=model.bfloat16(), temperature=0.7)
-    session_of(trainer).forward.head.probe(trainer.model, (5, 6, 7))
+    get_session(trainer).forward.head.check_logit_transform(trainer.model, (5, 6, 7))
 
 
 @pytest.mark.parametrize(
@@ -146,16 +146,18 @@ def test_the_probe_passes_a_cap_that_is_worked_out_in_bf16(cap):
 
 def test_a_pass_without_a_scored_token_gives_a_trained_head_a_gradient_of_zero():
     trainer, ids = make_trainer(ROLLOUTS, model=with_bias()), torch.tensor([[5, 6]])
-    session = session_of(trainer)
-    with session.forward.head.installed():
-        output = session.backend.policy.packed(trainer.model, torch.full_like(ids, IGNORED), {"input_ids": ids})
+    session = get_session(trainer)
+    with session.forward.head.use_kernel():
+        output = session.backend.policy.forward_packed(
+            trainer.model, torch.full_like(ids, IGNORE_INDEX), {"input_ids": ids}
+        )
     output.logps.sum().backward()
     assert not any(parameter.grad.any() for parameter in trainer.model.parameters())
 
 
 def test_a_second_backward_pass_gives_the_gradient_again():
     hidden, weight = torch.arange(24.0).view(6, 4).cos(), torch.arange(80.0).view(20, 4).sin().requires_grad_()
-    total = head.trainable_head(hidden, weight, torch.arange(6), None, Curve(1.0))[0].sum()
+    total = head.trainable_head(hidden, weight, torch.arange(6), None, LogitTransform(1.0))[0].sum()
     first, second = (torch.autograd.grad(total, weight, retain_graph=True)[0] for _ in range(2))
     assert first.data_ptr() != second.data_ptr()
     torch.testing.assert_close(second, first)
@@ -215,7 +217,7 @@ class Probing(transformers.TrainerCallback):
         self.trainer = trainer
 
     def on_step_begin(self, *args, **kwargs):
-        session_of(self.trainer).forward.head.probe(self.trainer.model_wrapped, (5, 6, 7))
+        get_session(self.trainer).forward.head.check_logit_transform(self.trainer.model_wrapped, (5, 6, 7))
 
 
 def on_each_rank(stack, folder):
@@ -228,7 +230,7 @@ def on_each_rank(stack, folder):
             if name in ("bias", "one step"):  # the others show that no earlier call need gather the head
                 trainer.add_callback(Probing(trainer))
             weights[case] = sharded_runs.train(trainer, folder / f"{stack}, {case}", stack).weights
-            assert ("one_pass_head" in trainer.fast_paths) == bool(settings["fast"]), trainer.fast_paths.off
+            assert ("one_pass_head" in trainer.fast_paths) == bool(settings["fast"]), trainer.fast_paths.disabled
     return weights
 
 
@@ -248,7 +250,7 @@ def on_one_rank(tmp_path_factory):
 @pytest.mark.parametrize("stack", ["fsdp2", *map(long, ["ddp", "fsdp1", "zero1", "zero2", "zero3"])])
 def test_two_ranks_give_the_update_of_one_with_trls_head(stack, on_one_rank):
     (folder, runs), errors = on_one_rank, {}
-    for case, weights in on_two_ranks(partial(on_each_rank, stack, folder))[0].items():
+    for case, weights in run_on_two_ranks(partial(on_each_rank, stack, folder))[0].items():
         before, expected = runs[ON_TWO_RANKS[case][0]]
         errors[case] = relative_error(weights - before, expected - before)
     assert 1e-3 < errors.pop("bf16") < 1.2 * errors.pop("bf16, with TRL's head") < 0.1

@@ -16,7 +16,7 @@ import pytest
 
 from trl_ext import UsageError
 from trl_ext.cli import main
-from trl_ext.engine.discovery import resolve
+from trl_ext.engine.discovery import resolve_plugins
 from trl_ext.testing import Recorder, make_trainer
 
 KEY, CRITIQUE = "sk-hunter2", "The math is off."
@@ -143,7 +143,7 @@ def test_no_secret_reaches_a_message_the_run_folder_or_a_checkpoint(
 def test_bad_settings_are_refused_without_repeating_a_key(settings, message):
     critic = {"type": "endpoint", "model": "m", "base_url": "http://127.0.0.1"} | settings
     with pytest.raises(UsageError, match=message) as refusal:
-        resolve([{"critique": {"critic": critic}}])
+        resolve_plugins([{"critique": {"critic": critic}}])
     assert KEY not in str(refusal.value)
 
 

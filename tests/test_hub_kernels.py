@@ -64,7 +64,7 @@ def update_of(model):
     trainer = make_trainer(
         ["a", "b"], model=model, reward_funcs=lambda completion_ids, **_: [i[0] % 2 for i in completion_ids]
     )
-    return weight_update(trainer), trainer.fast_paths.off
+    return weight_update(trainer), trainer.fast_paths.disabled
 
 
 def test_a_model_that_first_wants_its_kernels_in_training_runs_without_them(serve, tmp_path):

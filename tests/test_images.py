@@ -18,7 +18,7 @@ from trl_ext.testing import (
     weight_update,
     weights,
 )
-from trl_ext.testing.agents import by_question, scripted_agent
+from trl_ext.testing.agents import script_agent, script_by_question
 from trl_ext.testing.vision import tiny_processor, tiny_vision_model
 
 SCRIPT = {"q": ["yes", "no", "nope", "y"], "r": ["n", "yep", "nay", "x"]}
@@ -79,7 +79,7 @@ def test_images_that_the_training_set_cannot_give_again_travel_with_their_rows()
     dataset, recorder = datasets.Dataset.from_list(rows), Recorder()
     expected = weight_update(make_trainer(dataset, SCRIPT, plugins=[Nothing()]))
     seeing = {"model": tiny_vision_model(), "processing_class": tiny_processor(), "plugins": [recorder]}
-    scripted_agent(seeing["model"], by_question(SCRIPT))
+    script_agent(seeing["model"], script_by_question(SCRIPT))
     streamed = make_trainer(dataset.to_iterable_dataset(), accelerator_config={"dispatch_batches": False}, **seeing)
     assert relative_error(weight_update(streamed), expected) < 1e-6
     assert isinstance(recorder.drawn[0][0].rollouts[0].images[0], bytes)

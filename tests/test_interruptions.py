@@ -52,12 +52,12 @@ def test_a_checkpoint_that_lacks_any_part_is_skipped_and_named(tmp_path, caplog)
     for file in [path.relative_to(newest) for path in newest.rglob("*")]:
         for damage in ("removed", "cut") if (newest / file).is_file() else ("removed",):
             copy = shutil.copytree(newest, tmp_path / "copy", dirs_exist_ok=True)
-            assert manifest.fault(copy) is None
+            assert manifest.verify_checkpoint(copy) is None
             if damage == "cut":
                 os.truncate(copy / file, 5)
             else:
                 (copy / file).rename(tmp_path / f"gone-{file.name}")
-            assert manifest.fault(copy), (file, damage)
+            assert manifest.verify_checkpoint(copy), (file, damage)
     (newest / "optimizer.pt").unlink()
     with pytest.raises(UsageError, match=r"has no optimizer\.pt"):
         trainer(tmp_path / "whole").train(resume_from_checkpoint=newest)
@@ -70,11 +70,15 @@ def test_a_checkpoint_that_lacks_any_part_is_skipped_and_named(tmp_path, caplog)
 def test_the_last_good_checkpoint_outlives_a_save_that_fails(tmp_path, monkeypatch):
     trainer(tmp_path, max_steps=1).train()
     (tmp_path / "checkpoint-9").mkdir()  # broken, and newer by its number
-    seal = manifest.seal
-    monkeypatch.setattr(manifest, "seal", lambda folder: 1 / 0 if folder.name == "checkpoint-3" else seal(folder))
+    seal = manifest.write_manifest
+    monkeypatch.setattr(
+        manifest, "write_manifest", lambda folder: 1 / 0 if folder.name == "checkpoint-3" else seal(folder)
+    )
     with pytest.raises(ZeroDivisionError):
         trainer(tmp_path, save_total_limit=1).train(resume_from_checkpoint=True)
-    assert [path.name for path in manifest.listed(tmp_path) if not manifest.fault(path)] == ["checkpoint-2"]
+    assert [path.name for path in manifest.list_checkpoints(tmp_path) if not manifest.verify_checkpoint(path)] == [
+        "checkpoint-2"
+    ]
 
 
 @pytest.mark.parametrize(("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
@@ -85,7 +89,7 @@ def test_a_signal_saves_and_exits(tmp_path, number, ending):
     with pytest.raises(ending):
         stopped.train()
     assert signal.signal(number, before) in (signal.default_int_handler, signal.SIG_DFL)
-    assert [path.name for path in manifest.listed(tmp_path)] == ["checkpoint-3"]
+    assert [path.name for path in manifest.list_checkpoints(tmp_path)] == ["checkpoint-3"]
     whole.train()
     resumed.train(resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), weights(whole.model))
@@ -101,7 +105,7 @@ def test_a_signals_checkpoint_survives_the_keeping_of_the_best_model(tmp_path, s
     whole.train()
     with pytest.raises(SystemExit):
         trainer(tmp_path / "broken", callbacks=[Sends(signal.SIGTERM, step)], **settings).train()
-    assert manifest.listed(tmp_path / "broken")[0].name == f"checkpoint-{step}"
+    assert manifest.list_checkpoints(tmp_path / "broken")[0].name == f"checkpoint-{step}"
     resumed = trainer(tmp_path / "broken", **settings)
     resumed.train(resume_from_checkpoint=True)
     rewards = [
@@ -115,7 +119,7 @@ def test_a_checkpoint_that_was_slimmed_down_ages_out_like_any_other(tmp_path):
     trainer(tmp_path, max_steps=2).train()
     (tmp_path / "checkpoint-1" / "optimizer.pt").unlink()
     trainer(tmp_path, max_steps=3, save_total_limit=3).train(resume_from_checkpoint=True)
-    assert len(manifest.listed(tmp_path)) == 3
+    assert len(manifest.list_checkpoints(tmp_path)) == 3
 
 
 def test_a_reward_can_still_end_a_child_process(tmp_path):

@@ -25,7 +25,7 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample(correct, k):
 
 def test_one_sample_a_prompt_gives_the_exact_binomial_interval():
     exact = stats.binomtest(7, 30).proportion_ci()
-    assert intervals.proportion([1.0] * 7 + [0.0] * 23) == pytest.approx((7 / 30, exact.low, exact.high))
+    assert intervals.proportion_interval([1.0] * 7 + [0.0] * 23) == pytest.approx((7 / 30, exact.low, exact.high))
 
 
 @pytest.mark.parametrize("shape", [(0.2, 0.2), (0.05, 2), (20, 20), (3, 0.3)])  # split, hard, alike, easy prompts
@@ -35,7 +35,7 @@ def test_accuracy_intervals_cover_the_true_pass_at_k(shape, prompts, k):
     truth = 1 - stats.beta(*shape[::-1]).moment(k)
     table = np.array([intervals.pass_at_k(8, correct, k) for correct in range(9)])
     scores = table[rng.binomial(8, rng.beta(*shape, (TRIALS, prompts)))]
-    estimates = [intervals.proportion(row.tolist(), 8 // k) for row in scores]
+    estimates = [intervals.proportion_interval(row.tolist(), 8 // k) for row in scores]
     assert coverage(estimates, truth) >= 0.95 - SLACK
     assert scores.mean() == pytest.approx(truth, abs=0.01)
     if prompts == 200:  # and they are not just wide
@@ -58,7 +58,7 @@ def reward_intervals(kind, prompts, samples, unscored=0.0, trials=TRIALS):
     rng = np.random.default_rng(4)
     scores = REWARDS[kind][0](rng, (trials, prompts, samples))
     drawn = np.where(rng.random(scores.shape) < unscored, None, scores).tolist()
-    found = [mean_rewards.summarise(trial, {})["overall"] for trial in drawn]
+    found = [mean_rewards.summarise_reward(trial, {})["overall"] for trial in drawn]
     return [intervals.Estimate(one["mean"], one["low"], one["high"]) for one in found if one["low"] is not None]
 
 
@@ -86,7 +86,9 @@ def test_a_total_allows_for_successes_that_were_too_rare_to_be_seen(prompts):
     rng, estimates = np.random.default_rng(0), []
     for _ in range(400):
         solved, formatted = rng.random((2, prompts, 1)) < [[[0.02]], [[0.7]]]
-        found = mean_rewards.summarise((solved + 0.1 * formatted).tolist(), {}, float(not solved.any()))["overall"]
+        found = mean_rewards.summarise_reward((solved + 0.1 * formatted).tolist(), {}, float(not solved.any()))[
+            "overall"
+        ]
         estimates.append(intervals.Estimate(found["mean"], found["low"], found["high"]))
     assert coverage(estimates, 0.09) >= 0.95
 
@@ -102,14 +104,16 @@ def test_too_few_prompts_give_a_graded_reward_no_interval():
 
 @pytest.mark.parametrize(("usual", "rare"), [(1, 10), (10, 1), (0, 0.5)])
 def test_a_reward_interval_stays_within_the_scale(usual, rare):
-    found = mean_rewards.summarise([[usual]] * 29 + [[rare]], {})["overall"]
+    found = mean_rewards.summarise_reward([[usual]] * 29 + [[rare]], {})["overall"]
     assert min(usual, rare) <= found["low"] < found["mean"] < found["high"] <= max(usual, rare)
 
 
 @pytest.mark.parametrize("seeds", [3, 8])
 def test_paired_intervals_cover_the_true_difference_19_times_in_20(seeds):
     differences = np.random.default_rng(1).normal(0.03, 0.02, (TRIALS, seeds))
-    assert coverage([intervals.paired(row.tolist()) for row in differences], 0.03) == pytest.approx(0.95, abs=SLACK)
+    assert coverage([intervals.paired_interval(row.tolist()) for row in differences], 0.03) == pytest.approx(
+        0.95, abs=SLACK
+    )
 
 
 def test_corrected_intervals_hold_all_at_once_and_uncorrected_ones_do_not():
@@ -117,7 +121,9 @@ def test_corrected_intervals_hold_all_at_once_and_uncorrected_ones_do_not():
     differences = (runs[:, 1:] - runs[:, :1]).tolist()  # six arms that share a baseline, and do nothing
 
     def all_hold(comparisons):
-        return np.mean([coverage([intervals.paired(d, comparisons) for d in arms], 0) == 1 for arms in differences])
+        return np.mean(
+            [coverage([intervals.paired_interval(d, comparisons) for d in arms], 0) == 1 for arms in differences]
+        )
 
     assert all_hold(6) >= 0.95 - SLACK
     assert all_hold(1) < 0.85
@@ -126,18 +132,18 @@ def test_corrected_intervals_hold_all_at_once_and_uncorrected_ones_do_not():
 def test_unpaired_intervals_cover_with_unequal_spreads():
     rng = np.random.default_rng(3)
     pairs = zip(rng.normal(1, 3, (TRIALS, 3)).tolist(), rng.normal(0, 1, (TRIALS, 8)).tolist(), strict=True)
-    assert 0.95 - SLACK <= coverage([intervals.unpaired(*pair) for pair in pairs], 1) < 0.99
+    assert 0.95 - SLACK <= coverage([intervals.unpaired_interval(*pair) for pair in pairs], 1) < 0.99
 
 
 def test_seeds_that_tie_by_chance_or_a_single_seed_prove_nothing():
-    assert intervals.paired([0.01, 0.01, 0.01], resolution=0.01).low < 0
-    assert intervals.paired([0.5]).low == intervals.unpaired([0.9], [0.1, 0.1]).low == -math.inf
+    assert intervals.paired_interval([0.01, 0.01, 0.01], resolution=0.01).low < 0
+    assert intervals.paired_interval([0.5]).low == intervals.unpaired_interval([0.9], [0.1, 0.1]).low == -math.inf
 
 
 def test_prompts_without_verdicts_are_left_out():
-    summary = accuracy.summarise([[True, False], [None, None], [True, True]], [2], {"level": [10, 10, 9]})
+    summary = accuracy.summarise_accuracy([[True, False], [None, None], [True, True]], [2], {"level": [10, 10, 9]})
     assert (summary["unscorable"], summary["overall"]["prompts"]) == (1, 2)
-    assert list(accuracy.metrics(summary).items()) == [
+    assert list(accuracy.evaluation_metrics(summary).items()) == [
         ("held_out/pass@1", 0.75),
         ("held_out/pass@2", 1.0),
         ("held_out/level=9", 1.0),

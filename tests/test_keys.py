@@ -10,7 +10,7 @@ from trl_ext import UsageError
 from trl_ext.cli import main
 from trl_ext.jobs import job
 from trl_ext.recipe import reading, schema, validation, yaml_text
-from trl_ext.recipe.json_schema import recipe_schema
+from trl_ext.recipe.json_schema import build_json_schema
 
 BASE = "model_name_or_path: none\ndataset_name: none\nreward_funcs: [math_answer]\nuse_cpu: true\nbf16: false\n"
 
@@ -26,7 +26,7 @@ def written(tmp_path):
 
 @pytest.fixture(scope="module")
 def validator():
-    return Draft202012Validator(recipe_schema())
+    return Draft202012Validator(build_json_schema())
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_one_message_names_every_bad_key_plugin_option_and_reward():
         "reward_funcs": ["format", "exact_answer", "tag_count"],
     }
     with pytest.raises(UsageError) as refusal:
-        validation.validate(values)
+        validation.validate_recipe(values)
     names = (
         "warmup_ratio learning_rte seed temperature dappo ansi-ish max_steps warp vadee ratoi lower format tag_count"
     )
@@ -103,9 +103,9 @@ def test_a_retired_key_among_the_models_options_is_named(written, caplog):
 def test_a_value_means_what_it_does_to_trl(written, validator, text):
     path, key = written(text), text.partition(":")[0]
     theirs = trl.TrlParser(schema.SECTIONS[1:]).parse_args_and_config(["--config", path])
-    ours = job.prepare(reading.read(path), offline=True)
+    ours = job.prepare_job(reading.read_recipe(path), offline=True)
     (expected,) = (getattr(section, key) for section in theirs if hasattr(section, key))
-    assert getattr(ours.args if hasattr(ours.args, key) else ours.model, key) == expected
+    assert getattr(ours.args if hasattr(ours.args, key) else ours.model_args, key) == expected
     validator.validate(yaml_text.parse_yaml(text, ""))
 
 
@@ -120,7 +120,7 @@ def test_a_value_means_what_it_does_to_trl(written, validator, text):
     ],
 )
 def test_other_ways_to_switch_something_off(written, validator, text, flags, expected):
-    args = job.prepare(reading.read(written(text), flags), offline=True).args
+    args = job.prepare_job(reading.read_recipe(written(text), flags), offline=True).args
     assert {key: getattr(args, key) for key in expected} == expected
     validator.validate(yaml_text.parse_yaml(text, ""))
 

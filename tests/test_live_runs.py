@@ -89,7 +89,7 @@ def test_a_live_runs_folder_is_refused_and_a_killed_ones_is_not(recipe, waiting,
     process, (_, child) = waiting(live, WITH_A_CHILD)
     before = contents("out")
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "trainer", lambda _: pytest.fail("the weights were loaded"))
+        patch.setattr(Job, "build_trainer", lambda _: pytest.fail("the weights were loaded"))
         for flags in ([], ["--resume_from_checkpoint"], ["--overwrite_output_dir"]):
             assert main(["train", path, *flags]) == 2
             assert "still running" in capsys.readouterr().err
@@ -135,13 +135,13 @@ def test_at_no_moment_of_an_overwrite_are_two_runs_mixed(recipe, monkeypatch):
     def look():
         """What a kill at this moment would leave: of which run each file is that a resume or a report would read."""
         now = contents("out")
-        whole = [folder for folder in manifest.listed(Path("out")) if not manifest.fault(folder)]
+        whole = [folder for folder in manifest.list_checkpoints(Path("out")) if not manifest.verify_checkpoint(folder)]
         for folder in whole:
-            assert folder / manifest.NAME in now  # without it, it would pass for a checkpoint of stock TRL
+            assert folder / manifest.MANIFEST_NAME in now  # without it, it would pass for a checkpoint of stock TRL
             assert {Path("out/run.json"), Path("out/metrics.jsonl")} <= now.keys()
         read = [Path("out/run.json"), Path("out/metrics.jsonl"), *(folder / "rng_state.pth" for folder in whole)]
         moments.append({now[file] == old.get(file) for file in read if file in now})
-        if Path("out/run.json") in now and RunFolder(Path("out")).about["finished"]:
+        if Path("out/run.json") in now and RunFolder(Path("out")).metadata["finished"]:
             assert Path("out/model.safetensors") in now
 
     def then_look(change):
@@ -174,13 +174,15 @@ def test_a_launchers_echo_still_gives_the_checkpoint_though_it_is_handled_late(r
     time.sleep(0.3)
     process.terminate()
     assert ending(process) == 143
-    assert manifest.fault(Path("out/checkpoint-1")) is None
+    assert manifest.verify_checkpoint(Path("out/checkpoint-1")) is None
 
 
 def test_a_stopped_comparison_saves_and_starts_a_damaged_run_afresh(recipe, waiting, monkeypatch, capsys):
     monkeypatch.setattr(multiprocessing, "get_context", lambda _: FORK)  # which saves importing TRL again
-    work = runner._work  # a new interpreter would start without its parent's handler
-    monkeypatch.setattr(runner, "_work", lambda *task: (signal.signal(signal.SIGTERM, signal.SIG_DFL), work(*task)))
+    work = runner._run_in_child  # a new interpreter would start without its parent's handler
+    monkeypatch.setattr(
+        runner, "_run_in_child", lambda *task: (signal.signal(signal.SIGTERM, signal.SIG_DFL), work(*task))
+    )
     command = ["compare", recipe(COMPARED), "--seeds", "2"]
     process, (child,) = waiting(command)
     process.terminate()
@@ -205,10 +207,10 @@ def test_a_killed_comparison_leaves_no_process(recipe, waiting, request):
 
 
 def test_a_killed_supervisor_takes_a_launchers_workers_with_it():
-    from trl_ext.experiment.children import supervised
+    from trl_ext.experiment.children import supervise_children
 
     def supervise():
-        with supervised() as adopt:
+        with supervise_children() as adopt:
             launcher = subprocess.Popen(["sh", "-c", "sleep 60 & echo $!; wait"], stdout=subprocess.PIPE)
             adopt(launcher.pid)
             ours.send([launcher.pid, int(launcher.stdout.readline())])

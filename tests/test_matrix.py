@@ -20,10 +20,10 @@ from tests.plugin_options import (
 from trl_ext import UsageError
 from trl_ext.testing import check_plugin, relative_error, weight_update
 from trl_ext.testing.advisories import ADVISORIES
-from trl_ext.testing.audit import audit
+from trl_ext.testing.audit import train_and_audit
 from trl_ext.testing.conformance import CHECKS
-from trl_ext.testing.pairs import CASES, pair_fault
-from trl_ext.testing.short_runs import ROWS, short_run
+from trl_ext.testing.pairs import PAIR_CASES, find_pair_problem
+from trl_ext.testing.short_runs import ROWS, make_short_run
 
 RISKY_PAIRS = [
     ("bapo", "kl-cov"),
@@ -54,7 +54,7 @@ def with_options(name, episodes):
 
 
 def trainer(*names, **settings):
-    return short_run([with_options(name, settings.get("episodes")) for name in names], **settings)
+    return make_short_run([with_options(name, settings.get("episodes")) for name in names], **settings)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -95,15 +95,15 @@ def test_marking_its_rows_does_not_keep_tba_from_plugins_that_shape_rewards():
 
 @functools.cache
 def alone(name, case, **settings):
-    return audit(trainer(name, **settings | CASES[case]))
+    return train_and_audit(trainer(name, **settings | PAIR_CASES[case]))
 
 
 def test_each_of_a_pair_does_its_job_in_either_order_or_it_is_refused_with_both_names(pair):
     episodes = not FOR_EPISODES.isdisjoint(pair) and REFUSED_ON_EPISODES.isdisjoint(pair)
     first, second = (with_options(name, episodes) for name in pair)
     settings = {"episodes": episodes} | ROOMY.get(pair[0], {}) | ROOMY.get(pair[1], {})
-    build = functools.partial(short_run, **settings)
-    fault = pair_fault(first, second, build, lambda plugin, case: alone(*plugin, case, **settings))
+    build = functools.partial(make_short_run, **settings)
+    fault = find_pair_problem(first, second, build, lambda plugin, case: alone(*plugin, case, **settings))
     if pair == ("bapo", "text2grad"):  # this annotator only praises, which leaves no negative advantage to balance
         assert "bapo has no effect (positive advantages always carried their share" in fault
     else:

@@ -12,8 +12,8 @@ from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
 from trl_ext.experiment import runner
 from trl_ext.jobs.evaluation import Evaluation, print_summary
-from trl_ext.recipe.schema import Extras
-from trl_ext.report.contents import contents
+from trl_ext.recipe.schema import ExtraKeys
+from trl_ext.report.contents import page_data
 
 REWARDS = """
 def judge(question, **_):
@@ -28,14 +28,14 @@ def evaluation(scores, weight=1.0, arguments=None, columns=None):
     """Of the one reward `judge`, with samples correct from 1."""
     verdicts = [[None if score is None else score >= 1 for score in row] for row in scores]
     totals = [[None if score is None else score * weight for score in row] for row in scores]
-    judge = mean_rewards.summarise(scores, columns or {}) | {"weight": weight, "arguments": arguments or {}}
+    judge = mean_rewards.summarise_reward(scores, columns or {}) | {"weight": weight, "arguments": arguments or {}}
     rest = {"protocol": "same", "correctness_reward": "judge", "rewards": {"judge": judge}}
-    rest["reward"] = mean_rewards.summarise(totals, columns or {})
-    return accuracy.summarise(verdicts, [len(scores[0])], columns or {}) | rest
+    rest["reward"] = mean_rewards.summarise_reward(totals, columns or {})
+    return accuracy.summarise_accuracy(verdicts, [len(scores[0])], columns or {}) | rest
 
 
 def test_each_prompt_counts_once_and_unscored_samples_not_at_all():
-    reward = mean_rewards.summarise([[1, 3], [None, 8], [None, None]], {"level": [2, 10, 3]})
+    reward = mean_rewards.summarise_reward([[1, 3], [None, 8], [None, None]], {"level": [2, 10, 3]})
     assert (reward["overall"]["mean"], reward["overall"]["prompts"], reward["unscored"]) == (5, 2, 3)
     assert list(reward["by"]["level"]) == ["2", "10"]
     assert reward["by"]["level"]["10"] == {"prompts": 1, "mean": 8, "low": None, "high": None}
@@ -53,7 +53,7 @@ def test_graded_rewards_are_shown_with_what_they_can_prove(scores, cell, capsys)
     summary = evaluation(scores)
     print_summary(summary)
     assert f"all judge {len(scores)} {cell}" in " ".join(capsys.readouterr().out.split())
-    assert shapes.is_evaluation(json.loads(json.dumps(summary | {"step": 0}, allow_nan=False)))
+    assert shapes.is_evaluation_record(json.loads(json.dumps(summary | {"step": 0}, allow_nan=False)))
 
 
 @pytest.mark.parametrize("wrong", [0, -1])
@@ -61,16 +61,16 @@ def test_verdicts_need_no_second_table(wrong, capsys):
     summary = evaluation([[1, wrong], [1, 1], [wrong, wrong]], weight=0.5)
     print_summary(summary)
     assert "judge" not in capsys.readouterr().out
-    assert accuracy.metrics(summary)["held_out/reward"] == (1 + wrong) / 4
+    assert accuracy.evaluation_metrics(summary)["held_out/reward"] == (1 + wrong) / 4
     if not wrong:
         assert summary["rewards"]["judge"]["overall"] == summary["overall"]["pass@1"] | {"prompts": 3}
 
 
 def test_a_reward_that_scores_nothing_has_no_mean():
     summary = evaluation([[0.5], [2]])
-    summary["rewards"]["silent"] = mean_rewards.summarise([[None], [None]], {}) | {"weight": 1}
-    assert mean_rewards.table(summary)[1][-1] == ["all", "  silent", "0", "n/a"]
-    assert "held_out/rewards/silent" not in accuracy.metrics(summary)
+    summary["rewards"]["silent"] = mean_rewards.summarise_reward([[None], [None]], {}) | {"weight": 1}
+    assert mean_rewards.reward_table(summary)[1][-1] == ["all", "  silent", "0", "n/a"]
+    assert "held_out/rewards/silent" not in accuracy.evaluation_metrics(summary)
 
 
 def test_training_reports_the_mean_of_rewards_that_never_reach_the_threshold(recipe, capsys):
@@ -97,7 +97,7 @@ def test_only_the_deciding_rewards_arguments_change_the_protocol():
     args = SimpleNamespace(generation_batch_size=8, world_size=1, temperature=1.0, use_vllm=False)
     scorer = SimpleNamespace(weights={"a": 1, "b": 1}, correctness_reward="b")
     given = [(), [{"k": 1}, {}], [{}, {"k": 1}], [{}, {"k": 2}]]
-    bare, other, one, two = (Evaluation(Extras(), args, [{"prompt": "p"}], a)._protocol(scorer) for a in given)
+    bare, other, one, two = (Evaluation(ExtraKeys(), args, [{"prompt": "p"}], a)._protocol(scorer) for a in given)
     assert bare == other
     assert len({bare, one, two}) == 3
 
@@ -112,10 +112,12 @@ def made_up(root, name, scores_at, **terms):
         about = {"seed": seed, "finished": True, "plugins": {name: {}}, "recipe": {"plugins": [name]}}
         evals = [evaluation(scores_at(step, seed), **terms) | {"step": step} for step in range(5)]
         costs = [{"step": s, "generated_tokens": 10 * s, "injected_tokens": 0, "seconds": s} for s in range(5)]
-        folder.write(path / folder.RUN, [about])
-        folder.write(path / folder.EVALS, evals)
-        folder.write(path / folder.METRICS, [c | accuracy.metrics(e) for c, e in zip(costs, evals, strict=True)])
-    return arms.find([str(root)])
+        folder.write_records(path / folder.RUN_FILE, [about])
+        folder.write_records(path / folder.EVALS_FILE, evals)
+        folder.write_records(
+            path / folder.METRICS_FILE, [c | accuracy.evaluation_metrics(e) for c, e in zip(costs, evals, strict=True)]
+        )
+    return arms.find_arms([str(root)])
 
 
 def rising(rate, scale=1.0):
@@ -125,7 +127,7 @@ def rising(rate, scale=1.0):
 @pytest.mark.parametrize(("scale", "cell"), [(1, "+4.000 ±"), (17_000, "+68000.000 ±"), (1e-5, "+0.000040 ±")])
 def test_negative_rewards_are_compared_by_their_mean(tmp_path, scale, cell):
     made_up(tmp_path, "a", rising(1, scale))
-    shown = contents(made_up(tmp_path, "b", rising(2, scale)))["comparison"]
+    shown = page_data(made_up(tmp_path, "b", rising(2, scale)))["comparison"]
     base, other = shown["rows"]
     assert shown["headers"][2] == "mean reward"
     assert "held-out mean reward" in shown["note"]
@@ -137,13 +139,13 @@ def test_negative_rewards_are_compared_by_their_mean(tmp_path, scale, cell):
 def test_pass_at_k_can_fall_while_pass_at_1_rises(tmp_path):
     made_up(tmp_path, "a", lambda step, seed: [[1, 0]] * (20 + 10 * step) + [[0, 0]] * (80 - 10 * step))
     found = made_up(tmp_path, "b", lambda step, seed: [[1, 1]] * (10 + 8 * step) + [[0, 0]] * (90 - 8 * step))
-    assert comparison.chosen_measure(found, None) == "pass@1"
-    by_one, by_two = (comparison.compare(found, measure=m)[1].differences["step"] for m in ("pass@1", "pass@2"))
+    assert comparison.choose_measure(found, None) == "pass@1"
+    by_one, by_two = (comparison.compare_arms(found, measure=m)[1].differences["step"] for m in ("pass@1", "pass@2"))
     assert (by_one.mean, by_two.mean) == pytest.approx((0.12, -0.18))
-    assert (comparison.verdict(by_one), comparison.verdict(by_two)) == ("better", "worse")
-    assert comparison.compare(found, measure="reward")[1].differences["step"] == pytest.approx(by_one)
+    assert (comparison.judge_difference(by_one), comparison.judge_difference(by_two)) == ("better", "worse")
+    assert comparison.compare_arms(found, measure="reward")[1].differences["step"] == pytest.approx(by_one)
     with pytest.raises(UsageError, match="Did you mean 'rewards/judge'"):
-        comparison.chosen_measure(found, "rewards/juge")
+        comparison.choose_measure(found, "rewards/juge")
 
 
 @pytest.mark.parametrize(
@@ -157,27 +159,31 @@ def test_pass_at_k_can_fall_while_pass_at_1_rises(tmp_path):
 def test_totals_that_mean_something_else_are_not_compared(tmp_path, first, second, default):
     made_up(tmp_path, "a", rising(1), **first)
     found = made_up(tmp_path, "b", rising(1), **second)
-    assert comparison.chosen_measure(found, None) == default
-    assert first == second or "weights or arguments" in comparison.obstacle(found, "reward")
+    assert comparison.choose_measure(found, None) == default
+    assert first == second or "weights or arguments" in comparison.why_incomparable(found, "reward")
 
 
 def test_runs_without_mean_rewards_are_compared_as_before_and_lost_lines_do_no_harm(tmp_path):
     made_up(tmp_path, "a", rising(1))
-    before = comparison.compare(made_up(tmp_path, "b", rising(2)), measure="reward")[1]
-    metrics, evals = tmp_path / "b-0" / folder.METRICS, tmp_path / "b-0" / folder.EVALS
-    folder.write(metrics, folder.read(metrics)[:-1])
-    assert comparison.compare(arms.find([str(tmp_path)]), measure="reward")[1].accuracy == before.accuracy
+    before = comparison.compare_arms(made_up(tmp_path, "b", rising(2)), measure="reward")[1]
+    metrics, evals = tmp_path / "b-0" / folder.METRICS_FILE, tmp_path / "b-0" / folder.EVALS_FILE
+    folder.write_records(metrics, folder.read_records(metrics)[:-1])
+    assert (
+        comparison.compare_arms(arms.find_arms([str(tmp_path)]), measure="reward")[1].final_score == before.final_score
+    )
     for path in (metrics, evals):
-        folder.write(path, [{k: v for k, v in line.items() if "reward" not in k} for line in folder.read(path)])
-    found = arms.find([str(tmp_path)])
-    assert comparison.chosen_measure(found, None) == "pass@1"
-    assert "fewer than two evaluations of mean reward" in comparison.obstacle(found, "reward")
+        folder.write_records(
+            path, [{k: v for k, v in line.items() if "reward" not in k} for line in folder.read_records(path)]
+        )
+    found = arms.find_arms([str(tmp_path)])
+    assert comparison.choose_measure(found, None) == "pass@1"
+    assert "fewer than two evaluations of mean reward" in comparison.why_incomparable(found, "reward")
 
 
 def test_the_commands_take_the_measure_and_refuse_one_that_would_not_be_measured(recipe, tmp_path, monkeypatch, capsys):
     made_up(tmp_path / "runs", "a", rising(1))
     found, plans = made_up(tmp_path / "runs", "b", rising(2)), []
-    monkeypatch.setattr(runner, "run", lambda *given: plans.append(given) or found)
+    monkeypatch.setattr(runner, "run_comparison", lambda *given: plans.append(given) or found)
     command = ["compare", recipe(), "--against", "vade"]
     for flags, message in [("--by accuracy", "must be pass@K"), ("--by pass@8 --eval_samples 4", "Add 8 to eval_k")]:
         assert main([*command, *flags.split()]) == 2

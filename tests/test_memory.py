@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trl_ext.adapter.backend import stock
-from trl_ext.adapter.backend.trainer import session_of
+from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.cli import main
 from trl_ext.jobs import job, memory, memory_report
-from trl_ext.jobs.model_sizes import Size
+from trl_ext.jobs.model_sizes import ModelSize
 from trl_ext.jobs.sharding import Sharding
 from trl_ext.recipe import launch, reading
 from trl_ext.testing import tiny_model
@@ -26,17 +26,19 @@ CAPACITY = 80 * memory.GIB
 
 def estimated(path, config=None, row=8):
     """The job, and the parts of its estimate by name."""
-    values, launcher = launch.split(reading.read(path))
-    ready = job.prepare(values, offline=True, processes=launcher and launcher.processes)
+    values, launcher = launch.split_launcher(reading.read_recipe(path))
+    ready = job.prepare_job(values, offline=True, processes=launcher and launcher.processes)
     config = config or transformers.AutoConfig.from_pretrained("project/model")
-    policy = Size.of(config, stock.get_peft_config(ready.model))
-    others = {name: Size.of(config) for name in memory.other_sources(ready)}
-    sharding = Sharding.of(ready.values, launcher.settings if launcher else {}, ready.args.world_size)
-    return ready, {part.name: part for part in memory.Estimate(ready, sharding, policy, others, row, CAPACITY).parts()}
+    policy = ModelSize.from_config(config, stock.get_peft_config(ready.model_args))
+    others = {name: ModelSize.from_config(config) for name in memory.auxiliary_model_sources(ready)}
+    sharding = Sharding.from_settings(ready.values, launcher.settings if launcher else {}, ready.args.world_size)
+    return ready, {
+        part.name: part for part in memory.MemoryEstimate(ready, sharding, policy, others, row, CAPACITY).parts()
+    }
 
 
 def test_a_launchers_mixed_precision_counts_though_bf16_is_off(recipe, capsys, monkeypatch):
-    monkeypatch.setattr(memory_report, "_gpu", lambda _: (CAPACITY, "It has"))
+    monkeypatch.setattr(memory_report, "_gpu_capacity", lambda _: (CAPACITY, "It has"))
     for precision in ("no", "bf16"):
         Path("launch.yaml").write_text(f"distributed_type: 'NO'\nnum_processes: 1\nmixed_precision: '{precision}'\n")
         assert main(["check", recipe("bf16: false"), "--config_file", "launch.yaml"]) == 0
@@ -75,7 +77,7 @@ class PeakBytes(TorchDispatchMode):
 def test_what_stays_in_memory_is_what_a_real_run_holds(recipe, text):
     path = recipe(f"{text}\nbf16: false\nmax_steps: 1")
     _, parts = estimated(path)
-    trainer, gradients = job.prepare(reading.read(path)).trainer(), []
+    trainer, gradients = job.prepare_job(reading.read_recipe(path)).build_trainer(), []
 
     class Gradients(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
@@ -83,11 +85,11 @@ def test_what_stays_in_memory_is_what_a_real_run_holds(recipe, text):
 
     trainer.add_callback(Gradients())
     trainer.train()
-    others = session_of(trainer).services.others
+    others = get_session(trainer).services.auxiliary_models
     states = [tensor for state in trainer.optimizer.state.values() for tensor in state.values() if tensor.dim()]
     real = {"weights": nbytes(trainer.model.parameters()), "gradients": gradients[0], "optimiser": nbytes(states)}
     real["reference model"] = nbytes(trainer.ref_model.parameters()) if trainer.ref_model else 0
-    real["others"] = sum(nbytes(copy.values()) for copy in others.copies._parts.values())
+    real["others"] = sum(nbytes(copy.values()) for copy in others.copies._weights.values())
     real["others"] += sum(nbytes(model.parameters()) for model in others._loaded.values())
     counted = {name: parts[name].updating if name in parts else 0 for name in real}
     assert counted | {"others": sum(part.updating for name, part in parts.items() if ": " in name)} == real
@@ -97,7 +99,7 @@ def test_what_stays_in_memory_is_what_a_real_run_holds(recipe, text):
 @pytest.mark.long
 def test_quantised_weights_are_those_of_bitsandbytes(recipe):
     path = recipe("use_peft: true\nload_in_4bit: true\nbf16: false")
-    weights = list(job.prepare(reading.read(path)).trainer().model.parameters())
+    weights = list(job.prepare_job(reading.read_recipe(path)).build_trainer().model.parameters())
     scales = [weight.quant_state.absmax for weight in weights if getattr(weight, "quant_state", None)]
     assert estimated(path)[1]["weights"].updating == nbytes(weights) + nbytes(scales)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from trl_ext import Needs, Plugin, kernels
-from trl_ext.kernels.comparing import Side, divergence, top_k
-from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head_tiles import LogitTransform
 from trl_ext.testing import check_plugin
 from trl_ext.testing.advisories import ADVISORIES
 from trl_ext.testing.conformance import CHECKS
@@ -20,7 +20,7 @@ CALLS = {
     "one_pass_head": lambda x, mask: kernels.one_pass_head(x, x.detach().repeat(900, 1), mask.sum(dim=1), None, 0.7)[0],
     "keyed_uniform": lambda x, mask: kernels.keyed_uniform(2**63 + 1, mask.sum(dim=1), 7),
     "select_in_window": lambda x, mask: kernels.select_in_window(x, mask, x.sin().abs(), -1, 1, 0.3),
-    "draw_from": lambda x, mask: kernels.selection.draw_from(x.exp(), x[:, :2].sigmoid()),
+    "draw_from": lambda x, mask: kernels.selection.sample_categorical(x.exp(), x[:, :2].sigmoid()),
 }
 
 
@@ -47,13 +47,18 @@ def test_a_kernel_runs_on_meta_tensors_and_compiles_as_one_graph(name):
 
 @pytest.mark.parametrize(
     ("compare", "settings"),
-    [(divergence, (0, 0.05)), (divergence, (1, None)), (divergence, (0.5, 0.05)), (top_k, (3, True))],
+    [
+        (compute_divergence, (0, 0.05)),
+        (compute_divergence, (1, None)),
+        (compute_divergence, (0.5, 0.05)),
+        (compute_top_k_logps, (3, True)),
+    ],
 )
 def test_a_comparison_of_two_heads_runs_on_meta_tensors(compare, settings):
     parts = [torch.empty(shape, device="meta", requires_grad=True) for shape in ((9, 4), (50, 4), (50,))]
-    side = Side(*parts, Curve(0.7, cap=30.0))
+    side = HeadInputs(*parts, LogitTransform(0.7, cap=30.0))
     result = compare(side, side, *settings)
-    (result[0] if compare is top_k else result).sum().backward()
+    (result[0] if compare is compute_top_k_logps else result).sum().backward()
     assert [part.grad.shape for part in parts] == [part.shape for part in parts]
 
 

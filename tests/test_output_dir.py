@@ -10,7 +10,7 @@ import pytest
 
 from trl_ext import UsageError
 from trl_ext.cli import main
-from trl_ext.engine.locking import locked
+from trl_ext.engine.locking import hold_lock
 from trl_ext.testing import make_trainer
 from trl_ext.testing.training import starts_with_answer
 
@@ -84,10 +84,10 @@ def test_the_command_resumes_into_no_other_runs_folder(recipe, capsys):
 def test_a_forked_child_that_leaves_the_block_does_not_free_the_lock(tmp_path):
     parent, lock = os.getpid(), tmp_path / "lock"
     try:
-        with locked(lock, ""):
+        with hold_lock(lock, ""):
             if child := os.fork():
                 os.waitpid(child, 0)
-                with pytest.raises(UsageError, match="taken"), locked(lock, "taken"):
+                with pytest.raises(UsageError, match="taken"), hold_lock(lock, "taken"):
                     pass
     finally:
         if os.getpid() != parent:
@@ -100,5 +100,5 @@ def test_without_locks_the_work_goes_on(tmp_path, monkeypatch, caplog):
         raise OSError(errno.ENOSYS, "not supported")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    with locked(tmp_path / "lock", ""), locked(tmp_path / "lock", ""):
+    with hold_lock(tmp_path / "lock", ""), hold_lock(tmp_path / "lock", ""):
         assert "Cannot lock" in caplog.text

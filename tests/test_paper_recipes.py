@@ -17,19 +17,19 @@ import torch
 from tests import paper_cases, sharded_runs, stacks, test_vllm_colocated
 from tests.paper_cases import MODELS, NAMES, SHAPES
 from trl_ext.adapter.backend import stock
-from trl_ext.analysis.folder import RUN
+from trl_ext.analysis.folder import RUN_FILE
 from trl_ext.cli import main
 from trl_ext.critics.local import FrozenCritic
-from trl_ext.engine.discovery import installed, resolve
+from trl_ext.engine.discovery import installed_plugins, resolve_plugins
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.jobs import job, memory
-from trl_ext.jobs.model_sizes import Size
+from trl_ext.jobs.model_sizes import ModelSize
 from trl_ext.jobs.sharding import Sharding
 from trl_ext.recipe import data, launch, reading, schema
 from trl_ext.tasks import routes
 from trl_ext.testing import call, tiny_model
 from trl_ext.testing.agents import agent_tokenizer
-from trl_ext.testing.ranks import on_two_ranks
+from trl_ext.testing.ranks import run_on_two_ranks
 
 LONGEST_PROMPT = {"retrospective-sampling-paper": 60_000}
 USABLE = 0.97
@@ -42,14 +42,14 @@ EXPECTED_WARNINGS = {
 
 
 def as_launched(name):
-    values, launcher = launch.split(reading.read(name))
-    return job.prepare(values, offline=True, processes=launcher.processes), launcher
+    values, launcher = launch.split_launcher(reading.read_recipe(name))
+    return job.prepare_job(values, offline=True, processes=launcher.processes), launcher
 
 
 def size_of(model, adapter=None):
     shape, context = MODELS[model]
-    size = Size.of(paper_cases.config_of(shape), adapter) if adapter else paper_cases.size_of_shape(shape)
-    return dataclasses.replace(size, context=context)
+    size = ModelSize.from_config(paper_cases.config_of(shape), adapter) if adapter else paper_cases.size_of_shape(shape)
+    return dataclasses.replace(size, max_length=context)
 
 
 @pytest.fixture
@@ -60,10 +60,10 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_every_plugin_is_in_the_paper_recipe_of_its_name():
-    assert sorted(NAMES) == sorted(f"{plugin}-paper" for plugin in installed().names)
+    assert sorted(NAMES) == sorted(f"{plugin}-paper" for plugin in installed_plugins().names)
     for name in NAMES:
-        values = reading.read(name)
-        assert name.removesuffix("-paper") in resolve(values["plugins"])
+        values = reading.read_recipe(name)
+        assert name.removesuffix("-paper") in resolve_plugins(values["plugins"])
         assert values["output_dir"] == f"runs/{name}"
 
 
@@ -76,11 +76,11 @@ def test_the_shapes_have_the_parameters_that_their_models_are_known_by():
 def test_it_fits_its_hardware(name):
     ready, launcher = as_launched(name)
     args, capacity = ready.args, ready.extras.gpu_memory * memory.GIB * USABLE
-    policy = size_of(ready.model.model_name_or_path, stock.get_peft_config(ready.model))
-    others = {part: size_of(source) for part, source in memory.other_sources(ready).items()}
+    policy = size_of(ready.model_args.model_name_or_path, stock.get_peft_config(ready.model_args))
+    others = {part: size_of(source) for part, source in memory.auxiliary_model_sources(ready).items()}
     row = min(LONGEST_PROMPT.get(name, 2048) + args.max_completion_length, policy.context)
-    sharding = Sharding.of(ready.values, launcher.settings, launcher.processes)
-    estimate = memory.Estimate(ready, sharding, policy, others, row, capacity)
+    sharding = Sharding.from_settings(ready.values, launcher.settings, launcher.processes)
+    estimate = memory.MemoryEstimate(ready, sharding, policy, others, row, capacity)
     parts = estimate.parts()
     assert sum(part.generating for part in parts) < capacity, parts
     assert sum(part.updating for part in parts) < capacity, parts
@@ -96,13 +96,13 @@ def test_it_fits_its_hardware(name):
 def test_on_as_many_prompts_as_its_data_has_no_plugin_warns(name, hub, caplog, monkeypatch):
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", lambda name: MODELS[name])
     ready, _ = as_launched(name)
-    rows = ready.train_set
+    rows = ready.train_dataset
     if rows is None:
-        mixture = schema.build(stock.DatasetMixtureConfig, ready.values)
-        rows, _ = data.load(ready.script, mixture, ready.extras, held_out=False)
+        mixture = schema.build_section(stock.DatasetMixtureConfig, ready.values)
+        rows, _ = data.load_datasets(ready.script_args, mixture, ready.extras, held_out=False)
         rows = rows.select(np.arange(paper_cases.real_size(ready.values)) % len(rows))
     caplog.clear()
-    Pipeline(resolve(ready.extras.plugins), ready.args, rows, agent=ready.parts.agent)
+    Pipeline(resolve_plugins(ready.extras.plugins), ready.args, rows, agent=ready.agent_parts.agent)
     assert [message[:40] for message in caplog.messages] == EXPECTED_WARNINGS.get(name, [])
 
 
@@ -153,9 +153,9 @@ def scaled_down(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(test_vllm_colocated, "Engine", Pupil)
 
     def arguments(name):
-        values = reading.read(name)
+        values = reading.read_recipe(name)
         updates = min(as_launched(name)[0].args.steps_per_generation // values["gradient_accumulation_steps"], 2)
-        text = json.dumps(launch.split(values)[0])
+        text = json.dumps(launch.split_launcher(values)[0])
         for model in MODELS:
             text = text.replace(f'"{model}"', '"tiny"')
         text = text.replace("[512, 1024, 2048, 2560]", "[24, 48, 96, 120]").replace("[20000, 60000]", "[40, 120]")
@@ -174,7 +174,7 @@ def scaled_down(hub, tmp_path, monkeypatch):
             "test_split_size": values.get("test_split_size") and 4 * values["test_split_size"],
             "save_strategy": "no",
         }
-        return reading.as_arguments(json.loads(text) | small, tmp_path / f"small-{name}.yaml")
+        return reading.write_recipe_as_arguments(json.loads(text) | small, tmp_path / f"small-{name}.yaml")
 
     with test_vllm_colocated.faked():
         yield arguments
@@ -190,8 +190,8 @@ def test_it_trains_for_two_steps_when_scaled_down(name, scaled_down, capsys):
     assert main(["train", *scaled_down(name)]) == 0
     steps = [entry for entry in history(name) if "grad_norm" in entry]
     assert [entry["step"] for entry in steps] == [1, 2]
-    recorded = json.loads(Path("runs", name, RUN).read_text())["recipe"]
-    assert recorded["accelerator_config"] == reading.read(name)["accelerator_config"]
+    recorded = json.loads(Path("runs", name, RUN_FILE).read_text())["recipe"]
+    assert recorded["accelerator_config"] == reading.read_recipe(name)["accelerator_config"]
     assert 0 < sum(entry["grad_norm"] for entry in steps) < np.inf
     if name == "text2grad-paper":  # which has no reward
         return
@@ -204,7 +204,7 @@ def test_it_trains_for_two_steps_when_scaled_down(name, scaled_down, capsys):
 @pytest.mark.long
 def test_the_commands_in_the_comment_of_rlep_make_its_data(scaled_down):
     Path("solved.jsonl").unlink()
-    comment = reading.shipped()["rlep-paper"].read_text(encoding="utf-8")
+    comment = reading.shipped_recipes()["rlep-paper"].read_text(encoding="utf-8")
     train, collect = (shlex.split(line) for line in re.findall(r"(?m)^# +trl-ext (.*)", comment))
     small = scaled_down("rlep-paper")
     assert main([train[0], *small, *train[2:]]) == 0
@@ -215,7 +215,7 @@ def test_the_commands_in_the_comment_of_rlep_make_its_data(scaled_down):
 
 def under_fsdp(folder):
     """On each rank: the result with the base's sync after each pass, and what that and its dtype do to the weights."""
-    synced = {"accelerator_config": reading.read("paper-base")["accelerator_config"]}
+    synced = {"accelerator_config": reading.read_recipe("paper-base")["accelerator_config"]}
     half = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16", "device_map": None}}
     results, kept_whole, dtypes = {}, {}, {}
     with stacks.cpus_as_accelerators("fsdp2"):
@@ -241,7 +241,7 @@ def test_under_fsdp_the_base_keeps_gradients_sharded_and_weights_in_float32(tmp_
     trainer = sharded_runs.build(tmp_path, **sharded_runs.SCENARIOS["ragged batches"])
     before = sharded_runs.saved_weights(trainer, tmp_path / "before")
     expected = sharded_runs.train(trainer, tmp_path / "after").weights
-    (weights, kept_whole, dtypes), _ = on_two_ranks(partial(under_fsdp, tmp_path))
+    (weights, kept_whole, dtypes), _ = run_on_two_ranks(partial(under_fsdp, tmp_path))
     assert (weights - expected).norm() / (expected - before).norm() < 1e-4
     assert kept_whole == {"synced": False, "unsynced": True, "half": False}
     assert dtypes == {torch.float32}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trl_ext.patching import patched, recorded
+from trl_ext.patching import patch_attributes, record_results
 
 
 class Thing:
@@ -20,7 +20,7 @@ class Thing:
 
 def test_a_patch_is_undone_after_an_error():
     thing = Thing()
-    with pytest.raises(KeyError, match="7"), patched(thing, size=5, grow=lambda: 2):
+    with pytest.raises(KeyError, match="7"), patch_attributes(thing, size=5, grow=lambda: 2):
         raise KeyError(thing.size + thing.grow())
     assert vars(thing) == {"size": 1}
 
@@ -28,12 +28,12 @@ def test_a_patch_is_undone_after_an_error():
 @pytest.mark.parametrize(("name", "cause"), [("sise", "no such attribute"), ("double", "a property")])
 def test_a_patch_that_would_do_nothing_is_an_error(name, cause):
     thing = Thing()
-    with pytest.raises(AttributeError, match=cause), patched(thing, size=5, **{name: 0}):
+    with pytest.raises(AttributeError, match=cause), patch_attributes(thing, size=5, **{name: 0}):
         pass
     assert vars(thing) == {"size": 1}
 
 
 def test_a_recorded_method_still_works():
     thing = Thing()
-    with recorded(thing, "grow") as results:
+    with record_results(thing, "grow") as results:
         assert [thing.grow(), thing.grow()] == results == [2, 3]

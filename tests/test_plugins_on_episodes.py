@@ -19,8 +19,8 @@ from tests.plugin_options import (
 from trl_ext import UsageError
 from trl_ext.testing import Recorder, tiny_image, weight_update, weights
 from trl_ext.testing.advisories import Advisories
-from trl_ext.testing.agents import calling_model
-from trl_ext.testing.short_runs import ROWS, short_run
+from trl_ext.testing.agents import tool_calling_model
+from trl_ext.testing.short_runs import ROWS, make_short_run
 
 QUOTES_NO_RESULT = {"text2grad": {"critic": {"type": "template", "template": '{{"good_spans": ["add"]}}'}}}
 LONGER = {"spear": {"max_steps": 14}}
@@ -37,7 +37,7 @@ def table():
 @pytest.mark.parametrize("name", sorted(REFUSED_ON_EPISODES))
 def test_it_is_refused_on_episodes_with_the_tables_reason(name):
     with pytest.raises(UsageError, match=f"'{name}' does not work with tools or environments") as refusal:
-        short_run([{name: OPTIONS.get(name)}], episodes=True)
+        make_short_run([{name: OPTIONS.get(name)}], episodes=True)
     assert table()[name]["on episodes"].removeprefix("no: ") in str(refusal.value)
 
 
@@ -47,12 +47,12 @@ def test_it_acts_on_episodes_and_their_tools_results_count_for_nothing(name):
     trainers = []
 
     def build(plugins, **settings):
-        trainers.append(short_run(plugins, **settings | (LONGER | DRIFTING).get(name, {})))
+        trainers.append(make_short_run(plugins, **settings | (LONGER | DRIFTING).get(name, {})))
         return trainers[-1]
 
     assert Advisories({name: (OPTIONS | ON_EPISODES | QUOTES_NO_RESULT).get(name)}, build).tool_results() is None
     assert not trainers[-1].outcomes[0].idle_reason
-    assert not weights(trainers[-1].model).equal(weights(calling_model()))
+    assert not weights(trainers[-1].model).equal(weights(tool_calling_model()))
     assert table()[name]["on episodes"] == "yes"
 
 
@@ -60,7 +60,7 @@ def test_it_acts_on_episodes_and_their_tools_results_count_for_nothing(name):
 def test_it_trains_each_row_with_the_image_of_its_prompt(name):
     rows, recorder = [row | {"image": tiny_image(i)} for i, row in enumerate(ROWS)], Recorder()
     settings = {"max_steps": 6} | LONGER.get(name, {}) | ROOMY.get(name, {})
-    trainer = short_run([{name: (OPTIONS | ON_IMAGES).get(name)}, recorder], rows, **settings)
+    trainer = make_short_run([{name: (OPTIONS | ON_IMAGES).get(name)}, recorder], rows, **settings)
     update = weight_update(trainer)
     assert update.isfinite().all()
     assert update.any()

@@ -34,7 +34,7 @@ def start_process():
 @pytest.fixture(scope="module")
 def process():
     """One that has the device."""
-    context = forking.context_with(["trl_ext.testing"])  # the server is shared with the tests on two ranks
+    context = forking.get_process_context(["trl_ext.testing"])  # the server is shared with the tests on two ranks
     with ProcessPoolExecutor(1, context, start_process) as pool:
         yield pool
 

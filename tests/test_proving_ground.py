@@ -7,12 +7,12 @@ import pytest
 from trl_ext import tasks
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
-from trl_ext.engine.discovery import installed
+from trl_ext.engine.discovery import installed_plugins
 from trl_ext.tasks import running_sums
 
 
 def test_the_answers_are_right_and_no_prompt_is_in_two_splits():
-    rows = [row for split in tasks.build("running-sums").values() for row in split]
+    rows = [row for split in tasks.build_splits("running-sums").values() for row in split]
     for row in rows:
         terms = [int(term) for term in row["prompt"].rstrip("=").split("+")]
         assert row["solution"] == "".join(str(sum(terms[:end]))[-1] for end in range(2, 8))
@@ -42,11 +42,11 @@ def test_every_plugin_has_its_rows_in_the_results():
 
     measured = (names("accuracy") & names("mechanisms")) | names("agents") | names("claims", r"`(.+?)`")
     measured |= names("defaults", r"^\| `(.+?)`")
-    assert set(installed().names) - measured == set()
+    assert set(installed_plugins().names) - measured == set()
 
 
 def test_the_reversed_words_are_right_and_none_is_in_two_splits():
-    splits = tasks.build("reversed-words")
+    splits = tasks.build_splits("reversed-words")
     rows = [*splits["train"], *splits["test"]]
     asked = [row["prompt"][0]["content"].partition(": ")[2] for row in rows]
     assert (len(splits["test"]), len(set(asked))) == (200, 1200)

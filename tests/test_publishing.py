@@ -9,9 +9,9 @@ from jsonschema import Draft202012Validator
 from trl_ext import UsageError
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
-from trl_ext.engine.discovery import resolve
+from trl_ext.engine.discovery import resolve_plugins
 from trl_ext.recipe import reading, yaml_text
-from trl_ext.recipe.json_schema import recipe_schema
+from trl_ext.recipe.json_schema import build_json_schema
 from trl_ext.testing import Recorder, make_trainer, weight_update
 
 SCRIPT = {"a": ["yes", "no", "nah", "n"], "bb": ["n", "no", "nah", "nope"]}
@@ -64,7 +64,7 @@ def test_a_broken_plugin_names_its_distribution_and_harms_nothing_else(fault, pu
     assert weight_update(make_trainer(SCRIPT, plugins=["edge-advantage"])).any()
     assert "acme" not in sys.modules
     with pytest.raises(UsageError, match=message) as refusal:
-        resolve([name])
+        resolve_plugins([name])
     assert "acme-tools 2.0" in str(refusal.value)
     capsys.readouterr()
     assert main(["plugins", "--json"]) == 0
@@ -105,16 +105,16 @@ def test_a_published_critic_writes_the_critiques(publish):
     recorder, plugin = Recorder(), {"rltf": {"critic": {"type": "terse", "word": "again"}}}
     make_trainer(list(SCRIPT), lambda *_: "no", plugins=[plugin, recorder]).train()
     assert {row.meta.get("critique") for group in recorder.trained[0] for row in group.rollouts} == {None, "again"}
-    validator = Draft202012Validator(recipe_schema())
+    validator = Draft202012Validator(build_json_schema())
     assert validator.is_valid({"plugins": [plugin]})
     assert not validator.is_valid({"plugins": [{"rltf": {"critic": {"type": "terse", "wort": "again"}}}]})
 
 
 def test_a_broken_critic_names_its_distribution(publish):
     publish("import nowhere", "terse", "trl_ext.critics")
-    assert resolve(["rltf"])
+    assert resolve_plugins(["rltf"])
     with pytest.raises(UsageError, match=r"acme-tools.*nowhere"):
-        resolve([{"rltf": {"critic": "terse"}}])
+        resolve_plugins([{"rltf": {"critic": "terse"}}])
 
 
 def test_the_schema_takes_the_shipped_recipes_and_knows_keys_and_options(publish, capsys):
@@ -122,7 +122,7 @@ def test_the_schema_takes_the_shipped_recipes_and_knows_keys_and_options(publish
     assert main(["schema"]) == 0
     Draft202012Validator.check_schema(schema := json.loads(capsys.readouterr().out))
     validator = Draft202012Validator(schema)
-    for path in reading.shipped().values():
+    for path in reading.shipped_recipes().values():
         validator.validate(yaml_text.parse_yaml(path.read_text(encoding="utf-8"), path.name))
     validator.validate({"plugins": ["my.py:Mine", {"my.py:Other": {"x": 1}}, {"vade": None}], "nproc_per_node": 2})
     faulty = [

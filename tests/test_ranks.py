@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from trl_ext.testing import relative_error
-from trl_ext.testing.ranks import on_two_ranks
+from trl_ext.testing.ranks import run_on_two_ranks
 
 SCRIPT = Path(__file__).with_name("two_ranks.py")
 
 
 def test_two_ranks_give_the_update_of_one(tmp_path, subtests):
-    first, second = on_two_ranks(lambda: runpy.run_path(str(SCRIPT))["on_each_rank"](tmp_path))
+    first, second = run_on_two_ranks(lambda: runpy.run_path(str(SCRIPT))["on_each_rank"](tmp_path))
     one_rank = runpy.run_path(str(SCRIPT))
     for name, settings in one_rank["SCENARIOS"].items():
         with subtests.test(name):

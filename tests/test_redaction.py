@@ -20,7 +20,7 @@ from trl_ext import Plugin, PluginError, redaction
 from trl_ext.cli import main
 from trl_ext.engine import discovery, manifest, options
 from trl_ext.recipe import reading
-from trl_ext.redaction import HIDDEN, redacted
+from trl_ext.redaction import HIDDEN, redact_secrets
 from trl_ext.testing import make_trainer, weights
 
 MIXED = {"a": ["y", "n", "n", "n"]}
@@ -43,7 +43,9 @@ def holding(text, folder):
 @pytest.mark.parametrize("name", SECRET_NAMES.split())
 def test_a_value_under_the_name_of_a_secret_is_hidden_at_any_depth(name):
     for value in ("a1c", ["a1c"], ("me", "a1c")):
-        assert redacted({"plugins": [{"p": {name: value, "n": 1}}]}) == {"plugins": [{"p": {name: HIDDEN, "n": 1}}]}
+        assert redact_secrets({"plugins": [{"p": {name: value, "n": 1}}]}) == {
+            "plugins": [{"p": {name: HIDDEN, "n": 1}}]
+        }
 
 
 @pytest.mark.parametrize(
@@ -68,15 +70,15 @@ def test_a_value_under_the_name_of_a_secret_is_hidden_at_any_depth(name):
     ],
 )
 def test_a_secret_within_a_text_is_hidden_and_the_rest_is_kept(text):
-    assert redacted(text.replace("@@", "hunter2", 1)) == text.replace("@@", HIDDEN, 1)
+    assert redact_secrets(text.replace("@@", "hunter2", 1)) == text.replace("@@", HIDDEN, 1)
 
 
 def test_other_forms_of_secrets_are_hidden(monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
     given = {"password": 123456, "env": {"A": "b"}, "credentials": {"id": "x"}, "note": "hf_" + "a" * 34}
     given |= {"said": "from-the-environment", "api_key": "abc", "hub_token": "abc", "token": "abc"}
-    assert redacted(given) == dict.fromkeys(given, HIDDEN)
-    assert redacted("Uid=me;Pwd=ab$cdef") == f"Uid=me;Pwd={HIDDEN}"
+    assert redact_secrets(given) == dict.fromkeys(given, HIDDEN)
+    assert redact_secrets("Uid=me;Pwd=ab$cdef") == f"Uid=me;Pwd={HIDDEN}"
 
 
 def test_ordinary_settings_are_left_alone(tmp_path, monkeypatch):
@@ -90,11 +92,14 @@ def test_ordinary_settings_are_left_alone(tmp_path, monkeypatch):
         'Reply as {"key": "value"}. The password: guess it. Use sorted(rows, key=lambda row: row[0]).',
         str(Path.cwd()),
     ]
-    known = discovery.installed()
-    defaults = [{n: field.default for n, field in discovery.load(p, known).model_fields.items()} for p in known.names]
-    recipes = [reading.read(name) for name in reading.shipped()]
+    known = discovery.installed_plugins()
+    defaults = [
+        {n: field.default for n, field in discovery.load_plugin_class(p, known).model_fields.items()}
+        for p in known.names
+    ]
+    recipes = [reading.read_recipe(name) for name in reading.shipped_recipes()]
     for settings in (values, vars(trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False)), *defaults, *recipes):
-        assert redacted(settings) is settings
+        assert redact_secrets(settings) is settings
 
 
 class Login(BaseModel):
@@ -169,8 +174,12 @@ def test_a_run_from_python_saves_and_logs_no_secret_and_resumes_with_the_live_on
 
 def test_options_that_were_saved_with_their_secrets_are_compared_without_them():
     stored = {option: repr(value) for option, value in judged("hunter2")}
-    assert options.changes(stored, judged("hunter2")) == options.changes(stored, judged("other")) == []
-    (change,) = options.changes(stored, judged("rotated", port=2))
+    assert (
+        options.describe_option_changes(stored, judged("hunter2"))
+        == options.describe_option_changes(stored, judged("other"))
+        == []
+    )
+    (change,) = options.describe_option_changes(stored, judged("rotated", port=2))
     assert "port=2" in change
     assert "hunter2" not in change
     assert "rotated" not in change
@@ -191,7 +200,7 @@ def test_a_recipes_run_holds_no_secret_and_is_not_used_without_them(recipe, caps
     assert main(["train", path, "--plugins", "project/mine.py:Keyed: {api_key: hunter2}"]) == 0
     assert main(["report", "out"]) == 0
     assert not holding("hunter2", "out")
-    assert manifest.fault(Path("out/checkpoint-1")) is None
+    assert manifest.verify_checkpoint(Path("out/checkpoint-1")) is None
     assert json.loads(Path("out/run.json").read_text())["plugins"] == {"keyed": {"api_key": HIDDEN}}
     evaluate = ["eval", "out", "--eval_dataset_name", "project/data.jsonl", "--eval_samples", "1"]
     assert main(evaluate) == 2

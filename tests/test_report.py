@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.made_up_runs import COMPLETION, write_run, write_runs
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
-from trl_ext.testing.agents import calling_model, calling_tokenizer
+from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
 
 HOSTILE = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> /* js */ <!--"
 PLUGIN = f"""
@@ -123,7 +123,7 @@ def test_the_page_works_offline_and_text_stays_text(recipe, browser):
 
 
 def test_an_episode_is_shown_turn_by_turn_and_a_tools_output_stays_text(recipe, browser):
-    for part in (calling_model(), calling_tokenizer()):
+    for part in (tool_calling_model(), tool_calling_tokenizer()):
         part.save_pretrained("project/caller")
     Path("project/code.py").write_text(ENVIRONMENT)
     keys = "model_name_or_path: caller\nenvironment_factory: code.py:Loud\nreward_funcs: []\nplugins: [gigpo]"

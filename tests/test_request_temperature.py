@@ -9,7 +9,7 @@ import torch
 from tests.inline_plugins import Ladder, plugin
 from trl_ext import Request, UsageError
 from trl_ext.testing import Recorder, make_trainer, tiny_model, tiny_tokenizer
-from trl_ext.testing.ranks import on_two_ranks
+from trl_ext.testing.ranks import run_on_two_ranks
 
 SAMPLERS = [True, {"group_sampler": False}]
 DRAWS = 200
@@ -69,7 +69,7 @@ def test_shaped_requests_keep_their_temperatures(fast):
 
 @pytest.mark.long
 def test_on_two_ranks_too():
-    for of_rank in on_two_ranks(lambda: [greedy_rows(fast) for fast in SAMPLERS], sent=[Ladder]):
+    for of_rank in run_on_two_ranks(lambda: [greedy_rows(fast) for fast in SAMPLERS], pickle_by_value=[Ladder]):
         for groups in of_rank:
             assert_second_rows_are_greedy(groups)
 

@@ -8,7 +8,7 @@ from tests.device_cases import OTHER_MODES, train, with_options
 from tests.plugin_options import DRIFTING, NAMES, ON_EPISODES, OPTIONS, REFUSED_ON_EPISODES
 from trl_ext import Needs, Plugin, Surrogate
 from trl_ext.testing import relative_error
-from trl_ext.testing.short_runs import short_run
+from trl_ext.testing.short_runs import make_short_run
 
 ALWAYS = {"d3s", "kl-cov"}
 """These choose tokens by rank, or take a sign. The others run with `--all`."""
@@ -79,7 +79,7 @@ def ratios_at_each_step(**settings):
 
     resume = settings.pop("resume", None)
     settings |= {"max_steps": 4, "reward_funcs": lambda completions, **_: [i % 2 for i in range(len(completions))]}
-    short_run([Looks()], **settings).train(resume_from_checkpoint=resume)
+    make_short_run([Looks()], **settings).train(resume_from_checkpoint=resume)
     return list(exact.values())
 
 

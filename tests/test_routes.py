@@ -9,22 +9,23 @@ from benchmarks.results.critics import arrivals_and_bad_move
 from trl_ext import tasks
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
-from trl_ext.episodes import turns_of_solution
+from trl_ext.episodes import decode_solution_turns
 from trl_ext.tasks import routes, routes_model, routes_text, routes_text_model
 
 
 def test_every_solution_arrives_and_no_prompt_is_in_two_splits_or_the_warm_start():
-    rows = [row for split in tasks.build("routes").values() for row in split]
+    rows = [row for split in tasks.build_splits("routes").values() for row in split]
     for row in rows:
         walk = routes.Routes()
         walk.reset(**row)
-        *moves, _ = turns_of_solution(row["solution"])
+        *moves, _ = decode_solution_turns(row["solution"])
         assert [walk.move(move[1]) for move in moves][-1] == routes.ARRIVED
         assert walk.get_reward() == 1
     prompts = {row["prompt"][0]["content"] for row in rows}
     assert len(prompts) == len(rows) == 4 * 96
     taught = {
-        "".join(token for token, _ in episode).partition("<eos>")[0] for episode in islice(routes_model.lessons(), 2000)
+        "".join(token for token, _ in episode).partition("<eos>")[0]
+        for episode in islice(routes_model.routes_demonstrations(), 2000)
     }
     assert "A[B]" in taught | prompts
     assert not taught & prompts
@@ -46,12 +47,12 @@ def test_the_shipped_recipe_learns(tmp_path):
 
 
 def test_in_one_turn_every_solution_is_right_and_no_prompt_is_in_two_splits_or_a_lesson():
-    rows = [row for split in tasks.build("routes-text").values() for row in split]
+    rows = [row for split in tasks.build_splits("routes-text").values() for row in split]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     assert routes_text.arrives(columns["solution"], **columns) == [1] * 512
     stops = {row["start"] + row["waypoints"] for row in rows}
     assert len(stops) == 512
-    assert stops.isdisjoint(taught for taught, _ in islice(routes_text_model.lessons([1], 0), 1000))
+    assert stops.isdisjoint(taught for taught, _ in islice(routes_text_model.routes_text_demonstrations([1], 0), 1000))
 
 
 def test_a_walk_earns_the_share_of_its_waypoints_and_is_right_only_if_it_stops_at_the_last():

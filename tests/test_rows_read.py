@@ -5,7 +5,7 @@ import torch
 
 from tests.test_vllm import server  # noqa: F401 (a fixture)
 from trl_ext.adapter.backend.seams import CORRECTS_VLLM_IN_LOSS
-from trl_ext.adapter.forward import Forward
+from trl_ext.adapter.forward import ForwardRunner
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, tiny_tokenizer, weight_update
 
 CUT = "not within the limit"
@@ -18,14 +18,14 @@ PENALISED = {"repetition_penalty": 1.1, "vllm_importance_sampling_correction": F
 @pytest.fixture
 def rows_read(monkeypatch):
     """The completions that go through the model without gradient, once training has begun."""
-    texts, run = [], Forward.run
+    texts, run = [], ForwardRunner.run
 
     def noting(self, model, rows, *args, **kwargs):
         if not torch.is_grad_enabled() and "dead_rows" in self.paths:
             texts.extend(tiny_tokenizer().decode(row.completion_ids, skip_special_tokens=True) for row in rows)
         return run(self, model, rows, *args, **kwargs)
 
-    monkeypatch.setattr(Forward, "run", noting)
+    monkeypatch.setattr(ForwardRunner, "run", noting)
     return texts
 
 

@@ -48,8 +48,8 @@ def test_evaluation_leaves_training_as_it_was_and_tokens_are_counted(recipe, fas
     run = RunFolder(Path("out"))
     assert [record["step"] for record in run.evals] == list(run.series["held_out/pass@4"]) == [0, 2, 3]
     assert run.series["generated_tokens"][3] == 8 * sum(run.series["completions/mean_length"].values())
-    assert (run.seed, run.about["finished"], run.about["recipe"]["learning_rate"]) == (42, True, 0.01)
-    assert run.about["versions"]["transformers"] == transformers.__version__
+    assert (run.seed, run.metadata["finished"], run.metadata["recipe"]["learning_rate"]) == (42, True, 0.01)
+    assert run.metadata["versions"]["transformers"] == transformers.__version__
     assert not any("hunter2" in path.read_text() for path in Path("out").glob("*.json*"))
     logged = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     assert [entry["step"] for entry in logged if "held_out/pass@1" in entry] == [2, 3]
@@ -80,7 +80,7 @@ def test_a_resumed_run_has_the_records_of_an_unbroken_one(recipe):
     path = recipe(f"{EVALUATED}max_steps: 4\nsave_strategy: steps\nsave_steps: 2\nplugins: [critique]")
     assert main(["train", path]) == 0
     shutil.copytree("out", "again", ignore=shutil.ignore_patterns("checkpoint-4"))
-    with Path("again", folder.METRICS).open("a") as file:
+    with Path("again", folder.METRICS_FILE).open("a") as file:
         file.write('{"format": 1, "st')
     assert main(["train", path, "--output_dir", "again", "--resume_from_checkpoint"]) == 0
     whole, resumed = RunFolder(Path("out")), RunFolder(Path("again"))
@@ -133,6 +133,6 @@ def test_eval_of_a_bare_model_matches_greedy_decoding(recipe, capsys):
     ("text", "message"), [('{"format": 2, "step": 1}\n', "newer trl-ext"), ('{"format": 1}\nstep\n', "line 2")]
 )
 def test_a_record_that_cannot_be_read_is_named(tmp_path, text, message):
-    (tmp_path / folder.METRICS).write_text(text)
+    (tmp_path / folder.METRICS_FILE).write_text(text)
     with pytest.raises(UsageError, match=message):
-        folder.read(tmp_path / folder.METRICS)
+        folder.read_records(tmp_path / folder.METRICS_FILE)

@@ -6,7 +6,7 @@ import torch
 
 from tests.inline_plugins import ROLLOUTS, plugin, trainer_with
 from trl_ext import Request
-from trl_ext.adapter.backend.trainer import session_of
+from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, tiny_model
 
 
@@ -38,7 +38,7 @@ def test_a_sweep_of_samples_is_not_kept_but_can_still_be_asked_for():
 
     trainer = make_trainer(["a", "b"], plugins=[plugin(end_step=end_step)])
     trainer.train()
-    assert len(session_of(trainer).services.log_probs.recorded) <= 17 * 8
+    assert len(get_session(trainer).services.log_probs.recorded) <= 17 * 8
     logits = tiny_model()(torch.tensor([seen[0].prompt_ids])).logits[0, -1]
     assert seen[1][0] == pytest.approx(logits.log_softmax(0)[seen[0].completion_ids[0]].item(), abs=1e-5)
 

@@ -11,9 +11,9 @@ from transformers import GenerationConfig
 from benchmarks import sampler_counts
 from tests.test_episodes import caller
 from trl_ext import LogProbs, Plugin
-from trl_ext.adapter.backend.sampled_turns import SampledTurns
+from trl_ext.adapter.backend.sampled_turns import TurnSampler
 from trl_ext.fast import cache, narrow, prefill, sampler
-from trl_ext.fast.sampler import Settings, sample
+from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.testing import Recorder, make_trainer, tiny_model
 
 PROMPTS = [(5, 9, 20), (7,), (5, 9, 20), (5, 9), (30, 31, 32, 33, 34, 35, 36), (8, 8), (40, 3, 3, 3)]
@@ -21,7 +21,9 @@ STOPS = list(range(1, 103, 9))
 
 
 def settings_of(model, **config):
-    return Settings.of(model, GenerationConfig(**{"max_new_tokens": 20, "eos_token_id": STOPS, "top_k": 0} | config))
+    return SamplingSettings.from_generation_config(
+        model, GenerationConfig(**{"max_new_tokens": 20, "eos_token_id": STOPS, "top_k": 0} | config)
+    )
 
 
 @torch.no_grad()
@@ -50,7 +52,7 @@ def test_greedy_output_is_generates_and_the_records_are_the_models(architecture,
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # they start at zero, which would hide a path that drops them
             parameter.data = torch.arange(len(parameter)).cos() / 20
-    samples = sample(model, PROMPTS, settings_of(model, do_sample=False), key=0)
+    samples = sample_completions(model, PROMPTS, settings_of(model, do_sample=False), key=0)
     assert len({len(ids) for ids, _ in samples}) > 1  # so rows retire while others go on
     for prompt, (ids, record) in zip(PROMPTS, samples, strict=True):
         whole = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20, eos_token_id=STOPS)
@@ -88,7 +90,7 @@ def test_pairs_of_tokens_come_as_often_as_the_model_says(options):
         (5, 9),
     )  # two blocks of tokens
     settings = settings_of(model, do_sample=True, max_new_tokens=2, eos_token_id=[], **options)
-    seen = Counter(ids for ids, _ in sample(model, [prompt] * count, settings, key=11))
+    seen = Counter(ids for ids, _ in sample_completions(model, [prompt] * count, settings, key=11))
     expected = {
         (first, second): count * p * q
         for first, p in distribution(model, prompt, **options).items()
@@ -106,8 +108,8 @@ def test_pairs_of_tokens_come_as_often_as_the_model_says(options):
 def test_a_draw_does_not_depend_on_the_other_rows():
     model = tiny_model().eval()
     settings = settings_of(model, do_sample=True)
-    whole = [ids for ids, _ in sample(model, PROMPTS, settings, key=3)]
-    assert [ids for ids, _ in sample(model, PROMPTS[2:5], settings, key=3, first_row=2)] == whole[2:5]
+    whole = [ids for ids, _ in sample_completions(model, PROMPTS, settings, key=3)]
+    assert [ids for ids, _ in sample_completions(model, PROMPTS[2:5], settings, key=3, first_row=2)] == whole[2:5]
     assert whole[0] != whole[2]
 
 
@@ -127,7 +129,7 @@ def test_a_diverged_model_is_an_error():
     model = tiny_model()
     model.lm_head.weight.data[4] = torch.nan
     with pytest.raises(RuntimeError, match="not finite"):
-        sample(model, PROMPTS, settings_of(model, do_sample=True), key=0)
+        sample_completions(model, PROMPTS, settings_of(model, do_sample=True), key=0)
 
 
 # Waiting for the device
@@ -136,19 +138,19 @@ def test_a_diverged_model_is_an_error():
 def test_on_a_cpu_no_row_runs_past_its_end_or_its_budget():
     model, budgets = tiny_model().eval(), [3, 1, 50, 2, 20, 5, 4]
     settings, sizes = settings_of(model, do_sample=True), counting_positions(model)
-    samples = sample(model, PROMPTS, settings, key=3, budgets=budgets)
+    samples = sample_completions(model, PROMPTS, settings, key=3, budgets=budgets)
     assert sum(sizes[1:]) == sum(len(ids) - 1 for ids, _ in samples)
-    whole = [ids for ids, _ in sample(model, PROMPTS, settings, key=3)]
+    whole = [ids for ids, _ in sample_completions(model, PROMPTS, settings, key=3)]
     assert [ids for ids, _ in samples] == [ids[:budget] for ids, budget in zip(whole, budgets, strict=True)] != whole
 
 
 def test_rows_that_run_on_between_waits_give_the_same_samples_and_still_retire(monkeypatch):
     model = tiny_model().eval()
     settings, budgets = settings_of(model, do_sample=True, max_new_tokens=60), [60, 60, 2] * 7
-    expected = [ids for ids, _ in sample(model, PROMPTS * 3, settings, key=3, budgets=budgets)]
+    expected = [ids for ids, _ in sample_completions(model, PROMPTS * 3, settings, key=3, budgets=budgets)]
     monkeypatch.setattr(sampler, "_tokens_between_waits", lambda device: 4)
     sizes = counting_positions(model)
-    assert [ids for ids, _ in sample(model, PROMPTS * 3, settings, key=3, budgets=budgets)] == expected
+    assert [ids for ids, _ in sample_completions(model, PROMPTS * 3, settings, key=3, budgets=budgets)] == expected
     assert sum(sizes[1:]) == sum(len(ids) + -len(ids) % 4 - 1 for ids in expected)
 
 
@@ -172,12 +174,14 @@ def test_a_lasting_cache_reads_only_what_is_new_and_changes_no_sample(architectu
     monkeypatch.setattr(sampler, "_tokens_between_waits", lambda device: between_waits)
     model, rng = tiny_model(architecture).eval(), random.Random(0)
     settings, sizes = settings_of(model, do_sample=True, max_new_tokens=10), counting_positions(model)
-    lasting, contexts, held = cache.Cache(lasts=True), PROMPTS, set()
+    lasting, contexts, held = cache.KVCache(persistent=True), PROMPTS, set()
     for turn in range(6):
         sizes.clear()
-        samples = sample(model, contexts, settings, key=turn, cache=lasting)
+        samples = sample_completions(model, contexts, settings, key=turn, cache=lasting)
         assert sizes[0] == len(beginnings(contexts) - held | set(contexts))  # each end is read, for its logits
-        assert [ids for ids, _ in samples] == [ids for ids, _ in sample(model, contexts, settings, key=turn)]
+        assert [ids for ids, _ in samples] == [
+            ids for ids, _ in sample_completions(model, contexts, settings, key=turn)
+        ]
         rows = []
         for context, (ids, record) in zip(contexts, samples, strict=True):
             assert_is_the_models(record, model, context, ids)
@@ -214,13 +218,13 @@ def test_budgets_change_no_episode_even_if_one_prompt_continues_another(monkeypa
     settings = {"max_completion_length": 16, "num_generations": 8, "per_device_train_batch_size": 16}
     rollouts = played(prompts, **settings)
     assert any(len(row.turns) > 1 and not row.finished for row in rollouts[8:])
-    monkeypatch.setattr(SampledTurns, "_budget", lambda self, context: 16)
+    monkeypatch.setattr(TurnSampler, "_remaining_tokens", lambda self, context: 16)
     assert played(prompts, **settings) == rollouts
 
 
 def test_each_step_samples_from_its_own_weights_and_frees_the_cache_before_the_rewards(monkeypatch):
-    caches, start, checked = set(), cache.Cache.start, []
-    monkeypatch.setattr(cache.Cache, "start", lambda self, *args: caches.add(self) or start(self, *args))
+    caches, start, checked = set(), cache.KVCache.start, []
+    monkeypatch.setattr(cache.KVCache, "start", lambda self, *args: caches.add(self) or start(self, *args))
 
     def reward(completions, **_):
         assert not any(own._layers for own in caches)

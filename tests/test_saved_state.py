@@ -60,28 +60,30 @@ def test_a_damaged_checkpoint_is_deleted_before_an_older_good_one(tmp_path, unbr
     overwrite(folder / "checkpoint-2" / "model.safetensors", bytes(4096))
     state = folder / "checkpoint-1" / "trainer_state.json"  # whose save_steps would have step 2 saved again
     state.write_text(json.dumps(json.loads(state.read_text()) | {"save_steps": 3}))
-    manifest.seal(state.parent)
+    manifest.write_manifest(state.parent)
     run(folder, True, max_steps=3, save_steps=3, save_total_limit=2)
-    assert [path.name for path in manifest.listed(folder)] == ["checkpoint-3", "checkpoint-1"]
+    assert [path.name for path in manifest.list_checkpoints(folder)] == ["checkpoint-3", "checkpoint-1"]
 
 
 def test_a_changed_byte_in_any_file_is_found_by_exactly_one_of_three_ranks(tmp_path, unbroken):
     folder = shutil.copytree(unbroken[0] / "checkpoint-2", tmp_path / "copy")
-    for name in json.loads((folder / manifest.NAME).read_text())["files"]:
+    for name in json.loads((folder / manifest.MANIFEST_NAME).read_text())["files"]:
         before = (folder / name).read_bytes()
         overwrite(folder / name, bytes([before[len(before) // 2] ^ 1]))
-        assert name in str(manifest.fault(folder))
-        assert sum(bool(manifest.fault(folder, slice(rank, None, 3))) for rank in range(3)) == 1
+        assert name in str(manifest.verify_checkpoint(folder))
+        assert sum(bool(manifest.verify_checkpoint(folder, slice(rank, None, 3))) for rank in range(3)) == 1
         (folder / name).write_bytes(before)
 
 
 def test_a_resume_reads_each_checksum_once(recipe, monkeypatch):
     path = recipe("save_strategy: steps\nmax_steps: 1")
     assert main(["train", path]) == 0
-    read, checksums = [], manifest._checksums
-    monkeypatch.setattr(manifest, "_checksums", lambda folder, names: read.extend(names) or checksums(folder, names))
+    read, checksums = [], manifest._compute_checksums
+    monkeypatch.setattr(
+        manifest, "_compute_checksums", lambda folder, names: read.extend(names) or checksums(folder, names)
+    )
     assert main(["train", path, "--resume_from_checkpoint"]) == 0
-    assert sorted(read) == sorted(json.loads(Path("out/checkpoint-1", manifest.NAME).read_text())["files"])
+    assert sorted(read) == sorted(json.loads(Path("out/checkpoint-1", manifest.MANIFEST_NAME).read_text())["files"])
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,7 @@ def test_without_such_a_plugin_other_rows_get_a_warning(tmp_path, caplog, fast):
 
 
 def test_the_digest_of_rows_rests_on_their_values_alone(tmp_path):
-    from trl_ext.engine.rows import digests
+    from trl_ext.engine.rows import compute_column_digests
 
     chats = [[{"role": "user", "content": f"é{i}"}] * (i % 3) for i in range(6)]
     table = {"prompt": chats, "answer": ["a", None, "", "b", "c", "d"], "level": [0, 1, None, 3, 4, 5]}
@@ -138,12 +140,12 @@ def test_the_digest_of_rows_rests_on_their_values_alone(tmp_path):
         datasets.Dataset.from_parquet(str(tmp_path / "rows.parquet"), cache_dir=str(tmp_path)),
         plain.with_transform(lambda rows: {"prompt": np.random.rand(len(rows["prompt"]))}),
     ]
-    assert all(digests(dataset) == digests(plain) for dataset in alike)
-    swapped = digests(plain.select([0, 2, 1, 3, 4, 5]))
-    assert all(swapped[column] != digests(plain)[column] for column in table)
+    assert all(compute_column_digests(dataset) == compute_column_digests(plain) for dataset in alike)
+    swapped = compute_column_digests(plain.select([0, 2, 1, 3, 4, 5]))
+    assert all(swapped[column] != compute_column_digests(plain)[column] for column in table)
     turns = [[{"a": "x", "b": "y"}, {"a": "", "b": ""}], [{"a": "", "b": ""}, {"a": "x", "b": "y"}]]
     turns.append([{"a": "y", "b": "x"}, {"a": "", "b": ""}])
-    assert len({digests(datasets.Dataset.from_dict({"p": [chat]}))["p"] for chat in turns}) == 3
+    assert len({compute_column_digests(datasets.Dataset.from_dict({"p": [chat]}))["p"] for chat in turns}) == 3
 
 
 def round_trip(folder, state, between=lambda: None):

@@ -5,7 +5,7 @@ import pytest
 import trl
 
 from trl_ext.cli import main
-from trl_ext.engine.discovery import resolve
+from trl_ext.engine.discovery import resolve_plugins
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.testing import make_trainer
 
@@ -32,7 +32,7 @@ def test_a_plugin_warns_from_the_first_length_that_does_not_end(plugin, option, 
     sizes = {"num_generations": 4, "per_device_train_batch_size": 16, "num_iterations": 2, "num_train_epochs": 3}
     args = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, beta=0.1, **sizes)
     for length in (longest, longest + 1):
-        Pipeline(resolve([{plugin: {option: length} | others}]), args, ROWS)
+        Pipeline(resolve_plugins([{plugin: {option: length} | others}]), args, ROWS)
         warnings = [message for message in caplog.messages if "outlasts this run" in message]
         assert [option in warning for warning in warnings] == [True] * (length > longest)
 

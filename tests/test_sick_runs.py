@@ -86,7 +86,7 @@ def diagnosed(tmp_path, monkeypatch, capsys):
         values = values | {"output_dir": "out", "overwrite_output_dir": True}
         if "levels" in values:
             task = "running-sums" if values["extends"] == "proving-ground" else "routes-text"
-            wanted, each, splits = values.pop("levels"), values.pop("each"), tasks.build(task)
+            wanted, each, splits = values.pop("levels"), values.pop("each"), tasks.build_splits(task)
             for name, rows in splits.items():
                 chosen = [[row for row in rows if row["level"] == level] for level in wanted]
                 kept = [row for part in chosen for row in (part[:each] if name == "train" else part)]

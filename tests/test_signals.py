@@ -13,10 +13,10 @@ from tests.inline_plugins import ROLLOUTS, each_rollout, plugin, trainer_with
 from trl_ext import GRPOConfig, GRPOTrainer, Needs, UsageError
 from trl_ext.cli import compare, main
 from trl_ext.engine import signals
-from trl_ext.engine.discovery import resolve
+from trl_ext.engine.discovery import resolve_plugins
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, weight_update, weights
-from trl_ext.testing.short_runs import ROWS, Walk, short_run
+from trl_ext.testing.short_runs import ROWS, EvenTotalEnvironment, make_short_run
 
 TRAITS = ("learns without rewards", "learns from single rows")
 IMITATOR = """
@@ -91,7 +91,7 @@ def test_rewards_that_single_rows_leave_unused_give_0_and_a_warning(settings, ca
         ([], {}, "The run has no reward"),
         (["rloo"], {"reward_funcs": []}, "The run has no reward"),
         (["rloo"], {"args": None}, "The run has no reward"),
-        ([], {"environment_factory": Walk}, "The run has no reward"),
+        ([], {"environment_factory": EvenTotalEnvironment}, "The run has no reward"),
         ([imitator()], {"correctness_reward": "mine"}, "correctness_reward is set, but"),
     ],
 )
@@ -116,8 +116,10 @@ def outcome(other, has_rewards, size, **needs):
     args = GRPOConfig(use_cpu=True, bf16=False, per_device_train_batch_size=4, num_generations=size)
     learner = plugin("learner", setup=lambda self: Needs(traits=TRAITS, **needs))
     try:
-        signals.check(
-            Pipeline(resolve([other, learner]), args, datasets.Dataset.from_list(ROWS)).roster, args, has_rewards
+        signals.check_learning_signal(
+            Pipeline(resolve_plugins([other, learner]), args, datasets.Dataset.from_list(ROWS)).registry,
+            args,
+            has_rewards,
         )
     except UsageError as error:
         return str(error)
@@ -173,22 +175,24 @@ def test_one_rollout_can_be_set_afterwards():
     )
 
 
-@pytest.mark.parametrize("factory", [Walk, pytest.param(lambda: Walk(), marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "factory", [EvenTotalEnvironment, pytest.param(lambda: EvenTotalEnvironment(), marks=pytest.mark.long)]
+)
 def test_episodes_need_no_reward(factory):
     settings = {"reward_funcs": [], "num_generations": 1, "max_steps": 1, "gradient_accumulation_steps": 1}
     settings |= {"per_device_train_batch_size": 2, "environment_factory": factory}
-    trainer = short_run([imitator(), Recorder()], episodes=True, **settings)
+    trainer = make_short_run([imitator(), Recorder()], episodes=True, **settings)
     assert weight_update(trainer).any()
     (groups,) = trainer.plugins["recorder"].trained
     assert {(row.reward, row.correct) for group in groups for row in group.rollouts} == {(0.0, None)}
 
 
 def test_an_environments_own_reward_gets_no_stand_in():
-    class Paid(Walk):
+    class Paid(EvenTotalEnvironment):
         def get_reward(self):
             return 1.0
 
-    trainer = short_run([imitator()], episodes=True, reward_funcs=[], environment_factory=lambda: Paid())
+    trainer = make_short_run([imitator()], episodes=True, reward_funcs=[], environment_factory=lambda: Paid())
     assert trainer.reward_func_names == ["Paid"]
 
 

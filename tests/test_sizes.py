@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from trl_ext.adapter.backend.trainer import session_of
+from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.testing import FakeRun, make_group, make_trainer, weight_update
 from trl_ext_curriculum.vade import Vade
 
@@ -53,7 +53,7 @@ def test_where_the_size_suits_there_is_no_warning(plugin, caplog):
 @pytest.mark.parametrize(("rows_at_once", "share"), [(4, "100.0%"), (64, "12.5%")])
 def test_rise_states_its_real_cost(rows_at_once, share):
     trainer = make_trainer([str(i) for i in range(16)], plugins=["rise"], per_device_train_batch_size=rows_at_once)
-    assert share in session_of(trainer).pipeline.roster.needs["rise"].cost
+    assert share in get_session(trainer).pipeline.registry.needs["rise"].cost
 
 
 def useful_share(size, **options):

@@ -18,7 +18,7 @@ import trl
 
 from trl_ext import UsageError
 from trl_ext.cli import main
-from trl_ext.experiment.fingerprint import fingerprint
+from trl_ext.experiment.fingerprint import compute_fingerprint
 from trl_ext.recipe import data, reading, schema
 
 ROWS = [{"prompt": f"Café {i}?", "answer": answer} for i, answer in enumerate(["007", "1.50", "1e3", "010"])]
@@ -40,9 +40,11 @@ def write(name, content):
 
 def load(name=None, held_out=False, **keys):
     """The rows of the training set, or of the held-out set."""
-    values = schema.validate({"dataset_name": name} | keys)
-    sections = (schema.build(kind, values) for kind in (trl.ScriptArguments, trl.DatasetMixtureConfig, schema.Extras))
-    return list(data.load(*sections, held_out)[held_out])
+    values = schema.validate_keys({"dataset_name": name} | keys)
+    sections = (
+        schema.build_section(kind, values) for kind in (trl.ScriptArguments, trl.DatasetMixtureConfig, schema.ExtraKeys)
+    )
+    return list(data.load_datasets(*sections, held_out)[held_out])
 
 
 def test_compressed_files_and_workbooks(subtests):
@@ -127,7 +129,7 @@ def test_folders_of_save_to_disk_are_read_without_their_cache_files():
     whole.with_format("numpy").save_to_disk("one")
     datasets.DatasetDict(train=whole, test=whole.select([3])).save_to_disk("two")
     whole.save_to_disk("apart/train")
-    before = fingerprint({"dataset_name": "two"})
+    before = compute_fingerprint({"dataset_name": "two"})
     datasets.load_from_disk("two").map(lambda row: {"answer": "cached"})
     files = sorted(Path("two").rglob("*"))
     assert any(file.name.startswith("cache-") for file in files)
@@ -135,7 +137,7 @@ def test_folders_of_save_to_disk_are_read_without_their_cache_files():
         assert load(name) == load(datasets=[{"path": name}]) == ROWS
     assert load("two", held_out=True, solution_column="answer") == [ROWS[3] | {"solution": "010"}]
     assert sorted(Path("two").rglob("*")) == files
-    assert fingerprint({"dataset_name": "two"}) == before
+    assert compute_fingerprint({"dataset_name": "two"}) == before
 
 
 def test_a_parquet_file_keeps_its_types():
@@ -168,11 +170,11 @@ def test_patterns_and_mixtures_are_found_beside_their_recipe():
     write("my [work]/parts/a.csv", CSV)
     write("my [work]/a.yaml", "dataset_name: parts/*.csv\neval_dataset_name: ~/my [work]/parts/a.csv")
     write("my [work]/b.yaml", "datasets: [{path: csv, data_files: [parts/a.csv]}, {path: parts}]")
-    first, second = reading.read("my [work]/a.yaml"), reading.read("my [work]/b.yaml")
+    first, second = reading.read_recipe("my [work]/a.yaml"), reading.read_recipe("my [work]/b.yaml")
     assert load(**first) == load(**first, held_out=True) == ROWS
-    before = fingerprint({"dataset_name": first["eval_dataset_name"]})
+    before = compute_fingerprint({"dataset_name": first["eval_dataset_name"]})
     write("my [work]/parts/a.csv", CSV + "more,1\n")
-    assert fingerprint({"dataset_name": first["eval_dataset_name"]}) != before
+    assert compute_fingerprint({"dataset_name": first["eval_dataset_name"]}) != before
     assert Path(second["datasets"][0]["data_files"][0]).parent == Path(second["datasets"][1]["path"])
 
 
@@ -259,7 +261,7 @@ def test_a_damaged_byte_is_refused_with_its_line(encoding, damage):
 def test_a_recipe_that_is_not_unicode_is_refused_with_its_line():
     write("recipe.yaml", "seed: 1\nsystem_prompt: Qual è?\n".encode("cp1252"))
     with pytest.raises(UsageError, match=r"recipe\.yaml, line 2: .*save it as UTF-8"):
-        reading.read("recipe.yaml")
+        reading.read_recipe("recipe.yaml")
 
 
 def test_a_folder_that_the_library_reads_must_be_utf_8():

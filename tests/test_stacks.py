@@ -10,7 +10,7 @@ import torch
 
 from tests import sharded_runs
 from tests.stacks import STACKS
-from trl_ext.testing.ranks import on_two_ranks
+from trl_ext.testing.ranks import run_on_two_ranks
 
 pytestmark = pytest.mark.stacks
 IN_CI = ("fsdp2", "zero3")
@@ -47,7 +47,7 @@ def test_every_plugin_of_the_scenarios_has_an_effect(on_one_rank):
 
 def test_two_sharded_ranks_give_the_update_of_one(stack, on_one_rank, model_folder, tmp_path, subtests):
     on_each_rank = partial(sharded_runs.on_each_rank, stack, model_folder, tmp_path)
-    (first, refusals), (second, _) = on_two_ranks(on_each_rank)
+    (first, refusals), (second, _) = run_on_two_ranks(on_each_rank)
     for (name, variant), result in first.items():
         before, expected = on_one_rank[name]
         with subtests.test(f"{name}, {variant}"):

@@ -17,8 +17,8 @@ from trl_ext import Frozen, GRPOTrainer, Needs, UsageError
 from trl_ext.adapter import served
 from trl_ext.adapter.served import ServedModel
 from trl_ext.cli import main
-from trl_ext.experiment.fingerprint import fingerprint
-from trl_ext.fast.packing import Row
+from trl_ext.experiment.fingerprint import compute_fingerprint
+from trl_ext.fast.packing import RolloutInput
 from trl_ext.recipe import reading
 from trl_ext.testing import PlainPolicy, relative_error, tiny_image, tiny_model, tiny_tokenizer, weight_update
 
@@ -163,9 +163,9 @@ def test_check_finds_a_teacher_beside_the_recipe_and_lists_the_models(taught, tm
     printed = capsys.readouterr().out
     assert f"pupil's teacher: {folder} ({tiny_model(vocab_size=110).num_parameters():,} parameters" in printed
     assert "pupil's mean: a moving average, which is a float32 copy of the policy" in printed
-    before = fingerprint(reading.read(path))
+    before = compute_fingerprint(reading.read_recipe(path))
     saved(folder, swap=("a", "b"))
-    assert fingerprint(reading.read(path)) != before
+    assert compute_fingerprint(reading.read_recipe(path)) != before
     assert main(["check", path]) == 2
     assert "another vocabulary" in capsys.readouterr().err
 
@@ -174,7 +174,7 @@ def test_a_servers_model_is_not_taken_for_a_folder(tmp_path):
     (tmp_path / "big").mkdir()
     (tmp_path / "big" / "config.json").touch()
     values = {"plugins": [{"critique": {"critic": {"base_url": "http://localhost:8000/v1", "model": "big"}}}]}
-    assert reading.anchored(values, tmp_path) == values
+    assert reading.resolve_paths(values, tmp_path) == values
 
 
 # A server
@@ -218,7 +218,7 @@ def server(monkeypatch):
             pass
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.delenv(served.KEY, raising=False)
+    monkeypatch.delenv(served.API_KEY_VARIABLE, raising=False)
     monkeypatch.setattr(served, "_BACKOFF", 0.0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stand_in:
         vars(stand_in).update(calls=[], failures=[], hidden=[], names=["big"], context=2048, is_vllm=True, model=model)
@@ -248,9 +248,9 @@ def test_a_served_teacher_gives_the_update_of_the_plain_formula(server):
 @pytest.mark.parametrize("ending", ["", "/v1/"])
 def test_rows_keep_their_order_over_requests_and_turns_their_prompts(server, monkeypatch, ending):
     monkeypatch.setattr(served, "_MOST_PROMPTS", 2)
-    rows = [Row((5 + i,), tuple(range(9, 10 + i))) for i in range(3)]
-    episode = Row((5,), (6, 7, 8, 9), turns=(((0, 2), (5,)), ((3, 4), (20, 21))))
-    *plain, turns = ServedModel(server.url + ending).logps([*rows, episode])
+    rows = [RolloutInput((5 + i,), tuple(range(9, 10 + i))) for i in range(3)]
+    episode = RolloutInput((5,), (6, 7, 8, 9), turns=(((0, 2), (5,)), ((3, 4), (20, 21))))
+    *plain, turns = ServedModel(server.url + ending).compute_logps([*rows, episode])
     for row, logps in zip(rows, plain, strict=True):
         assert logps == pytest.approx(true_logps(server.model, *row[:2]).tolist(), abs=1e-5)
     expected = [*true_logps(server.model, (5,), (6, 7)), 0, *true_logps(server.model, (20, 21), (9,))]
@@ -259,28 +259,31 @@ def test_rows_keep_their_order_over_requests_and_turns_their_prompts(server, mon
 
 
 def test_a_busy_server_is_asked_again_with_the_key_which_no_message_shows(server, monkeypatch):
-    monkeypatch.setenv(served.KEY, "sesame")
+    monkeypatch.setenv(served.API_KEY_VARIABLE, "sesame")
     server.failures = [503, 429]
-    assert ServedModel(server.url).card.name == "big"
+    assert ServedModel(server.url).info.name == "big"
     assert {key for _, _, key in server.calls} == {"Bearer sesame"}
     server.failures = [401]
-    with pytest.raises(UsageError, match=f"401 .*Bearer <key>.*{served.KEY}"):
-        ServedModel(server.url).logps([Row((5,), (6,))])
+    with pytest.raises(UsageError, match=f"401 .*Bearer <key>.*{served.API_KEY_VARIABLE}"):
+        ServedModel(server.url).compute_logps([RolloutInput((5,), (6,))])
 
 
 def test_rows_that_the_server_cannot_read_are_refused(server):
     server.context = 4
-    assert len(ServedModel(server.url).logps([Row((5,), (6, 7))])[0]) == 2
-    for row, message in [(Row((5,), (6, 7, 8)), "--max-model-len"), (Row((5,), (6,), images=("key",)), "images")]:
+    assert len(ServedModel(server.url).compute_logps([RolloutInput((5,), (6, 7))])[0]) == 2
+    for row, message in [
+        (RolloutInput((5,), (6, 7, 8)), "--max-model-len"),
+        (RolloutInput((5,), (6,), images=("key",)), "images"),
+    ]:
         with pytest.raises(UsageError, match=message):
-            ServedModel(server.url).logps([row])
+            ServedModel(server.url).compute_logps([row])
 
 
 def test_of_several_models_one_must_be_named(server):
     server.names = ["big", "tuned"]
     with pytest.raises(UsageError, match=r"big, tuned\. End its URL with #NAME"):
-        ServedModel(server.url).logps([Row((5,), (6,))])
-    ServedModel(f"{server.url}/v1#tuned").logps([Row((5,), (6,))])
+        ServedModel(server.url).compute_logps([RolloutInput((5,), (6,))])
+    ServedModel(f"{server.url}/v1#tuned").compute_logps([RolloutInput((5,), (6,))])
     assert server.calls[-1][1] == "tuned"
 
 

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from trl_ext import Plugin, UsageError
-from trl_ext.adapter.backend.trainer import session_of
+from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.cli import main
 from trl_ext.testing import make_trainer
 from trl_ext.testing.training import starts_with_answer
@@ -40,7 +40,7 @@ def test_warnings_and_errors_write_them_out(caplog, capsys):
     trainer = make_trainer({"a": ["y", "n", "n", "n"]}, plugins=[Quotes()])
     with pytest.raises(UsageError) as caught:
         trainer.train()
-    session_of(trainer).backend.log.note(CLEAR)
+    get_session(trainer).backend.log.info(CLEAR)
     for text in (caplog.records[-1].getMessage(), str(caught.value), capsys.readouterr().out):
         assert WRITTEN_OUT in text
         assert CLEAR not in text

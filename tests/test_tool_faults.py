@@ -184,7 +184,7 @@ def keep_trying():
 
 
 def test_a_tool_that_hangs_is_interrupted_and_named_by_default(monkeypatch, caplog):
-    monkeypatch.setattr(tools, "DEFAULT_TIMEOUT", 0.1)
+    monkeypatch.setattr(tools, "DEFAULT_TOOL_TIMEOUT", 0.1)
     assert first_episode(tool_that(keep_trying)).messages[1]["content"] == "{'error': 'No result within 0.1 seconds.'}"
     assert "The tool 'odd' took longer than tool_timeout (0.1 s)" in caplog.text
 

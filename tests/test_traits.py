@@ -9,15 +9,15 @@ import pytest
 from tests.inline_plugins import plugin
 from tests.plugin_options import OPTIONS
 from trl_ext import Needs, UsageError
-from trl_ext.engine.discovery import installed, load, resolve
+from trl_ext.engine.discovery import installed_plugins, load_plugin_class, resolve_plugins
 from trl_ext.engine.hooks import HOOKS
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.testing import Recorder, make_trainer
-from trl_ext.testing.short_runs import ROWS, short_run
+from trl_ext.testing.short_runs import ROWS, make_short_run
 from trl_ext.traits import NOT_ON_EPISODES, TRAITS
 
 ROOT = Path(__file__).parent.parent
-NAMES = installed().names
+NAMES = installed_plugins().names
 ORDINARY_WORDS = {"critique", "replay", "rise"}  # names that prose and templates use too
 DATA = datasets.Dataset.from_list([row | {"evidence": "y"} for row in ROWS])
 HBPO = {"hbpo": {"budgets": [2, 3]}}
@@ -52,7 +52,7 @@ RULES = [  # a trait, a bundled plugin that has it, one with a rule on it, and w
 
 @pytest.fixture(scope="module")
 def args():
-    return short_run([]).args
+    return make_short_run([]).args
 
 
 def outside(**needs):
@@ -61,9 +61,9 @@ def outside(**needs):
 
 def meeting(first, second, args, caplog):
     """What becomes of the first plugin beside the second, and the details, with X for the second's name."""
-    plugins = resolve([first, second])
+    plugins = resolve_plugins([first, second])
     name, other = plugins
-    alone = Pipeline(resolve([first]), args, DATA)
+    alone = Pipeline(resolve_plugins([first]), args, DATA)
     caplog.clear()
     try:
         together = Pipeline(plugins, args, DATA)
@@ -72,7 +72,7 @@ def meeting(first, second, args, caplog):
     warnings = [text for text in caplog.messages if text.startswith(f"{name}:") and other in text]
     if warnings:
         return "warned", [text.replace(other, "X") for text in warnings]
-    lost = [hook for hook in HOOKS if name in alone.owners(hook) and name not in together.owners(hook)]
+    lost = [hook for hook in HOOKS if name in alone.plugins_with(hook) and name not in together.plugins_with(hook)]
     if lost:
         return "lost a hook", lost
     return "nothing", None
@@ -129,11 +129,11 @@ def test_a_rule_on_a_name_still_holds(rule, args, caplog):
 )
 def test_a_misspelt_trait_or_hook_is_refused(needs, message, args):
     with pytest.raises(UsageError, match=message):
-        Pipeline(resolve([outside(**needs)]), args, DATA)
+        Pipeline(resolve_plugins([outside(**needs)]), args, DATA)
 
 
 def test_no_bundled_plugins_source_names_another():
-    homes = {load(name, installed()).__module__: name for name in NAMES}
+    homes = {load_plugin_class(name, installed_plugins()).__module__: name for name in NAMES}
     sources = sorted(ROOT.glob("plugins/*/trl_ext_*/*.py"))
     assert len(sources) > 38
     for path in sources:
@@ -145,7 +145,7 @@ def test_no_bundled_plugins_source_names_another():
 
 def test_the_bundled_plugins_rules_hold_only_traits_and_hooks(args):
     for spec in [*({name: OPTIONS.get(name)} for name in NAMES), *(ruler for _, _, ruler, _ in RULES)]:
-        (needs,) = Pipeline(resolve([spec]), args, DATA).roster.needs.values()
+        (needs,) = Pipeline(resolve_plugins([spec]), args, DATA).registry.needs.values()
         entries = {*needs.conflicts, *needs.before, *needs.after, *(needs.cautions or ()), *(needs.unused_beside or ())}
         assert entries <= {*TRAITS, *HOOKS}, spec
 

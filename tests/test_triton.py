@@ -14,7 +14,7 @@ from peft import LoraConfig
 from tests import comparison_cases
 from trl_ext import kernels
 from trl_ext.kernels import comparing, dispatch, head, head_tiles
-from trl_ext.kernels.head_tiles import Curve
+from trl_ext.kernels.head_tiles import LogitTransform
 from trl_ext.testing import make_trainer, relative_error, weight_update
 
 triton_ops = pytest.importorskip("trl_ext.kernels.triton_ops", reason="needs Triton")
@@ -88,7 +88,7 @@ def log_softmax_head(hidden, weight, targets, bias, curve):
 
 def frozen_head(hidden, weight, targets, bias=None, temperature=1.0):
     bias = None if bias is None else bias.detach()
-    return log_softmax_head(hidden, weight.detach(), targets, bias, Curve(1 / temperature))
+    return log_softmax_head(hidden, weight.detach(), targets, bias, LogitTransform(1 / temperature))
 
 
 def assert_agrees(kernel, formula, *arguments, tolerance=2e-5, gradient_tolerance=None):
@@ -162,7 +162,7 @@ def small_head(dtype=torch.float32, weight_dtype=None):
     return random(11, 4, dtype=dtype), weight, (torch.arange(11, device=DEVICE) % 7 * 32 - 1) % 70, bias
 
 
-@pytest.mark.parametrize("curve", [Curve(1.0), Curve(1.3, cap=2.0)], ids=["plain", "capped"])
+@pytest.mark.parametrize("curve", [LogitTransform(1.0), LogitTransform(1.3, cap=2.0)], ids=["plain", "capped"])
 @pytest.mark.parametrize(
     "dtypes", [[torch.float32], [torch.bfloat16], [torch.bfloat16, torch.float32]], ids=["fp32", "bf16", "mixed"]
 )
@@ -178,7 +178,7 @@ def test_any_part_of_a_capped_head_can_be_trained_alone(trainable_head, tiles_of
         def call(hidden, weight, targets, bias):
             parts = {"hidden": hidden, "weight": weight, "bias": bias}
             hidden, weight, bias = (part if name == trained else part.detach() for name, part in parts.items())
-            return function(hidden, weight, targets, bias, Curve(0.7, cap=1.5))
+            return function(hidden, weight, targets, bias, LogitTransform(0.7, cap=1.5))
 
         return call
 
@@ -189,7 +189,7 @@ def test_any_part_of_a_capped_head_can_be_trained_alone(trainable_head, tiles_of
 def test_a_cap_holds_for_outputs_far_beyond_it(trainable_head):
     hidden, weight, targets, bias = small_head()
     bias[:2] = torch.tensor([1e6, -1e6])
-    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, bias, Curve(1.0, cap=3.0))
+    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, bias, LogitTransform(1.0, cap=3.0))
 
 
 def test_the_head_keeps_the_gradient_of_a_token_that_is_all_but_certain(trainable_head):
@@ -197,7 +197,7 @@ def test_the_head_keeps_the_gradient_of_a_token_that_is_all_but_certain(trainabl
     targets = torch.tensor([0, 2], device=DEVICE)
     hidden = 2.5 * weight[targets]
     assert (frozen_head(hidden.double(), weight.double(), targets)[0] > -1e-5).all()
-    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, None, Curve(1.0), tolerance=1e-4)
+    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, None, LogitTransform(1.0), tolerance=1e-4)
 
 
 @pytest.fixture

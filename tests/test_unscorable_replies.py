@@ -7,7 +7,7 @@ import pytest
 
 from trl_ext.analysis import mean_rewards
 from trl_ext.cli import main
-from trl_ext.rewards.golds import verdicts_for_accuracy
+from trl_ext.rewards.golds import count_unscorable_as_wrong
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ from trl_ext.rewards.golds import verdicts_for_accuracy
     ],
 )
 def test_which_unscorable_replies_count(row, verdicts, counted):
-    assert verdicts_for_accuracy(row, verdicts) == counted
+    assert count_unscorable_as_wrong(row, verdicts) == counted
 
 
 def test_an_unscorable_reply_is_no_better_than_the_worst():

@@ -94,8 +94,8 @@ def test_a_model_needs_its_own_files_and_no_others(run):
 
 
 def test_a_checkpoint_whose_saving_was_cut_short_is_not_read(run):
-    (run / "checkpoint-2" / manifest.NAME).unlink()
-    assert earlier_runs.checkpoint_of(str(run)) == run / "checkpoint-1"
-    for read in (manifest.verify_model, lambda folder: earlier_runs.read(folder, {})):
+    (run / "checkpoint-2" / manifest.MANIFEST_NAME).unlink()
+    assert earlier_runs.find_earlier_checkpoint(str(run)) == run / "checkpoint-1"
+    for read in (manifest.verify_model, lambda folder: earlier_runs.read_earlier_rollouts(folder, {})):
         with pytest.raises(UsageError, match="did not finish"):
             read(str(run / "checkpoint-2"))

@@ -16,11 +16,11 @@ from trl.generation import vllm_generation
 from tests.episode_cases import double
 from tests.inline_plugins import Ladder
 from trl_ext import Plugin, Request
-from trl_ext.adapter.backend.vllm import Colocated
-from trl_ext.adapter.protocol import Order
+from trl_ext.adapter.backend.vllm import ColocatedVllm
+from trl_ext.adapter.protocol import SamplingOptions
 from trl_ext.cli import main
 from trl_ext.testing import Recorder, call, make_trainer, relative_error, tiny_tokenizer, weight_update
-from trl_ext.testing.ranks import on_two_ranks
+from trl_ext.testing.ranks import run_on_two_ranks
 
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate", "vllm_importance_sampling_correction": False}
 IN_A_RECIPE = "use_vllm: true\nvllm_mode: colocate\nvllm_importance_sampling_correction: false\n"
@@ -126,8 +126,8 @@ def test_each_request_has_its_own_temperature(engines):
 
 def test_an_engine_that_two_ranks_share_gets_the_budgets_of_both():
     engine = Engine(None, 4)
-    colocated = Colocated(SimpleNamespace(llm=engine, tensor_parallel_size=2), SimpleNamespace(index=3, count=4))
-    with colocated.as_ordered([Order(budget) for budget in [1, 2, 3, 4, 5, 6, 7, None]]):
+    colocated = ColocatedVllm(SimpleNamespace(llm=engine, tensor_parallel_size=2), SimpleNamespace(index=3, count=4))
+    with colocated.use_sampling_options([SamplingOptions(budget) for budget in [1, 2, 3, 4, 5, 6, 7, None]]):
         engine.generate([{"prompt_token_ids": [5]}] * 4, sampling_params=Params(max_tokens=9), use_tqdm=False)
     assert [budget for _, budget in engine.asked] == [5, 6, 7, 9]
 
@@ -228,7 +228,7 @@ def test_two_ranks_make_the_same_calls_when_one_skips_a_request(request):
             result = update(plugins, vllm_max_model_length=20, vllm_enable_sleep_mode=True, **settings)
         return result, started[0].events
 
-    (first, first_events), (_, second_events) = on_two_ranks(lambda: train(per_device_train_batch_size=4))
+    (first, first_events), (_, second_events) = run_on_two_ranks(lambda: train(per_device_train_batch_size=4))
     assert first_events == second_events
     assert relative_error(first, train()[0]) < 1e-4
 

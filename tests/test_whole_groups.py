@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from trl_ext import Plugin, UsageError
-from trl_ext.adapter.backend.trainer import session_of
-from trl_ext.adapter.held_out import sample_groups
+from trl_ext.adapter.backend.trainer import get_session
+from trl_ext.adapter.held_out import sample_held_out_groups
 from trl_ext.rewards import exact_answer
 from trl_ext.testing import PlainPolicy, Tally, make_trainer, relative_error, standardise, weight_update
-from trl_ext.testing.ranks import on_two_ranks
+from trl_ext.testing.ranks import run_on_two_ranks
 
 
 class Refills(Plugin):
@@ -35,8 +35,8 @@ def observe(action="train", **settings):
     elif action == "evaluate":
         trainer.evaluate(datasets.Dataset.from_dict({"prompt": list("ab")}))
     else:
-        sample_groups(
-            session_of(trainer), [{"prompt": prompt} for prompt in "abc"], samples=6, temperature=None, at_once=4
+        sample_held_out_groups(
+            get_session(trainer), [{"prompt": prompt} for prompt in "abc"], samples=6, temperature=None, at_once=4
         )
     return sizes
 
@@ -91,7 +91,7 @@ def test_on_two_ranks():
         advantages = standardise([(text == winner) + 0.5 * (text == "y") for text in texts])
         terms += [a * policy.logps(prompt, text) for a, text in zip(advantages, texts, strict=True)]
     policy.step(-torch.cat(terms).mean())
-    for results in on_two_ranks(scenarios):
+    for results in run_on_two_ranks(scenarios):
         for update, winners in results:
             assert relative_error(update, policy.update) < 1e-4
             assert winners == "nnnnnnnnoooo"

@@ -6,13 +6,13 @@ import tempfile
 import torch
 from safetensors.torch import save_model
 
-from trl_ext.testing.agents import calling_model, calling_tokenizer
+from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
 from trl_ext.testing.models import tiny_model, tiny_tokenizer
 from trl_ext.testing.vision import tiny_processor, tiny_vision_model
 
 _POLICIES = {
     "text": (tiny_model, tiny_tokenizer),
-    "episodes": (calling_model, calling_tokenizer),
+    "episodes": (tool_calling_model, tool_calling_tokenizer),
     "images": (tiny_vision_model, lambda: tiny_processor().tokenizer),
 }
 

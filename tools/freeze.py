@@ -18,7 +18,7 @@ from trl_ext.analysis import arms
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
 from trl_ext.testing import tiny_model, tiny_tokenizer
-from trl_ext.testing.agents import calling_model, calling_tokenizer
+from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
 
 REWARD = "def odd(completion_ids, **_):\n    return [float(ids[0] % 2) for ids in completion_ids]\n"
 TYPED = """\
@@ -91,7 +91,7 @@ def freeze(target: Path, names: list[str]) -> None:
         }
         for part in (tiny_model(**small, head_dim=4, tie_word_embeddings=True), tiny_tokenizer()):
             part.save_pretrained("model")
-        for part in (calling_model(), calling_tokenizer()) if "episodes" in names else ():
+        for part in (tool_calling_model(), tool_calling_tokenizer()) if "episodes" in names else ():
             part.save_pretrained("caller")
         rows = [{"prompt": "q" * (i % 2 + 1) + str(i), "difficulty": i // 4} for i in range(6)]
         Path("data.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
@@ -106,7 +106,7 @@ def freeze(target: Path, names: list[str]) -> None:
             about.write_text(about.read_text().replace(f"{Path.cwd()}/", ""))
             for spare in ("README.md", "training_args.bin", "trainer_state.json"):
                 Path(name, spare).unlink(missing_ok=True)
-        arms.write_index(Path(), [arms.Arm(name, [RunFolder(Path(name))]) for name in names])
+        arms.write_comparison_index(Path(), [arms.Arm(name, [RunFolder(Path(name))]) for name in names])
         shutil.copytree(".", target, ignore=shutil.ignore_patterns("__pycache__"))
 
 

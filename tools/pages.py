@@ -49,19 +49,21 @@ def _methods() -> Iterator[str]:
         "which an option can change; its own page says so. No trait rules out images. "
         "`tests/test_plugins_on_episodes.py` holds every plugin to both columns."
     )
-    known = discovery.installed()
+    known = discovery.installed_plugins()
     columns = ["plugin", "paper", "hooks", "extra cost", "needs a verdict", "on episodes", "on images", "verified by"]
     rows = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for name in known.names:
-        pipeline = job.prepare(reading.read(name) | {"use_cpu": True, "bf16": False}, offline=True, quiet=True).pipeline
+        pipeline = job.prepare_job(
+            reading.read_recipe(name) | {"use_cpu": True, "bf16": False}, offline=True, quiet=True
+        ).pipeline
         kind, family = (
-            type(pipeline.roster.plugins[name]),
-            known.points(name)[0].module.partition(".")[0].rpartition("_")[2],
+            type(pipeline.registry.plugins[name]),
+            known.get_entry_points(name)[0].module.partition(".")[0].rpartition("_")[2],
         )
-        hooks = ", ".join(f"`{hook}`" for hook in HOOKS[1:-2] if name in pipeline.owners(hook))
+        hooks = ", ".join(f"`{hook}`" for hook in HOOKS[1:-2] if name in pipeline.plugins_with(hook))
         link = f"[`{name}`](../plugins/{family}/README.md#{name})"
-        needs = pipeline.roster.needs[name]
-        obstacle = compatibility.why_not_on_episodes(pipeline.roster, name)
+        needs = pipeline.registry.needs[name]
+        obstacle = compatibility.why_not_on_episodes(pipeline.registry, name)
         cells = [link, kind.paper.replace("*", r"\*"), hooks, needs.cost, _verdict(needs)]
         cells += [f"no: {obstacle}" if obstacle else "yes", "yes", _evidence(kind.sourcing)]
         rows.append(f"| {' | '.join(cells)} |")

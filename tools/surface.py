@@ -17,8 +17,8 @@ from trl_ext.engine import discovery
 from trl_ext.engine.hooks import HOOKS
 from trl_ext.fast import paths
 from trl_ext.hookspec import HookSpecs
-from trl_ext.ledger import Outcome
-from trl_ext.publishing import GROUPS
+from trl_ext.ledger import PluginSummary
+from trl_ext.publishing import ENTRY_POINT_GROUPS
 from trl_ext.recipe import reading, reward_funcs, schema
 from trl_ext.testing.advisories import ADVISORIES
 from trl_ext.testing.conformance import CHECKS
@@ -27,22 +27,24 @@ SNAPSHOT = ROOT / "tests" / "frozen" / "surface.txt"
 
 
 def surface() -> set[str]:
-    known = discovery.installed()
+    known = discovery.installed_plugins()
     lines = {*_names(), *_flags()}
     for hook in HOOKS:
         lines |= {f"hook {hook} gets {name}" for name in inspect.signature(vars(HookSpecs)[hook]).parameters}
     for name in known.names:
-        lines |= {*_options(f"plugin {name}", discovery.load(name, known))}
+        lines |= {*_options(f"plugin {name}", discovery.load_plugin_class(name, known))}
     for name, kind in critics._TYPES.items():
         lines |= {*_options(f"critic {name}", kind)}
-    lines |= {f"key {field.name} = {field.default!r}" for field in dataclasses.fields(schema.Extras)} | {"key extends"}
+    lines |= {f"key {field.name} = {field.default!r}" for field in dataclasses.fields(schema.ExtraKeys)} | {
+        "key extends"
+    }
     listed = {
-        "entry-point group": GROUPS.values(),
-        "reward": reward_funcs.catalogue().names,
-        "recipe": reading.shipped(),
-        "fast path": paths.NAMES,
+        "entry-point group": ENTRY_POINT_GROUPS.values(),
+        "reward": reward_funcs.reward_catalogue().names,
+        "recipe": reading.shipped_recipes(),
+        "fast path": paths.FAST_PATH_NAMES,
         "conformance check": (*CHECKS, *ADVISORIES),
-        "outcome field": [field.name for field in dataclasses.fields(Outcome)],
+        "outcome field": [field.name for field in dataclasses.fields(PluginSummary)],
     }
     return lines | {f"{kind} {name}" for kind, names in listed.items() for name in names}
 

@@ -8,7 +8,7 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trl_ext.terminal import make_printable as _make_printable
+from trl_ext.terminal import sanitise_log_record as _make_printable
 
 if TYPE_CHECKING:
     from trl_ext.adapter.backend.config import GRPOConfig

@@ -29,7 +29,7 @@ def _with_checkpoints(sources: object) -> object:
     if not isinstance(listed, list | tuple):
         return sources
     for source in listed:
-        earlier_runs.checkpoint_of(str(source))
+        earlier_runs.find_earlier_checkpoint(str(source))
     return tuple(map(str, listed))
 
 
@@ -93,15 +93,17 @@ class Buffer(Mapping[int, list[Rollout]]):
         if self or run.step:
             return
         vocabulary = run.vocabulary
-        rows = run.once(lambda: [row for source in sources for row in earlier_runs.read(source, vocabulary)])
-        suitable, left_out = earlier_runs.by_prompt(rows, run)
+        rows = run.once(
+            lambda: [row for source in sources for row in earlier_runs.read_earlier_rollouts(source, vocabulary)]
+        )
+        suitable, left_out = earlier_runs.match_to_prompts(rows, run)
         fitting = Buffer(self._max_tokens, self._per_key, suitable)  # so that no row is scored in vain
         left_out["for which the buffer has no room"] = _count(suitable) - _count(fitting)
         for group in run.score([run.group(prompt_id, queue) for prompt_id, queue in fitting.items()]):
             self.add(group.prompt_id, [row for row in group.rollouts if row.reward is not None])
         left_out["that no reward could score"] = _count(fitting) - _count(self)
 
-        where = ", ".join(str(earlier_runs.checkpoint_of(source)) for source in sources)
+        where = ", ".join(str(earlier_runs.find_earlier_checkpoint(source)) for source in sources)
         reasons = "; ".join(f"{count:,} {reason}" for reason, count in left_out.items() if count)
         if not self:
             raise UsageError(f"no rollout in {where} suits this run. There are {reasons}. Change earlier_runs.")

@@ -22,12 +22,12 @@ class Clock:
     """Whether an optimiser step may have changed the weights since the current batch was drawn."""
 
     def start_batch(self, step: int, progress: float) -> None:
-        self.go_to(self.batch + 1, step, progress)
+        self.reset_to(self.batch + 1, step, progress)
 
     def start_update(self, update: int, iteration: int, step: int) -> None:
         self.update, self.iteration, self.current_step = update, iteration, step
 
-    def go_to(self, batch: int = 0, step: int = 0, progress: float = 0.0) -> None:
+    def reset_to(self, batch: int = 0, step: int = 0, progress: float = 0.0) -> None:
         """Stand at the start of a batch; by default, at that of the run."""
         self.batch, self.step, self.progress = batch, step, progress
         self.start_update(0, 0, step)
@@ -38,5 +38,5 @@ class Clock:
         return {"batches": self.batch, "step": self.step, "progress": self.progress, "moved": self.policy_has_moved}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.go_to(state["batches"], state["step"], state["progress"])
+        self.reset_to(state["batches"], state["step"], state["progress"])
         self.policy_has_moved = state.get("moved", True)

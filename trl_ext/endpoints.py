@@ -40,7 +40,7 @@ class _PatientRetry(Retry):
             return None
 
 
-def address(url: str, home_of_keys: str) -> SplitResult:
+def parse_server_url(url: str, home_of_keys: str) -> SplitResult:
     """The parts of a URL that holds no key. The ValueError for any other names `home_of_keys`, and not the URL."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
@@ -51,7 +51,7 @@ def address(url: str, home_of_keys: str) -> SplitResult:
     return parts
 
 
-def session(url: str, key_variable: str | None, retries: int, backoff: float, connections: int) -> Any:
+def make_session(url: str, key_variable: str | None, retries: int, backoff: float, connections: int) -> Any:
     """A `requests.Session` that sends the key in that environment variable, and retries what may work later."""
     import requests
 
@@ -68,21 +68,21 @@ def session(url: str, key_variable: str | None, retries: int, backoff: float, co
     adapter = requests.adapters.HTTPAdapter(max_retries=retry, pool_maxsize=connections)
     result.mount(f"{urlsplit(url).scheme}://", adapter)
     if key_variable:
-        result.headers["Authorization"] = f"Bearer {read(key_variable)}"
+        result.headers["Authorization"] = f"Bearer {read_variable(key_variable)}"
     return result
 
 
-def read(variable: str) -> str:
+def read_variable(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
-def holds_a_key(variable: str) -> bool:
+def has_valid_key(variable: str) -> bool:
     """Whether the environment variable holds what can be sent as one."""
-    return bool(re.fullmatch(r"[!-~]+", read(variable)))
+    return bool(re.fullmatch(r"[!-~]+", read_variable(variable)))
 
 
-def hidden(text: str, variables: Iterable[str]) -> str:
+def hide_variable_values(text: str, variables: Iterable[str]) -> str:
     """The text without the values of these environment variables."""
-    for secret in sorted(filter(None, map(read, variables)), key=len, reverse=True):  # one may hold another
+    for secret in sorted(filter(None, map(read_variable, variables)), key=len, reverse=True):  # one may hold another
         text = text.replace(secret, "<key>")
     return text

@@ -48,7 +48,7 @@ class Episode:
         states = self.states or self.prompts or self._observations(prompt_ids, completion_ids)
         return tuple(Turn(start, end, rewards[i], states[i]) for i, (start, end) in enumerate(self.spans))
 
-    def written(self, length: int) -> list[bool]:
+    def policy_mask(self, length: int) -> list[bool]:
         """For each token of the completion, whether the policy wrote it."""
         flags = [False] * length
         for start, end in self.spans:
@@ -63,7 +63,7 @@ class Episode:
         return observations
 
 
-def spans_of(mask: Sequence[int]) -> tuple[Span, ...]:
+def find_spans(mask: Sequence[int]) -> tuple[Span, ...]:
     """The runs of 1s."""
     spans, start = [], 0
     for is_written, run in groupby(map(bool, mask)):
@@ -74,7 +74,7 @@ def spans_of(mask: Sequence[int]) -> tuple[Span, ...]:
     return tuple(spans)
 
 
-class Agent(NamedTuple):
+class AgentSetup(NamedTuple):
     """What takes part in a run's rollouts, besides the model."""
 
     tools: bool = False
@@ -82,22 +82,22 @@ class Agent(NamedTuple):
     rollout_func: bool = False
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> Agent:
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> AgentSetup:
         """From the arguments of a trainer."""
         return cls(*(bool(arguments.get(name)) for name in ("tools", "environment_factory", "rollout_func")))
 
     @property
-    def acts(self) -> bool:
+    def always_episodes(self) -> bool:
         """Whether every rollout is an episode. Those of a `rollout_func` are so only if it returns `env_mask`."""
         return self.tools or self.environment
 
     @property
-    def replays(self) -> bool:
+    def can_replay_turns(self) -> bool:
         """Whether given turns can take the place of the policy's."""
-        return self.acts and not self.rollout_func
+        return self.always_episodes and not self.rollout_func
 
 
-class Start(NamedTuple):
+class EpisodeStart(NamedTuple):
     """How an episode begins that a plugin has asked for."""
 
     prompt: str | list[dict[str, Any]] | None = None
@@ -106,7 +106,7 @@ class Start(NamedTuple):
     """Played in place of the policy's first turns. Their tool calls are really made."""
 
 
-def as_solution(turns: Sequence[str | Mapping[str, Any]]) -> str:
+def encode_solution_turns(turns: Sequence[str | Mapping[str, Any]]) -> str:
     """An episode as the text of a column of solutions.
 
     A turn is a text as the policy wrote it, control tokens and all, or a message for the chat template to write, with
@@ -115,8 +115,8 @@ def as_solution(turns: Sequence[str | Mapping[str, Any]]) -> str:
     return json.dumps({"turns": list(turns)}, ensure_ascii=False, default=str)
 
 
-def turns_of_solution(text: str) -> list[str | dict[str, Any]] | None:
-    """The inverse of `as_solution`. None for any other text."""
+def decode_solution_turns(text: str) -> list[str | dict[str, Any]] | None:
+    """The inverse of `encode_solution_turns`. None for any other text."""
     try:
         solution = json.loads(text)
     except (ValueError, RecursionError):

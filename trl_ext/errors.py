@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from trl_ext.redaction import is_secret_name
-from trl_ext.terminal import printable
+from trl_ext.terminal import sanitise_text
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -15,7 +15,7 @@ class _Printable(Exception):
     """An error whose message may quote data, a completion, or a server's reply with a key in it."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return sanitise_text(super().__str__())
 
 
 class UsageError(_Printable, ValueError):
@@ -26,17 +26,17 @@ class PluginError(_Printable, RuntimeError):
     """A plugin raised, or returned something invalid. The message names the plugin, the hook and the step."""
 
 
-def shared(error: Exception) -> Exception:
+def mark_on_all_ranks(error: Exception) -> Exception:
     """Mark an error that every rank has heard of."""
     vars(error)["_on_all_ranks"] = True
     return error
 
 
-def is_shared(error: BaseException | None) -> bool:
-    return error is not None and ("_on_all_ranks" in vars(error) or is_shared(error.__cause__))
+def is_on_all_ranks(error: BaseException | None) -> bool:
+    return error is not None and ("_on_all_ranks" in vars(error) or is_on_all_ranks(error.__cause__))
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is not a known `kind`, and offer the nearest name that is."""
     choices = sorted(known)
     message = f"Unknown {kind} {name!r}."
@@ -64,7 +64,7 @@ def check_each(check: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return results
 
 
-def option_problems(error: Any, known: Iterable[str], kind: str = "option") -> list[str]:
+def describe_option_errors(error: Any, known: Iterable[str], kind: str = "option") -> list[str]:
     """Describe all that pydantic found wrong with some options: the first problem of each option."""
     problems: dict[object, str] = {}
     for fault in error.errors():
@@ -75,7 +75,7 @@ def option_problems(error: Any, known: Iterable[str], kind: str = "option") -> l
 def _describe(fault: Any, known: Iterable[str], kind: str) -> str:
     """A value that may hold a secret is not repeated."""
     if fault["type"] in ("extra_forbidden", "invalid_key") and len(fault["loc"]) == 1:
-        return unknown(kind, fault["loc"][0], known)
+        return describe_unknown(kind, fault["loc"][0], known)
     reason: str = fault["msg"].removeprefix("Value error, ")
     if not fault["loc"]:
         return reason

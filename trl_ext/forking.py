@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 
-def context_with(modules: list[str]) -> Any:
+def get_process_context(modules: list[str]) -> Any:
     """A context of `multiprocessing`. Where it is safe, children are forked from a server that has imported `modules`.
 
     It is not safe on a machine with a GPU. Importing bitsandbytes starts CUDA there, which a forked child cannot use,

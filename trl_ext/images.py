@@ -11,12 +11,12 @@ def has_images(row: Mapping[str, Any]) -> bool:
     return "image" in row or "images" in row or bool(_image_parts(row.get("prompt")))
 
 
-def images_in(prompt: Any) -> list[Any]:
+def find_images(prompt: Any) -> list[Any]:
     """The images in some messages, in order. A place that has not been filled has none."""
     return [part["image"] for part in _image_parts(prompt) if part.get("image") is not None]
 
 
-def prompt_of(row: Mapping[str, Any]) -> str | Chat:
+def prompt_with_images(row: Mapping[str, Any]) -> str | Chat:
     """The row's prompt, with the images of its `image` or `images` column in it.
 
     A row without a prompt, which an environment allows, has one empty message.
@@ -29,7 +29,7 @@ def prompt_of(row: Mapping[str, Any]) -> str | Chat:
     return _filled(_with_places(prompt, len(images)), images)
 
 
-def as_parts(content: Any) -> list[dict[str, Any]]:
+def as_content_parts(content: Any) -> list[dict[str, Any]]:
     """A message's content as a list of parts."""
     return list(content) if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
@@ -40,7 +40,7 @@ def _with_places(chat: Chat, count: int) -> Chat:
         return chat
     for i, message in enumerate(chat):
         if message["role"] == "user" and isinstance(message["content"], str):
-            content = [*[{"type": "image"}] * count, *as_parts(message["content"])]
+            content = [*[{"type": "image"}] * count, *as_content_parts(message["content"])]
             return [*chat[:i], {**message, "content": content}, *chat[i + 1 :]]
     return chat
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, describe_unknown
 
 
-def file_of(reference: str) -> str | None:
+def referenced_file(reference: str) -> str | None:
     """The file in a `file.py:name` reference, or None for any other kind."""
     file = reference.rpartition(":")[0]
     return file if file.endswith(".py") else None
@@ -20,11 +20,13 @@ def file_of(reference: str) -> str | None:
 def load_object(reference: str) -> Any:
     source, _, name = reference.rpartition(":" if ":" in reference else ".")
     try:
-        module = _load_file(Path(source).resolve()) if file_of(reference) else _load_module(source)
+        module = _load_file(Path(source).resolve()) if referenced_file(reference) else _load_module(source)
     except (Exception, SystemExit) as error:
         raise UsageError(f"Cannot import {source!r} for {reference!r}: {type(error).__name__}: {error}") from error
     if not hasattr(module, name):
-        raise UsageError(f"{source}: " + unknown("name", name, (n for n in vars(module) if not n.startswith("_"))))
+        raise UsageError(
+            f"{source}: " + describe_unknown("name", name, (n for n in vars(module) if not n.startswith("_")))
+        )
     return getattr(module, name)
 
 

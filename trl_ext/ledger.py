@@ -11,14 +11,14 @@ T = TypeVar("T")
 Gather = Callable[[list[T]], list[T]]
 """Joins the lists of all ranks, in rank order."""
 
-Kind = Literal["mean", "sum", "effect", "fault", "change"]
+RecordKind = Literal["mean", "sum", "effect", "fault", "change"]
 """A plugin counts its own effects. A change is one that the core has seen in a hook's result, and is no metric."""
 _CHANGES = "changes_by_"
-_Key = tuple[str, str, Kind]  # plugin, metric, kind
+_Key = tuple[str, str, RecordKind]  # plugin, metric, kind
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PluginSummary:
     """One line of the closing summary."""
 
     plugin: str
@@ -28,28 +28,28 @@ class Outcome:
     time_share: float
 
 
-class Ledger:
+class MetricsTracker:
     def __init__(self) -> None:
         self.on_micro_batch = False
         """Whether hooks are running on this rank's own rows, rather than alike on every rank."""
         self.idle_reasons: dict[str, str] = {}
-        self.counting: set[str] = set()
+        self.plugins_counting_effects: set[str] = set()
         """The plugins that have counted an effect of their own, if only one of 0."""
         self._timers: list[tuple[float, float]] = []
-        self.restart()
+        self.reset()
 
-    def restart(self) -> None:
+    def reset(self) -> None:
         """Forget the effects, times and metrics of any earlier run."""
         self.effects: dict[str, dict[str, float]] = {}
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._pending: dict[bool, list[tuple[_Key, Any, Any]]] = {False: [], True: []}
 
-    def record(self, plugin: str, metric: str, kind: Kind, value: Any, weight: Any = 1.0) -> None:
+    def record(self, plugin: str, metric: str, kind: RecordKind, value: Any, weight: Any = 1.0) -> None:
         """Note a number or a one-element tensor. A tensor is first read in `flush`, so nothing waits for the device."""
         value, weight = (x.detach() if hasattr(x, "detach") else float(x) for x in (value, weight))
         self._pending[self.on_micro_batch].append(((plugin, metric, kind), value, weight))
         if kind == "effect":
-            self.counting.add(plugin)
+            self.plugins_counting_effects.add(plugin)
 
     def flush(self, gather: Gather[Any]) -> tuple[dict[str, float], list[tuple[str, str]]]:
         """This step's metrics over all ranks, and the (plugin, message) of each fault that was recorded as true."""
@@ -76,7 +76,7 @@ class Ledger:
                 effects[metric] = effects.get(metric, 0.0) + total
         return metrics, faults
 
-    def faults(self, gather: Gather[Any]) -> list[tuple[str, str]]:
+    def pending_errors(self, gather: Gather[Any]) -> list[tuple[str, str]]:
         """Those that `flush` would give now. The metrics stay pending."""
         records = [record for pending in self._pending.values() for record in pending if record[0][2] == "fault"]
         return gather([(plugin, message) for (plugin, message, _), value, _ in _read(records) if value])
@@ -100,11 +100,13 @@ class Ledger:
         finally:
             self.stop_timer(plugin)
 
-    def outcome(self, plugin: str, run_seconds: float) -> Outcome:
+    def summarize(self, plugin: str, run_seconds: float) -> PluginSummary:
         effects = self.effects.get(plugin, {})
         effects = {name: total for name, total in effects.items() if not name.startswith(_CHANGES)} or effects
         reason = self.idle_reasons.get(plugin, "its hooks changed nothing")
-        return Outcome(plugin, effects, "" if any(effects.values()) else reason, self.seconds[plugin] / run_seconds)
+        return PluginSummary(
+            plugin, effects, "" if any(effects.values()) else reason, self.seconds[plugin] / run_seconds
+        )
 
 
 def _read(records: list[tuple[_Key, Any, Any]]) -> list[tuple[_Key, float, float]]:

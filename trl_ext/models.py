@@ -49,7 +49,7 @@ class MovingAverage:
             raise ValueError("a MovingAverage needs a rate above 0 and at most 1, per 'batch' or per 'step'")
 
 
-OtherModel = Frozen | Snapshot | MovingAverage
+AuxiliaryModel = Frozen | Snapshot | MovingAverage
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def as_array(values: Any, dtype: DTypeLike) -> NDArray[Any]:
     return np.asarray(values, dtype)
 
 
-def shared_ids(ids: Any) -> tuple[int, ...]:
+def intern_ids(ids: Any) -> tuple[int, ...]:
     """The ids as a tuple whose integers all rows share, so that a token costs one pointer."""
     global _integers
     array = as_array(ids, np.int64)
@@ -41,8 +41,8 @@ def shared_ids(ids: Any) -> tuple[int, ...]:
     return tuple(_integers[array].tolist())
 
 
-class Packed(Sequence[Any]):
-    """Flags or floats, one for each token, which never change. Build it with `flags` or `floats`."""
+class PackedValues(Sequence[Any]):
+    """Flags or floats, one for each token, which never change. Build it with `pack_flags` or `pack_floats`."""
 
     __slots__ = ("array",)
 
@@ -53,57 +53,57 @@ class Packed(Sequence[Any]):
         return len(self.array)
 
     def __getitem__(self, index: Any) -> Any:
-        return unpacked(self)[index]
+        return unpack_values(self)[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(unpacked(self))
+        return iter(unpack_values(self))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.array, dtype, copy=True) if copy else np.asarray(self.array, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return flags if self.array.dtype == np.bool_ else Packed, (self.array,)
+        return pack_flags if self.array.dtype == np.bool_ else PackedValues, (self.array,)
 
 
 @lru_cache(maxsize=32)  # so that a loop which indexes a field of a few rows does not unpack it at every token
-def unpacked(values: Packed) -> tuple[Any, ...]:
+def unpack_values(values: PackedValues) -> tuple[Any, ...]:
     array = values.array
     if array.dtype != np.bool_:
         return tuple(array.astype(np.float64, copy=False).tolist())
     return (True,) * len(array) if array.all() else tuple(array.tolist())
 
 
-def flags(values: Any) -> Packed:
+def pack_flags(values: Any) -> PackedValues:
     """A byte for each flag, or none if all are set."""
     array = as_array(values, np.bool_)
-    return all_set(len(array)) if array.all() else Packed(array.copy())
+    return all_true_flags(len(array)) if array.all() else PackedValues(array.copy())
 
 
 @lru_cache(maxsize=1024)
-def all_set(length: int) -> Packed:
-    return Packed(np.broadcast_to(True, length))
+def all_true_flags(length: int) -> PackedValues:
+    return PackedValues(np.broadcast_to(True, length))
 
 
-def floats(values: Any) -> Packed:
+def pack_floats(values: Any) -> PackedValues:
     """The values exactly: in float32 if they all fit it, as a model's do, and else in float64."""
     if isinstance(values, np.ndarray) and values.dtype == np.float32:
-        return Packed(values.copy())
+        return PackedValues(values.copy())
     wide = as_array(values, np.float64)
     with np.errstate(over="ignore"):
         narrow = wide.astype(np.float32)
-    return Packed(narrow if ((narrow == wide) | np.isnan(wide)).all() else wide.copy())
+    return PackedValues(narrow if ((narrow == wide) | np.isnan(wide)).all() else wide.copy())
 
 
-class Named(Mapping[str, tuple[float, ...]]):
+class NamedValues(Mapping[str, tuple[float, ...]]):
     """Floats for each token, by name. They are kept packed, and read as tuples."""
 
     __slots__ = ("packed",)
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.packed = {name: floats(per_token) for name, per_token in values.items()}
+        self.packed = {name: pack_floats(per_token) for name, per_token in values.items()}
 
     def __getitem__(self, name: str) -> tuple[float, ...]:
-        return unpacked(self.packed[name])
+        return unpack_values(self.packed[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.packed)
@@ -115,38 +115,38 @@ class Named(Mapping[str, tuple[float, ...]]):
         return repr(dict(self))
 
 
-NO_VALUES = Named({})
+NO_VALUES = NamedValues({})
 
 
 class _PackedField:
     """Stands in front of a slot. A sequence that is put there is packed, and is read back as a tuple."""
 
-    def __init__(self, slot: Any, pack: Callable[[Any], Packed]) -> None:
+    def __init__(self, slot: Any, pack: Callable[[Any], PackedValues]) -> None:
         self.slot, self._pack = slot, pack
 
     def __get__(self, record: object, owner: type | None = None) -> Any:
         if record is None:
             return self
         value = self.slot.__get__(record)
-        return unpacked(value) if type(value) is Packed else value
+        return unpack_values(value) if type(value) is PackedValues else value
 
     def __set__(self, record: object, value: Any) -> None:
         if isinstance(value, np.ndarray) and value.ndim == 1:
             value = self._pack(value)
         elif hasattr(value, "tolist"):  # tensors, and NumPy's scalars
             value = value.tolist()
-        if type(value) is not Packed and isinstance(value, Sequence):
+        if type(value) is not PackedValues and isinstance(value, Sequence):
             value = self._pack(value)
         self.slot.__set__(record, value)
 
 
-def pack_fields(kind: type, **packers: Callable[[Any], Packed]) -> None:
+def pack_fields(kind: type, **packers: Callable[[Any], PackedValues]) -> None:
     """Have a dataclass with slots keep these fields packed."""
     for name, pack in packers.items():
         setattr(kind, name, _PackedField(vars(kind)[name], pack))
 
 
-def stored(record: object, name: str) -> Any:
-    """A field as it is kept: `Packed` where reading it would build a tuple."""
+def get_packed_field(record: object, name: str) -> Any:
+    """A field as it is kept: `PackedValues` where reading it would build a tuple."""
     field = getattr(type(record), name, None)
     return field.slot.__get__(record) if isinstance(field, _PackedField) else getattr(record, name)

@@ -7,7 +7,7 @@ from typing import Any
 
 
 @contextmanager
-def patched(target: Any, **values: Any) -> Iterator[None]:
+def patch_attributes(target: Any, **values: Any) -> Iterator[None]:
     """Set attributes of one object, methods included, for the length of the block.
 
     An attribute that is missing, or is a property, is an error: the patch would do nothing, and nobody would know.
@@ -45,7 +45,7 @@ def without_dropout(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def recorded(target: Any, method: str) -> Iterator[list[Any]]:
+def record_results(target: Any, method: str) -> Iterator[list[Any]]:
     """Collect what a method of one object returns during the block."""
     results: list[Any] = []
     original = getattr(target, method)
@@ -54,5 +54,5 @@ def recorded(target: Any, method: str) -> Iterator[list[Any]]:
         results.append(original(*args, **kwargs))
         return results[-1]
 
-    with patched(target, **{method: spy}):
+    with patch_attributes(target, **{method: spy}):
         yield results

@@ -8,7 +8,7 @@ import pluggy
 from pydantic import BaseModel, ConfigDict
 
 from trl_ext.findings import Remedy
-from trl_ext.models import Comparison, OtherModel
+from trl_ext.models import AuxiliaryModel, Comparison
 
 hookimpl = pluggy.HookimplMarker("trl_ext")
 """pluggy's marker for a hook. A method needs none, unless it has one of two options.
@@ -58,7 +58,7 @@ class Needs:
     """Whether it must recognise a prompt across steps, which a streamed dataset does not allow."""
     reference: bool = False
     """Whether it reads `Tokens.ref_logps`. The reference model is then loaded even if `beta` is 0."""
-    models: Mapping[str, OtherModel] | None = None
+    models: Mapping[str, AuxiliaryModel] | None = None
     """The [other models](teachers.md) that it reads, by names of its own. The core loads, shards and saves them."""
     comparison: Comparison | None = None
     """What its `objective` and `extra_loss` find in `Tokens` of one of those. Only one plugin can ask for that."""

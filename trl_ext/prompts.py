@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import AfterValidator
 
-from trl_ext.images import as_parts
+from trl_ext.images import as_content_parts
 from trl_ext.run import Run
 from trl_ext.types import Group, Prompt, Rollout
 
@@ -52,7 +52,7 @@ def fill(run: Run, template: str, **values: object) -> str:
 
 def question_of(prompt: Prompt) -> str:
     """A plain prompt, or a chat's last user message."""
-    return prompt if isinstance(prompt, str) else text_of(prompt[_last_user(prompt)])
+    return prompt if isinstance(prompt, str) else message_text(prompt[_last_user(prompt)])
 
 
 def with_question(prompt: Prompt, question: str) -> Prompt:
@@ -61,7 +61,7 @@ def with_question(prompt: Prompt, question: str) -> Prompt:
         return f"{question}\n\n"
     last = _last_user(prompt)
     message = _message("user", question, prompt[last])
-    images = [part for part in as_parts(prompt[last]["content"]) if part["type"] != "text"]
+    images = [part for part in as_content_parts(prompt[last]["content"]) if part["type"] != "text"]
     if images:
         message["content"] = images + message["content"]
     return [*prompt[:last], message, *prompt[last + 1 :]]
@@ -74,7 +74,7 @@ def with_turns(prompt: Prompt, response: str, reply: str) -> Prompt:
     earlier, last = prompt, prompt[-1]
     if last["role"] == "assistant":  # the prompt had begun a reply, and the response went on from there
         earlier = prompt[:-1]
-        response = text_of(last) + response
+        response = message_text(last) + response
     return [*earlier, _message("assistant", response, like=last), _message("user", reply, like=last)]
 
 
@@ -120,7 +120,7 @@ def _quotation(text: str) -> str:
     return "\n".join(f"> {line}" for line in text.splitlines())
 
 
-def text_of(message: Mapping[str, Any]) -> str:
+def message_text(message: Mapping[str, Any]) -> str:
     """A message's text, whether its content is a string or a list of parts."""
     content = message["content"] or ""
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)

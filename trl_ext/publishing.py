@@ -9,46 +9,48 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, describe_unknown
 
-GROUPS = {"plugin": "trl_ext", "reward function": "trl_ext.rewards", "critic": "trl_ext.critics"}
+ENTRY_POINT_GROUPS = {"plugin": "trl_ext", "reward function": "trl_ext.rewards", "critic": "trl_ext.critics"}
 
 
-class Catalogue:
+class EntryPointCatalogue:
     """The things of one kind, by name. `built_in` holds those that need no entry point."""
 
     def __init__(self, kind: str, built_in: Mapping[str, Any] | None = None) -> None:
         self._kind, self._built_in = kind, built_in or {}
         # Entry points with one name and one target, such as a family's and its bundled copy's, are one.
         self._points: dict[str, dict[str, EntryPoint]] = {}
-        for point in entry_points(group=GROUPS[kind]):
+        for point in entry_points(group=ENTRY_POINT_GROUPS[kind]):
             self._points.setdefault(point.name, {}).setdefault(point.value, point)
         self.names = sorted({*self._points, *self._built_in})
 
-    def spelt(self, name: str) -> str:
+    def normalise_name(self, name: str) -> str:
         """`Clip_Cov` means `clip-cov`."""
         plain = name.strip().lower().replace("_", "-")
         return plain if name not in self.names and plain in self.names else name
 
-    def points(self, name: str) -> list[EntryPoint]:
+    def get_entry_points(self, name: str) -> list[EntryPoint]:
         return list(self._points.get(name, {}).values())
 
-    def source(self, name: str) -> str:
+    def describe_source(self, name: str) -> str:
         """Who publishes it, for messages."""
-        return " and by ".join(["trl-ext itself"] * (name in self._built_in) + [*map(_described, self.points(name))])
+        return " and by ".join(
+            ["trl-ext itself"] * (name in self._built_in) + [*map(_described, self.get_entry_points(name))]
+        )
 
     def load(self, name: str) -> Any:
-        points = self.points(name)
+        points = self.get_entry_points(name)
         if name not in self.names:
-            raise UsageError(unknown(self._kind, name, self.names))
+            raise UsageError(describe_unknown(self._kind, name, self.names))
         if len(points) + (name in self._built_in) > 1:
             raise UsageError(
-                f"The {self._kind} name {name!r} is claimed by {self.source(name)}. Uninstall or rename the newcomer."
+                f"The {self._kind} name {name!r} is claimed by {self.describe_source(name)}. Uninstall or rename the newcomer."
             )
         if not points:
             return self._built_in[name]
         if wanted := _other_core(points[0]):
-            raise self.fault(
+            raise self.make_error(
                 name, f"it needs {wanted}, and {version('trl-ext')} is installed. Run: pip install '{wanted}'"
             )
         try:
@@ -57,10 +59,10 @@ class Catalogue:
         except (Exception, SystemExit) as error:
             ours = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "trl_ext"
             cure = "It may need a newer trl-ext: upgrade that" if ours else "Mend or reinstall it"
-            raise self.fault(name, f"it failed to import ({type(error).__name__}: {error}). {cure}.") from error
+            raise self.make_error(name, f"it failed to import ({type(error).__name__}: {error}). {cure}.") from error
 
-    def fault(self, name: str, what: str) -> UsageError:
-        return UsageError(f"The {self._kind} {name!r} from {self.source(name)} is broken: {what}")
+    def make_error(self, name: str, what: str) -> UsageError:
+        return UsageError(f"The {self._kind} {name!r} from {self.describe_source(name)} is broken: {what}")
 
 
 def _described(point: EntryPoint) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def quoted(text: str, tokenizer: Any, markup: bool = False) -> str:
+def escape_control_tokens(text: str, tokenizer: Any, markup: bool = False) -> str:
     """With a space after the first character of each control token that it spells.
 
     With `markup`, so are the added tokens that decoding keeps, such as `</tool_response>`.

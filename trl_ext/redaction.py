@@ -1,4 +1,4 @@
-"""Takes secrets out of settings and messages. Whatever is saved, uploaded or printed goes through `redacted`.
+"""Takes secrets out of settings and messages. Whatever is saved, uploaded or printed goes through `redact_secrets`.
 
 A secret is known by the name that it stands under, by its place in a URL or a header, by the prefix of a well-known
 kind of key, or by being the value of a secret setting or environment variable of this process.
@@ -55,12 +55,12 @@ _LIKE_A_WORD = re.compile(r"[a-z_]{,12}")
 _remembered: set[str] = set()
 
 
-def redacted(value: Any) -> Any:
+def redact_secrets(value: Any) -> Any:
     """Return a text, or settings of any depth, with `HIDDEN` in place of each secret. `value` is not changed."""
     return _redacted(value, _known_secrets())
 
 
-def remember(settings: Any) -> None:
+def remember_secrets(settings: Any) -> None:
     """Note the secrets in these settings, so that they are hidden in any text later, such as a server's error."""
     _remembered.update(_named_secrets(settings))
 

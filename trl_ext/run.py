@@ -10,15 +10,26 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_ext.episodes import Start
+from trl_ext.episodes import EpisodeStart
 from trl_ext.errors import UsageError, require_columns
 from trl_ext.host import Host, Services
 from trl_ext.models import Divergence
-from trl_ext.packed import stored
-from trl_ext.shares import token_scales
-from trl_ext.solutions import solutions_of
+from trl_ext.packed import get_packed_field
+from trl_ext.shares import normalization_weights
+from trl_ext.solutions import read_solutions
 from trl_ext.spans import token_spans
-from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Tokens, covered, flattened, in_context, was_skipped
+from trl_ext.types import (
+    Group,
+    LogProbs,
+    Prompt,
+    Request,
+    Rollout,
+    Tokens,
+    count_loss_tokens,
+    flatten_groups,
+    was_skipped,
+    with_context,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -49,11 +60,11 @@ class Run:
     @property
     def plugins(self) -> tuple[str, ...]:
         """The names of all the run's plugins, in recipe order."""
-        return self._host.names
+        return self._host.plugin_names
 
     def owners(self, hook: str) -> tuple[str, ...]:
         """The names of the run's other plugins that have this hook, in recipe order."""
-        return tuple(name for name in self._host.owners(hook) if name != self.name)
+        return tuple(name for name in self._host.plugins_with(hook) if name != self.name)
 
     @property
     def dataset(self) -> Any:
@@ -63,7 +74,7 @@ class Run:
     @property
     def dataset_size(self) -> int:
         """The number of prompts. It is 0 for a streamed dataset, and under `trl-ext check --offline`."""
-        return self._host.size or 0
+        return self._host.dataset_size or 0
 
     @property
     def batch_prompts(self) -> int:
@@ -91,7 +102,7 @@ class Run:
     @property
     def epochs(self) -> float | None:
         """How often the run will visit each prompt, in TRL's order and without refills. None if that is unknown."""
-        if not self._host.size:
+        if not self._host.dataset_size:
             return None
         args = self.args
         if args.max_steps <= 0:
@@ -99,7 +110,7 @@ class Run:
         batches: float = (
             args.max_steps * args.gradient_accumulation_steps / (args.steps_per_generation * args.num_iterations)
         )
-        return math.ceil(batches) / (self._host.size // self._host.batch_prompts)
+        return math.ceil(batches) / (self._host.dataset_size // self._host.batch_prompts)
 
     @property
     def on_policy(self) -> bool:
@@ -115,7 +126,7 @@ class Run:
     @property
     def can_branch(self) -> bool:
         """Whether `branch` can start past an episode's first turn. It cannot if a `rollout_func` plays them."""
-        return self._host.agent.replays
+        return self._host.agent.can_replay_turns
 
     @property
     def correctness_reward(self) -> str:
@@ -140,7 +151,7 @@ class Run:
     @property
     def drawn(self) -> list[Group]:
         """Every group that has been drawn for this batch so far, unedited."""
-        return list(self._host.drawn)
+        return list(self._host.sampled_groups)
 
     @property
     def step(self) -> int:
@@ -189,15 +200,15 @@ class Run:
 
         Give a micro-batch's mean over tokens their number as its `weight`, so that its size does not matter.
         """
-        self._host.ledger.record(self.name, metric, "sum" if total else "mean", value, weight)
+        self._host.metrics.record(self.name, metric, "sum" if total else "mean", value, weight)
 
     def count(self, effect: str, amount: float | torch.Tensor) -> None:
         """Count something that the plugin changed, such as "rows_added". Logged per step; totalled in the summary."""
-        self._host.ledger.record(self.name, effect, "effect", amount)
+        self._host.metrics.record(self.name, effect, "effect", amount)
 
     def explain_idle(self, reason: str) -> None:
         """Give the reason that the summary shows if the plugin never counts an effect."""
-        self._host.ledger.idle_reasons[self.name] = reason
+        self._host.metrics.idle_reasons[self.name] = reason
 
     def warn(self, message: str) -> None:
         """Warn the user, once for each message."""
@@ -211,7 +222,7 @@ class Run:
         `advice` says what then never happens, and which option to lower. `trl-ext check --offline` knows the run's
         length only from `max_steps`.
         """
-        if outlasted := self._host.outlasted_by(length, unit):
+        if outlasted := self._host.describe_overrun(length, unit):
             self.warn(f"{outlasted} {advice}")
 
     # Services: each shares its work out over the ranks.
@@ -223,8 +234,8 @@ class Run:
         """
         self._services("draw")
         if isinstance(prompts, int | np.integer):
-            prompts = self._host.select(int(prompts))
-        return self._host.draw(prompts)
+            prompts = self._host.select_prompts(int(prompts))
+        return self._host.generate_groups(prompts)
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
         """Sample one unscored completion for each request, in order, with the run's sampling settings.
@@ -255,7 +266,7 @@ class Run:
         with the group's row. The reward functions see the group's own prompt.
         """
         chosen: Sequence[Prompt | None] = [None] * len(groups) if prompts is None else prompts
-        sampled = self._play(groups, [[Start(prompt)] * count for prompt in chosen])
+        sampled = self._play(groups, [[EpisodeStart(prompt)] * count for prompt in chosen])
         return [group.sibling(rows) for group, rows in zip(groups, sampled, strict=True)]
 
     def branch(self, points: Sequence[tuple[Group, Rollout, int]]) -> list[Rollout | None]:
@@ -268,7 +279,7 @@ class Run:
         for _, row, turn in points:
             if not 0 <= turn < len(row.turns) or (turn and not self.can_branch):
                 raise ValueError(f"a row of {len(row.turns)} turns cannot branch at turn {turn}; see run.can_branch")
-            starts.append([Start(turns=tuple(row.completion_ids[t.start : t.end] for t in row.turns[:turn]))])
+            starts.append([EpisodeStart(turns=tuple(row.completion_ids[t.start : t.end] for t in row.turns[:turn]))])
         results: list[Rollout | None] = []
         for (_, row, turn), (new,) in zip(points, self._play([group for group, _, _ in points], starts), strict=True):
             shared = row.turns[turn].start
@@ -282,7 +293,7 @@ class Run:
             )
         return results
 
-    def _play(self, groups: Sequence[Group], starts: Sequence[Sequence[Start]]) -> list[list[Rollout]]:
+    def _play(self, groups: Sequence[Group], starts: Sequence[Sequence[EpisodeStart]]) -> list[list[Rollout]]:
         sampled = self._services("sample").sample(groups, starts)
         given = [sum(map(len, start.turns)) for of_group in starts for start in of_group]
         rows = iter(self._as_own([row for of_group in sampled for row in of_group], given))
@@ -323,7 +334,7 @@ class Run:
         They are `group.texts(column)`, except that a chat keeps its reasoning and its calls, in a form that is not
         meant to be read.
         """
-        return solutions_of(group, column)
+        return read_solutions(group, column)
 
     def solutions(self, group: Group, column: str, count: int) -> list[Rollout]:
         """Up to `count` of the texts in a column of the group's row, drawn without replacement, as unscored rollouts.
@@ -347,9 +358,9 @@ class Run:
     def _solution(self, group: Group, text: str) -> Rollout | None:
         if not self.can_branch:
             return self.rollout_from_text(group.prompt, text)
-        turns = self._services("solutions").turns_of(group.prompt, text)
+        turns = self._services("solutions").solution_turns(group.prompt, text)
         if sum(map(len, turns)) <= (self.args.max_completion_length or math.inf):
-            ((row,),) = self._play([group], [[Start(turns=turns)]])
+            ((row,),) = self._play([group], [[EpisodeStart(turns=turns)]])
             if row.finished and len(row.turns) >= len(turns):
                 return row
             if row.finished and not row.messages[-1].get("tool_calls"):
@@ -374,7 +385,7 @@ class Run:
 
         It then counts in `groups_dropped`.
         """
-        self._host.doomed.append((self.name, group))
+        self._host.groups_to_drop.append((self.name, group))
 
     def rebalanced(self, groups: Sequence[Group], gain: float = 1.0) -> list[Group]:
         """The groups, weighted so that rows with another plugin's objective keep their say beside a loss of sequences.
@@ -383,13 +394,15 @@ class Run:
         loss's gradient on one token's log-prob, for an advantage of 1. The other rows' tokens then get the same, and
         those rows that were added to the batch do not dilute yours.
         """
-        rows, _ = flattened(groups)
+        rows, _ = flatten_groups(groups)
         if not any(row.objective for row in rows):
             return list(groups)
         added = sum(bool(row.objective) for group in groups if not group.drawn for row in group.rollouts)
         share = 1 / max(len(rows) - added, 1)
-        lengths = [covered(row) for row in rows]
-        scales = token_scales(self.args.loss_type, lengths, [range(len(rows))], self.args.max_completion_length)
+        lengths = [count_loss_tokens(row) for row in rows]
+        scales = normalization_weights(
+            self.args.loss_type, lengths, [range(len(rows))], self.args.max_completion_length
+        )
         weighted = iter(
             row.replace(weight=row.weight * (gain * share / scale if row.objective else share * len(rows)))
             for row, scale in zip(rows, scales, strict=True)
@@ -431,10 +444,10 @@ class Run:
         """
         services = self._services("logprobs")
         if contexts is not None:
-            rollouts = [in_context(row, context) for row, context in zip(rollouts, contexts, strict=True)]
+            rollouts = [with_context(row, context) for row, context in zip(rollouts, contexts, strict=True)]
         if model is None:
             return services.logprobs(rollouts, temperature)
-        return services.logprobs_of(self._host.model_key(self.name, model), rollouts, temperature)
+        return services.auxiliary_logprobs(self._host.model_key(self.name, model), rollouts, temperature)
 
     def divergences(self, rollouts: Sequence[Rollout], divergence: Divergence) -> list[tuple[float, ...]]:
         """For each token of each row, the divergence of the current policy from another model. 0 on tools' results."""
@@ -456,18 +469,18 @@ class Run:
         do not count it; `<plugin>/further_steps` does.
         """
         self._services("further_step")
-        self._host.queue_step(self.name, groups, when)
+        self._host.queue_extra_step(self.name, groups, when)
 
     def stamped(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
         """Copies with `logprobs` as their `behaviour_logps`. Store these: without them a replayed row's ratio is 1."""
         pairs = zip(rollouts, self.logprobs(rollouts), strict=True)
-        return [rollout.replace(behaviour_logps=stored(result, "logps")) for rollout, result in pairs]
+        return [rollout.replace(behaviour_logps=get_packed_field(result, "logps")) for rollout, result in pairs]
 
     def tokens(self, groups: Sequence[Group]) -> Tokens:
         """The rows of at least one group, with `logprobs`, as tensors without gradient. Both are numbered from 0."""
-        from trl_ext.tensors import read_tokens  # here, so that listing plugins need not load torch
+        from trl_ext.tensors import compute_tokens  # here, so that listing plugins need not load torch
 
-        return read_tokens(groups, self.logprobs, self._host.services.device)
+        return compute_tokens(groups, self.logprobs, self._host.services.device)
 
     def once(self, function: Callable[[], T]) -> T:
         """Call `function` on one rank, and give every rank its result. Use it for calls to the outside world."""
@@ -476,9 +489,9 @@ class Run:
     def _services(self, name: str) -> Services:
         self._refuse_on_micro_batch(f"run.{name}")
         if name in _COLLECTIVE:  # a failed rank would never join in
-            self._host.services.agree()
+            self._host.services.sync_errors()
         return self._host.services
 
     def _refuse_on_micro_batch(self, name: str) -> None:
-        if self._host.ledger.on_micro_batch:
+        if self._host.metrics.on_micro_batch:
             raise RuntimeError(f"{name} is not available on a micro-batch, which only one rank sees")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-def token_scales(
+def normalization_weights(
     loss_type: str, lengths: Sequence[int], micro_batches: Sequence[Sequence[int]], max_length: int | None
 ) -> list[float]:
     """For each row, the factor on each of its token losses that turns their sum into the loss of the whole batch.

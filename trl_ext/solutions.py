@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from trl_ext.episodes import as_solution
+from trl_ext.episodes import encode_solution_turns
 from trl_ext.errors import UsageError
-from trl_ext.images import as_parts
-from trl_ext.types import Group, entries_of, is_chat
+from trl_ext.images import as_content_parts
+from trl_ext.types import Group, is_chat, parse_cell
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """Where a message holds its reasoning, in the various chat templates."""
@@ -17,9 +17,9 @@ SOLUTION_CHAT = "trl_ext_solution_chat"
 """A recipe gives the rewards a chat's last reply as `solution`, and keeps the chat in this column, as JSON."""
 
 
-def solutions_of(group: Group, column: str) -> list[str]:
+def read_solutions(group: Group, column: str) -> list[str]:
     """As `Group.texts`, but a chat gives all that the assistant wrote since it was last spoken to."""
-    chats = entries_of((column == "solution" and group.row.get(SOLUTION_CHAT)) or group.row.get(column))
+    chats = parse_cell((column == "solution" and group.row.get(SOLUTION_CHAT)) or group.row.get(column))
     if not all(map(is_chat, chats)):
         return group.texts(column)
     return [text for text in map(_solution_of, chats) if text.strip()]
@@ -38,13 +38,13 @@ def _solution_of(chat: Sequence[Mapping[str, Any]]) -> str:
                 turns.append({"reasoning": "", "content": "", "tool_calls": []})
             _extend(turns[-1], message)
     is_plain = len(turns) == 1 and not (turns[0]["reasoning"] or turns[0]["tool_calls"])
-    return str(turns[0]["content"]) if is_plain else as_solution(turns)
+    return str(turns[0]["content"]) if is_plain else encode_solution_turns(turns)
 
 
 def _extend(turn: dict[str, Any], message: Mapping[str, Any]) -> None:
     """Add an assistant's message to the turn. A dataset gives None for each field that only other messages have."""
     thought, text = next((message[name] for name in REASONING_FIELDS if message.get(name)), ""), ""
-    for part in as_parts(message.get("content") or ""):
+    for part in as_content_parts(message.get("content") or ""):
         kind = part.get("type") or "text"
         if kind == "text":
             text += part.get("text") or ""

@@ -14,10 +14,21 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_ext.episodes import Episode, ImageKey, Turn, spans_of
+from trl_ext.episodes import Episode, ImageKey, Turn, find_spans
 from trl_ext.errors import UsageError
-from trl_ext.images import as_parts, prompt_of
-from trl_ext.packed import NO_VALUES, Named, Packed, all_set, as_array, flags, floats, pack_fields, shared_ids, stored
+from trl_ext.images import as_content_parts, prompt_with_images
+from trl_ext.packed import (
+    NO_VALUES,
+    NamedValues,
+    PackedValues,
+    all_true_flags,
+    as_array,
+    get_packed_field,
+    intern_ids,
+    pack_fields,
+    pack_flags,
+    pack_floats,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,7 +41,7 @@ Advantage = float | tuple[float, ...]
 
 T = TypeVar("T")
 _IDS = ("prompt_ids", "completion_ids")
-_PER_TOKEN = {"mask": flags, "behaviour_logps": floats, "advantage": floats}
+_PER_TOKEN = {"mask": pack_flags, "behaviour_logps": pack_floats, "advantage": pack_floats}
 """The fields of a row that are kept packed, and how."""
 _LEAST_TEMPERATURE = 0.01
 """vLLM raises any lower one to this."""
@@ -106,26 +117,26 @@ class Rollout:
     def __post_init__(self) -> None:
         for name in _IDS:
             if type(getattr(self, name)) is not tuple:
-                object.__setattr__(self, name, shared_ids(getattr(self, name)))
+                object.__setattr__(self, name, intern_ids(getattr(self, name)))
         tokens = len(self.completion_ids)
-        if not len(stored(self, "mask")):
-            object.__setattr__(self, "mask", all_set(tokens))
+        if not len(get_packed_field(self, "mask")):
+            object.__setattr__(self, "mask", all_true_flags(tokens))
         for name in _PER_TOKEN:
-            value = stored(self, name)
-            if type(value) is Packed and len(value) != tokens:
+            value = get_packed_field(self, name)
+            if type(value) is PackedValues and len(value) != tokens:
                 raise ValueError(f"{name} has {len(value)} entries for {tokens} tokens")
         self._pack_values()
         if self.context_ids is not None and type(self.context_ids) is not tuple:
-            object.__setattr__(self, "context_ids", shared_ids(self.context_ids))
+            object.__setattr__(self, "context_ids", intern_ids(self.context_ids))
         if self.episode is not None and self.length < tokens:
-            written = as_array(self.episode.written(tokens), np.bool_)
-            if stored(self, "mask").array[~written].any():
-                object.__setattr__(self, "mask", stored(self, "mask").array & written)
+            written = as_array(self.episode.policy_mask(tokens), np.bool_)
+            if get_packed_field(self, "mask").array[~written].any():
+                object.__setattr__(self, "mask", get_packed_field(self, "mask").array & written)
 
     def _pack_values(self) -> None:
         values = self.values
-        if not isinstance(values, Named):
-            values = Named(values) if values else NO_VALUES
+        if not isinstance(values, NamedValues):
+            values = NamedValues(values) if values else NO_VALUES
             object.__setattr__(self, "values", values)
         for name, per_token in values.packed.items():
             if len(per_token) != len(self.completion_ids):
@@ -136,7 +147,7 @@ class Rollout:
         return _rebuilt, (type(self), self._fields() | {name: as_array(getattr(self, name), np.int64) for name in _IDS})
 
     def _fields(self) -> dict[str, Any]:
-        return {field.name: stored(self, field.name) for field in dataclasses.fields(self) if field.init}
+        return {field.name: get_packed_field(self, field.name) for field in dataclasses.fields(self) if field.init}
 
     @property
     def turns(self) -> tuple[Turn, ...]:
@@ -162,7 +173,7 @@ class Rollout:
         """Of one value for each completion token, those of the tokens that the policy wrote."""
         if self.episode is None:
             return list(per_token)
-        return list(compress(per_token, self.episode.written(len(self.completion_ids))))
+        return list(compress(per_token, self.episode.policy_mask(len(self.completion_ids))))
 
     def per_token(self, per_turn: Sequence[float]) -> tuple[float, ...]:
         """From one value for each turn, one for each token, with 0 on tools' results. It suits `advantage`."""
@@ -186,15 +197,15 @@ class Rollout:
     @property
     def has_advantage(self) -> bool:
         """Whether any of the policy's tokens has an advantage other than zero."""
-        advantage = stored(self, "advantage")
-        return bool(own_values(self, advantage).any() if type(advantage) is Packed else advantage)
+        advantage = get_packed_field(self, "advantage")
+        return bool(policy_token_values(self, advantage).any() if type(advantage) is PackedValues else advantage)
 
     @property
     def mean_advantage(self) -> float:
         """Over the policy's tokens; 0 if the row has none yet."""
-        advantage = stored(self, "advantage")
-        if type(advantage) is Packed:
-            return float(own_values(self, advantage).sum()) / max(self.length, 1)
+        advantage = get_packed_field(self, "advantage")
+        if type(advantage) is PackedValues:
+            return float(policy_token_values(self, advantage).sum()) / max(self.length, 1)
         return advantage or 0.0
 
     def replace(self, **changes: Any) -> Rollout:
@@ -218,12 +229,12 @@ class Rollout:
             return None
         written = [True] * len(new_ids)
         for i, (old, new, was_written) in enumerate(
-            zip(self.completion_ids, new_ids, self.episode.written(len(self.completion_ids)), strict=False)
+            zip(self.completion_ids, new_ids, self.episode.policy_mask(len(self.completion_ids)), strict=False)
         ):
             if old != new:
                 break
             written[i] = was_written
-        return None if all(written) else Episode(spans=spans_of(written))
+        return None if all(written) else Episode(spans=find_spans(written))
 
     def under(self, other: Rollout) -> Rollout:
         """This completion, with its rewards, as an answer to the prompt of `other`.
@@ -243,10 +254,10 @@ class Rollout:
 
     def scaled(self, factor: float) -> Rollout:
         """A copy with its advantage, of either form, multiplied by `factor`."""
-        advantage = stored(self, "advantage")
+        advantage = get_packed_field(self, "advantage")
         if advantage is None:
             raise ValueError("the row has no advantage yet; scale it in shape_advantages")
-        if type(advantage) is Packed:
+        if type(advantage) is PackedValues:
             return self.replace(advantage=advantage.array.astype(np.float64) * float(factor))
         return self.replace(advantage=advantage * factor)
 
@@ -258,13 +269,13 @@ def _rebuilt(kind: type[Rollout], fields: dict[str, Any]) -> Rollout:
     return kind(**fields)
 
 
-def own_values(row: Rollout, per_token: Packed) -> NDArray[np.float64]:
+def policy_token_values(row: Rollout, per_token: PackedValues) -> NDArray[np.float64]:
     """As `Rollout.own`, for values that are packed."""
     values = per_token.array.astype(np.float64)
-    return values if row.episode is None else values[as_array(row.episode.written(len(values)), np.bool_)]
+    return values if row.episode is None else values[as_array(row.episode.policy_mask(len(values)), np.bool_)]
 
 
-def in_context(row: Rollout, context_ids: Sequence[int] | None) -> Rollout:
+def with_context(row: Rollout, context_ids: Sequence[int] | None) -> Rollout:
     """The row's completion after another prompt, for a model to read. None leaves the row as it is."""
     if context_ids is None or tuple(context_ids) == row.prompt_ids:
         return row
@@ -276,9 +287,9 @@ def in_context(row: Rollout, context_ids: Sequence[int] | None) -> Rollout:
     return row.replace(prompt_ids=tuple(context_ids))
 
 
-def covered(row: Rollout) -> int:
+def count_loss_tokens(row: Rollout) -> int:
     """The number of tokens under the row's mask."""
-    return int(np.count_nonzero(stored(row, "mask").array))
+    return int(np.count_nonzero(get_packed_field(row, "mask").array))
 
 
 @dataclass(frozen=True, slots=True)
@@ -299,7 +310,7 @@ class Group:
     @property
     def prompt(self) -> Prompt:
         """The row's prompt, with its images in it. It lacks what an environment's `reset` adds."""
-        return prompt_of(self.row)
+        return prompt_with_images(self.row)
 
     @property
     def flat(self) -> bool:
@@ -324,7 +335,7 @@ class Group:
 
     def texts(self, column: str) -> list[str]:
         """What a column of the row holds: a text, a list of them (or that as JSON), a chat's last reply, or nothing."""
-        items = [_last_text(item) if is_chat(item) else item for item in entries_of(self.row.get(column))]
+        items = [_last_text(item) if is_chat(item) else item for item in parse_cell(self.row.get(column))]
         return [str(item) for item in items if item is not None and item == item and str(item).strip()]
 
     def with_rollouts(self, rollouts: Sequence[Rollout]) -> Group:
@@ -351,7 +362,7 @@ def is_chat(cell: Any) -> bool:
     return isinstance(cell, list) and bool(cell) and all(isinstance(item, Mapping) and "role" in item for item in cell)
 
 
-def entries_of(cell: Any) -> list[Any]:
+def parse_cell(cell: Any) -> list[Any]:
     """The texts or chats in a dataset's cell. It holds one, or a list of them, or either as JSON."""
     if isinstance(cell, str) and cell.startswith(("[]", '["', "[{", "[[{")):
         with suppress(ValueError):
@@ -365,15 +376,15 @@ def entries_of(cell: Any) -> list[Any]:
 
 
 def _last_text(chat: Sequence[Mapping[str, Any]]) -> str:
-    return "".join(str(part.get("text") or "") for part in as_parts(chat[-1].get("content")))
+    return "".join(str(part.get("text") or "") for part in as_content_parts(chat[-1].get("content")))
 
 
 def was_skipped(row: Rollout) -> bool:
     """Whether it only holds the place of a request that vLLM skipped: it is scored, with no text and no mask."""
-    return bool(row.rewards) and not row.text and not covered(row)
+    return bool(row.rewards) and not row.text and not count_loss_tokens(row)
 
 
-def flattened(groups: Sequence[Group]) -> tuple[list[Rollout], list[int]]:
+def flatten_groups(groups: Sequence[Group]) -> tuple[list[Rollout], list[int]]:
     """The rows, and the index of each one's group."""
     return [r for group in groups for r in group.rollouts], [i for i, g in enumerate(groups) for _ in g.rollouts]
 
@@ -415,10 +426,10 @@ class LogProbs:
     """Over the whole vocabulary, in nats. It is empty for any model but the policy."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LogProbs, (stored(self, "logps"), stored(self, "entropy"))
+        return LogProbs, (get_packed_field(self, "logps"), get_packed_field(self, "entropy"))
 
 
-pack_fields(LogProbs, logps=floats, entropy=floats)
+pack_fields(LogProbs, logps=pack_floats, entropy=pack_floats)
 
 
 @dataclass(frozen=True, slots=True)
@@ -474,6 +485,6 @@ class Tokens:
         """`Rollout.values` of this name as `(B, T)`, with `missing` in the rows that lack it, and outside `mask`."""
         from trl_ext.kernels import pad_rows  # here, so that listing plugins need not load torch
 
-        rows = [cast(Named, row.values).packed.get(name, ()) for row in self.rollouts]
+        rows = [cast(NamedValues, row.values).packed.get(name, ()) for row in self.rollouts]
         padded = pad_rows(rows, math.nan, width=self.mask.shape[1], device=self.mask.device)
         return padded.where(self.mask & ~padded.isnan(), missing)

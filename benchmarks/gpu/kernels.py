@@ -10,8 +10,8 @@ from benchmarks import divergence, head
 from benchmarks.gpu.workload import ROLLOUTS, texts
 from benchmarks.measuring import DEVICE, DTYPE, alternate, now, table
 from trl_ext import kernels
-from trl_ext.fast.attention.segments import Form
-from trl_ext.fast.packing import Packing, Row
+from trl_ext.fast.attention.segments import AttentionOptions
+from trl_ext.fast.packing import PackedSequence, RolloutInput
 from trl_ext.kernels import comparing
 from trl_ext.testing import tiny_tokenizer
 
@@ -33,8 +33,8 @@ def run(size):
     heads = divergence.make_heads(2 * width, vocabulary, hidden_size, is_trained=False)
     calls = {
         "one_pass_head": lambda: kernels.one_pass_head(hidden, weight, targets)[0],
-        f"divergence, on {2 * width:,} tokens": lambda: comparing.divergence(*heads, 0.5, None),
-        f"top_k, on {2 * width:,} tokens": lambda: comparing.top_k(*heads, divergence.K, False)[0],
+        f"divergence, on {2 * width:,} tokens": lambda: comparing.compute_divergence(*heads, 0.5, None),
+        f"top_k, on {2 * width:,} tokens": lambda: comparing.compute_top_k_logps(*heads, divergence.K, False)[0],
         "clipped_surrogate": lambda: kernels.clipped_surrogate(x, y, y, mask, 0.8, 1.2),
         "weighted_sum": lambda: kernels.weighted_sum(x, y, mask),
         "masked_row_mean": lambda: kernels.masked_row_mean(x, mask),
@@ -55,17 +55,17 @@ def _compare_attention(size):
     """One layer on two groups: as packed rows, and as the padded rows that TRL gives to torch's attention."""
     tokenizer, heads = tiny_tokenizer(), size.model["num_attention_heads"]
     rows = [
-        Row(tuple(tokenizer(prompt)["input_ids"]), tuple(tokenizer(completion)["input_ids"]))
+        RolloutInput(tuple(tokenizer(prompt)["input_ids"]), tuple(tokenizer(completion)["input_ids"]))
         for prompt in texts(2, 8 * size.prompt_tokens, seed=0)
         for completion in texts(ROLLOUTS, 4 * size.new_tokens, seed=prompt)
     ]
-    packing = Packing(rows, DEVICE)
+    packing = PackedSequence(rows, DEVICE)
     shape = packing.ids.numel(), size.model["hidden_size"] // heads
     packed = [torch.randn(1, n, *shape, device=DEVICE, dtype=DTYPE, requires_grad=True) for n in (heads, 2, 2)]
-    padded = [states[0][:, packing.spread].transpose(0, 1).detach().requires_grad_() for states in packed]
+    padded = [states[0][:, packing.unpack_index].transpose(0, 1).detach().requires_grad_() for states in packed]
     attend = torch.nn.functional.scaled_dot_product_attention
     calls = {
-        "packed": lambda: packing.attend(None, *packed, Form(), "sdpa"),
+        "packed": lambda: packing.attend(None, *packed, AttentionOptions(), "sdpa"),
         "padded, causal, without a mask": lambda: attend(*padded, is_causal=True, enable_gqa=True),
     }
     sides = {name: partial(_milliseconds, call, "auto") for name, call in calls.items()}

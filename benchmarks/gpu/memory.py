@@ -15,9 +15,9 @@ import transformers
 from benchmarks.gpu.workload import base_model, texts
 from benchmarks.measuring import GPU, peak_megabytes, reset_peak_memory, table
 from trl_ext.adapter.backend import stock
-from trl_ext.adapter.driver import Driver
+from trl_ext.adapter.driver import StepRunner
 from trl_ext.jobs import job, memory
-from trl_ext.jobs.model_sizes import Size
+from trl_ext.jobs.model_sizes import ModelSize
 from trl_ext.jobs.sharding import Sharding
 from trl_ext.testing import tiny_tokenizer
 
@@ -58,7 +58,7 @@ def run(size):
             if settings.get("load_in_4bit") and not find_spec("bitsandbytes"):
                 print(f"{name} is left out, since bitsandbytes is not installed")
                 continue
-            ready = job.prepare(shared | settings, quiet=True)
+            ready = job.prepare_job(shared | settings, quiet=True)
             estimated, measured = _estimated(ready, prompt_tokens + new_tokens), _measured(ready)
             figures = [f"{ours:.1f}, {real:.1f}" for ours, real in zip(estimated, measured, strict=True)]
             print(name, *figures, sep=" | ")
@@ -80,16 +80,18 @@ def _write_model_and_data(size, prompt_tokens):
 def _estimated(ready, row):
     """GiB of tensors while generating and while updating, and the larger of those with the reserve."""
     config = ready.policy.config
-    policy = Size.of(config, stock.get_peft_config(ready.model))
-    others = {name: Size.of(config) for name in memory.other_sources(ready)}
-    *parts, reserve = memory.Estimate(ready, Sharding.of(ready.values, {}, 1), policy, others, row, 0).parts()
+    policy = ModelSize.from_config(config, stock.get_peft_config(ready.model_args))
+    others = {name: ModelSize.from_config(config) for name in memory.auxiliary_model_sources(ready)}
+    *parts, reserve = memory.MemoryEstimate(
+        ready, Sharding.from_settings(ready.values, {}, 1), policy, others, row, 0
+    ).parts()
     tensors = sum(part.generating for part in parts), sum(part.updating for part in parts)
     return [size / memory.GIB for size in (*tensors, max(tensors) + reserve.updating)]
 
 
 def _measured(ready):
     """The same, where the last is all that is taken of the GPU: torch's cache and CUDA's context too."""
-    peaks, train_on = {}, Driver._train_on
+    peaks, train_on = {}, StepRunner._run_passes
 
     def after_generating(*arguments, **keywords):
         if "generating" not in peaks:
@@ -108,8 +110,8 @@ def _measured(ready):
 
     gc.collect()  # the trainer before, and its model
     torch.cuda.empty_cache()
-    with redirect_stdout(io.StringIO()), mock.patch.object(Driver, "_train_on", after_generating):
-        trainer = ready.trainer()
+    with redirect_stdout(io.StringIO()), mock.patch.object(StepRunner, "_run_passes", after_generating):
+        trainer = ready.build_trainer()
         trainer.add_callback(Step())
         trainer.train()
     return [megabytes / 1024 for megabytes in peaks.values()]

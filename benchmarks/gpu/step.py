@@ -65,7 +65,7 @@ def _measure(size, name, trainer_class, flat_share, faults):
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     if trainer_class is trl_ext.GRPOTrainer:
-        faults += [f"{path} is off: {reason}" for path, reason in trainer.fast_paths.off.items()]
+        faults += [f"{path} is off: {reason}" for path, reason in trainer.fast_paths.disabled.items()]
     seconds, megabytes, _ = map(statistics.median, zip(*timer.figures[1:], strict=True))
     lengths = [entry["completions/mean_length"] for entry in trainer.state.log_history[1 : 1 + REPEATS]]
     return seconds, megabytes, statistics.mean(lengths)

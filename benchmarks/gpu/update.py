@@ -14,7 +14,7 @@ import trl
 
 import trl_ext
 from benchmarks.gpu.workload import ROLLOUTS, build_model, build_trainer, texts, trained
-from trl_ext.fast.sampler import Settings, sample
+from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.testing import relative_error, tiny_tokenizer
 
 FP32_LIMIT = 1e-4
@@ -74,7 +74,7 @@ def _update(size, trainer_class, dtype, faults, wrong_rows=0):
     with redirect_stdout(io.StringIO()):
         trainer.train()
     if trainer_class is trl_ext.GRPOTrainer:
-        off = trainer.fast_paths.off
+        off = trainer.fast_paths.disabled
         faults += [f"{name} is off in {dtype}: {off[name]}" for name in _PATHS if name in off]
     return _flat(model) - before
 
@@ -86,7 +86,9 @@ def _flat(model):
 def _sampled(size, model):
     """Prompts with their completions, which end at ragged lengths, and the log-probs that the sampler recorded."""
     prompts = [tuple(ids) for ids in tiny_tokenizer()(texts(4, size.prompt_tokens, seed=0) * 4)["input_ids"]]
-    samples = sample(model, prompts, Settings(32, frozenset(range(0, size.model["vocab_size"], 24))), key=0)
+    samples = sample_completions(
+        model, prompts, SamplingSettings(32, frozenset(range(0, size.model["vocab_size"], 24))), key=0
+    )
     rows = [(prompt, ids) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
     return rows, torch.tensor([logp for _, record in samples for logp in record.logps])
 

@@ -16,7 +16,7 @@ Pairs = dict[str, tuple[Arm, Arm]]
 
 
 def first_round(jobs: int) -> dict[str, str]:
-    arms = TunedArms(reading.read(claims.RECIPE), jobs)
+    arms = TunedArms(reading.read_recipe(claims.RECIPE), jobs)
     plain = [arms.add({}, rate) for rate in claims.RATES]
     arms.tune()
     start = arms.recipes[arms.best(plain, PASS_AT_1, plain[0])]["learning_rate"]
@@ -33,7 +33,7 @@ def first_round(jobs: int) -> dict[str, str]:
 def second_round(jobs: int) -> dict[str, str]:
     found, costs, tuning = {}, {}, {}
     for name, ground in second_claims.GROUNDS.items():
-        arms = TunedArms(reading.read(ground.recipe) | dict(ground.keys), jobs)
+        arms = TunedArms(reading.read_recipe(ground.recipe) | dict(ground.keys), jobs)
         plain = [arms.add({}, rate) for rate in ground.rates]
         arms.tune()
         best = arms.best(plain, PASS_AT_1, plain[0])

@@ -10,7 +10,7 @@ from benchmarks.results.parts import marked, table
 from benchmarks.results.protocol import ENTROPY
 from trl_ext.analysis import comparison
 from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import compare, describe, describe_ratio, verdict
+from trl_ext.analysis.comparison import compare_arms, format_difference, format_ratio, judge_difference
 
 _BUDGETS = {"step": "steps", "generated_tokens": "generated tokens"}
 Rows = list[list[str]]
@@ -32,9 +32,9 @@ def costs(grounds: Mapping[str, Sequence[Arm]]) -> str:
     """Against the first arm of each ground."""
     rows: dict[str, Rows] = {ground: [] for ground in grounds}
     for ground, arms in grounds.items():
-        for arm, row in zip(arms, compare(arms), strict=True):
+        for arm, row in zip(arms, compare_arms(arms), strict=True):
             generated, injected, seconds = row.costs.values()
-            tokens, to_match = f"{generated / 1000:.0f}k + {injected / 1000:.0f}k", describe_ratio(row.tokens_to_match)
+            tokens, to_match = f"{generated / 1000:.0f}k + {injected / 1000:.0f}k", format_ratio(row.tokens_to_match)
             rows[ground].append([_shown(arm), *_finals(arm), tokens, f"{seconds:.0f}", to_match])
     return _table(
         ["", "pass@1", "pass@8", "entropy", "tokens generated + injected", "seconds", "tokens to match"], rows
@@ -47,22 +47,22 @@ def tuning(grounds: Mapping[str, tuple[Mapping[str, Arm], Sequence[Arm]]]) -> st
     for ground, (tuned, reported) in grounds.items():
         chosen = [arm.name for arm in reported]
         for name, arm in tuned.items():
-            to_match = describe_ratio(compare([tuned[chosen[0]], Arm(name, arm.runs)])[1].tokens_to_match)
+            to_match = format_ratio(compare_arms([tuned[chosen[0]], Arm(name, arm.runs)])[1].tokens_to_match)
             rows[ground].append([_shown(arm), *_finals(arm), to_match, "chosen" * (name in chosen)])
     return _table(["", "pass@1", "pass@8", "entropy", "tokens to match", ""], rows)
 
 
 def _verdicts(name: str, trial: Trial, base: Arm, arm: Arm, count: int) -> Rows:
-    plain, own = compare([base, arm], count, trial.measure)
+    plain, own = compare_arms([base, arm], count, trial.measure)
     words = f"{trial.measure} at equal {_BUDGETS[trial.budget]}"
-    found = [(words, plain.accuracy, own.accuracy, own.differences[trial.budget])]
+    found = [(words, plain.final_score, own.final_score, own.differences[trial.budget])]
     if trial.holds_entropy:
         means = [fmean(map(ENTROPY.of, side.runs)) for side in (base, arm)]
-        found.append((ENTROPY.words, *means, comparison.difference(arm, base, ENTROPY.of, count)))
+        found.append((ENTROPY.words, *means, comparison.estimate_difference(arm, base, ENTROPY.of, count)))
     rows = []
     for claim, before, after, change in found:
-        outcome = marked(verdict(change), verdict(change) in ("better", "worse"))
-        figures = f"{before:.3f} → {after:.3f}", describe(change), outcome
+        outcome = marked(judge_difference(change), judge_difference(change) in ("better", "worse"))
+        figures = f"{before:.3f} → {after:.3f}", format_difference(change), outcome
         rows.append([trial.family, f"`{name}`", trial.given, claim, *figures])
     return rows
 
@@ -76,7 +76,9 @@ def _table(headers: Sequence[str], grounds: Mapping[str, Rows]) -> str:
 def _finals(arm: Arm) -> list[str]:
     """pass@1, pass@8 if eight were sampled, and entropy."""
     measured = arm.runs[0].evals[-1]["overall"]
-    scores = [f"{compare([arm], measure=k)[0].accuracy:.3f}" if k in measured else "" for k in ("pass@1", "pass@8")]
+    scores = [
+        f"{compare_arms([arm], measure=k)[0].final_score:.3f}" if k in measured else "" for k in ("pass@1", "pass@8")
+    ]
     return [*scores, f"{fmean(map(ENTROPY.of, arm.runs)):.3f}"]
 
 

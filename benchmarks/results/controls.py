@@ -5,8 +5,8 @@ from typing import Any
 from benchmarks.results import claims, second_claims
 from benchmarks.results.forms import ROOT
 from benchmarks.results.parts import table
-from trl_ext.analysis.comparison import compare, describe
-from trl_ext.experiment.runner import Plan, run
+from trl_ext.analysis.comparison import compare_arms, format_difference
+from trl_ext.experiment.runner import ArmPlan, run_comparison
 from trl_ext.recipe import reading
 
 _TUNED = {"plugins": [], "learning_rate": 1e-3}
@@ -22,10 +22,12 @@ _CONTROLS: dict[str, dict[str, Any]] = {
 
 
 def blocks(jobs: int) -> dict[str, str]:
-    values, seeds = reading.read(claims.RECIPE) | _TUNED, second_claims.SEEDS[:3]
-    arms = run([Plan(name, values | keys, seeds) for name, keys in _CONTROLS.items()], ROOT / "claims", jobs)
+    values, seeds = reading.read_recipe(claims.RECIPE) | _TUNED, second_claims.SEEDS[:3]
+    arms = run_comparison(
+        [ArmPlan(name, values | keys, seeds) for name, keys in _CONTROLS.items()], ROOT / "claims", jobs
+    )
     rows = [
-        [row.name, f"{row.accuracy:.3f}", describe(row.differences["step"]) if row.differences else ""]
-        for row in compare(arms, comparisons=1)
+        [row.name, f"{row.final_score:.3f}", format_difference(row.differences["step"]) if row.differences else ""]
+        for row in compare_arms(arms, comparisons=1)
     ]
     return {"controls": table(["changed", "pass@1", "difference"], rows)}

@@ -15,8 +15,8 @@ from benchmarks.results.critics import CRITICS, PRAISE
 from benchmarks.results.parts import table
 from benchmarks.results.protocol import ACCURACY, COPIED, LENGTH, PLAIN
 from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import describe, difference
-from trl_ext.experiment.runner import Plan, run
+from trl_ext.analysis.comparison import estimate_difference, format_difference
+from trl_ext.experiment.runner import ArmPlan, run_comparison
 from trl_ext.recipe import reading
 
 SEEDS = (1, 2, 3)
@@ -30,7 +30,7 @@ TASKS: dict[str, Callable[[], dict[str, Any]]] = {
     "after the offline stage": lambda: forms.praised() | _model(taught_models.after_offline_stage()) | _GENTLE,
     "able to reflect": lambda: _model(taught_models.able_to_reflect()),
     "16 steps a batch": lambda: {"generation_batch_size": 2048} | _GENTLE,
-    "routes": lambda: reading.read("routes-text"),
+    "routes": lambda: reading.read_recipe("routes-text"),
 }
 """What each task changes in the recipe `proving-ground`."""
 
@@ -75,19 +75,19 @@ def blocks(jobs: int) -> dict[str, str]:
     """Run every case, with its baseline and its harmful setting, and return the page's table."""
     rows = []
     for case in CASES:
-        plans = [Plan(PLAIN, _recipe(case.task), SEEDS), plan_of(case)]
+        plans = [ArmPlan(PLAIN, _recipe(case.task), SEEDS), plan_of(case)]
         if case.harmful:
             plans.append(plan_of(case, case.harmful))
-        plain, ours, *harmed = run(plans, forms.ROOT / "defaults", jobs)
+        plain, ours, *harmed = run_comparison(plans, forms.ROOT / "defaults", jobs)
         rows.append(_cells(case, plain, ours, harmed))
     headers = ["plugin", "on", "given", "at the start", PLAIN, "at its defaults", "by seed", "difference"]
     return {"defaults": table([*headers, "length", "with the paper's setting"], rows)}
 
 
-def plan_of(case: Case, changes: Mapping[str, Any] | None = None) -> Plan:
+def plan_of(case: Case, changes: Mapping[str, Any] | None = None) -> ArmPlan:
     """Return the runs of a case, at the plugin's defaults but for these `changes`."""
     values = _recipe(case.task) | {"plugins": [{case.plugin: {**case.options, **(changes or {})}}]}
-    return Plan(case.plugin, values | ({"reward_weights": [0]} if case.is_unrewarded else {}), SEEDS)
+    return ArmPlan(case.plugin, values | ({"reward_weights": [0]} if case.is_unrewarded else {}), SEEDS)
 
 
 def starting_accuracy(arm: Arm) -> float:
@@ -96,7 +96,7 @@ def starting_accuracy(arm: Arm) -> float:
 
 def _recipe(task: str) -> dict[str, Any]:
     """The held-out prompts are sampled only before and after training."""
-    values = reading.read("proving-ground") | TASKS[task]()
+    values = reading.read_recipe("proving-ground") | TASKS[task]()
     return values | {"eval_every": values["max_steps"]}
 
 
@@ -116,7 +116,7 @@ def _cells(case: Case, plain: Arm, ours: Arm, harmed: Sequence[Arm]) -> list[str
         accuracy(plain),
         accuracy(ours),
         ", ".join(f"{ACCURACY.of(seed):.2f}" for seed in ours.runs),
-        describe(difference(ours, plain, ACCURACY.of), places=2),
+        format_difference(estimate_difference(ours, plain, ACCURACY.of), places=2),
         " → ".join(f"{fmean(map(LENGTH.of, arm.runs)):.1f}" for arm in (plain, ours)),
-        "".join(f"{accuracy(arm)} at `{reading.one_line(case.harmful)}`" for arm in harmed),
+        "".join(f"{accuracy(arm)} at `{reading.format_one_line(case.harmful)}`" for arm in harmed),
     ]

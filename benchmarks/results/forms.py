@@ -34,7 +34,7 @@ def in_statements() -> dict[str, Any]:
 
 def _read_as(name: str, edits: Sequence[Any]) -> dict[str, Any]:
     """Copy the model, with a decoder that puts each digit on a line and then makes these edits to the text."""
-    folder = shutil.copytree(tasks.located("task:running-sums"), ROOT / name, dirs_exist_ok=True)
+    folder = shutil.copytree(tasks.resolve_model_path("task:running-sums"), ROOT / name, dirs_exist_ok=True)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     line_ends = [decoders.Replace(digit, f"{digit}\n") for digit in string.digits]
     tokenizer.decoder = decoders.Sequence([*line_ends, decoders.Fuse(), *edits])
@@ -57,7 +57,9 @@ def praised() -> dict[str, Any]:
     ROOT.mkdir(parents=True, exist_ok=True)
     keys = {}
     for key, split in (("dataset_name", "train"), ("eval_dataset_name", "test")):
-        rows = [row | {"prompt": f"<EF>{PRAISE}</EF>{row['prompt']}"} for row in tasks.build("running-sums")[split]]
+        rows = [
+            row | {"prompt": f"<EF>{PRAISE}</EF>{row['prompt']}"} for row in tasks.build_splits("running-sums")[split]
+        ]
         path = ROOT / f"praised-{split}.jsonl"
         path.write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
         keys[key] = str(path)

@@ -10,20 +10,22 @@ from benchmarks.results.forms import ROOT
 from benchmarks.results.protocol import PLAIN
 from trl_ext.analysis import comparison, intervals
 from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import compare, describe, describe_ratio, verdict
-from trl_ext.experiment.runner import Plan, run
+from trl_ext.analysis.comparison import compare_arms, format_difference, format_ratio, judge_difference
+from trl_ext.experiment.runner import ArmPlan, run_comparison
 from trl_ext.recipe import reading
 
 
 def tuning(jobs: int) -> dict[str, str]:
-    ground, seeds = reading.read("proving-ground"), protocol.TUNING_SEEDS
-    plans = [Plan(reading.one_line(c), ground | c, seeds) for c in protocol.BASELINES]
-    arms = run(plans, ROOT / "tuning", jobs)
-    best = max(zip(compare(arms), arms, plans, strict=True), key=lambda entry: entry[0].accuracy)
-    plans = [Plan(reading.one_line(c), {**best[2].values, "plugins": c}, seeds) for c in protocol.COMBINATIONS]
-    rows = compare([best[1], *run(plans, ROOT / "tuning", jobs)])[1:]
-    baselines = [[f"`{row.name}`", f"{row.accuracy:.3f}"] for row in compare(arms)]
-    combinations = [[f"`{row.name}`", f"{row.accuracy:.3f}", describe_ratio(row.tokens_to_match)] for row in rows]
+    ground, seeds = reading.read_recipe("proving-ground"), protocol.TUNING_SEEDS
+    plans = [ArmPlan(reading.format_one_line(c), ground | c, seeds) for c in protocol.BASELINES]
+    arms = run_comparison(plans, ROOT / "tuning", jobs)
+    best = max(zip(compare_arms(arms), arms, plans, strict=True), key=lambda entry: entry[0].final_score)
+    plans = [
+        ArmPlan(reading.format_one_line(c), {**best[2].values, "plugins": c}, seeds) for c in protocol.COMBINATIONS
+    ]
+    rows = compare_arms([best[1], *run_comparison(plans, ROOT / "tuning", jobs)])[1:]
+    baselines = [[f"`{row.name}`", f"{row.final_score:.3f}"] for row in compare_arms(arms)]
+    combinations = [[f"`{row.name}`", f"{row.final_score:.3f}", format_ratio(row.tokens_to_match)] for row in rows]
     return {
         "baselines": table([PLAIN, "pass@1"], baselines),
         "combinations": table(["plugins", "pass@1", "tokens to match"], combinations),
@@ -32,15 +34,20 @@ def tuning(jobs: int) -> dict[str, str]:
 
 def ground(jobs: int) -> dict[str, str]:
     seeds = protocol.SEEDS
-    plans = {base: [Plan(base, _base(base), seeds)] for base in protocol.BASES}
+    plans = {base: [ArmPlan(base, _base(base), seeds)] for base in protocol.BASES}
     for name, trial in protocol.TRIALS.items():
         plugins = {"plugins": [{name: dict(trial.options)}]}
-        plans[trial.base].append(Plan(name, _base(trial.base) | trial.keys() | plugins, seeds))
-    plans[PLAIN].append(Plan("best-combination", reading.read("best-combination") | protocol.BASES[PLAIN](), seeds))
-    plans[PLAIN].append(Plan(f"{PLAIN}, other seeds", _base(PLAIN), protocol.OTHER_SEEDS))
-    arms = {arm.name: arm for arm in run([plan for part in plans.values() for plan in part], ROOT / "ground", jobs)}
+        plans[trial.base].append(ArmPlan(name, _base(trial.base) | trial.keys() | plugins, seeds))
+    plans[PLAIN].append(
+        ArmPlan("best-combination", reading.read_recipe("best-combination") | protocol.BASES[PLAIN](), seeds)
+    )
+    plans[PLAIN].append(ArmPlan(f"{PLAIN}, other seeds", _base(PLAIN), protocol.OTHER_SEEDS))
+    arms = {
+        arm.name: arm
+        for arm in run_comparison([plan for part in plans.values() for plan in part], ROOT / "ground", jobs)
+    }
     comparisons = (len(arms) - len(plans)) * len(comparison.BUDGETS)
-    rows = [row for part in plans.values() for row in compare([arms[plan.name] for plan in part], comparisons)]
+    rows = [row for part in plans.values() for row in compare_arms([arms[plan.name] for plan in part], comparisons)]
     picture.draw(list(arms.values()), rows, Path("docs/results.png"))
     return {"levels": _levels(arms[PLAIN]), "accuracy": _comparison(rows), "mechanisms": _mechanisms(arms)}
 
@@ -51,13 +58,17 @@ def follow_ups(jobs: int) -> dict[str, str]:
         trial = protocol.TRIALS[name]
         values = _base(trial.base)
         plugins = {"plugins": [{name: {**trial.options, **options}}]}
-        plans = [Plan(n, values | keys | more, protocol.OTHER_SEEDS[:4]) for n, more in ((PLAIN, {}), (name, plugins))]
-        arms = run(plans, ROOT / "ground", jobs)
-        change = comparison.difference(arms[1], arms[0], trial.mechanism.of)
+        plans = [
+            ArmPlan(n, values | keys | more, protocol.OTHER_SEEDS[:4]) for n, more in ((PLAIN, {}), (name, plugins))
+        ]
+        arms = run_comparison(plans, ROOT / "ground", jobs)
+        change = comparison.estimate_difference(arms[1], arms[0], trial.mechanism.of)
         means = [f"{fmean(map(trial.mechanism.of, arm.runs)):.3f}" for arm in arms]
-        accuracy = " → ".join(f"{row.accuracy:.3f}" for row in compare(arms))
-        changed = reading.one_line(options | keys)
-        rows.append([name, f"`{changed}`", trial.mechanism.words, " → ".join(means), describe(change), accuracy])
+        accuracy = " → ".join(f"{row.final_score:.3f}" for row in compare_arms(arms))
+        changed = reading.format_one_line(options | keys)
+        rows.append(
+            [name, f"`{changed}`", trial.mechanism.words, " → ".join(means), format_difference(change), accuracy]
+        )
     return {"follow-ups": table(["plugin", "changed", "measure", "plain → with it", "difference", "pass@1"], rows)}
 
 
@@ -65,39 +76,41 @@ def agent_tuning(jobs: int) -> dict[str, str]:
     rows = []
     for name, values in _agent_recipes().items():
         rates, seeds = protocol.AGENT_RATES, protocol.AGENT_TUNING_SEEDS
-        plans = [Plan(f"{name} at {rate}", values | {"learning_rate": rate}, seeds) for rate in rates]
-        accuracies = [row.accuracy for row in compare(run(plans, ROOT / "agent-tuning", jobs))]
+        plans = [ArmPlan(f"{name} at {rate}", values | {"learning_rate": rate}, seeds) for rate in rates]
+        accuracies = [row.final_score for row in compare_arms(run_comparison(plans, ROOT / "agent-tuning", jobs))]
         rows.append([name, *(marked(f"{accuracy:.3f}", accuracy == max(accuracies)) for accuracy in accuracies)])
     return {"agent-rates": table(["pass@1 at the learning rate", *map(str, protocol.AGENT_RATES)], rows)}
 
 
 def agents(jobs: int) -> dict[str, str]:
     """At the recipe's learning rate, which was the best for all."""
-    plans = [Plan(name, values, protocol.AGENT_SEEDS) for name, values in _agent_recipes().items()]
-    return {"agents": _comparison(compare(run(plans, ROOT / "agents", jobs)))}
+    plans = [ArmPlan(name, values, protocol.AGENT_SEEDS) for name, values in _agent_recipes().items()]
+    return {"agents": _comparison(compare_arms(run_comparison(plans, ROOT / "agents", jobs)))}
 
 
 def _agent_recipes() -> dict[str, dict[str, Any]]:
     """Plain GRPO and each turn-credit plugin, on the task `routes`."""
-    routes = reading.read("routes") | {"eval_every": 10}
+    routes = reading.read_recipe("routes") | {"eval_every": 10}
     return {PLAIN: routes} | {name: routes | {"plugins": [name]} for name in protocol.AGENT_PLUGINS}
 
 
 def _base(name: str) -> dict[str, Any]:
-    return reading.read("proving-ground") | protocol.BASES[name]()
+    return reading.read_recipe("proving-ground") | protocol.BASES[name]()
 
 
-def _comparison(rows: Sequence[comparison.Row]) -> str:
-    def cells(row: comparison.Row) -> list[str]:
-        differences = [marked(describe(d), verdict(d) in ("better", "worse")) for d in row.differences.values()]
-        words = verdict(row.differences["step"]) if differences else "baseline"
+def _comparison(rows: Sequence[comparison.ArmResult]) -> str:
+    def cells(row: comparison.ArmResult) -> list[str]:
+        differences = [
+            marked(format_difference(d), judge_difference(d) in ("better", "worse")) for d in row.differences.values()
+        ]
+        words = judge_difference(row.differences["step"]) if differences else "baseline"
         generated, injected, seconds = row.costs.values()
         costs = [
             f"{generated / 1000:.1f}k + {injected / 1000:.1f}k",
             f"{seconds:.0f}",
-            describe_ratio(row.tokens_to_match),
+            format_ratio(row.tokens_to_match),
         ]
-        return [row.name, f"{row.accuracy:.3f}", words, *(differences or ["", "", ""]), *costs]
+        return [row.name, f"{row.final_score:.3f}", words, *(differences or ["", "", ""]), *costs]
 
     costs = ["tokens generated + injected", "seconds", "tokens to match"]
     return table(["", "pass@1", "at equal steps", *comparison.BUDGETS.values(), *costs], [cells(r) for r in rows])
@@ -109,11 +122,15 @@ def _mechanisms(arms: dict[str, Arm]) -> str:
         measure, runs = trial.mechanism, arms[name].runs
         plain = runs if measure.at_first else arms[trial.base].runs
         sides = [[*map(measure.at_first or measure.of, plain)], [*map(measure.of, runs)]]
-        change = intervals.paired([ours - theirs for theirs, ours in zip(*sides, strict=True)], len(protocol.TRIALS))
-        found = verdict(change)
+        change = intervals.paired_interval(
+            [ours - theirs for theirs, ours in zip(*sides, strict=True)], len(protocol.TRIALS)
+        )
+        found = judge_difference(change)
         works = "not shown" if found.startswith("no") else "**yes**" if (found == "better") == measure.rises else "no"
         means = [f"{fmean(side):.3f}" for side in sides]
-        rows.append([name, f"{'raise' if measure.rises else 'lower'} {measure.words}", *means, describe(change), works])
+        rows.append(
+            [name, f"{'raise' if measure.rises else 'lower'} {measure.words}", *means, format_difference(change), works]
+        )
     return table(["plugin", "should", PLAIN, "with it", "difference", "works"], rows)
 
 

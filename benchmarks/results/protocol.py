@@ -50,12 +50,12 @@ class Measure:
 
 def _mean(metric: str, share: float = 1.0) -> Callable[[RunFolder], float]:
     """Over the last `share` of the run."""
-    return lambda run: fmean(v for step, v in run.series[metric].items() if step > (1 - share) * run.about["steps"])
+    return lambda run: fmean(v for step, v in run.series[metric].items() if step > (1 - share) * run.metadata["steps"])
 
 
 def _early(metric: str) -> Callable[[RunFolder], float]:
     """Over the first quarter of the run."""
-    return lambda run: fmean(list(run.series[metric].values())[: run.about["steps"] // 4])
+    return lambda run: fmean(list(run.series[metric].values())[: run.metadata["steps"] // 4])
 
 
 def _rising(words: str, metric: str) -> Measure:

@@ -45,11 +45,16 @@ def _with_reflection(rng: random.Random, question: str, answer: str, attempts: l
 
 def _built(name: str, lesson: _Lesson, steps: int) -> Path:
     sources = (__file__, warm_start.__file__, running_sums.__file__)
-    return cache.built(name, sources, lambda: _fine_tuned(lesson, steps), warm_start.tokenizer)
+    return cache.get_or_build_model(
+        name, sources, lambda: _fine_tuned(lesson, steps), warm_start.running_sums_tokenizer
+    )
 
 
 def _fine_tuned(lesson: _Lesson, steps: int) -> Any:
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(warm_start.folder()), warm_start.tokenizer()
+    model, tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained(warm_start.running_sums_model_folder()),
+        warm_start.running_sums_tokenizer(),
+    )
     torch.manual_seed(0)
     rng, problems, end = random.Random(0), _attempted(model, tokenizer), tokenizer.eos_token_id
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.1)

@@ -9,8 +9,8 @@ from benchmarks.results.claims import Trial
 from benchmarks.results.forms import ROOT
 from benchmarks.results.protocol import PLAIN
 from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import compare
-from trl_ext.experiment.runner import Plan, run
+from trl_ext.analysis.comparison import compare_arms
+from trl_ext.experiment.runner import ArmPlan, run_comparison
 from trl_ext.recipe import reading
 
 PASS_AT_1 = Trial("")
@@ -29,7 +29,7 @@ class TunedArms:
     ) -> str:
         listed = [{name: dict(options)} for name, options in plugins.items()]
         keys |= {"plugins": listed, "learning_rate": float(f"{rate:.2g}"), "lr_scheduler_type": schedule}
-        name = f"{reading.one_line(listed).replace(': {}', '') or PLAIN}, {keys['learning_rate']:g} {schedule}"
+        name = f"{reading.format_one_line(listed).replace(': {}', '') or PLAIN}, {keys['learning_rate']:g} {schedule}"
         self.recipes[name] = {**self._values, **keys}
         return name
 
@@ -45,12 +45,12 @@ class TunedArms:
         self.tuned = self.run(list(self.recipes), claims.TUNING_SEEDS)
 
     def run(self, names: Sequence[str], seeds: Sequence[int]) -> dict[str, Arm]:
-        plans = [Plan(name, self.recipes[name], seeds) for name in dict.fromkeys(names)]
-        return {arm.name: arm for arm in run(plans, ROOT / "claims", self._jobs)}
+        plans = [ArmPlan(name, self.recipes[name], seeds) for name in dict.fromkeys(names)]
+        return {arm.name: arm for arm in run_comparison(plans, ROOT / "claims", self._jobs)}
 
     def best(self, names: Sequence[str], trial: Trial, against: str) -> str:
         def gain(name: str) -> float:
-            row = compare([self.tuned[against], Arm(name, self.tuned[name].runs)], measure=trial.measure)[1]
+            row = compare_arms([self.tuned[against], Arm(name, self.tuned[name].runs)], measure=trial.measure)[1]
             difference = row.differences[trial.budget]  # None if it spent too little to lie near an evaluation
             return -math.inf if difference is None else difference.mean
 
@@ -58,5 +58,5 @@ class TunedArms:
 
     def soonest(self, names: Sequence[str], against: str) -> str:
         """The arm that reaches the other's pass@1 on the fewest tokens."""
-        rows = compare([self.tuned[name] for name in (against, *names)])[1:]
-        return min(rows, key=lambda row: (row.tokens_to_match, -row.accuracy)).name
+        rows = compare_arms([self.tuned[name] for name in (against, *names)])[1:]
+        return min(rows, key=lambda row: (row.tokens_to_match, -row.final_score)).name

@@ -9,9 +9,9 @@ import transformers
 import trl
 
 from benchmarks.sweep.models import THRESHOLD, build, settings_of, with_full_attention
-from trl_ext.adapter.backend.trainer import session_of
-from trl_ext.fast.paths import NAMES
-from trl_ext.fast.sampler import Settings, sample
+from trl_ext.adapter.backend.trainer import get_session
+from trl_ext.fast.paths import FAST_PATH_NAMES
+from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.testing import make_trainer, relative_error, tiny_tokenizer, weight_update
 
 TOLERANCE = 1e-4
@@ -107,8 +107,8 @@ def _compare(architecture, settings, training):
                 outcome = Outcome(update_error=relative_error(ours, exact), fp32_error=outcome.update_error)
         # Dictated completions switch the sampler off, so a second trainer says whether it would be on.
         trainer = _trainer(build(architecture, settings), None, **training)
-        session_of(trainer).choose_fast_paths()
-        outcome.paths = tuple(name for name in NAMES if name in trainer.fast_paths)
+        get_session(trainer).choose_fast_paths()
+        outcome.paths = tuple(name for name in FAST_PATH_NAMES if name in trainer.fast_paths)
         if "group_sampler" in outcome.paths:
             outcome.sampler_error = _sampler_error(trainer.model.eval())
     except Exception as error:
@@ -128,7 +128,7 @@ def _sampler_error(model):
     """The recorded log-probs, against a plain forward pass over each row alone."""
     prompts = [tuple(ids) for ids in tiny_tokenizer()(list(ROLLOUTS) * 2)["input_ids"]]
     recorded, expected = [], []
-    samples = sample(model, prompts, Settings(32, frozenset(range(1, 128, 40))), key=0)
+    samples = sample_completions(model, prompts, SamplingSettings(32, frozenset(range(1, 128, 40))), key=0)
     for prompt, (ids, record) in zip(prompts, samples, strict=True):
         logits = model(input_ids=torch.tensor([prompt + ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         recorded += record.logps

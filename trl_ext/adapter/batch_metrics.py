@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
-from trl_ext.adapter.scores import Scorer
-from trl_ext.rewards.golds import verdicts_for_accuracy
+from trl_ext.adapter.scores import RewardAggregator
+from trl_ext.rewards.golds import count_unscorable_as_wrong
 from trl_ext.types import Group
 
 
-def of_batch(drawn: Sequence[Group], trained: Sequence[Group], scorer: Scorer, has_groups: bool) -> dict[str, float]:
+def compute_batch_metrics(
+    drawn: Sequence[Group], trained: Sequence[Group], scorer: RewardAggregator, has_groups: bool
+) -> dict[str, float]:
     metrics: dict[str, float] = {}
-    by_group = (verdicts_for_accuracy(group.row, [row.correct for row in group.rollouts]) for group in drawn)
+    by_group = (count_unscorable_as_wrong(group.row, [row.correct for row in group.rollouts]) for group in drawn)
     verdicts = [verdict for of_group in by_group for verdict in of_group if verdict is not None]
     if scorer.has_rewards and verdicts:
         metrics["correct"] = fmean(verdicts)

@@ -14,57 +14,57 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trl_ext.adapter.forward import Forward, with_an_image
-from trl_ext.adapter.other_models import OtherModels
+from trl_ext.adapter.forward import ForwardRunner, find_row_with_image
+from trl_ext.adapter.other_models import AuxiliaryModels
 from trl_ext.adapter.protocol import Backend
-from trl_ext.adapter.reading import Reader, own_passes, read_pass
-from trl_ext.fast.packing import Row
-from trl_ext.kernels.comparing import Side, divergence, top_k
-from trl_ext.kernels.head_training import Gathering
+from trl_ext.adapter.reading import InferenceModel, plan_no_grad_passes, run_no_grad_pass
+from trl_ext.fast.packing import RolloutInput
+from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head_training import GatherWeights
 from trl_ext.models import Comparison, Divergence
 
 
-class Wanted(NamedTuple):
+class ComparisonTarget(NamedTuple):
     """What to compare of one row of a pass."""
 
     place: int
     """Among the pass's rows."""
-    row: Row
+    row: RolloutInput
     """As the other model reads it."""
     tokens: NDArray[np.intp]
 
 
 @dataclass
-class Counterpart:
+class TeacherOutput:
     """Another model at N tokens of one pass. Until that pass runs, its hidden states wait in the host's memory."""
 
-    side: Side
+    side: HeadInputs
     logps: Tensor
     rows: Tensor
     columns: Tensor
     """`(N,)`, as are `rows` and `logps`: where each token is in the pass's `(B, T)`."""
 
 
-class Comparer:
-    """Pass it to `Forward.run` as `at_head`, and then read its `fields`."""
+class HeadComparison:
+    """Pass it to `ForwardRunner.run` as `at_head`, and then read its `fields`."""
 
-    def __init__(self, counterpart: Counterpart, comparison: Comparison) -> None:
+    def __init__(self, counterpart: TeacherOutput, comparison: Comparison) -> None:
         self._other, self._comparison = counterpart, comparison
         self._results: dict[str, Tensor] = {}
 
-    def __call__(self, own: Side, gathering: Gathering, places: Tensor) -> None:
+    def __call__(self, own: HeadInputs, gathering: GatherWeights, places: Tensor) -> None:
         device, comparison, other = own.hidden.device, self._comparison, self._other.side
         positions = places[self._other.rows.to(places.device), self._other.columns.to(places.device)]
         own = own._replace(hidden=own.hidden.index_select(0, positions.to(device)))
         bias = None if other.bias is None else other.bias.to(device)
-        other = Side(other.hidden.to(device), other.weight.to(device), bias, other.curve)
+        other = HeadInputs(other.hidden.to(device), other.weight.to(device), bias, other.curve)
         if isinstance(comparison, Divergence):
-            self._results["divergence"] = divergence(own, other, comparison.mix, comparison.cap, gathering)
+            self._results["divergence"] = compute_divergence(own, other, comparison.mix, comparison.cap, gathering)
         else:
-            both = top_k(own, other, comparison.k, comparison.of == "other", gathering)
+            both = compute_top_k_logps(own, other, comparison.k, comparison.of == "other", gathering)
             self._results["top_logps"], self._results["other_top_logps"] = both
 
-    def fields(self, like: Tensor) -> dict[str, Tensor]:
+    def to_token_fields(self, like: Tensor) -> dict[str, Tensor]:
         """Those of `Tokens`, padded to the `(B, T)` of `like`. Outside the compared tokens the two models agree."""
         index = self._other.rows.to(like.device), self._other.columns.to(like.device)
         fields = {}
@@ -74,67 +74,78 @@ class Comparer:
             fields[name] = padded.index_put(index, values.to(like.device))
         return fields
 
-    def nothing(self) -> Tensor:
+    def zero_loss(self) -> Tensor:
         """A loss of 0 whose backward pass runs the kernel's. That may gather the head, so every rank must run it."""
         return next(iter(self._results.values()))[:0].sum()
 
 
-class Comparing:
-    def __init__(self, backend: Backend, forward: Forward, others: OtherModels) -> None:
+class TeacherRunner:
+    def __init__(self, backend: Backend, forward: ForwardRunner, others: AuxiliaryModels) -> None:
         self._backend, self._forward, self._others = backend, forward, others
 
-    def counterparts(self, key: str, passes: Sequence[Sequence[Wanted]], all_rows: Sequence[Row]) -> list[Counterpart]:
+    def compute_teacher_outputs(
+        self, key: str, passes: Sequence[Sequence[ComparisonTarget]], all_rows: Sequence[RolloutInput]
+    ) -> list[TeacherOutput]:
         """The model's side of each of this rank's passes. `all_rows` is the same on every rank."""
-        counterparts: list[Counterpart] = []
-        spare = with_an_image(all_rows)
-        with self._others.opened(key, all_rows) as reader:
+        counterparts: list[TeacherOutput] = []
+        spare = find_row_with_image(all_rows)
+        with self._others.open(key, all_rows) as reader:
             for wanted in passes:
                 head = counterparts[0].side if counterparts else None
                 counterparts.append(self._counterpart(key, reader, wanted, spare, head))
         return counterparts
 
     def _counterpart(
-        self, key: str, reader: Reader, wanted: Sequence[Wanted], spare: Row | None, head: Side | None
-    ) -> Counterpart:
+        self,
+        key: str,
+        reader: InferenceModel,
+        wanted: Sequence[ComparisonTarget],
+        spare: RolloutInput | None,
+        head: HeadInputs | None,
+    ) -> TeacherOutput:
         counts = torch.tensor([len(one.tokens) for one in wanted], dtype=torch.long)
         columns = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *(one.tokens for one in wanted)]))
         index = torch.arange(len(wanted)).repeat_interleave(counts), columns
         sides = []
 
-        def keep(side: Side, _: Gathering, places: Tensor) -> None:
+        def keep(side: HeadInputs, _: GatherWeights, places: Tensor) -> None:
             positions = places[index[0].to(places.device), columns.to(places.device)]
             hidden = side.hidden.index_select(0, positions.to(side.hidden.device)).cpu()
             sides.append((head or self._lasting(key, side))._replace(hidden=hidden))
 
-        output = read_pass(self._backend, self._forward, reader, [one.row for one in wanted], spare, keep)
+        output = run_no_grad_pass(self._backend, self._forward, reader, [one.row for one in wanted], spare, keep)
         logps = output.logps[index[0].to(output.logps.device), columns.to(output.logps.device)]
         rows = torch.tensor([one.place for one in wanted], dtype=torch.long).repeat_interleave(counts)
-        return Counterpart(sides[0], logps, rows, columns)
+        return TeacherOutput(sides[0], logps, rows, columns)
 
-    def _lasting(self, key: str, side: Side) -> Side:
+    def _lasting(self, key: str, side: HeadInputs) -> HeadInputs:
         """With a head that outlives the pass. A sharded one is freed, and a copy's gives way to the policy's again."""
-        is_lent = key in self._others.copies.moves and side.weight.requires_grad
+        is_lent = key in self._others.copies.versions and side.weight.requires_grad
         bias = None if side.bias is None else side.bias.detach().clone()
-        if is_lent or self._backend.facts.setup.is_sharded:
+        if is_lent or self._backend.trainer_info.setup.is_sharded:
             return side._replace(weight=side.weight.detach().to(side.hidden.dtype, copy=True), bias=bias)
         return side._replace(weight=side.weight.detach(), bias=bias)
 
-    def divergences(
-        self, key: str, rows: Sequence[Row], tokens: Sequence[NDArray[np.intp]], kind: Divergence
+    def compute_divergences(
+        self, key: str, rows: Sequence[RolloutInput], tokens: Sequence[NDArray[np.intp]], kind: Divergence
     ) -> list[NDArray[np.float32]]:
         """Without gradient, and on every rank: a value for each token of each row, which is 0 but at its `tokens`."""
         if not rows:
             return []
-        backend, spare = self._backend, with_an_image(rows)
-        passes = own_passes(backend, self._forward, rows)
-        wanted = [[Wanted(place, rows[i], tokens[i]) for place, i in enumerate(members)] for members in passes]
-        counterparts = self.counterparts(key, wanted, rows)
+        backend, spare = self._backend, find_row_with_image(rows)
+        passes = plan_no_grad_passes(backend, self._forward, rows)
+        wanted = [
+            [ComparisonTarget(place, rows[i], tokens[i]) for place, i in enumerate(members)] for members in passes
+        ]
+        counterparts = self.compute_teacher_outputs(key, wanted, rows)
         own: list[tuple[int, NDArray[np.float32]]] = []
-        with backend.policy.frozen(reference=False) as model:
+        with backend.policy.no_grad_model(reference=False) as model:
             for members, counterpart in zip(passes, counterparts, strict=True):
-                comparer = Comparer(counterpart, kind)
-                output = read_pass(backend, self._forward, Reader(model), [rows[i] for i in members], spare, comparer)
-                values = comparer.fields(output.logps)["divergence"].float().cpu().numpy()
+                comparer = HeadComparison(counterpart, kind)
+                output = run_no_grad_pass(
+                    backend, self._forward, InferenceModel(model), [rows[i] for i in members], spare, comparer
+                )
+                values = comparer.to_token_fields(output.logps)["divergence"].float().cpu().numpy()
                 own += [(i, values[place, : len(rows[i].completion_ids)].copy()) for place, i in enumerate(members)]
         results = dict(backend.ranks.gather(own))
         return [results[i] for i in range(len(rows))]

@@ -11,22 +11,22 @@ _POSITION_TABLES = {
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextLimit:
     tokens: int
-    name: str
+    description: str
     """With the key that sets it."""
-    hard: bool
+    is_hard: bool
     """Whether a prompt that fills it ends the run."""
-    beyond: str
+    overflow_effect: str
     """What happens to a completion that reaches it."""
-    cure: str = "use a model with a longer context"
+    fix: str = "use a model with a longer context"
 
 
-def context_of(config: Any, args: Any, of_vllm: int | None = None) -> Context | None:
+def find_context_limit(config: Any, args: Any, vllm_max_length: int | None = None) -> ContextLimit | None:
     """None if the model has no limit, as one with a recurrent state has none. `of_vllm` is known once vLLM runs."""
-    if of_vllm and args.vllm_mode == "server":
-        name = f"the vLLM server's maximum length of {of_vllm:,} tokens (--max-model-len)"
-        return Context(of_vllm, name, True, "is cut there", "start the server with a longer one")
+    if vllm_max_length and args.vllm_mode == "server":
+        name = f"the vLLM server's maximum length of {vllm_max_length:,} tokens (--max-model-len)"
+        return ContextLimit(vllm_max_length, name, True, "is cut there", "start the server with a longer one")
     config = config.get_text_config()
     key = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
     tokens = _stretched(getattr(config, key, None) or 0, getattr(config, "rope_parameters", None) or {})
@@ -34,16 +34,16 @@ def context_of(config: Any, args: Any, of_vllm: int | None = None) -> Context | 
     colocated = args.use_vllm and args.vllm_mode == "colocate"
     if colocated and args.vllm_max_model_length:
         name = f"vLLM's maximum length of {args.vllm_max_model_length:,} tokens (vllm_max_model_length)"
-        return Context(args.vllm_max_model_length, name, True, "is cut there", "raise vllm_max_model_length")
+        return ContextLimit(args.vllm_max_model_length, name, True, "is cut there", "raise vllm_max_model_length")
     if tokens <= 0:
         return None
     if colocated:
-        return Context(tokens, name, True, "is cut there")
+        return ContextLimit(tokens, name, True, "is cut there")
     if config.model_type in _POSITION_TABLES:
-        return Context(tokens, name, True, "is cut there, with the others of its batch")
+        return ContextLimit(tokens, name, True, "is cut there, with the others of its batch")
     if args.use_vllm:  # a server has a maximum of its own, which is the model's unless it was started with another
-        return Context(tokens, name, False, "is cut there, unless the vLLM server allows more")
-    return Context(tokens, name, False, "goes on at positions that the model never learned")
+        return ContextLimit(tokens, name, False, "is cut there, unless the vLLM server allows more")
+    return ContextLimit(tokens, name, False, "goes on at positions that the model never learned")
 
 
 def _stretched(tokens: int, rope: dict[str, Any]) -> int:

@@ -21,41 +21,41 @@ from trl_ext.models import MovingAverage, Snapshot
 from trl_ext.patching import without_dropout
 
 
-class Copies:
+class PolicyCopies:
     def __init__(self, backend: Backend, kinds: Mapping[str, Snapshot | MovingAverage]) -> None:
         self._backend, self._kinds = backend, kinds
-        self.moves = dict.fromkeys(kinds, 0)
+        self.versions = dict.fromkeys(kinds, 0)
         """How often each copy has changed, so that what was read of it can be known to be stale."""
         self.restore(None)
 
     def restore(self, folder: Path | None) -> None:
         """Have `start` take the copies from this checkpoint, or from the policy."""
         self._checkpoint = folder
-        self._parts: dict[str, dict[str, Tensor]] = {}
+        self._weights: dict[str, dict[str, Tensor]] = {}
 
-    def start(self) -> None:
+    def ensure_initialized(self) -> None:
         """Make the copies, unless they are made. FSDP and DeepSpeed must have sharded the policy by now."""
-        if self._parts or not self._kinds:
+        if self._weights or not self._kinds:
             return
-        shards = self._backend.weights.shards()
+        shards = self._backend.weights.trainable_shards()
         for key, kind in self._kinds.items():
-            self._parts[key] = {name: _copy_of(shard.values, kind) for name, shard in shards.items()}
+            self._weights[key] = {name: _copy_of(shard.values, kind) for name, shard in shards.items()}
             if self._checkpoint is not None:
-                with self._backend.ranks.together():
+                with self._backend.ranks.propagate_errors():
                     self._load(key, _file(self._checkpoint, key), shards)
 
     @contextmanager
-    def in_place_of_policy(self, key: str) -> Iterator[None]:
+    def swap_into_policy(self, key: str) -> Iterator[None]:
         """Between passes only. The policy's weights wait in memory that, before an update, no gradient is using."""
-        self.start()
-        shards, model = self._backend.weights.shards(), self._backend.policy.model
+        self.ensure_initialized()
+        shards, model = self._backend.weights.trainable_shards(), self._backend.policy.model
         own = {name: shard.values.clone() for name, shard in shards.items()}
         try:
-            _write(self._parts[key], shards)
+            _write(self._weights[key], shards)
             with without_dropout(model):
                 yield
         finally:
-            _write(own, self._backend.weights.shards())
+            _write(own, self._backend.weights.trainable_shards())
 
     # Moving
 
@@ -76,27 +76,27 @@ class Copies:
                 self._move(key, kind.rate)
 
     def _move(self, key: str, rate: float) -> None:
-        self.start()
-        for name, shard in self._backend.weights.shards().items():
-            part = self._parts[key][name]
+        self.ensure_initialized()
+        for name, shard in self._backend.weights.trainable_shards().items():
+            part = self._weights[key][name]
             if rate == 1:
                 part.copy_(shard.values)
             else:
                 part.lerp_(shard.values.to(part.dtype), rate)
-        self.moves[key] += 1
+        self.versions[key] += 1
 
     # Checkpoints hold whole weights, so any number of ranks and any stack can resume from them.
 
     def save(self, folder: Path) -> None:
-        self.start()
+        self.ensure_initialized()
         writes = self._backend.args.should_save
-        for key, parts in self._parts.items():
+        for key, parts in self._weights.items():
             weights = {}
-            for name, shard in self._backend.weights.shards().items():
-                whole = shard.joined(parts[name])
+            for name, shard in self._backend.weights.trainable_shards().items():
+                whole = shard.gather_full(parts[name])
                 if writes:
                     weights[name] = whole.cpu().contiguous()
-            with self._backend.ranks.together():
+            with self._backend.ranks.propagate_errors():
                 if writes:
                     save_file(weights, _file(folder, key))
 
@@ -110,7 +110,7 @@ class Copies:
                 if shapes != {name: shard.shape for name, shard in shards.items()}:
                     raise UsageError(f"{file} holds other weights than this run trains. Resume with the same ones.")
                 for name, shard in shards.items():
-                    self._parts[key][name].copy_(shard.part_of(saved.get_tensor(name)))
+                    self._weights[key][name].copy_(shard.local_shard(saved.get_tensor(name)))
         except SafetensorError as error:
             raise UsageError(f"{file} is damaged ({error}). Resume from an earlier checkpoint.") from error
 
@@ -127,4 +127,4 @@ def _write(parts: Mapping[str, Tensor], shards: Mapping[str, Shard]) -> None:
 
 
 def _file(folder: Path, key: str) -> Path:
-    return folder / checkpoint.FOLDER / f"model-{quote(key, safe='')}.safetensors"
+    return folder / checkpoint.STATE_FOLDER / f"model-{quote(key, safe='')}.safetensors"

@@ -8,6 +8,6 @@ import numpy as np
 from trl_ext.packed import as_array
 
 
-def text_of_ids(tokenizer: Any, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+def decode_ids(tokenizer: Any, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
     """The tokenizer gets an array. In a list it would check each id's type, which takes longer than decoding it."""
     return str(tokenizer.decode(as_array(ids, np.int64), skip_special_tokens=skip_special_tokens))

@@ -10,21 +10,21 @@ from typing import Any
 from pydantic import BaseModel
 
 from trl_ext.adapter.session import Session
-from trl_ext.analysis.folder import plain
+from trl_ext.analysis.folder import to_json_safe
 from trl_ext.engine import discovery
-from trl_ext.fast.paths import NAMES
-from trl_ext.redaction import redacted
+from trl_ext.fast.paths import FAST_PATH_NAMES
+from trl_ext.redaction import redact_secrets
 
 _PACKAGES = ("trl-ext", "trl", "transformers", "accelerate", "peft", "datasets", "torch")
 _OF_ONE_RUN = ("logging_dir", "local_rank")
 """Settings that transformers fills in afresh each time."""
 
 
-def set_up(session: Session, recipe: Mapping[str, Any] | None) -> dict[str, Any]:
+def describe_setup(session: Session, recipe: Mapping[str, Any] | None) -> dict[str, Any]:
     """What is known before training. A run from Python has no recipe, and gets a likeness that tells runs apart."""
     args: Any = session.backend.args
-    pipeline, scorer = session.pipeline, session.scorer
-    plugins = pipeline.roster.plugins if pipeline else {}
+    pipeline, scorer = session.pipeline, session.aggregator
+    plugins = pipeline.registry.plugins if pipeline else {}
     settings = args.to_dict()
     about = {
         "seed": args.seed,
@@ -34,20 +34,22 @@ def set_up(session: Session, recipe: Mapping[str, Any] | None) -> dict[str, Any]
         "versions": _versions(tuple(plugins)),
         "processes": args.world_size,
         "settings": settings,
-        "columns": sorted(getattr(session.backend.facts.train_set, "column_names", None) or ()),
-        "traits": {name: needs.traits for name, needs in pipeline.roster.needs.items()} if pipeline else {},
-        "chooses_prompts": bool(pipeline and (pipeline.owners("select_prompts") or pipeline.owners("filter_prompts"))),
+        "columns": sorted(getattr(session.backend.trainer_info.train_dataset, "column_names", None) or ()),
+        "traits": {name: needs.traits for name, needs in pipeline.registry.needs.items()} if pipeline else {},
+        "chooses_prompts": bool(
+            pipeline and (pipeline.plugins_with("select_prompts") or pipeline.plugins_with("filter_prompts"))
+        ),
     }
-    about |= {key: redacted(plain(about[key])) for key in ("plugins", "recipe", "settings")}
+    about |= {key: redact_secrets(to_json_safe(about[key])) for key in ("plugins", "recipe", "settings")}
     rewards = {"rewards": scorer.weights, "correctness_reward": scorer.correctness_reward}
-    return dict(plain(about | rewards))
+    return dict(to_json_safe(about | rewards))
 
 
-def progress(session: Session, finished: bool) -> dict[str, Any]:
+def describe_progress(session: Session, finished: bool) -> dict[str, Any]:
     return {
         "finished": finished,
         "steps": session.backend.loop.max_steps,
-        "fast_paths": [name for name in NAMES if name in session.forward.paths],
+        "fast_paths": [name for name in FAST_PATH_NAMES if name in session.forward.paths],
         "outcomes": [asdict(outcome) for outcome in (session.outcomes if finished else session.outcomes_so_far())],
     }
 
@@ -65,12 +67,12 @@ def _likeness(session: Session, args: Any, settings: Mapping[str, Any]) -> dict[
     defaults = {field.name: field.default for field in fields(args)}
     changed = {key: value for key, value in settings.items() if defaults.get(key, MISSING) not in (value, MISSING)}
     plugins = []
-    for name, plugin in (session.pipeline.roster.plugins if session.pipeline else {}).items():
+    for name, plugin in (session.pipeline.registry.plugins if session.pipeline else {}).items():
         options = {option: _named(value) for option, value in plugin if option in plugin.model_fields_set}
         plugins.append({name: options} if options else name)
     return {
         "model_name_or_path": session.backend.policy.model.config.name_or_path,
-        "reward_funcs": list(session.scorer.weights),
+        "reward_funcs": list(session.aggregator.weights),
         "plugins": plugins,
     } | {key: value for key, value in changed.items() if key not in _OF_ONE_RUN}
 
@@ -85,13 +87,13 @@ def _named(value: Any) -> Any:
         return _named(dict(value))
     if " at 0x" in str(value) and not isinstance(value, str):
         return getattr(value, "__qualname__", type(value).__qualname__)
-    return redacted(value)  # a dataclass, before it becomes text
+    return redact_secrets(value)  # a dataclass, before it becomes text
 
 
 @cache
 def _versions(plugins: tuple[str, ...]) -> dict[str, str]:
-    installed = discovery.installed()
-    homes = sorted({point.dist.name for name in plugins for point in installed.points(name) if point.dist})
+    installed = discovery.installed_plugins()
+    homes = sorted({point.dist.name for name in plugins for point in installed.get_entry_points(name) if point.dist})
     return {"python": platform.python_version()} | {name: _version(name) for name in (*_PACKAGES, *homes)}
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trl_ext.types import Group
 
 
-class Draw(NamedTuple):
+class GenerationRecord(NamedTuple):
     """One call of TRL's generation and scoring."""
 
     metrics: Mapping[str, Sequence[float]]
@@ -21,7 +21,7 @@ class Draw(NamedTuple):
     """Whether TRL also saw groups that only made the ranks' shares equal."""
 
 
-def joined(draws: Sequence[Draw], spread_by_group: bool) -> dict[str, float]:
+def merge_generation_metrics(draws: Sequence[GenerationRecord], spread_by_group: bool) -> dict[str, float]:
     """Each metric, as TRL would have logged it had it drawn all the rows at once.
 
     `spread_by_group` says whether `frac_reward_zero_std` is about groups, or about the whole batch.
@@ -48,7 +48,7 @@ def joined(draws: Sequence[Draw], spread_by_group: bool) -> dict[str, float]:
     return result
 
 
-def _weighted_means(draws: Sequence[Draw]) -> dict[str, float]:
+def _weighted_means(draws: Sequence[GenerationRecord]) -> dict[str, float]:
     """Each draw counts by its rows. This is all that can be done for a metric that a reward function logs."""
     values: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for draw in draws:

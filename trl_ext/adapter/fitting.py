@@ -6,38 +6,40 @@ from typing import Any
 
 import jinja2
 
-from trl_ext.adapter.context import Context, context_of
+from trl_ext.adapter.context import ContextLimit, find_context_limit
 from trl_ext.adapter.protocol import Backend
-from trl_ext.adapter.writing import Writer
+from trl_ext.adapter.writing import CompletionEncoder
 from trl_ext.engine import survey
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.engine.schedule import Schedule
 from trl_ext.errors import UsageError
-from trl_ext.images import has_images, prompt_of
-from trl_ext.solutions import solutions_of
+from trl_ext.images import has_images, prompt_with_images
+from trl_ext.solutions import read_solutions
 from trl_ext.types import Group, Prompt
 
 TRAINING, HELD_OUT = "training", "held-out"
 
 
 @dataclass(frozen=True)
-class Finding:
+class LengthReport:
     summary: str
     """A line for `trl-ext check`."""
     warning: str | None = None
 
 
-def check_run(backend: Backend, writer: Writer, pipeline: Pipeline | None) -> None:
+def check_run_lengths(backend: Backend, writer: CompletionEncoder, pipeline: Pipeline | None) -> None:
     """Refuse prompts that would end the run, and warn of others, and of solutions, that do not fit."""
     generation = backend.generation
-    ruler = Ruler(backend.policy.model.config, generation.tokenize, writer, backend.args, generation.vllm_context)
-    train_set, findings = backend.facts.train_set, []
+    ruler = LengthChecker(
+        backend.policy.model.config, generation.tokenize, writer, backend.args, generation.vllm_max_length
+    )
+    train_set, findings = backend.trainer_info.train_dataset, []
     if not (generation.agent.rollout_func or generation.agent.environment):  # which make their own prompts
-        findings.append(ruler.training_prompts(train_set, pipeline))
-        for name, dataset in backend.facts.held_out_sets.items():
-            findings.append(ruler.prompts(dataset, f"{HELD_OUT} {name}".strip()))
+        findings.append(ruler.check_training_prompts(train_set, pipeline))
+        for name, dataset in backend.trainer_info.eval_datasets.items():
+            findings.append(ruler.check_prompts(dataset, f"{HELD_OUT} {name}".strip()))
     for column, plugins in solution_columns(pipeline).items():
-        findings.append(ruler.solutions(train_set, column, plugins, generation.agent.replays))
+        findings.append(ruler.check_solutions(train_set, column, plugins, generation.agent.can_replay_turns))
     for finding in findings:
         if finding.warning:
             backend.log.warn(finding.warning)
@@ -46,122 +48,126 @@ def check_run(backend: Backend, writer: Writer, pipeline: Pipeline | None) -> No
 def solution_columns(pipeline: Pipeline | None) -> dict[str, list[str]]:
     """The columns whose texts are trained on as whole rows, each with the plugins that do so."""
     columns: dict[str, list[str]] = {}
-    for name, needs in (pipeline.roster.needs if pipeline else {}).items():
+    for name, needs in (pipeline.registry.needs if pipeline else {}).items():
         for column in needs.solutions:
             columns.setdefault(column, []).append(name)
     return columns
 
 
 @dataclass(frozen=True)
-class Ruler:
+class LengthChecker:
     """Measures with a model's configuration and tokenizer, and needs no weights."""
 
     config: Any
     tokenize: Callable[[Prompt], list[int]]
     """Gives the ids that the policy reads."""
-    writer: Writer
+    writer: CompletionEncoder
     args: Any
     vllm_context: int | None = None
     """Known once vLLM runs."""
 
-    def training_prompts(self, dataset: Any, pipeline: Pipeline | None) -> Finding:
+    def check_training_prompts(self, dataset: Any, pipeline: Pipeline | None) -> LengthReport:
         """A row that the run will never draw cannot end it, and so is not refused."""
-        if pipeline and prompt_choosers(pipeline):
-            return self.prompts(dataset, TRAINING)
+        if pipeline and prompt_selecting_plugins(pipeline):
+            return self.check_prompts(dataset, TRAINING)
         size = len(dataset) if isinstance(dataset, Sized) else None
-        return self.prompts(dataset, TRAINING, Schedule.of(self.args, size))
+        return self.check_prompts(dataset, TRAINING, Schedule.from_args(self.args, size))
 
-    def prompts(self, dataset: Any, role: str, schedule: Schedule | None = None) -> Finding:
+    def check_prompts(self, dataset: Any, role: str, schedule: Schedule | None = None) -> LengthReport:
         """Raises UsageError if one would end the run. Without a `schedule`, any row may be drawn."""
-        title, context = f"{role.capitalize()} prompts", context_of(self.config, self.args, self.vllm_context)
+        title, context = f"{role.capitalize()} prompts", find_context_limit(self.config, self.args, self.vllm_context)
         first: Mapping[str, Any] = next(iter(dataset), {})
         if "prompt" not in first:  # the set is empty, or a subclass makes the prompts
-            return Finding(f"{title}: none found")
+            return LengthReport(f"{title}: none found")
         if context is None:
-            return Finding(f"{title}: the model states no limit to its context")
+            return LengthReport(f"{title}: the model states no limit to its context")
         if has_images(first):
-            return Finding(f"{title}: not measured, since they hold images")
+            return LengthReport(f"{title}: not measured, since they hold images")
         limit = self.args.max_completion_length or 1
         room = context.tokens - limit
-        sizes = survey.sizes(dataset, "prompt")
+        sizes = survey.row_byte_sizes(dataset, "prompt")
         if sizes is None:
-            rows = survey.first_rows(dataset, schedule.draws if schedule and schedule.size is None else None)
+            rows = survey.sample_first_rows(
+                dataset, schedule.total_prompts if schedule and schedule.dataset_size is None else None
+            )
         else:  # a text has no more tokens than bytes, and the template no more than a whole prompt
-            rows = survey.larger_than(dataset, sizes, room - len(self.prompt_ids(first, 0, role)))
+            rows = survey.sample_rows_larger_than(dataset, sizes, room - len(self.prompt_ids(first, 0, role)))
         lengths = {i: len(self.prompt_ids(row, i, role)) for i, row in rows.rows.items() if not has_images(row)}
         full = [i for i, length in lengths.items() if length >= context.tokens]
         tight = [i for i, length in lengths.items() if length > room]
 
         def share(numbers: list[int]) -> str:
-            return _share(sum(rows.weights[i] for i in numbers), rows.total, rows, f"{role} prompts")
+            return _format_fraction(sum(rows.weights[i] for i in numbers), rows.total, rows, f"{role} prompts")
 
         def example(row: int) -> str:
             return f"Row {row:,} (counted from 0) has {lengths[row]:,} tokens in `prompt`"
 
-        fatal = full if context.hard else []
+        fatal = full if context.is_hard else []
         if fatal and schedule:
-            fatal = schedule.drawn_among(fatal)
+            fatal = schedule.filter_sampled(fatal)
         if fatal:
             raise UsageError(
-                f"For {share(full)}, {context.name} is too short. {example(fatal[0])}, "
-                f"which would end the run. Shorten or remove such rows, or {context.cure}."
+                f"For {share(full)}, {context.description} is too short. {example(fatal[0])}, "
+                f"which would end the run. Shorten or remove such rows, or {context.fix}."
             )
         if not tight:
-            measured = "all" if rows.whole and rows.exact else f"all {len(lengths):,} that were measured"
-            return Finding(f"{title}: {measured} fit {context.name}, with room for a whole completion")
-        summary = f"{title}: {context.name} is too short for {share(full)}, and with a completion for {share(tight)}"
+            measured = "all" if rows.covers_dataset and rows.is_exact else f"all {len(lengths):,} that were measured"
+            return LengthReport(f"{title}: {measured} fit {context.description}, with room for a whole completion")
+        summary = (
+            f"{title}: {context.description} is too short for {share(full)}, and with a completion for {share(tight)}"
+        )
         if not full:
-            summary = f"{title}: with a completion, {context.name} is too short for {share(tight)}"
+            summary = f"{title}: with a completion, {context.description} is too short for {share(tight)}"
         longest = max(tight, key=lengths.__getitem__)
-        return Finding(summary, self._lack_of_room(context, share(tight), example(longest), bool(full)))
+        return LengthReport(summary, self._lack_of_room(context, share(tight), example(longest), bool(full)))
 
-    def _lack_of_room(self, context: Context, share: str, example: str, is_full: bool) -> str:
+    def _lack_of_room(self, context: ContextLimit, share: str, example: str, is_full: bool) -> str:
         limit = self.args.max_completion_length
         needed = f"max_completion_length ({limit:,})" if limit else "a completion"
-        outcome = f"A completion that gets that far {context.beyond}"
-        if is_full and context.hard:
+        outcome = f"A completion that gets that far {context.overflow_effect}"
+        if is_full and context.is_hard:
             outcome = "This run is too short to draw that row, which would end a longer one"
         cure = "Shorten or remove such rows" if is_full else "Lower max_completion_length, remove such rows"
-        return (
-            f"For {share}, {context.name} leaves no room for {needed}. {example}. {outcome}. {cure}, or {context.cure}."
-        )
+        return f"For {share}, {context.description} leaves no room for {needed}. {example}. {outcome}. {cure}, or {context.fix}."
 
-    def solutions(self, dataset: Any, column: str, plugins: list[str], can_play: bool = True) -> Finding:
+    def check_solutions(self, dataset: Any, column: str, plugins: list[str], can_play: bool = True) -> LengthReport:
         """`plugins` are those that train on the column. Without any, a solution that is too long does no harm."""
         title, limit = f"Solutions in {column!r}", self.args.max_completion_length
         if limit is None:
-            return Finding(f"{title}: all fit, since max_completion_length is not set")
-        sizes = survey.sizes(dataset, column)
-        rows = survey.first_rows(dataset) if sizes is None else survey.larger_than(dataset, sizes, 0)
+            return LengthReport(f"{title}: all fit, since max_completion_length is not set")
+        sizes = survey.row_byte_sizes(dataset, column)
+        rows = survey.sample_first_rows(dataset) if sizes is None else survey.sample_rows_larger_than(dataset, sizes, 0)
         measured = []
         for i, row in rows.rows.items():
             prompt_ids = self.prompt_ids(row, i)
             group = Group(i, row, ())
-            for text in solutions_of(group, column) if plugins else group.texts(column):
+            for text in read_solutions(group, column) if plugins else group.texts(column):
                 try:
                     given = group.prompt, prompt_ids, text
-                    turns = self.writer.turns_of(*given) if can_play else [self.writer.write(*given)]
+                    turns = self.writer.encode_turns(*given) if can_play else [self.writer.encode(*given)]
                 except UsageError as error:
                     raise UsageError(f"In row {i:,} (counted from 0) of {column!r}: {error}") from None
                 measured.append((sum(map(len, turns)), rows.weights[i]))
         if not measured:
-            return Finding(f"{title}: none found")
+            return LengthReport(f"{title}: none found")
         lengths = [length for length, _ in measured]
         span = f"{min(lengths):,} to {max(lengths):,} tokens"
         too_long = sum(weight for length, weight in measured if length > limit)
         if not too_long:
-            which = "all" if rows.whole and rows.exact else f"all {len(lengths):,} that were measured"
-            return Finding(f"{title}: {which} fit max_completion_length ({limit:,}), at {span}")
-        share = _share(too_long, sum(weight for _, weight in measured), rows, "solutions")
+            which = "all" if rows.covers_dataset and rows.is_exact else f"all {len(lengths):,} that were measured"
+            return LengthReport(f"{title}: {which} fit max_completion_length ({limit:,}), at {span}")
+        share = _format_fraction(too_long, sum(weight for _, weight in measured), rows, "solutions")
         summary = f"{title}: max_completion_length ({limit:,}) is too short for {share}. Lengths: {span}"
         if not plugins:
-            return Finding(summary)
+            return LengthReport(summary)
         users = " and ".join(plugins)
         outcome = f"Those are skipped by {users}"
         if min(lengths) > limit:
-            none = "None" if rows.whole and rows.exact else f"None of the {len(lengths):,} that were measured"
+            none = (
+                "None" if rows.covers_dataset and rows.is_exact else f"None of the {len(lengths):,} that were measured"
+            )
             outcome = f"{none} fits, so {users} will have no solution to train on"
-        return Finding(
+        return LengthReport(
             summary,
             f"max_completion_length ({limit:,}) is too short for {share} in {column!r}. {outcome}. "
             f"Raise max_completion_length: the longest found takes {max(lengths):,} tokens.",
@@ -169,7 +175,7 @@ class Ruler:
 
     def prompt_ids(self, row: Mapping[str, Any], number: int, role: str = TRAINING) -> list[int]:
         try:
-            return list(self.tokenize(prompt_of(row)))
+            return list(self.tokenize(prompt_with_images(row)))
         except jinja2.TemplateError as error:
             raise UsageError(
                 f"The model's chat template refuses the prompt in row {number:,} of the {role} set (counted from 0): "
@@ -177,15 +183,15 @@ class Ruler:
             ) from None
 
 
-def prompt_choosers(pipeline: Pipeline) -> list[str]:
+def prompt_selecting_plugins(pipeline: Pipeline) -> list[str]:
     """The plugins that change which prompts are drawn, or how many."""
     hooks = ("count_prompts", "filter_prompts", "select_prompts", "keep_group")
-    return [name for name in pipeline.roster.plugins if any(name in pipeline.owners(hook) for hook in hooks)]
+    return [name for name in pipeline.registry.plugins if any(name in pipeline.plugins_with(hook) for hook in hooks)]
 
 
-def _share(count: float, total: float, rows: survey.Survey, things: str) -> str:
+def _format_fraction(count: float, total: float, rows: survey.RowSample, things: str) -> str:
     """As in "3 of 40 prompts (7.5%)"."""
     percent = f"{100 * count / total:.3g}%"
-    if not rows.exact:
+    if not rows.is_exact:
         return f"about {percent} of the {things}"
-    return f"{count:,.0f} of {'' if rows.whole else 'the first '}{total:,.0f} {things} ({percent})"
+    return f"{count:,.0f} of {'' if rows.covers_dataset else 'the first '}{total:,.0f} {things} ({percent})"

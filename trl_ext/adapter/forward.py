@@ -8,42 +8,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_ext.adapter.head import OwnHead
+from trl_ext.adapter.head import OnePassHead
 from trl_ext.adapter.images import ImageStore
-from trl_ext.adapter.protocol import Backend, Model, Output
+from trl_ext.adapter.protocol import Backend, ForwardOutput, Model
 from trl_ext.errors import UsageError
-from trl_ext.fast.attention.routing import own_attention
-from trl_ext.fast.packing import IGNORED, Packing, Row
+from trl_ext.fast.attention.routing import route_attention
+from trl_ext.fast.packing import IGNORE_INDEX, PackedSequence, RolloutInput
 from trl_ext.fast.paths import FastPaths
-from trl_ext.kernels.comparing import Side
-from trl_ext.kernels.head_training import Gathering
+from trl_ext.kernels.comparing import HeadInputs
+from trl_ext.kernels.head_training import GatherWeights
 from trl_ext.packed import as_array
 
-AtHead = Callable[[Side, Gathering, Tensor], None]
+HeadCallback = Callable[[HeadInputs, GatherWeights, Tensor], None]
 """Is called while the model's head is whole. The `(B, width)` tensor has each token's index in the hidden states."""
 _Arrange = Callable[[Tensor], Tensor]
 
 
-class Forward:
+class ForwardRunner:
     """Runs the model on some rows, by the fast paths that are on or else as the trainer would."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.images = ImageStore(backend.facts)
-        self.head = OwnHead(backend)
+        self.images = ImageStore(backend.trainer_info)
+        self.head = OnePassHead(backend)
         self.paths = FastPaths()
         """The fast paths that are on."""
 
     def run(
         self,
         model: Model,
-        rows: Sequence[Row],
+        rows: Sequence[RolloutInput],
         width: int,
         paths: Container[str] | None = None,
         aux_loss: bool = False,
-        spare: Row | None = None,
-        at_head: AtHead | None = None,
-    ) -> Output:
+        spare: RolloutInput | None = None,
+        at_head: HeadCallback | None = None,
+    ) -> ForwardOutput:
         """`(B, width)` tensors for the rows' completions.
 
         Args:
@@ -59,54 +59,56 @@ class Forward:
         needs_spare = self._backend.ranks.count > 1 and not has_images
         if not (spare and needs_spare) and not any(row.turns for row in rows):
             return self._run(model, rows, width, paths, aux_loss, at_head)
-        pieces = [row.pieces() for row in rows]
+        pieces = [row.sequences() for row in rows]
         sequences = [sequence for of_row in pieces for _, sequence in of_row]
         if spare and needs_spare:
-            sequences.append(spare.pieces()[0][1])
+            sequences.append(spare.sequences()[0][1])
         longest = max(1, *(len(sequence.completion_ids) for sequence in sequences))
         joined = _joining(pieces, longest, width)
 
-        def at_pieces(side: Side, gathering: Gathering, places: Tensor) -> None:
+        def at_pieces(side: HeadInputs, gathering: GatherWeights, places: Tensor) -> None:
             if at_head is not None:
                 at_head(side, gathering, joined(places))
 
         output = self._run(model, sequences, longest, paths, aux_loss, at_head and at_pieces)
-        return Output(joined(output.logps), joined(output.entropy), output.aux_loss)
+        return ForwardOutput(joined(output.logps), joined(output.entropy), output.aux_loss)
 
     def _run(
         self,
         model: Model,
-        rows: Sequence[Row],
+        rows: Sequence[RolloutInput],
         width: int,
         paths: Container[str],
         aux_loss: bool,
-        at_head: AtHead | None,
-    ) -> Output:
+        at_head: HeadCallback | None,
+    ) -> ForwardOutput:
         self._check_images_are_there(rows)
-        with self.head.installed() if "one_pass_head" in paths else nullcontext():
+        with self.head.use_kernel() if "one_pass_head" in paths else nullcontext():
             if "shared_prompt" not in paths:
-                return self._padded(model, rows, width, aux_loss, at_head)
-            with own_attention(self._backend.policy.unwrap(model)):
-                return self._packed(model, rows, width, at_head)
+                return self._run_padded(model, rows, width, aux_loss, at_head)
+            with route_attention(self._backend.policy.unwrap(model)):
+                return self._run_packed(model, rows, width, at_head)
 
     def _telling(
-        self, at_head: AtHead | None, scored: Tensor, count: int, arranged: _Arrange
+        self, at_head: HeadCallback | None, scored: Tensor, count: int, arranged: _Arrange
     ) -> AbstractContextManager[None]:
         """The head gets the `count` positions that are `scored`, row by row. `arranged` gives the output's form."""
         if at_head is None:
             return nullcontext()
         places = arranged(scored.flatten().cumsum(0).view_as(scored) - 1)
-        return self.head.watched(lambda side, gathering: at_head(side, gathering, places), count)
+        return self.head.use_kernel_with_callback(lambda side, gathering: at_head(side, gathering, places), count)
 
-    def packs(self, rows: Iterable[Row]) -> bool:
+    def can_pack(self, rows: Iterable[RolloutInput]) -> bool:
         """Whether the passes of a batch with these rows share their prompts."""
-        return "shared_prompt" in self.paths and with_an_image(rows) is None
+        return "shared_prompt" in self.paths and find_row_with_image(rows) is None
 
-    def attention(self, model: Model, packed: bool) -> AbstractContextManager[None]:
+    def attention_context(self, model: Model, packed: bool) -> AbstractContextManager[None]:
         """Within it the model attends as it does in `run`."""
-        return own_attention(self._backend.policy.unwrap(model)) if packed else nullcontext()
+        return route_attention(self._backend.policy.unwrap(model)) if packed else nullcontext()
 
-    def _padded(self, model: Model, rows: Sequence[Row], width: int, aux_loss: bool, at_head: AtHead | None) -> Output:
+    def _run_padded(
+        self, model: Model, rows: Sequence[RolloutInput], width: int, aux_loss: bool, at_head: HeadCallback | None
+    ) -> ForwardOutput:
         """One padded row for each: its left padding, its prompt, its completion."""
         device, pad = self._backend.device, self._backend.generation.tokenizer.pad_token_id
         starts = [row.left_pad + len(row.prompt_ids) for row in rows]
@@ -129,10 +131,10 @@ class Forward:
             return values.to(device).gather(1, columns) * inside
 
         with self._telling(at_head, mask[:, -last:], int(attended[:, -last:].sum()), arranged):
-            output = self._backend.policy.padded(model, tokens, mask, last, aux_loss, images)
-        return Output(arranged(output.logps), arranged(output.entropy), output.aux_loss)
+            output = self._backend.policy.forward_padded(model, tokens, mask, last, aux_loss, images)
+        return ForwardOutput(arranged(output.logps), arranged(output.entropy), output.aux_loss)
 
-    def _check_images_are_there(self, rows: Sequence[Row]) -> None:
+    def _check_images_are_there(self, rows: Sequence[RolloutInput]) -> None:
         """Without its pixels the model would read an image's tokens as words, and raise no error."""
         image_token = getattr(self._backend.generation.processor, "image_token_id", None)
         if image_token is not None and any(not row.images and image_token in row.prompt_ids for row in rows):
@@ -141,29 +143,31 @@ class Forward:
                 "dataset's `image` or `images` column. A plugin that builds a Rollout must copy its `images` too."
             )
 
-    def _packed(self, model: Model, rows: Sequence[Row], width: int, at_head: AtHead | None) -> Output:
+    def _run_packed(
+        self, model: Model, rows: Sequence[RolloutInput], width: int, at_head: HeadCallback | None
+    ) -> ForwardOutput:
         """One sequence for all the rows, in which whatever they begin with in common appears once."""
         device = self._backend.device
-        packing = Packing(rows, device)
+        packing = PackedSequence(rows, device)
         inputs = {"input_ids": packing.ids, "position_ids": packing.positions, "trl_ext_layout": packing}
         spans = torch.tensor([[len(row.prompt_ids) - 1, len(row.completion_ids)] for row in rows], device=device)
         steps = torch.arange(width, device=device)
         inside = steps < spans[:, 1:]
-        places = packing.spread.gather(1, (spans[:, :1] + steps) * inside)
+        places = packing.unpack_index.gather(1, (spans[:, :1] + steps) * inside)
 
         def arranged(values: Tensor) -> Tensor:
             return values[0, places] * inside
 
-        with self._telling(at_head, packing.labels != IGNORED, packing.scored, arranged):
-            output = self._backend.policy.packed(model, packing.labels, inputs)
-        return Output(arranged(output.logps), arranged(output.entropy))
+        with self._telling(at_head, packing.labels != IGNORE_INDEX, packing.num_labels, arranged):
+            output = self._backend.policy.forward_packed(model, packing.labels, inputs)
+        return ForwardOutput(arranged(output.logps), arranged(output.entropy))
 
 
-def with_an_image(rows: Iterable[Row]) -> Row | None:
+def find_row_with_image(rows: Iterable[RolloutInput]) -> RolloutInput | None:
     return next((row for row in rows if row.images), None)
 
 
-def _joining(pieces: Sequence[Sequence[tuple[int, Row]]], stride: int, width: int) -> _Arrange:
+def _joining(pieces: Sequence[Sequence[tuple[int, RolloutInput]]], stride: int, width: int) -> _Arrange:
     """From `stride` values for each piece, one for each token of each row. It is 0 between the pieces."""
     places, first = torch.full((len(pieces), width), -1), 0
     for i, of_row in enumerate(pieces):

@@ -11,7 +11,7 @@ import torch
 from trl_ext.adapter.protocol import Backend
 from trl_ext.adapter.services import Services
 from trl_ext.adapter.session import Session
-from trl_ext.episodes import Start
+from trl_ext.episodes import EpisodeStart
 from trl_ext.patching import without_dropout
 from trl_ext.types import Group
 
@@ -19,7 +19,7 @@ _FIRST_BATCH = 2**40
 """The sampler's draws are keyed by a batch's number. No training run counts this far."""
 
 
-def sample_groups(
+def sample_held_out_groups(
     session: Session,
     rows: Sequence[Mapping[str, Any]],
     samples: int,
@@ -31,20 +31,22 @@ def sample_groups(
 
     The draws depend on the run's seed and on `key`, so that runs which share a seed meet the same luck.
     """
-    services = Services(session.backend, session.forward, session.scorer, at_once)  # which leave no trace in the run's
+    services = Services(
+        session.backend, session.forward, session.aggregator, at_once
+    )  # which leave no trace in the run's
     services.start_batch(_FIRST_BATCH + key)
     # A rollout_func is used whatever it returns.
-    services.drawing.draws_episodes = any(session.backend.generation.agent)
-    with _evaluating(session.backend, key), session.backend.generation.sampling_at(temperature):
+    services.generator.generates_episodes = any(session.backend.generation.agent)
+    with _evaluating(session.backend, key), session.backend.generation.use_temperature(temperature):
         groups = [Group(i, row, ()) for i, row in enumerate(rows)]
-        drawn = services.sample(groups, [[Start()] * samples] * len(groups))
+        drawn = services.sample(groups, [[EpisodeStart()] * samples] * len(groups))
         return [group.with_rollouts(rollouts) for group, rollouts in zip(groups, drawn, strict=True)]
 
 
 @contextmanager
 def _evaluating(backend: Backend, key: int) -> Iterator[None]:
     """Put the model in evaluation mode and seed torch, and afterwards restore both and every other generator."""
-    device, model = backend.device, backend.facts.setup.model
+    device, model = backend.device, backend.trainer_info.setup.model
     devices = [] if device.type == "cpu" else [device]
     python_state, numpy_state = random.getstate(), np.random.get_state()  # which a reward function may draw from
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"), without_dropout(model):

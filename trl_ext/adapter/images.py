@@ -10,7 +10,7 @@ from transformers.image_transforms import to_pil_image
 
 from trl_ext.adapter.protocol import Facts
 from trl_ext.episodes import ImageKey
-from trl_ext.images import has_images, images_in, prompt_of
+from trl_ext.images import find_images, has_images, prompt_with_images
 from trl_ext.types import Group
 
 _ROWS_KEPT_OPEN = 32
@@ -29,9 +29,9 @@ class ImageStore:
         """By each image's digest."""
         self._of_row = lru_cache(_ROWS_KEPT_OPEN)(self._read_row)
 
-    def expect(self, groups: Iterable[Group]) -> None:
+    def index_dataset_images(self, groups: Iterable[Group]) -> None:
         """Look these groups' images up in the training set. A plugin may have changed a group's own copy."""
-        dataset = self._facts.train_set
+        dataset = self._facts.train_dataset
         size = len(dataset) if isinstance(dataset, Sized) else 0
         for group in groups:
             if has_images(group.row) and 0 <= group.prompt_id < size:
@@ -42,7 +42,7 @@ class ImageStore:
                     if not isinstance(self._keys.get(digest), tuple):  # `shape_requests` may have made it a PNG
                         self._keys[digest] = (group.prompt_id, place)
 
-    def keys(self, images: Sequence[Any]) -> tuple[ImageKey, ...]:
+    def to_keys(self, images: Sequence[Any]) -> tuple[ImageKey, ...]:
         return tuple(image if isinstance(image, str) else self._key(to_pil_image(image)) for image in images)
 
     def open(self, keys: Sequence[ImageKey]) -> list[Any]:
@@ -67,7 +67,7 @@ class ImageStore:
         return self._of_row(prompt_id)[place]
 
     def _read_row(self, prompt_id: int) -> list[Any]:
-        return images_in(prompt_of(self._facts.train_set[prompt_id]))
+        return find_images(prompt_with_images(self._facts.train_dataset[prompt_id]))
 
 
 def _digest(image: Any) -> bytes:

@@ -7,23 +7,23 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from trl_ext.adapter.forward import Forward
+from trl_ext.adapter.forward import ForwardRunner
 from trl_ext.adapter.protocol import Backend
-from trl_ext.adapter.reading import Reader, read
+from trl_ext.adapter.reading import InferenceModel, compute_log_probs
 from trl_ext.adapter.sampling import GroupSampler
-from trl_ext.fast.packing import Row
-from trl_ext.packed import Packed, as_array, stored
-from trl_ext.types import Group, LogProbs, Rollout, covered
+from trl_ext.fast.packing import RolloutInput
+from trl_ext.packed import PackedValues, as_array, get_packed_field
+from trl_ext.types import Group, LogProbs, Rollout, count_loss_tokens
 
 _RECORDED_BATCHES = 16
 """How many batches' worth of the rows that plugins generate keep their records."""
 
-Key = tuple[Hashable, ...]
+CacheKey = tuple[Hashable, ...]
 
 
-def key_of(row: Rollout | Row) -> Key:
+def make_cache_key(row: Rollout | RolloutInput) -> CacheKey:
     """All that the model reads of a row. Tokens count by their digests, so that a key keeps no copy of them."""
-    row = Row.of(row) if isinstance(row, Rollout) else row
+    row = RolloutInput.from_rollout(row) if isinstance(row, Rollout) else row
     turns = tuple((span, _digest(prompt)) for span, prompt in row.turns)
     return _digest(row.prompt_ids), _digest(row.completion_ids), row.left_pad, row.images, turns
 
@@ -35,47 +35,49 @@ def _digest(ids: Sequence[int]) -> int:
 class LogProbStore:
     """What is known for one batch. It is keyed by tokens, on which alone a row's log-probs depend."""
 
-    def __init__(self, backend: Backend, forward: Forward, batch: int) -> None:
+    def __init__(self, backend: Backend, forward: ForwardRunner, batch: int) -> None:
         self._backend, self._forward = backend, forward
         self._sampler = GroupSampler(backend, batch)
-        self._computed: dict[Key, LogProbs] = {}
-        self.recorded: dict[Key, LogProbs] = {}
+        self._computed: dict[CacheKey, LogProbs] = {}
+        self.recorded: dict[CacheKey, LogProbs] = {}
         """What the group sampler has sampled, on any rank."""
 
-    def of(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
+    def get(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
         """The policy's, from the sampler's records where it has them."""
-        rows = [Row.of(rollout) for rollout in rollouts]
+        rows = [RolloutInput.from_rollout(rollout) for rollout in rollouts]
         if temperature is not None and temperature != self._backend.policy.temperature:
             results = self._compute(rows, reference=False, temperature=temperature)
         else:
-            keys = list(map(key_of, rows))
+            keys = list(map(make_cache_key, rows))
             self._read({key: row for key, row in zip(keys, rows, strict=True) if key not in self.recorded})
             results = [self.recorded[key] if key in self.recorded else self._computed[key] for key in keys]
         return [_without_tool_results(result, rollout) for result, rollout in zip(results, rollouts, strict=True)]
 
-    def of_or_reported(self, rollouts: Sequence[Rollout], reported: Sequence[Packed | None]) -> list[LogProbs]:
+    def get_or_use_reported(
+        self, rollouts: Sequence[Rollout], reported: Sequence[PackedValues | None]
+    ) -> list[LogProbs]:
         """As `of`, but a row not yet read takes its `reported` log-probs, if all are known, and no entropy."""
         results: dict[int, LogProbs] = {}
         for i, (row, logps) in enumerate(zip(rollouts, reported, strict=True)):
             is_whole = logps is not None and row.episode is None and np.isfinite(logps.array).all()
-            if is_whole and key_of(row) not in self._computed:
+            if is_whole and make_cache_key(row) not in self._computed:
                 results[i] = LogProbs(cast(Any, logps), ())
-        others = iter(self.of([row for i, row in enumerate(rollouts) if i not in results], None))
+        others = iter(self.get([row for i, row in enumerate(rollouts) if i not in results], None))
         return [results[i] if i in results else next(others) for i in range(len(rollouts))]
 
-    def of_policy(self, rows: Sequence[Row]) -> list[LogProbs]:
+    def compute_policy(self, rows: Sequence[RolloutInput]) -> list[LogProbs]:
         """The policy's, from the training path, whose rounding a ratio's denominator should share."""
-        keys = list(map(key_of, rows))
+        keys = list(map(make_cache_key, rows))
         self._read(dict(zip(keys, rows, strict=True)))
         return [self._computed[key] for key in keys]
 
-    def of_reference(self, rows: Sequence[Row]) -> list[LogProbs]:
+    def compute_reference(self, rows: Sequence[RolloutInput]) -> list[LogProbs]:
         return self._compute(rows, reference=True)
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self._computed, self.recorded = {}, {}
 
-    def forget_oldest(self, but: set[Key]) -> None:
+    def evict_oldest(self, but: set[CacheKey]) -> None:
         """A plugin may sample the whole dataset within one batch. What is forgotten can be computed again."""
         others = [key for key in self.recorded if key not in but]
         for key in others[: -_RECORDED_BATCHES * self._backend.args.generation_batch_size]:
@@ -83,13 +85,13 @@ class LogProbStore:
 
     def sampled_entropy(self, groups: Sequence[Group]) -> float | None:
         """The mean entropy over these drawn groups' tokens, as TRL's `entropy` is, if the sampler recorded it."""
-        rollouts = [rollout for group in groups for rollout in group.rollouts if covered(rollout)]
+        rollouts = [rollout for group in groups for rollout in group.rollouts if count_loss_tokens(rollout)]
         total = 0.0
         for rollout in rollouts:
-            record = self.recorded.get(key_of(rollout))
+            record = self.recorded.get(make_cache_key(rollout))
             if record is None:
                 return None
-            total += float(stored(record, "entropy").array.sum(dtype=np.float64))
+            total += float(get_packed_field(record, "entropy").array.sum(dtype=np.float64))
         return total / sum(row.length for row in rollouts) if rollouts else None
 
     @property
@@ -97,35 +99,47 @@ class LogProbStore:
         """The group sampler, if that path is on."""
         return self._sampler if "group_sampler" in self._forward.paths else None
 
-    def share_records(self, own: Sequence[Rollout]) -> None:
+    def gather_records(self, own: Sequence[Rollout]) -> None:
         """Give every rank what the group sampler has recorded of the rows that each has just made."""
         if self.sampler is not None:
-            pairs = zip(own, self.sampler.take_records(own), strict=True)
-            self.recorded.update(self._backend.ranks.gather([(key_of(row), record) for row, record in pairs if record]))
+            pairs = zip(own, self.sampler.pop_records(own), strict=True)
+            self.recorded.update(
+                self._backend.ranks.gather([(make_cache_key(row), record) for row, record in pairs if record])
+            )
 
-    def _read(self, rows: dict[Key, Row]) -> None:
+    def _read(self, rows: dict[CacheKey, RolloutInput]) -> None:
         """Run the policy on those of the rows that it has not yet read."""
         missing = {key: row for key, row in rows.items() if key not in self._computed}
         self._computed.update(zip(missing, self._compute(list(missing.values()), reference=False), strict=True))
 
-    def _compute(self, rows: Sequence[Row], reference: bool, temperature: float | None = None) -> list[LogProbs]:
+    def _compute(
+        self, rows: Sequence[RolloutInput], reference: bool, temperature: float | None = None
+    ) -> list[LogProbs]:
         if not rows:
             return []
         policy = self._backend.policy
-        with policy.frozen(reference) as model, policy.at_temperature(temperature, model):
-            results = read(self._backend, self._forward, Reader(model), rows)
+        with policy.no_grad_model(reference) as model, policy.use_temperature(temperature, model):
+            results = compute_log_probs(self._backend, self._forward, InferenceModel(model), rows)
         return [LogProbs(logps, entropy) for logps, entropy in results]
 
 
-def written(rollout: Rollout) -> NDArray[np.bool_]:
+def policy_token_mask(rollout: Rollout) -> NDArray[np.bool_]:
     """Which of the completion's tokens the policy wrote."""
     tokens = len(rollout.completion_ids)
-    return np.ones(tokens, np.bool_) if rollout.episode is None else as_array(rollout.episode.written(tokens), np.bool_)
+    return (
+        np.ones(tokens, np.bool_)
+        if rollout.episode is None
+        else as_array(rollout.episode.policy_mask(tokens), np.bool_)
+    )
 
 
 def _without_tool_results(result: LogProbs, rollout: Rollout) -> LogProbs:
     """With 0 on the tokens that the policy did not write, so that no sum counts them."""
     if rollout.episode is None:
         return result
-    logps, entropy = np.where(written(rollout), [stored(result, "logps").array, stored(result, "entropy").array], 0)
+    logps, entropy = np.where(
+        policy_token_mask(rollout),
+        [get_packed_field(result, "logps").array, get_packed_field(result, "entropy").array],
+        0,
+    )
     return LogProbs(logps, entropy)

@@ -12,33 +12,33 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trl_ext.adapter.comparing import Comparer, Counterpart
-from trl_ext.adapter.forward import Forward, with_an_image
-from trl_ext.adapter.protocol import Backend, Model, Output
+from trl_ext.adapter.comparing import HeadComparison, TeacherOutput
+from trl_ext.adapter.forward import ForwardRunner, find_row_with_image
+from trl_ext.adapter.protocol import Backend, ForwardOutput, Model
 from trl_ext.engine import token_hooks
 from trl_ext.engine.batch import Batch
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import PluginError, UsageError
-from trl_ext.fast.packing import Row
+from trl_ext.fast.packing import RolloutInput
 from trl_ext.kernels import masked_row_mean, pad_rows, weighted_sum
-from trl_ext.shares import token_scales
-from trl_ext.tensors import padded_advantages, padded_masks, padded_or
-from trl_ext.types import Tokens, covered
+from trl_ext.shares import normalization_weights
+from trl_ext.tensors import pad_advantages, pad_masks, pad_with_fallback
+from trl_ext.types import Tokens, count_loss_tokens
 
 
-class Pass(NamedTuple):
+class TrainingPass(NamedTuple):
     """The rows of a batch that this rank runs forward and backward at once."""
 
     batch: Batch
-    inputs: list[Row]
-    """`model_inputs` of the whole batch."""
+    inputs: list[RolloutInput]
+    """`build_model_inputs` of the whole batch."""
     rows: list[int]
     """Empty when the rank only has to keep step with the others."""
     scales: list[float]
-    """`token_scales` of the whole batch."""
+    """`normalization_weights` of the whole batch."""
     share: float
     """The share of its update that this pass holds on all ranks together, by which its metrics are weighted."""
-    counterpart: Counterpart | None = None
+    counterpart: TeacherOutput | None = None
     """The other model's side of the run's comparison, if it has one."""
 
 
@@ -51,21 +51,21 @@ class PassResult(NamedTuple):
 
 
 class PassLoss:
-    def __init__(self, backend: Backend, forward: Forward, pipeline: Pipeline) -> None:
+    def __init__(self, backend: Backend, forward: ForwardRunner, pipeline: Pipeline) -> None:
         self._backend, self._forward, self._pipeline = backend, forward, pipeline
         self._slots = backend.args.steps_per_generation * backend.ranks.count
         """The trainer expects a batch to be this many micro-batches, or slots, each with the same share of the loss."""
 
-    def of(self, model: Model, work: Pass) -> PassResult:
+    def compute(self, model: Model, work: TrainingPass) -> PassResult:
         """Run the model on the pass's rows, and add up their loss."""
-        compared = self._pipeline.models.compared
+        compared = self._pipeline.models.comparison_request
         if compared is None or work.counterpart is None:
             return self._of(model, work, None)
-        comparer = Comparer(work.counterpart, compared.comparison)
+        comparer = HeadComparison(work.counterpart, compared.comparison)
         result = self._of(model, work, comparer)
-        return result._replace(loss=result.loss + comparer.nothing().to(result.loss))
+        return result._replace(loss=result.loss + comparer.zero_loss().to(result.loss))
 
-    def _of(self, model: Model, work: Pass, comparer: Comparer | None) -> PassResult:
+    def _of(self, model: Model, work: TrainingPass, comparer: HeadComparison | None) -> PassResult:
         if not work.rows:
             return PassResult(self._idle_loss(model, work, comparer))
         output, tokens, advantages = self._run_model(model, work, comparer)
@@ -74,7 +74,7 @@ class PassLoss:
         # 1. The token weights: each row's own, those of this pass's hooks, and those from batch scope.
         weights = self._column([rollout.weight for rollout in tokens.rollouts])
         try:
-            weights = weights * token_hooks.micro_batch_weights(self._pipeline, tokens)
+            weights = weights * token_hooks.compute_micro_batch_weights(self._pipeline, tokens)
         except (PluginError, UsageError) as failure:
             error = failure
         from_batch = [work.batch.weights[i] for i in work.rows]
@@ -90,12 +90,12 @@ class PassLoss:
         accumulation = self._backend.loop.accumulation_steps  # the trainer has divided its own term by this
         row_scales = self._column(scales) / accumulation
         sequence_scale = self._slots / len(work.batch.rollouts) / accumulation
-        objective_scales = token_hooks.Scales(token=row_scales, sequence=sequence_scale)
-        compared = {} if comparer is None else comparer.fields(tokens.mask)
+        objective_scales = token_hooks.LossNormalization(token=row_scales, sequence=sequence_scale)
+        compared = {} if comparer is None else comparer.to_token_fields(tokens.mask)
         try:
-            for term in token_hooks.objectives(self._pipeline, tokens, compared, weights, objective_scales):
+            for term in token_hooks.compute_objectives(self._pipeline, tokens, compared, weights, objective_scales):
                 loss = loss + term
-            for term in token_hooks.extra_losses(self._pipeline, tokens, compared, objective_scales):
+            for term in token_hooks.compute_extra_losses(self._pipeline, tokens, compared, objective_scales):
                 loss = loss + term
         except (PluginError, UsageError) as failure:
             error = error or failure
@@ -105,31 +105,33 @@ class PassLoss:
             loss = loss + self._backend.loss.beta * self._kl_penalty(tokens, tokens.ref_logps, row_scales)
         return PassResult(loss, weights.expand_as(tokens.mask), error)
 
-    def _run_model(self, model: Model, work: Pass, comparer: Comparer | None) -> tuple[Output, Tokens, Tensor]:
+    def _run_model(
+        self, model: Model, work: TrainingPass, comparer: HeadComparison | None
+    ) -> tuple[ForwardOutput, Tokens, Tensor]:
         """The model's output, the `Tokens` that hooks see, and the advantages.
 
         Those are `(B, 1)`, unless a row has one for each token. In the `Tokens` they are always `(B, T)`.
         """
         batch, device, has_aux_loss = work.batch, self._backend.device, self._backend.policy.has_aux_loss
         rollouts = tuple(batch.rollouts[i] for i in work.rows)
-        mask = padded_masks(rollouts, device)
+        mask = pad_masks(rollouts, device)
         rows = [work.inputs[i] for i in work.rows]
         width = max(1, *(len(row.completion_ids) for row in rows))
         output = self._forward.run(
-            model, rows, width, aux_loss=has_aux_loss, spare=with_an_image(work.inputs), at_head=comparer
+            model, rows, width, aux_loss=has_aux_loss, spare=find_row_with_image(work.inputs), at_head=comparer
         )
         if unread := mask.shape[1] - width:
-            output = Output(pad(output.logps, (0, unread)), pad(output.entropy, (0, unread)), output.aux_loss)
+            output = ForwardOutput(pad(output.logps, (0, unread)), pad(output.entropy, (0, unread)), output.aux_loss)
 
         current = output.logps.detach()
-        advantages = padded_advantages(rollouts, mask.shape[1], device)
+        advantages = pad_advantages(rollouts, mask.shape[1], device)
         ref_logps = None
         if self._pipeline.uses_reference:
-            ref_logps = padded_or([batch.ref_logps[i] for i in work.rows], current, mask)
-        known_logps = batch.old_logps_of(work.rows, self._pipeline.clock.policy_has_moved)
-        old_logps = sampler_logps = padded_or(known_logps, current, mask)
-        if batch.sampler_logps is not None and self._pipeline.names:
-            sampler_logps = padded_or([batch.sampler_logps[i] for i in work.rows], old_logps, mask)
+            ref_logps = pad_with_fallback([batch.ref_logps[i] for i in work.rows], current, mask)
+        known_logps = batch.select_old_logps(work.rows, self._pipeline.clock.policy_has_moved)
+        old_logps = sampler_logps = pad_with_fallback(known_logps, current, mask)
+        if batch.sampler_logps is not None and self._pipeline.plugin_names:
+            sampler_logps = pad_with_fallback([batch.sampler_logps[i] for i in work.rows], old_logps, mask)
         tokens = Tokens(
             logps=output.logps,
             old_logps=old_logps,
@@ -144,7 +146,9 @@ class PassLoss:
         )
         return output, tokens, advantages
 
-    def _surrogate(self, work: Pass, output: Output, tokens: Tokens, advantages: Tensor, scales: list[float]) -> Tensor:
+    def _surrogate(
+        self, work: TrainingPass, output: ForwardOutput, tokens: Tokens, advantages: Tensor, scales: list[float]
+    ) -> Tensor:
         """The trainer's own loss on the pass, with each row's tokens scaled by its entry in `scales`.
 
         The trainer normalises a pass as if it were a whole slot, so each row's advantages are multiplied by the scale
@@ -153,8 +157,10 @@ class PassLoss:
         args, mask = self._backend.args, tokens.mask
         # This factor is on the whole term, so that it also reaches the entropy bonus and the router's loss.
         slots_per_micro_batch = self._slots / len(work.batch.micro_batches)
-        lengths = [covered(rollout) for rollout in tokens.rollouts]
-        trainers_scales = token_scales(args.loss_type, lengths, [range(len(lengths))], args.max_completion_length)
+        lengths = [count_loss_tokens(rollout) for rollout in tokens.rollouts]
+        trainers_scales = normalization_weights(
+            args.loss_type, lengths, [range(len(lengths))], args.max_completion_length
+        )
         corrections = [
             0.0 if rollout.objective else scale / (trainers_scale * slots_per_micro_batch)
             for rollout, scale, trainers_scale in zip(tokens.rollouts, scales, trainers_scales, strict=True)
@@ -172,10 +178,10 @@ class PassLoss:
             # TRL takes NaN for "no correction", but its off-policy mask would then take such a row as never drifting.
             has_mask = args.off_policy_mask_threshold is not None
             unknown = tokens.old_logps if has_mask else torch.full_like(shift, torch.nan)
-            sampler_logps = padded_or([work.batch.sampler_logps[i] for i in work.rows], unknown, mask) + shift
+            sampler_logps = pad_with_fallback([work.batch.sampler_logps[i] for i in work.rows], unknown, mask) + shift
         # dapo, cispo and vespo divide by the batch's tokens. This count makes that the pass's, as in `trainers_scales`.
         batch_tokens = max(sum(lengths), 1) * self._slots
-        return slots_per_micro_batch * self._backend.loss.policy_term(
+        return slots_per_micro_batch * self._backend.loss.policy_loss(
             output, mask, advantages, tokens.old_logps + shift, sampler_logps, level, batch_tokens
         )
 
@@ -192,7 +198,7 @@ class PassLoss:
         loss.log_kl(kl.detach(), tokens.mask & (kl_weights != 0))
         return weighted_sum(kl, kl_weights * row_scales, tokens.mask)
 
-    def _idle_loss(self, model: Model, work: Pass, comparer: Comparer | None) -> Tensor:
+    def _idle_loss(self, model: Model, work: TrainingPass, comparer: HeadComparison | None) -> Tensor:
         """The loss of a pass without rows.
 
         It is zero, by way of the same collectives as a real pass, and has a gradient of zero on every trained weight.
@@ -200,13 +206,13 @@ class PassLoss:
         backend = self._backend
         width = 2  # TRL's metrics would take a single column for one value per row, and count it despite the mask
         end = (backend.generation.tokenizer.eos_token_id,)
-        spare = with_an_image(work.inputs)
+        spare = find_row_with_image(work.inputs)
         output = self._forward.run(
-            model, [Row(end, end)], width, aux_loss=backend.policy.has_aux_loss, spare=spare, at_head=comparer
+            model, [RolloutInput(end, end)], width, aux_loss=backend.policy.has_aux_loss, spare=spare, at_head=comparer
         )
         zeros = torch.zeros_like(output.logps)
         sampler_logps = None if work.batch.sampler_logps is None else torch.full_like(zeros, torch.nan)
-        loss = backend.loss.policy_term(
+        loss = backend.loss.policy_loss(
             output, zeros.bool(), zeros, output.logps.detach(), sampler_logps, "token", self._slots
         )
         if backend.loss.beta:
@@ -217,13 +223,13 @@ class PassLoss:
         return torch.tensor(values, dtype=torch.float32, device=self._backend.device)[:, None]
 
 
-def model_inputs(batch: Batch, has_aux_loss: bool) -> list[Row]:
+def build_model_inputs(batch: Batch, has_aux_loss: bool) -> list[RolloutInput]:
     """What the model reads for each row. As in TRL, it is spared a completion that is wholly masked."""
     rows = []
     for rollout, left_pad in zip(batch.rollouts, batch.left_pads, strict=True):
-        if covered(rollout):
-            rows.append(Row.of(rollout, left_pad))
+        if count_loss_tokens(rollout):
+            rows.append(RolloutInput.from_rollout(rollout, left_pad))
         else:  # one token gives the row a position to score, but a router's loss would count it
             first = () if has_aux_loss else rollout.completion_ids[:1]
-            rows.append(Row(rollout.prompt_ids, first, left_pad, rollout.images))
+            rows.append(RolloutInput(rollout.prompt_ids, first, left_pad, rollout.images))
     return rows

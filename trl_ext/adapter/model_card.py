@@ -7,7 +7,7 @@ from importlib.metadata import version
 from trl_ext.plugin import Plugin
 
 
-def section(plugins: Mapping[str, Plugin]) -> str:
+def model_card_section(plugins: Mapping[str, Plugin]) -> str:
     """Options are left out: they may hold paths, addresses and prompts."""
     lines = [
         "",

@@ -19,7 +19,7 @@ _GROWTH = 1.05
 """A look reads the whole history, so the next one comes once that has grown by this factor."""
 
 
-class Monitor:
+class DiagnosisMonitor:
     """Runs on the rank that writes the run folder."""
 
     def __init__(self, session: Session, home: Path) -> None:
@@ -31,7 +31,7 @@ class Monitor:
 
     def see(self, record: Mapping[str, Any]) -> None:
         """Take in one line of the metrics."""
-        for name, values in folder.series_of([record]).items():
+        for name, values in folder.to_metric_series([record]).items():
             self._series.setdefault(name, {}).update(values)
 
     def is_due(self, step: int) -> bool:
@@ -40,7 +40,7 @@ class Monitor:
     def history(self) -> History:
         """With what TRL has gathered since it last logged, so that `logging_steps` delays no finding."""
         step, series = self._session.backend.loop.step, dict(self._series)
-        for name, values in folder.series_of([{"step": step, **self._log.pending()}]).items():
+        for name, values in folder.to_metric_series([{"step": step, **self._log.pending_metrics()}]).items():
             series[name] = series.get(name, {}) | values
         return History(series=series, step=step)
 
@@ -49,30 +49,30 @@ class Monitor:
         pipeline, found = self._session.pipeline, []
         if pipeline is None:
             return []
-        for name in pipeline.owners("diagnose"):
+        for name in pipeline.plugins_with("diagnose"):
             if name in self._broken:
                 continue
             try:
-                findings = pipeline.roster.call(name, "diagnose", checks.findings, history=history)
+                findings = pipeline.registry.call(name, "diagnose", checks.check_findings, history=history)
             except (PluginError, UsageError) as error:
                 self._broken.add(name)
                 self._log.warn(f"{str(error).rstrip('.')}. Training goes on without its findings.")
             else:
-                found += [folder.plain(asdict(finding)) | {"plugin": name} for finding in findings]
+                found += [folder.to_json_safe(asdict(finding)) | {"plugin": name} for finding in findings]
         return found
 
     def look(self, about: Mapping[str, Any], history: History, evals: Sequence[Mapping[str, Any]]) -> None:
         self._next_look = history.step * _GROWTH
         with self._sparing_the_run():
-            for entry in diagnosis.diagnose(Case.of_run(about, history.series, evals), self._home):
+            for entry in diagnosis.diagnose(Case.from_run(about, history.series, evals), self._home):
                 if entry["grave"] and (key := (entry["plugin"], entry["name"])) not in self._said:
                     self._said.add(key)
-                    self._log.warn(f"At step {history.step}, {diagnosis.as_text(entry)}")
+                    self._log.warn(f"At step {history.step}, {diagnosis.format_finding(entry)}")
 
     def conclude(self, about: Mapping[str, Any], evals: Sequence[Mapping[str, Any]]) -> None:
         with self._sparing_the_run():
-            for entry in diagnosis.diagnose(Case.of_run(about, self.history().series, evals), self._home):
-                self._log.note(diagnosis.as_text(entry))
+            for entry in diagnosis.diagnose(Case.from_run(about, self.history().series, evals), self._home):
+                self._log.info(diagnosis.format_finding(entry))
 
     @contextmanager
     def _sparing_the_run(self) -> Iterator[None]:

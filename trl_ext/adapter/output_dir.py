@@ -8,16 +8,22 @@ from pathlib import Path
 from trl_ext.adapter.ranks import Ranks
 from trl_ext.analysis import folder, shapes
 from trl_ext.engine import manifest
-from trl_ext.engine.locking import locked
+from trl_ext.engine.locking import hold_lock
 from trl_ext.errors import UsageError
 
 _LOCK = "_trl_ext.lock"
 _OF_A_RUN = (
-    *("checkpoint-[0-9]*", folder.RUN, "config.json", "adapter_config.json", "trainer_state.json"),
+    *("checkpoint-[0-9]*", folder.RUN_FILE, "config.json", "adapter_config.json", "trainer_state.json"),
     *("model*.safetensors*", "adapter_model.safetensors"),
 )
 """In the order of removal. Wherever that is cut short, a checkpoint has its records, and `run.json` its model."""
-_RECORDS = (folder.METRICS, folder.EVALS, folder.GROUPS, folder.PRIVATE_GROUPS, "completions/completions_*.parquet")
+_RECORDS = (
+    folder.METRICS_FILE,
+    folder.EVALS_FILE,
+    folder.GROUPS_FILE,
+    folder.PRIVATE_GROUPS_FILE,
+    "completions/completions_*.parquet",
+)
 
 
 @dataclass(frozen=True)
@@ -39,32 +45,35 @@ class OutputDir:
         self._check_other_run()
 
     @contextmanager
-    def claimed(self, ranks: Ranks) -> Iterator[Callable[[], None] | None]:
+    def claim(self, ranks: Ranks) -> Iterator[Callable[[], None] | None]:
         """Keep other runs out, and yield what removes any run that this one replaces. Every rank must call this."""
         with ExitStack() as stack:
-            with ranks.together():
+            with ranks.propagate_errors():
                 if ranks.index == 0:
                     stack.enter_context(self._locked())
                     self._check_other_run()
             yield self._clear if self._other_run() else None
 
-    def records(self) -> Path | None:
+    def find_resumed_records(self) -> Path | None:
         """The run folder whose records this run carries on."""
         if not self.resume:
             return None
         home = self.path if self._resumes_in_place() else Path(str(self.resume)).expanduser().resolve().parent
-        return home if (home / folder.RUN).is_file() else None
+        return home if (home / folder.RUN_FILE).is_file() else None
 
-    def checkpoint_ahead(self) -> Path | None:
+    def find_newer_checkpoint(self) -> Path | None:
         """The newest checkpoint here, if the run goes back to an earlier one."""
         if self.resume is True or not self._resumes_in_place():
             return None
-        newest = next((path for path in manifest.listed(self.path) if not manifest.fault(path, slice(0))), None)
+        newest = next(
+            (path for path in manifest.list_checkpoints(self.path) if not manifest.verify_checkpoint(path, slice(0))),
+            None,
+        )
         return None if newest is None or newest.resolve() == Path(str(self.resume)).expanduser().resolve() else newest
 
     def _locked(self) -> AbstractContextManager[None]:
         cure = "Wait for it, stop it, or set another output_dir."
-        return locked(self.path / _LOCK, f"{self.path} is in use: another job is still running there. {cure}")
+        return hold_lock(self.path / _LOCK, f"{self.path} is in use: another job is still running there. {cure}")
 
     def _resumes_in_place(self) -> bool:
         """Whether the checkpoint is one of this folder's. Either it or its name here may be a link."""
@@ -76,9 +85,11 @@ class OutputDir:
     def _other_run(self) -> list[Path]:
         """Its files. A run that failed before its first step has left nothing to lose."""
         found = [] if self._resumes_in_place() else self._files(_OF_A_RUN)
-        if found != [self.path / folder.RUN]:
+        if found != [self.path / folder.RUN_FILE]:
             return found
-        took_a_step = any(record["step"] for record in folder.read(self.path / folder.METRICS, shapes.is_metrics))
+        took_a_step = any(
+            record["step"] for record in folder.read_records(self.path / folder.METRICS_FILE, shapes.is_metrics_record)
+        )
         return found if took_a_step and not self.has_own_records else []
 
     def _check_other_run(self) -> None:
@@ -94,8 +105,8 @@ class OutputDir:
 
     def _clear(self) -> None:
         """Remove the earlier run. Its records go too, so that the new `run.json` never stands beside them."""
-        for path in self._files((f"{manifest.DISCARDED}*", *_OF_A_RUN, *_RECORDS)):
-            manifest.discard(path)
+        for path in self._files((f"{manifest.DISCARDED_PREFIX}*", *_OF_A_RUN, *_RECORDS)):
+            manifest.delete_path(path)
 
     def _files(self, patterns: tuple[str, ...]) -> list[Path]:
         return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]

@@ -3,30 +3,30 @@
 import copy
 from collections.abc import Sequence
 
-from trl_ext.adapter.drawing import Drawing
+from trl_ext.adapter.drawing import RolloutGenerator
 from trl_ext.adapter.protocol import Backend
-from trl_ext.adapter.scoring import Scoring
-from trl_ext.episodes import Start
+from trl_ext.adapter.scoring import RolloutScorer
+from trl_ext.episodes import EpisodeStart
 from trl_ext.types import Group, Request, Rollout
 
-_Order = tuple[Group, Sequence[Start]]
+_Order = tuple[Group, Sequence[EpisodeStart]]
 
 
-class Playing:
+class GroupGenerator:
     """`rows_at_once` is about the most episodes that a rank plays side by side."""
 
-    def __init__(self, backend: Backend, drawing: Drawing, scoring: Scoring, rows_at_once: int) -> None:
+    def __init__(self, backend: Backend, drawing: RolloutGenerator, scoring: RolloutScorer, rows_at_once: int) -> None:
         self._backend, self._drawing, self._scoring, self._rows_at_once = backend, drawing, scoring, rows_at_once
 
-    def sample(self, groups: Sequence[Group], starts: Sequence[Sequence[Start]]) -> list[list[Rollout]]:
+    def sample(self, groups: Sequence[Group], starts: Sequence[Sequence[EpisodeStart]]) -> list[list[Rollout]]:
         """For each group, a scored rollout from each of its starts."""
         if not groups:
             return []
         orders = list(zip(groups, starts, strict=True))
-        self._drawing.images.expect(groups)
-        if self._drawing.draws_episodes is None:
-            self._drawing.try_rollout_func(groups[0])
-        scored = self._play(orders) if self._drawing.draws_episodes else self._answer(orders)
+        self._drawing.images.index_dataset_images(groups)
+        if self._drawing.generates_episodes is None:
+            self._drawing.probe_rollout_func(groups[0])
+        scored = self._play(orders) if self._drawing.generates_episodes else self._answer(orders)
         return [list(group.rollouts) for group in scored]
 
     def _answer(self, orders: Sequence[_Order]) -> list[Group]:
@@ -41,21 +41,21 @@ class Playing:
     def _play(self, orders: Sequence[_Order]) -> list[Group]:
         """A reward may compare a group's rows, so they share a rank and a call."""
         ranks = self._backend.ranks
-        played = ranks.map_whole(self._play_share, orders, lambda order: len(order[1]), self._rows_at_once)
+        played = ranks.map_groups(self._play_share, orders, lambda order: len(order[1]), self._rows_at_once)
         groups = []
         for (group, starts), rows in zip(orders, played, strict=True):
             adopted = []
             for row, start in zip(rows, starts, strict=True):
                 sampled = max(row.length - sum(map(len, start.turns)), 0)
-                adopted.append(self._drawing.adopt(row, sampled))
+                adopted.append(self._drawing.register_rollout(row, sampled))
             groups.append(group.sibling(adopted))
-        self._drawing.forget_oldest_records()
-        return self._scoring.tied(groups)
+        self._drawing.evict_oldest_records()
+        return self._scoring.equalize_tied_rewards(groups)
 
     def _play_share(self, orders: list[_Order]) -> list[list[Rollout]]:
         rows = [copy.deepcopy(dict(group.row)) for group, starts in orders for _ in starts]
         all_starts = [start for _, starts in orders for start in starts]
-        drawn = self._backend.generation.play(rows, all_starts, self._drawing.sampler)
-        pairs = zip(self._drawing.lift(drawn), self._backend.ranks.shard(drawn.scores), strict=True)
-        scored = iter([self._scoring.scorer.apply(rollout, scores) for rollout, scores in pairs])
+        drawn = self._backend.generation.roll_out_episodes(rows, all_starts, self._drawing.sampler)
+        pairs = zip(self._drawing.to_rollouts(drawn), self._backend.ranks.shard(drawn.scores), strict=True)
+        scored = iter([self._scoring.aggregator.apply(rollout, scores) for rollout, scores in pairs])
         return [[next(scored) for _ in starts] for _, starts in orders]

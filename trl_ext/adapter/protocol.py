@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.episodes import Agent, Episode, Start
-from trl_ext.fast.setup import Setup
+from trl_ext.episodes import AgentSetup, Episode, EpisodeStart
+from trl_ext.fast.setup import FastPathSetup
 from trl_ext.types import Group, Prompt, Rollout
 
 Ids = Sequence[int]
@@ -28,7 +28,7 @@ class Sampler(Protocol):
 
     def __call__(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any, **others: Any) -> Tensor: ...
 
-    def sit_out(self) -> None:
+    def generate_dummy(self) -> None:
         """Take part in a call for which this rank has no rows."""
 
 
@@ -62,10 +62,10 @@ class Settings(Protocol):
     tf32: bool | None
 
 
-class Order(NamedTuple):
+class SamplingOptions(NamedTuple):
     """How to sample after one context."""
 
-    budget: int | None
+    max_tokens: int | None
     """The most tokens. None is no limit."""
     temperature: float | None = None
     """0 is greedy, and None the run's."""
@@ -79,7 +79,7 @@ class Completions(NamedTuple):
     """What the sampler reported for each token, if it reports anything. None and NaN both mean "unknown"."""
 
 
-class Drawn(NamedTuple):
+class GenerationOutput(NamedTuple):
     """The policy's own rollouts, as the trainer samples and scores them."""
 
     prompt_ids: Sequence[Ids]
@@ -88,7 +88,7 @@ class Drawn(NamedTuple):
     """The completions, decoded without special tokens."""
     episodes: Sequence[Episode] | None
     """None if the policy wrote each completion whole, with nothing else taking part. They lack their images."""
-    turn_fault: str | None
+    turn_field_error: str | None
     """Why the rewards or states that a `rollout_func` gave for the turns were passed over."""
     prompt_images: Images
     tool_images: Images
@@ -102,7 +102,7 @@ class Drawn(NamedTuple):
     """The names of what a `rollout_func` gave the rewards besides the dataset's columns."""
 
 
-class Output(NamedTuple):
+class ForwardOutput(NamedTuple):
     """A forward pass: `(B, T)` tensors, and the auxiliary loss of a mixture of experts."""
 
     logps: Tensor
@@ -125,10 +125,10 @@ class Generation(Protocol):
     def stop_ids(self) -> Sequence[int]: ...
 
     @property
-    def agent(self) -> Agent: ...
+    def agent(self) -> AgentSetup: ...
 
     @property
-    def vllm_context(self) -> int | None:
+    def vllm_max_length(self) -> int | None:
         """The most tokens that vLLM allows a prompt and its completion together. None without vLLM, or if unknown."""
 
     @property
@@ -138,24 +138,28 @@ class Generation(Protocol):
     def tokenize(self, prompt: Prompt, with_tools: bool = True) -> list[int]:
         """The ids that the policy reads, chat template, tools and all. Any one rank may call it."""
 
-    def draw(self, rows: list[dict[str, Any]], sampler: Sampler | None, given: Completions | None) -> Drawn:
+    def generate_and_score(
+        self, rows: list[dict[str, Any]], sampler: Sampler | None, given: Completions | None
+    ) -> GenerationOutput:
         """Sample and score one completion of each dataset row. `given` completions take the place of the samples."""
 
-    def play(self, rows: list[dict[str, Any]], starts: Sequence[Start], sampler: Sampler | None) -> Drawn:
+    def roll_out_episodes(
+        self, rows: list[dict[str, Any]], starts: Sequence[EpisodeStart], sampler: Sampler | None
+    ) -> GenerationOutput:
         """As `draw`, for episodes that begin as `starts` say. They need not come in groups, and nothing is logged."""
 
     def generate(
-        self, contexts: list[list[int]], images: Images, orders: Sequence[Order], sampler: Sampler | None
+        self, contexts: list[list[int]], images: Images, orders: Sequence[SamplingOptions], sampler: Sampler | None
     ) -> Completions:
         """One turn after each context, which may run past its budget, up to the largest.
 
         `orders` has one for each of the contexts of all ranks, in rank order. Ranks have equal shares.
         """
 
-    def one_batch(self) -> AbstractContextManager[None]:
+    def keep_vllm_awake(self) -> AbstractContextManager[None]:
         """The weights do not change within it, so a sampler that sleeps between calls may stay awake."""
 
-    def sampling_at(self, temperature: float | None) -> AbstractContextManager[None]:
+    def use_temperature(self, temperature: float | None) -> AbstractContextManager[None]:
         """Within it, sample at this temperature, and greedily at 0. None keeps the run's."""
 
 
@@ -165,7 +169,7 @@ class Scoring(Protocol):
         """Each reward function's weight, by a name that no other has."""
 
     @property
-    def parameters(self) -> set[str]:
+    def parameter_names(self) -> set[str]:
         """The names of all the reward functions' parameters."""
 
     def score(self, rows: list[dict[str, Any]], rollouts: Sequence[Rollout]) -> list[list[float]]:
@@ -194,19 +198,21 @@ class Policy(Protocol):
 
     def autocast(self) -> AbstractContextManager[None]: ...
 
-    def padded(self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images) -> Output:
+    def forward_padded(
+        self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images
+    ) -> ForwardOutput:
         """The trainer's own forward pass, for the `last` tokens of each padded row."""
 
-    def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
+    def forward_packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> ForwardOutput:
         """The trainer's own head on one packed row, in the shape of `labels`: the tokens that are predicted."""
 
-    def with_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
+    def use_head_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
         """Within it, the trainer's head leaves its work to this kernel, and passes it only the scored tokens."""
 
-    def frozen(self, reference: bool) -> AbstractContextManager[Model]:
+    def no_grad_model(self, reference: bool) -> AbstractContextManager[Model]:
         """The policy, or the reference model, ready for forward passes without gradient."""
 
-    def at_temperature(self, temperature: float | None, model: Model) -> AbstractContextManager[None]:
+    def use_temperature(self, temperature: float | None, model: Model) -> AbstractContextManager[None]:
         """Within it, the model's log-probs and entropy are at this temperature. None is the run's."""
 
 
@@ -218,21 +224,21 @@ class Shard(Protocol):
     shape: torch.Size
     """Of the whole weight."""
 
-    def joined(self, part: Tensor) -> Tensor:
+    def gather_full(self, part: Tensor) -> Tensor:
         """The whole tensor, from every rank's part of one that is cut as `values` is."""
 
-    def part_of(self, whole: Tensor) -> Tensor:
+    def local_shard(self, whole: Tensor) -> Tensor:
         """The reverse, which any one rank may call."""
 
 
 class Weights(Protocol):
-    def check_can_be_copied(self, plugin: str) -> None:
+    def check_snapshots_supported(self, plugin: str) -> None:
         """Refuse a stack under which `shards` would not be all that the policy reads."""
 
-    def shards(self) -> dict[str, Shard]:
+    def trainable_shards(self) -> dict[str, Shard]:
         """The policy's trained weights, by name. It drops what is gathered, so the next pass reads these."""
 
-    def load_frozen(self, source: str) -> Model:
+    def load_frozen_model(self, source: str) -> Model:
         """A model or an adapter, sharded as the reference model is, for `Policy`'s passes."""
 
 
@@ -245,9 +251,9 @@ class Loss(Protocol):
     def weighs_kl_by_sequence(self) -> bool:
         """Whether, under sequence-level importance sampling, the KL penalty is corrected by the row's ratio."""
 
-    def policy_term(
+    def policy_loss(
         self,
-        output: Output,
+        output: ForwardOutput,
         mask: Tensor,
         advantages: Tensor,
         old_logps: Tensor,
@@ -283,7 +289,7 @@ class Loop(Protocol):
         """The micro-steps of the current optimiser step. An epoch's last may have fewer than the others."""
 
     @property
-    def ends_step(self) -> bool:
+    def ends_optimizer_step(self) -> bool:
         """Whether the optimiser steps after this micro-step."""
 
     @property
@@ -297,33 +303,33 @@ class Loop(Protocol):
     def sorts_by_length(self) -> bool:
         """Whether the trainer puts rows of similar lengths into one micro-batch."""
 
-    def go_to(self, micro_step: int) -> None: ...
+    def set_micro_step(self, micro_step: int) -> None: ...
 
-    def own_micro_batches(self, rows: list[int], lengths: list[int]) -> list[list[int]]:
+    def split_like_trl(self, rows: list[int], lengths: list[int]) -> list[list[int]]:
         """This rank's rows, with completions of these lengths, as the trainer would shuffle and split them."""
 
     def backward(self, model: Model, loss_of: Callable[[Model], Tensor], is_last: bool) -> Tensor:
         """One forward and backward pass; returns its loss. Only a micro-step's last may end the optimiser step."""
 
-    def further_step(self, model: Model) -> AbstractContextManager[None]:
+    def extra_optimizer_step(self, model: Model) -> AbstractContextManager[None]:
         """The passes within it make an optimiser step that the schedule, the callbacks and the metrics do not see.
 
         It may begin in a micro-step that ends a step, before any pass of that step, or from `after_optimizer`.
         """
 
-    def after_optimizer(self, action: Callable[[], None]) -> AbstractContextManager[None]:
+    def call_after_optimizer_step(self, action: Callable[[], None]) -> AbstractContextManager[None]:
         """Within it the loop calls `action` after each optimiser step, before it counts, logs or saves the step."""
 
-    def watched(self, callback: Any, after_step: Callable[[], None]) -> AbstractContextManager[None]:
+    def observe_steps(self, callback: Any, after_step: Callable[[], None]) -> AbstractContextManager[None]:
         """Within it the loop has this callback, and calls `after_step` once a step is logged, evaluated and saved."""
 
     def save_checkpoint(self) -> None:
         """Call it from `after_step`."""
 
-    def own_position(self) -> dict[str, Any]:
+    def trl_loop_state(self) -> dict[str, Any]:
         """Where the trainer's own loop stands, for a run that does not go through the engine."""
 
-    def resume_own(self, position: dict[str, Any]) -> None: ...
+    def restore_trl_loop_state(self, position: dict[str, Any]) -> None: ...
 
 
 class Log(Protocol):
@@ -333,38 +339,38 @@ class Log(Protocol):
     def set(self, name: str, value: float) -> None:
         """The only value of a metric."""
 
-    def over_passes(self, shares: Sequence[float], partial: Sequence[str]) -> AbstractContextManager[None]:
+    def merge_pass_metrics(self, shares: Sequence[float], partial: Sequence[str]) -> AbstractContextManager[None]:
         """Join what the trainer logs for each of an update's passes within the block. `shares` are `Pass.share`.
 
         A metric under one of the names in `partial` covers fewer rows than in TRL, and gets the suffix `/trained`.
         """
 
-    def pending(self) -> dict[str, float]:
+    def pending_metrics(self) -> dict[str, float]:
         """What would be logged now."""
 
     def drop_clip_ratios(self) -> None: ...
 
-    def show_completions(self, groups: Sequence[Group], log_columns: Sequence[Mapping[str, Any]]) -> None:
+    def set_completions_table(self, groups: Sequence[Group], log_columns: Sequence[Mapping[str, Any]]) -> None:
         """Make these the rows of `log_completions`."""
 
     def warn(self, message: str) -> None:
         """Only the first rank's warning is shown, and so is only its note."""
 
-    def note(self, message: str) -> None: ...
+    def info(self, message: str) -> None: ...
 
 
 class Facts(Protocol):
     """What may still change between building a trainer and training it."""
 
     @property
-    def train_set(self) -> Any: ...
+    def train_dataset(self) -> Any: ...
 
     @property
-    def held_out_sets(self) -> Mapping[str, Any]:
+    def eval_datasets(self) -> Mapping[str, Any]:
         """The sets that the trainer itself evaluates on, by name."""
 
     @property
-    def setup(self) -> Setup:
+    def setup(self) -> FastPathSetup:
         """What the choice of fast paths rests on."""
 
 
@@ -380,4 +386,4 @@ class Backend:
     loss: Loss
     loop: Loop
     log: Log
-    facts: Facts
+    trainer_info: Facts

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
 
-from trl_ext.errors import PluginError, UsageError, is_shared, shared
+from trl_ext.errors import PluginError, UsageError, is_on_all_ranks, mark_on_all_ranks
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,11 +21,11 @@ class Ranks:
         """The lists of all ranks, joined in rank order."""
         return list(gather_object(items))
 
-    def first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """The value that rank 0 passed."""
         return self.gather([value] if self.index == 0 else [])[0]
 
-    def agree(self, error: Exception | None = None) -> None:
+    def sync_errors(self, error: Exception | None = None) -> None:
         """Meet the other ranks. If any of them brings an error, it is raised on those that bring none."""
         if self.count == 1:
             return
@@ -33,20 +33,20 @@ class Ranks:
         words = repr(error) if kind is RuntimeError else str(error)
         failures = self.gather([] if error is None else [(kind, f"On rank {self.index}: {words}")])
         if error is not None:
-            shared(error)
+            mark_on_all_ranks(error)
         elif failures:
-            raise shared(failures[0][0](failures[0][1]))
+            raise mark_on_all_ranks(failures[0][0](failures[0][1]))
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def propagate_errors(self) -> Iterator[None]:
         """An error in the block, on any rank, is raised on all. Each collective in it must come after an `agree`."""
         try:
             yield
         except Exception as error:
-            if not is_shared(error):
-                self.agree(error)
+            if not is_on_all_ranks(error):
+                self.sync_errors(error)
             raise
-        self.agree()
+        self.sync_errors()
 
     def shard(self, items: Sequence[T]) -> list[T]:
         """This rank's consecutive share. The first items are repeated to make shares equal, for sharded weights."""
@@ -61,7 +61,7 @@ class Ranks:
             results += self.gather(function(self.shard(chunk)))[: len(chunk)]
         return results
 
-    def map_whole(
+    def map_groups(
         self, function: Callable[[list[T]], list[list[R]]], groups: Sequence[T], size: Callable[[T], int], limit: int
     ) -> list[list[R]]:
         """As `map`, for groups of `size` rows that must not be split, with about `limit` rows to a call."""

@@ -10,23 +10,27 @@ from typing import Any
 import transformers
 
 from trl_ext.adapter import batch_metrics, describing
-from trl_ext.adapter.driver import Driver
-from trl_ext.adapter.monitor import Monitor
+from trl_ext.adapter.driver import StepRunner
+from trl_ext.adapter.monitor import DiagnosisMonitor
 from trl_ext.adapter.output_dir import OutputDir
 from trl_ext.adapter.session import Session
 from trl_ext.analysis import accuracy, folder, shapes
-from trl_ext.analysis.folder import EVALS, GROUPS, METRICS, PRIVATE_GROUPS, RUN
+from trl_ext.analysis.folder import EVALS_FILE, GROUPS_FILE, METRICS_FILE, PRIVATE_GROUPS_FILE, RUN_FILE
 from trl_ext.engine.sample import sample_batch
-from trl_ext.engine.shown import IMAGE, Decoder
+from trl_ext.engine.shown import IMAGE_PLACEHOLDER, SampleDecoder
 from trl_ext.findings import History
-from trl_ext.redaction import redacted
+from trl_ext.redaction import redact_secrets
 
 _SAMPLED_BATCHES = 12
 _CONTEXT = 4
-_LINE_FILES = {METRICS: shapes.is_metrics, EVALS: shapes.is_evaluation, GROUPS: shapes.is_group}
+_LINE_FILES = {
+    METRICS_FILE: shapes.is_metrics_record,
+    EVALS_FILE: shapes.is_evaluation_record,
+    GROUPS_FILE: shapes.is_group_record,
+}
 
 
-class Recording(transformers.TrainerCallback):  # type: ignore[misc]
+class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
     """Runs on every rank, and writes on the first. What a folder holds of an earlier run stays until a step has worked.
 
     Args:
@@ -47,64 +51,64 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self._session, self._backend = session, session.backend
         self._recipe, self._evaluate, self._every = recipe, evaluate, every
-        self._earlier, self._path = output.records(), output.path
+        self._earlier, self._path = output.find_resumed_records(), output.path
         self._writes: bool = session.backend.args.should_save
-        self._costs: dict[str, float] = dict.fromkeys(folder.COSTS, 0)
+        self._costs: dict[str, float] = dict.fromkeys(folder.COST_FIELDS, 0)
         self._started, self._next_sample = 0.0, 0.0
         self._make_room, self._ranks = make_room, session.backend.ranks
         self._unwritten: dict[str, list[dict[str, Any]]] = {}
         """Each file's records, for as long as the folder is still the earlier run's."""
-        self._monitor, self._can_write = Monitor(session, self._path), True
+        self._monitor, self._can_write = DiagnosisMonitor(session, self._path), True
         self._set_up: dict[str, Any] = {}
         self._about: dict[str, Any] = {}
         self.evals: list[dict[str, Any]] = []
-        self.has_taken_over = False
-        if ahead := output.checkpoint_ahead():
+        self.owns_folder = False
+        if ahead := output.find_newer_checkpoint():
             self._backend.log.warn(
                 f"{ahead} is not the checkpoint that this run resumes from. Until the run has passed it, "
                 "resume_from_checkpoint without a path would take it. Move it away, or set another output_dir."
             )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._set_up = describing.set_up(self._session, self._recipe)
+        self._set_up = describing.describe_setup(self._session, self._recipe)
         kept: dict[str, list[dict[str, Any]]] = {name: [] for name in _LINE_FILES}
-        with self._ranks.together():
+        with self._ranks.propagate_errors():
             if self._earlier and self._writes:
                 for name, is_whole in _LINE_FILES.items():
-                    records = folder.read(self._earlier / self._file(name), is_whole)
+                    records = folder.read_records(self._earlier / self._file(name), is_whole)
                     kept[name] = [record for record in records if record["step"] <= state.global_step]
-        self._unwritten, self.evals = kept, list(kept[EVALS])
-        for record in kept[METRICS]:
+        self._unwritten, self.evals = kept, list(kept[EVALS_FILE])
+        for record in kept[METRICS_FILE]:
             self._monitor.see(record)
-        if totals := [record for record in kept[METRICS] if "seconds" in record]:
-            self._costs = {cost: totals[-1][cost] for cost in folder.COSTS}
-        next_sample = kept[GROUPS][-1]["step"] + state.max_steps / _SAMPLED_BATCHES if kept[GROUPS] else 0
-        self._next_sample, has_records = self._ranks.first((next_sample, bool(kept[METRICS])))
-        if self._ranks.first(self._earlier is None and self._make_room is None):
+        if totals := [record for record in kept[METRICS_FILE] if "seconds" in record]:
+            self._costs = {cost: totals[-1][cost] for cost in folder.COST_FIELDS}
+        next_sample = kept[GROUPS_FILE][-1]["step"] + state.max_steps / _SAMPLED_BATCHES if kept[GROUPS_FILE] else 0
+        self._next_sample, has_records = self._ranks.broadcast((next_sample, bool(kept[METRICS_FILE])))
+        if self._ranks.broadcast(self._earlier is None and self._make_room is None):
             self._take_over()
         if not has_records:
-            self._append(METRICS, self._costs | self._held_out())
+            self._append(METRICS_FILE, self._costs | self._held_out())
 
     def _take_over(self) -> None:
         """Make the folder this run's. No rank goes on to save a checkpoint before that is done."""
         if not self._unwritten:
             return
-        with self._ranks.together():
+        with self._ranks.propagate_errors():
             if self._writes:
                 if self._make_room:
                     self._make_room()
                 self._describe(finished=False)
                 for name, records in self._unwritten.items():
-                    self._store(folder.write, name, records)
-        self._unwritten, self.has_taken_over = {}, True
+                    self._store(folder.write_records, name, records)
+        self._unwritten, self.owns_folder = {}, True
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Before any checkpoint of this step, so that the records never lag behind one."""
-        driver, step = self._session.driver, state.global_step
-        spent = self._session.services.costs.take() | {"seconds": time.perf_counter() - self._started}
+        driver, step = self._session.step_runner, state.global_step
+        spent = self._session.services.token_counts.pop_counts() | {"seconds": time.perf_counter() - self._started}
         for cost, amount in spent.items():
             self._costs[cost] += amount
         record = dict(self._costs)
@@ -116,7 +120,7 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
                 self._backend.log.add(name, value)
                 control.should_log = True
             record |= scores
-        self._append(METRICS, record)
+        self._append(METRICS_FILE, record)
         self._take_over()
         was_evaluated = bool(self.evals) and self.evals[-1]["step"] == step
         if self._writes and (was_evaluated or self._monitor.is_due(step)):
@@ -128,7 +132,7 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
         self._take_over()  # a resumed run may have had no step left
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: Any) -> None:
-        self._append(METRICS, logs)
+        self._append(METRICS_FILE, logs)
 
     def finish(self) -> None:
         """Call it once the model is saved."""
@@ -138,16 +142,20 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
         if self._writes:
             self._monitor.conclude(self._about, self.evals)
 
-    def _batch(self, driver: Driver, step: int, steps: int) -> dict[str, float]:
+    def _batch(self, driver: StepRunner, step: int, steps: int) -> dict[str, float]:
         """The metrics of the current batch. Now and then a sample of its groups is written too."""
-        if driver.groups and step >= self._next_sample and driver.all_rows_seen:
+        if driver.groups and step >= self._next_sample and driver.has_trained_on_all_rollouts:
             self._next_sample = step + steps / _SAMPLED_BATCHES
             pipeline = driver.pipeline
-            plain = pipeline.with_advantages(pipeline.drawn)
-            for entry in sample_batch(plain, driver.groups, driver.token_weights(), Decoder(self._pieces, self._text)):
-                self._append(GROUPS, entry)
+            plain = pipeline.add_grpo_advantages(pipeline.sampled_groups)
+            for entry in sample_batch(
+                plain, driver.groups, driver.gather_token_weights(), SampleDecoder(self._pieces, self._text)
+            ):
+                self._append(GROUPS_FILE, entry)
         has_groups = self._backend.args.num_generations > 1
-        return batch_metrics.of_batch(driver.pipeline.drawn, driver.groups, self._session.scorer, has_groups)
+        return batch_metrics.compute_batch_metrics(
+            driver.pipeline.sampled_groups, driver.groups, self._session.aggregator, has_groups
+        )
 
     def _pieces(self, ids: Sequence[int]) -> list[str]:
         """The text that each token adds to those before it. A character of several tokens goes to the last."""
@@ -164,14 +172,14 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
         image_id = getattr(self._backend.policy.model.config, "image_token_id", None)
         runs = groupby(ids, key=lambda token: token == image_id)
         decode = self._backend.generation.tokenizer.decode
-        return "".join(IMAGE if is_image else decode(list(run)) for is_image, run in runs)
+        return "".join(IMAGE_PLACEHOLDER if is_image else decode(list(run)) for is_image, run in runs)
 
     def _held_out(self) -> dict[str, float]:
         if self._evaluate is None:
             return {}
         self.evals.append({"step": self._backend.loop.step} | self._evaluate())
-        self._append(EVALS, self.evals[-1])
-        return accuracy.metrics(self.evals[-1])
+        self._append(EVALS_FILE, self.evals[-1])
+        return accuracy.evaluation_metrics(self.evals[-1])
 
     def _describe(self, finished: bool) -> None:
         if self._writes:
@@ -179,20 +187,24 @@ class Recording(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _write_about(self, history: History, finished: bool) -> None:
         findings = self._monitor.plugins_findings(history) if history.step else []
-        self._about = describing.progress(self._session, finished) | {"findings": redacted(findings)} | self._set_up
-        self._store(folder.write, RUN, [self._about])
+        self._about = (
+            describing.describe_progress(self._session, finished)
+            | {"findings": redact_secrets(findings)}
+            | self._set_up
+        )
+        self._store(folder.write_records, RUN_FILE, [self._about])
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:
-        line = {"step": self._backend.loop.step} | dict(redacted(record) if name == GROUPS else record)
-        if name == METRICS and self._writes:
+        line = {"step": self._backend.loop.step} | dict(redact_secrets(record) if name == GROUPS_FILE else record)
+        if name == METRICS_FILE and self._writes:
             self._monitor.see(line)
         if self._unwritten:
             self._unwritten[name].append(line)
         elif self._writes:
-            self._store(folder.append, name, line)
+            self._store(folder.append_record, name, line)
 
     def _file(self, name: str) -> str:
-        return PRIVATE_GROUPS if name == GROUPS and self._recipe is None else name
+        return PRIVATE_GROUPS_FILE if name == GROUPS_FILE and self._recipe is None else name
 
     def _store(self, write: Callable[[Path, Any], None], name: str, contents: Any) -> None:
         try:

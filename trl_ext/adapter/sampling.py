@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trl_ext.adapter.protocol import Backend
 from trl_ext.episodes import Ids
-from trl_ext.fast.cache import Cache
-from trl_ext.fast.sampler import Settings, sample
+from trl_ext.fast.cache import KVCache
+from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.kernels import pad_rows
 from trl_ext.types import LogProbs, Rollout
 
@@ -32,28 +32,30 @@ class GroupSampler:
         attention_mask: Tensor,
         generation_config: Any,
         budgets: Sequence[int] | None = None,
-        cache: Cache | None = None,
+        cache: KVCache | None = None,
         temperatures: Sequence[float | None] = (),
         **_: Any,
     ) -> Tensor:
-        """As `generate`. `budgets` and `cache` are those of `sample`. Of `temperatures`, None is the run's."""
+        """As `generate`. `budgets` and `cache` are those of `sample_completions`. Of `temperatures`, None is the run's."""
         model = self._backend.policy.model
         padded = input_ids.masked_fill(attention_mask == 0, -1).cpu()
         contexts = [tuple(ids[ids >= 0].tolist()) for ids in padded]
         key, first_row = self._meet(len(contexts))
-        settings = Settings.of(model, generation_config)
+        settings = SamplingSettings.from_generation_config(model, generation_config)
         own = tuple(settings.temperature if temperature is None else temperature for temperature in temperatures)
-        samples = sample(model, contexts, replace(settings, row_temperatures=own), key, first_row, budgets, cache)
+        samples = sample_completions(
+            model, contexts, replace(settings, row_temperatures=own), key, first_row, budgets, cache
+        )
         for context, result in zip(contexts, samples, strict=True):
             self._samples[context].append(result)
         pad = self._backend.generation.tokenizer.pad_token_id
         completions = pad_rows([ids for ids, _ in samples], pad, dtype=torch.int64, device=input_ids.device)
         return torch.cat([input_ids, completions], dim=1)
 
-    def sit_out(self) -> None:
+    def generate_dummy(self) -> None:
         self._meet(0)
 
-    def take_records(self, rollouts: Sequence[Rollout]) -> list[LogProbs | None]:
+    def pop_records(self, rollouts: Sequence[Rollout]) -> list[LogProbs | None]:
         """What was recorded of these rows of this rank, with 0 on tools' results. All else is forgotten."""
         records = [self._record(rollout) for rollout in rollouts]
         self._samples.clear()

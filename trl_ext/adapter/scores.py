@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from trl_ext.engine.signals import NO_REWARD
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.types import Rollout
 
 
-def correctness_index(names: Sequence[str], correctness_reward: str | None) -> int:
+def find_correctness_index(names: Sequence[str], correctness_reward: str | None) -> int:
     if correctness_reward is None:
         return 0
     if not names:
         raise UsageError("correctness_reward is set, but the run has no reward. Set reward_funcs, or remove that key.")
     if correctness_reward not in names:
-        raise UsageError("correctness_reward: " + unknown("reward function", correctness_reward, names))
+        raise UsageError("correctness_reward: " + describe_unknown("reward function", correctness_reward, names))
     if names.count(correctness_reward) > 1:
         raise UsageError(
             f"correctness_reward {correctness_reward!r} matches {names.count(correctness_reward)} reward functions. "
@@ -25,7 +25,7 @@ def correctness_index(names: Sequence[str], correctness_reward: str | None) -> i
     return names.index(correctness_reward)
 
 
-def describe_verdict(decider: str, threshold: float, by_default: bool) -> str:
+def describe_correctness(decider: str, threshold: float, by_default: bool) -> str:
     """Which reward decides what is correct. `by_default` says that it is the first of several, and was not named."""
     if decider == NO_REWARD:
         return "The run has no reward function, so it learns from its plugins alone, and no completion has a verdict."
@@ -35,7 +35,7 @@ def describe_verdict(decider: str, threshold: float, by_default: bool) -> str:
     return sentence
 
 
-def distinct(names: Sequence[str]) -> list[str]:
+def deduplicate_names(names: Sequence[str]) -> list[str]:
     """Repeated names, such as two partials of one function, become `name`, `name_2` and so on."""
     result: list[str] = []
     for name in names:
@@ -44,10 +44,12 @@ def distinct(names: Sequence[str]) -> list[str]:
     return result
 
 
-class Scorer:
-    def __init__(self, weights: dict[str, float], correctness_reward: str, threshold: float, is_named: bool) -> None:
+class RewardAggregator:
+    def __init__(
+        self, weights: dict[str, float], correctness_reward: str, threshold: float, is_user_chosen: bool
+    ) -> None:
         """`is_named` says whether the user chose `correctness_reward`."""
-        self.weights, self.is_named = weights, is_named
+        self.weights, self.is_user_chosen = weights, is_user_chosen
         self.correctness_reward = correctness_reward
         self.threshold = threshold
         self.has_rewards = correctness_reward != NO_REWARD

@@ -4,17 +4,17 @@ import copy
 from collections.abc import Iterable, Sequence
 
 from trl_ext.adapter.protocol import Backend
-from trl_ext.adapter.scores import Scorer
-from trl_ext.engine.ties import tied
+from trl_ext.adapter.scores import RewardAggregator
+from trl_ext.engine.ties import merge_near_ties
 from trl_ext.errors import UsageError
 from trl_ext.types import Group, Rollout
 
 
-class Scoring:
+class RolloutScorer:
     """Runs the reward functions on groups. `rows_at_once` is about the most rows that a rank scores in one call."""
 
-    def __init__(self, backend: Backend, scorer: Scorer, rows_at_once: int) -> None:
-        self._backend, self.scorer, self._rows_at_once = backend, scorer, rows_at_once
+    def __init__(self, backend: Backend, scorer: RewardAggregator, rows_at_once: int) -> None:
+        self._backend, self.aggregator, self._rows_at_once = backend, scorer, rows_at_once
         self.rollout_fields: set[str] = set()
         """What a `rollout_func` has given the rewards, and other rows lack."""
         self._warned_of_fields = False
@@ -36,11 +36,11 @@ class Scoring:
         for group in groups:
             rows = [next(newly_scored) if _waits(row) else row for row in group.rollouts]
             merged.append(group.with_rollouts(rows))
-        return self.tied(merged)
+        return self.equalize_tied_rewards(merged)
 
-    def tied(self, groups: Sequence[Group]) -> list[Group]:
+    def equalize_tied_rewards(self, groups: Sequence[Group]) -> list[Group]:
         """The groups, with equal totals where those differ only by rounding."""
-        return [tied(group, self.scorer.weights) for group in groups]
+        return [merge_near_ties(group, self.aggregator.weights) for group in groups]
 
     def _refuse_without_environment(self, waiting: Sequence[Group]) -> None:
         origins = [row.origin for group in waiting for row in group.rollouts]
@@ -53,9 +53,9 @@ class Scoring:
     def _score_whole(self, groups: Sequence[Group]) -> list[Rollout]:
         """All the groups' rows, scored. A reward may compare a group's rows, so they share a rank and a call."""
         ranks = self._backend.ranks
-        scores = ranks.map_whole(self._score_share, groups, lambda group: len(group.rollouts), self._rows_at_once)
+        scores = ranks.map_groups(self._score_share, groups, lambda group: len(group.rollouts), self._rows_at_once)
         return [
-            self.scorer.apply(rollout, row_scores)
+            self.aggregator.apply(rollout, row_scores)
             for group, of_group in zip(groups, scores, strict=True)
             for rollout, row_scores in zip(group.rollouts, of_group, strict=True)
         ]
@@ -71,7 +71,7 @@ class Scoring:
     def _warn_of_missing_fields(self, rows: Sequence[Rollout]) -> None:
         if not rows or not self.rollout_fields or self._warned_of_fields:
             return
-        named = self.rollout_fields & self._backend.scoring.parameters
+        named = self.rollout_fields & self._backend.scoring.parameter_names
         went_badly = not any(row.correct for row in rows) or any(None in row.rewards.values() for row in rows)
         if named or went_badly:  # a reward may also read a field through **kwargs
             self._warned_of_fields = True

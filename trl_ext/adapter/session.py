@@ -6,58 +6,66 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trl_ext.adapter import fitting, resuming
-from trl_ext.adapter.driver import Driver
-from trl_ext.adapter.forward import Forward
-from trl_ext.adapter.other_models import OtherModels
+from trl_ext.adapter.driver import StepRunner
+from trl_ext.adapter.forward import ForwardRunner
+from trl_ext.adapter.other_models import AuxiliaryModels
 from trl_ext.adapter.protocol import Backend
-from trl_ext.adapter.scores import Scorer, describe_verdict
+from trl_ext.adapter.scores import RewardAggregator, describe_correctness
 from trl_ext.adapter.services import Services
-from trl_ext.adapter.stopping import Stopping
-from trl_ext.adapter.trial import tried
+from trl_ext.adapter.stopping import InterruptHandler
+from trl_ext.adapter.trial import validate_fast_paths
 from trl_ext.engine import checkpoint, summary
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.fast import paths
-from trl_ext.ledger import Outcome
+from trl_ext.ledger import PluginSummary
 
 
 class Session:
     """Without a `pipeline` the trainer's own loop runs. `obstacle` is then what only that loop handles, if anything."""
 
     def __init__(
-        self, backend: Backend, scorer: Scorer, fast: paths.Fast, pipeline: Pipeline | None, obstacle: str | None
+        self,
+        backend: Backend,
+        scorer: RewardAggregator,
+        fast: paths.FastSetting,
+        pipeline: Pipeline | None,
+        obstacle: str | None,
     ) -> None:
-        self.backend, self.scorer, self._fast, self._obstacle = backend, scorer, fast, obstacle
-        self.forward = Forward(backend)
+        self.backend, self.aggregator, self._fast, self._obstacle = backend, scorer, fast, obstacle
+        self.forward = ForwardRunner(backend)
         self.services = Services(backend, self.forward, scorer)
         if pipeline is not None:
-            self.services.others = OtherModels(backend, self.forward, pipeline.models)
-        self.driver = None if pipeline is None else Driver(backend, self.forward, self.services, pipeline)
-        self.outcomes: list[Outcome] = []
+            self.services.auxiliary_models = AuxiliaryModels(backend, self.forward, pipeline.models)
+        self.step_runner = None if pipeline is None else StepRunner(backend, self.forward, self.services, pipeline)
+        self.outcomes: list[PluginSummary] = []
         self.last_checkpoint: Path | None = None
         self._awaits_wrapped_model = False
         self._started = time.perf_counter()
 
     @property
     def pipeline(self) -> Pipeline | None:
-        return None if self.driver is None else self.driver.pipeline
+        return None if self.step_runner is None else self.step_runner.pipeline
 
-    def leave_to_trainer(self, obstacle: str) -> None:
+    def fall_back_to_trl_loop(self, obstacle: str) -> None:
         """Have the trainer's own loop run after all."""
-        self.driver, self._obstacle = None, obstacle
+        self.step_runner, self._obstacle = None, obstacle
 
     @contextmanager
-    def training(self, resume_from: str | Path | bool | None) -> Iterator[Path | None]:
+    def training_context(self, resume_from: str | Path | bool | None) -> Iterator[Path | None]:
         """Wraps the trainer's loop, and gives it the checkpoint to resume from."""
         self._follow_train_set()
-        self.services.once(lambda: fitting.check_run(self.backend, self.services.writer, self.pipeline))
-        self._awaits_wrapped_model = self.pipeline is not None and self.backend.facts.setup.is_sharded
+        self.services.once(lambda: fitting.check_run_lengths(self.backend, self.services.writer, self.pipeline))
+        self._awaits_wrapped_model = self.pipeline is not None and self.backend.trainer_info.setup.is_sharded
         if not self._awaits_wrapped_model:
             self.choose_fast_paths()
         self._name_deciding_reward()
         folder = self._choose_checkpoint(resume_from) if resume_from else None
         self._restore(folder)
         self._started = time.perf_counter()
-        with Stopping(self.backend).watching(), self.backend.loop.after_optimizer(self._after_optimizer):
+        with (
+            InterruptHandler(self.backend).handle_signals(),
+            self.backend.loop.call_after_optimizer_step(self._after_optimizer),
+        ):
             yield folder
         self._conclude()
 
@@ -68,50 +76,52 @@ class Session:
             self.choose_fast_paths()
 
     def _after_optimizer(self) -> None:
-        if self.driver is not None:
-            self.driver.after_step()
+        if self.step_runner is not None:
+            self.step_runner.after_optimizer_step()
 
     def choose_fast_paths(self) -> None:
         if not self._fast:
             return
         if self.pipeline is None:
-            chosen = paths.FastPaths(dict.fromkeys(paths.NAMES, f"TRL's own loop handles {self._obstacle}"))
+            chosen = paths.FastPaths(dict.fromkeys(paths.FAST_PATH_NAMES, f"TRL's own loop handles {self._obstacle}"))
         else:
-            allowed = paths.allowed(self.backend.facts.setup, self.pipeline, self._fast)
-            chosen = tried(self.backend, self.forward, allowed)
+            allowed = paths.choose_fast_paths(self.backend.trainer_info.setup, self.pipeline, self._fast)
+            chosen = validate_fast_paths(self.backend, self.forward, allowed)
         self.forward.paths = chosen
         for line in chosen.describe():
-            self.backend.log.note(line)
+            self.backend.log.info(line)
 
-    def outcomes_so_far(self) -> list[Outcome]:
-        return [] if self.pipeline is None else self.pipeline.outcomes(time.perf_counter() - self._started)
+    def outcomes_so_far(self) -> list[PluginSummary]:
+        return [] if self.pipeline is None else self.pipeline.summarize(time.perf_counter() - self._started)
 
-    def count_own_loop_tokens(self, tokens: int) -> None:
+    def count_trl_loop_tokens(self, tokens: int) -> None:
         """In the trainer's own loop no service counts what this rank generates."""
-        self.services.costs.generated += sum(self.backend.ranks.gather([tokens]))
+        self.services.token_counts.generated += sum(self.backend.ranks.gather([tokens]))
 
     def save(self, folder: Path) -> None:
         """Write our part of a checkpoint."""
-        position = self.backend.loop.own_position() if self.driver is None else self.driver.to_state()
-        with self.backend.ranks.together():
+        position = self.backend.loop.trl_loop_state() if self.step_runner is None else self.step_runner.to_state()
+        with self.backend.ranks.propagate_errors():
             if self.backend.args.should_save:
-                checkpoint.save(folder, self.pipeline, position)
-        self.services.others.copies.save(folder)
+                checkpoint.save_state(folder, self.pipeline, position)
+        self.services.auxiliary_models.copies.save(folder)
 
     def _follow_train_set(self) -> None:
         """The user may have given the trainer another training set since it was built."""
-        pipeline, dataset = self.pipeline, self.backend.facts.train_set
+        pipeline, dataset = self.pipeline, self.backend.trainer_info.train_dataset
         if pipeline is not None and dataset is not pipeline.dataset:
-            pipeline = Pipeline(pipeline.roster.plugins, self.backend.args, dataset, agent=pipeline.agent)
-            self.driver = Driver(self.backend, self.forward, self.services, pipeline)
+            pipeline = Pipeline(pipeline.registry.plugins, self.backend.args, dataset, agent=pipeline.agent)
+            self.step_runner = StepRunner(self.backend, self.forward, self.services, pipeline)
 
     def _name_deciding_reward(self) -> None:
-        scorer = self.scorer
+        scorer = self.aggregator
         if len(scorer.weights) > 1 or not scorer.has_rewards:
-            self.backend.log.note(describe_verdict(scorer.correctness_reward, scorer.threshold, not scorer.is_named))
+            self.backend.log.info(
+                describe_correctness(scorer.correctness_reward, scorer.threshold, not scorer.is_user_chosen)
+            )
 
     def _choose_checkpoint(self, wanted: str | Path | bool) -> Path:
-        folder, skipped = resuming.choose(wanted, self.backend.args.output_dir, self.backend.ranks)
+        folder, skipped = resuming.choose_checkpoint(wanted, self.backend.args.output_dir, self.backend.ranks)
         for line in skipped:
             self.backend.log.warn(f"{line} Resuming from {folder.name} instead.")
         return folder
@@ -120,18 +130,18 @@ class Session:
         """Go to a checkpoint, or to the start."""
         log = self.backend.log
         self.last_checkpoint = None if folder is None else folder.resolve()
-        self.services.costs.take()
+        self.services.token_counts.pop_counts()
         if folder and self.backend.args.sync_ref_model:
             log.warn("A checkpoint does not hold the reference model, so sync_ref_model starts it afresh.")
-        if self.driver is not None:
-            self.driver.restore(folder, resuming.step_of(folder) if folder else 0)
-        elif folder and (position := checkpoint.load_own_loop(folder, log.warn)):
-            self.backend.loop.resume_own(position)
+        if self.step_runner is not None:
+            self.step_runner.restore(folder, resuming.read_global_step(folder) if folder else 0)
+        elif folder and (position := checkpoint.load_trl_loop_position(folder, log.warn)):
+            self.backend.loop.restore_trl_loop_state(position)
 
     def _conclude(self) -> None:
         if self.pipeline is None:
             return
-        self.pipeline.watch.conclude()
+        self.pipeline.health.check_finished_run()
         self.outcomes = self.outcomes_so_far()
         if self.outcomes and self.backend.ranks.index == 0:
-            summary.show(self.outcomes)
+            summary.print_plugin_summary(self.outcomes)

@@ -12,14 +12,14 @@ from typing import Any
 import transformers
 
 from trl_ext.adapter.protocol import Backend
-from trl_ext.adapter.watchdog import ECHO_SECONDS, Watchdog
+from trl_ext.adapter.watchdog import DUPLICATE_SIGNAL_SECONDS, Watchdog
 
 logger = logging.getLogger("trl_ext")
 _USUAL: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 _forking = threading.local()
 
 
-class Stopping(transformers.TrainerCallback):  # type: ignore[misc]
+class InterruptHandler(transformers.TrainerCallback):  # type: ignore[misc]
     """Turns SIGTERM or Ctrl-C, on any rank, into a checkpoint at the end of the step.
 
     A checkpoint on an epoch's last step waits for that epoch's evaluation, which draws random numbers and may find a
@@ -44,7 +44,7 @@ class Stopping(transformers.TrainerCallback):  # type: ignore[misc]
         self._waiting = self._owes_a_save = False
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def handle_signals(self) -> Iterator[None]:
         """A handler that the program has set itself is left alone."""
         if threading.current_thread() is threading.main_thread():
             for number, handler in _USUAL.items():
@@ -52,7 +52,10 @@ class Stopping(transformers.TrainerCallback):  # type: ignore[misc]
                     signal.signal(number, self)
         guards = signal.getsignal(signal.SIGTERM) is self and os.name == "posix"
         try:
-            with self._watchdog if guards else nullcontext(), self._backend.loop.watched(self, self._stop_if_agreed):
+            with (
+                self._watchdog if guards else nullcontext(),
+                self._backend.loop.observe_steps(self, self._stop_if_agreed),
+            ):
                 yield
         finally:
             _release_signals()
@@ -67,19 +70,19 @@ class Stopping(transformers.TrainerCallback):  # type: ignore[misc]
         raise KeyboardInterrupt if self._agreed == signal.SIGINT else SystemExit(128 + self._agreed)
 
     def __call__(self, number: int, _: object) -> None:
-        if number == signal.SIGTERM and self._watchdog.saw_a_repeat():
+        if number == signal.SIGTERM and self._watchdog.saw_second_sigterm():
             logger.warning("Stopping at once, without a checkpoint.")
             raise SystemExit(128 + number)
         if self._received is None:
             self._received = int(number), time.monotonic()
             logger.warning("Saving a checkpoint at the end of this step. The same signal again stops without one.")
-        elif number == signal.SIGINT and time.monotonic() - self._received[1] > ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._received[1] > DUPLICATE_SIGNAL_SECONDS:
             raise KeyboardInterrupt
 
 
 def _release_signals() -> None:
     for number, handler in _USUAL.items():
-        if isinstance(signal.getsignal(number), Stopping):
+        if isinstance(signal.getsignal(number), InterruptHandler):
             signal.signal(number, handler)
 
 
@@ -93,7 +96,7 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    if isinstance(signal.getsignal(signal.SIGTERM), Stopping):
+    if isinstance(signal.getsignal(signal.SIGTERM), InterruptHandler):
         signal.set_wakeup_fd(-1)
     _release_signals()
     _after_fork()

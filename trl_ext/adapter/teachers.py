@@ -8,21 +8,21 @@ import transformers
 from transformers.utils import cached_file, find_adapter_config_file
 
 from trl_ext import tasks
-from trl_ext.adapter.served import Refusal, ServedModel
-from trl_ext.adapter.vocabulary import CHAT, Vocabulary, end_of_turn
+from trl_ext.adapter.served import ServedModel, ServerError
+from trl_ext.adapter.vocabulary import _SAMPLE_CHAT, PolicyVocabulary, end_of_turn
 from trl_ext.engine import manifest
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
-from trl_ext.fast.packing import Row
+from trl_ext.fast.packing import RolloutInput
 from trl_ext.images import has_images
 from trl_ext.models import Frozen
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _WEIGHTS = ("*.safetensors", "*.bin")
-_CURE = "Choose a teacher with the policy's tokenizer, such as a larger model of its family."
+_VOCABULARY_FIX = "Choose a teacher with the policy's tokenizer, such as a larger model of its family."
 
 
-class Found(NamedTuple):
+class TeacherInfo(NamedTuple):
     """What was learnt of a teacher."""
 
     config: Any = None
@@ -33,7 +33,7 @@ class Found(NamedTuple):
 
 def check_for_trainer(pipeline: Pipeline | None, given: Mapping[str, Any]) -> None:
     """`given` holds the trainer's arguments."""
-    if pipeline is None or not any(_teachers(pipeline)):
+    if pipeline is None or not any(_iter_teachers(pipeline)):
         return
     processor, model = given.get("processing_class"), given["model"]
     if processor is None:
@@ -41,30 +41,30 @@ def check_for_trainer(pipeline: Pipeline | None, given: Mapping[str, Any]) -> No
         revision = (pipeline.args.model_init_kwargs or {}).get("revision")
         settings = {"revision": revision, "trust_remote_code": pipeline.args.trust_remote_code}
         processor = transformers.AutoTokenizer.from_pretrained(name, **settings)
-    check(pipeline, processor)
+    check_teachers(pipeline, processor)
 
 
-def check(pipeline: Pipeline, processor: Any) -> dict[str, Found]:
+def check_teachers(pipeline: Pipeline, processor: Any) -> dict[str, TeacherInfo]:
     """Refuse a teacher that is not there or has another vocabulary. Returns what was found, by source.
 
     `processor` is the policy's. Without one, as offline, only the settings are checked, and nothing is read.
     """
-    found: dict[str, Found] = {}
-    for plugin, model in _teachers(pipeline):
+    found: dict[str, TeacherInfo] = {}
+    for plugin, model in _iter_teachers(pipeline):
         assert model.source is not None
-        warn = pipeline.roster.runs[plugin].warn
+        warn = pipeline.registry.runs[plugin].warn
         try:
-            server = _server(model.source, pipeline, warn) if model.is_served else None
+            server = _make_server_client(model.source, pipeline, warn) if model.is_served else None
             if processor is not None and model.source not in found:
-                meeting = _Meeting(Vocabulary(processor), pipeline, warn)
+                meeting = _TeacherChecker(PolicyVocabulary(processor), pipeline, warn)
                 found[model.source] = meeting.served(server) if server else meeting.stored(model.source)
         except UsageError as error:
             raise UsageError(f"Plugin {plugin!r}: {error}") from None
     return found
 
 
-def _teachers(pipeline: Pipeline) -> Iterator[tuple[str, Frozen]]:
-    for plugin, needs in pipeline.roster.needs.items():
+def _iter_teachers(pipeline: Pipeline) -> Iterator[tuple[str, Frozen]]:
+    for plugin, needs in pipeline.registry.needs.items():
         for model in (needs.models or {}).values():
             if isinstance(model, Frozen) and model.source is not None:
                 yield plugin, model
@@ -74,7 +74,7 @@ def _first_row(pipeline: Pipeline) -> Mapping[str, Any]:
     return {} if pipeline.dataset is None else next(iter(pipeline.dataset), {})
 
 
-def _server(url: str, pipeline: Pipeline, warn: Callable[[str], None]) -> ServedModel:
+def _make_server_client(url: str, pipeline: Pipeline, warn: Callable[[str], None]) -> ServedModel:
     """The server, which is not called yet, if the run's settings allow one."""
     server = ServedModel(url)
     if has_images(_first_row(pipeline)):
@@ -87,16 +87,16 @@ def _server(url: str, pipeline: Pipeline, warn: Callable[[str], None]) -> Served
     return server
 
 
-class _Meeting:
+class _TeacherChecker:
     """The policy's side of the check of one teacher."""
 
-    def __init__(self, policy: Vocabulary, pipeline: Pipeline, warn: Callable[[str], None]) -> None:
+    def __init__(self, policy: PolicyVocabulary, pipeline: Pipeline, warn: Callable[[str], None]) -> None:
         self._policy, self._args, self._warn = policy, pipeline.args, warn
         self._is_chat = not isinstance(_first_row(pipeline).get("prompt"), str)
 
-    def stored(self, source: str) -> Found:
+    def stored(self, source: str) -> TeacherInfo:
         """A folder or a hub id, of a model or of an adapter."""
-        config, tokenizer = _described(source, self._args.trust_remote_code)
+        config, tokenizer = _load_config_and_tokenizer(source, self._args.trust_remote_code)
         policy = self._policy
         if tokenizer is None:
             self._warn(f"the teacher {source} has no tokenizer, so it is taken on trust to have the policy's.")
@@ -108,39 +108,39 @@ class _Meeting:
         size = config.get_text_config().vocab_size
         if size <= policy.used[-1]:
             raise UsageError(
-                f"The teacher {source} knows {size:,} tokens, but the policy's ids reach {policy.used[-1]:,}. {_CURE}"
+                f"The teacher {source} knows {size:,} tokens, but the policy's ids reach {policy.used[-1]:,}. {_VOCABULARY_FIX}"
             )
-        return Found(config=config)
+        return TeacherInfo(config=config)
 
-    def served(self, server: ServedModel) -> Found:
-        policy, context = self._policy, server.card.context
+    def served(self, server: ServedModel) -> TeacherInfo:
+        policy, context = self._policy, server.info.max_length
         try:
             server.decode(policy.used[:1])
-        except Refusal as refusal:  # a proxy may pass on only what is under /v1
+        except ServerError as refusal:  # a proxy may pass on only what is under /v1
             self._warn(f"the teacher is taken on trust to have the policy's tokenizer. {refusal}")
         else:
             self._compare("The served teacher", lambda ids: policy.first_difference(server.decode, ids))
             if self._is_chat:
                 self._compare_endings(policy.end_of_turn(), self._servers_ending(server), policy.tokenizer)
         token = (policy.used[0],)
-        server.logps([Row(token, token)])  # to see that it gives log-probs
+        server.compute_logps([RolloutInput(token, token)])  # to see that it gives log-probs
         longest = self._args.max_completion_length
         if context and longest and longest + 1 >= context:
             self._warn(
                 f"the teacher's maximum length of {context:,} leaves no room for a prompt and {longest:,} tokens. "
                 "A row that does not fit ends the run. Raise its --max-model-len, or lower max_completion_length."
             )
-        return Found(context=context)
+        return TeacherInfo(context=context)
 
     def _servers_ending(self, server: ServedModel) -> int | None:
         try:
-            return self._policy.first_special_after_reply(server.tokenize(CHAT))
-        except Refusal:  # it has no chat template
+            return self._policy.first_special_after_reply(server.tokenize(_SAMPLE_CHAT))
+        except ServerError:  # it has no chat template
             return None
 
     def _compare(self, teacher: str, differences: Callable[[list[int]], str | None]) -> None:
         if difference := differences(self._policy.used):
-            raise UsageError(f"{teacher} has another vocabulary than the policy: {difference}. {_CURE}")
+            raise UsageError(f"{teacher} has another vocabulary than the policy: {difference}. {_VOCABULARY_FIX}")
         if difference := differences(self._policy.spare):
             self._warn(f"the teacher differs in special tokens that the chat template does not use: {difference}.")
 
@@ -153,10 +153,10 @@ class _Meeting:
             )
 
 
-def _described(source: str, trust_remote_code: bool) -> tuple[Any, Any]:
+def _load_config_and_tokenizer(source: str, trust_remote_code: bool) -> tuple[Any, Any]:
     """The configuration, and the tokenizer if there is one. An adapter has its base's, unless it brings its own."""
     if source.startswith(tasks.PREFIX):  # its folder may not be built yet
-        tokenizer = tasks.tokenizer(source)
+        tokenizer = tasks.build_tokenizer(source)
         return transformers.LlamaConfig(vocab_size=len(tokenizer)), tokenizer
     manifest.verify_model(source)
     homes = [source]

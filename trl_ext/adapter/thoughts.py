@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from trl_ext.adapter.decoding import text_of_ids
+from trl_ext.adapter.decoding import decode_ids
 from trl_ext.packed import as_array
-from trl_ext.rewards.reasoning import MARKERS, Decoded, opened_by, text_of
+from trl_ext.rewards.reasoning import REASONING_MARKERS, DecodedText, extract_text, marker_opened_by_prompt
 from trl_ext.solutions import REASONING_FIELDS
 
 _PROMPT_TAIL = 32  # tokens, which is room for any marker
 
 
-class Thoughts:
+class ReasoningRestorer:
     """Knows one tokenizer, and the prompts of the rows that are about to be scored."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -28,44 +28,50 @@ class Thoughts:
         self.endings: list[str] = []
         """How each row's prompt ends, as the model saw it."""
 
-    def note_prompts(self, prompt_ids: Sequence[Sequence[int]]) -> None:
+    def record_prompts(self, prompt_ids: Sequence[Sequence[int]]) -> None:
         self.endings = [self._tokenizer.decode(list(ids[-_PROMPT_TAIL:])).rstrip() for ids in prompt_ids]
 
     def endings_of(self, rows: int) -> list[str]:
         """`endings` for so many rows. They are empty if the prompts that were noted are those of other rows."""
         return self.endings if len(self.endings) == rows else [""] * rows
 
-    def restored(self, completions: list[Any], prompts: list[Any], completion_ids: list[Any]) -> list[Any]:
-        """Equal completions, in which a text that has lost a marker is a `Decoded`."""
+    def restore(self, completions: list[Any], prompts: list[Any], completion_ids: list[Any]) -> list[Any]:
+        """Equal completions, in which a text that has lost a marker is a `DecodedText`."""
         rows = zip(completions, prompts, completion_ids, self.endings_of(len(completions)), strict=True)
         return [self._restored(*row) for row in rows]
 
     def _restored(self, completion: Any, prompt: Any, ids: Sequence[int], ending: str) -> Any:
         if not isinstance(completion, str) and len(completion) != 1:  # tool calls, which TRL has parsed
             return completion
-        text = Decoded(text_of(completion))
-        text.whole = self._whole(completion, ids, opened_by(ending) or opened_by(prompt))
-        if text.whole == text:
+        text = DecodedText(extract_text(completion))
+        text.full_text = self._whole(
+            completion, ids, marker_opened_by_prompt(ending) or marker_opened_by_prompt(prompt)
+        )
+        if text.full_text == text:
             return completion
         return text if isinstance(completion, str) else [completion[0] | {"content": text}]
 
     def _whole(self, completion: Any, ids: Sequence[int], opener: str) -> str:
         """The text, with its lost markers written as `<think>` and `</think>`."""
-        text = text_of(completion)
+        text = extract_text(completion)
         message = {} if isinstance(completion, str) else completion[0]
         thought = next((message[field] for field in REASONING_FIELDS if message.get(field)), None)
         if thought is not None:
             return f"<think>{thought}</think>{text}" if text else f"<think>{thought}"
 
         specials = self._special_tokens_in(ids)
-        lost = [start for start, end in MARKERS.items() if start == opener or any(s in start + end for s in specials)]
+        lost = [
+            start
+            for start, end in REASONING_MARKERS.items()
+            if start == opener or any(s in start + end for s in specials)
+        ]
         if not lost:
             return text
-        text = text_of_ids(self._tokenizer, ids, skip_special_tokens=False)
+        text = decode_ids(self._tokenizer, ids, skip_special_tokens=False)
         if not text.lstrip().startswith(opener):
             text = opener + text
         for start in lost:  # by way of placeholders, since `<think>` itself may be a special token
-            text = text.replace(start, "\0<").replace(MARKERS[start], "\0>")
+            text = text.replace(start, "\0<").replace(REASONING_MARKERS[start], "\0>")
         for special in specials:
             text = text.replace(special, "")
         return text.replace("\0<", "<think>").replace("\0>", "</think>")

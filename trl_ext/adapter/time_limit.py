@@ -13,7 +13,7 @@ logger = logging.getLogger("trl_ext")
 _SECONDS_BETWEEN_TRIES, _TRIES_BEFORE_WARNING = 1.0, 5
 
 
-class Late(BaseException):
+class CallTimedOut(BaseException):
     """Raised within a call that is late. It is no `Exception`, which the call's own retries would catch."""
 
 
@@ -22,20 +22,20 @@ def can_interrupt() -> bool:
     return threading.current_thread() is threading.main_thread() and hasattr(signal, "pthread_kill")
 
 
-def call_within(seconds: float, name: str, call: Callable[[], T]) -> T:
-    """Return what `call` does. If `can_interrupt`, raise `Late` within it once it has taken `seconds`."""
+def call_with_timeout(seconds: float, name: str, call: Callable[[], T]) -> T:
+    """Return what `call` does. If `can_interrupt`, raise `CallTimedOut` within it once it has taken `seconds`."""
     if not can_interrupt():
-        with watched(seconds, name):
+        with watch_deadline(seconds, name):
             return call()
     thread, is_running = threading.get_ident(), True
 
     def interrupt(*_: object) -> None:
         if is_running:
-            raise Late
+            raise CallTimedOut
 
     previous = signal.signal(signal.SIGVTALRM, interrupt)  # SIGALRM is left to the call, for time limits of its own
     try:
-        with watched(seconds, name, lambda: signal.pthread_kill(thread, signal.SIGVTALRM)):
+        with watch_deadline(seconds, name, lambda: signal.pthread_kill(thread, signal.SIGVTALRM)):
             try:
                 return call()
             finally:
@@ -45,7 +45,7 @@ def call_within(seconds: float, name: str, call: Callable[[], T]) -> T:
 
 
 @contextmanager
-def watched(seconds: float, name: str, stop: Callable[[], None] = lambda: None) -> Iterator[None]:
+def watch_deadline(seconds: float, name: str, stop: Callable[[], None] = lambda: None) -> Iterator[None]:
     """After `seconds`, call `stop` until the block ends. If it still goes on, say what the run is waiting for."""
     has_ended = threading.Event()
 

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_ext.adapter.forward import Forward
+from trl_ext.adapter.forward import ForwardRunner
 from trl_ext.adapter.protocol import Backend, Model
 from trl_ext.errors import UsageError
-from trl_ext.fast.packing import Row
-from trl_ext.fast.paths import FastPaths, unusual_setup
-from trl_ext.fast.probes import packing_fault
-from trl_ext.fast.sampler import Settings, sample
+from trl_ext.fast.packing import RolloutInput
+from trl_ext.fast.paths import FastPaths, why_setup_is_unsupported
+from trl_ext.fast.probes import find_packing_problem
+from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.patching import without_dropout
 
 _TEXTS = (
@@ -36,10 +36,10 @@ _USUAL_LENGTH = 1024
 _Check = Callable[["_Checks"], str | None]
 
 
-def tried(backend: Backend, forward: Forward, paths: FastPaths) -> FastPaths:
+def validate_fast_paths(backend: Backend, forward: ForwardRunner, paths: FastPaths) -> FastPaths:
     """`paths`, less those that fail or differ on any rank. A sharded model must have been wrapped by now."""
-    setup = backend.facts.setup
-    if unusual_setup(setup):
+    setup = backend.trainer_info.setup
+    if why_setup_is_unsupported(setup):
         return paths
     needs: dict[str, list[_Check]] = {
         "dead_rows": [_Checks.padding],
@@ -47,21 +47,23 @@ def tried(backend: Backend, forward: Forward, paths: FastPaths) -> FastPaths:
         "one_pass_head": [_Checks.logits, _Checks.head],
         "group_sampler": [_Checks.padding, _Checks.packing, _Checks.sampler],
     }
-    off = dict(paths.off)
+    off = dict(paths.disabled)
     policy = backend.policy
-    callable_model = policy.frozen(reference=False) if setup.is_sharded else _with_adapter_in_effect(policy.model)
+    callable_model = (
+        policy.no_grad_model(reference=False) if setup.is_sharded else _with_adapter_in_effect(policy.model)
+    )
     with without_dropout(policy.model), callable_model as model:
         trial = _Trial(backend, forward, model, setup.is_sharded)
         for name, checks in needs.items():
             if name in paths and (fault := next(filter(None, map(trial.fault, checks)), None)):
                 off[name] = fault
-    return replace(paths, off=off)
+    return replace(paths, disabled=off)
 
 
 class _Trial:
     """Runs each check once, on all ranks together."""
 
-    def __init__(self, backend: Backend, forward: Forward, model: Model, is_sharded: bool) -> None:
+    def __init__(self, backend: Backend, forward: ForwardRunner, model: Model, is_sharded: bool) -> None:
         self._ranks, self._is_sharded = backend.ranks, is_sharded
         args, length = backend.args, _longest_row(backend)
         mixed = args.mixed_precision != "no" or args.tf32  # a launcher may have set it, without `bf16`
@@ -97,20 +99,31 @@ class _Checks:
     """On one text. Each public method says what is wrong, if anything. It runs all its passes whatever it finds."""
 
     def __init__(
-        self, backend: Backend, forward: Forward, model: Model, text: str, length: int, is_exact: bool, is_sharded: bool
+        self,
+        backend: Backend,
+        forward: ForwardRunner,
+        model: Model,
+        text: str,
+        length: int,
+        is_exact: bool,
+        is_sharded: bool,
     ) -> None:
         self._backend, self._forward, self._policy, self._model = backend, forward, backend.policy, model
         self._length, self._is_exact, self._is_sharded = length, is_exact, is_sharded
         once = tuple(backend.generation.tokenizer(text, add_special_tokens=False)["input_ids"]) or (0,)
         self._ids = ids = once * (max(length, 16) // len(once) + 1)
-        self._short = [Row(ids[:6], ids[6:10]), Row(ids[:6], ids[12:14]), Row(ids[9:13], ids[13:16], left_pad=2)]
-        self._long = Row(ids[: length - _LENGTH], ids[length - _LENGTH : length])
+        self._short = [
+            RolloutInput(ids[:6], ids[6:10]),
+            RolloutInput(ids[:6], ids[12:14]),
+            RolloutInput(ids[9:13], ids[13:16], left_pad=2),
+        ]
+        self._long = RolloutInput(ids[: length - _LENGTH], ids[length - _LENGTH : length])
         self._plain = cache(lambda: self._on_short_rows(()))
 
     def padding(self) -> str | None:
         """A row's result must not depend on how long the other rows of its pass are."""
         middle, faults = self._length // 2, []
-        for row in (self._short[0], Row(self._ids[:middle], self._ids[middle : middle + _LENGTH])):
+        for row in (self._short[0], RolloutInput(self._ids[:middle], self._ids[middle : middle + _LENGTH])):
             padded = self._scored([row], (), width=max(self._length - len(row.prompt_ids), _LENGTH))
             faults.append(self._difference(padded, self._scored([row], ()), "with the length of the batch"))
         return faults[0] or faults[1]
@@ -120,7 +133,7 @@ class _Checks:
         tolerance = 1e-4 if self._is_exact else 0.03
         ids = torch.tensor(self._ids[:8], device=self._backend.device)
         with self._policy.autocast():
-            return packing_fault(self._model, self._policy.model, ids, length, tolerance)
+            return find_packing_problem(self._model, self._policy.model, ids, length, tolerance)
 
     def shared_prompt(self) -> str | None:
         short = self._difference(self._on_short_rows(["shared_prompt"]), self._plain())
@@ -128,7 +141,7 @@ class _Checks:
         return short or long
 
     def logits(self) -> None:
-        self._forward.head.probe(self._model, self._ids[:_LENGTH])
+        self._forward.head.check_logit_transform(self._model, self._ids[:_LENGTH])
 
     def head(self) -> str | None:
         return self._difference(self._on_short_rows(["one_pass_head"]), self._plain())
@@ -136,8 +149,10 @@ class _Checks:
     def sampler(self) -> str | None:
         prompts = [row.prompt_ids for row in (*self._short, self._long)]
         with self._policy.autocast():
-            samples = sample(self._model, prompts, Settings(_LENGTH, frozenset(), self._policy.temperature), key=0)
-        rows = [Row(prompt, ids) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
+            samples = sample_completions(
+                self._model, prompts, SamplingSettings(_LENGTH, frozenset(), self._policy.temperature), key=0
+            )
+        rows = [RolloutInput(prompt, ids) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
         short, long = self._scored(rows[:-1], ()), self._scored(rows[-1:], ())  # apart, to spare the padding
         expected = [torch.cat(pair) for pair in zip(short, long, strict=True)]
         recorded = torch.tensor([(record.logps, record.entropy) for _, record in samples], device=expected[0].device)
@@ -157,7 +172,7 @@ class _Checks:
         return None
 
     @torch.no_grad()
-    def _scored(self, rows: list[Row], paths: Container[str], width: int = _LENGTH) -> list[Tensor]:
+    def _scored(self, rows: list[RolloutInput], paths: Container[str], width: int = _LENGTH) -> list[Tensor]:
         """Log-probs and entropy."""
         logps, entropy, _ = self._forward.run(self._model, rows, width, paths)
         return [logps[:, :_LENGTH], entropy[:, :_LENGTH]]
@@ -185,11 +200,11 @@ def _longest_row(backend: Backend) -> int:
 
 def _longest_prompt(backend: Backend) -> int:
     """In tokens, among prompts from all over the dataset, with half as much again for a template and those unseen."""
-    dataset = backend.facts.train_set
+    dataset = backend.trainer_info.train_dataset
     if not isinstance(dataset, Sized):  # reading a stream could use it up
         return _USUAL_LENGTH
     rows = range(0, len(dataset), len(dataset) // _PROMPTS_SEEN + 1)
-    longest = max((str(backend.facts.train_set[i].get("prompt", "")) for i in rows), key=len, default="")
+    longest = max((str(backend.trainer_info.train_dataset[i].get("prompt", "")) for i in rows), key=len, default="")
     return len(backend.generation.tokenizer(longest, add_special_tokens=False, verbose=False)["input_ids"]) * 3 // 2
 
 

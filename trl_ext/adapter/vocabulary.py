@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trl_ext.adapter.writing import Writer
+from trl_ext.adapter.writing import CompletionEncoder
 
-CHAT = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "the reply"}]
+_SAMPLE_CHAT = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "the reply"}]
 _IDS_AT_ONCE = 4096
 
 
-class Vocabulary:
+class PolicyVocabulary:
     """The policy's tokens. Ids past these, with which a head is padded, belong to no token and do not count."""
 
     def __init__(self, processor: Any) -> None:
@@ -59,8 +59,8 @@ class Vocabulary:
         return end_of_turn(self._processor)
 
     def first_special_after_reply(self, ids: Sequence[int]) -> int | None:
-        """Of `CHAT` under another template with this vocabulary, the token that ends the reply."""
-        reply = CHAT[-1]["content"]
+        """Of `_SAMPLE_CHAT` under another template with this vocabulary, the token that ends the reply."""
+        reply = _SAMPLE_CHAT[-1]["content"]
         ends = (
             index for i, index in enumerate(ids) if index in self.special and reply in self.tokenizer.decode(ids[:i])
         )
@@ -69,4 +69,4 @@ class Vocabulary:
 
 def end_of_turn(processor: Any) -> int:
     """The token that ends a reply in a chat. Without a chat template, that is the end of text."""
-    return Writer(processor).ending(CHAT[:1], ())[-1]
+    return CompletionEncoder(processor).end_tokens(_SAMPLE_CHAT[:1], ())[-1]

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-ECHO_SECONDS = 1.0
+DUPLICATE_SIGNAL_SECONDS = 1.0
 """A launcher passes on a signal that its workers may have had already. Within this time, the two count as one."""
 _SECONDS_TO_EXIT = 3.0
 
@@ -44,7 +44,7 @@ class Watchdog:
         assert ours is not None
         ours.close()
 
-    def saw_a_repeat(self) -> bool:
+    def saw_second_sigterm(self) -> bool:
         try:
             return self._socket is not None and bool(self._socket.recv(1))
         except OSError:  # it has said nothing
@@ -59,7 +59,7 @@ def _watch(pid: int) -> None:
         if signal.SIGTERM not in numbers:
             continue
         first = first or time.monotonic()
-        if time.monotonic() - first > ECHO_SECONDS:
+        if time.monotonic() - first > DUPLICATE_SIGNAL_SECONDS:
             os.write(0, b"!")
             for number in (signal.SIGTERM, signal.SIGKILL):  # the first has the handler look again
                 if os.getppid() == pid:

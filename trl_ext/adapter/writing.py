@@ -7,10 +7,10 @@ from typing import Any
 
 import jinja2
 
-from trl_ext.episodes import Ids, turns_of_solution
+from trl_ext.episodes import Ids, decode_solution_turns
 from trl_ext.errors import UsageError
-from trl_ext.quoting import quoted
-from trl_ext.rewards.reasoning import MARKERS, left_open, opened_by
+from trl_ext.quoting import escape_control_tokens
+from trl_ext.rewards.reasoning import REASONING_MARKERS, marker_opened_by_prompt, unclosed_marker
 from trl_ext.solutions import REASONING_FIELDS
 from trl_ext.types import Prompt
 
@@ -18,7 +18,7 @@ _QUESTION = {"role": "user", "content": "a question"}
 _REPLY, _THOUGHT = "the reply", "the line of thought"
 
 
-class Writer:
+class CompletionEncoder:
     """Writes completions for one tokenizer and chat template. It needs no model.
 
     Args:
@@ -34,11 +34,11 @@ class Writer:
         self._template_kwargs = template_kwargs or {}
         self._stop_ids = stop_ids
 
-    def write(
+    def encode(
         self, prompt: Prompt, prompt_ids: Sequence[int], text: str, finished: bool = True, prefix: Sequence[int] = ()
     ) -> list[int]:
         """The ids of `text`, uncut, as they follow the prompt and any prefix. If `finished`, they end the turn."""
-        turns = turns_of_solution(text)
+        turns = decode_solution_turns(text)
         if turns is None:
             return self._write_text(prompt, prompt_ids, text, finished, prefix)
         if len(turns) > 1 or isinstance(turns[0], str) or turns[0].get("tool_calls"):
@@ -47,29 +47,31 @@ class Writer:
                 "can play it again. Train with those that it was written for, or remove such solutions."
             )
         ids = self._write_message(prompt, prompt_ids, turns[0])
-        return ids if finished else ids[: -len(self.ending(prompt, prompt_ids))]
+        return ids if finished else ids[: -len(self.end_tokens(prompt, prompt_ids))]
 
     def _write_text(
         self, prompt: Prompt, prompt_ids: Sequence[int], text: str, finished: bool = True, prefix: Sequence[int] = ()
     ) -> list[int]:
-        opener = opened_by(self._tokenizer.decode(list(prompt_ids[-8:])))
+        opener = marker_opened_by_prompt(self._tokenizer.decode(list(prompt_ids[-8:])))
         if opener and text.lstrip().startswith(opener):  # the chat template has opened the reasoning already
             text = text.lstrip().removeprefix(opener).lstrip("\n")
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
-        unclosed = left_open(opener + self._tokenizer.decode(list(prefix)))
-        if finished and unclosed and MARKERS[unclosed] not in text:
-            ids = self._encode(f"\n{MARKERS[unclosed]}\n\n") + ids  # an answer inside a thought is only a guess
+        unclosed = unclosed_marker(opener + self._tokenizer.decode(list(prefix)))
+        if finished and unclosed and REASONING_MARKERS[unclosed] not in text:
+            ids = (
+                self._encode(f"\n{REASONING_MARKERS[unclosed]}\n\n") + ids
+            )  # an answer inside a thought is only a guess
         elif not prefix and not opener and self._is_chat(prompt, prompt_ids):
             ids = self._start_of_turn + ids
-        return ids + self.ending(prompt, prompt_ids) if finished else ids
+        return ids + self.end_tokens(prompt, prompt_ids) if finished else ids
 
-    def turns_of(self, prompt: Prompt, prompt_ids: Sequence[int], solution: str) -> tuple[Ids, ...]:
+    def encode_turns(self, prompt: Prompt, prompt_ids: Sequence[int], solution: str) -> tuple[Ids, ...]:
         """The ids of each turn of a solution. A plain text is one turn. The turns of an episode keep their markup."""
-        turns = turns_of_solution(solution)
+        turns = decode_solution_turns(solution)
         if turns is None:
             return (tuple(self._write_text(prompt, prompt_ids, solution)),)
-        ending = self.ending(prompt, prompt_ids)
+        ending = self.end_tokens(prompt, prompt_ids)
         return tuple(
             tuple(
                 self._ended(self._encode(turn), ending)
@@ -84,7 +86,7 @@ class Writer:
 
     def _write_message(self, prompt: Prompt, prompt_ids: Sequence[int], message: Mapping[str, Any]) -> list[int]:
         """One turn with its reasoning and its calls, as the chat template writes them."""
-        message = json.loads(quoted(json.dumps(message, ensure_ascii=False), self._tokenizer))
+        message = json.loads(escape_control_tokens(json.dumps(message, ensure_ascii=False), self._tokenizer))
         thought, text, calls = message.get("reasoning") or "", message.get("content") or "", message.get("tool_calls")
         if thought and not (self._is_chat(prompt, prompt_ids) and self._writes_reasoning):
             thought, text = "", f"<think>\n{thought}\n</think>\n\n{text}"
@@ -107,7 +109,7 @@ class Writer:
             lost = "a call" if lacks_a_call else "the text beside a call"
             raise UsageError(f"The chat template leaves {lost} out of one of a solution's messages. {cure}.")
 
-        ids, ending = self._encode(turn.rstrip()), self.ending(prompt, prompt_ids)
+        ids, ending = self._encode(turn.rstrip()), self.end_tokens(prompt, prompt_ids)
         stops = self._stop_ids or ending[-1:]
         if calls and not set(ids) & set(stops):  # GLM ends a call only by starting the tool's result
             result = {"role": "tool", "name": calls[0]["function"]["name"], "content": _REPLY}
@@ -121,7 +123,7 @@ class Writer:
         """Whether the chat template has a place of its own for a message's reasoning."""
         return _THOUGHT in self._render([_QUESTION, _reply(_THOUGHT, _REPLY, None)])
 
-    def ending(self, prompt: Prompt, prompt_ids: Sequence[int]) -> list[int]:
+    def end_tokens(self, prompt: Prompt, prompt_ids: Sequence[int]) -> list[int]:
         """The tokens with which the policy ends a completion of this prompt."""
         if self._is_chat(prompt, prompt_ids) and self._end_of_turn:
             return self._end_of_turn
@@ -143,7 +145,9 @@ class Writer:
         prompt = self._render([_QUESTION], add_generation_prompt=True)
         before_reply = self._render([_QUESTION, {"role": "assistant", "content": _REPLY}]).rpartition(_REPLY)[0]
         opening = before_reply.removeprefix(prompt)
-        if not before_reply.startswith(prompt) or any(marker in opening for marker in MARKERS):  # an empty thought
+        if not before_reply.startswith(prompt) or any(
+            marker in opening for marker in REASONING_MARKERS
+        ):  # an empty thought
             return []
         ids = self._encode(opening)
         return ids if self._has_control(ids) else []

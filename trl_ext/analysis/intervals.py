@@ -8,7 +8,7 @@ from typing import NamedTuple
 from scipy.special import betaincinv, stdtrit
 
 ALPHA = 0.05
-FEWEST_GRADED_PROMPTS = 30
+MIN_GRADED_PROMPTS = 30
 """With fewer, the interval of a skewed reward does not hold its level."""
 
 
@@ -23,7 +23,7 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-def proportion(scores: Sequence[float], samples: float = 1) -> Estimate:
+def proportion_interval(scores: Sequence[float], samples: float = 1) -> Estimate:
     """The mean of one score in [0, 1] for each prompt, each of which rests on `samples` independent tries.
 
     Tries at one prompt are alike, so the interval is Clopper and Pearson's at the number of independent tries that
@@ -41,7 +41,7 @@ def proportion(scores: Sequence[float], samples: float = 1) -> Estimate:
     return Estimate(mean, low, high)
 
 
-def graded(scores: Sequence[float], least: float, most: float) -> Estimate:
+def graded_interval(scores: Sequence[float], least: float, most: float) -> Estimate:
     """The mean of one score for each prompt, on a scale without known bounds. Samples scored from `least` to `most`.
 
     Student's interval is too short where rare, large scores carry the mean, since most samples lack them. So each end
@@ -49,32 +49,36 @@ def graded(scores: Sequence[float], least: float, most: float) -> Estimate:
     more skewed the scores, the further. Too few prompts, or equal scores, bound nothing.
     """
     mean = fmean(scores)
-    if len(scores) < FEWEST_GRADED_PROMPTS or min(scores) == max(scores):
+    if len(scores) < MIN_GRADED_PROMPTS or min(scores) == max(scores):
         return Estimate(mean, -math.inf, math.inf)
     spread = pstdev(scores)
     skewness = fmean(((score - mean) / spread) ** 3 for score in scores)
     reach = min(1 + 2 * abs(skewness), 5)
-    below, above = (paired([*scores, mean + reach * (end - mean)]) for end in (min(scores), max(scores)))
+    below, above = (paired_interval([*scores, mean + reach * (end - mean)]) for end in (min(scores), max(scores)))
     return Estimate(mean, max(below.low, least), min(above.high, most))
 
 
-def paired(differences: Sequence[float], comparisons: int = 1, resolution: float = 0.0) -> Estimate:
+def paired_interval(differences: Sequence[float], comparisons: int = 1, resolution: float = 0.0) -> Estimate:
     """Student's interval, widened after Bonferroni so that all `comparisons` intervals hold at once.
 
     The standard deviation counts as at least `resolution`, the measure's smallest step: a few seeds can tie by chance.
     """
     count = len(differences)
     error = math.sqrt(max(variance(differences), resolution**2) / count) if count > 1 else math.inf
-    return _student(fmean(differences), error, count - 1, comparisons)
+    return _student_interval(fmean(differences), error, count - 1, comparisons)
 
 
-def unpaired(ours: Sequence[float], theirs: Sequence[float], comparisons: int = 1, resolution: float = 0.0) -> Estimate:
-    """As `paired`, for runs that share no seeds. The smaller side gives the degrees of freedom, which errs wide."""
+def unpaired_interval(
+    ours: Sequence[float], theirs: Sequence[float], comparisons: int = 1, resolution: float = 0.0
+) -> Estimate:
+    """As `paired_interval`, for runs that share no seeds. The smaller side gives the degrees of freedom, which errs wide."""
     freedom = min(len(ours), len(theirs)) - 1
     squares = (max(variance(side), resolution**2) / len(side) for side in (ours, theirs))
-    return _student(fmean(ours) - fmean(theirs), math.sqrt(sum(squares)) if freedom else math.inf, freedom, comparisons)
+    return _student_interval(
+        fmean(ours) - fmean(theirs), math.sqrt(sum(squares)) if freedom else math.inf, freedom, comparisons
+    )
 
 
-def _student(mean: float, error: float, freedom: int, comparisons: int) -> Estimate:
+def _student_interval(mean: float, error: float, freedom: int, comparisons: int) -> Estimate:
     half = error * float(stdtrit(max(freedom, 1), 1 - ALPHA / 2 / comparisons))
     return Estimate(mean, mean - half, mean + half)

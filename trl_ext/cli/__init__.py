@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     options.overrides = overrides
     try:
-        import_module(f"trl_ext.cli.{options.command}").run(options)
+        getattr(import_module(f"trl_ext.cli.{options.command}"), f"run_{options.command}")(options)
     except UsageError as error:
         print(f"trl-ext: error: {error}", file=sys.stderr)
         return 2

@@ -3,14 +3,14 @@
 from argparse import Namespace
 from pathlib import Path
 
-from trl_ext.engine.locking import locked
+from trl_ext.engine.locking import hold_lock
 from trl_ext.errors import UsageError
-from trl_ext.experiment.fingerprint import fingerprint
-from trl_ext.jobs.progress import Progress
+from trl_ext.experiment.fingerprint import compute_fingerprint
+from trl_ext.jobs.progress import ProgressFile
 from trl_ext.recipe import reading
 
 
-def run(options: Namespace) -> None:
+def run_collect(options: Namespace) -> None:
     path = Path(options.output).expanduser()
     if path.suffix != ".jsonl":
         raise UsageError(f"The result is JSON Lines, but --output is {path}. Give it a name that ends in .jsonl.")
@@ -23,17 +23,17 @@ def run(options: Namespace) -> None:
         raise UsageError(f"--max_correct must be at least --min_correct ({options.min_correct}), or nothing is kept.")
     if options.column in ("prompt", "answer"):
         raise UsageError(f"--column {options.column} would overwrite what the rewards read. Choose another.")
-    values = reading.for_model(options.model, options.recipe, options.overrides)
+    values = reading.read_recipe_for_model(options.model, options.recipe, options.overrides)
     reading.apply_env(values)
     from trl_ext.jobs import collecting, inference  # TRL takes seconds to import, so the input's faults come first
 
     refusal = f"Another trl-ext collect is writing {path}. Wait, or choose another --output."
-    with locked(path.with_suffix(".progress.lock"), refusal):
-        progress = Progress(path, [fingerprint(values), str(values.get("seed")), options.samples])
-        with inference.loaded(values, held_out=False) as (job, session):
+    with hold_lock(path.with_suffix(".progress.lock"), refusal):
+        progress = ProgressFile(path, [compute_fingerprint(values), str(values.get("seed")), options.samples])
+        with inference.load_for_sampling(values, held_out=False) as (job, session):
             if len(job.reward_weights) > 1:
-                print(job.describe_verdict(), flush=True)
-            found = collecting.sample(job, session, options.samples, progress)
+                print(job.describe_correctness(), flush=True)
+            found = collecting.collect_solutions(job, session, options.samples, progress)
         wanted = range(options.min_correct, most_correct + 1)
         kept = [list(dict.fromkeys(texts))[: options.keep] if len(texts) in wanted else [] for texts in found]
         pairs = zip(job.train_set, kept, strict=True)

@@ -7,25 +7,25 @@ from shlex import quote
 from typing import Any
 
 from trl_ext.analysis import accuracy, comparison, measures
-from trl_ext.analysis.arms import baseline_first
-from trl_ext.analysis.conclusion import conclude
+from trl_ext.analysis.arms import move_baseline_first
+from trl_ext.analysis.conclusion import write_conclusion
 from trl_ext.errors import UsageError
 from trl_ext.experiment import runner
 from trl_ext.recipe import reading, reward_entries, yaml_text
-from trl_ext.redaction import redacted
-from trl_ext.terminal import print_table, printable
+from trl_ext.redaction import redact_secrets
+from trl_ext.terminal import print_table, sanitise_text
 
-_GROUP = 8
+_DEFAULT_NUM_GENERATIONS = 8
 """TRL's default `num_generations`."""
 
 
-def run(options: Namespace) -> None:
+def run_compare(options: Namespace) -> None:
     if options.seeds < 2:
         raise UsageError("One seed cannot tell a gain from luck. Set --seeds to 2 or more.")
     if options.jobs < 1:
         raise UsageError("--jobs must be at least 1.")
-    base = reading.for_comparison(options.recipe, options.overrides)
-    recipes = _recipes(base, options)
+    base = reading.read_recipe_for_comparison(options.recipe, options.overrides)
+    recipes = _arm_recipes(base, options)
     if not options.against:
         if not base.get("plugins"):
             raise UsageError("The recipe has no plugins to compare with plain GRPO. Name some with --against.")
@@ -33,60 +33,67 @@ def run(options: Namespace) -> None:
     names = [name for name, _ in recipes]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UsageError(
-            f"{redacted(repeated[0])!r} would run twice: the recipe always runs. Leave it out of --against."
+            f"{redact_secrets(repeated[0])!r} would run twice: the recipe always runs. Leave it out of --against."
         )
     if options.by is not None:
         _check_measure(options.by, recipes)
-    plans = [runner.Plan(redacted(name), _complete(values), _seeds(values, options.seeds)) for name, values in recipes]
+    plans = [
+        runner.ArmPlan(redact_secrets(name), _prepare_for_runs(values), _seeds(values, options.seeds))
+        for name, values in recipes
+    ]
     root = Path(str(base.get("output_dir") or "trainer_output"), "compare").expanduser()
-    arms = baseline_first(runner.run(plans, root, options.jobs))
-    measure = comparison.chosen_measure(arms, options.by)
-    if obstacle := comparison.obstacle(arms, measure):
+    arms = move_baseline_first(runner.run_comparison(plans, root, options.jobs))
+    measure = comparison.choose_measure(arms, options.by)
+    if obstacle := comparison.why_incomparable(arms, measure):
         raise UsageError(f"The runs cannot be compared: {obstacle}")
-    rows = comparison.compare(arms, measure=measure)
-    print(printable("\n".join(conclude(arms, rows))))
-    headers, cells = comparison.table(rows)
+    rows = comparison.compare_arms(arms, measure=measure)
+    print(sanitise_text("\n".join(write_conclusion(arms, rows))))
+    headers, cells = comparison.comparison_table(rows)
     first_cost = headers.index("generated")
     for part in (slice(1, first_cost), slice(first_cost, None)):  # one table would not fit 80 columns
         print_table(["", *headers[part]], [[row[0], *row[part]] for row in cells])
     for arm in arms:
-        _name_deciding_reward(arm.name, arm.runs[0].about["recipe"])
+        _print_correctness_reward(arm.name, arm.runs[0].metadata["recipe"])
     flag = f" --by {options.by}" if options.by else ""
-    print(printable(f"{comparison.legend(measure)}\nFor the curves, run: trl-ext report {quote(str(root))}{flag}"))
+    print(
+        sanitise_text(
+            f"{comparison.comparison_legend(measure)}\nFor the curves, run: trl-ext report {quote(str(root))}{flag}"
+        )
+    )
 
 
 def _check_measure(measure: str, recipes: list[tuple[str, dict[str, Any]]]) -> None:
     """Before any run: finished runs can be judged by any reward, but only by a k that they measured."""
-    measures.check_form(measure)
-    k = measures.k_of(measure)
+    measures.check_measure_syntax(measure)
+    k = measures.parse_pass_at_k(measure)
     if k in (None, 1):
         return
     from trl_ext.recipe import schema  # TRL takes seconds to import
 
     for name, values in recipes:
-        keys = schema.validate({key: values.get(key) for key in ("eval_k", "eval_samples", "eval_temperature")})
-        samples = keys["eval_samples"] or accuracy.default_samples(is_greedy=keys["eval_temperature"] == 0)
-        if k not in (keys["eval_k"] or accuracy.default_ks(samples)):
+        keys = schema.validate_keys({key: values.get(key) for key in ("eval_k", "eval_samples", "eval_temperature")})
+        samples = keys["eval_samples"] or accuracy.default_eval_samples(is_greedy=keys["eval_temperature"] == 0)
+        if k not in (keys["eval_k"] or accuracy.default_eval_ks(samples)):
             raise UsageError(
                 f"{name} would not measure {measure}. Add {k} to eval_k, with eval_samples of {k} or more."
             )
 
 
-def _name_deciding_reward(arm: str, recipe: dict[str, Any]) -> None:
-    funcs = [entry.name for entry in reward_entries.read(recipe.get("reward_funcs"))]
+def _print_correctness_reward(arm: str, recipe: dict[str, Any]) -> None:
+    funcs = [entry.name for entry in reward_entries.parse_reward_entries(recipe.get("reward_funcs"))]
     rewards = [name for name in (recipe.get("reward_model_name_or_path"), *funcs) if name]
     if len(rewards) > 1:
         decider = recipe.get("correctness_reward") or f"{rewards[0]}, the first by default (correctness_reward),"
-        print(printable(f"{arm}: {decider} decides what is correct."))
+        print(sanitise_text(f"{arm}: {decider} decides what is correct."))
 
 
-def _recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[str, Any]]]:
-    recipes = [(_name(base.get("plugins")), base)]
+def _arm_recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[str, Any]]]:
+    recipes = [(_arm_name(base.get("plugins")), base)]
     for text in options.against:
         if re.match(r"\w+=", text):
             recipes.append((text, reading.with_setting(base, text)))
         elif text.endswith((".yaml", ".yml")):
-            recipes.append((text.rpartition(".")[0], reading.read(text, options.overrides)))
+            recipes.append((text.rpartition(".")[0], reading.read_recipe(text, options.overrides)))
         else:
             plugins = [] if text == "none" else yaml_text.parse_yaml(text if text[:1] == "[" else f"[{text}]", text)
             recipes.append(_with_plugins(base, plugins))
@@ -96,25 +103,29 @@ def _recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[s
 def _with_plugins(base: dict[str, Any], plugins: Any) -> tuple[str, dict[str, Any]]:
     """The recipe with other plugins, and its name. Plain GRPO needs groups, so it gets them if the recipe has none."""
     values = base | {"plugins": plugins}
-    if not plugins and yaml_text.typed(base.get("num_generations"), "num_generations") == 1:
-        return f"plain GRPO, num_generations: {_GROUP}", values | {"num_generations": _GROUP}
-    return _name(plugins), values
+    if not plugins and yaml_text.parse_override(base.get("num_generations"), "num_generations") == 1:
+        return f"plain GRPO, num_generations: {_DEFAULT_NUM_GENERATIONS}", values | {
+            "num_generations": _DEFAULT_NUM_GENERATIONS
+        }
+    return _arm_name(plugins), values
 
 
-def _name(plugins: Any) -> str:
-    return reading.one_line(yaml_text.typed(plugins, "plugins") or "plain GRPO").replace(f"{Path.cwd()}/", "")
+def _arm_name(plugins: Any) -> str:
+    return reading.format_one_line(yaml_text.parse_override(plugins, "plugins") or "plain GRPO").replace(
+        f"{Path.cwd()}/", ""
+    )
 
 
-def _complete(values: dict[str, Any]) -> dict[str, Any]:
+def _prepare_for_runs(values: dict[str, Any]) -> dict[str, Any]:
     """Equal budgets fall between evaluations, so there must be several."""
-    plugins = yaml_text.typed(values.get("plugins"), "plugins") or []
-    read = {key: yaml_text.typed(values[key], key) for key in ("use_cpu", "reward_funcs") if key in values}
+    plugins = yaml_text.parse_override(values.get("plugins"), "plugins") or []
+    read = {key: yaml_text.parse_override(values[key], key) for key in ("use_cpu", "reward_funcs") if key in values}
     values = values | read | {"plugins": plugins, "eval_every": values.get("eval_every") or 0.1}
-    return reading.anchored(values, Path())
+    return reading.resolve_paths(values, Path())
 
 
 def _seeds(values: dict[str, Any], count: int) -> range:
-    first = yaml_text.typed(values.get("seed", 42), "seed")
+    first = yaml_text.parse_override(values.get("seed", 42), "seed")
     if not isinstance(first, int):
         raise UsageError(f"`seed` is {first!r}, but must be a whole number.")
     return range(first, first + count)

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from trl_ext.analysis import arms, measures
 from trl_ext.errors import UsageError
-from trl_ext.report import page
+from trl_ext.report import render_page
 
 
-def run(options: Namespace) -> None:
+def run_report(options: Namespace) -> None:
     path = Path(options.output or Path(options.runs[0], "report.html")).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"The report is a web page, but --output is {path}. Give it a name that ends in .html.")
     if options.by is not None:
-        measures.check_form(options.by)
-    text = page(arms.find(options.runs), options.by)
+        measures.check_measure_syntax(options.by)
+    text = render_page(arms.find_arms(options.runs), options.by)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

@@ -3,8 +3,8 @@
 import json
 from argparse import Namespace
 
-from trl_ext.recipe.json_schema import recipe_schema
+from trl_ext.recipe.json_schema import build_json_schema
 
 
-def run(options: Namespace) -> None:
-    print(json.dumps(recipe_schema(), indent=1))
+def run_schema(options: Namespace) -> None:
+    print(json.dumps(build_json_schema(), indent=1))

@@ -15,9 +15,9 @@ from trl_ext.critics.base import Attempt, Critic, Review
 from trl_ext.critics.endpoint import EndpointCritic
 from trl_ext.critics.local import FunctionCritic, InitialCritic, ModelCritic, PolicyCritic, TemplateCritic
 from trl_ext.critics.revising import REVISION, RevisionTemplate, revisions
-from trl_ext.errors import UsageError, option_problems, unknown
-from trl_ext.importing import file_of
-from trl_ext.publishing import Catalogue
+from trl_ext.errors import UsageError, describe_option_errors, describe_unknown
+from trl_ext.importing import referenced_file
+from trl_ext.publishing import EntryPointCatalogue
 
 __all__ = [
     "REVISION",
@@ -43,7 +43,7 @@ _TYPES: dict[str, type[Critic]] = {
 
 def _build(spec: object) -> object:
     """The critic that a recipe describes. Anything else, such as a `Critic`, is left for pydantic to check."""
-    if callable(spec) or (isinstance(spec, str) and file_of(spec)):
+    if callable(spec) or (isinstance(spec, str) and referenced_file(spec)):
         spec = {"type": "function", "function": spec}
     elif isinstance(spec, str):
         spec = {"type": spec}
@@ -51,20 +51,22 @@ def _build(spec: object) -> object:
         return spec
     options: dict[str, Any] = dict(spec)
     name = str(options.pop("type", ""))
-    known = Catalogue("critic", _TYPES)
+    known = EntryPointCatalogue("critic", _TYPES)
     if name not in known.names:
-        raise ValueError(unknown("critic `type`", name, known.names).rstrip("."))
+        raise ValueError(describe_unknown("critic `type`", name, known.names).rstrip("."))
     kind = _load(name, known)
     try:
         return kind.model_validate(options)
     except ValidationError as error:
-        raise ValueError(" ".join(option_problems(error, kind.model_fields, f"option of the {name} critic"))) from None
+        raise ValueError(
+            " ".join(describe_option_errors(error, kind.model_fields, f"option of the {name} critic"))
+        ) from None
 
 
-def _load(name: str, known: Catalogue) -> type[Critic]:
+def _load(name: str, known: EntryPointCatalogue) -> type[Critic]:
     kind = known.load(name)
     if not (isinstance(kind, type) and issubclass(kind, Critic)) or inspect.isabstract(kind):
-        raise known.fault(name, "it must be a subclass of trl_ext.critics.Critic that implements `review`.")
+        raise known.make_error(name, "it must be a subclass of trl_ext.critics.Critic that implements `review`.")
     return kind
 
 
@@ -72,7 +74,7 @@ class _AsWritten:
     """The JSON Schema of a critic as a recipe writes it."""
 
     def __get_pydantic_json_schema__(self, _: object, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        known = Catalogue("critic", _TYPES)
+        known = EntryPointCatalogue("critic", _TYPES)
         forms: list[dict[str, Any]] = [{"type": "string", "pattern": r"\.py:"}]
         for name in known.names:
             with suppress(UsageError):

@@ -13,17 +13,17 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 from trl_ext import prompts
 from trl_ext.errors import UsageError
 from trl_ext.rewards import gold_answer
-from trl_ext.rewards.reasoning import left_open, without_reasoning
+from trl_ext.rewards.reasoning import unclosed_marker, without_reasoning
 from trl_ext.run import Run
 from trl_ext.types import Group, Rollout
 
 T = TypeVar("T")
 Review = str | Exception
 """A critique, or what went wrong."""
-FIELDS = ("question", "response", "answer", "solution", "verdict")
+ATTEMPT_FIELDS = ("question", "response", "answer", "solution", "verdict")
 CRITIQUE_TOKENS = 512
 """Room for a critique of the usual length, without any reasoning before it."""
-CUT_OFF = "its reply was cut off at the length limit; raise its max_tokens"
+CUT_OFF_MESSAGE = "its reply was cut off at the length limit; raise its max_tokens"
 
 _REQUEST = (
     "A student answered this question wrongly.\n\nQuestion:\n{question}\n\nThe student's attempt:\n{response}\n\n"
@@ -186,6 +186,6 @@ def _cleaned(review: Any) -> Review:
     if not isinstance(review, str):
         return TypeError(f"it gave a {type(review).__name__}, not text")
     reply = review.rpartition("</think>")[2]  # a chat template may have opened reasoning that quotes other markers
-    if left_open(reply):
+    if unclosed_marker(reply):
         return ValueError("its reply ended within its reasoning")
     return without_reasoning(reply).strip() or ValueError("its reply was empty, apart from any reasoning")

@@ -9,13 +9,21 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from trl_ext import prompts
-from trl_ext.critics.base import CRITIQUE_TOKENS, CUT_OFF, FIELDS, Attempt, Critic, PromptedCritic, Review
+from trl_ext.critics.base import (
+    ATTEMPT_FIELDS,
+    CRITIQUE_TOKENS,
+    CUT_OFF_MESSAGE,
+    Attempt,
+    Critic,
+    PromptedCritic,
+    Review,
+)
 from trl_ext.critics.replies import ReplyDecoder
 from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
 from trl_ext.importing import load_object
-from trl_ext.quoting import quoted
-from trl_ext.rewards.reasoning import MARKERS
+from trl_ext.quoting import escape_control_tokens
+from trl_ext.rewards.reasoning import REASONING_MARKERS
 from trl_ext.run import Run
 from trl_ext.types import Request
 
@@ -30,7 +38,7 @@ def _default_limit(run: Run) -> int:
 class TemplateCritic(Critic):
     """Fills a template in with the attempt's `fields`, and asks no model."""
 
-    template: Annotated[str, prompts.fields(optional=FIELDS)] = "{verdict}"
+    template: Annotated[str, prompts.fields(optional=ATTEMPT_FIELDS)] = "{verdict}"
 
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
         return [self.template.format_map(attempt.fields) for attempt in attempts]
@@ -49,7 +57,9 @@ class PolicyCritic(PromptedCritic):
             requests.append(Request(prompt, max_tokens=self.max_tokens or _default_limit(run)))
         decoder = ReplyDecoder(run.vocabulary)
         return [
-            decoder.decode(row.prompt_ids, row.completion_ids, run.decode) if row.finished else ValueError(CUT_OFF)
+            decoder.decode(row.prompt_ids, row.completion_ids, run.decode)
+            if row.finished
+            else ValueError(CUT_OFF_MESSAGE)
             for row in run.generate(requests)
         ]
 
@@ -130,12 +140,12 @@ class FrozenCritic(PromptedCritic):
         """The model's replies to one batch of requests, or the same error for each."""
         device = self.device or run.args.device
         reasons = decoder.has_markers or any(
-            marker in str(tokenizer.chat_template) for marker in chain(*MARKERS.items())
+            marker in str(tokenizer.chat_template) for marker in chain(*REASONING_MARKERS.items())
         )
         model = model.to(device)
         if str(device).startswith("cpu"):
             model = model.float()
-        texts = [quoted(text, tokenizer) for text in asked]
+        texts = [escape_control_tokens(text, tokenizer) for text in asked]
         if tokenizer.chat_template:
             chats = [[{"role": "user", "content": text}] for text in texts]
             texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
@@ -154,7 +164,7 @@ class FrozenCritic(PromptedCritic):
         ends = {tokenizer.pad_token_id, *(stops if isinstance(stops, list) else [stops])}
         start, decode = inputs["input_ids"].shape[1], partial(tokenizer.decode, skip_special_tokens=True)
         return [
-            decoder.decode(ids[:start], ids[start:], decode) if ids[-1] in ends else ValueError(CUT_OFF)
+            decoder.decode(ids[:start], ids[start:], decode) if ids[-1] in ends else ValueError(CUT_OFF_MESSAGE)
             for ids in output.tolist()
         ]
 

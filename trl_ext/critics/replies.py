@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, groupby
 
-from trl_ext.rewards.reasoning import MARKERS, opened_by
+from trl_ext.rewards.reasoning import REASONING_MARKERS, marker_opened_by_prompt
 
-_ALL_MARKERS = " ".join(chain(*MARKERS.items()))
+_ALL_MARKERS = " ".join(chain(*REASONING_MARKERS.items()))
 _PROMPT_TAIL = 32  # tokens, which is room for any marker
 
 
@@ -14,7 +14,7 @@ class ReplyDecoder:
 
     def __init__(self, vocabulary: Mapping[str, int]) -> None:
         self._pieces = {index: token for token, index in vocabulary.items() if token in _ALL_MARKERS}
-        self.has_markers = any(marker in vocabulary for marker in MARKERS)
+        self.has_markers = any(marker in vocabulary for marker in REASONING_MARKERS)
         """Whether the vocabulary has a token that opens reasoning."""
 
     def decode(self, prompt_ids: Sequence[int], ids: Sequence[int], decode: Callable[[list[int]], str]) -> str:
@@ -25,4 +25,4 @@ class ReplyDecoder:
             runs = groupby(tokens, key=dropped.__contains__)
             return "".join("".join(dropped[i] for i in run) if special else decode(list(run)) for special, run in runs)
 
-        return opened_by(spell(prompt_ids[-_PROMPT_TAIL:])) + spell(ids)
+        return marker_opened_by_prompt(spell(prompt_ids[-_PROMPT_TAIL:])) + spell(ids)

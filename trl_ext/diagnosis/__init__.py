@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.analysis import shapes
-from trl_ext.analysis.folder import RUN, RunFolder
+from trl_ext.analysis.folder import RUN_FILE, RunFolder
 from trl_ext.diagnosis import advice, completions, plugins, progress, rewards, stock, updates
 from trl_ext.diagnosis.case import Case
 from trl_ext.errors import UsageError
 from trl_ext.findings import Finding
-from trl_ext.terminal import printable
+from trl_ext.terminal import sanitise_text
 
-_CHECKS = (
+_RULES = (
     updates.high_learning_rate,
     updates.sampler_mismatch,
     updates.non_finite_gradient,
@@ -51,36 +51,38 @@ _SYMPTOMS = {
     "truncation": {"zero-gradient", "constant-reward"},
 }
 """For a grave finding, the later ones that it would explain."""
-_MOST_OFFERS = 5
+_MAX_SUGGESTIONS = 5
 
 
 def open_run(path: Path) -> tuple[Case, Path]:
     """The run in a run folder, or else in a trainer's state, and where it was found."""
-    if (path / RUN).is_file():
-        return of_folder(RunFolder(path)), path
-    state = stock.find(path) if path.is_dir() else path if path.is_file() else None
+    if (path / RUN_FILE).is_file():
+        return case_from_folder(RunFolder(path)), path
+    state = stock.find_trainer_state(path) if path.is_dir() else path if path.is_file() else None
     if state is None:
         raise UsageError(
-            f"There is no run in {path}: it has neither {RUN} nor {stock.STATE}. Name the output_dir of one run. "
+            f"There is no run in {path}: it has neither {RUN_FILE} nor {stock.TRAINER_STATE_FILE}. Name the output_dir of one run. "
             "TRL's own trainer writes its state with each checkpoint, and on trainer.save_state()."
         )
-    return stock.read(state), state
+    return stock.case_from_trainer_state(state), state
 
 
-def of_folder(run: RunFolder) -> Case:
-    for name, shape in shapes.RUN_DETAILS.items():
-        if name in run.about and not shapes.fits(run.about[name], shape):
-            raise UsageError(f"{run.path / RUN} is damaged in its {name!r}. Restore the file.")
-    return Case.of_run(run.about, run.series, [summary for summary in run.evals if shapes.is_evaluation(summary)])
+def case_from_folder(run: RunFolder) -> Case:
+    for name, shape in shapes.OPTIONAL_RUN_SCHEMA.items():
+        if name in run.metadata and not shapes.matches_schema(run.metadata[name], shape):
+            raise UsageError(f"{run.path / RUN_FILE} is damaged in its {name!r}. Restore the file.")
+    return Case.from_run(
+        run.metadata, run.series, [summary for summary in run.evals if shapes.is_evaluation_record(summary)]
+    )
 
 
-def find(case: Case) -> Iterator[tuple[str | None, Finding]]:
+def collect_findings(case: Case) -> Iterator[tuple[str | None, Finding]]:
     """Yield each finding, and the plugin that it is about. Those of the plugins themselves were saved in training."""
-    found = [finding for check in _CHECKS for finding in check(case)]
+    found = [finding for check in _RULES for finding in check(case)]
     if not any(finding.grave and finding.name in _SYMPTOMS["high-learning-rate"] for finding in found):
         found = [finding for finding in found if finding.name != "high-learning-rate"]
     yield from ((None, finding) for finding in found)
-    for saved in case.about.get("findings", ()):
+    for saved in case.metadata.get("findings", ()):
         yield saved["plugin"], Finding(**{field.name: saved[field.name] for field in fields(Finding)})
     yield from plugins.idle_plugins(case)
     yield from plugins.costly_plugins(case)
@@ -92,28 +94,30 @@ def diagnose(case: Case, home: Path) -> list[dict[str, Any]]:
     A finding that a grave one explains names that as its `cause`. It is not grave itself, and gets no fix of its own.
     """
     entries: list[dict[str, Any]] = []
-    for plugin, finding in find(case):
+    for plugin, finding in collect_findings(case):
         causes = (entry["name"] for entry in entries if entry["grave"] and finding.name != entry["name"])
         cause = next((name for name in causes if finding.name in _SYMPTOMS.get(name, ())), None)
         if cause:
             finding = replace(finding, advice=f"Fix {cause} first: this may follow from it.", value=None, grave=False)
-        offers = [] if cause else advice.remedies(case, finding)
-        command = "" if cause else advice.command(case, str(home), finding, plugin, offers)
+        offers = [] if cause else advice._suggest_plugins(case, finding)
+        command = "" if cause else advice._build_compare_command(case, str(home), finding, plugin, offers)
         entries.append(asdict(finding) | {"plugin": plugin, "cause": cause, "remedies": offers, "command": command})
     return sorted(entries, key=lambda entry: (not entry["grave"], not entry["cause"]))
 
 
-def lines(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
+def advice_lines(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
     """What follows a finding's evidence, as labels and texts."""
-    value = "" if entry["value"] is None else f" Start with {entry['setting']}: {advice.flow(entry['value'])}"
+    value = (
+        "" if entry["value"] is None else f" Start with {entry['setting']}: {advice._to_inline_yaml(entry['value'])}"
+    )
     result = [("try", entry["advice"] + value)]
-    for offer in entry["remedies"][:_MOST_OFFERS]:
+    for offer in entry["remedies"][:_MAX_SUGGESTIONS]:
         needs = f", if you have {offer['needs']}" if offer["needs"] else ""
-        name = f"{offer['name']}: {advice.flow(offer['options'])}" if offer["options"] else offer["name"]
+        name = f"{offer['name']}: {advice._to_inline_yaml(offer['options'])}" if offer["options"] else offer["name"]
         result.append(("or add", f"{name}{needs}. {offer['shown'] or 'No gain from it has been measured.'}"))
     return [*result, ("test", entry["command"])] if entry["command"] else result
 
 
-def as_text(entry: Mapping[str, Any]) -> str:
+def format_finding(entry: Mapping[str, Any]) -> str:
     heading = f"{entry['name']}{' (grave)' if entry['grave'] else ''}: {entry['evidence']}"
-    return printable("\n".join([heading, *(f"  {label + ':':<8}{text}" for label, text in lines(entry))]))
+    return sanitise_text("\n".join([heading, *(f"  {label + ':':<8}{text}" for label, text in advice_lines(entry))]))

@@ -22,7 +22,7 @@ _SIDE_REWARD = re.compile(
     r"(?<![a-z])(tags?|len|steps|has|valid)(?![a-z])"
 )
 """In the name of a reward that is about a completion's form, and not about whether it is right."""
-_VERDICT_METRICS = ("correct", "all_right", "all_wrong", "flattened", "held_out/pass@1")
+_CORRECTNESS_METRICS = ("correct", "all_right", "all_wrong", "flattened", "held_out/pass@1")
 
 
 class Trend(NamedTuple):
@@ -42,14 +42,14 @@ class Case(History):
     """TRL's. Of a stock run, none are known."""
     weights: Mapping[str, float] = field(default_factory=dict)
     """Of each reward function, as far as they are known."""
-    decider: str | None = None
+    correctness_reward: str | None = None
     """The reward function that decides what is correct, if that is known."""
-    about: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
     """What `run.json` holds. A stock run has none."""
     evals: Sequence[Mapping[str, Any]] = ()
 
     @classmethod
-    def of_run(
+    def from_run(
         cls, about: Mapping[str, Any], series: Mapping[str, Mapping[int, float]], evals: Sequence[Mapping[str, Any]]
     ) -> "Case":
         settings, weights = about.get("settings", {}), about.get("rewards")
@@ -59,25 +59,25 @@ class Case(History):
         chosen = about["recipe"].get("correctness_reward")
         decider = about.get("correctness_reward") or chosen or next(iter(weights), None)
         if decider and not chosen and is_side_reward(decider):  # it was only the first, and so the default
-            decider = guess_decider(weights)
-            series = {metric: values for metric, values in series.items() if metric not in _VERDICT_METRICS}
+            decider = guess_correctness_reward(weights)
+            series = {metric: values for metric, values in series.items() if metric not in _CORRECTNESS_METRICS}
         return cls(
             series=series,
             step=max(series.get("step", [0])),
             settings=settings,
             weights={name: weight for name, weight in weights.items() if name != NO_REWARD},
-            decider=decider,
-            about=about,
+            correctness_reward=decider,
+            metadata=about,
             evals=evals,
         )
 
     def has_trait(self, trait: str) -> bool:
-        return any(trait in traits for traits in self.about.get("traits", {}).values())
+        return any(trait in traits for traits in self.metadata.get("traits", {}).values())
 
     @property
     def draws_evenly(self) -> bool:
         """Whether early and late prompts are alike, so that a trend in their rewards is the policy's."""
-        return not self.about.get("chooses_prompts")
+        return not self.metadata.get("chooses_prompts")
 
     @property
     def is_guided(self) -> bool:
@@ -89,8 +89,8 @@ class Case(History):
         """The metric that holds the share of sampled completions that are correct, or one that is like it."""
         if "correct" in self.series and any(self.series["correct"].values()):
             return "correct"
-        metric = f"rewards/{self.decider}/mean"
-        means, spreads = self.series.get(metric, {}), self.series.get(f"rewards/{self.decider}/std", {})
+        metric = f"rewards/{self.correctness_reward}/mean"
+        means, spreads = self.series.get(metric, {}), self.series.get(f"rewards/{self.correctness_reward}/std", {})
         is_share = all(0 <= mean <= 1 for mean in means.values()) and all(std < 0.75 for std in spreads.values())
         return metric if means and is_share else None
 
@@ -101,7 +101,7 @@ class Case(History):
         """
         metric, unit = self.accuracy, 1.0
         if metric is None:
-            metric = f"rewards/{self.decider}/mean" if self.decider else "reward"
+            metric = f"rewards/{self.correctness_reward}/mean" if self.correctness_reward else "reward"
             unit = 2 * (self.mean(self.spread_of(metric)) or 0.5)
         return ((self.mean(metric, 0.8, 1) or 0) - (self.mean(metric, start, end) or 0)) / unit
 
@@ -188,7 +188,7 @@ def is_side_reward(name: str) -> bool:
     return bool(_SIDE_REWARD.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
-def guess_decider(names: Collection[str]) -> str | None:
+def guess_correctness_reward(names: Collection[str]) -> str | None:
     """Return the one reward whose name suggests that it says what is correct. If several do, there is none."""
     for hint in ("accura|correct", "answer", ""):
         if found := [name for name in names if re.search(hint, name.lower()) and not is_side_reward(name)]:

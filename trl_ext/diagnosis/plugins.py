@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trl_ext.diagnosis.case import Case
-from trl_ext.engine.signals import WITHOUT_REWARDS
+from trl_ext.engine.signals import LEARNS_WITHOUT_REWARDS
 from trl_ext.findings import Finding
 
 _COSTLY = 1 / 3
@@ -14,9 +14,9 @@ _SHORTEST_TIMING = 10
 
 def idle_plugins(case: Case) -> Iterator[tuple[str, Finding]]:
     """Some plugins wait for a buffer or an epoch, so the first half of a run is not held against them."""
-    if not case.about.get("finished") and case.step < case.about.get("steps", 0) / 2:
+    if not case.metadata.get("finished") and case.step < case.metadata.get("steps", 0) / 2:
         return
-    for outcome in case.about.get("outcomes", ()):
+    for outcome in case.metadata.get("outcomes", ()):
         if outcome["idle_reason"]:
             evidence = f"{outcome['plugin']} had no effect in {case.step} steps: {outcome['idle_reason'].rstrip('.')}."
             advice = f"Change its options, which `trl-ext plugins {outcome['plugin']}` explains, or take it out."
@@ -29,9 +29,9 @@ def costly_plugins(case: Case) -> Iterator[tuple[str, Finding]]:
     if case.step < _SHORTEST_TIMING or flat is None or rows is None:
         return
     plain_rows = (1 - flat) * case.settings.get("generation_batch_size", 0)
-    for outcome in case.about.get("outcomes", ()):
+    for outcome in case.metadata.get("outcomes", ()):
         name, share = outcome["plugin"], outcome["time_share"]
-        if share < _COSTLY or WITHOUT_REWARDS in case.about.get("traits", {}).get(name, ()):
+        if share < _COSTLY or LEARNS_WITHOUT_REWARDS in case.metadata.get("traits", {}).get(name, ()):
             continue
         slowdown = 1 / max(1 - share, 0.01)
         if rows < slowdown * plain_rows:

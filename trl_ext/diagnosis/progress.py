@@ -93,7 +93,11 @@ def has_surely_risen(case: Case, metric: str) -> bool:
 
 def traded_accuracy(case: Case) -> Iterator[Finding]:
     """The task's reward has fallen while another has risen, as when a length penalty pays for giving up."""
-    for name in [case.decider] if case.decider else [name for name in case.weights if not is_side_reward(name)]:
+    for name in (
+        [case.correctness_reward]
+        if case.correctness_reward
+        else [name for name in case.weights if not is_side_reward(name)]
+    ):
         if (fall := find_fall(case, f"rewards/{name}/mean")) is None:
             continue
         for other, weight in case.weights.items():
@@ -113,7 +117,7 @@ def traded_accuracy(case: Case) -> Iterator[Finding]:
                     f"{before.mean:.3g} to {after.mean:.3g}. The model is giving up the first for the second.",
                     advice=f"Give {other!r} only to correct completions, or lower it in reward_weights.",
                     setting="reward_weights",
-                    value=list({**case.weights, other: 0}.values()) if case.about else None,
+                    value=list({**case.weights, other: 0}.values()) if case.metadata else None,
                     grave=fall[1].mean < fall[0].mean / 2,
                 )
                 return
@@ -122,8 +126,8 @@ def traded_accuracy(case: Case) -> Iterator[Finding]:
 def falling_reward(case: Case) -> Iterator[Finding]:
     """Watch the total, and the deciding reward too, whose fall the other rewards or a weight of 0 may hide."""
     watched = {"The mean reward": "reward"}
-    if case.decider and not any(traded_accuracy(case)):
-        watched[f"The mean of {case.decider!r}"] = f"rewards/{case.decider}/mean"
+    if case.correctness_reward and not any(traded_accuracy(case)):
+        watched[f"The mean of {case.correctness_reward!r}"] = f"rewards/{case.correctness_reward}/mean"
     for words, metric in watched.items():
         if fall := find_fall(case, metric):
             yield Finding(
@@ -163,9 +167,11 @@ def reward_without_accuracy(case: Case) -> Iterator[Finding]:
         yield Finding(
             name="reward-hacking",
             evidence=f"{evidence} Training accuracy went from {accuracy.early:.2f} to {accuracy.late:.2f}.",
-            advice=f"It is earning other rewards than {case.decider!r}. Mend them, or lower their reward_weights.",
+            advice=f"It is earning other rewards than {case.correctness_reward!r}. Mend them, or lower their reward_weights.",
             setting="reward_weights",
-            value=[w if name == case.decider else 0 for name, w in case.weights.items()] if case.about else None,
+            value=[w if name == case.correctness_reward else 0 for name, w in case.weights.items()]
+            if case.metadata
+            else None,
             grave=is_sure and after < before,  # or it may be learning a format first
         )
     else:
@@ -182,9 +188,13 @@ def reward_without_accuracy(case: Case) -> Iterator[Finding]:
 def _held_out_metrics(case: Case) -> list[str]:
     """The deciding reward's held-out scores, best first. Under a graded one, pass@1 may stay at 0."""
     if case.accuracy == "correct":
-        return ["held_out/pass@1", f"eval_rewards/{case.decider}/mean"]
+        return ["held_out/pass@1", f"eval_rewards/{case.correctness_reward}/mean"]
     if case.accuracy:
-        return [f"held_out/rewards/{case.decider}", "held_out/pass@1", f"eval_rewards/{case.decider}/mean"]
+        return [
+            f"held_out/rewards/{case.correctness_reward}",
+            "held_out/pass@1",
+            f"eval_rewards/{case.correctness_reward}/mean",
+        ]
     return ["eval_reward"]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trl_ext.diagnosis.case import Case, is_side_reward
 from trl_ext.diagnosis.progress import CLEAR_GAIN, find_fall, has_surely_risen
-from trl_ext.engine.signals import SINGLE_ROWS, WITHOUT_REWARDS
+from trl_ext.engine.signals import LEARNS_FROM_SINGLE_ROWS, LEARNS_WITHOUT_REWARDS
 from trl_ext.findings import Finding
 
 _FLAT, _GRAVELY_FLAT = 0.6, 0.85
@@ -22,15 +22,15 @@ def constant_rewards(case: Case) -> Iterator[Finding]:
     constant = [name for name in weighted if not _ever_varied(case, name)]
     for name in constant:
         mean = case.mean(f"rewards/{name}/mean")
-        is_needed = name == case.decider or constant == weighted
+        is_needed = name == case.correctness_reward or constant == weighted
         if mean is not None:
             is_met = mean > 0 or "penal" in name.lower() or "punish" in name.lower()
-            if constant == weighted and name == case.decider and mean in (0, 1) and any(flat_groups(case)):
+            if constant == weighted and name == case.correctness_reward and mean in (0, 1) and any(flat_groups(case)):
                 continue  # all-wrong or all-right says this, with advice that fits
             if is_met and constant != weighted:
                 continue
         did = "could score no completion" if mean is None else f"never varied within a batch (mean {mean:.3g})"
-        is_waiting = case.has_trait(WITHOUT_REWARDS) or (case.is_guided and not case.about.get("finished"))
+        is_waiting = case.has_trait(LEARNS_WITHOUT_REWARDS) or (case.is_guided and not case.metadata.get("finished"))
         yield Finding(
             name="constant-reward",
             evidence=f"The reward {name!r} {did} in {case.step} steps, so it teaches nothing.",
@@ -66,33 +66,33 @@ def swamping_reward(case: Case) -> Iterator[Finding]:
         spread = abs(weight) * (case.mean(metric if metric in case.series else f"rewards/{name}/std", 0, 0.2) or 0)
         if spread > 0:  # and so not NaN
             spreads[name] = spread
-    if case.decider not in spreads:
+    if case.correctness_reward not in spreads:
         return
     largest = max(spreads, key=spreads.__getitem__)
     # A reward that is seldom won has a small spread too, and no weight mends that. So its widest spread counts.
-    ratio = spreads[largest] / max(spreads[case.decider], abs(case.weights[case.decider]) / 2)
+    ratio = spreads[largest] / max(spreads[case.correctness_reward], abs(case.weights[case.correctness_reward]) / 2)
     if ratio < _SWAMPING:
         return
-    has_fallen = find_fall(case, f"rewards/{case.decider}/mean") is not None
+    has_fallen = find_fall(case, f"rewards/{case.correctness_reward}/mean") is not None
     if not has_fallen and not is_side_reward(largest) and has_surely_risen(case, f"rewards/{largest}/mean"):
         return
     weights = {**case.weights, largest: float(f"{case.weights[largest] / ratio / 2:.2g}")}
     yield Finding(
         name="swamping-reward",
-        evidence=f"With their weights, the reward {largest!r} varies far more than {case.decider!r} "
-        f"({spreads[largest]:.3g} against {spreads[case.decider]:.3g}), so it decides the advantages almost alone. "
+        evidence=f"With their weights, the reward {largest!r} varies far more than {case.correctness_reward!r} "
+        f"({spreads[largest]:.3g} against {spreads[case.correctness_reward]:.3g}), so it decides the advantages almost alone. "
         f"Accuracy went from {accuracy.early:.2f} to {accuracy.late:.2f}.",
-        advice=f"If {case.decider!r} is what you care for, give {largest!r} about {weights[largest]:g} in "
+        advice=f"If {case.correctness_reward!r} is what you care for, give {largest!r} about {weights[largest]:g} in "
         "reward_weights.",
         setting="reward_weights",
-        value=list(weights.values()) if case.about else None,  # a stock run does not show their order
+        value=list(weights.values()) if case.metadata else None,  # a stock run does not show their order
         grave=has_fallen,
     )
 
 
 def flattened_groups(case: Case) -> Iterator[Finding]:
     share = case.lately("flattened")
-    if share and share >= _FLAT and case.about.get("plugins") and not case.has_trait(WITHOUT_REWARDS):
+    if share and share >= _FLAT and case.metadata.get("plugins") and not case.has_trait(LEARNS_WITHOUT_REWARDS):
         yield Finding(
             name="flattened-groups",
             evidence=f"After the plugins' edits, {share:.0%} of the groups had equal rewards {case.in_recent_steps}, "
@@ -105,7 +105,7 @@ def flattened_groups(case: Case) -> Iterator[Finding]:
 
 
 def flat_groups(case: Case) -> Iterator[Finding]:
-    if case.has_trait(WITHOUT_REWARDS) or case.has_trait(SINGLE_ROWS):
+    if case.has_trait(LEARNS_WITHOUT_REWARDS) or case.has_trait(LEARNS_FROM_SINGLE_ROWS):
         return
     wrong, right = case.lately("all_wrong"), case.lately("all_right")
     if wrong is not None and right is not None:
@@ -116,7 +116,7 @@ def flat_groups(case: Case) -> Iterator[Finding]:
         metric = _flat_metric(case)
         flat, at_first, accuracy = case.lately(metric) or 0, case.mean(metric, 0, 0.1), case.lately(case.accuracy)
         shares = f"{flat:.0%} of the groups had equal rewards"
-        shares += "" if accuracy is None else f", at a mean of {accuracy:.2f} for {case.decider!r}"
+        shares += "" if accuracy is None else f", at a mean of {accuracy:.2f} for {case.correctness_reward!r}"
     if flat < _FLAT:
         return
     evidence = f"{shares} {case.in_recent_steps}. Such groups give no gradient."

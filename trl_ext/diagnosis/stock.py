@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from trl_ext.analysis import folder, shapes
-from trl_ext.diagnosis.case import Case, guess_decider, reward_names
+from trl_ext.diagnosis.case import Case, guess_correctness_reward, reward_names
 from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
 
-STATE = "trainer_state.json"
+TRAINER_STATE_FILE = "trainer_state.json"
 _Series = Mapping[str, Mapping[int, float]]
-_OTHER_NAMES = {
+_METRIC_ALIASES = {
     "completion_length": "completions/mean_length",
     "response_clip_ratio": "completions/clipped_ratio",
     "clip_ratio": "clip_ratio/region_mean",
@@ -23,35 +23,44 @@ _OTHER_NAMES = {
 """What TRL before 0.17, Unsloth and ms-swift log, and TRL's name for it today."""
 
 
-def find(home: Path) -> Path | None:
+def find_trainer_state(home: Path) -> Path | None:
     """The state in a checkpoint, or the latest one in an `output_dir`."""
-    checkpoints = [path for path in home.glob(f"checkpoint-*/{STATE}") if path.parent.name[11:].isdecimal()]
+    checkpoints = [
+        path for path in home.glob(f"checkpoint-*/{TRAINER_STATE_FILE}") if path.parent.name[11:].isdecimal()
+    ]
     newest = sorted(checkpoints, key=lambda path: int(path.parent.name[11:]))[-1:]
-    states = [*home.glob(STATE), *newest]
+    states = [*home.glob(TRAINER_STATE_FILE), *newest]
     return max(states, key=lambda path: path.stat().st_mtime, default=None)
 
 
-def read(path: Path) -> Case:
+def case_from_trainer_state(path: Path) -> Case:
     home = path.parent
-    if (home / manifest.NAME).exists() and (problem := manifest.fault_among(home, lambda name: name == path.name)):
+    if (home / manifest.MANIFEST_NAME).exists() and (
+        problem := manifest.verify_files(home, lambda name: name == path.name)
+    ):
         raise UsageError(f"{home} is not whole: {problem}. Name another checkpoint.")
     try:
         state = json.loads(path.read_bytes())
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not JSON ({error}). Name a run folder, or a whole {STATE}.") from None
-    if not shapes.fits(state, {"log_history": [{"step": int}]}):
+        raise UsageError(f"{path} is not JSON ({error}). Name a run folder, or a whole {TRAINER_STATE_FILE}.") from None
+    if not shapes.matches_schema(state, {"log_history": [{"step": int}]}):
         raise UsageError(
-            f"{path} has no log_history with an integer step in each entry. Name a run folder, or a trainer's {STATE}."
+            f"{path} has no log_history with an integer step in each entry. Name a run folder, or a trainer's {TRAINER_STATE_FILE}."
         )
     # transformers writes NaN as it is, so a null here is a value that was not measured.
     records = [{name: value for name, value in record.items() if value is not None} for record in state["log_history"]]
-    series = _with_current_names(folder.series_of(records))
+    series = _with_current_names(folder.to_metric_series(records))
     if "reward" not in series:
         raise UsageError(f"{path} holds no metrics of GRPO. If it is a GRPO run, wait for its logging_steps.")
     names = reward_names(series)
-    return Case(series=series, step=max(series["step"]), weights=_weights(names, series), decider=guess_decider(names))
+    return Case(
+        series=series,
+        step=max(series["step"]),
+        weights=_infer_reward_weights(names, series),
+        correctness_reward=guess_correctness_reward(names),
+    )
 
 
 def _with_current_names(logged: _Series) -> dict[str, dict[int, float]]:
@@ -59,7 +68,7 @@ def _with_current_names(logged: _Series) -> dict[str, dict[int, float]]:
     series: dict[str, dict[int, float]] = {}
     for name, values in logged.items():
         is_bare_reward = re.match("(eval_)?rewards/", name) and not name.endswith(("/mean", "/std"))
-        current = f"{name}/mean" if is_bare_reward else _OTHER_NAMES.get(name, name)
+        current = f"{name}/mean" if is_bare_reward else _METRIC_ALIASES.get(name, name)
         known = series.get(current, {})
         series[current] = dict(sorted(({**known, **values} if name == current else {**values, **known}).items()))
     # A mean length that varies, and keeps coming back to one long maximum, has met the limit with every completion.
@@ -73,7 +82,7 @@ def _with_current_names(logged: _Series) -> dict[str, dict[int, float]]:
     return series
 
 
-def _weights(names: list[str], series: _Series) -> dict[str, float]:
+def _infer_reward_weights(names: list[str], series: _Series) -> dict[str, float]:
     """Those with which the rewards' means add up to the total's. They are NaN if that does not settle them."""
     columns = [series[f"rewards/{name}/mean"] for name in names]
     steps = [step for step in series.get("reward", ()) if all(step in column for column in columns)]

@@ -11,7 +11,7 @@ _CANCELLED = 1e-6
 """Standardised float32 scores whose weighted sum is below this, for each unit of weight, cancel but for rounding."""
 
 
-def with_advantages(
+def compute_advantages(
     groups: Sequence[Group], scale_rewards: str = "group", per_reward: Mapping[str, float] | None = None
 ) -> list[Group]:
     """Give an advantage to each rollout that has none.
@@ -43,7 +43,7 @@ def with_advantages(
     return result
 
 
-def estimated(groups: Sequence[Group], estimate: Callable[[list[Group]], list[Advantage]]) -> list[Group]:
+def apply_estimator(groups: Sequence[Group], estimate: Callable[[list[Group]], list[Advantage]]) -> list[Group]:
     """The groups with a plugin's advantages. `estimate` sees only the rows that await one, and returns one for each."""
     asked = []
     for group in groups:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from trl_ext.packed import stored
-from trl_ext.types import Rollout, covered
+from trl_ext.packed import get_packed_field
+from trl_ext.types import Rollout, count_loss_tokens
 
 T = TypeVar("T")
 PerToken = Sequence[float] | None
@@ -39,13 +39,16 @@ class Batch:
     sampled_entropy: float | None = None
     """The mean entropy over all that the policy drew, if the sampler recorded it."""
 
-    def old_logps_of(self, rows: Sequence[int], policy_has_moved: bool) -> list[PerToken]:
+    def select_old_logps(self, rows: Sequence[int], policy_has_moved: bool) -> list[PerToken]:
         """The denominators of these rows' importance ratios. None stands for the current log-probs.
 
         Until the policy moves, the stored ones differ from those only by rounding, which a sign or a threshold in an
         objective would turn into a gradient. So they are not used until then, and the ratio is exactly 1.
         """
-        return [self.old_logps[i] if policy_has_moved else stored(self.rollouts[i], "behaviour_logps") for i in rows]
+        return [
+            self.old_logps[i] if policy_has_moved else get_packed_field(self.rollouts[i], "behaviour_logps")
+            for i in rows
+        ]
 
     @property
     def micro_batches(self) -> list[list[int]]:
@@ -80,9 +83,9 @@ class Batch:
         )
 
 
-def is_live(rollout: Rollout) -> bool:
+def is_trainable(rollout: Rollout) -> bool:
     """Whether the row can reach the gradient through the policy loss."""
-    return covered(rollout) > 0 and rollout.weight > 0 and bool(rollout.has_advantage or rollout.objective)
+    return count_loss_tokens(rollout) > 0 and rollout.weight > 0 and bool(rollout.has_advantage or rollout.objective)
 
 
 def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:
@@ -93,7 +96,7 @@ def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:
     return [list(items[start:end]) for start, end in pairwise(edges)]
 
 
-def deal(units: Sequence[Sequence[int]], lengths: Sequence[int], updates: int, limit: int) -> Updates:
+def partition_batch(units: Sequence[Sequence[int]], lengths: Sequence[int], updates: int, limit: int) -> Updates:
     """Cut shuffled units of rows into updates, and each update into micro-batches of similar lengths.
 
     A unit is the rows that must share an update: one row, or a whole group. A micro-batch has `limit` rows at most.

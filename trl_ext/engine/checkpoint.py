@@ -9,39 +9,41 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trl_ext.engine import manifest, options, rows
-from trl_ext.engine.codec import Decoder, Encoder
+from trl_ext.engine.codec import StateDecoder, StateEncoder
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
 
 FORMAT = 3
-FOLDER = "trl_ext"
+STATE_FOLDER = "trl_ext"
 _REMOVED = "Plugin {!r} was in the checkpoint but is not in this run, so its state is dropped."
 
 
-def save(checkpoint: Path, pipeline: Pipeline | None, position: dict[str, Any]) -> None:
+def save_state(checkpoint: Path, pipeline: Pipeline | None, position: dict[str, Any]) -> None:
     """Write the folder whole or not at all. Without a pipeline, `position` is that of TRL's own loop."""
-    encoder = Encoder()
-    partial, final = checkpoint / f"{FOLDER}.partial", checkpoint / FOLDER
+    encoder = StateEncoder()
+    partial, final = checkpoint / f"{STATE_FOLDER}.partial", checkpoint / STATE_FOLDER
     partial.mkdir(parents=True, exist_ok=True)
-    (checkpoint / manifest.NAME).unlink(missing_ok=True)  # from here on, what was there before is no longer whole
+    (checkpoint / manifest.MANIFEST_NAME).unlink(
+        missing_ok=True
+    )  # from here on, what was there before is no longer whole
     shutil.rmtree(final, ignore_errors=True)
     parts = {"own_loop": encoder.encode(position)} if pipeline is None else _parts(pipeline, position, encoder)
     encoder.write({"format": FORMAT} | parts, partial / "state")
     partial.rename(final)
 
 
-def _parts(pipeline: Pipeline, position: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
+def _parts(pipeline: Pipeline, position: dict[str, Any], encoder: StateEncoder) -> dict[str, Any]:
     plugins = {}
-    for name, plugin in pipeline.roster.plugins.items():
-        plugins[name] = {"version": plugin.state_version, "options": options.as_text(plugin)}
-        if name in pipeline.owners("state_dict"):
-            plugins[name]["state"] = pipeline.roster.call(name, "state_dict", encoder.encode)
-            _warn_of_types(pipeline, name, encoder.simplified)
+    for name, plugin in pipeline.registry.plugins.items():
+        plugins[name] = {"version": plugin.state_version, "options": options.serialize_options(plugin)}
+        if name in pipeline.plugins_with("state_dict"):
+            plugins[name]["state"] = pipeline.registry.call(name, "state_dict", encoder.encode)
+            _warn_of_types(pipeline, name, encoder.type_changes)
     core = {
         **pipeline.clock.to_state(),
-        "cursor": pipeline.cursor.state_dict(),
-        "rows": rows.digests(pipeline.dataset),
-        "effects": pipeline.ledger.effects,
+        "cursor": pipeline.prompt_sampler.state_dict(),
+        "rows": rows.compute_column_digests(pipeline.dataset),
+        "effects": pipeline.metrics.effects,
         "position": position,
     }
     return {"core": encoder.encode(core), "plugins": plugins}
@@ -49,7 +51,7 @@ def _parts(pipeline: Pipeline, position: dict[str, Any], encoder: Encoder) -> di
 
 def _warn_of_types(pipeline: Pipeline, name: str, simplified: set[str]) -> None:
     for phrase in sorted(simplified):
-        pipeline.roster.runs[name].warn(f"in its saved state, {phrase}. Its load_state_dict must convert that back.")
+        pipeline.registry.runs[name].warn(f"in its saved state, {phrase}. Its load_state_dict must convert that back.")
     simplified.clear()
 
 
@@ -62,19 +64,21 @@ def _reading(checkpoint: Path) -> Iterator[None]:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
         cause = f"{type(error).__name__}: {error}"
-        raise UsageError(f"{checkpoint / FOLDER} is damaged ({cause}). Resume from an earlier checkpoint.") from error
+        raise UsageError(
+            f"{checkpoint / STATE_FOLDER} is damaged ({cause}). Resume from an earlier checkpoint."
+        ) from error
 
 
-def _open(checkpoint: Path) -> Decoder | None:
-    if not (checkpoint / FOLDER).is_dir():
+def _open(checkpoint: Path) -> StateDecoder | None:
+    if not (checkpoint / STATE_FOLDER).is_dir():
         return None
-    decoder = Decoder(checkpoint / FOLDER / "state")
+    decoder = StateDecoder(checkpoint / STATE_FOLDER / "state")
     if decoder.document["format"] > FORMAT:
         raise UsageError(f"{checkpoint} was written by a newer trl-ext. Upgrade trl-ext to resume from it.")
     return decoder
 
 
-def load_own_loop(checkpoint: Path, warn: Callable[[str], None]) -> Any:
+def load_trl_loop_position(checkpoint: Path, warn: Callable[[str], None]) -> Any:
     """The position of TRL's own loop, if that is what saved the checkpoint."""
     with _reading(checkpoint):
         decoder = _open(checkpoint)
@@ -85,7 +89,7 @@ def load_own_loop(checkpoint: Path, warn: Callable[[str], None]) -> Any:
         return decoder.decode(decoder.document.get("own_loop"))
 
 
-def plugin_states(checkpoint: Path) -> list[Any]:
+def read_plugin_states(checkpoint: Path) -> list[Any]:
     """What each plugin saved, whether or not it is installed."""
     with _reading(checkpoint):
         decoder = _open(checkpoint)
@@ -94,7 +98,7 @@ def plugin_states(checkpoint: Path) -> list[Any]:
         return [decoder.decode(saved.get("state")) for saved in decoder.document.get("plugins", {}).values()]
 
 
-def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
+def load_state(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
     """Restore the pipeline and its plugins, and return the `position` that was saved. None if no pipeline saved it."""
     with _reading(checkpoint):
         decoder = _open(checkpoint)
@@ -103,10 +107,10 @@ def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
         core, saved = decoder.decode(decoder.document["core"]), decoder.document["plugins"]
         _check_rows(checkpoint, core, saved, pipeline)
         pipeline.clock.load_state(core)
-        pipeline.cursor.load_state_dict(core["cursor"])
-        pipeline.ledger.effects = core["effects"]
+        pipeline.prompt_sampler.load_state_dict(core["cursor"])
+        pipeline.metrics.effects = core["effects"]
         unchanged = _report_changes(saved, pipeline)
-        for name in pipeline.roster.plugins:
+        for name in pipeline.registry.plugins:
             if name in saved:
                 _load_plugin(pipeline, name, saved[name], decoder)
         position: dict[str, Any] = core["position"]
@@ -116,15 +120,15 @@ def load(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
 
 def _check_rows(checkpoint: Path, core: dict[str, Any], saved: dict[str, Any], pipeline: Pipeline) -> None:
     """Refuse other problems than those by whose positions a plugin has kept its state. Warn of any other change."""
-    if core["cursor"]["size"] != (pipeline.size or 0):
-        change = f"The training set had {core['cursor']['size']} prompts in {checkpoint}, and has {pipeline.size} now"
+    if core["cursor"]["size"] != (pipeline.dataset_size or 0):
+        change = f"The training set had {core['cursor']['size']} prompts in {checkpoint}, and has {pipeline.dataset_size} now"
         other_problems = True
-    elif columns := rows.changed_columns(core.get("rows", {}), pipeline.dataset):
-        change = rows.describe(columns)
+    elif columns := rows.find_changed_columns(core.get("rows", {}), pipeline.dataset):
+        change = rows.describe_changed_columns(columns)
         other_problems = "prompt" in columns or "answer" in columns
     else:
         return
-    keyed = [name for name in saved if name in pipeline.roster.needs and pipeline.roster.needs[name].indexed_data]
+    keyed = [name for name in saved if name in pipeline.registry.needs and pipeline.registry.needs[name].indexed_data]
     if keyed and other_problems:
         raise UsageError(
             f"{change}, but {keyed[0]!r} knows prompts by position. Resume with the same dataset, in the same order, "
@@ -135,10 +139,13 @@ def _check_rows(checkpoint: Path, core: dict[str, Any], saved: dict[str, Any], p
 
 def _report_changes(saved: dict[str, Any], pipeline: Pipeline) -> bool:
     """Warn of each plugin that was added, removed or reconfigured. True if there is none."""
-    lines = [_REMOVED.format(name) for name in saved if name not in pipeline.roster.plugins]
-    for name, plugin in pipeline.roster.plugins.items():
+    lines = [_REMOVED.format(name) for name in saved if name not in pipeline.registry.plugins]
+    for name, plugin in pipeline.registry.plugins.items():
         if name in saved:
-            lines += [f"Plugin {name!r} {change}." for change in options.changes(saved[name]["options"], plugin)]
+            lines += [
+                f"Plugin {name!r} {change}."
+                for change in options.describe_option_changes(saved[name]["options"], plugin)
+            ]
         else:
             lines.append(f"Plugin {name!r} is not in the checkpoint, so it starts afresh.")
     for line in lines:
@@ -146,12 +153,12 @@ def _report_changes(saved: dict[str, Any], pipeline: Pipeline) -> bool:
     return not lines
 
 
-def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any], decoder: Decoder) -> None:
-    if saved["version"] > pipeline.roster.plugins[name].state_version:
+def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any], decoder: StateDecoder) -> None:
+    if saved["version"] > pipeline.registry.plugins[name].state_version:
         raise UsageError(f"The checkpoint holds state from a newer version of plugin {name!r}. Upgrade the plugin.")
-    if "state" in saved and name in pipeline.owners("load_state_dict"):
-        decoder.home = type(pipeline.roster.plugins[name]).__module__
-        decoder.simplified.clear()
+    if "state" in saved and name in pipeline.plugins_with("load_state_dict"):
+        decoder.fallback_module = type(pipeline.registry.plugins[name]).__module__
+        decoder.type_changes.clear()
         state = decoder.decode(saved["state"])
-        _warn_of_types(pipeline, name, decoder.simplified)
-        pipeline.roster.call(name, "load_state_dict", lambda _: None, state=state, version=saved["version"])
+        _warn_of_types(pipeline, name, decoder.type_changes)
+        pipeline.registry.call(name, "load_state_dict", lambda _: None, state=state, version=saved["version"])

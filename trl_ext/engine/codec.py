@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from trl_ext.episodes import Episode
-from trl_ext.packed import Named, Packed, shared_ids
+from trl_ext.packed import NamedValues, PackedValues, intern_ids
 from trl_ext.types import Group, Rollout
 
 _RECORDS = {"Rollout": Rollout, "Group": Group, "Episode": Episode}
@@ -33,7 +33,7 @@ _POOLS = {"int": np.int64, "float": np.float64}
 _SHORTEST_POOLED = 16
 
 
-class Encoder:
+class StateEncoder:
     """`encode` any number of values, then `write` a document made of the results."""
 
     def __init__(self) -> None:
@@ -41,16 +41,16 @@ class Encoder:
         self._bytes: dict[bytes, str] = {}
         self._pools: dict[str, list[Any]] = {name: [] for name in _POOLS}
         self._pooled = dict.fromkeys(_POOLS, 0)
-        self.simplified: set[str] = set()
+        self.type_changes: set[str] = set()
         """A phrase for each type that will come back as a plainer one."""
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
         if kind in _PLAIN:
             return self._plain(value, kind)
-        if kind is Packed:
+        if kind is PackedValues:
             return self._plain(value, tuple)
-        if kind is Named:
+        if kind is NamedValues:
             return self._plain(value.packed, dict)
         if kind in (Counter, OrderedDict):
             return {kind.__name__: self._pairs(value)}
@@ -69,12 +69,12 @@ class Encoder:
         name = "defaultdict with a factory of its own" if type(value) is defaultdict else type(value).__name__
         if isinstance(value, Enum | np.generic | deque):
             value = _simpler(value)
-            self.simplified.add(f"the {name} comes back as a plain {type(value).__name__}")
+            self.type_changes.add(f"the {name} comes back as a plain {type(value).__name__}")
             return self.encode(value)
         base = next((base for base in _PLAIN if isinstance(value, base)), None)
         if base is None:
             raise TypeError(f"a {name} cannot be saved; use numbers, strings, lists, tuples, sets, dicts or arrays")
-        self.simplified.add(f"the {name} comes back as a plain {base.__name__}")
+        self.type_changes.add(f"the {name} comes back as a plain {base.__name__}")
         return self._plain(value, base)
 
     def _plain(self, value: Any, kind: type) -> Any:
@@ -122,15 +122,15 @@ class Encoder:
         return {"pool": name, "start": self._pooled[name] - len(items), "end": self._pooled[name]}
 
 
-class Decoder:
+class StateDecoder:
     """Reads `document`, whose encoded parts go through `decode`."""
 
     def __init__(self, stem: Path) -> None:
         self.document = json.loads(stem.with_suffix(".json").read_text(encoding="utf-8"))
         self._tensors = load_file(stem.with_suffix(".safetensors"))
-        self.simplified: set[str] = set()
+        self.type_changes: set[str] = set()
         """A phrase for each enum or named tuple whose class is gone, or no longer takes the saved value."""
-        self.home = ""
+        self.fallback_module = ""
         """A second module to look for such a class in. That of a plugin's file changes its name if the file moves."""
 
     def decode(self, value: Any) -> Any:
@@ -156,18 +156,18 @@ class Decoder:
             return self._named(contents[0], contents[1], self.decode(contents[2]))
         if kind in _RECORDS:
             values = {name: self.decode(item) for name, item in contents.items()}
-            shared = {name: shared_ids(values[name]) for name in ("prompt_ids", "completion_ids") if name in values}
+            shared = {name: intern_ids(values[name]) for name in ("prompt_ids", "completion_ids") if name in values}
             return _RECORDS[kind](**values | shared)
         if isinstance(contents, dict):
             return _SEQUENCES[kind](self._tensors[contents["pool"]][contents["start"] : contents["end"]].tolist())
         return _SEQUENCES[kind](self.decode(item) for item in contents)
 
     def _named(self, module: str, name: str, plain: Any) -> Any:
-        kind = _find(module, name) or _find(self.home, name)
+        kind = _find(module, name) or _find(self.fallback_module, name)
         if _is_named(kind):
             with suppress(TypeError, ValueError):
                 return kind(plain) if issubclass(kind, Enum) else kind._make(plain)
-        self.simplified.add(f"the {name} comes back as a plain {type(plain).__name__}")
+        self.type_changes.add(f"the {name} comes back as a plain {type(plain).__name__}")
         return plain
 
 

@@ -6,38 +6,40 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trl_ext.engine.hooks import hooks_of
-from trl_ext.errors import UsageError, check_each, option_problems
-from trl_ext.importing import file_of, load_object
+from trl_ext.engine.hooks import implemented_hooks
+from trl_ext.errors import UsageError, check_each, describe_option_errors
+from trl_ext.importing import load_object, referenced_file
 from trl_ext.plugin import Plugin
-from trl_ext.publishing import Catalogue
-from trl_ext.redaction import redacted
+from trl_ext.publishing import EntryPointCatalogue
+from trl_ext.redaction import redact_secrets
 
 PluginSpec = str | Mapping[str, Mapping[str, Any] | None] | Plugin
 
 
-def installed() -> Catalogue:
-    return Catalogue("plugin")
+def installed_plugins() -> EntryPointCatalogue:
+    return EntryPointCatalogue("plugin")
 
 
-def load(name: str, known: Catalogue) -> type[Plugin]:
+def load_plugin_class(name: str, known: EntryPointCatalogue) -> type[Plugin]:
     """The plugin class that is installed as `name`, or that `file.py:Class` points to, with its hooks checked."""
-    loaded = load_object(name) if file_of(name) else known.load(name)
+    loaded = load_object(name) if referenced_file(name) else known.load(name)
     try:
         if not (isinstance(loaded, type) and issubclass(loaded, Plugin)):
             raise UsageError(f"It must be a subclass of trl_ext.Plugin, but is {loaded!r}.")
-        hooks_of(loaded)
+        implemented_hooks(loaded)
     except UsageError as error:
-        raise (UsageError(f"{name}: {error}") if file_of(name) else known.fault(name, str(error))) from None
+        raise (
+            UsageError(f"{name}: {error}") if referenced_file(name) else known.make_error(name, str(error))
+        ) from None
     return loaded
 
 
-def resolve(specs: Sequence[PluginSpec] | None) -> dict[str, Plugin]:
+def resolve_plugins(specs: Sequence[PluginSpec] | None) -> dict[str, Plugin]:
     """The plugins by name, in recipe order."""
     if not isinstance(specs, list | tuple | None):
-        raise UsageError(f"`plugins` must be a list, such as [{redacted(specs)!r}].")
+        raise UsageError(f"`plugins` must be a list, such as [{redact_secrets(specs)!r}].")
     plugins: dict[str, Plugin] = {}
-    known = installed()
+    known = installed_plugins()
     for name, plugin in check_each(lambda spec: _build(spec, known), specs or ()):
         if name in plugins:
             raise UsageError(f"Plugin {name!r} is listed twice. Keep one entry, with all of its options.")
@@ -45,20 +47,20 @@ def resolve(specs: Sequence[PluginSpec] | None) -> dict[str, Plugin]:
     return plugins
 
 
-def _build(spec: object, known: Catalogue) -> tuple[str, Plugin]:
+def _build(spec: object, known: EntryPointCatalogue) -> tuple[str, Plugin]:
     if isinstance(spec, Plugin):
         target = f"{type(spec).__module__}:{type(spec).__qualname__}"
-        published = (name for name in known.names for point in known.points(name) if point.value == target)
+        published = (name for name in known.names for point in known.get_entry_points(name) if point.value == target)
         return next(published, _own_name(type(spec))), spec
     entry = {spec: None} if isinstance(spec, str) else spec
     if isinstance(entry, Mapping) and len(entry) == 1:
         ((name, options),) = entry.items()
         if isinstance(name, str) and isinstance(options, Mapping | None):
-            name = known.spelt(name)
-            kind = load(name, known)
-            return _own_name(kind) if file_of(name) else name, _configure(name, kind, options or {})
+            name = known.normalise_name(name)
+            kind = load_plugin_class(name, known)
+            return _own_name(kind) if referenced_file(name) else name, _configure(name, kind, options or {})
     raise UsageError(
-        f"Cannot read the plugin entry {redacted(spec)!r}. An entry is a name, `name: {{option: value}}` (in YAML, "
+        f"Cannot read the plugin entry {redact_secrets(spec)!r}. An entry is a name, `name: {{option: value}}` (in YAML, "
         "indent the options further than the name), or an instance of a trl_ext.Plugin subclass."
     )
 
@@ -71,5 +73,5 @@ def _configure(name: str, kind: type[Plugin], options: Mapping[str, Any]) -> Plu
     try:
         return kind.model_validate(dict(options))
     except ValidationError as error:
-        problems = option_problems(error, kind.model_fields)
+        problems = describe_option_errors(error, kind.model_fields)
         raise UsageError("\n".join(f"Plugin {name!r}: {problem}" for problem in problems)) from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
-from trl_ext.packed import stored
+from trl_ext.packed import get_packed_field
 from trl_ext.run import Run
 from trl_ext.types import Group, Rollout
 
@@ -16,7 +16,7 @@ _STATE, _TOKENIZER = "trl_ext/state.json", "tokenizer.json"
 _FILES = (_STATE, "trl_ext/state.safetensors", _TOKENIZER)
 
 
-def checkpoint_of(source: str) -> Path:
+def find_earlier_checkpoint(source: str) -> Path:
     """The checkpoint that `source` names, or else the newest finished one of the run that it names."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
@@ -24,26 +24,26 @@ def checkpoint_of(source: str) -> Path:
             f"{source} is no folder. Name an earlier run's output_dir, or one of its checkpoints. "
             "A file from `trl-ext collect` is a dataset, for a plugin that trains on solutions."
         )
-    for candidate in (folder, *manifest.listed(folder)):
-        if (candidate / _STATE).is_file() and (candidate == folder or (candidate / manifest.NAME).is_file()):
+    for candidate in (folder, *manifest.list_checkpoints(folder)):
+        if (candidate / _STATE).is_file() and (candidate == folder or (candidate / manifest.MANIFEST_NAME).is_file()):
             return candidate
     raise UsageError(
         f"{source} holds no checkpoint of trl-ext, and only checkpoints hold rollouts. Name a run that saved one."
     )
 
 
-def read(source: str, vocabulary: Mapping[str, int]) -> list[Rollout]:
+def read_earlier_rollouts(source: str, vocabulary: Mapping[str, int]) -> list[Rollout]:
     """Every scored sample of the policy that any plugin has in the checkpoint, once each, from the oldest."""
     from trl_ext.engine import checkpoint  # here, so that listing plugins need not load torch
 
-    folder = checkpoint_of(source)
-    if fault := manifest.fault_among(folder, lambda name: name in _FILES):
+    folder = find_earlier_checkpoint(source)
+    if fault := manifest.verify_files(folder, lambda name: name in _FILES):
         raise UsageError(f"The rollouts in {folder} cannot be read: {fault}. Name another of its run's checkpoints.")
     _check_vocabulary(folder, vocabulary)
     found: dict[tuple[Any, ...], Rollout] = {}
-    for row in _rollouts_in(checkpoint.plugin_states(folder)):
+    for row in _rollouts_in(checkpoint.read_plugin_states(folder)):
         key = row.prompt_ids, row.completion_ids, row.step, row.id
-        is_news = key not in found or stored(row, "behaviour_logps") is not None
+        is_news = key not in found or get_packed_field(row, "behaviour_logps") is not None
         if row.fresh and row.rewards and is_news:
             found[key] = row
     if not found:
@@ -83,7 +83,7 @@ def _rollouts_in(state: Any) -> Iterator[Rollout]:
             yield from _rollouts_in(item)
 
 
-def by_prompt(rows: Sequence[Rollout], run: Run) -> tuple[dict[int, list[Rollout]], Counter[str]]:
+def match_to_prompts(rows: Sequence[Rollout], run: Run) -> tuple[dict[int, list[Rollout]], Counter[str]]:
     """The rows that suit this run, under the id of each prompt with the same tokens; and the others, by reason."""
     places: dict[tuple[int, ...], list[int]] = {row.prompt_ids: [] for row in rows if not _has_images(row)}
     for prompt_id in range(run.dataset_size if places else 0):
@@ -137,7 +137,7 @@ def _as_drawn(row: Rollout, run: Run) -> Rollout:
         finished=row.finished,
         mask=(False,) * len(row.completion_ids) if is_masked else (),
         step=-1,
-        behaviour_logps=stored(row, "behaviour_logps"),
+        behaviour_logps=get_packed_field(row, "behaviour_logps"),
         episode=row.episode,
     )
     return plain if row.episode is None else plain.replace(rewards=row.rewards, reward=row.reward, correct=row.correct)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trl_ext.types import Group, flattened
+from trl_ext.types import Group, flatten_groups
 
 HOOKS_WITH_EFFECTS = (
     *("count_prompts", "filter_prompts", "select_prompts", "shape_requests", "edit_groups"),
@@ -31,6 +31,6 @@ def has_changed(hook: str, given: Mapping[str, Any], result: Any) -> Any:
 
 def _rows_differ(before: Sequence[Group], after: Sequence[Group]) -> bool:
     """A row's `meta` is only a note, so it does not count."""
-    (old_rows, old_groups), (new_rows, new_groups) = flattened(before), flattened(after)
+    (old_rows, old_groups), (new_rows, new_groups) = flatten_groups(before), flatten_groups(after)
     pairs = zip(old_rows, new_rows, strict=False)
     return old_groups != new_groups or any(new is not old and new != old.replace(meta=new.meta) for old, new in pairs)

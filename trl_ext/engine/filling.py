@@ -5,17 +5,19 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from trl_ext.engine import checks
-from trl_ext.engine.roster import Roster
-from trl_ext.engine.watch import Watch
+from trl_ext.engine.roster import PluginRegistry
+from trl_ext.engine.watch import HealthChecks
 from trl_ext.host import Host
 from trl_ext.plugin import Needs
 from trl_ext.types import Group
 
 
-class Filling:
-    def __init__(self, host: Host, roster: Roster, watch: Watch, edit: Callable[[list[Group]], list[Group]]) -> None:
+class BatchRefiller:
+    def __init__(
+        self, host: Host, roster: PluginRegistry, watch: HealthChecks, edit: Callable[[list[Group]], list[Group]]
+    ) -> None:
         self._host, self._roster, self._watch, self._edit = host, roster, watch, edit
-        self._filters = roster.owners("keep_group")
+        self._filters = roster.plugins_with("keep_group")
 
     def fill(self, count: int) -> list[Group]:
         """The kept groups of up to `count` prompts, and any kept groups that belong to no prompt which was drawn."""
@@ -27,7 +29,7 @@ class Filling:
         filled: list[int] = []  # the prompts that have a place in the batch, each once, in the order of drawing
         rounds = 0
         while len(filled) < count and rounds != cap:
-            ids = self._host.select(per_round)
+            ids = self._host.select_prompts(per_round)
             if not ids:
                 break
             survivors, newly_filled = self._round(ids, is_refill=rounds > 0)
@@ -46,8 +48,8 @@ class Filling:
 
     def _round(self, ids: list[int], is_refill: bool) -> tuple[list[Group], list[int]]:
         """The groups that the filters keep, and the prompts that fill a place by them."""
-        with self._host.ledger.timed(self._filters[0]) if is_refill else nullcontext():
-            drawn = self._host.draw(ids)
+        with self._host.metrics.timed(self._filters[0]) if is_refill else nullcontext():
+            drawn = self._host.generate_groups(ids)
         edited = self._edit(drawn)
         survivors = [group for group in edited if all(self._keeps(name, group) for name in self._filters)]
         # A plugin's own group stands for its prompt only where an editor has taken the drawn one away.
@@ -55,10 +57,10 @@ class Filling:
         return survivors, [group.prompt_id for group in survivors if group.drawn or group.prompt_id in taken_away]
 
     def _keeps(self, name: str, group: Group) -> bool:
-        keep = self._roster.call(name, "keep_group", checks.verdict, group=group)
+        keep = self._roster.call(name, "keep_group", checks.check_bool, group=group)
         self._roster.runs[name].count("groups_dropped", not keep)
         if not keep:
-            self._watch.dropped_by(name)
+            self._watch.record_drop(name)
         return keep
 
     def _report(self, rounds: int, cap: int | None, shortfall: int) -> None:
@@ -78,7 +80,7 @@ class Filling:
 
         One stored in earlier steps does not, unless it is a sibling of a drawn one: those share their dataset row.
         """
-        twins = [drawn for drawn in self._host.drawn if drawn.prompt_id == group.prompt_id]
+        twins = [drawn for drawn in self._host.sampled_groups if drawn.prompt_id == group.prompt_id]
         if any(group.row is drawn.row for drawn in twins):
             return True
         return bool(twins) and any(rollout.step >= self._host.clock.step for rollout in group.rollouts)

@@ -2,23 +2,23 @@
 
 from typing import Any, Literal, NamedTuple
 
-from trl_ext.engine.roster import Roster
+from trl_ext.engine.roster import PluginRegistry
 from trl_ext.errors import UsageError
 from trl_ext.types import Group
 
-When = Literal["before", "after"]
+ExtraStepTiming = Literal["before", "after"]
 _PREPARING_HOOKS = ("estimate_advantages", "shape_advantages")
 """An objective whose plugin has one of these rests on what it saw of the ordinary batch."""
 
 
-class FurtherStep(NamedTuple):
+class ExtraStep(NamedTuple):
     plugin: str
-    when: When
+    when: ExtraStepTiming
     groups: list[Group]
     """With their advantages and objectives."""
 
 
-def check(roster: Roster, args: Any) -> None:
+def check_extra_steps(roster: PluginRegistry, args: Any) -> None:
     """Refuse further steps where they could not be kept apart from the others, or would have no right loss."""
     for name, needs in roster.needs.items():
         if not needs.further_steps:
@@ -28,8 +28,8 @@ def check(roster: Roster, args: Any) -> None:
                 f"Plugin {name!r} takes optimiser steps of its own between batches, but a step here spans two. "
                 "Make steps_per_generation a multiple of gradient_accumulation_steps."
             )
-        for owner in roster.whole_loss_owners:
-            if owner != name and any(owner in roster.owners(hook) for hook in _PREPARING_HOOKS):
+        for owner in roster.whole_loss_plugins:
+            if owner != name and any(owner in roster.plugins_with(hook) for hook in _PREPARING_HOOKS):
                 raise UsageError(
                     f"Plugins {name!r} and {owner!r} clash: the loss of {owner!r} is prepared on the ordinary batch, "
                     "and does not fit the rows of a further optimiser step. Remove one."

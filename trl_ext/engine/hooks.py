@@ -8,7 +8,7 @@ from typing import Any
 
 import pluggy
 
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.hookspec import HookSpecs
 from trl_ext.plugin import Plugin, hookimpl
 
@@ -19,7 +19,7 @@ Monitor = Callable[[str, str], None]
 """Is told of a call: the plugin's name, and the hook's."""
 
 
-def hooks_of(kind: type[Plugin]) -> list[str]:
+def implemented_hooks(kind: type[Plugin]) -> list[str]:
     """The hooks of a plugin class, in the order of `hookspec`."""
     return list(_methods_of(kind))
 
@@ -51,7 +51,7 @@ def _hook_of(kind: type[Plugin], name: str, method: object) -> str | None:
         if options.get("optionalhook"):
             return None
         raise UsageError(
-            f"Plugin class {kind.__name__}: {unknown('hook', hook, HOOKS)} "
+            f"Plugin class {kind.__name__}: {describe_unknown('hook', hook, HOOKS)} "
             "If it is a helper, start its name with an underscore; if it is a newer hook, upgrade trl-ext."
         )
     for option in _ORDERING_OPTIONS:
@@ -104,7 +104,7 @@ class _Implementations:
         vars(self).update(hooks)
 
 
-class Hooks:
+class HookDispatcher:
     """Calls one plugin's hook at a time. pluggy's own calls run every plugin, last first, and cannot chain."""
 
     def __init__(self, plugins: Mapping[str, Plugin], before: Monitor, after: Monitor) -> None:
@@ -133,7 +133,7 @@ class Hooks:
         if self._callers.get(hook, {}).pop(plugin, None) is None:
             raise UsageError(f"Plugin {plugin!r} lists {hook!r} in unused_hooks, but has no such hook.")
 
-    def owners(self, hook: str) -> list[str]:
+    def plugins_with(self, hook: str) -> list[str]:
         """The plugins that have this hook, in recipe order."""
         return list(self._callers[hook])
 

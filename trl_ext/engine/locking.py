@@ -15,7 +15,7 @@ _PATIENCE = 0.3
 
 
 @contextmanager
-def locked(path: Path, refusal: str) -> Iterator[None]:
+def hold_lock(path: Path, refusal: str) -> Iterator[None]:
     """Hold the lock, or raise `refusal`. It ends with this process, however that ends, and a child does not inherit it.
 
     Where the file system has no locks, the work goes on without one: a mere marker file would outlive a killed job.

@@ -21,8 +21,8 @@ from safetensors import SafetensorError, safe_open
 from trl_ext.errors import UsageError
 
 FORMAT = 1
-NAME = "trl_ext_files.json"
-DISCARDED = "_discarded-"
+MANIFEST_NAME = "trl_ext_files.json"
+DISCARDED_PREFIX = "_discarded-"
 """Goes before the name of a checkpoint that is being deleted."""
 _STOCK = (  # a checkpoint of stock TRL has no manifest, but one of each of these
     ("trainer_state.json",),
@@ -37,21 +37,21 @@ _TRAINING_STATE = re.compile(
 """How the names start of the files that only a resume reads."""
 
 
-def seal(folder: Path) -> None:
+def write_manifest(folder: Path) -> None:
     """Flush the files to the disk, and then list them, so that a loss of power cannot leave a false manifest."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(NAME))
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(MANIFEST_NAME))
     names = [path.relative_to(folder).as_posix() for path in files]
     sizes = {name: (folder / name).stat().st_size for name in names}
-    partial = folder / f"{NAME}.partial"
-    listing = {"format": FORMAT, "files": sizes, "xxh3": _checksums(folder, names)}
+    partial = folder / f"{MANIFEST_NAME}.partial"
+    listing = {"format": FORMAT, "files": sizes, "xxh3": _compute_checksums(folder, names)}
     partial.write_text(json.dumps(listing, indent=1), encoding="utf-8")
     for path in (*files, partial):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
-    partial.replace(folder / NAME)
+    partial.replace(folder / MANIFEST_NAME)
 
 
-def fault(folder: Path, share: slice = slice(None)) -> str | None:
+def verify_checkpoint(folder: Path, checksum_shard: slice = slice(None)) -> str | None:
     """Why the checkpoint cannot be resumed from, if it cannot.
 
     Every file's size is checked, and the contents of a `share` of them, counted from the largest.
@@ -59,10 +59,10 @@ def fault(folder: Path, share: slice = slice(None)) -> str | None:
     if not folder.is_dir():
         return "it does not exist"
     if _is_unfinished(folder):
-        return f"it has no {NAME}, so its saving did not finish"
+        return f"it has no {MANIFEST_NAME}, so its saving did not finish"
     try:
-        if (folder / NAME).exists():
-            return _listed_fault(folder, json.loads((folder / NAME).read_bytes()), share)
+        if (folder / MANIFEST_NAME).exists():
+            return _listed_fault(folder, json.loads((folder / MANIFEST_NAME).read_bytes()), checksum_shard)
         for patterns in _STOCK:
             if not any(any(folder.glob(pattern)) for pattern in patterns):
                 return f"it has no {patterns[0]}"
@@ -81,7 +81,7 @@ def verify_model(name: str | Path | None) -> None:
     if problem := _model_fault(folder.resolve(), times):
         raise UsageError(
             f"The checkpoint {folder} is not whole: {problem}. Name another. "
-            f"If you changed a file on purpose, take it out of `files` in {NAME}."
+            f"If you changed a file on purpose, take it out of `files` in {MANIFEST_NAME}."
         )
     base = None
     with suppress(OSError, ValueError, LookupError, TypeError):  # whatever loads the adapter reports that
@@ -93,21 +93,21 @@ def verify_model(name: str | Path | None) -> None:
 @cache
 def _model_fault(folder: Path, _times: tuple[int, ...]) -> str | None:
     """Several checks precede one load. The files are read again only if they have changed since."""
-    return fault_among(folder, lambda name: not _TRAINING_STATE.match(name))
+    return verify_files(folder, lambda name: not _TRAINING_STATE.match(name))
 
 
-def fault_among(folder: Path, is_read: Callable[[str], bool]) -> str | None:
+def verify_files(folder: Path, is_read: Callable[[str], bool]) -> str | None:
     """Why some files of a checkpoint cannot be trusted, if its manifest shows that. Others may have been deleted."""
-    if not (folder / NAME).exists():
-        return fault(folder) if folder.name.startswith("checkpoint-") and _is_unfinished(folder) else None
+    if not (folder / MANIFEST_NAME).exists():
+        return verify_checkpoint(folder) if folder.name.startswith("checkpoint-") and _is_unfinished(folder) else None
     try:
-        listing = json.loads((folder / NAME).read_bytes())
+        listing = json.loads((folder / MANIFEST_NAME).read_bytes())
         listing["files"] = {name: size for name, size in listing["files"].items() if is_read(name)}
         return _listed_fault(folder, listing, slice(None))
     except UsageError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        return f"{NAME} is damaged ({error})"
+        return f"{MANIFEST_NAME} is damaged ({error})"
 
 
 def _listed_fault(folder: Path, listing: dict[str, Any], share: slice) -> str | None:
@@ -121,13 +121,13 @@ def _listed_fault(folder: Path, listing: dict[str, Any], share: slice) -> str | 
             return f"{name} is not the size that it was saved with"
     if "xxh3" not in listing:
         return _unreadable(folder)
-    for name, checksum in _checksums(folder, sorted(sizes, key=sizes.get, reverse=True)[share]).items():
+    for name, checksum in _compute_checksums(folder, sorted(sizes, key=sizes.get, reverse=True)[share]).items():
         if checksum != listing["xxh3"].get(name):
             return f"{name} is damaged: it does not match its checksum"
     return None
 
 
-def _checksums(folder: Path, names: list[str]) -> dict[str, str]:
+def _compute_checksums(folder: Path, names: list[str]) -> dict[str, str]:
     def checksum(name: str) -> str:
         with (folder / name).open("rb") as file:
             return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
@@ -149,13 +149,13 @@ def _unreadable(folder: Path) -> str | None:
     return None
 
 
-def listed(output_dir: Path) -> list[Path]:
+def list_checkpoints(output_dir: Path) -> list[Path]:
     """The checkpoints, whole or not, from the highest step down."""
     found = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(found, key=_step, reverse=True)
 
 
-def rotate(newest: Path, limit: int | None, best: str | None, damaged: Collection[Path] = ()) -> None:
+def rotate_checkpoints(newest: Path, limit: int | None, best: str | None, damaged: Collection[Path] = ()) -> None:
     """Keep `limit` checkpoints, among them `newest` and the best. Saves of ours that never finished do not count.
 
     Those known to be `damaged` are the first to go, and then any that lie ahead of `newest`.
@@ -163,28 +163,28 @@ def rotate(newest: Path, limit: int | None, best: str | None, damaged: Collectio
     if not limit or limit < 0:
         return
     spared = {newest.name, Path(best or newest).name}
-    others = [path for path in listed(newest.parent) if path.name not in spared]
+    others = [path for path in list_checkpoints(newest.parent) if path.name not in spared]
     unfinished = [path for path in others if _is_unfinished(path)]
     kept = [path for path in others if path not in unfinished]
     kept.sort(key=lambda path: (path.resolve() in damaged, _step(path) > _step(newest)))
-    leftovers = list(newest.parent.glob(f"{DISCARDED}*"))
+    leftovers = list(newest.parent.glob(f"{DISCARDED_PREFIX}*"))
     for path in leftovers + unfinished + kept[max(limit - len(spared), 0) :]:
         with suppress(OSError):  # another node may be at it too, and a checkpoint that stays harms no run
-            discard(path)
+            delete_path(path)
 
 
-def discard(path: Path) -> None:
+def delete_path(path: Path) -> None:
     """Delete a file or a folder. A folder first loses its name, since half of one might pass for a checkpoint."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
-    if not path.name.startswith(DISCARDED):
-        path = path.rename(path.with_name(f"{DISCARDED}{path.name}"))
+    if not path.name.startswith(DISCARDED_PREFIX):
+        path = path.rename(path.with_name(f"{DISCARDED_PREFIX}{path.name}"))
     shutil.rmtree(path, ignore_errors=True)
 
 
 def _is_unfinished(folder: Path) -> bool:
-    return not (folder / NAME).exists() and any(folder.glob("trl_ext*"))
+    return not (folder / MANIFEST_NAME).exists() and any(folder.glob("trl_ext*"))
 
 
 def _step(folder: Path) -> int:

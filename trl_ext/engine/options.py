@@ -13,24 +13,24 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trl_ext.redaction import HIDDEN, redacted
+from trl_ext.redaction import HIDDEN, redact_secrets
 
 _STRING_OR_OBJECT = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?P<object><(?:[^<>]|<[^<>]*>)*>)""")
 
 
-def as_text(plugin: BaseModel) -> dict[str, str]:
-    return {option: _text(value) for option, value in redacted(dict(plugin)).items()}
+def serialize_options(plugin: BaseModel) -> dict[str, str]:
+    return {option: _text(value) for option, value in redact_secrets(dict(plugin)).items()}
 
 
-def changes(saved: Mapping[str, str], plugin: BaseModel) -> list[str]:
+def describe_option_changes(saved: Mapping[str, str], plugin: BaseModel) -> list[str]:
     """A phrase for each option that differs. A new option at its default does not, nor does one that is gone."""
     found = []
-    for option, value in redacted(dict(plugin)).items():
+    for option, value in redact_secrets(dict(plugin)).items():
         now = f"and resumes with {option}={_text(value)}"
         if option not in saved:
             if not _is_default(plugin, option):
                 found.append(f"was saved before it had the option {option}, {now}")
-        elif not _means(_parsed(redacted(saved[option])), value):
+        elif not _means(_parsed(redact_secrets(saved[option])), value):
             # An older checkpoint has its secrets in the clear, and as text, in which not all of them can be found.
             before = f"another {option}" if HIDDEN in now else f"{option}={saved[option]}"
             found.append(f"was saved with {before}, {now}")
@@ -38,7 +38,7 @@ def changes(saved: Mapping[str, str], plugin: BaseModel) -> list[str]:
 
 
 def _text(value: Any) -> str:
-    return str(redacted(re.sub(r" at 0x\w+", "", repr(value))))
+    return str(redact_secrets(re.sub(r" at 0x\w+", "", repr(value))))
 
 
 def _parsed(text: str) -> ast.expr:

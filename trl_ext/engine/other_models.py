@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trl_ext.errors import UsageError, unknown
-from trl_ext.models import Comparison, Frozen, OtherModel, Snapshot
+from trl_ext.errors import UsageError, describe_unknown
+from trl_ext.models import AuxiliaryModel, Comparison, Frozen, Snapshot
 from trl_ext.plugin import Needs
 
-INITIAL = "frozen: the initial policy"
+INITIAL_POLICY = "frozen: the initial policy"
 """The key of `Frozen()`, which is TRL's reference model."""
 
 
-class Compared(NamedTuple):
+class ComparisonRequest(NamedTuple):
     """The run's one `Needs.comparison`."""
 
     plugin: str
@@ -24,7 +24,7 @@ class ModelTable:
 
     def __init__(self, needs: Mapping[str, Needs], args: Any) -> None:
         self._needs = needs
-        self.models: dict[str, OtherModel] = {}
+        self.models: dict[str, AuxiliaryModel] = {}
         references = []
         for plugin, of_plugin in needs.items():
             for name, model in (of_plugin.models or {}).items():
@@ -37,22 +37,22 @@ class ModelTable:
                         f"Plugin {plugin!r} decides when the reference model moves. Switch sync_ref_model off."
                     )
         _refuse_several([plugin for plugin, _ in references], "move the reference model")
-        self.reference = references[0][1] if references else None
+        self.reference_key = references[0][1] if references else None
         """The key of the snapshot that takes the reference model's place, if one does."""
-        self.compared = self._find_comparison()
-        if self.compared and (args.entropy_coef or args.use_adaptive_entropy):
+        self.comparison_request = self._find_comparison()
+        if self.comparison_request and (args.entropy_coef or args.use_adaptive_entropy):
             raise UsageError(
-                f"Plugin {self.compared.plugin!r} compares the policy with another model, in a pass whose entropy has "
+                f"Plugin {self.comparison_request.plugin!r} compares the policy with another model, in a pass whose entropy has "
                 "no gradient, so the entropy bonus would be lost. Set entropy_coef to 0, and use_adaptive_entropy off."
             )
 
     def key(self, plugin: str, name: str) -> str:
         models = self._needs[plugin].models or {}
         if name not in models:
-            raise UsageError(unknown("model in Needs.models", name, models))
+            raise UsageError(describe_unknown("model in Needs.models", name, models))
         model = models[name]
         if isinstance(model, Frozen):
-            return INITIAL if model.source is None else f"frozen at {model.source}"
+            return INITIAL_POLICY if model.source is None else f"frozen at {model.source}"
         return f"{plugin}.{name}"
 
     def owner(self, key: str) -> str:
@@ -60,13 +60,13 @@ class ModelTable:
         asked = ((plugin, name) for plugin, needs in self._needs.items() for name in needs.models or ())
         return next(plugin for plugin, name in asked if self.key(plugin, name) == key)
 
-    def _find_comparison(self) -> Compared | None:
+    def _find_comparison(self) -> ComparisonRequest | None:
         asked = {plugin: needs.comparison for plugin, needs in self._needs.items() if needs.comparison}
         _refuse_several(list(asked), "compare the policy with another model in its loss")
         for plugin, comparison in asked.items():
             key = self.key(plugin, comparison.model)
             self._require_local(plugin, key)
-            return Compared(plugin, key, comparison)
+            return ComparisonRequest(plugin, key, comparison)
         return None
 
     def _require_local(self, plugin: str, key: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 
-class Cursor:
+class PromptSampler:
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self._size, self._shuffle = size, shuffle
         self._generator = torch.Generator().manual_seed(seed)

@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 10_000
 _known: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 
 
-def digests(dataset: Any) -> dict[str, str]:
+def compute_column_digests(dataset: Any) -> dict[str, str]:
     """The digest of each column, or none for a stream. A dataset is read only once."""
     if not isinstance(dataset, datasets.Dataset):
         return {}
@@ -28,14 +28,14 @@ def digests(dataset: Any) -> dict[str, str]:
     return _known[dataset]
 
 
-def changed_columns(saved: Mapping[str, str], dataset: Any) -> list[str]:
+def find_changed_columns(saved: Mapping[str, str], dataset: Any) -> list[str]:
     """The columns that differ from the saved digests. One that was added or removed does not count."""
     if not saved:
         return []
-    return [column for column, digest in digests(dataset).items() if saved.get(column, digest) != digest]
+    return [column for column, digest in compute_column_digests(dataset).items() if saved.get(column, digest) != digest]
 
 
-def describe(columns: list[str]) -> str:
+def describe_changed_columns(columns: list[str]) -> str:
     return f"The training set's rows have changed since the checkpoint, or are in another order ({', '.join(columns)})"
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trl_ext.engine.prompts import Cursor
+from trl_ext.engine.prompts import PromptSampler
 
 _WITHOUT_WARM_UP = ("constant", "reduce_lr_on_plateau")
 """The values of `lr_scheduler_type` that ignore `warmup_steps`."""
@@ -19,13 +19,13 @@ class Schedule:
     batches: int
     """Generation batches."""
     batch_prompts: int
-    size: int | None
+    dataset_size: int | None
     """The rows of the training set, or None for a stream."""
     seed: int
     shuffles: bool
 
     @classmethod
-    def of(cls, args: Any, size: int | None) -> "Schedule":
+    def from_args(cls, args: Any, size: int | None) -> "Schedule":
         batch_prompts = args.generation_batch_size // args.num_generations
         per_batch, per_step = args.steps_per_generation * args.num_iterations, args.gradient_accumulation_steps
         if size is None:
@@ -39,23 +39,23 @@ class Schedule:
         return cls(steps, math.ceil(micro_steps / per_batch), batch_prompts, size, args.seed, args.shuffle_dataset)
 
     @property
-    def draws(self) -> int:
+    def total_prompts(self) -> int:
         """Prompts drawn, with repeats."""
         return self.batches * self.batch_prompts
 
-    def outlasted_by(self, length: int, unit: Literal["steps", "batches"]) -> str | None:
+    def describe_overrun(self, length: int, unit: Literal["steps", "batches"]) -> str | None:
         """The start of a warning, if a schedule of this length does not end within the run."""
         own = self.steps if unit == "steps" else self.batches
         return f"a schedule of {length:,} {unit} outlasts this run of {own:,}." if length > own else None
 
-    def drawn_among(self, rows: list[int]) -> list[int]:
+    def filter_sampled(self, rows: list[int]) -> list[int]:
         """Those of these rows that the run draws. Of a stream, or over several shuffled epochs, it may draw any."""
-        if self.size is None:
+        if self.dataset_size is None:
             return rows
-        per_epoch = self.size - self.size % self.batch_prompts
-        if self.shuffles and self.draws > per_epoch:
+        per_epoch = self.dataset_size - self.dataset_size % self.batch_prompts
+        if self.shuffles and self.total_prompts > per_epoch:
             return rows
-        drawn = set(Cursor(self.size, self.seed, self.shuffles).take(min(self.draws, per_epoch)))
+        drawn = set(PromptSampler(self.dataset_size, self.seed, self.shuffles).take(min(self.total_prompts, per_epoch)))
         return [row for row in rows if row in drawn]
 
 

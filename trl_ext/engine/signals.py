@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from trl_ext.engine.roster import Roster
+from trl_ext.engine.roster import PluginRegistry
 from trl_ext.errors import UsageError
 
 NO_REWARD = "no reward"
 """In a run without reward functions, the one key of `Rollout.rewards`. Its score is always 0."""
-WITHOUT_REWARDS, SINGLE_ROWS = "learns without rewards", "learns from single rows"
-TO_MEASURE = "Or name a reward in reward_funcs, and keep it out of the update with `reward_weights: [0]`."
+LEARNS_WITHOUT_REWARDS, LEARNS_FROM_SINGLE_ROWS = "learns without rewards", "learns from single rows"
+MEASURE_ONLY_ADVICE = "Or name a reward in reward_funcs, and keep it out of the update with `reward_weights: [0]`."
 
 _NEED_REWARDS = {
     "drops flat groups": "it drops groups whose rewards are all equal, which would be every group",
@@ -24,12 +24,12 @@ _NEED_A_GROUP = {
 }
 
 
-def having(roster: Roster | None, trait: str) -> list[str]:
+def plugins_with_trait(roster: PluginRegistry | None, trait: str) -> list[str]:
     """The plugins with this trait, in recipe order."""
     return [] if roster is None else [name for name, needs in roster.needs.items() if trait in needs.traits]
 
 
-def check(roster: Roster | None, args: Any, has_rewards: bool) -> None:
+def check_learning_signal(roster: PluginRegistry | None, args: Any, has_rewards: bool) -> None:
     """Refuse a run that would learn nothing for want of rewards or of groups, and settings that need a reward."""
     if not has_rewards:
         _check_without_rewards(roster)
@@ -38,9 +38,9 @@ def check(roster: Roster | None, args: Any, has_rewards: bool) -> None:
         _check_single_rows(roster, rewards_count=has_rewards and any(args.reward_weights or [1.0]))
 
 
-def _check_without_rewards(roster: Roster | None) -> None:
+def _check_without_rewards(roster: PluginRegistry | None) -> None:
     """Some plugin must learn without them, and every other one must be able to do its work."""
-    learners = having(roster, WITHOUT_REWARDS)
+    learners = plugins_with_trait(roster, LEARNS_WITHOUT_REWARDS)
     if roster is None or not learners:
         raise UsageError(
             "The run has no reward, so it would learn nothing. Set reward_funcs, for instance to [exact_answer], or "
@@ -55,10 +55,10 @@ def _check_reward_settings(args: Any) -> None:
     if args.reward_weights:
         raise UsageError("reward_weights is set, but the run has no reward. Set reward_funcs, or remove the weights.")
     if args.eval_strategy != "no":
-        raise UsageError(f"eval_strategy measures rewards, and the run has none. Set it to 'no'. {TO_MEASURE}")
+        raise UsageError(f"eval_strategy measures rewards, and the run has none. Set it to 'no'. {MEASURE_ONLY_ADVICE}")
 
 
-def _why_rewards_are_needed(roster: Roster, name: str, learners: list[str]) -> str | None:
+def _why_rewards_are_needed(roster: PluginRegistry, name: str, learners: list[str]) -> str | None:
     needs = roster.needs[name]
     if needs.verdicts:
         return "it acts on which completions are correct"
@@ -69,19 +69,19 @@ def _why_rewards_are_needed(roster: Roster, name: str, learners: list[str]) -> s
         return None
     if "ranks rewards" in needs.traits:
         return "it ranks rewards"
-    return "it turns rewards into advantages" if name in roster.owners("estimate_advantages") else None
+    return "it turns rewards into advantages" if name in roster.plugins_with("estimate_advantages") else None
 
 
-def _may_set_rewards(roster: Roster, name: str) -> bool:
-    return roster.needs[name].total_reward or name in roster.owners("shape_rewards")
+def _may_set_rewards(roster: PluginRegistry, name: str) -> bool:
+    return roster.needs[name].total_reward or name in roster.plugins_with("shape_rewards")
 
 
-def _check_single_rows(roster: Roster | None, rewards_count: bool) -> None:
+def _check_single_rows(roster: PluginRegistry | None, rewards_count: bool) -> None:
     """Refuse groups of one row, unless a plugin learns from those and no other one needs more.
 
     `rewards_count` says whether the run has a reward whose weight is not 0.
     """
-    learners = having(roster, SINGLE_ROWS)
+    learners = plugins_with_trait(roster, LEARNS_FROM_SINGLE_ROWS)
     if roster is None or not learners:
         raise UsageError(
             "num_generations is 1, and a row with no others to be compared with has no advantage, so the run "
@@ -91,7 +91,7 @@ def _check_single_rows(roster: Roster | None, rewards_count: bool) -> None:
     for name in roster.plugins:
         if name not in learners and (reason := _why_a_group_is_needed(roster, name)):
             raise UsageError(f"Plugin {name!r} needs a group: {reason}. Raise num_generations, or remove it.")
-    is_read = roster.owners("estimate_advantages") or any(roster.needs[name].verdicts for name in learners)
+    is_read = roster.plugins_with("estimate_advantages") or any(roster.needs[name].verdicts for name in learners)
     if rewards_count and not is_read:
         roster.runs[learners[0]].warn(
             "with num_generations 1 a row has no others to be compared with, so its reward gives it no advantage. "
@@ -100,11 +100,11 @@ def _check_single_rows(roster: Roster | None, rewards_count: bool) -> None:
         )
 
 
-def _why_a_group_is_needed(roster: Roster, name: str) -> str | None:
+def _why_a_group_is_needed(roster: PluginRegistry, name: str) -> str | None:
     needs = roster.needs[name]
     for trait in needs.traits:
         if trait in _NEED_A_GROUP:
             return _NEED_A_GROUP[trait]
-    if name in roster.owners("estimate_advantages"):
+    if name in roster.plugins_with("estimate_advantages"):
         return "it takes a row's advantage from the other rows of its group"
     return "it works on each group as a whole" if needs.whole_groups else None

@@ -9,7 +9,7 @@ _FLOAT32_ERROR = 2.0**-23
 """The most by which a score times its weight, both rounded to float32, is off: as a share of its size."""
 
 
-def tied(group: Group, weights: Mapping[str, float]) -> Group:
+def merge_near_ties(group: Group, weights: Mapping[str, float]) -> Group:
     """The group, with the same `reward` on rows whose totals are equal but for rounding, as 0.1 + 0.2 and 0.3 are."""
     rows = list(group.rollouts)
     scored = sorted((row.reward, i) for i, row in enumerate(rows) if row.reward is not None)

@@ -14,15 +14,15 @@ from torch import Tensor
 from trl_ext.engine.batch import PerToken
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.kernels import clipped_surrogate, masked_row_mean, weighted_sum
-from trl_ext.packed import Packed, floats
-from trl_ext.tensors import Reader, read_tokens
-from trl_ext.types import Group, Surrogate, Tokens, flattened
+from trl_ext.packed import PackedValues, pack_floats
+from trl_ext.tensors import LogProbsFunction, compute_tokens
+from trl_ext.types import Group, Surrogate, Tokens, flatten_groups
 
-Fields = Mapping[str, Any]
+ComparisonFields = Mapping[str, Any]
 """Those of `Tokens` that a comparison with another model fills."""
 
 
-class Scales(NamedTuple):
+class LossNormalization(NamedTuple):
     """What turns a sum of losses into the batch's loss."""
 
     token: Tensor
@@ -31,12 +31,12 @@ class Scales(NamedTuple):
     """The factor on a loss that is one number for a whole row."""
 
 
-def with_token_values(pipeline: Pipeline, groups: Sequence[Group]) -> list[Group]:
+def add_token_values(pipeline: Pipeline, groups: Sequence[Group]) -> list[Group]:
     """The groups, with the results of every plugin's `token_values` in their rows' `values`."""
-    for name in pipeline.owners("token_values") if groups else ():
-        with pipeline.ledger.timed(name):
-            tokens = pipeline.roster.runs[name].tokens(groups)
-        tables = pipeline.roster.call(name, "token_values", partial(_tables, shape=tokens.mask.shape), tokens=tokens)
+    for name in pipeline.plugins_with("token_values") if groups else ():
+        with pipeline.metrics.timed(name):
+            tokens = pipeline.registry.runs[name].tokens(groups)
+        tables = pipeline.registry.call(name, "token_values", partial(_tables, shape=tokens.mask.shape), tokens=tokens)
         rows = iter(
             row.replace(values={**row.values, **{key: table[i, : len(row.completion_ids)] for key, table in tables}})
             for i, row in enumerate(tokens.rollouts)
@@ -51,49 +51,57 @@ def _tables(result: object, shape: torch.Size) -> list[tuple[str, NDArray[np.flo
     return [(key, _shaped(values, [shape]).detach().float().cpu().numpy()) for key, values in result.items()]
 
 
-def batch_weights(pipeline: Pipeline, groups: Sequence[Group], logps_alone: Reader) -> list[PerToken]:
+def compute_batch_weights(pipeline: Pipeline, groups: Sequence[Group], logps_alone: LogProbsFunction) -> list[PerToken]:
     """Each row's token weights from the plugins in batch scope, or None where they are all 1.
 
     `logps_alone` gives the rows' log-probs if none of those plugins reads the entropy.
     """
-    owners = [name for name in pipeline.owners("token_weights") if pipeline.roster.needs[name].token_scope == "batch"]
-    rollouts, _ = flattened(groups)
+    owners = [
+        name for name in pipeline.plugins_with("token_weights") if pipeline.registry.needs[name].token_scope == "batch"
+    ]
+    rollouts, _ = flatten_groups(groups)
     if not owners or not rollouts:
         return [None] * len(rollouts)
-    with pipeline.ledger.timed(owners[0]):
-        reads_entropy = any(pipeline.roster.needs[name].entropy for name in owners)
-        read = pipeline.roster.runs[owners[0]].logprobs if reads_entropy else logps_alone
-        tokens = read_tokens(groups, read, pipeline.services.device)
+    with pipeline.metrics.timed(owners[0]):
+        reads_entropy = any(pipeline.registry.needs[name].entropy for name in owners)
+        read = pipeline.registry.runs[owners[0]].logprobs if reads_entropy else logps_alone
+        tokens = compute_tokens(groups, read, pipeline.services.device)
         weights = torch.where(tokens.mask, _product(pipeline, owners, tokens), 1.0).cpu().numpy()
         return [_kept(row[: len(rollout.completion_ids)]) for row, rollout in zip(weights, rollouts, strict=True)]
 
 
-def _kept(weights: NDArray[np.float32]) -> Packed | None:
+def _kept(weights: NDArray[np.float32]) -> PackedValues | None:
     """One row's weights. Those that only keep or drop tokens take a byte each."""
     is_one = weights == 1
     if is_one.all():
         return None
-    return Packed(is_one.astype(np.uint8)) if (is_one | (weights == 0)).all() else floats(weights)
+    return PackedValues(is_one.astype(np.uint8)) if (is_one | (weights == 0)).all() else pack_floats(weights)
 
 
-def micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor:
+def compute_micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor:
     """The product of the token weights from the plugins that are not in batch scope, as `(B, T)` or `(B, 1)`."""
-    owners = [name for name in pipeline.owners("token_weights") if pipeline.roster.needs[name].token_scope != "batch"]
+    owners = [
+        name for name in pipeline.plugins_with("token_weights") if pipeline.registry.needs[name].token_scope != "batch"
+    ]
     with _on_micro_batch(pipeline):
         return _product(pipeline, owners, replace(tokens, logps=tokens.logps.detach()))
 
 
-def objectives(pipeline: Pipeline, tokens: Tokens, compared: Fields, weights: Tensor, scales: Scales) -> list[Tensor]:
+def compute_objectives(
+    pipeline: Pipeline, tokens: Tokens, compared: ComparisonFields, weights: Tensor, scales: LossNormalization
+) -> list[Tensor]:
     """The loss under each objective that a row names, as its share of the batch's."""
     with _on_micro_batch(pipeline):
         named = {rollout.objective for rollout in tokens.rollouts}
-        owners = [name for name in pipeline.owners("objective") if name in named]
+        owners = [name for name in pipeline.plugins_with("objective") if name in named]
         return [
             _objective(pipeline, name, _shown(pipeline, name, tokens, compared), weights, scales) for name in owners
         ]
 
 
-def extra_losses(pipeline: Pipeline, tokens: Tokens, compared: Fields, scales: Scales) -> list[Tensor]:
+def compute_extra_losses(
+    pipeline: Pipeline, tokens: Tokens, compared: ComparisonFields, scales: LossNormalization
+) -> list[Tensor]:
     """Each plugin's `extra_loss`, as its share of the batch's loss."""
 
     def reduce(name: str, result: object) -> Tensor:
@@ -102,15 +110,15 @@ def extra_losses(pipeline: Pipeline, tokens: Tokens, compared: Fields, scales: S
 
     losses = []
     with _on_micro_batch(pipeline):
-        for name in pipeline.owners("extra_loss"):
+        for name in pipeline.plugins_with("extra_loss"):
             shown = _narrowed(_shown(pipeline, name, tokens, compared), tokens.mask)
-            losses.append(pipeline.roster.call(name, "extra_loss", partial(reduce, name), tokens=shown))
+            losses.append(pipeline.registry.call(name, "extra_loss", partial(reduce, name), tokens=shown))
     return losses
 
 
-def _shown(pipeline: Pipeline, name: str, tokens: Tokens, compared: Fields) -> Tokens:
+def _shown(pipeline: Pipeline, name: str, tokens: Tokens, compared: ComparisonFields) -> Tokens:
     """Only the plugin that asked for the comparison gets its fields."""
-    return replace(tokens, **compared) if pipeline.roster.needs[name].comparison else tokens
+    return replace(tokens, **compared) if pipeline.registry.needs[name].comparison else tokens
 
 
 def _narrowed(tokens: Tokens, mask: Tensor) -> Tokens:
@@ -134,11 +142,11 @@ def _aligned(per_token: Tensor, values: Tensor) -> Tensor:
 def _checked(pipeline: Pipeline, name: str, hook: str, loss: Tensor) -> Tensor:
     if not loss.requires_grad:
         raise ValueError("its loss has no gradient; compute it from tokens.logps")
-    pipeline.ledger.record(name, f"{hook}: its loss is not finite", "fault", ~loss.isfinite())
+    pipeline.metrics.record(name, f"{hook}: its loss is not finite", "fault", ~loss.isfinite())
     return loss
 
 
-def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, scales: Scales) -> Tensor:
+def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, scales: LossNormalization) -> Tensor:
     """One plugin's loss on the rows that name it, with the token weights and `scales` applied."""
     owned = torch.tensor([rollout.objective == name for rollout in tokens.rollouts], device=tokens.mask.device)
     mask = tokens.mask & owned[:, None]
@@ -158,7 +166,7 @@ def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, s
                 loss = _sum_of_sequences(losses, tokens, weights) * scales.sequence
         return _checked(pipeline, name, "objective", loss)
 
-    return pipeline.roster.call(name, "objective", reduce, tokens=tokens)
+    return pipeline.registry.call(name, "objective", reduce, tokens=tokens)
 
 
 def _sum_of_sequences(losses: Tensor, tokens: Tokens, weights: Tensor) -> Tensor:
@@ -177,10 +185,10 @@ def _product(pipeline: Pipeline, owners: Sequence[str], tokens: Tokens) -> Tenso
     product = torch.ones(len(tokens.rollouts), 1, device=tokens.mask.device)
     check = partial(_shaped, shapes=[tokens.mask.shape, product.shape])
     for name in owners:
-        weights = pipeline.roster.call(name, "token_weights", check, tokens=tokens).detach().float()
+        weights = pipeline.registry.call(name, "token_weights", check, tokens=tokens).detach().float()
         valid = weights.isfinite() & (weights >= 0)
         fault = (tokens.mask & ~valid).any()
-        pipeline.ledger.record(name, "token_weights: a weight is negative or not finite", "fault", fault)
+        pipeline.metrics.record(name, "token_weights: a weight is negative or not finite", "fault", fault)
         product = product * torch.where(valid, weights, 0.0)
     return product
 
@@ -194,8 +202,8 @@ def _shaped(result: object, shapes: Sequence[torch.Size]) -> Tensor:
 
 @contextmanager
 def _on_micro_batch(pipeline: Pipeline) -> Iterator[None]:
-    pipeline.ledger.on_micro_batch = True
+    pipeline.metrics.on_micro_batch = True
     try:
         yield
     finally:
-        pipeline.ledger.on_micro_batch = False
+        pipeline.metrics.on_micro_batch = False

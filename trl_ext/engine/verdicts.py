@@ -8,7 +8,7 @@ _USUAL_VERDICTS = (-1.0, 0.0, 1.0)
 _DEFAULT_THRESHOLD = 1.0
 
 
-def threshold_fault(reward: str, scores: Iterable[float | None], threshold: float) -> str | None:
+def describe_threshold_problem(reward: str, scores: Iterable[float | None], threshold: float) -> str | None:
     """Why these scores of the deciding reward give no usable verdicts, with the key to set. None if they may.
 
     Scores that are all 0 or all 1 are no fault: the task may just be hard, or easy.

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from trl_ext.engine.batch import is_live
-from trl_ext.engine.roster import Roster
-from trl_ext.engine.signals import NO_REWARD, WITHOUT_REWARDS, having
-from trl_ext.engine.verdicts import threshold_fault
+from trl_ext.engine.batch import is_trainable
+from trl_ext.engine.roster import PluginRegistry
+from trl_ext.engine.signals import LEARNS_WITHOUT_REWARDS, NO_REWARD, plugins_with_trait
+from trl_ext.engine.verdicts import describe_threshold_problem
 from trl_ext.host import Host
-from trl_ext.packed import Packed, stored
-from trl_ext.types import Group, Rollout, covered, own_values
+from trl_ext.packed import PackedValues, get_packed_field
+from trl_ext.types import Group, Rollout, count_loss_tokens, policy_token_values
 
 _PATIENCE = 5
 """The batches without any gradient after which that no longer looks like bad luck."""
@@ -20,11 +20,11 @@ _OUTLIER = 50
 """An advantage this many times as large as any of plain GRPO's will drown the rest of its batch."""
 
 
-class Watch:
-    def __init__(self, host: Host, roster: Roster, plain: Callable[[Sequence[Group]], list[Group]]) -> None:
+class HealthChecks:
+    def __init__(self, host: Host, roster: PluginRegistry, plain: Callable[[Sequence[Group]], list[Group]]) -> None:
         """`plain` gives groups the advantages of plain GRPO."""
         self._host, self._roster, self._plain = host, roster, plain
-        self.said: dict[str, str] = {}
+        self.warnings: dict[str, str] = {}
         """The warnings that were given, by their subject."""
         self._scores: set[float] = set()
         self._solutions_checked: set[str] = set()
@@ -37,10 +37,10 @@ class Watch:
     def _has_rewards(self) -> bool:
         return self._host.services.correctness_reward != NO_REWARD
 
-    def see_drawn(self, groups: Sequence[Group]) -> None:
+    def check_sampled_groups(self, groups: Sequence[Group]) -> None:
         """Check that the verdicts mean something, if a plugin acts on them. That is known after the first draw."""
         readers = [name for name, needs in self._roster.needs.items() if needs.verdicts]
-        if len(self._scores) > _ENOUGH_SCORES or "verdicts" in self.said or not groups or not self._has_rewards:
+        if len(self._scores) > _ENOUGH_SCORES or "verdicts" in self.warnings or not groups or not self._has_rewards:
             return
         fault = self._verdict_fault(groups)
         if fault and readers:
@@ -50,7 +50,7 @@ class Watch:
                     advice.append(f"Or give {name} `{form}`, under which it reads the scores themselves.")
             self._say("verdicts", " ".join([fault, *advice]))
 
-    def see_solutions(self, plugin: str, groups: Sequence[Group]) -> None:
+    def check_solutions(self, plugin: str, groups: Sequence[Group]) -> None:
         """Check the first solutions that a plugin has put into groups. If the reward rejects all, it is misreading."""
         columns, reward = self._roster.needs[plugin].solutions, self._host.services.correctness_reward
         if not columns or plugin in self._solutions_checked or not self._has_rewards:
@@ -73,11 +73,11 @@ class Watch:
                 f"{columns[0]!r} states its answer in the form that the reward reads.",
             )
 
-    def dropped_by(self, plugin: str) -> None:
+    def record_drop(self, plugin: str) -> None:
         """Note that this plugin took a drawn group out of the current batch."""
         self._droppers[plugin] = None
 
-    def see_batch(self, groups: Sequence[Group]) -> None:
+    def check_batch(self, groups: Sequence[Group]) -> None:
         """Check a finished batch, whose rows have their advantages."""
         rows = [row for group in groups for row in group.rollouts]
         droppers, self._droppers = list(self._droppers), {}
@@ -90,16 +90,16 @@ class Watch:
             self._check_barren()
         self._check_outlier(rows)
 
-    def conclude(self) -> None:
+    def check_finished_run(self) -> None:
         """Give the warnings that only the end of a run can justify."""
         self._check_barren()
-        for name in self._roster.owners("objective") if self._objectives else ():
+        for name in self._roster.plugins_with("objective") if self._objectives else ():
             if name not in self._objectives and not self._roster.needs[name].further_steps:
                 self._say(f"objective of {name}", f"{name}: no row was given its objective, so that loss was not used.")
 
     def _check_barren(self) -> None:
         """Say so if no batch up to now has given the policy loss a gradient."""
-        if not self._barren_batches or self._has_taught or "empty" in self.said:
+        if not self._barren_batches or self._has_taught or "empty" in self.warnings:
             return
         outcome = "No row has had an advantage so far, so the run has learnt nothing from its rewards."
         if not self._has_rewards:
@@ -108,13 +108,15 @@ class Watch:
 
     def _teaches(self, row: Rollout) -> bool:
         """Whether the row has an advantage, or a loss from a plugin that needs no rewards for one."""
-        if is_live(row) and row.has_advantage:
+        if is_trainable(row) and row.has_advantage:
             return True
-        for name in having(self._roster, WITHOUT_REWARDS):
-            if row.objective == name and is_live(row):
+        for name in plugins_with_trait(self._roster, LEARNS_WITHOUT_REWARDS):
+            if row.objective == name and is_trainable(row):
                 return True
-            has_loss_elsewhere = name in self._roster.owners("extra_loss") or self._roster.needs[name].further_steps
-            if has_loss_elsewhere and covered(row):
+            has_loss_elsewhere = (
+                name in self._roster.plugins_with("extra_loss") or self._roster.needs[name].further_steps
+            )
+            if has_loss_elsewhere and count_loss_tokens(row):
                 return True
         return False
 
@@ -125,7 +127,7 @@ class Watch:
         self._scores |= {score for score in scores if score is not None}
         if not self._scores:
             return f"The reward {reward!r} could score no completion. Check `answer`, or set correctness_reward."
-        if fault := threshold_fault(reward, self._scores, threshold):
+        if fault := describe_threshold_problem(reward, self._scores, threshold):
             return fault
         if len(self._scores) == 1 and not all(group.flat for group in groups):
             return (
@@ -136,19 +138,19 @@ class Watch:
 
     def _why_empty(self, droppers: Sequence[str]) -> str:
         by = f"{' and '.join(droppers)} dropped every group" if droppers else "the plugins left no group"
-        others = [name for name in self._host.names if name not in droppers]
+        others = [name for name in self._host.plugin_names if name not in droppers]
         idle = f", and {', '.join(others)} had nothing to train on" if droppers and others else ""
         return f"{by}{idle}. Such a step is skipped. {self._cure()}"
 
     def _cure(self) -> str:
         services = self._host.services
         if not self._has_rewards:
-            cure = f"Check the options of {' and '.join(having(self._roster, WITHOUT_REWARDS))}"
+            cure = f"Check the options of {' and '.join(plugins_with_trait(self._roster, LEARNS_WITHOUT_REWARDS))}"
             if self._host.args.mask_truncated_completions:
                 cure += ", and that completions end within max_completion_length (mask_truncated_completions)"
             return f"{cure}."
-        fault = threshold_fault(services.correctness_reward, self._scores, services.correct_threshold)
-        if fault and self._host.names:
+        fault = describe_threshold_problem(services.correctness_reward, self._scores, services.correct_threshold)
+        if fault and self._host.plugin_names:
             return fault
         if self._host.args.mask_truncated_completions:
             return "Check that reward_funcs tell completions apart, and that they end within max_completion_length."
@@ -158,33 +160,33 @@ class Watch:
         )
 
     def _check_outlier(self, rows: Sequence[Rollout]) -> None:
-        if "outlier" in self.said or not self._host.names or not rows:
+        if "outlier" in self.warnings or not self._host.plugin_names or not rows:
             return
         largest = max(rows, key=_size)
         if _size(largest) <= _OUTLIER:
             return
-        plain = [row for group in self._plain(self._host.drawn) for row in group.rollouts]
+        plain = [row for group in self._plain(self._host.sampled_groups) for row in group.rollouts]
         usual = max([1.0, *map(_size, plain)])
         if _size(largest) > _OUTLIER * usual:
             hooks = ("shape_rewards", "estimate_advantages", "shape_advantages")
             suspects = [] if largest.fresh else [largest.origin]
-            suspects += [name for hook in hooks for name in self._roster.owners(hook)]
+            suspects += [name for hook in hooks for name in self._roster.plugins_with(hook)]
             self._say(
                 "outlier",
                 f"At step {self._host.clock.step} a row has an advantage of size {_size(largest):,.0f}, where "
                 f"plain GRPO's are up to {usual:.3g}. It will drown the other rows. Check the options of "
-                f"{', '.join(dict.fromkeys(suspects or self._host.names))}, and the scale of the rewards.",
+                f"{', '.join(dict.fromkeys(suspects or self._host.plugin_names))}, and the scale of the rewards.",
             )
 
     def _say(self, subject: str, message: str) -> None:
-        if subject not in self.said:
-            self.said[subject] = message
+        if subject not in self.warnings:
+            self.warnings[subject] = message
             self._host.warn(message)
 
 
 def _size(row: Rollout) -> float:
     """The largest advantage, in size, of any of the row's tokens."""
-    advantage = stored(row, "advantage")
-    if type(advantage) is Packed:
-        return float(abs(own_values(row, advantage)).max(initial=0.0))
+    advantage = get_packed_field(row, "advantage")
+    if type(advantage) is PackedValues:
+        return float(abs(policy_token_values(row, advantage)).max(initial=0.0))
     return abs(advantage or 0.0)

@@ -20,7 +20,7 @@ _ECHO_SECONDS = 1.0
 
 
 @contextmanager
-def supervised() -> Iterator[Callable[[int], None]]:
+def supervise_children() -> Iterator[Callable[[int], None]]:
     """Gives a function that adopts a process by its id. On an error or a signal, those that still run may save first.
 
     A second signal ends the wait for that, and they are killed.
@@ -78,7 +78,7 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _keep() -> None:
+def _run_reaper() -> None:
     """Descendants are noted as they appear, since a launcher's workers outlive it, and cannot be found then."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     known: set[psutil.Process] = set()
@@ -102,4 +102,4 @@ def _keep() -> None:
 
 
 if __name__ == "__main__":
-    _keep()
+    _run_reaper()

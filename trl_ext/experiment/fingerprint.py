@@ -13,52 +13,56 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trl_ext.analysis.arms import INCIDENTAL
-from trl_ext.importing import file_of
-from trl_ext.publishing import GROUPS, Catalogue
-from trl_ext.recipe.reading import AGENT_KEYS, is_file, is_model
-from trl_ext.recipe.yaml_text import typed
+from trl_ext.analysis.arms import INCIDENTAL_KEYS
+from trl_ext.importing import referenced_file
+from trl_ext.publishing import ENTRY_POINT_GROUPS, EntryPointCatalogue
+from trl_ext.recipe.reading import AGENT_KEYS, names_a_file, names_a_model
+from trl_ext.recipe.yaml_text import parse_override
 
 _CORE = ("adapter", "critics", "engine", "fast", "jobs", "kernels", "recipe", "rewards", "tasks")
 _LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
-_SOURCES = ("dataset_name", "eval_dataset_name", "datasets", "model_name_or_path", "reward_model_name_or_path")
-_OUR_OUTPUT = (".progress.jsonl", ".partial", ".html")
-_LARGE = 64 << 20
+_SOURCE_KEYS = ("dataset_name", "eval_dataset_name", "datasets", "model_name_or_path", "reward_model_name_or_path")
+_OUTPUT_SUFFIXES = (".progress.jsonl", ".partial", ".html")
+_LARGE_FILE_BYTES = 64 << 20
 
 
-def fingerprint(values: Mapping[str, Any]) -> str:
+def compute_fingerprint(values: Mapping[str, Any]) -> str:
     """Covers the recipe, the local data, model and code that it names, and the libraries. Not a hub's files."""
-    settings = {key: value for key, value in values.items() if key not in INCIDENTAL}
+    settings = {key: value for key, value in values.items() if key not in INCIDENTAL_KEYS}
     facts = [settings, sorted(f"{d.name} {d.version}" for n in _LIBRARIES for d in distributions(name=n))]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
-    for path in _files(values):
+    for path in _input_files(values):
         stat = path.stat()
-        digest.update(path.read_bytes() if stat.st_size < _LARGE else f"{stat.st_size} {stat.st_mtime_ns}".encode())
+        digest.update(
+            path.read_bytes() if stat.st_size < _LARGE_FILE_BYTES else f"{stat.st_size} {stat.st_mtime_ns}".encode()
+        )
     return digest.hexdigest()[:10]
 
 
-def _files(values: Mapping[str, Any]) -> Iterator[Path]:
+def _input_files(values: Mapping[str, Any]) -> Iterator[Path]:
     package = Path(__file__).parents[1]
     yield from sorted(package.glob("*.py"))
     for part in _CORE:
         yield from sorted(package.joinpath(part).rglob("*.py"))
-    for name in _texts([values.get(key) for key in _SOURCES]):
-        yield from _local(name)
-    catalogues = [Catalogue(kind) for kind in GROUPS]
-    rewards = typed(values.get("reward_funcs"), "reward_funcs")
-    yield from (Path(text).expanduser() for text in _texts(rewards) if is_file(text, Path()))  # in their arguments
-    for name in _texts([values.get("plugins"), rewards, *(values.get(key) for key in AGENT_KEYS)]):
-        if (file := file_of(name)) and os.path.isfile(file):
+    for name in _iter_strings([values.get(key) for key in _SOURCE_KEYS]):
+        yield from _local_files(name)
+    catalogues = [EntryPointCatalogue(kind) for kind in ENTRY_POINT_GROUPS]
+    rewards = parse_override(values.get("reward_funcs"), "reward_funcs")
+    yield from (
+        Path(text).expanduser() for text in _iter_strings(rewards) if names_a_file(text, Path())
+    )  # in their arguments
+    for name in _iter_strings([values.get("plugins"), rewards, *(values.get(key) for key in AGENT_KEYS)]):
+        if (file := referenced_file(name)) and os.path.isfile(file):
             yield Path(file)
-        elif os.path.isabs(name) and is_model(name, Path()):  # a plugin's teacher, or a reward's judge
-            yield from _local(name)
-        elif found := [point for known in catalogues for point in known.points(known.spelt(name))]:
-            yield from _sources(find_spec(found[0].module.partition(".")[0]))
+        elif os.path.isabs(name) and names_a_model(name, Path()):  # a plugin's teacher, or a reward's judge
+            yield from _local_files(name)
+        elif found := [point for known in catalogues for point in known.get_entry_points(known.normalise_name(name))]:
+            yield from _package_files(find_spec(found[0].module.partition(".")[0]))
         elif path := re.match(r"(\w+)[.:]", name):  # of a module in the working directory
-            yield from _sources(PathFinder.find_spec(path[1], [os.getcwd()]))
+            yield from _package_files(PathFinder.find_spec(path[1], [os.getcwd()]))
 
 
-def _local(name: str) -> Iterator[Path]:
+def _local_files(name: str) -> Iterator[Path]:
     """The files that a path or a pattern stands for, with those of an adapter's base model."""
     path = os.path.expanduser(name)
     matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
@@ -69,24 +73,26 @@ def _local(name: str) -> Iterator[Path]:
             children[:] = sorted(c for c in children if not c.startswith((".", "checkpoint-")) and c != "compare")
             yield from (Path(parent, file) for file in sorted(files) if _is_input(file))
         with suppress(OSError, ValueError, KeyError):
-            yield from _local(json.loads(Path(match, "adapter_config.json").read_bytes())["base_model_name_or_path"])
+            yield from _local_files(
+                json.loads(Path(match, "adapter_config.json").read_bytes())["base_model_name_or_path"]
+            )
 
 
 def _is_input(file: str) -> bool:
     is_cache = file.startswith("cache-") and file.endswith(".arrow")  # `datasets` leaves these beside saved data
-    return not is_cache and not file.endswith(_OUR_OUTPUT)
+    return not is_cache and not file.endswith(_OUTPUT_SUFFIXES)
 
 
-def _sources(spec: Any) -> list[Path]:
+def _package_files(spec: Any) -> list[Path]:
     if spec is None:
         return []
     folders = spec.submodule_search_locations
     return sorted(file for folder in folders for file in Path(folder).rglob("*.py")) if folders else [Path(spec.origin)]
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _iter_strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | dict):
         for item in value if isinstance(value, list) else (*value, *value.values()):
-            yield from _texts(item)
+            yield from _iter_strings(item)

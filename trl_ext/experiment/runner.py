@@ -20,19 +20,19 @@ from trl_ext.analysis import arms, folder
 from trl_ext.analysis.arms import Arm
 from trl_ext.analysis.folder import RunFolder
 from trl_ext.engine import manifest
-from trl_ext.engine.locking import locked
+from trl_ext.engine.locking import hold_lock
 from trl_ext.errors import UsageError
-from trl_ext.experiment.children import supervised
-from trl_ext.experiment.fingerprint import fingerprint
+from trl_ext.experiment.children import supervise_children
+from trl_ext.experiment.fingerprint import compute_fingerprint
 from trl_ext.recipe import reading
-from trl_ext.redaction import remember
-from trl_ext.terminal import printable
+from trl_ext.redaction import remember_secrets
+from trl_ext.terminal import sanitise_text
 
-_LOG, _ERROR = "output.log", "trl-ext: error: "
+_LOG_FILE, _ERROR_PREFIX = "output.log", "trl-ext: error: "
 
 
 @dataclass(frozen=True)
-class Plan:
+class ArmPlan:
     """An arm that is yet to be run."""
 
     name: str
@@ -50,12 +50,14 @@ class _Task:
     """Whether it goes on from a checkpoint, if it has one."""
 
 
-def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
+def run_comparison(plans: Sequence[ArmPlan], root: Path, jobs: int = 1) -> list[Arm]:
     """The finished arms. Every recipe is checked before any is trained, and a seed's runs follow one another."""
     root, result, checks, tasks = root.expanduser().resolve(), [], [], []
-    remember([plan.values for plan in plans])
-    for plan in [replace(plan, name=printable(plan.name)) for plan in plans]:  # a name spells out the plugins' options
-        home = root / f"{re.sub(r'[^A-Za-z0-9]+', '-', plan.name).strip('-')[:40]}-{fingerprint(plan.values)}"
+    remember_secrets([plan.values for plan in plans])
+    for plan in [
+        replace(plan, name=sanitise_text(plan.name)) for plan in plans
+    ]:  # a name spells out the plugins' options
+        home = root / f"{re.sub(r'[^A-Za-z0-9]+', '-', plan.name).strip('-')[:40]}-{compute_fingerprint(plan.values)}"
         result.append(Arm(plan.name, [RunFolder(home / f"seed-{seed}") for seed in plan.seeds]))
         missing = [
             (turn, _Task("train", f"{plan.name}, seed {seed}", {**plan.values, "seed": seed}, home / f"seed-{seed}"))
@@ -68,29 +70,31 @@ def run(plans: Sequence[Plan], root: Path, jobs: int = 1) -> list[Arm]:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot write to {root}: {error.strerror}. Set another output_dir.") from None
-    with locked(root / ".lock", f"Another comparison is running in {root}. Wait for it, or set another output_dir."):
-        _run_all(checks, jobs, len(checks))
-        arms.write_index(root, result)
-        _run_all([task for _, task in sorted(tasks, key=lambda pair: pair[0])], jobs, sum(len(p.seeds) for p in plans))
+    with hold_lock(root / ".lock", f"Another comparison is running in {root}. Wait for it, or set another output_dir."):
+        _run_tasks(checks, jobs, len(checks))
+        arms.write_comparison_index(root, result)
+        _run_tasks(
+            [task for _, task in sorted(tasks, key=lambda pair: pair[0])], jobs, sum(len(p.seeds) for p in plans)
+        )
     return result
 
 
 def _is_finished(run: RunFolder) -> bool:
-    return (run.path / folder.RUN).is_file() and bool(run.about["finished"])
+    return (run.path / folder.RUN_FILE).is_file() and bool(run.metadata["finished"])
 
 
-def _run_all(tasks: Sequence[_Task], jobs: int, total: int) -> None:
+def _run_tasks(tasks: Sequence[_Task], jobs: int, total: int) -> None:
     if not tasks:
         return
     waiting, running, done = list(tasks), dict[Any, _Task](), total - len(tasks)
     bar = tqdm(desc=tasks[0].command, total=total, initial=done, unit="run", leave=False, disable=None)
     # Recipes may hold secrets, so they stay out of run folders.
-    with bar, tempfile.TemporaryDirectory() as scratch, supervised() as adopt:
+    with bar, tempfile.TemporaryDirectory() as scratch, supervise_children() as adopt:
         while waiting or running:
             while waiting and len(running) < jobs:
                 task = waiting.pop(0)
                 task = replace(task, resumes=task.resumes and _has_checkpoint(task, slice(0)))
-                process = _start(task, jobs, Path(scratch))
+                process = _start_process(task, jobs, Path(scratch))
                 adopt(process.pid)
                 running[process] = task
             wait([process.sentinel for process in running], timeout=2)
@@ -105,39 +109,39 @@ def _run_all(tasks: Sequence[_Task], jobs: int, total: int) -> None:
                 bar.update()
                 if task.command == "train":
                     bar.write(f"[{done}/{total}] {task.name}", file=sys.stderr)
-            bar.set_postfix_str("; ".join(f"{task.name}{_step(task)}" for task in running.values()))
+            bar.set_postfix_str("; ".join(f"{task.name}{_describe_step(task)}" for task in running.values()))
 
 
 def _has_checkpoint(task: _Task, share: slice) -> bool:
     """A run that resumes compares the checksums itself, so here they are worth reading only once it has failed."""
-    return any(not manifest.fault(path, share) for path in manifest.listed(task.path))
+    return any(not manifest.verify_checkpoint(path, share) for path in manifest.list_checkpoints(task.path))
 
 
-def _start(task: _Task, jobs: int, scratch: Path) -> Any:
+def _start_process(task: _Task, jobs: int, scratch: Path) -> Any:
     values = {**task.values, "output_dir": str(task.path), "run_name": task.name, "push_to_hub": False}
     values |= {"resume_from_checkpoint": task.resumes or None, "overwrite_output_dir": not task.resumes}
     threads = max((os.cpu_count() or 1) // jobs, 1) if jobs > 1 else None
     task.path.mkdir(parents=True, exist_ok=True)
-    arguments = reading.as_arguments(values, Path(tempfile.mkdtemp(dir=scratch), "recipe.yaml"))
-    process = _context(values).Process(target=_work, args=(task, arguments, threads))
+    arguments = reading.write_recipe_as_arguments(values, Path(tempfile.mkdtemp(dir=scratch), "recipe.yaml"))
+    process = _process_context(values).Process(target=_run_in_child, args=(task, arguments, threads))
     process.start()
     return process
 
 
-def _context(values: Mapping[str, Any]) -> Any:
+def _process_context(values: Mapping[str, Any]) -> Any:
     """Forking saves importing TRL for each run. A recipe's `env` must be set before that import."""
     if values.get("use_cpu") is not True or values.get("env"):
         return multiprocessing.get_context("spawn")
     from trl_ext import forking  # a child imports this module before `env` is set, so torch must wait
 
-    return forking.context_with(["trl_ext.jobs.training", "trl_ext.recipe.launch"])
+    return forking.get_process_context(["trl_ext.jobs.training", "trl_ext.recipe.launch"])
 
 
-def _work(task: _Task, arguments: Sequence[str], threads: int | None) -> None:
+def _run_in_child(task: _Task, arguments: Sequence[str], threads: int | None) -> None:
     parent = multiprocessing.parent_process()
     if parent is not None and not parent.is_alive():  # it was killed while this process was starting
         return
-    with (task.path / _LOG).open("a", encoding="utf-8") as log:
+    with (task.path / _LOG_FILE).open("a", encoding="utf-8") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     reading.apply_env(task.values)
@@ -151,25 +155,25 @@ def _work(task: _Task, arguments: Sequence[str], threads: int | None) -> None:
     try:
         sys.exit(main([task.command, *arguments]))
     except Exception as error:  # multiprocessing would write it to the log as it is
-        sys.exit(printable("".join(traceback.format_exception(error))))
+        sys.exit(sanitise_text("".join(traceback.format_exception(error))))
 
 
 def _raise_if_failed(task: _Task, status: int) -> None:
     if not status:
         return
-    output = (task.path / _LOG).read_text(encoding="utf-8", errors="replace").strip()
-    if status == 2 and _ERROR in output:
-        raise UsageError(f"{task.name}: {output.rpartition(_ERROR)[2]}")
-    last = printable(output.rpartition("\n")[2])
+    output = (task.path / _LOG_FILE).read_text(encoding="utf-8", errors="replace").strip()
+    if status == 2 and _ERROR_PREFIX in output:
+        raise UsageError(f"{task.name}: {output.rpartition(_ERROR_PREFIX)[2]}")
+    last = sanitise_text(output.rpartition("\n")[2])
     raise SystemExit(
-        f"{_ERROR}{task.name} ended with status {status}: {last}\n"
-        f"See {task.path / _LOG}. The same command goes on from here."
+        f"{_ERROR_PREFIX}{task.name} ended with status {status}: {last}\n"
+        f"See {task.path / _LOG_FILE}. The same command goes on from here."
     )
 
 
-def _step(task: _Task) -> str:
+def _describe_step(task: _Task) -> str:
     try:
-        with (task.path / folder.METRICS).open("rb") as file:
+        with (task.path / folder.METRICS_FILE).open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - 2**16, 0))
             return f" at step {json.loads(file.read().splitlines()[-1])['step']}"
     except (OSError, ValueError, LookupError, TypeError):  # it has not started, or is writing

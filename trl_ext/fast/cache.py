@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from trl_ext.episodes import Ids
-from trl_ext.fast.prefill import Prefill, plan
+from trl_ext.fast.prefill import Prefill, _plan_prefill
 
 _GROWTH = 128
 """Columns that are added at a time, so that a long limit costs no memory until it is used."""
 
 
-class Cache:
+class KVCache:
     """A `Layout`: after `start` for the contexts, and after each `advance` for one new token of every live row.
 
     Each row has a place, with a column for each position. The live rows have the first places.
@@ -21,8 +21,8 @@ class Cache:
     latest rows are held. Its owner must `clear` it before the model's weights or adapters change.
     """
 
-    def __init__(self, lasts: bool = False) -> None:
-        self._lasts = lasts
+    def __init__(self, persistent: bool = False) -> None:
+        self._lasts = persistent
         self._layers: dict[object, list[Tensor]] = {}
         """Keys and values, each `(places, heads, columns, D)`."""
         self._held: list[Ids] = []
@@ -34,7 +34,7 @@ class Cache:
 
     def start(self, contexts: Sequence[Ids], most_new: int, device: torch.device) -> Prefill:
         """Give each context a place. Returns what the model must read."""
-        self._prefill = prefill = plan(contexts, self._held, device)
+        self._prefill = prefill = _plan_prefill(contexts, self._held, device)
         self._contexts, self._held, self._new = contexts, [], 0
         self._longest = max(map(len, contexts))
         self._limit = self._longest + most_new

@@ -1,9 +1,9 @@
 """Where the one-pass kernel can stand in for the one in TRL's head."""
 
-from trl_ext.fast.setup import Setup
+from trl_ext.fast.setup import FastPathSetup
 
 
-def unusual_head(setup: Setup) -> str | None:
+def _why_no_one_pass_head(setup: FastPathSetup) -> str | None:
     """Why `one_pass_head` must be off, if it must.
 
     The kernel gets the same tensors as TRL's would, so neither the kind of model nor its sharding is a reason.

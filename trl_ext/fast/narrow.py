@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 _BLOCK = 32
 _MOST_ROWS = 32
@@ -20,11 +20,11 @@ _LEAST_WEIGHTS = 2**16
 
 
 @contextmanager
-def narrow_products(model: Any) -> Iterator[None]:
+def use_blocked_linear(model: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in model.modules():
             if type(layer) is torch.nn.Linear and "forward" not in vars(layer) and _gains(layer.weight):
-                stack.enter_context(patched(layer, forward=partial(_linear, layer.weight, layer.bias)))
+                stack.enter_context(patch_attributes(layer, forward=partial(_linear, layer.weight, layer.bias)))
         yield
 
 

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trl_ext.episodes import Episode, ImageKey, Span
-from trl_ext.fast.attention.kernels import kernel_for
-from trl_ext.fast.attention.segments import Form, Segments
+from trl_ext.fast.attention.kernels import choose_kernel
+from trl_ext.fast.attention.segments import AttentionOptions, Segments
 from trl_ext.packed import as_array
 from trl_ext.types import Rollout
 
-IGNORED = -100
+IGNORE_INDEX = -100
 """The label of a position that is not scored."""
 
 
-class Row(NamedTuple):
+class RolloutInput(NamedTuple):
     prompt_ids: tuple[int, ...]
     completion_ids: tuple[int, ...]
     left_pad: int = 0
@@ -36,16 +36,19 @@ class Row(NamedTuple):
     """If each turn was sampled under a prompt of its own: its span in the completion, and that prompt."""
 
     @classmethod
-    def of(cls, rollout: Rollout, left_pad: int = 0) -> "Row":
+    def from_rollout(cls, rollout: Rollout, left_pad: int = 0) -> "RolloutInput":
         episode = rollout.episode or Episode(spans=())
         turns = tuple(zip(episode.spans, episode.prompts, strict=True)) if episode.prompts else ()
         return cls(rollout.prompt_ids, rollout.completion_ids, left_pad, rollout.images + episode.images, turns)
 
-    def pieces(self) -> list[tuple[int, "Row"]]:
+    def sequences(self) -> list[tuple[int, "RolloutInput"]]:
         """The sequences that the model reads for this row, each with the place in the completion where it starts."""
         if not self.turns:
             return [(0, self)]
-        return [(start, Row(ids, self.completion_ids[start:end], 0, self.images)) for (start, end), ids in self.turns]
+        return [
+            (start, RolloutInput(ids, self.completion_ids[start:end], 0, self.images))
+            for (start, end), ids in self.turns
+        ]
 
     @property
     def size(self) -> int:
@@ -53,22 +56,24 @@ class Row(NamedTuple):
         return len(self.prompt_ids) + len(self.completion_ids) - 1
 
     @property
-    def order(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    def sort_key(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
         """Sorted by this, rows stand beside those with which they share the most."""
         return self.left_pad, self.prompt_ids, self.completion_ids
 
-    def shared_with(self, other: "Row") -> int:
+    def shared_positions(self, other: "RolloutInput") -> int:
         """Two rows share a position if they agree up to and including the token that it predicts."""
         if self.left_pad != other.left_pad:
             return 0
         if self.prompt_ids == other.prompt_ids:
-            common = len(self.prompt_ids) + common_length(self.completion_ids, other.completion_ids)
+            common = len(self.prompt_ids) + common_prefix_length(self.completion_ids, other.completion_ids)
         else:
-            common = common_length(self.prompt_ids + self.completion_ids, other.prompt_ids + other.completion_ids)
+            common = common_prefix_length(
+                self.prompt_ids + self.completion_ids, other.prompt_ids + other.completion_ids
+            )
         return max(common - 1, 0)
 
 
-def common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+def common_prefix_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
     """The number of tokens that both begin with."""
     size = min(len(one), len(other))
     if one[:size] == other[:size]:
@@ -76,20 +81,20 @@ def common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
     return next(i for i in range(size) if one[i] != other[i])
 
 
-class Packing:
+class PackedSequence:
     """N positions, each of which reads one token and predicts the next, and the B rows of length L that share them.
 
     It is no dataclass, since FSDP would take one apart on its way into each layer.
     """
 
-    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+    def __init__(self, rows: Sequence[RolloutInput], device: torch.device) -> None:
         spread = np.zeros((len(rows), max(row.size for row in rows)), dtype=np.int64)
         ids, positions, scored, keys = [], [], [], []
         count, previous = 0, None
-        for i in sorted(range(len(rows)), key=lambda i: rows[i].order):
+        for i in sorted(range(len(rows)), key=lambda i: rows[i].sort_key):
             row, shared = rows[i], 0
             if previous is not None:
-                shared = row.shared_with(rows[previous])
+                shared = row.shared_positions(rows[previous])
                 spread[i, :shared] = spread[previous, :shared]
             spread[i, shared : row.size] = np.arange(count, count + row.size - shared)
             scored.append((spread[i, len(row.prompt_ids) - 1 : row.size], row.completion_ids))
@@ -98,7 +103,7 @@ class Packing:
                 positions.append(np.arange(shared, row.size) + row.left_pad)
                 keys.append(spread[i, : row.size])
             count, previous = count + row.size - shared, i
-        labels = np.full(count, IGNORED)
+        labels = np.full(count, IGNORE_INDEX)
         for places, completion_ids in scored:
             labels[places] = as_array(completion_ids, np.int64)
 
@@ -109,14 +114,16 @@ class Packing:
         self.positions = on_device(np.concatenate(positions))[None]
         self.labels = on_device(labels)[None]
         """`(1, N)`, as are `ids` and `positions`: the next token, where that belongs to a completion."""
-        self.scored = int(np.count_nonzero(labels != IGNORED))
-        self.spread = on_device(spread)
+        self.num_labels = int(np.count_nonzero(labels != IGNORE_INDEX))
+        self.unpack_index = on_device(spread)
         """`(B, L)`: the position behind each entry of each row. The padding, on the right, points at position 0."""
         self._segments = Segments(list(map(len, ids)), list(map(len, keys)), device)
         self._keys = on_device(np.concatenate(keys))
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, form: Form, loaded_with: str) -> Tensor:
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, form: AttentionOptions, loaded_with: str
+    ) -> Tensor:
         """From `(1, heads, N, D)` each, to `(N, heads, D)`. `loaded_with` is the model's `attn_implementation`."""
         query = query[0].transpose(0, 1)
         key, value = (states[0].transpose(0, 1).index_select(0, self._keys) for states in (key, value))
-        return kernel_for(layer, loaded_with, query, value, form)(query, key, value, self._segments, form)
+        return choose_kernel(layer, loaded_with, query, value, form)(query, key, value, self._segments, form)

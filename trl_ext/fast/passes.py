@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from trl_ext.fast.packing import Row
+from trl_ext.fast.packing import RolloutInput
 
-Plan = list[list[list[int]]]
+PassPlan = list[list[list[int]]]
 
 _COPY_COST = 1 / 8
 """A packed pass still holds each row's keys and values, and its log-probs padded to the longest. Such a copy of a token
@@ -18,24 +18,24 @@ _PASS_COST = 1 / 16
 """Starting one more pass is reckoned to take as long as this share of a full pass."""
 
 
-def padded_positions(rows: Sequence[Row]) -> int:
+def count_padded_positions(rows: Sequence[RolloutInput]) -> int:
     """The positions in a pass that pads these rows to one length."""
-    pieces = [piece for row in rows for _, piece in row.pieces()]
+    pieces = [piece for row in rows for _, piece in row.sequences()]
     return len(pieces) * max((piece.left_pad + piece.size + 1 for piece in pieces), default=0)
 
 
-def in_turn(passes: Sequence[list[int]], ranks: int) -> Plan:
+def plan_round_robin(passes: Sequence[list[int]], ranks: int) -> PassPlan:
     """The passes as they are, dealt to one rank after the other."""
     return _evened([list(passes[rank::ranks]) for rank in range(ranks)])
 
 
-def padded_plan(rows: Sequence[Row], most_rows: int, ranks: int) -> Plan:
+def plan_padded_passes(rows: Sequence[RolloutInput], max_rollouts: int, ranks: int) -> PassPlan:
     """Passes of up to `most_rows` rows of like length. No cut into passes of just that many rows pads less."""
-    longest_first = sorted(range(len(rows)), key=lambda i: -padded_positions([rows[i]]))
-    passes = [longest_first[start : start + most_rows] for start in range(0, len(rows), most_rows)]
+    longest_first = sorted(range(len(rows)), key=lambda i: -count_padded_positions([rows[i]]))
+    passes = [longest_first[start : start + max_rollouts] for start in range(0, len(rows), max_rollouts)]
 
     def cost(members: list[int]) -> int:
-        return padded_positions([rows[i] for i in members])
+        return count_padded_positions([rows[i] for i in members])
 
     while len(passes) % ranks and len(passes) < len(rows):  # half passes are better than idle ranks
         largest = max((members for members in passes if len(members) > 1), key=cost)
@@ -44,7 +44,7 @@ def padded_plan(rows: Sequence[Row], most_rows: int, ranks: int) -> Plan:
 
     # Sharded ranks wait for one another in each pass, so passes of like size run side by side.
     passes.sort(key=cost, reverse=True)
-    plan: Plan = [[] for _ in range(ranks)]
+    plan: PassPlan = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for start in range(0, len(passes), ranks):
         least_busy_first = sorted(range(ranks), key=loads.__getitem__)
@@ -54,13 +54,13 @@ def padded_plan(rows: Sequence[Row], most_rows: int, ranks: int) -> Plan:
     return _evened(plan)
 
 
-def packed_plan(rows: Sequence[Row], budget: int, ranks: int) -> Plan:
+def plan_packed_passes(rows: Sequence[RolloutInput], budget: int, ranks: int) -> PassPlan:
     """Passes that need no more memory than `budget` padded positions, with a prompt's rows together if they fit."""
     chain = _Chain(rows)
     return _evened([chain.passes(start, end, budget) for start, end in chain.shares(ranks)])
 
 
-def _evened(plan: Plan) -> Plan:
+def _evened(plan: PassPlan) -> PassPlan:
     """Empty passes give all ranks the same number, and each one at least, since they meet in every pass."""
     most = max(1, *map(len, plan))
     return [passes + [[] for _ in range(most - len(passes))] for passes in plan]
@@ -69,10 +69,10 @@ def _evened(plan: Plan) -> Plan:
 class _Chain:
     """Rows in the order in which they share the most. A cut costs what the rows on its two sides have in common."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self._indices = sorted(range(len(rows)), key=lambda i: rows[i].order)
+    def __init__(self, rows: Sequence[RolloutInput]) -> None:
+        self._indices = sorted(range(len(rows)), key=lambda i: rows[i].sort_key)
         ordered = [rows[i] for i in self._indices]
-        pieces = [[piece.size for _, piece in row.pieces()] for row in ordered]
+        pieces = [[piece.size for _, piece in row.sequences()] for row in ordered]
         self._pieces, self._longest = list(map(len, pieces)), [max(sizes, default=0) for sizes in pieces]
         self._alone = list(map(sum, pieces))
         """The positions of each row at the start of a pass."""
@@ -80,7 +80,7 @@ class _Chain:
         """Its positions after the row before it."""
         for place, (before, row) in enumerate(pairwise(ordered), start=1):
             if not before.turns and not row.turns:
-                self._added[place] -= row.shared_with(before)
+                self._added[place] -= row.shared_positions(before)
 
     def shares(self, ranks: int) -> list[tuple[int, int]]:
         """The start and end of each rank's rows, such that the busiest has the fewest positions."""

@@ -7,70 +7,70 @@ from typing import Any
 import transformers
 
 from trl_ext.engine.pipeline import Pipeline
-from trl_ext.errors import UsageError, unknown
-from trl_ext.fast.heads import unusual_head
-from trl_ext.fast.sampler import Settings
-from trl_ext.fast.setup import Setup
+from trl_ext.errors import UsageError, describe_unknown
+from trl_ext.fast.heads import _why_no_one_pass_head
+from trl_ext.fast.sampler import SamplingSettings
+from trl_ext.fast.setup import FastPathSetup
 
-NAMES = ("dead_rows", "shared_prompt", "one_pass_head", "group_sampler")
-Fast = bool | Mapping[str, bool]
+FAST_PATH_NAMES = ("dead_rows", "shared_prompt", "one_pass_head", "group_sampler")
+FastSetting = bool | Mapping[str, bool]
 """All of the paths, none, or all but those that are set to false."""
 
 
 @dataclass(frozen=True)
 class FastPaths:
-    off: dict[str, str] = field(
-        default_factory=lambda: dict.fromkeys(NAMES, "it was not asked for, or training has not started")
+    disabled: dict[str, str] = field(
+        default_factory=lambda: dict.fromkeys(FAST_PATH_NAMES, "it was not asked for, or training has not started")
     )
     """The reason for each path that is off."""
     can_regroup: bool = False
     """Whether rows may move between the micro-batches of an optimiser step."""
 
     def __contains__(self, name: object) -> bool:
-        return name in NAMES and name not in self.off
+        return name in FAST_PATH_NAMES and name not in self.disabled
 
     def describe(self) -> list[str]:
-        on = [name for name in NAMES if name in self]
+        on = [name for name in FAST_PATH_NAMES if name in self]
         lines = [f"fast paths on: {', '.join(on) or 'none'}"]
-        return lines + [f"{name} is off: {self.off[name]}" for name in NAMES if name not in self]
+        return lines + [f"{name} is off: {self.disabled[name]}" for name in FAST_PATH_NAMES if name not in self]
 
 
-def wanted(fast: Fast) -> list[str]:
+def requested_fast_paths(fast: FastSetting) -> list[str]:
     if isinstance(fast, bool):
-        return list(NAMES) if fast else []
+        return list(FAST_PATH_NAMES) if fast else []
     if not isinstance(fast, Mapping) or not all(isinstance(value, bool) for value in fast.values()):
         raise UsageError(f"`fast` is {fast!r}, but must be true, false, or such as {{group_sampler: false}}.")
     for name in fast:
-        if name not in NAMES:
-            raise UsageError(unknown("fast path", name, NAMES))
-    return [name for name in NAMES if fast.get(name, True)]
+        if name not in FAST_PATH_NAMES:
+            raise UsageError(describe_unknown("fast path", name, FAST_PATH_NAMES))
+    return [name for name in FAST_PATH_NAMES if fast.get(name, True)]
 
 
-def allowed(setup: Setup, pipeline: Pipeline, fast: Fast) -> FastPaths:
+def choose_fast_paths(setup: FastPathSetup, pipeline: Pipeline, fast: FastSetting) -> FastPaths:
     by_length = _depends_on_batch_length(setup.model)
     coupled = _rows_are_coupled(setup, pipeline) or by_length
-    unusual = unusual_setup(setup)
-    if setup.has_own_forward:
+    unusual = why_setup_is_unsupported(setup)
+    if setup.has_custom_forward:
         unusual = "it would pass over a subclass's own way of computing log-probs"
     moving = unusual or by_length
     reasons = {
         "dead_rows": coupled or _penalty_reaches_dead_rows(setup, pipeline),
         "shared_prompt": moving or _rows_cannot_share(setup),
-        "one_pass_head": unusual or unusual_head(setup),
+        "one_pass_head": unusual or _why_no_one_pass_head(setup),
         "group_sampler": _generates_otherwise(setup) or moving or _sampler_cannot_run(setup),
     }
-    asked = wanted(fast)
+    asked = requested_fast_paths(fast)
     off = {name: reason if name in asked else "`fast` says so" for name, reason in reasons.items()}
     return FastPaths({name: reason for name, reason in off.items() if reason}, can_regroup=coupled is None)
 
 
-def _penalty_reaches_dead_rows(setup: Setup, pipeline: Pipeline) -> str | None:
-    if owners := pipeline.owners("extra_loss"):
+def _penalty_reaches_dead_rows(setup: FastPathSetup, pipeline: Pipeline) -> str | None:
+    if owners := pipeline.plugins_with("extra_loss"):
         return f"the extra loss of {owners[0]} reaches every row"
     return "with beta above 0 the KL penalty reaches every row" if setup.args.beta else None
 
 
-def _rows_cannot_share(setup: Setup) -> str | None:
+def _rows_cannot_share(setup: FastPathSetup) -> str | None:
     if setup.has_aux_loss:
         return "the router's auxiliary loss counts every copy of a prompt"
     if setup.args.neftune_noise_alpha:
@@ -84,7 +84,7 @@ def _rows_cannot_share(setup: Setup) -> str | None:
     return None
 
 
-def _sampler_cannot_run(setup: Setup) -> str | None:
+def _sampler_cannot_run(setup: FastPathSetup) -> str | None:
     config = setup.model.config
     if setup.is_sharded:
         return "FSDP or DeepSpeed manages the weights"
@@ -95,7 +95,7 @@ def _sampler_cannot_run(setup: Setup) -> str | None:
     return None
 
 
-def _rows_are_coupled(setup: Setup, pipeline: Pipeline) -> str | None:
+def _rows_are_coupled(setup: FastPathSetup, pipeline: Pipeline) -> str | None:
     """Why a row's gradient depends on the other rows of its micro-batch, if it does."""
     if setup.has_entropy_bonus:
         return "the entropy bonus is a mean over every row"
@@ -103,13 +103,17 @@ def _rows_are_coupled(setup: Setup, pipeline: Pipeline) -> str | None:
         return "top_entropy_quantile ranks the tokens of every row"
     if setup.has_aux_loss:
         return "the router's auxiliary loss covers every row"
-    for name in pipeline.owners("token_weights") + pipeline.owners("objective") + pipeline.owners("extra_loss"):
-        if pipeline.roster.needs[name].token_scope == "micro_batch":
+    for name in (
+        pipeline.plugins_with("token_weights")
+        + pipeline.plugins_with("objective")
+        + pipeline.plugins_with("extra_loss")
+    ):
+        if pipeline.registry.needs[name].token_scope == "micro_batch":
             return f"{name} reads whole micro-batches"
     return None
 
 
-def unusual_setup(setup: Setup) -> str | None:
+def why_setup_is_unsupported(setup: FastPathSetup) -> str | None:
     """Why the model can only be called as TRL calls it, and so cannot be tried, if that is so."""
     model, parallelism = setup.model, getattr(setup.args, "parallelism_config", None)
     if parallelism or getattr(model, "tp_size", None):
@@ -154,7 +158,7 @@ def _kinds_of_layer(config: Any) -> set[str]:
     return {"sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"}
 
 
-def _generates_otherwise(setup: Setup) -> str | None:
+def _generates_otherwise(setup: FastPathSetup) -> str | None:
     if setup.generation_config is None:
         return "vLLM, continuous batching or a rollout_func generates"
     model = setup.model
@@ -165,7 +169,7 @@ def _generates_otherwise(setup: Setup) -> str | None:
     ):
         return "the model has a `generate` of its own"
     try:
-        settings = Settings.of(model, setup.generation_config)
+        settings = SamplingSettings.from_generation_config(model, setup.generation_config)
     except NotImplementedError as error:
         return str(error)
     if settings.temperature != setup.temperature or settings.stop_ids != setup.stop_ids:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from trl_ext.episodes import Ids
-from trl_ext.fast.packing import common_length
+from trl_ext.fast.packing import common_prefix_length
 
 _BLOCK = 128
 """How many of a row's new tokens attend in one call. That bounds the mask, and the padding of rows with few."""
@@ -60,7 +60,7 @@ class _Share(NamedTuple):
     """How many of those, at the end, no context before it has."""
 
 
-def plan(contexts: Sequence[Ids], held: Sequence[Ids], device: torch.device) -> Prefill:
+def _plan_prefill(contexts: Sequence[Ids], held: Sequence[Ids], device: torch.device) -> Prefill:
     """`held` has the tokens that each place of the cache holds now."""
     shares, ids, positions = _share_out(contexts, held)
     order = sorted(shares, key=lambda row: -shares[row].own)  # so each block covers the first places
@@ -106,7 +106,7 @@ def _share_out(
         context = contexts[row]
         reused, source = _longest_match(context[:-1], candidates)  # the last token is read again, for its logits
         borrowed = np.arange(0)
-        if previous is not None and (common := common_length(context, contexts[previous])) > reused:
+        if previous is not None and (common := common_prefix_length(context, contexts[previous])) > reused:
             borrowed = shares[previous].tokens[: common - reused]  # the two agree further, so they reuse as much
         start = reused + len(borrowed)
         own = len(ids) + np.arange(len(context) - start)
@@ -120,7 +120,7 @@ def _longest_match(ids: Ids, candidates: Sequence[tuple[Ids, int]]) -> tuple[int
     """The most tokens that any of the sorted candidates begins with in common with `ids`, and its place."""
     at = bisect_left(candidates, (ids, 0))
     neighbours = candidates[max(at - 1, 0) : at + 1]
-    return max(((common_length(ids, held), place) for held, place in neighbours), default=(0, 0))
+    return max(((common_prefix_length(ids, held), place) for held, place in neighbours), default=(0, 0))
 
 
 def _block(placed: Sequence[_Share], start: int) -> NDArray[np.int64]:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface
 
-from trl_ext.fast.attention.routing import attention_replaced, form_of, implementation_of
+from trl_ext.fast.attention.routing import _attention_implementation, _read_attention_options, _replace_attention
 
-_NAME = "trl_ext_probe"
+_PROBE_ATTENTION = "trl_ext_probe"
 _CAUSAL, _UNKNOWN = 0, -1
 """What the probe's mask holds, unless it is the size of a window."""
 
 
 @torch.no_grad()
-def packing_fault(model: Any, bare: Any, ids: Tensor, length: int, tolerance: float) -> str | None:
+def find_packing_problem(model: Any, bare: Any, ids: Tensor, length: int, tolerance: float) -> str | None:
     """Why rows cannot be packed for the model, if they cannot. `bare` is the model without any wrapper.
 
     The model reads copies of `ids`, each at the same positions, up to `length` tokens. Attention is left out, so
@@ -26,9 +26,9 @@ def packing_fault(model: Any, bare: Any, ids: Tensor, length: int, tolerance: fl
     """
     copies = max(length // len(ids), 2)
     tokens = ids.repeat(1, copies)
-    probe = _Probe(len(ids), tolerance, implementation_of(bare))
-    AttentionMaskInterface.register(_NAME, _described_mask)
-    with attention_replaced(bare, _NAME, probe.attend):
+    probe = _Probe(len(ids), tolerance, _attention_implementation(bare))
+    AttentionMaskInterface.register(_PROBE_ATTENTION, _described_mask)
+    with _replace_attention(bare, _PROBE_ATTENTION, probe.attend):
         model(
             input_ids=tokens,
             position_ids=torch.arange(len(ids), device=ids.device).repeat(1, copies),
@@ -76,7 +76,7 @@ class _Probe:
         return value.transpose(1, 2).repeat_interleave(query.shape[1] // value.shape[1], dim=2), None
 
     def _fault_in_form(self, mask: Tensor | None, keywords: dict[str, Any]) -> str | None:
-        form = form_of(**keywords)
+        form = _read_attention_options(**keywords)
         if keywords.get("trl_ext_layout") is not self:
             return "the model does not pass keywords on to its attention"
         if keywords.get("position_bias") is not None:

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trl_ext.episodes import Ids
-from trl_ext.fast.attention.routing import own_attention
-from trl_ext.fast.cache import Cache
-from trl_ext.fast.narrow import narrow_products
+from trl_ext.fast.attention.routing import route_attention
+from trl_ext.fast.cache import KVCache
+from trl_ext.fast.narrow import use_blocked_linear
 from trl_ext.fast.prefill import to_device
-from trl_ext.kernels.selection import draw_from, keyed_uniform
+from trl_ext.kernels.selection import keyed_uniform, sample_categorical
 from trl_ext.types import LogProbs
 
 # Not cuDNN, which builds and keeps a graph for each shape. Here every step has a new one.
@@ -29,7 +29,7 @@ _NEUTRAL = {"repetition_penalty": 1.0, "num_beams": 1, "typical_p": 1.0, "min_le
 
 
 @dataclass(frozen=True)
-class Settings:
+class SamplingSettings:
     max_new_tokens: int
     stop_ids: frozenset[int]
     temperature: float = 1.0
@@ -40,7 +40,7 @@ class Settings:
     """To sample each row at, with 0 for greedy. Log-probs and entropy are recorded at `temperature` even so."""
 
     @classmethod
-    def of(cls, model: Any, config: Any) -> "Settings":
+    def from_generation_config(cls, model: Any, config: Any) -> "SamplingSettings":
         """What `model.generate(generation_config=config)` would do. Raises NotImplementedError if this cannot."""
         values = {
             k: v for source in (model.generation_config, config) for k, v in source.to_dict().items() if v is not None
@@ -67,14 +67,14 @@ class Settings:
 
 
 @torch.no_grad()
-def sample(
+def sample_completions(
     model: Any,
     prompts: Sequence[Ids],
-    settings: Settings,
+    settings: SamplingSettings,
     key: int,
     first_row: int = 0,
     budgets: Sequence[int] | None = None,
-    cache: Cache | None = None,
+    cache: KVCache | None = None,
 ) -> list[tuple[Ids, LogProbs]]:
     """A completion of each prompt, with its log-probs and entropy at the temperature, before any filter.
 
@@ -85,8 +85,8 @@ def sample(
         cache: One that lasts from call to call, for prompts that continue the previous call's rows.
     """
     limits = [min(budget, settings.max_new_tokens) for budget in budgets or [settings.max_new_tokens] * len(prompts)]
-    cache = cache or Cache()
-    with own_attention(model), narrow_products(model), sdpa_kernel(_BACKENDS):
+    cache = cache or KVCache()
+    with route_attention(model), use_blocked_linear(model), sdpa_kernel(_BACKENDS):
         tokens, records = _decode(model, prompts, settings, key, first_row, limits, cache)
     samples = []
     for row, limit in enumerate(limits):
@@ -100,7 +100,13 @@ def sample(
 
 
 def _decode(
-    model: Any, prompts: Sequence[Ids], settings: Settings, key: int, first_row: int, limits: list[int], cache: Cache
+    model: Any,
+    prompts: Sequence[Ids],
+    settings: SamplingSettings,
+    key: int,
+    first_row: int,
+    limits: list[int],
+    cache: KVCache,
 ) -> tuple[Tensor, Tensor]:
     """On the CPU: `(B, T)` tokens, and `(2, B, T)` log-probs and entropy. A row may go on past its end."""
     device, count, most = model.device, len(prompts), max(limits)
@@ -148,14 +154,16 @@ def _until_stop(ids: list[int], stop_ids: frozenset[int]) -> Ids:
     return tuple(ids[:end])
 
 
-def tempered(logits: Tensor, temperatures: Tensor) -> Tensor:
+def apply_temperatures(logits: Tensor, temperatures: Tensor) -> Tensor:
     """`(B, V)` logits, each row over its temperature. At 0, only the likeliest token is left."""
     is_greedy = (temperatures == 0)[:, None]
     is_likeliest = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(dim=1, keepdim=True)
     return (logits / temperatures[:, None].masked_fill(is_greedy, 1)).masked_fill(is_greedy & ~is_likeliest, -math.inf)
 
 
-def _choose(logits: Tensor, noise: Tensor, settings: Settings, temperatures: Tensor | None) -> tuple[Tensor, Tensor]:
+def _choose(
+    logits: Tensor, noise: Tensor, settings: SamplingSettings, temperatures: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The next tokens, and `(2, B)`: their log-probs, and the entropy."""
     scores = logits.float() if settings.temperature == 1 else logits.float() / settings.temperature
     logps, weights = scores.log_softmax(dim=1), scores.softmax(dim=1)  # on a CPU, faster than `exp`
@@ -163,10 +171,12 @@ def _choose(logits: Tensor, noise: Tensor, settings: Settings, temperatures: Ten
         tokens = logits.argmax(dim=1)
     else:
         if temperatures is not None:
-            scores = tempered(logits.float(), temperatures)
+            scores = apply_temperatures(logits.float(), temperatures)
         for narrow in settings.filters:
             scores = narrow(None, scores)
-        tokens = draw_from(scores.softmax(dim=1) if settings.filters or temperatures is not None else weights, noise)
+        tokens = sample_categorical(
+            scores.softmax(dim=1) if settings.filters or temperatures is not None else weights, noise
+        )
     chosen = logps.gather(1, tokens[:, None])[:, 0]
     entropy = -logps.mul_(weights).nansum(dim=1)  # a logit of −inf adds nothing
     return tokens, torch.stack([chosen, entropy])

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Setup:
+class FastPathSetup:
     """What the choice of paths rests on, besides the plugins."""
 
     args: Any
@@ -13,7 +13,7 @@ class Setup:
     is_sharded: bool
     """Whether FSDP or DeepSpeed manages the weights."""
     has_aux_loss: bool
-    has_own_forward: bool
+    has_custom_forward: bool
     """Whether a subclass of the trainer has changed how log-probs are computed."""
     generation_config: Any
     """What `model.generate` is called with. None if something else generates."""

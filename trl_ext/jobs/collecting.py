@@ -4,51 +4,53 @@ from collections.abc import Sized
 
 from tqdm.auto import tqdm
 
-from trl_ext.adapter.held_out import sample_groups
+from trl_ext.adapter.held_out import sample_held_out_groups
 from trl_ext.adapter.session import Session
-from trl_ext.engine.verdicts import threshold_fault
-from trl_ext.episodes import as_solution
+from trl_ext.engine.verdicts import describe_threshold_problem
+from trl_ext.episodes import encode_solution_turns
 from trl_ext.errors import UsageError
 from trl_ext.images import has_images
 from trl_ext.jobs.job import Job
-from trl_ext.jobs.progress import Progress
+from trl_ext.jobs.progress import ProgressFile
 from trl_ext.types import Rollout
 
-_SCORES_TO_JUDGE = 256
+_EARLY_CHECK_SCORES = 256
 """The settings are judged after about so many, to save a long collection, and again at the end."""
 
 
-def sample(job: Job, session: Session, samples: int, progress: Progress) -> list[list[str]]:
+def collect_solutions(job: Job, session: Session, samples: int, progress: ProgressFile) -> list[list[str]]:
     """For each prompt, the completions that finished and are correct."""
     dataset, at_once = job.train_set, job.extras.eval_batch_size or 1
     if not isinstance(dataset, Sized) or has_images(dataset[0]):  # type: ignore[index]
         raise UsageError("collect needs a dataset that is not streamed and has no images.")
     size, total = max(at_once // samples, 1), len(dataset)
     starts = range(len(progress.found), total, size)
-    early = starts.start + _SCORES_TO_JUDGE // (size * samples) * size
-    reward, scores, fault = job.deciding_reward, set[float | None](), None
+    early = starts.start + _EARLY_CHECK_SCORES // (size * samples) * size
+    reward, scores, fault = job.correctness_reward, set[float | None](), None
     are_finished: list[bool] = []  # of the correct completions
     with tqdm(desc="collect", total=total, initial=len(progress.found), unit="prompt") as bar:
         for start in starts:
-            if kept := progress.kept(start):  # it lay beyond a damaged line
+            if kept := progress.saved_from(start):  # it lay beyond a damaged line
                 progress.add(kept)
                 bar.update(len(kept))
                 continue
             rows = [job.train_set[i] for i in range(start, min(start + size, total))]
-            groups = sample_groups(session, rows, samples, None, at_once, start)
+            groups = sample_held_out_groups(session, rows, samples, None, at_once, start)
             solved = [[row for row in group.rollouts if row.correct and row.finished] for group in groups]
-            progress.add([[_as_text(row, session) for row in of_group] for of_group in solved])
+            progress.add([[_solution_text(row, session) for row in of_group] for of_group in solved])
             bar.update(len(rows))
             scores.update(rollout.rewards[reward] for group in groups for rollout in group.rollouts)
             are_finished += [row.finished for group in groups for row in group.rollouts if row.correct]
             if start in (early, starts[-1]) and not fault:
-                fault = threshold_fault(reward, scores, job.extras.correct_threshold) or _length_fault(are_finished)
+                fault = describe_threshold_problem(
+                    reward, scores, job.extras.correct_threshold
+                ) or _find_truncation_problem(are_finished)
                 if fault:
                     session.backend.log.warn(f"The collected solutions may not be the ones that you want. {fault}")
     return progress.found
 
 
-def _length_fault(are_finished: list[bool]) -> str | None:
+def _find_truncation_problem(are_finished: list[bool]) -> str | None:
     cut_off = are_finished.count(False)
     if cut_off <= len(are_finished) / 2:
         return None
@@ -58,11 +60,11 @@ def _length_fault(are_finished: list[bool]) -> str | None:
     )
 
 
-def _as_text(row: Rollout, session: Session) -> str:
+def _solution_text(row: Rollout, session: Session) -> str:
     """Of an episode, only the policy's turns are kept. Playing them again gives the tools' results."""
     calls_a_tool = any(message.get("tool_calls") for message in row.messages)  # which control tokens may mark
     if len(row.turns) < 2 and not calls_a_tool:
         return row.text
     decode = session.backend.generation.tokenizer.decode
     turns = [list(row.completion_ids[turn.start : turn.end]) for turn in row.turns]
-    return as_solution([decode(ids, clean_up_tokenization_spaces=False) for ids in turns])
+    return encode_solution_turns([decode(ids, clean_up_tokenization_spaces=False) for ids in turns])

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import trange
 
-from trl_ext.adapter.held_out import sample_groups
-from trl_ext.adapter.scores import Scorer
+from trl_ext.adapter.held_out import sample_held_out_groups
+from trl_ext.adapter.scores import RewardAggregator
 from trl_ext.adapter.session import Session
 from trl_ext.analysis import accuracy, mean_rewards
-from trl_ext.engine.verdicts import threshold_fault
-from trl_ext.errors import UsageError, unknown
-from trl_ext.recipe.schema import Extras
-from trl_ext.rewards.golds import verdicts_for_accuracy
+from trl_ext.engine.verdicts import describe_threshold_problem
+from trl_ext.errors import UsageError, describe_unknown
+from trl_ext.recipe.schema import ExtraKeys
+from trl_ext.rewards.golds import count_unscorable_as_wrong
 from trl_ext.terminal import print_table
 
-_MOST_VALUES = 100
+_MAX_BREAKDOWN_VALUES = 100
 
 
-class _Sample(NamedTuple):
+class _ScoredSample(NamedTuple):
     """What is kept of a held-out completion."""
 
     correct: bool | None
@@ -35,11 +35,13 @@ class Evaluation:
     `arguments` are those that a recipe gives its rewards, in order and without secrets.
     """
 
-    def __init__(self, extras: Extras, args: Any, held_out: Any, arguments: Sequence[Mapping[str, Any]] = ()) -> None:
+    def __init__(
+        self, extras: ExtraKeys, args: Any, held_out: Any, arguments: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
         self._extras, self._at_once = extras, extras.eval_batch_size or args.generation_batch_size // args.world_size
         self._temperature = args.temperature if extras.eval_temperature is None else extras.eval_temperature
-        self._samples = extras.eval_samples or accuracy.default_samples(is_greedy=not self._temperature)
-        self._ks = extras.eval_k or accuracy.default_ks(self._samples)
+        self._samples = extras.eval_samples or accuracy.default_eval_samples(is_greedy=not self._temperature)
+        self._ks = extras.eval_k or accuracy.default_eval_ks(self._samples)
         if not self._temperature and self._samples > 1:
             raise UsageError("At eval_temperature 0 all samples are the same. Set eval_samples to 1.")
         if not 1 <= min(self._ks) <= max(self._ks) <= self._samples:
@@ -51,15 +53,15 @@ class Evaluation:
         self._arguments, self._warned = arguments, False
 
     def __call__(self, session: Session) -> dict[str, Any]:
-        prompts, scorer = self._sample(session), session.scorer
+        prompts, scorer = self._sample(session), session.aggregator
         reward, threshold = scorer.correctness_reward, self._extras.correct_threshold
         scores = [sample.scores[reward] for samples in prompts for sample in samples]
-        if not self._warned and (fault := threshold_fault(reward, scores, threshold)):
+        if not self._warned and (fault := describe_threshold_problem(reward, scores, threshold)):
             self._warned = True
             session.backend.log.warn(f"The held-out accuracy may mean nothing. {fault}")
         pairs = zip(self._rows, prompts, strict=True)
-        verdicts = [verdicts_for_accuracy(row, [sample.correct for sample in samples]) for row, samples in pairs]
-        summary = accuracy.summarise(verdicts, self._ks, self._columns)
+        verdicts = [count_unscorable_as_wrong(row, [sample.correct for sample in samples]) for row, samples in pairs]
+        summary = accuracy.summarise_accuracy(verdicts, self._ks, self._columns)
         if not summary["overall"]["prompts"] and not session.backend.loop.step:
             raise UsageError("No held-out prompt has a reference answer. Check the `answer` column.")
         summary["unscorable_completions"] = scores.count(None) - summary["unscorable"] * self._samples
@@ -67,51 +69,57 @@ class Evaluation:
         summary |= {"correctness_reward": reward, "correct_threshold": threshold}
         return summary | self._mean_rewards(prompts, [None not in row for row in verdicts], scorer)
 
-    def _sample(self, session: Session) -> list[list[_Sample]]:
+    def _sample(self, session: Session) -> list[list[_ScoredSample]]:
         """Each prompt's samples. Every rank gets all of them."""
         size = max(self._at_once * session.backend.ranks.count // self._samples, 1)
         hidden = None if session.backend.ranks.index == 0 else True
         prompts = []
         for start in trange(0, len(self._rows), size, desc="held out", leave=False, disable=hidden):
             rows = self._rows[start : start + size]
-            groups = sample_groups(session, rows, self._samples, self._extras.eval_temperature, self._at_once, start)
-            prompts += [[_Sample(row.correct, row.reward, row.rewards) for row in group.rollouts] for group in groups]
+            groups = sample_held_out_groups(
+                session, rows, self._samples, self._extras.eval_temperature, self._at_once, start
+            )
+            prompts += [
+                [_ScoredSample(row.correct, row.reward, row.rewards) for row in group.rollouts] for group in groups
+            ]
         return prompts
 
     def _mean_rewards(
-        self, prompts: Sequence[Sequence[_Sample]], counted: list[bool], scorer: Scorer
+        self, prompts: Sequence[Sequence[_ScoredSample]], counted: list[bool], scorer: RewardAggregator
     ) -> dict[str, Any]:
         """`counted` says which prompts count towards the accuracy."""
         functions = {}
         for name, weight in scorer.weights.items():
-            scores: mean_rewards.Scores = [[sample.scores[name] for sample in samples] for samples in prompts]
+            scores: mean_rewards.SampleScores = [[sample.scores[name] for sample in samples] for samples in prompts]
             if name == scorer.correctness_reward:
                 scores = mean_rewards.fill_unscored(scores, counted)
             terms = {"weight": weight, "arguments": self._arguments_of(name, scorer)}
-            functions[name] = mean_rewards.summarise(scores, self._columns) | terms
+            functions[name] = mean_rewards.summarise_reward(scores, self._columns) | terms
         totals = mean_rewards.fill_unscored([[sample.total for sample in samples] for samples in prompts], counted)
         decider, gain = functions[scorer.correctness_reward], 0.0
         if decider["least"] == decider["most"] == 0:
             gain = max(scorer.weights[scorer.correctness_reward] * scorer.threshold, 0.0)
-        return {"reward": mean_rewards.summarise(totals, self._columns, gain), "rewards": functions}
+        return {"reward": mean_rewards.summarise_reward(totals, self._columns, gain), "rewards": functions}
 
-    def _arguments_of(self, reward: str, scorer: Scorer) -> Mapping[str, Any]:
+    def _arguments_of(self, reward: str, scorer: RewardAggregator) -> Mapping[str, Any]:
         """An environment's own reward comes after those of the recipe, and has none."""
         return dict(zip(scorer.weights, self._arguments, strict=False)).get(reward, {})
 
     def _column(self, name: str) -> list[Any]:
         if name not in self._rows[0]:
-            raise UsageError("eval_by: " + unknown("column", name, self._rows[0]))
+            raise UsageError("eval_by: " + describe_unknown("column", name, self._rows[0]))
         values = [row[name] for row in self._rows]
-        if (count := len(set(map(str, values)))) > _MOST_VALUES:
-            raise UsageError(f"eval_by: {name!r} has {count} values. Name a column with at most {_MOST_VALUES}.")
+        if (count := len(set(map(str, values)))) > _MAX_BREAKDOWN_VALUES:
+            raise UsageError(
+                f"eval_by: {name!r} has {count} values. Name a column with at most {_MAX_BREAKDOWN_VALUES}."
+            )
         return values
 
-    def _protocol(self, scorer: Scorer) -> str:
+    def _protocol(self, scorer: RewardAggregator) -> str:
         """Accuracies can be compared if this is the same."""
         reward = scorer.correctness_reward
         facts = [
-            [_question(row) for row in self._rows],
+            [_task_identity(row) for row in self._rows],
             [row.get("answer") for row in self._rows],
             reward,
             self._extras.correct_threshold,
@@ -124,16 +132,16 @@ class Evaluation:
 
 def print_summary(summary: Mapping[str, Any]) -> None:
     """Print an evaluation's tables. pass@k says enough of rewards that are all verdicts."""
-    print_table(*accuracy.table(summary))
+    print_table(*accuracy.accuracy_table(summary))
     if unscorable := summary.get("unscorable_completions"):
         print(f"The correctness reward could not score {unscorable:,} completions, which count as wrong.")
-    if mean_rewards.any_graded(summary):
-        print_table(*mean_rewards.table(summary))
-        for note in mean_rewards.notes(summary):
+    if mean_rewards.has_graded_reward(summary):
+        print_table(*mean_rewards.reward_table(summary))
+        for note in mean_rewards.reward_table_notes(summary):
             print(note)
 
 
-def _question(row: Mapping[str, Any]) -> Any:
+def _task_identity(row: Mapping[str, Any]) -> Any:
     """Without any system prompt. A row that has no prompt states an environment's task in its other columns."""
     if "prompt" not in row:
         return {name: cell for name, cell in row.items() if name not in ("image", "images")}

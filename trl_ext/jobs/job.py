@@ -10,19 +10,19 @@ from typing import Any
 from trl_ext.adapter import fitting, resuming, scores, teachers
 from trl_ext.adapter.backend import seams, stock, support
 from trl_ext.adapter.backend.config import GRPOConfig
-from trl_ext.adapter.backend.scoring import reward_names
+from trl_ext.adapter.backend.scoring import get_reward_names
 from trl_ext.adapter.backend.trainer import GRPOTrainer
-from trl_ext.adapter.backend.weightless import Weightless
+from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
 from trl_ext.adapter.output_dir import OutputDir
 from trl_ext.engine import compatibility, manifest, signals
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError
-from trl_ext.images import prompt_of
+from trl_ext.images import prompt_with_images
 from trl_ext.jobs import model_checks, models
 from trl_ext.jobs.device import machine_defaults
 from trl_ext.jobs.evaluation import Evaluation
 from trl_ext.recipe import agents, data, reward_funcs, schema, validation
-from trl_ext.redaction import HIDDEN, remember
+from trl_ext.redaction import HIDDEN, remember_secrets
 
 logger = logging.getLogger("trl_ext")
 
@@ -33,12 +33,12 @@ _NEED_A_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp
 class Job:
     values: dict[str, Any]
     args: Any
-    model: Any
-    script: Any
-    extras: schema.Extras
+    model_args: Any
+    script_args: Any
+    extras: schema.ExtraKeys
     output: OutputDir
     reward_funcs: list[Any]
-    parts: agents.AgentParts
+    agent_parts: agents.AgentParts
     train_set: Any
     has_data: bool
     """False if the environment makes up its tasks. `train_set` then holds one batch of empty prompts."""
@@ -46,42 +46,42 @@ class Job:
     evaluation: Evaluation | None
     pipeline: Pipeline
     """The plugins, set up. The trainer builds its own."""
-    policy: Weightless | None
+    policy: TokenizerOnlyTrainer | None
     """None if the job was prepared offline."""
-    prompt_fits: list[fitting.Finding]
+    length_reports: list[fitting.LengthReport]
     """Of each set that the job samples."""
-    teachers: dict[str, teachers.Found]
+    teachers: dict[str, teachers.TeacherInfo]
     """The plugins' frozen models, by source. Empty if the job was prepared offline."""
 
     @property
     def _reward_names(self) -> list[str]:
-        return reward_names(self.reward_funcs) + self.parts.reward_names or [signals.NO_REWARD]
+        return get_reward_names(self.reward_funcs) + self.agent_parts.reward_names or [signals.NO_REWARD]
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.reward_funcs or self.parts.reward_names)
+        return bool(self.reward_funcs or self.agent_parts.reward_names)
 
     @property
     def reward_weights(self) -> dict[str, float]:
         """By the names that the trainer will give the reward functions."""
-        names, weights = scores.distinct(self._reward_names), self.args.reward_weights or []
+        names, weights = scores.deduplicate_names(self._reward_names), self.args.reward_weights or []
         return dict(zip_longest(names, weights, fillvalue=1.0))  # type: ignore[arg-type]
 
     @property
-    def deciding_reward(self) -> str:
-        index = scores.correctness_index(self._reward_names, self.extras.correctness_reward)
+    def correctness_reward(self) -> str:
+        index = scores.find_correctness_index(self._reward_names, self.extras.correctness_reward)
         return list(self.reward_weights)[index]
 
-    def describe_verdict(self) -> str:
+    def describe_correctness(self) -> str:
         """Which reward decides what is correct, and from what score."""
         by_default = len(self.reward_weights) > 1 and self.extras.correctness_reward is None
-        return scores.describe_verdict(self.deciding_reward, self.extras.correct_threshold, by_default)
+        return scores.describe_correctness(self.correctness_reward, self.extras.correct_threshold, by_default)
 
-    def trainer(self) -> GRPOTrainer:
+    def build_trainer(self) -> GRPOTrainer:
         try:
             return GRPOTrainer(
-                **models.trainer_arguments(self.args, self.model),
-                **self.parts.arguments,
+                **models.trainer_model_arguments(self.args, self.model_args),
+                **self.agent_parts.arguments,
                 reward_funcs=list(self.reward_funcs),
                 args=self.args,
                 train_dataset=self.train_set,
@@ -96,7 +96,7 @@ class Job:
             raise UsageError(str(error)) from error
 
 
-def prepare(
+def prepare_job(
     values: Mapping[str, Any],
     offline: bool = False,
     quiet: bool = False,
@@ -110,16 +110,17 @@ def prepare(
     `processes` checks for a launch of that size which has not happened yet; the result is then not for training.
     Without `training`, a job that evaluates needs no training data.
     """
-    seams.check_methods()
+    seams.check_trl_methods()
     _check_secrets_are_given(values)
-    remember(values)  # for the messages of the next line
-    values, plugins = validation.validate(values)
-    remember(values)  # with those that the command line gave as text
-    extras: schema.Extras = schema.build(schema.Extras, values)
+    remember_secrets(values)  # for the messages of the next line
+    values, plugins = validation.validate_recipe(values)
+    remember_secrets(values)  # with those that the command line gave as text
+    extras: schema.ExtraKeys = schema.build_section(schema.ExtraKeys, values)
     script, model, mixture = (
-        schema.build(s, values) for s in (stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig)
+        schema.build_section(s, values)
+        for s in (stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig)
     )
-    args = _config(machine_defaults(values) | values, processes)
+    args = _build_grpo_config(machine_defaults(values) | values, processes)
     args.model_init_kwargs = {
         "revision": model.model_revision,
         "attn_implementation": model.attn_implementation,
@@ -127,14 +128,14 @@ def prepare(
         **({"device_map": "cpu"} if args.use_cpu and (model.load_in_4bit or model.load_in_8bit) else {}),
         **(args.model_init_kwargs or {}),
     }
-    parts = agents.load(extras)
-    funcs = reward_funcs.load(script)
-    scores.correctness_index(reward_names(funcs) + parts.reward_names, extras.correctness_reward)
+    parts = agents.load_agent_parts(extras)
+    funcs = reward_funcs.load_reward_funcs(script)
+    scores.find_correctness_index(get_reward_names(funcs) + parts.reward_names, extras.correctness_reward)
     model_checks.check_settings(args, model, len(funcs), training)
     evaluates = bool(extras.eval_accuracy or extras.eval_every)
     has_rewards = bool(funcs or parts.reward_names)
     if training and not plugins:  # which needs no data to tell
-        signals.check(None, args, has_rewards)
+        signals.check_learning_signal(None, args, has_rewards)
     if not has_rewards:
         _check_without_rewards(training, evaluates)
     holds_out, only_evaluates = evaluates or args.eval_strategy != "no", evaluates and not training
@@ -144,26 +145,28 @@ def prepare(
         if not parts.agent.environment or parts.is_routed or not training:
             raise UsageError(f"The recipe names no data. Set {'eval_' * only_evaluates}dataset_name.")
         _check_without_data(args, holds_out and not extras.eval_dataset_name)
-        train_set = data.blank(args.generation_batch_size // args.num_generations, extras)
+        train_set = data.make_blank_prompts(args.generation_batch_size // args.num_generations, extras)
         held_out = data.load_held_out(script, mixture, extras) if holds_out and not offline else None
     elif not (offline and data.needs_download(script, mixture)):
         if only_evaluates:
             train_set = held_out = data.load_held_out(script, mixture, extras)
         else:
-            train_set, held_out = data.load(script, mixture, extras, holds_out)
+            train_set, held_out = data.load_datasets(script, mixture, extras, holds_out)
         if not hasattr(train_set, "__len__") and args.max_steps <= 0:
             raise UsageError("A streamed dataset has no length. Set max_steps.")
     for dataset in (train_set, held_out):
         if dataset is not None:
-            reward_funcs.check_row(funcs, next(iter(dataset)), parts.agent)
+            reward_funcs.check_reward_signatures(funcs, next(iter(dataset)), parts.agent)
             parts.check_data(dataset)
 
-    support.refuse_plugins(plugins, support.unsupported(args))
+    support.check_plugins_supported(plugins, support.find_unsupported_setting(args))
     # Data that was not read must not pass for no data, with which an environment rules more plugins out.
-    agent = parts.agent._replace(tools=parts.agent.acts, environment=False) if train_set is None else parts.agent
+    agent = (
+        parts.agent._replace(tools=parts.agent.always_episodes, environment=False) if train_set is None else parts.agent
+    )
     pipeline = Pipeline(plugins, args, train_set, quiet, agent)
-    compatibility.check_agent(pipeline.roster, parts.agent, has_data)
-    signals.check(pipeline.roster, args, has_rewards)
+    compatibility.check_agent(pipeline.registry, parts.agent, has_data)
+    signals.check_learning_signal(pipeline.registry, args, has_rewards)
     model_checks.check_reference(args, model, pipeline.uses_reference)
     evaluation = Evaluation(extras, args, held_out, reward_funcs.saved_arguments(script)) if evaluates else None
     policy, fits = None, {}
@@ -175,17 +178,19 @@ def prepare(
         for name in (model.model_name_or_path, script.reward_model_name_or_path):
             manifest.verify_model(name)
         if resume and not quiet:  # a trainer compares the checksums itself, and shares that out among its ranks
-            for line in resuming.choose(resume, args.output_dir, share=slice(None))[1]:
+            for line in resuming.choose_checkpoint(resume, args.output_dir, checksum_shard=slice(None))[1]:
                 logger.warning(f"{line} An earlier checkpoint will be resumed from.")
-        policy = _checked_policy(args, model, parts, next(iter(train_set or ())))
-    found = teachers.check(pipeline, policy and policy.processing_class)
+        policy = _load_and_check_policy(args, model, parts, next(iter(train_set or ())))
+    found = teachers.check_teachers(pipeline, policy and policy.processing_class)
     if policy and not (agent.environment or agent.rollout_func):  # which make their own prompts
         if training:
-            fits[fitting.TRAINING] = policy.ruler.training_prompts(train_set, pipeline)
+            fits[fitting.TRAINING] = policy.ruler.check_training_prompts(train_set, pipeline)
         elif not evaluates:
-            fits[fitting.TRAINING] = policy.ruler.prompts(train_set, fitting.TRAINING)
+            fits[fitting.TRAINING] = policy.ruler.check_prompts(train_set, fitting.TRAINING)
         if held_out is not None:
-            fits[fitting.HELD_OUT] = policy.ruler.prompts(_sampled(held_out, args, extras), fitting.HELD_OUT)
+            fits[fitting.HELD_OUT] = policy.ruler.check_prompts(
+                _held_out_in_use(held_out, args, extras), fitting.HELD_OUT
+            )
     for role, fit in fits.items():
         trainer_will_warn = role == fitting.TRAINING or args.eval_strategy != "no"
         warns_later = quiet and (trainer_will_warn or processes is not None)
@@ -194,19 +199,19 @@ def prepare(
     return Job(
         values=values,
         args=args,
-        model=model,
-        script=script,
+        model_args=model,
+        script_args=script,
         extras=extras,
         output=output,
         reward_funcs=funcs,
-        parts=parts,
+        agent_parts=parts,
         train_set=train_set,
         has_data=has_data,
         held_out=held_out,
         evaluation=evaluation,
         pipeline=pipeline,
         policy=policy,
-        prompt_fits=list(fits.values()),
+        length_reports=list(fits.values()),
         teachers=found,
     )
 
@@ -221,11 +226,13 @@ def _check_secrets_are_given(values: Mapping[str, Any]) -> None:
             )
 
 
-def _checked_policy(args: Any, model: Any, parts: agents.AgentParts, first_row: Mapping[str, Any]) -> Weightless:
-    policy = models.weightless(args, model)
-    model_checks.check_model(model, policy, prompt_of(first_row))
-    if tools := parts.tools_of(first_row):
-        policy.offer(tools, model.model_name_or_path)
+def _load_and_check_policy(
+    args: Any, model: Any, parts: agents.AgentParts, first_row: Mapping[str, Any]
+) -> TokenizerOnlyTrainer:
+    policy = models.load_without_weights(args, model)
+    model_checks.check_model(model, policy, prompt_with_images(first_row))
+    if tools := parts.tools_for_row(first_row):
+        policy.set_tools(tools, model.model_name_or_path)
     return policy
 
 
@@ -239,7 +246,7 @@ def _check_without_rewards(training: bool, evaluates: bool) -> None:
     if evaluates:
         raise UsageError(
             "Held-out accuracy (eval_accuracy, eval_every, and so `trl-ext compare`) needs a reward that says which "
-            f"completions are correct, and the recipe has none. Do without it. {signals.TO_MEASURE}"
+            f"completions are correct, and the recipe has none. Do without it. {signals.MEASURE_ONLY_ADVICE}"
         )
 
 
@@ -253,17 +260,19 @@ def _check_without_data(args: Any, lacks_held_out: bool) -> None:
         )
 
 
-def _sampled(held_out: Any, args: Any, extras: schema.Extras) -> Any:
+def _held_out_in_use(held_out: Any, args: Any, extras: schema.ExtraKeys) -> Any:
     """The held-out rows that are used. TRL's own evaluation does not keep to eval_limit."""
     if extras.eval_limit is None or args.eval_strategy != "no":
         return held_out
     return held_out.take(min(extras.eval_limit, len(held_out)) if isinstance(held_out, Sized) else extras.eval_limit)
 
 
-def _config(values: Mapping[str, Any], processes: int | None) -> Any:
+def _build_grpo_config(values: Mapping[str, Any], processes: int | None) -> Any:
     # Where TRL's class will do it is kept, so that training_args.bin can be read without trl-ext.
     kind = GRPOConfig if values.get("num_generations") == 1 else stock.GRPOConfig
     if processes is None:
-        return schema.build(kind, values)
+        return schema.build_section(kind, values)
     as_if_launched = type("GRPOConfig", (kind,), {"world_size": processes})
-    return schema.build(as_if_launched, {key: value for key, value in values.items() if key not in _NEED_A_LAUNCH})
+    return schema.build_section(
+        as_if_launched, {key: value for key, value in values.items() if key not in _NEED_A_LAUNCH}
+    )

@@ -13,7 +13,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from trl_ext.adapter import resuming
 from trl_ext.adapter.backend import stock, support
-from trl_ext.adapter.backend.weightless import Weightless
+from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
 from trl_ext.errors import UsageError
 from trl_ext.jobs.models import adapter_base
 
@@ -22,7 +22,7 @@ def check_settings(args: Any, model: Any, reward_count: int, training: bool) -> 
     quantised = training and (model.load_in_4bit or model.load_in_8bit)
     faults = {
         "The recipe names no model. Set model_name_or_path.": not model.model_name_or_path,
-        "A quantised model cannot be trained whole. Set `use_peft: true`.": quantised and not is_adapted(model),
+        "A quantised model cannot be trained whole. Set `use_peft: true`.": quantised and not trains_adapter(model),
         f"reward_weights needs one weight for each of the {reward_count} rewards.": (
             args.reward_weights is not None and len(args.reward_weights) != reward_count
         ),
@@ -33,15 +33,15 @@ def check_settings(args: Any, model: Any, reward_count: int, training: bool) -> 
     for message, is_fault in faults.items():
         if is_fault:
             raise UsageError(message)
-    support.check_sampling(args)
+    support.check_sampling_settings(args)
 
 
 def check_reference(args: Any, model: Any, uses_reference: bool) -> None:
-    if args.sync_ref_model and (not uses_reference or is_adapted(model)):
+    if args.sync_ref_model and (not uses_reference or trains_adapter(model)):
         raise UsageError("sync_ref_model needs a reference model: set beta above 0, and do not use LoRA.")
 
 
-def is_adapted(model: Any) -> bool:
+def trains_adapter(model: Any) -> bool:
     return bool(model.use_peft or adapter_base(model.model_name_or_path or ""))
 
 
@@ -63,10 +63,10 @@ def check_machine(args: Any, model: Any) -> None:
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"output_dir cannot be created, since {nearest} is not a writable folder. Choose another.")
     if args.resume_from_checkpoint:
-        resuming.choose(args.resume_from_checkpoint, args.output_dir)
+        resuming.choose_checkpoint(args.resume_from_checkpoint, args.output_dir)
 
 
-def check_model(model: Any, policy: Weightless, first_prompt: Any) -> None:
+def check_model(model: Any, policy: TokenizerOnlyTrainer, first_prompt: Any) -> None:
     """Refuses chats for a model without a template, and tries any adapter on a model without storage."""
     name, config = adapter_base(model.model_name_or_path) or model.model_name_or_path, policy.config
     if not isinstance(first_prompt, str) and not policy.processing_class.chat_template:

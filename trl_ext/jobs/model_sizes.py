@@ -10,13 +10,13 @@ import transformers
 
 
 @dataclass(frozen=True)
-class Size:
+class ModelSize:
     parameters: int
     """Without any adapter."""
     adapter: int
     quantisable: int
     """The parameters of the linear layers, but for the head."""
-    ends: int
+    embeddings: int
     """The parameters of the embeddings and the head."""
     stored_bytes: int
     """Of one parameter, in the checkpoint."""
@@ -25,7 +25,7 @@ class Size:
     queries: int
     """The width of all query heads together. `keys` is that of the key heads."""
     keys: int
-    norms_heads: bool
+    has_qk_norm: bool
     """Whether queries and keys have norms of their own."""
     experts: int
     """Those that a token passes, or 0 in a dense model."""
@@ -34,7 +34,7 @@ class Size:
     context: int
 
     @classmethod
-    def of(cls, config: Any, adapter: Any = None) -> "Size | None":
+    def from_config(cls, config: Any, adapter: Any = None) -> "ModelSize | None":
         """None if transformers does not ship the architecture. `adapter` is a PEFT configuration."""
         architecture = getattr(transformers, (getattr(config, "architectures", None) or [""])[0], None)
         if architecture is None:
@@ -56,26 +56,26 @@ class Size:
             parameters=parameters,
             adapter=added,
             quantisable=quantisable,
-            ends=sum(weight.numel() for weight in ends),
+            embeddings=sum(weight.numel() for weight in ends),
             stored_bytes=(config.dtype or torch.float32).itemsize,
             layers=text.num_hidden_layers,
             hidden=text.hidden_size,
             queries=heads * head_width,
             keys=(getattr(text, "num_key_value_heads", None) or heads) * head_width,
-            norms_heads=norms_heads,
+            has_qk_norm=norms_heads,
             experts=experts,
             inner=(inner if isinstance(inner, int) else 4 * text.hidden_size) * max(experts, 1),
             context=getattr(text, "max_position_embeddings", None) or 0,
         )
 
     @property
-    def gathered(self) -> float:
+    def gathered_parameters(self) -> float:
         """The parameters that are whole at once in a sharded model: its ends, a layer, and the next."""
-        return self.ends + 2 * (self.parameters - self.ends) / self.layers
+        return self.embeddings + 2 * (self.parameters - self.embeddings) / self.layers
 
     def layer_bytes(self, width: int) -> int:
         """What one layer of Llama's kind keeps of a token for the backward pass, in numbers of `width` bytes."""
-        attention = (2 * width + (4 + width) * self.norms_heads) * (self.queries + self.keys)
+        attention = (2 * width + (4 + width) * self.has_qk_norm) * (self.queries + self.keys)
         mlp = width * (4 * self.inner + 2 * self.experts * self.hidden)
         return 2 * self.norm_bytes(width) + attention + mlp
 

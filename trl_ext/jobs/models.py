@@ -9,7 +9,7 @@ import transformers
 
 from trl_ext import tasks
 from trl_ext.adapter.backend import hub_kernels, stock
-from trl_ext.adapter.backend.weightless import Weightless
+from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
 from trl_ext.errors import UsageError
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "rope_parameters", "rope_scaling")
@@ -27,25 +27,25 @@ def adapter_base(name: str) -> str | None:
         raise UsageError(f"{path} does not name its base_model_name_or_path. Restore the file.") from None
 
 
-def weightless(args: Any, model: Any) -> Weightless:
+def load_without_weights(args: Any, model: Any) -> TokenizerOnlyTrainer:
     """The configuration, and the tokenizer or processor, that the trainer will load."""
     base = adapter_base(model.model_name_or_path)
     name = base or model.model_name_or_path
     if name.startswith(tasks.PREFIX):  # its folder may not be built yet, and building it means training it
-        return Weightless(transformers.LlamaConfig(), tasks.tokenizer(name), args)
+        return TokenizerOnlyTrainer(transformers.LlamaConfig(), tasks.build_tokenizer(name), args)
     source = {"revision": args.model_init_kwargs["revision"], "trust_remote_code": args.trust_remote_code}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)
-        loader = transformers.AutoProcessor if _sees_images(config, bool(base)) else transformers.AutoTokenizer
+        loader = transformers.AutoProcessor if _takes_images(config, bool(base)) else transformers.AutoTokenizer
         processing_class = loader.from_pretrained(name, **source)
     except Exception as error:  # the hub, the network and each tokenizer have errors of their own
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"Cannot load the model {name!r}. Check model_name_or_path. {reason}") from None
     config.update({key: value for key, value in args.model_init_kwargs.items() if key in _CONTEXT_KEYS})
-    return Weightless(config, processing_class, args)
+    return TokenizerOnlyTrainer(config, processing_class, args)
 
 
-def _sees_images(config: Any, beneath_adapter: bool) -> bool:
+def _takes_images(config: Any, beneath_adapter: bool) -> bool:
     """A multimodal checkpoint that is loaded as a language model alone does not."""
     architecture = getattr(transformers, (config.architectures or [""])[0], None)
     if beneath_adapter:
@@ -53,17 +53,17 @@ def _sees_images(config: Any, beneath_adapter: bool) -> bool:
     return "vision_config" in getattr(architecture, "config_class", config).sub_configs
 
 
-def trainer_arguments(args: Any, model: Any) -> dict[str, Any]:
+def trainer_model_arguments(args: Any, model: Any) -> dict[str, Any]:
     """The trainer's arguments that describe the model. An adapter is loaded here, and goes on training."""
     name, quantization = model.model_name_or_path, stock.get_quantization_config(model)
     base = adapter_base(name)
     if base is None:
-        name = tasks.located(name)
+        name = tasks.resolve_model_path(name)
         return {"model": name, "quantization_config": quantization, "peft_config": stock.get_peft_config(model)}
     settings, args.model_init_kwargs = dict(args.model_init_kwargs), None
     settings |= {"quantization_config": quantization} if quantization else {}
     settings.setdefault("device_map", "auto" if args.world_size == 1 and not args.use_cpu else None)
-    hub_kernels.make_optional()
+    hub_kernels.make_hub_kernels_optional()
     beneath = transformers.AutoModelForCausalLM.from_pretrained(
         base, trust_remote_code=args.trust_remote_code, **settings
     )

@@ -10,7 +10,7 @@ from trl_ext.analysis import folder, shapes
 from trl_ext.errors import UsageError
 
 
-class Progress:
+class ProgressFile:
     """A file beside the output. Its first record says what is being collected, and each other holds some prompts.
 
     Such a record has the number of its first prompt, and a checksum that covers the settings too. So it stands alone,
@@ -27,20 +27,20 @@ class Progress:
                 raise UsageError(f"{output} exists already. Move it, or choose another --output.")
             self._parts = self._read()
             records = [self._record(start, solutions) for start, solutions in sorted(self._parts.items())]
-            folder.write(self._path, [{"settings": settings}, *records])  # without any damaged line
+            folder.write_records(self._path, [{"settings": settings}, *records])  # without any damaged line
         except OSError as error:
             raise UsageError(f"Cannot write {self._path}: {error.strerror}. Choose another --output.") from None
-        while self.kept(len(self.found)):
-            self.found += self.kept(len(self.found))
+        while self.saved_from(len(self.found)):
+            self.found += self.saved_from(len(self.found))
 
-    def kept(self, start: int) -> list[list[str]]:
+    def saved_from(self, start: int) -> list[list[str]]:
         """The solutions that the file has for the prompts from `start` on, if any. They may lie beyond a lost line."""
         return self._parts.get(start, [])
 
     def add(self, solutions: list[list[str]]) -> None:
         """Those of the next prompts."""
-        if solutions != self.kept(len(self.found)):
-            folder.append(self._path, self._record(len(self.found), solutions))
+        if solutions != self.saved_from(len(self.found)):
+            folder.append_record(self._path, self._record(len(self.found), solutions))
         self.found += solutions
 
     def _record(self, start: int, solutions: list[list[str]]) -> dict[str, Any]:
@@ -49,13 +49,13 @@ class Progress:
 
     def _read(self) -> dict[int, list[list[str]]]:
         """The solutions in each good record, by the number of its first prompt."""
-        lines = dict(folder.lines(self._path))
+        lines = dict(folder.read_numbered_records(self._path))
         same_settings = lines.pop(1, None) == {"settings": self._settings}
         parts: dict[int, list[list[str]]] = {}
         damaged: list[int] = []
         start = 0
         for number, record in lines.items():
-            if record is None or not shapes.fits(record, {"solutions": [[str]]}):
+            if record is None or not shapes.matches_schema(record, {"solutions": [[str]]}):
                 damaged.append(number)
             elif record == self._record(record.get("start", 0), record["solutions"]):
                 parts[record["start"]] = record["solutions"]
@@ -68,12 +68,12 @@ class Progress:
             raise UsageError(
                 f"{self._path} is from another model, data or settings. Repeat that command, or delete the file."
             )
-        folder.warn_of_damage(self._path, damaged if same_settings or not lines else [1, *damaged])
+        folder.warn_of_damaged_lines(self._path, damaged if same_settings or not lines else [1, *damaged])
         return parts
 
     def finish(self, rows: Iterable[Mapping[str, Any]]) -> None:
         partial = self._output.with_suffix(".partial")
         with partial.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(folder.plain(row), ensure_ascii=False) + "\n" for row in rows)
+            file.writelines(json.dumps(folder.to_json_safe(row), ensure_ascii=False) + "\n" for row in rows)
         partial.replace(self._output)
         self._path.unlink()

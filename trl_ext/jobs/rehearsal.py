@@ -8,27 +8,27 @@ from typing import Any, TypeVar
 import datasets
 import torch
 
-from trl_ext.adapter.backend.weightless import Weightless
+from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
 from trl_ext.critics import Critic, PolicyCritic, TemplateCritic
 from trl_ext.critics.base import CRITIQUE_TOKENS
 from trl_ext.engine import survey
-from trl_ext.engine.discovery import resolve
+from trl_ext.engine.discovery import resolve_plugins
 from trl_ext.engine.pipeline import Pipeline
-from trl_ext.episodes import Ids, Start
+from trl_ext.episodes import EpisodeStart, Ids
 from trl_ext.errors import PluginError, UsageError
 from trl_ext.jobs.job import Job
 from trl_ext.models import Divergence
 from trl_ext.plugin import Plugin
-from trl_ext.quoting import quoted
+from trl_ext.quoting import escape_control_tokens
 from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout
 
 T = TypeVar("T")
-_GROUPS = 4
+_MIN_GROUPS = 4
 """The fewest that a plugin is shown, since it may choose among rows at random."""
 
 
 @dataclass(frozen=True)
-class Need:
+class ContextNeed:
     """The most that a plugin's requests take, in tokens."""
 
     prompt: int
@@ -36,37 +36,41 @@ class Need:
     total: int
 
 
-def context_needs(job: Job, policy: Weightless) -> dict[str, Need | None]:
+def estimate_context_needs(job: Job, policy: TokenizerOnlyTrainer) -> dict[str, ContextNeed | None]:
     """For each plugin that asks for completions of its own. None for one that cannot work on made-up rows."""
-    owners = {*job.pipeline.owners("shape_requests"), *job.pipeline.owners("edit_groups")}
-    needs: dict[str, Need | None] = {}
-    for name, plugin in resolve(job.extras.plugins).items():
+    owners = {*job.pipeline.plugins_with("shape_requests"), *job.pipeline.plugins_with("edit_groups")}
+    needs: dict[str, ContextNeed | None] = {}
+    for name, plugin in resolve_plugins(job.extras.plugins).items():
         if name not in owners:
             continue
-        rows = _longest_rows(job.train_set, job.pipeline.roster.needs[name].columns, policy)
-        shown = max(len(rows), _GROUPS)
+        rows = _longest_rows(job.train_set, job.pipeline.registry.needs[name].columns, policy)
+        shown = max(len(rows), _MIN_GROUPS)
         dataset = datasets.Dataset.from_list(rows * max(shown, job.pipeline.batch_prompts))
-        services = _WorstCase(job, policy)
+        services = _WorstCaseServices(job, policy)
         try:
-            pipeline = Pipeline({name: _with_silent_critics(plugin, services)}, job.args, dataset, quiet=True)
+            pipeline = Pipeline({name: _with_offline_critics(plugin, services)}, job.args, dataset, quiet=True)
             pipeline.services = services
             pipeline.clock.start_batch(0, 0.0)
-            pipeline.edit(pipeline.draw(range(shown)))
+            pipeline.edit_groups(pipeline.generate_groups(range(shown)))
         except (PluginError, UsageError):
             needs[name] = None
             continue
         if services.asked:
-            needs[name] = Need(max(need.prompt for need in services.asked), max(need.total for need in services.asked))
+            needs[name] = ContextNeed(
+                max(need.prompt for need in services.asked), max(need.total for need in services.asked)
+            )
     return needs
 
 
-def _longest_rows(dataset: Any, columns: Sequence[str], policy: Weightless) -> list[Mapping[str, Any]]:
+def _longest_rows(dataset: Any, columns: Sequence[str], policy: TokenizerOnlyTrainer) -> list[Mapping[str, Any]]:
     """The row with the most tokens in its prompt, and for each of these columns the row with the most text."""
-    sizes = survey.sizes(dataset, "prompt")
-    rows = (survey.first_rows(dataset) if sizes is None else survey.larger_than(dataset, sizes, 0)).rows
+    sizes = survey.row_byte_sizes(dataset, "prompt")
+    rows = (
+        survey.sample_first_rows(dataset) if sizes is None else survey.sample_rows_larger_than(dataset, sizes, 0)
+    ).rows
     longest = [rows[max(rows, key=lambda number: len(policy.ruler.prompt_ids(rows[number], number)))]]
     for column in columns:
-        sizes = survey.sizes(dataset, column)
+        sizes = survey.row_byte_sizes(dataset, column)
         if sizes is None:
             longest.append(max(rows.values(), key=lambda row: len(str(row[column]))))
         else:
@@ -74,7 +78,7 @@ def _longest_rows(dataset: Any, columns: Sequence[str], policy: Weightless) -> l
     return longest
 
 
-def _with_silent_critics(plugin: Plugin, services: "_WorstCase") -> Plugin:
+def _with_offline_critics(plugin: Plugin, services: "_WorstCaseServices") -> Plugin:
     """The plugin, with a text of full length in the place of each critic that would call a server or a model."""
     stand_ins = {}
     for option, value in plugin:
@@ -84,23 +88,23 @@ def _with_silent_critics(plugin: Plugin, services: "_WorstCase") -> Plugin:
     return plugin.model_copy(update=stand_ins)
 
 
-class _WorstCase:
+class _WorstCaseServices:
     """Services under which every completion is as long as it may be, and all but one of a drawn group are wrong."""
 
     device = torch.device("cpu")
     model_source = ""
 
-    def __init__(self, job: Job, policy: Weightless) -> None:
+    def __init__(self, job: Job, policy: TokenizerOnlyTrainer) -> None:
         self._policy, self._args = policy, job.args
         self.reward_weights: Mapping[str, float] = job.reward_weights
-        self.correctness_reward, self.correct_threshold = job.deciding_reward, job.extras.correct_threshold
-        self.asked: list[Need] = []
+        self.correctness_reward, self.correct_threshold = job.correctness_reward, job.extras.correct_threshold
+        self.asked: list[ContextNeed] = []
 
     def filler(self, length: int) -> list[int]:
         """Tokens that stay as many when their text is tokenised again."""
         return [self._policy.tokenizer.encode("x x", add_special_tokens=False)[-1]] * length
 
-    def draw(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
+    def generate_groups(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
         groups = []
         for i, group in enumerate(prompts):
             if requests:
@@ -114,18 +118,18 @@ class _WorstCase:
         rollouts = [self._completed(request) for request in requests]
         for request, row in zip(requests, rollouts, strict=True):
             start = len(row.prompt_ids)
-            self.asked.append(Need(start + len(request.prefix), start + len(row.completion_ids)))
+            self.asked.append(ContextNeed(start + len(request.prefix), start + len(row.completion_ids)))
         return rollouts
 
-    def sample(self, groups: Sequence[Group], starts: Sequence[Sequence[Start]]) -> list[list[Rollout]]:
+    def sample(self, groups: Sequence[Group], starts: Sequence[Sequence[EpisodeStart]]) -> list[list[Rollout]]:
         sampled = []
         for group, of_group in zip(groups, starts, strict=True):
             rows = self.generate([Request(start.prompt or group.prompt) for start in of_group])
             sampled.append([self._scored(row, correct=False) for row in rows])
         return sampled
 
-    def turns_of(self, prompt: Prompt, solution: str) -> tuple[Ids, ...]:
-        return self._policy.ruler.writer.turns_of(prompt, self.tokenize(prompt), solution)
+    def solution_turns(self, prompt: Prompt, solution: str) -> tuple[Ids, ...]:
+        return self._policy.ruler.writer.encode_turns(prompt, self.tokenize(prompt), solution)
 
     def _completed(self, request: Request) -> Rollout:
         budget = request.max_tokens or max(self._args.max_completion_length - len(request.prefix), 0)
@@ -135,7 +139,7 @@ class _WorstCase:
     def rollout_from_text(
         self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int], max_tokens: int | None = None
     ) -> Rollout:
-        ids = self._policy.ruler.writer.write(prompt, self.tokenize(prompt), text, finished, prefix)
+        ids = self._policy.ruler.writer.encode(prompt, self.tokenize(prompt), text, finished, prefix)
         limit = max_tokens or self._args.max_completion_length
         return self._rollout(prompt, [*prefix, *ids[:limit]], finished and len(ids) <= limit)
 
@@ -162,13 +166,13 @@ class _WorstCase:
         return str(self._policy.tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def quote(self, text: str) -> str:
-        return quoted(text, self._policy.tokenizer)
+        return escape_control_tokens(text, self._policy.tokenizer)
 
     def logprobs(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
         lengths = [len(row.completion_ids) for row in rollouts]
         return [LogProbs((-1.0,) * length, (1.0,) * length) for length in lengths]
 
-    def logprobs_of(self, key: str, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
+    def auxiliary_logprobs(self, key: str, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
         return self.logprobs(rollouts, temperature)
 
     def divergences(self, key: str, rollouts: Sequence[Rollout], kind: Divergence) -> list[tuple[float, ...]]:
@@ -180,8 +184,8 @@ class _WorstCase:
     def once(self, function: Callable[[], T]) -> T:
         raise UsageError("a check makes no call to the outside world")
 
-    def agree(self) -> None:
+    def sync_errors(self) -> None:
         """A check has one rank."""
 
-    def together(self) -> AbstractContextManager[None]:
+    def propagate_errors(self) -> AbstractContextManager[None]:
         return nullcontext()

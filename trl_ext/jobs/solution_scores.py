@@ -11,17 +11,17 @@ from typing import Any
 import torch
 import transformers
 
-from trl_ext.adapter.backend.reward_calls import supervised
-from trl_ext.adapter.backend.weightless import Weightless
-from trl_ext.adapter.thoughts import Thoughts
+from trl_ext.adapter.backend.reward_calls import wrap_reward_func
+from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
+from trl_ext.adapter.thoughts import ReasoningRestorer
 from trl_ext.engine import survey
 from trl_ext.engine.schedule import Schedule
-from trl_ext.episodes import turns_of_solution
+from trl_ext.episodes import decode_solution_turns
 from trl_ext.errors import UsageError
 from trl_ext.jobs.job import Job
 from trl_ext.types import Group
 
-_MOST_SOLUTIONS = 32
+_MAX_SOLUTIONS = 32
 """A judge may charge for each."""
 
 
@@ -35,18 +35,18 @@ class SolutionScores:
     """Why each of the other reward functions gave no scores."""
 
 
-def score(job: Job, policy: Weightless, column: str) -> SolutionScores | None:
+def score_solutions(job: Job, policy: TokenizerOnlyTrainer, column: str) -> SolutionScores | None:
     """Calls each reward function once, on a sample. None if no row that was read has a solution."""
     rows = _rows_with_solutions(job.train_set, column)
     if not rows:
         return None
     prompt_ids = [policy.ruler.prompt_ids(row, number) for number, row in rows.items()]
-    arguments = _arguments(job, policy, rows, prompt_ids, column)
-    thoughts = Thoughts(policy.tokenizer)
-    thoughts.note_prompts(prompt_ids)
+    arguments = _reward_arguments(job, policy, rows, prompt_ids, column)
+    thoughts = ReasoningRestorer(policy.tokenizer)
+    thoughts.record_prompts(prompt_ids)
 
     def restored(given: dict[str, Any]) -> list[Any]:
-        return thoughts.restored(given["completions"], given["prompts"], given["completion_ids"])
+        return thoughts.restore(given["completions"], given["prompts"], given["completion_ids"])
 
     result = SolutionScores(list(rows), {}, {})
     for name, function in zip(job.reward_weights, job.reward_funcs, strict=True):
@@ -54,28 +54,32 @@ def score(job: Job, policy: Weightless, column: str) -> SolutionScores | None:
             result.failures[name] = "it is a model, and check loads no weights"
             continue
         try:
-            result.scores[name] = _call(supervised(function, name, restored), copy.deepcopy(arguments))
+            result.scores[name] = _call_reward(wrap_reward_func(function, name, restored), copy.deepcopy(arguments))
         except Exception as error:  # it may need what only a run has, such as a server
-            if isinstance(error, UsageError) and not job.parts.agent.rollout_func:  # whose fields are missing here
+            if (
+                isinstance(error, UsageError) and not job.agent_parts.agent.rollout_func
+            ):  # whose fields are missing here
                 raise  # as training would, for a result that is not one score for each completion
             result.failures[name] = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
     return result
 
 
-def _arguments(
-    job: Job, policy: Weightless, rows: dict[int, Mapping[str, Any]], prompt_ids: list[list[int]], column: str
+def _reward_arguments(
+    job: Job, policy: TokenizerOnlyTrainer, rows: dict[int, Mapping[str, Any]], prompt_ids: list[list[int]], column: str
 ) -> dict[str, Any]:
     """What TRL would pass to a reward function, had the policy written each row's first solution."""
     completions, completion_ids = [], []
     for (number, row), ids in zip(rows.items(), prompt_ids, strict=True):
-        completion_ids.append(policy.ruler.writer.write(row["prompt"], ids, Group(number, row, ()).texts(column)[0]))
-        completions.append(policy.completion(row["prompt"], ids, completion_ids[-1]))
+        completion_ids.append(policy.ruler.writer.encode(row["prompt"], ids, Group(number, row, ()).texts(column)[0]))
+        completions.append(policy.decode_completion(row["prompt"], ids, completion_ids[-1]))
     columns = {key: [row.get(key) for row in rows.values()] for key in next(iter(rows.values()))}
     return {key: values for key, values in columns.items() if key not in ("prompt", "completion")} | {
         "prompts": columns["prompt"],
         "completions": completions,
         "completion_ids": completion_ids,
-        "trainer_state": transformers.TrainerState(max_steps=Schedule.of(job.args, job.pipeline.size).steps),
+        "trainer_state": transformers.TrainerState(
+            max_steps=Schedule.from_args(job.args, job.pipeline.dataset_size).steps
+        ),
         "log_extra": _ignore,
         "log_metric": _ignore,
     }
@@ -83,14 +87,14 @@ def _arguments(
 
 def _rows_with_solutions(dataset: Any, column: str) -> dict[int, Mapping[str, Any]]:
     """Not those whose solution is an episode: to score it, its tools would have to be called."""
-    sizes = survey.sizes(dataset, column)
-    rows = survey.first_rows(dataset).rows if sizes is None else survey.at_random(dataset, sizes)
+    sizes = survey.row_byte_sizes(dataset, column)
+    rows = survey.sample_first_rows(dataset).rows if sizes is None else survey.sample_nonempty_rows(dataset, sizes)
     texts = {number: Group(number, row, ()).texts(column) for number, row in rows.items()}
-    solved = [number for number in rows if texts[number] and turns_of_solution(texts[number][0]) is None]
-    return {number: rows[number] for number in sorted(solved[:_MOST_SOLUTIONS])}
+    solved = [number for number in rows if texts[number] and decode_solution_turns(texts[number][0]) is None]
+    return {number: rows[number] for number in sorted(solved[:_MAX_SOLUTIONS])}
 
 
-def _call(function: Any, arguments: dict[str, Any]) -> list[float]:
+def _call_reward(function: Any, arguments: dict[str, Any]) -> list[float]:
     result = function(**arguments)
     if inspect.iscoroutine(result):
         result = asyncio.run(result)

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trl_ext.kernels.compare_tiles import TILE_WEIGHTS, Pair, Side, overwrite, parts
+from trl_ext.kernels.compare_tiles import TILE_WEIGHTS, HeadInputs, Pair, overwrite, parts
 from trl_ext.kernels.head_sweep import cut, takes_gradient
 from trl_ext.kernels.head_tiles import add_product, sum_dtype, without_autocast
-from trl_ext.kernels.head_training import Gathering, Store
+from trl_ext.kernels.head_training import GatherWeights, Store
 
-TermsAnew = Callable[[Side, Side, slice, slice], Tensor]
+TermsAnew = Callable[[HeadInputs, HeadInputs, slice, slice], Tensor]
 """(own, other, tokens, entries of the vocabulary) -> their terms."""
 
 
@@ -33,7 +33,7 @@ class Picked(NamedTuple):
 class Gradient:
     """Takes the terms of each chunk during the sweep, and then gives the result its backward pass."""
 
-    def __init__(self, own: Side, other: Side, pair: Pair) -> None:
+    def __init__(self, own: HeadInputs, other: HeadInputs, pair: Pair) -> None:
         self.own, self.other, self.pair = own, other, pair
         trains_hidden, trains_weight, trains_bias = map(takes_gradient, (own.hidden, own.weight, own.bias))
         self.trains_head = trains_weight or trains_bias
@@ -51,7 +51,7 @@ class Gradient:
                 place = self.store.place(tokens, tile)  # it may end before the tokens do
                 place.copy_(terms[: len(place), tile])
 
-    def attach(self, result: Tensor, terms_anew: TermsAnew, gathering: Gathering, picked: Picked | None) -> Tensor:
+    def attach(self, result: Tensor, terms_anew: TermsAnew, gathering: GatherWeights, picked: Picked | None) -> Tensor:
         if not self.is_wanted:
             return result
         arguments = self.own.hidden, self.own.weight, self.own.bias, result, self, terms_anew, gathering, picked
@@ -77,7 +77,7 @@ class _Attached(torch.autograd.Function):
         result: Tensor,
         gradient: Gradient,
         terms_anew: TermsAnew,
-        gathering: Gathering,
+        gathering: GatherWeights,
         picked: Picked | None,
     ) -> Tensor:
         other = gradient.other[:3] if gradient.trains_head else (None, None, None)
@@ -90,8 +90,8 @@ class _Attached(torch.autograd.Function):
     def backward(ctx: Any, of_result: Tensor) -> tuple[Tensor | None, ...]:
         pull, hidden, weight, bias, other_hidden, other_weight, other_bias = ctx.saved_tensors
         own, other = (
-            Side(hidden, weight, bias, ctx.curves[0]),
-            Side(other_hidden, other_weight, other_bias, ctx.curves[1]),
+            HeadInputs(hidden, weight, bias, ctx.curves[0]),
+            HeadInputs(other_hidden, other_weight, other_bias, ctx.curves[1]),
         )
         _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
         upstream = _upstream(of_result * own.curve.scale, ctx.picked)
@@ -114,7 +114,7 @@ def _upstream(of_result: Tensor, picked: Picked | None) -> _Upstream:
     return _Upstream(-total, picked.ids, (of_result - picked.probabilities * total) * picked.slopes)
 
 
-def _of_hidden(own: Side, pull: Tensor, upstream: _Upstream) -> Tensor:
+def _of_hidden(own: HeadInputs, pull: Tensor, upstream: _Upstream) -> Tensor:
     gradient, dtype = pull * upstream.factors, own.hidden.dtype
     if upstream.ids is not None and upstream.direct is not None:
         weights_of_a_token = upstream.ids.shape[1] * pull.shape[1]
@@ -125,8 +125,8 @@ def _of_hidden(own: Side, pull: Tensor, upstream: _Upstream) -> Tensor:
 
 
 class _HeadGradient(NamedTuple):
-    own: Side
-    other: Side
+    own: HeadInputs
+    other: HeadInputs
     pair: Pair
     upstream: _Upstream
     terms_anew: TermsAnew
@@ -169,5 +169,5 @@ def _new_pull(hidden: Tensor) -> Tensor:
     return zeros.T if hidden.is_cpu else zeros
 
 
-def _new_store(own: Side) -> Store:
+def _new_store(own: HeadInputs) -> Store:
     return Store(own.weight, own.hidden, torch.promote_types(own.weight.dtype, own.hidden.dtype))

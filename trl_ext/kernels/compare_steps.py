@@ -27,7 +27,7 @@ LOWEST_LOGIT = -1e30
 """It stands for −∞, which would make 0 · log 0 a NaN."""
 
 
-class Formula(NamedTuple):
+class DivergenceFormula(NamedTuple):
     """As in `models.Divergence`."""
 
     mix: float
@@ -39,8 +39,8 @@ class Steps(NamedTuple):
 
     normalise: Callable[[Outputs], None]
     write_probabilities: Callable[[Outputs], None]
-    add_up: Callable[[Outputs, Outputs, Formula, bool], Tensor]
-    write_terms: Callable[[Outputs, Outputs, Formula, Tensor], None]
+    add_up: Callable[[Outputs, Outputs, DivergenceFormula, bool], Tensor]
+    write_terms: Callable[[Outputs, Outputs, DivergenceFormula, Tensor], None]
 
 
 class _Softmax(NamedTuple):
@@ -64,7 +64,7 @@ def write_probabilities(outputs: Outputs) -> None:
         _write(block, exponentials.mul_(block.normaliser[:, 1:].neg().exp()), slope)
 
 
-def add_up(own: Outputs, other: Outputs, formula: Formula, with_terms: bool) -> Tensor:
+def add_up(own: Outputs, other: Outputs, formula: DivergenceFormula, with_terms: bool) -> Tensor:
     """`(n, 2)`: the divergence, and `with_terms` also Σ u. It takes the whole vocabulary, and normalises both sides."""
     sums = torch.zeros_like(own.normaliser)
     for rows in _blocks(own):
@@ -78,7 +78,7 @@ def add_up(own: Outputs, other: Outputs, formula: Formula, with_terms: bool) -> 
     return sums
 
 
-def write_terms(own: Outputs, other: Outputs, formula: Formula, sums: Tensor) -> None:
+def write_terms(own: Outputs, other: Outputs, formula: DivergenceFormula, sums: Tensor) -> None:
     """The terms of any part of the vocabulary, given what `add_up` gave for the whole."""
     for rows in _blocks(own):
         ours = _softmax(own.rows(rows), normalises=False)
@@ -95,7 +95,7 @@ def logps_at(outputs: Outputs, ids: Tensor) -> tuple[Tensor, Tensor | None]:
     return logps, slope
 
 
-def _entries(own: _Softmax, other: _Softmax, formula: Formula) -> tuple[Tensor, Tensor]:
+def _entries(own: _Softmax, other: _Softmax, formula: DivergenceFormula) -> tuple[Tensor, Tensor]:
     """f and u of each entry. Both sides are used up, but for the probabilities and the slope of `own`."""
     (logp, p, _), (logq, q, _), (mix, cap) = own, other, formula
     if mix == 0:

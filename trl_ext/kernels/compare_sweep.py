@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from trl_ext.kernels.compare_gradient import Gradient, Picked
-from trl_ext.kernels.compare_steps import Formula, Steps, logps_at
-from trl_ext.kernels.compare_tiles import Outputs, Pair, Side, overwrite, parts, project, project_into
+from trl_ext.kernels.compare_steps import DivergenceFormula, Steps, logps_at
+from trl_ext.kernels.compare_tiles import HeadInputs, Outputs, Pair, overwrite, parts, project, project_into
 from trl_ext.kernels.head_tiles import without_autocast
-from trl_ext.kernels.head_training import Gathering
+from trl_ext.kernels.head_training import GatherWeights
 
 
-def sweep_divergence(own: Side, other: Side, formula: Formula, gathering: Gathering, steps: Steps) -> Tensor:
+def sweep_divergence(
+    own: HeadInputs, other: HeadInputs, formula: DivergenceFormula, gathering: GatherWeights, steps: Steps
+) -> Tensor:
     pair = Pair(own, other)
     gradient = Gradient(own, other, pair)
     sums = torch.empty_like(pair.normalisers[0])
@@ -25,7 +27,7 @@ def sweep_divergence(own: Side, other: Side, formula: Formula, gathering: Gather
             sums[tokens] = steps.add_up(ours, theirs, formula, gradient.is_wanted)
             gradient.take(tokens, ours.values)
 
-    def terms_anew(own: Side, other: Side, tokens: slice, tile: slice) -> Tensor:
+    def terms_anew(own: HeadInputs, other: HeadInputs, tokens: slice, tile: slice) -> Tensor:
         ours = Outputs(project(own, tokens, tile), own.curve, pair.normalisers[0, tokens])
         theirs = Outputs(project(other, tokens, tile), other.curve, pair.normalisers[1, tokens])
         steps.write_terms(ours, theirs, formula, sums[tokens])
@@ -35,7 +37,7 @@ def sweep_divergence(own: Side, other: Side, formula: Formula, gathering: Gather
 
 
 def sweep_top_k(
-    own: Side, other: Side, k: int, of_other: bool, gathering: Gathering, steps: Steps
+    own: HeadInputs, other: HeadInputs, k: int, of_other: bool, gathering: GatherWeights, steps: Steps
 ) -> tuple[Tensor, Tensor]:
     pair = Pair(own, other)
     gradient = Gradient(own, other, pair)
@@ -56,7 +58,7 @@ def sweep_top_k(
                 overwrite(ours.values, ids[tokens], torch.zeros_like(logps[tokens]))
                 gradient.take(tokens, ours.values)
 
-    def terms_anew(own: Side, other: Side, tokens: slice, tile: slice) -> Tensor:
+    def terms_anew(own: HeadInputs, other: HeadInputs, tokens: slice, tile: slice) -> Tensor:
         ours = Outputs(project(own, tokens, tile), own.curve, pair.normalisers[0, tokens])
         steps.write_probabilities(ours)
         return ours.values
@@ -64,7 +66,7 @@ def sweep_top_k(
     return gradient.attach(logps, terms_anew, gathering, Picked(ids, logps.exp(), slopes)), other_logps
 
 
-def _chunks(own: Side, other: Side, pair: Pair) -> Iterator[tuple[slice, Outputs, Outputs]]:
+def _chunks(own: HeadInputs, other: HeadInputs, pair: Pair) -> Iterator[tuple[slice, Outputs, Outputs]]:
     """Some tokens, and both sides' outputs for them, not yet normalised. Each chunk is written over the one before."""
     count = len(own.hidden)
     rooms = [side.hidden.new_empty(min(count, pair.chunk_tokens), pair.size) for side in (own, other)]

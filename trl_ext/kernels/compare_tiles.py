@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trl_ext.kernels.head_tiles import Curve, sum_dtype
+from trl_ext.kernels.head_tiles import LogitTransform, sum_dtype
 
 CHUNK_BYTES = 150 * 2**20
 """For both heads' outputs over the whole vocabulary. With 151,936 entries in bf16, a chunk has 256 tokens."""
@@ -16,13 +16,13 @@ TILE_WEIGHTS = 2**23
 _FEW_TOKENS = 256
 
 
-class Side(NamedTuple):
+class HeadInputs(NamedTuple):
     """One model at N positions. Where two heads differ in rows, the vocabulary is the rows that both have."""
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    curve: Curve
+    curve: LogitTransform
 
 
 class Outputs(NamedTuple):
@@ -30,7 +30,7 @@ class Outputs(NamedTuple):
 
     values: Tensor
     """Before the curve. Contiguous, and in the dtype of the hidden states."""
-    curve: Curve
+    curve: LogitTransform
     normaliser: Tensor
     """`(n, 2)`: over the whole vocabulary, the highest logit z, and log Σ exp(z − highest)."""
 
@@ -41,7 +41,7 @@ class Outputs(NamedTuple):
 class Pair:
     """How two sides are cut, and their normalisers."""
 
-    def __init__(self, own: Side, other: Side) -> None:
+    def __init__(self, own: HeadInputs, other: HeadInputs) -> None:
         self.size = min(len(own.weight), len(other.weight))
         """Of the vocabulary."""
         token_bytes = self.size * (own.hidden.element_size() + other.hidden.element_size())
@@ -52,7 +52,7 @@ class Pair:
         self.normalisers = own.hidden.new_empty((2, len(own.hidden), 2), dtype=sum_dtype(own.hidden))
         """Those of `own` and of `other`, which the sweep fills in."""
 
-    def products(self, side: Side) -> list[slice]:
+    def products(self, side: HeadInputs) -> list[slice]:
         """The entries of each product with a chunk. A GPU takes them all at once, unless the weight must be cast."""
         if side.hidden.is_cpu or side.weight.dtype != side.hidden.dtype:
             return self.tiles
@@ -63,7 +63,7 @@ def parts(count: int, most: int) -> list[slice]:
     return [slice(start, min(start + most, count)) for start in range(0, count, most)]
 
 
-def project(side: Side, tokens: slice, entries: slice, out: Tensor | None = None) -> Tensor:
+def project(side: HeadInputs, tokens: slice, entries: slice, out: Tensor | None = None) -> Tensor:
     """The head's output for these tokens and entries of the vocabulary."""
     hidden = side.hidden[tokens]
     weight = side.weight[entries].to(hidden.dtype).T
@@ -72,7 +72,7 @@ def project(side: Side, tokens: slice, entries: slice, out: Tensor | None = None
     return torch.addmm(side.bias[entries].to(hidden.dtype), hidden, weight, out=out)
 
 
-def project_into(out: Tensor, side: Side, tokens: slice, entries: slice) -> None:
+def project_into(out: Tensor, side: HeadInputs, tokens: slice, entries: slice) -> None:
     """With few tokens, a CPU is a fifth faster if it writes the product column by column, and then copies it."""
     if out.is_cpu and len(out) <= _FEW_TOKENS:
         out.copy_(project(side, tokens, entries, out=out.new_empty(out.shape[::-1]).T))

@@ -11,60 +11,66 @@ from typing import Any
 
 from torch import Tensor
 
-from trl_ext.kernels.compare_steps import TORCH_STEPS, Formula
+from trl_ext.kernels.compare_steps import TORCH_STEPS, DivergenceFormula
 from trl_ext.kernels.compare_sweep import sweep_divergence, sweep_top_k
-from trl_ext.kernels.compare_tiles import Side
+from trl_ext.kernels.compare_tiles import HeadInputs
 from trl_ext.kernels.dispatch import with_triton
-from trl_ext.kernels.head_sweep import always_whole
-from trl_ext.kernels.head_tiles import Curve
-from trl_ext.kernels.head_training import Gathering
+from trl_ext.kernels.head_sweep import no_gather
+from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels.head_training import GatherWeights
 
-__all__ = ["Side", "divergence", "top_k"]
+__all__ = ["HeadInputs", "compute_divergence", "compute_top_k_logps"]
 
 
-def divergence(own: Side, other: Side, mix: float, cap: float | None, gathering: Gathering = always_whole) -> Tensor:
+def compute_divergence(
+    own: HeadInputs, other: HeadInputs, mix: float, cap: float | None, gathering: GatherWeights = no_gather
+) -> Tensor:
     """`(N,)`: what `models.Divergence` describes, with gradient for `own` alone."""
-    return head_divergence(own.hidden, own.weight, own.bias, own.curve, _constant(other), Formula(mix, cap), gathering)
+    return head_divergence(
+        own.hidden, own.weight, own.bias, own.curve, _constant(other), DivergenceFormula(mix, cap), gathering
+    )
 
 
-def top_k(own: Side, other: Side, k: int, of_other: bool, gathering: Gathering = always_whole) -> tuple[Tensor, Tensor]:
+def compute_top_k_logps(
+    own: HeadInputs, other: HeadInputs, k: int, rank_by_other: bool, gathering: GatherWeights = no_gather
+) -> tuple[Tensor, Tensor]:
     """`(N, k)` each, likeliest first: both models' log-probs of one's top k, with gradient for `own` alone.
 
     If the vocabulary has fewer than k entries, there is a column for each.
     """
-    return head_top_k(own.hidden, own.weight, own.bias, own.curve, _constant(other), k, of_other, gathering)
+    return head_top_k(own.hidden, own.weight, own.bias, own.curve, _constant(other), k, rank_by_other, gathering)
 
 
-def _constant(side: Side) -> Side:
-    return Side(
+def _constant(side: HeadInputs) -> HeadInputs:
+    return HeadInputs(
         side.hidden.detach(), side.weight.detach(), None if side.bias is None else side.bias.detach(), side.curve
     )
 
 
 def _example(soft_cap: float | None, request: tuple[Any, ...], random: Callable[..., Tensor]) -> tuple[Any, ...]:
     """A trained head, with more tokens than can keep their terms."""
-    other = Side(random(6, 8), random(1100, 8) / 2, None, Curve(0.8, soft_cap))
+    other = HeadInputs(random(6, 8), random(1100, 8) / 2, None, LogitTransform(0.8, soft_cap))
     weight, bias = random(1110, 4).requires_grad_(), random(1110).requires_grad_()
-    return random(6, 4), weight, bias, Curve(1.4, soft_cap), other, *request, always_whole
+    return random(6, 4), weight, bias, LogitTransform(1.4, soft_cap), other, *request, no_gather
 
 
 @with_triton(
-    partial(_example, None, (Formula(0.0, 0.05),)),
-    partial(_example, None, (Formula(1.0, 0.05),)),
-    partial(_example, 3.0, (Formula(0.3, None),)),
+    partial(_example, None, (DivergenceFormula(0.0, 0.05),)),
+    partial(_example, None, (DivergenceFormula(1.0, 0.05),)),
+    partial(_example, 3.0, (DivergenceFormula(0.3, None),)),
 )
 def head_divergence(
     hidden: Tensor,
     /,
     weight: Tensor,
     bias: Tensor | None,
-    curve: Curve,
-    other: Side,
-    formula: Formula,
-    gathering: Gathering,
+    curve: LogitTransform,
+    other: HeadInputs,
+    formula: DivergenceFormula,
+    gathering: GatherWeights,
 ) -> Tensor:
-    """`divergence`, with `own` in parts, as `dispatch` needs it."""
-    return sweep_divergence(Side(hidden, weight, bias, curve), other, formula, gathering, TORCH_STEPS)
+    """`compute_divergence`, with `own` in parts, as `dispatch` needs it."""
+    return sweep_divergence(HeadInputs(hidden, weight, bias, curve), other, formula, gathering, TORCH_STEPS)
 
 
 @with_triton(partial(_example, 3.0, (3, True)))
@@ -73,11 +79,11 @@ def head_top_k(
     /,
     weight: Tensor,
     bias: Tensor | None,
-    curve: Curve,
-    other: Side,
+    curve: LogitTransform,
+    other: HeadInputs,
     k: int,
     of_other: bool,
-    gathering: Gathering,
+    gathering: GatherWeights,
 ) -> tuple[Tensor, Tensor]:
-    """`top_k`, with `own` in parts, as `dispatch` needs it."""
-    return sweep_top_k(Side(hidden, weight, bias, curve), other, k, of_other, gathering, TORCH_STEPS)
+    """`compute_top_k_logps`, with `own` in parts, as `dispatch` needs it."""
+    return sweep_top_k(HeadInputs(hidden, weight, bias, curve), other, k, of_other, gathering, TORCH_STEPS)

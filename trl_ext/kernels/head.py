@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from trl_ext.kernels.dispatch import with_triton
-from trl_ext.kernels.head_sweep import always_whole, run
-from trl_ext.kernels.head_tiles import LOWEST_EXPONENT, Curve, Head, Running
-from trl_ext.kernels.head_training import Gathering
+from trl_ext.kernels.head_sweep import no_gather, run
+from trl_ext.kernels.head_tiles import LOWEST_EXPONENT, Head, LogitTransform, RunningSoftmax
+from trl_ext.kernels.head_training import GatherWeights
 
 
 def one_pass_head(
@@ -27,18 +27,18 @@ def one_pass_head(
     `hidden`. Memory is one tile of logits, and `(N, D)` for the gradient.
     """
     return trainable_head(
-        hidden, weight.detach(), targets, None if bias is None else bias.detach(), Curve(1 / temperature)
+        hidden, weight.detach(), targets, None if bias is None else bias.detach(), LogitTransform(1 / temperature)
     )
 
 
 def _frozen(random: Callable[..., Tensor]) -> tuple[Any, ...]:
-    return random(9, 32), random(4500, 32) / 3, random(9, 4500).argmax(dim=1), random(4500), Curve(1.4)
+    return random(9, 32), random(4500, 32) / 3, random(9, 4500).argmax(dim=1), random(4500), LogitTransform(1.4)
 
 
 def _trained_and_capped(random: Callable[..., Tensor]) -> tuple[Any, ...]:
     """With more tokens than can keep their terms."""
     weight, bias = (random(1100, 8) / 2).requires_grad_(), random(1100).requires_grad_()
-    return random(20, 8), weight, random(20, 1100).argmax(dim=1), bias, Curve(1.4, cap=3.0)
+    return random(20, 8), weight, random(20, 1100).argmax(dim=1), bias, LogitTransform(1.4, cap=3.0)
 
 
 @with_triton(_frozen, _trained_and_capped)
@@ -48,8 +48,8 @@ def trainable_head(
     weight: Tensor,
     targets: Tensor,
     bias: Tensor | None,
-    curve: Curve,
-    gathering: Gathering = always_whole,
+    curve: LogitTransform,
+    gathering: GatherWeights = no_gather,
 ) -> tuple[Tensor, Tensor]:
     """`one_pass_head` with any `curve`, and with a gradient for `weight` and `bias` too, if they require one.
 
@@ -58,7 +58,9 @@ def trainable_head(
     return run(hidden, targets, Head(weight, bias, curve, _fold), gathering, _scale_rows)
 
 
-def _fold(output: Tensor, columns: Tensor, state: Running, curve: Curve) -> tuple[Tensor, Tensor, Running]:
+def _fold(
+    output: Tensor, columns: Tensor, state: RunningSoftmax, curve: LogitTransform
+) -> tuple[Tensor, Tensor, RunningSoftmax]:
     z, slope = output.to(state.peak.dtype), None
     if curve.cap is not None:
         slope = z.div_(curve.cap).tanh_().square().neg_().add_(1)
@@ -73,7 +75,7 @@ def _fold(output: Tensor, columns: Tensor, state: Running, curve: Curve) -> tupl
     drop = state.peak - peak
     decay = drop.exp()
     moment = decay * (state.moment + drop * state.others) + z.mul_(terms).sum(dim=1)
-    state = Running(peak, decay * state.others + terms.sum(dim=1), moment, target)
+    state = RunningSoftmax(peak, decay * state.others + terms.sum(dim=1), moment, target)
     return terms if slope is None else terms.mul_(slope), decay, state
 
 

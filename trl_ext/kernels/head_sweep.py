@@ -8,17 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_ext.kernels.head_tiles import Head, Running, add_product, sum_dtype, tile_shape, without_autocast
-from trl_ext.kernels.head_training import Chunk, Gathering, HeadGradient, Store
+from trl_ext.kernels.head_tiles import Head, RunningSoftmax, add_product, sum_dtype, tile_shape, without_autocast
+from trl_ext.kernels.head_training import Chunk, GatherWeights, HeadGradient, Store
 
 
-def always_whole(weight: Tensor, bias: Tensor | None) -> AbstractContextManager[None]:
-    """The `Gathering` of a head that is not sharded."""
+def no_gather(weight: Tensor, bias: Tensor | None) -> AbstractContextManager[None]:
+    """The `GatherWeights` of a head that is not sharded."""
     return nullcontext()
 
 
 def run(
-    hidden: Tensor, targets: Tensor, head: Head, gathering: Gathering, scale_rows: Callable[[Tensor, Tensor], Tensor]
+    hidden: Tensor,
+    targets: Tensor,
+    head: Head,
+    gathering: GatherWeights,
+    scale_rows: Callable[[Tensor, Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
     """The targets' log-probs, with a gradient for whatever requires one, and the entropy."""
     with_gradient, trains_weight, trains_bias = map(takes_gradient, (hidden, head.weight, head.bias))
@@ -50,10 +54,10 @@ def cut(count: int, most: int, kept: int) -> list[slice]:
 
 def _sweep(
     hidden: Tensor, targets: Tensor, tokens: slice, head: Head, with_gradient: bool, store: Store | None
-) -> tuple[Running, Tensor]:
+) -> tuple[RunningSoftmax, Tensor]:
     """The softmax of some of the tokens, and the gradient of each one's log-prob for its hidden state."""
     hidden, targets, wide = hidden[tokens], targets[tokens], sum_dtype(hidden)
-    state = Running(*(hidden.new_full(targets.shape, start, dtype=wide) for start in (-1e30, 0, 0, 0)))
+    state = RunningSoftmax(*(hidden.new_full(targets.shape, start, dtype=wide) for start in (-1e30, 0, 0, 0)))
     pull = hidden.new_zeros(hidden.shape if with_gradient else (len(hidden), 0), dtype=wide)  # Σ term[v] · W[v]
     for tile in head.tiles():
         weight = head.weight[tile].to(hidden.dtype)
@@ -69,7 +73,7 @@ def _sweep(
     return state, pull
 
 
-def _logps_and_entropy(softmax: Running) -> tuple[Tensor, Tensor]:
+def _logps_and_entropy(softmax: RunningSoftmax) -> tuple[Tensor, Tensor]:
     gap = softmax.target - softmax.peak
     log_total = torch.log1p(softmax.others + gap.expm1())
     return gap - log_total, log_total - (softmax.moment + gap.exp() * gap) / softmax.total

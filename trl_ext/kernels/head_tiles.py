@@ -13,7 +13,7 @@ LOWEST_EXPONENT = -60.0
 """Smaller terms vanish in float32, and would become subnormal numbers, on which a CPU is very slow."""
 
 
-class Curve(NamedTuple):
+class LogitTransform(NamedTuple):
     """From a head's output a to the logit z that the softmax takes: z = scale · cap · tanh(a / cap), or scale · a."""
 
     scale: float
@@ -24,7 +24,7 @@ class Curve(NamedTuple):
         return 1.0 if self.cap is None else 1 - (logits / (self.scale * self.cap)).square()
 
 
-class Running(NamedTuple):
+class RunningSoftmax(NamedTuple):
     """A softmax in progress. Each is `(N,)`, and the sums are of e = exp(z − peak)."""
 
     peak: Tensor
@@ -41,7 +41,7 @@ class Running(NamedTuple):
         return self.others + (self.target - self.peak).exp()
 
 
-Fold = Callable[[Tensor, Tensor, Running, Curve], tuple[Tensor, Tensor, Running]]
+Fold = Callable[[Tensor, Tensor, RunningSoftmax, LogitTransform], tuple[Tensor, Tensor, RunningSoftmax]]
 """(the head's output on a tile, the targets' columns in it, state, curve) -> (terms, decay of old sums, state).
 
 A term is e times the curve's slope, and 0 at the target. The output may be overwritten."""
@@ -50,7 +50,7 @@ A term is e times the curve's slope, and 0 at the target. The output may be over
 class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    curve: Curve
+    curve: LogitTransform
     fold: Fold
 
     def tiles(self) -> list[slice]:
@@ -59,8 +59,8 @@ class Head(NamedTuple):
         return [slice(start, start + columns) for start in range(0, len(self.weight), columns)]
 
     def fold_tile(
-        self, hidden: Tensor, targets: Tensor, tile: slice, weight: Tensor, state: Running
-    ) -> tuple[Tensor, Tensor, Running]:
+        self, hidden: Tensor, targets: Tensor, tile: slice, weight: Tensor, state: RunningSoftmax
+    ) -> tuple[Tensor, Tensor, RunningSoftmax]:
         """What `Fold` gives, with the terms in the dtype of `hidden`. `weight` is the tile's rows, in that dtype."""
         bias = None if self.bias is None else self.bias[tile].to(hidden.dtype)
         output = torch.nn.functional.linear(hidden, weight, bias)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trl_ext.kernels.head_tiles import Head, Running, add_product, sum_dtype, without_autocast
+from trl_ext.kernels.head_tiles import Head, RunningSoftmax, add_product, sum_dtype, without_autocast
 
-Gathering = Callable[[Tensor, Tensor | None], AbstractContextManager[object]]
+GatherWeights = Callable[[Tensor, Tensor | None], AbstractContextManager[object]]
 """Makes a sharded weight and bias whole for the length of a block."""
 
 
@@ -48,7 +48,7 @@ class Chunk(NamedTuple):
     """Some tokens, and their softmax at the end of the sweep."""
 
     tokens: slice
-    softmax: Running
+    softmax: RunningSoftmax
 
 
 class HeadGradient(torch.autograd.Function):
@@ -63,7 +63,7 @@ class HeadGradient(torch.autograd.Function):
         hidden: Tensor,
         targets: Tensor,
         sweep: tuple[Head, list[Chunk], Store | None],
-        gathering: Gathering,
+        gathering: GatherWeights,
     ) -> Tensor:
         ctx.save_for_backward(weight, bias, hidden, targets)
         head, ctx.chunks, ctx.store = sweep
@@ -125,7 +125,7 @@ class _Gradients:
         if self.of_bias is not None:
             self.of_bias.index_add_(0, self.targets[tokens], factors)
 
-    def _terms_anew(self, tokens: slice, tile: slice, softmax: Running) -> tuple[Tensor, Tensor]:
+    def _terms_anew(self, tokens: slice, tile: slice, softmax: RunningSoftmax) -> tuple[Tensor, Tensor]:
         weight = self.head.weight[tile].to(self.hidden.dtype)
         terms, _, state = self.head.fold_tile(self.hidden[tokens], self.targets[tokens], tile, weight, softmax)
         return terms, state.peak

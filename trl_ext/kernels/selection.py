@@ -41,7 +41,7 @@ def select_in_window(
     return torch.zeros_like(mask).flatten().scatter(0, order, within_quota).view(mask.shape) & candidates
 
 
-def draw_from(weights: Tensor, noise: Tensor) -> Tensor:
+def sample_categorical(weights: Tensor, noise: Tensor) -> Tensor:
     """`(B,)`: a column of each row, with probability proportional to its weight. `noise` is `(B, 2)` and uniform.
 
     It inverts the cumulative sum twice: for a block of columns, and then within that block. One sum over a whole

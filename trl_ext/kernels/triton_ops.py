@@ -8,12 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from trl_ext.kernels.compare_steps import Formula, Steps
+from trl_ext.kernels.compare_steps import DivergenceFormula, Steps
 from trl_ext.kernels.compare_sweep import sweep_divergence, sweep_top_k
-from trl_ext.kernels.compare_tiles import Outputs, Side
-from trl_ext.kernels.head_sweep import always_whole, run
-from trl_ext.kernels.head_tiles import LOWEST_EXPONENT, Curve, Head, Running
-from trl_ext.kernels.head_training import Gathering
+from trl_ext.kernels.compare_tiles import HeadInputs, Outputs
+from trl_ext.kernels.head_sweep import no_gather, run
+from trl_ext.kernels.head_tiles import LOWEST_EXPONENT, Head, LogitTransform, RunningSoftmax
+from trl_ext.kernels.head_training import GatherWeights
 from trl_ext.kernels.triton_kernels import (
     divergence_kernel,
     fold_kernel,
@@ -58,8 +58,8 @@ def trainable_head(
     weight: Tensor,
     targets: Tensor,
     bias: Tensor | None,
-    curve: Curve,
-    gathering: Gathering = always_whole,
+    curve: LogitTransform,
+    gathering: GatherWeights = no_gather,
 ) -> tuple[Tensor, Tensor]:
     return run(hidden, targets, Head(weight, bias, curve, _fold), gathering, _scale_rows)
 
@@ -69,12 +69,12 @@ def head_divergence(
     /,
     weight: Tensor,
     bias: Tensor | None,
-    curve: Curve,
-    other: Side,
-    formula: Formula,
-    gathering: Gathering,
+    curve: LogitTransform,
+    other: HeadInputs,
+    formula: DivergenceFormula,
+    gathering: GatherWeights,
 ) -> Tensor:
-    return sweep_divergence(Side(hidden, weight, bias, curve), other, formula, gathering, _STEPS)
+    return sweep_divergence(HeadInputs(hidden, weight, bias, curve), other, formula, gathering, _STEPS)
 
 
 def head_top_k(
@@ -82,13 +82,13 @@ def head_top_k(
     /,
     weight: Tensor,
     bias: Tensor | None,
-    curve: Curve,
-    other: Side,
+    curve: LogitTransform,
+    other: HeadInputs,
     k: int,
     of_other: bool,
-    gathering: Gathering,
+    gathering: GatherWeights,
 ) -> tuple[Tensor, Tensor]:
-    return sweep_top_k(Side(hidden, weight, bias, curve), other, k, of_other, gathering, _STEPS)
+    return sweep_top_k(HeadInputs(hidden, weight, bias, curve), other, k, of_other, gathering, _STEPS)
 
 
 class _RowDot(torch.autograd.Function):
@@ -137,11 +137,13 @@ class _Surrogate(torch.autograd.Function):
         return _product(upstream, *ctx.saved_tensors), None, None, None, None
 
 
-def _fold(output: Tensor, columns: Tensor, state: Running, curve: Curve) -> tuple[Tensor, Tensor, Running]:
+def _fold(
+    output: Tensor, columns: Tensor, state: RunningSoftmax, curve: LogitTransform
+) -> tuple[Tensor, Tensor, RunningSoftmax]:
     tile, out = output.contiguous(), _empty(output, 5, len(output))
     numbers = float(curve.scale), float(curve.cap or 0), LOWEST_EXPONENT
     _launch(fold_kernel, tile, False, tile, columns.contiguous(), *state, out, *numbers)
-    return tile, out[4], Running(*out[:4])
+    return tile, out[4], RunningSoftmax(*out[:4])
 
 
 def _scale_rows(rows: Tensor, factors: Tensor) -> Tensor:
@@ -161,7 +163,7 @@ def _write_probabilities(outputs: Outputs) -> None:
     _launch(probabilities_kernel, outputs.values, True, *_unpacked(outputs))
 
 
-def _add_up(own: Outputs, other: Outputs, formula: Formula, with_terms: bool) -> Tensor:
+def _add_up(own: Outputs, other: Outputs, formula: DivergenceFormula, with_terms: bool) -> Tensor:
     _normalise(own)
     _normalise(other)
     by_block = _empty(own.values, len(own.values), triton.cdiv(own.values.shape[1], BLOCK), 2)
@@ -172,7 +174,7 @@ def _add_up(own: Outputs, other: Outputs, formula: Formula, with_terms: bool) ->
     return sums
 
 
-def _write_terms(own: Outputs, other: Outputs, formula: Formula, sums: Tensor) -> None:
+def _write_terms(own: Outputs, other: Outputs, formula: DivergenceFormula, sums: Tensor) -> None:
     _launch(terms_kernel, own.values, True, *_unpacked(own), *_unpacked(other), *_numbers(formula), sums)
 
 
@@ -183,7 +185,7 @@ def _unpacked(outputs: Outputs) -> tuple[Tensor, Tensor, float, float]:
     return outputs.values, outputs.normaliser, float(outputs.curve.scale), float(outputs.curve.cap or 0)
 
 
-def _numbers(formula: Formula) -> tuple[float, ...]:
+def _numbers(formula: DivergenceFormula) -> tuple[float, ...]:
     cap = 1e38 if formula.cap is None else min(formula.cap, 1e38)  # an infinity would be passed as fp64
     return float(formula.mix), 1.0 - formula.mix, float(cap), LOWEST_EXPONENT
 

@@ -10,24 +10,24 @@ from typing import Any
 import datasets
 from transformers.utils import get_json_schema
 
-from trl_ext.adapter.backend.tools import check_timeout
-from trl_ext.episodes import Agent
-from trl_ext.errors import UsageError, require_columns, unknown
-from trl_ext.images import as_parts, prompt_of
+from trl_ext.adapter.backend.tools import check_tool_timeout
+from trl_ext.episodes import AgentSetup
+from trl_ext.errors import UsageError, describe_unknown, require_columns
+from trl_ext.images import as_content_parts, prompt_with_images
 from trl_ext.importing import load_object
-from trl_ext.recipe.columns import SAMPLE
-from trl_ext.recipe.schema import Extras
+from trl_ext.recipe.columns import SAMPLE_ROWS
+from trl_ext.recipe.schema import ExtraKeys
 
 Row = Mapping[str, Any]
 
-_SCHEMA_CURE = (
+_SCHEMA_FIX = (
     "Give each parameter a type hint, and write a docstring with a summary and then `Args:`, "
     "with a line `name: meaning` for each parameter."
 )
 
 
 @dataclass(frozen=True)
-class Environment:
+class EnvironmentProbe:
     """One instance of an environment, made to be looked at. The trainer makes its own."""
 
     instance: Any
@@ -56,12 +56,12 @@ class AgentParts:
 
     arguments: dict[str, Any]
     """For the trainer."""
-    environments: dict[str | None, Environment]
+    environments: dict[str | None, EnvironmentProbe]
     """By the value in the `environment` column. If there is no such mapping, the only key is None."""
 
     @property
-    def agent(self) -> Agent:
-        return Agent.of(self.arguments)
+    def agent(self) -> AgentSetup:
+        return AgentSetup.from_arguments(self.arguments)
 
     @property
     def tools(self) -> list[Any]:
@@ -78,23 +78,25 @@ class AgentParts:
         """Whether each row names its environment."""
         return bool(self.environments) and None not in self.environments
 
-    def tools_of(self, row: Row) -> list[Any]:
+    def tools_for_row(self, row: Row) -> list[Any]:
         return [*self.arguments["tools"], *(self._environment_of(row).tools if self.environments else ())]
 
     def check_data(self, dataset: Any) -> None:
         """Each row must name a known environment, and have the columns that its `reset` takes."""
-        rows = list(islice(dataset, SAMPLE if self.is_routed else 1))
+        rows = list(islice(dataset, SAMPLE_ROWS if self.is_routed else 1))
         if self.is_routed:
             require_columns("A mapping in environment_factory", ["environment"], rows[0])
             is_whole = isinstance(dataset, datasets.Dataset)
             for name in dataset.unique("environment") if is_whole else [row["environment"] for row in rows]:
                 if name not in self.environments:
                     known = map(str, self.environments)
-                    raise UsageError(f"The dataset's `environment` column: {unknown('environment', name, known)}")
+                    raise UsageError(
+                        f"The dataset's `environment` column: {describe_unknown('environment', name, known)}"
+                    )
         for row in rows if self.environments else ():
             _check_reset(self._environment_of(row), list(self._reset_arguments(row)))
 
-    def observed(self, row: Row) -> Row:
+    def with_first_observation(self, row: Row) -> Row:
         """The row, with what its environment's `reset` returns added to the end of its prompt."""
         environment = self._environment_of(row)
         try:
@@ -106,28 +108,28 @@ class AgentParts:
                 f"{environment.name}.reset returned a {type(observation).__name__}. "
                 "Return the first observation as text or as a list of a message's parts, or return None."
             )
-        *earlier, last = list[Any](prompt_of(row))
+        *earlier, last = list[Any](prompt_with_images(row))
         if isinstance(observation, str) and isinstance(last["content"], str):
             last = last | {"content": last["content"] + observation}
         elif observation:
-            last = last | {"content": as_parts(last["content"]) + as_parts(observation)}
+            last = last | {"content": as_content_parts(last["content"]) + as_content_parts(observation)}
         return {**row, "prompt": [*earlier, last]}
 
-    def _environment_of(self, row: Row) -> Environment:
+    def _environment_of(self, row: Row) -> EnvironmentProbe:
         return self.environments[row["environment"] if self.is_routed else None]
 
     def _reset_arguments(self, row: Row) -> dict[str, Any]:
         return {name: cell for name, cell in row.items() if name != "environment" or not self.is_routed}
 
 
-def load(extras: Extras) -> AgentParts:
+def load_agent_parts(extras: ExtraKeys) -> AgentParts:
     """Refuses what the trainer would, as far as that needs neither the model nor the data."""
-    check_timeout(extras.tool_timeout)
-    tools = [_callable("tools", name) for name in extras.tools or ()]
+    check_tool_timeout(extras.tool_timeout)
+    tools = [_load_callable("tools", name) for name in extras.tools or ()]
     given = extras.environment_factory
     names: Mapping[Any, str] = given if isinstance(given, dict) else {None: given} if given else {}
-    factories = {key: _callable("environment_factory", name) for key, name in names.items()}
-    environments = {key: _environment(factories[key], name) for key, name in names.items()}
+    factories = {key: _load_callable("environment_factory", name) for key, name in names.items()}
+    environments = {key: _probe_environment(factories[key], name) for key, name in names.items()}
     _check_tools(tools, "")
     for own in environments.values():
         hint = f" Every public method of {own.name} is a tool, so start the name of any other with `_`."
@@ -135,13 +137,13 @@ def load(extras: Extras) -> AgentParts:
     arguments = {
         "tools": tools,
         "environment_factory": factories.get(None, factories or None),
-        "rollout_func": _rollout_func(extras.rollout_func) if extras.rollout_func else None,
+        "rollout_func": _load_rollout_func(extras.rollout_func) if extras.rollout_func else None,
         "tool_timeout": extras.tool_timeout,
     }
     return AgentParts(arguments, environments)
 
 
-def _callable(key: str, name: str) -> Any:
+def _load_callable(key: str, name: str) -> Any:
     if "." not in name and ":" not in name:
         raise UsageError(f"{key}: {name!r} does not say where it is. Write file.py:{name}, or package.module:{name}.")
     found = load_object(name)
@@ -150,9 +152,9 @@ def _callable(key: str, name: str) -> Any:
     return found
 
 
-def _environment(factory: Any, name: str) -> Environment:
+def _probe_environment(factory: Any, name: str) -> EnvironmentProbe:
     try:
-        environment = Environment(factory())
+        environment = EnvironmentProbe(factory())
     except Exception as error:
         raise UsageError(
             f"environment_factory: {name!r} is called without arguments, and fails: {type(error).__name__}: {error}"
@@ -180,12 +182,12 @@ def _check_tools(tools: list[Any], hint: str) -> None:
         except Exception as error:  # transformers has several of its own, and a hint may name what does not exist
             reason = str(error).rstrip(".")
             raise UsageError(
-                f"The tool {tool.__name__!r} cannot be described to the model: {reason}. {_SCHEMA_CURE}{hint}"
+                f"The tool {tool.__name__!r} cannot be described to the model: {reason}. {_SCHEMA_FIX}{hint}"
             ) from None
 
 
-def _rollout_func(name: str) -> Any:
-    function = _callable("rollout_func", name)
+def _load_rollout_func(name: str) -> Any:
+    function = _load_callable("rollout_func", name)
     try:
         inspect.signature(function).bind("prompts", "trainer")
     except TypeError:
@@ -193,7 +195,7 @@ def _rollout_func(name: str) -> Any:
     return function
 
 
-def _check_reset(environment: Environment, columns: list[str]) -> None:
+def _check_reset(environment: EnvironmentProbe, columns: list[str]) -> None:
     user, parameters = f"{environment.name}.reset", inspect.signature(environment.instance.reset).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     require_columns(user, [p.name for p in named if p.default is p.empty], columns)

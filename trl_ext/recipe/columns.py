@@ -10,37 +10,37 @@ from typing import Any
 
 import datasets
 
-from trl_ext.episodes import turns_of_solution
-from trl_ext.errors import UsageError, require_columns, unknown
+from trl_ext.episodes import decode_solution_turns
+from trl_ext.errors import UsageError, describe_unknown, require_columns
 from trl_ext.images import has_images
 from trl_ext.recipe import cells
-from trl_ext.recipe.schema import Extras
+from trl_ext.recipe.schema import ExtraKeys
 from trl_ext.rewards import marked_answer
-from trl_ext.rewards.reasoning import left_open
+from trl_ext.rewards.reasoning import unclosed_marker
 from trl_ext.solutions import SOLUTION_CHAT
 from trl_ext.types import is_chat
 
 Row = Mapping[str, Any]
-Paths = dict[str, tuple[str, ...]]
+ColumnPaths = dict[str, tuple[str, ...]]
 """For each of `prompt`, `answer` and `solution`, its column and the fields within that."""
 
-SAMPLE = 100
+SAMPLE_ROWS = 100
 """So many first rows show which fields a dataset has, and what they hold."""
 
-_NEW = "trl_ext_new_"
+_TEMPORARY_PREFIX = "trl_ext_new_"
 _BUILT_IN_READERS = {
     "answer": {"exact_answer", "list_hits", "math_answer", "reflection_reward"},
     "solution": {"accuracy_reward", "get_cosine_scaled_reward", "reasoning_accuracy_reward"},
 }
-_GOLD_FIELDS = ("ground_truth", "answer", "solution", "target", "text")  # the likeliest first
+_ANSWER_FIELDS = ("ground_truth", "answer", "solution", "target", "text")  # the likeliest first
 logger = logging.getLogger("trl_ext")
 
 
 @dataclass(frozen=True)
-class _Roles:
-    """Makes a row's `prompt`, `answer` and `solution`, with `_NEW` before each name."""
+class _StandardColumnMapper:
+    """Makes a row's `prompt`, `answer` and `solution`, with `_TEMPORARY_PREFIX` before each name."""
 
-    paths: Paths
+    paths: ColumnPaths
     is_chat: bool
     from_chats: tuple[str, ...]
     """Those of `answer` and `solution` that are the last reply of a chat."""
@@ -54,7 +54,7 @@ class _Roles:
         result = {role: cells.value_at(path, row) for role, path in self.paths.items()}
         kept = {}
         if self.keeps_solution_chat:
-            kept[SOLUTION_CHAT] = json.dumps(cells.chat_or_same(result["solution"]), default=str)
+            kept[SOLUTION_CHAT] = json.dumps(cells.parse_chat(result["solution"]), default=str)
         for role in self.from_chats:
             result[role] = _reply_text(result[role])
         prompt = self.given_prompt(row)
@@ -66,7 +66,7 @@ class _Roles:
             prompt = _with_system_prompt(prompt, self.system_prompt)
         if "prompt" in self.made:
             result["prompt"] = prompt
-        return kept | {_NEW + role: value for role, value in result.items()}
+        return kept | {_TEMPORARY_PREFIX + role: value for role, value in result.items()}
 
     @property
     def made(self) -> list[str]:
@@ -77,7 +77,7 @@ class _Roles:
         if "prompt" not in self.paths:
             return ""
         prompt = cells.value_at(self.paths["prompt"], row)
-        return cells.chat_or_same(prompt) if self.is_chat else prompt
+        return cells.parse_chat(prompt) if self.is_chat else prompt
 
     def drops_reply(self, prompt: Any) -> bool:
         """Whether a prompt ends with a solution, and not with the first words of the policy's reply."""
@@ -86,36 +86,36 @@ class _Roles:
             return False
         if self.drop_last_reply is not None:
             return self.drop_last_reply
-        if left_open(reply):
+        if unclosed_marker(reply):
             return False
         if self.paths["prompt"] == ("prompt",):  # where TRL's formats put a begun reply
             return bool(marked_answer(reply))
         return True
 
 
-def prepared(dataset: Any, extras: Extras, reward_names: Sequence[str]) -> Any:
+def standardize_columns(dataset: Any, extras: ExtraKeys, reward_names: Sequence[str]) -> Any:
     """The dataset with its roles filled in. Other columns stay as they are."""
-    sample = list(islice(dataset, SAMPLE))
+    sample = list(islice(dataset, SAMPLE_ROWS))
     if not sample:
         raise UsageError("The dataset is empty. Check the split and any filter.")
-    paths = locate([*sample, _outline(dataset.features or {})], extras)
+    paths = locate_columns([*sample, _empty_row(dataset.features or {})], extras)
     given = cells.value_at(paths["prompt"], sample[0]) if "prompt" in paths else ""
-    prompt = cells.chat_or_same(given)
-    if fault := cells.prompt_fault(prompt, prompt, may_be_blank=bool(extras.environment_factory)):
+    prompt = cells.parse_chat(given)
+    if fault := cells.find_prompt_problem(prompt, prompt, may_be_blank=bool(extras.environment_factory)):
         raise UsageError(f"In the dataset's first row, {extras.prompt_column!r} {fault}.")
 
     rewards = {re.sub(r"^trl(_ext)?\.rewards\.", "", name).lower().replace("-", "_") for name in reward_names}
     if extras.environment_factory:  # the user's own code, which gets the columns as they are
         rewards.add("environment_factory")
-    _check_golds(sample, paths, rewards)
+    _check_reference_answers(sample, paths, rewards)
     from_chats = tuple(role for role in _BUILT_IN_READERS if _is_read_from_chats(role, sample, paths, rewards, extras))
     needs_chats = extras.tools or extras.environment_factory or has_images(sample[0])
     makes_chats = bool(needs_chats) and "prompt" in paths and isinstance(prompt, str)
     keeps_chat = bool(extras.plugins) and "solution" in from_chats
-    roles = _Roles(
+    roles = _StandardColumnMapper(
         paths, is_chat(prompt), from_chats, extras.system_prompt, extras.drop_last_reply, makes_chats, keeps_chat
     )
-    may_drop = roles.is_chat and _tell_of_replies(dataset, sample, roles)
+    may_drop = roles.is_chat and _warn_of_trailing_replies(dataset, sample, roles)
     renames = any(path != (role,) for role, path in paths.items())
     if not (
         renames or may_drop or from_chats or makes_chats or prompt is not given or extras.system_prompt is not None
@@ -126,20 +126,20 @@ def prepared(dataset: Any, extras: Extras, reward_names: Sequence[str]) -> Any:
         logger.warning(
             f"The dataset has a `solution` column, but solution_column puts {extras.solution_column!r} in its place."
         )
-    return _mapped(dataset, sample, roles)
+    return _apply_mapper(dataset, sample, roles)
 
 
-def _mapped(dataset: Any, sample: Sequence[Row], roles: _Roles) -> Any:
+def _apply_mapper(dataset: Any, sample: Sequence[Row], roles: _StandardColumnMapper) -> Any:
     """The new columns are made under other names, or the types of those that they replace would bind them."""
     options = {}
     starts_empty = any(_first_value(path, sample) is None for path in roles.paths.values())
     if starts_empty and isinstance(dataset, datasets.Dataset):
         options["writer_batch_size"] = len(dataset)  # the first batch decides a new column's type
     mapped = dataset.map(roles, **options).remove_columns([role for role in roles.made if role in sample[0]])
-    return mapped.rename_columns({_NEW + role: role for role in roles.made})
+    return mapped.rename_columns({_TEMPORARY_PREFIX + role: role for role in roles.made})
 
 
-def locate(sample: Sequence[Row], extras: Extras, is_part: bool = False) -> Paths:
+def locate_columns(sample: Sequence[Row], extras: ExtraKeys, is_part: bool = False) -> ColumnPaths:
     """Where each role is. `answer` and `solution` may be absent unless the recipe names them, or from a mere part.
 
     With an environment, so may `prompt`.
@@ -147,25 +147,25 @@ def locate(sample: Sequence[Row], extras: Extras, is_part: bool = False) -> Path
     wanted = {"prompt": extras.prompt_column, "answer": extras.answer_column, "solution": extras.solution_column}
     paths = {}
     for role, name in wanted.items():
-        path = next(filter(None, (cells.find(name, row) for row in sample)), None)
+        path = next(filter(None, (cells.find_path(name, row) for row in sample)), None)
         if path is not None:
             paths[role] = path
         elif name == role == "prompt":
-            require_columns("Training", [] if extras.environment_factory else [role], _names(sample))
+            require_columns("Training", [] if extras.environment_factory else [role], _all_dotted_names(sample))
         elif role == "prompt" or (name != role and not is_part):
-            names = _names(sample)
+            names = _all_dotted_names(sample)
             raise UsageError(
-                f"{role}_column: {unknown('column', name, names)} The dataset has {', '.join(map(repr, names))}."
+                f"{role}_column: {describe_unknown('column', name, names)} The dataset has {', '.join(map(repr, names))}."
             )
     return paths
 
 
-def _outline(features: Any) -> Any:
+def _empty_row(features: Any) -> Any:
     """An empty row with every declared field, since a struct may be missing from all of the first rows."""
-    return {name: _outline(part) for name, part in features.items()} if isinstance(features, dict) else None
+    return {name: _empty_row(part) for name, part in features.items()} if isinstance(features, dict) else None
 
 
-def _names(sample: Sequence[Row]) -> list[str]:
+def _all_dotted_names(sample: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in sample for name in cells.dotted_names(row)))
 
 
@@ -174,12 +174,12 @@ def _first_value(path: Sequence[str], sample: Sequence[Row]) -> Any:
     return next((value for value in values if value not in (None, "", [])), None)
 
 
-def _check_golds(sample: Sequence[Row], paths: Paths, rewards: set[str]) -> None:
+def _check_reference_answers(sample: Sequence[Row], paths: ColumnPaths, rewards: set[str]) -> None:
     """Name the field to use where the gold answer lies within a struct. A reward of the user's own may read one."""
     for role, readers in _BUILT_IN_READERS.items():
         if role in paths:
-            _check_struct(role, paths[role], sample, is_graded=bool(rewards & readers) or not rewards)
-        elif golds := [name for name in _names(sample) if name.endswith(".ground_truth")]:
+            _check_not_a_struct(role, paths[role], sample, is_graded=bool(rewards & readers) or not rewards)
+        elif golds := [name for name in _all_dotted_names(sample) if name.endswith(".ground_truth")]:
             message = f"The dataset has no {role!r} column. Set `{role}_column: {golds[0]}`."
             if rewards & readers:
                 raise UsageError(message)
@@ -187,15 +187,15 @@ def _check_golds(sample: Sequence[Row], paths: Paths, rewards: set[str]) -> None
                 logger.warning(message)
 
 
-def _check_struct(role: str, path: Sequence[str], sample: Sequence[Row], is_graded: bool) -> None:
+def _check_not_a_struct(role: str, path: Sequence[str], sample: Sequence[Row], is_graded: bool) -> None:
     value, name = _first_value(path, sample), ".".join(path)
-    fields = cells.unpacked(value)
+    fields = cells.parse_struct(value)
     if not isinstance(fields, dict) or not fields:
         return
-    if role == "solution" and isinstance(value, str) and turns_of_solution(value):
+    if role == "solution" and isinstance(value, str) and decode_solution_turns(value):
         return
     names = list(cells.dotted_names({name: fields}))[1:]
-    likely = (found for field in _GOLD_FIELDS for found in names if found.endswith(f".{field}"))
+    likely = (found for field in _ANSWER_FIELDS for found in names if found.endswith(f".{field}"))
     best = next(likely, names[0])
     message = (
         f"{name!r} is not one {role}, but a struct of {', '.join(map(repr, fields))}. "
@@ -207,7 +207,9 @@ def _check_struct(role: str, path: Sequence[str], sample: Sequence[Row], is_grad
     logger.warning(f"{message} Ignore this if your rewards expect the whole struct.")
 
 
-def _is_read_from_chats(role: str, sample: Sequence[Row], paths: Paths, rewards: set[str], extras: Extras) -> bool:
+def _is_read_from_chats(
+    role: str, sample: Sequence[Row], paths: ColumnPaths, rewards: set[str], extras: ExtraKeys
+) -> bool:
     """Whether a role's column holds chats, whose last replies are wanted."""
     if role not in paths:
         return False
@@ -227,7 +229,7 @@ def _is_read_from_chats(role: str, sample: Sequence[Row], paths: Paths, rewards:
 
 def _reply_text(cell: Any) -> Any:
     """Of a chat, or of each in a list of chats. Any other cell is unchanged."""
-    chat = cells.chat_or_same(cell)
+    chat = cells.parse_chat(cell)
     if is_chat(chat):
         return cells.last_reply(chat)
     if not isinstance(cell, list):
@@ -237,7 +239,7 @@ def _reply_text(cell: Any) -> Any:
     return cell or None
 
 
-def _tell_of_replies(dataset: Any, sample: Sequence[Row], roles: _Roles) -> bool:
+def _warn_of_trailing_replies(dataset: Any, sample: Sequence[Row], roles: _StandardColumnMapper) -> bool:
     """Say what becomes of the replies that prompts end with, and return whether any may be dropped."""
     path, is_streamed = roles.paths["prompt"], not isinstance(dataset, datasets.Dataset)
     rows = sample if is_streamed else dataset.select_columns(path[0])

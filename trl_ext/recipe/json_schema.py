@@ -12,25 +12,29 @@ from trl_ext.engine import discovery
 from trl_ext.fast import paths
 from trl_ext.recipe import launch, reading, reward_funcs, schema
 
-Schema = dict[str, Any]
-_PLAIN = {bool: "boolean", int: "integer", float: "number", dict: "object", type(None): "null"}
-_IN_A_FILE, _DOTTED = r"\.py:", r"\."
+JsonSchema = dict[str, Any]
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", dict: "object", type(None): "null"}
+_FILE_NAME_PATTERN, _DOTTED_NAME_PATTERN = r"\.py:", r"\."
 
 
-def recipe_schema() -> Schema:
+def build_json_schema() -> JsonSchema:
     fields = {f.name: f for section in schema.SECTIONS for f in dataclasses.fields(section) if f.init}
-    keys = {key: {"description": "Passed to the launcher."} for key in sorted(launch.own_keys())}
-    plugin, definitions = _plugin()
-    switches = {"properties": dict.fromkeys(paths.NAMES, _of_type(bool)), "additionalProperties": False}
+    keys = {key: {"description": "Passed to the launcher."} for key in sorted(launch.launcher_only_keys())}
+    plugin, definitions = _plugin_entry_schema()
+    switches = {"properties": dict.fromkeys(paths.FAST_PATH_NAMES, _type_schema(bool)), "additionalProperties": False}
     special = {
         "plugins": _one_or_more(plugin),
-        "reward_funcs": _one_or_more(_reward()),
-        "fast": {"anyOf": [_of_type(bool), {"type": "object"} | switches]},
+        "reward_funcs": _one_or_more(_reward_entry_schema()),
+        "fast": {"anyOf": [_type_schema(bool), {"type": "object"} | switches]},
     }
     for key, field in fields.items():
-        values = special.get(key) or _of_key(key)
+        values = special.get(key) or _key_schema(key)
         keys[key] = values | {"description": " ".join(field.metadata.get("help", "").split())}
-    extends: Schema = {"type": "string", "examples": list(reading.shipped()), "description": "A recipe to start from."}
+    extends: JsonSchema = {
+        "type": "string",
+        "examples": list(reading.shipped_recipes()),
+        "description": "A recipe to start from.",
+    }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "trl-ext recipe",
@@ -41,45 +45,51 @@ def recipe_schema() -> Schema:
     }
 
 
-def _of_key(key: str) -> Schema:
+def _key_schema(key: str) -> JsonSchema:
     declared = schema.declared_types()[key]
     if key in schema.CHOICES:
-        switches = list(schema.SWITCHES) if bool in schema.members(declared) else []
+        switches = list(schema.BOOLEAN_WORDS) if bool in schema.union_members(declared) else []
         return {"enum": [*schema.CHOICES[key], *switches, *([None] if schema.takes_null(key) else [])]}
-    return _of_type(declared | None if schema.takes_null(key) else declared)
+    return _type_schema(declared | None if schema.takes_null(key) else declared)
 
 
-def _of_type(declared: Any) -> Schema:
+def _type_schema(declared: Any) -> JsonSchema:
     """As lenient as the recipe's reader."""
-    if len(members := schema.members(declared)) > 1:
-        return {"anyOf": [_of_type(member) for member in members]}
+    if len(members := schema.union_members(declared)) > 1:
+        return {"anyOf": [_type_schema(member) for member in members]}
     kind = typing.get_origin(declared) or declared
     if kind is list:
-        return _one_or_more(_of_type(next(iter(typing.get_args(declared)), Any)))
+        return _one_or_more(_type_schema(next(iter(typing.get_args(declared)), Any)))
     if isinstance(kind, type) and issubclass(kind, enum.Enum):
         return {"enum": [member.value for member in kind]}
     if kind is bool:
-        return {"enum": [True, False, *schema.SWITCHES]}
+        return {"enum": [True, False, *schema.BOOLEAN_WORDS]}
     if kind is str:
         return {"type": ["string", "number"]}
-    return {"type": _PLAIN[kind]} if kind in _PLAIN else {}
+    return {"type": _JSON_TYPES[kind]} if kind in _JSON_TYPES else {}
 
 
-def _one_or_more(item: Schema) -> Schema:
+def _one_or_more(item: JsonSchema) -> JsonSchema:
     return {"anyOf": [{"type": "array", "items": item}, item, {"type": "null"}]}
 
 
-def _reward() -> Schema:
+def _reward_entry_schema() -> JsonSchema:
     """An entry of `reward_funcs`. Only the arguments of built-in rewards are known without an import."""
-    names, any_arguments = reward_funcs.catalogue().names, {"type": ["object", "null"]}
-    arguments: Schema = dict.fromkeys(names, any_arguments)
+    names, any_arguments = reward_funcs.reward_catalogue().names, {"type": ["object", "null"]}
+    arguments: JsonSchema = dict.fromkeys(names, any_arguments)
     for name, types in reward_funcs.built_in_arguments().items():
-        properties = {argument: _of_type(declared) for argument, declared in types.items()}
+        properties = {argument: _type_schema(declared) for argument, declared in types.items()}
         arguments[name] = any_arguments | {"properties": properties, "additionalProperties": False}
-    return {"anyOf": [{"enum": names}, {"type": "string", "pattern": _DOTTED}, _one_of(arguments, _DOTTED)]}
+    return {
+        "anyOf": [
+            {"enum": names},
+            {"type": "string", "pattern": _DOTTED_NAME_PATTERN},
+            _named_entry_schema(arguments, _DOTTED_NAME_PATTERN),
+        ]
+    }
 
 
-def _one_of(options: Schema, pattern: str) -> Schema:
+def _named_entry_schema(options: JsonSchema, pattern: str) -> JsonSchema:
     """`name: {...}`, where the name is a key of `options`, or matches the pattern and takes any options."""
     return {
         "type": "object",
@@ -91,23 +101,29 @@ def _one_of(options: Schema, pattern: str) -> Schema:
     }
 
 
-class _Lenient(GenerateJsonSchema):
-    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Schema:
+class _LenientSchemaGenerator(GenerateJsonSchema):
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchema:
         return {}  # such as a function, which a recipe names in text
 
 
-def _plugin() -> tuple[Schema, Schema]:
+def _plugin_entry_schema() -> tuple[JsonSchema, JsonSchema]:
     """An entry of `plugins`, and the definitions that it refers to. A broken plugin is left out."""
-    known, options, definitions = discovery.installed(), Schema(), Schema()
+    known, options, definitions = discovery.installed_plugins(), JsonSchema(), JsonSchema()
     for name in known.names:
         try:
             with warnings.catch_warnings(action="ignore", category=PydanticJsonSchemaWarning):
-                own = discovery.load(name, known).model_json_schema(
-                    ref_template=f"#/$defs/{name}.{{model}}", schema_generator=_Lenient
+                own = discovery.load_plugin_class(name, known).model_json_schema(
+                    ref_template=f"#/$defs/{name}.{{model}}", schema_generator=_LenientSchemaGenerator
                 )
         except Exception:  # another package's code, which `trl-ext plugins` reports
             continue
         definitions |= {f"{name}.{model}": part for model, part in own.pop("$defs", {}).items()}
         options[name] = own | {"type": ["object", "null"]}
     names = [{"const": name, "description": own.get("description", "")} for name, own in options.items()]
-    return {"anyOf": [*names, {"type": "string", "pattern": _IN_A_FILE}, _one_of(options, _IN_A_FILE)]}, definitions
+    return {
+        "anyOf": [
+            *names,
+            {"type": "string", "pattern": _FILE_NAME_PATTERN},
+            _named_entry_schema(options, _FILE_NAME_PATTERN),
+        ]
+    }, definitions

@@ -18,7 +18,7 @@ from torch.distributed.run import get_args_parser
 from trl_ext.errors import UsageError
 from trl_ext.recipe import reading, schema
 
-_MARK = "TRL_EXT_LAUNCHED"
+_LAUNCHED_VARIABLE = "TRL_EXT_LAUNCHED"
 
 
 @dataclass(frozen=True)
@@ -33,42 +33,42 @@ class Launcher:
     def run(self, arguments: Sequence[str]) -> None:
         """Replace this process with the launcher, so that signals and the exit status pass straight through."""
         argv = [sys.executable, "-m", *self.command, "-m", "trl_ext", *arguments]
-        os.execve(sys.executable, argv, self.environment | {_MARK: "1"})
+        os.execve(sys.executable, argv, self.environment | {_LAUNCHED_VARIABLE: "1"})
 
 
 @cache
-def _keys() -> tuple[set[str], set[str]]:
+def _keys_by_launcher() -> tuple[set[str], set[str]]:
     """Those of torchrun, and those of accelerate."""
     parsers = get_args_parser(), launch_command_parser()
     torchrun, accelerate = (set(vars(parser.parse_args(["script"]))) for parser in parsers)
     return torchrun, accelerate | {"accelerate_config"}
 
 
-def own_keys() -> set[str]:
+def launcher_only_keys() -> set[str]:
     """The keys of a recipe that only a launcher reads."""
-    return {key for keys in _keys() for key in keys if not schema.known(key)}
+    return {key for keys in _keys_by_launcher() for key in keys if not schema.is_known_key(key)}
 
 
-def split(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher | None]:
+def split_launcher(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher | None]:
     """The recipe without its launcher's keys, and the launcher, if one is needed."""
-    torchrun, launching = _keys()[0], own_keys()
+    torchrun, launching = _keys_by_launcher()[0], launcher_only_keys()
     keys = {key: value for key, value in values.items() if key in launching}
     recipe = {key: value for key, value in values.items() if key not in keys}
-    if os.environ.keys() & {"LOCAL_RANK", _MARK}:
+    if os.environ.keys() & {"LOCAL_RANK", _LAUNCHED_VARIABLE}:
         return recipe, None
     devices = 1 if str(values.get("use_cpu")).lower() == "true" else max(torch.accelerator.device_count(), 1)
     if keys.keys() - torchrun or (not keys and Path(default_config_file).is_file()):
-        return recipe, _accelerate(keys, devices)
+        return recipe, _accelerate_launcher(keys, devices)
     if not keys and devices == 1:
         return recipe, None
     keys = {"nproc_per_node": devices} | keys
-    processes = _count(keys["nproc_per_node"], devices) * _count(keys.get("nnodes"), 1)
-    return recipe, Launcher(["torch.distributed.run", *_flags(keys)], processes, dict(os.environ))
+    processes = _parse_count(keys["nproc_per_node"], devices) * _parse_count(keys.get("nnodes"), 1)
+    return recipe, Launcher(["torch.distributed.run", *_to_flags(keys)], processes, dict(os.environ))
 
 
-def _accelerate(keys: dict[str, Any], devices: int) -> Launcher:
+def _accelerate_launcher(keys: dict[str, Any], devices: int) -> Launcher:
     if name := keys.pop("accelerate_config", None):
-        homes = reading.shipped()["base"].parent / "accelerate", resources.files("trl") / "accelerate_configs"
+        homes = reading.shipped_recipes()["base"].parent / "accelerate", resources.files("trl") / "accelerate_configs"
         keys["config_file"] = next((str(f) for home in homes if (f := home / f"{name}.yaml").is_file()), name)
     saved: dict[str, Any] = {}
     if "config_file" in keys or Path(default_config_file).is_file():
@@ -76,16 +76,16 @@ def _accelerate(keys: dict[str, Any], devices: int) -> Launcher:
             saved = load_config_from_file(keys.get("config_file")).to_dict()
         except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
             raise UsageError(f"Cannot read the accelerate configuration: {error}") from None
-    command = ["accelerate.commands.launch", *_flags(keys)]
+    command = ["accelerate.commands.launch", *_to_flags(keys)]
     settings = saved | saved.get("fsdp_config", {}) | saved.get("deepspeed_config", {}) | keys
-    processes = _count(keys.get("num_processes"), _count(saved.get("num_processes"), devices))
+    processes = _parse_count(keys.get("num_processes"), _parse_count(saved.get("num_processes"), devices))
     return Launcher(command, processes, dict(os.environ), settings)
 
 
-def _count(value: object, otherwise: int) -> int:
+def _parse_count(value: object, otherwise: int) -> int:
     """Launchers also take words, such as `auto`."""
     return int(str(value)) if str(value).isdecimal() and int(str(value)) else otherwise
 
 
-def _flags(keys: Mapping[str, Any]) -> list[str]:
+def _to_flags(keys: Mapping[str, Any]) -> list[str]:
     return [f"--{key}" if value is True else f"--{key}={value}" for key, value in keys.items() if value is not False]

@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
-from trl_ext.analysis.folder import RUN, RunFolder
-from trl_ext.errors import UsageError, unknown
-from trl_ext.importing import file_of
+from trl_ext.analysis.folder import RUN_FILE, RunFolder
+from trl_ext.errors import UsageError, describe_unknown
+from trl_ext.importing import referenced_file
 from trl_ext.recipe.text import read_text
-from trl_ext.recipe.yaml_text import Typed, parse_yaml, typed
+from trl_ext.recipe.yaml_text import CommandLineText, parse_override, parse_yaml
 
-LOADERS = ("csv", "json", "parquet")
+FORMAT_LOADERS = ("csv", "json", "parquet")
 """As the `path` of a mixture's entry, these name the format of its `data_files`."""
 AGENT_KEYS = ("tools", "environment_factory", "rollout_func")
 """These name code, as `reward_funcs` does."""
@@ -29,36 +29,38 @@ _PATH_KEYS = (
     "deepspeed",
     "fsdp_config",
 )
-_MARKS_OF_A_MODEL = ("config.json", "adapter_config.json")
-_MOST_BYTES, _LONGEST_CHAIN = 2**18, 32
+_MODEL_CONFIG_FILES = ("config.json", "adapter_config.json")
+_MAX_RECIPE_BYTES, _MAX_EXTENDS_DEPTH = 2**18, 32
 
 
-def one_line(value: Any) -> str:
+def format_one_line(value: Any) -> str:
     """As it would be typed, to name it by."""
     if isinstance(value, dict):
-        return ", ".join(f"{k}: {{{one_line(v)}}}" if isinstance(v, dict) else f"{k}: {v}" for k, v in value.items())
-    return " + ".join(map(one_line, value)) if isinstance(value, list) else str(value)
+        return ", ".join(
+            f"{k}: {{{format_one_line(v)}}}" if isinstance(v, dict) else f"{k}: {v}" for k, v in value.items()
+        )
+    return " + ".join(map(format_one_line, value)) if isinstance(value, list) else str(value)
 
 
-def shipped() -> dict[str, Path]:
+def shipped_recipes() -> dict[str, Path]:
     package = Path(__file__).parent.parent
     folder = package / "_recipes" if (package / "_recipes").is_dir() else package.parent / "recipes"  # or a checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def read(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:
+def read_recipe(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:
     """A key in a later file, or on the command line, replaces the earlier value whole."""
-    return _read_chain(_find(name, Path()), ()) | _overrides(flags)
+    return _read_with_bases(_find_recipe(name, Path()), ()) | _parse_overrides(flags)
 
 
-def for_model(model: str, recipe: str | None, flags: Sequence[str]) -> dict[str, Any]:
+def read_recipe_for_model(model: str, recipe: str | None, flags: Sequence[str]) -> dict[str, Any]:
     """The settings to sample `model` with. A run folder, or a checkpoint in one, brings its own recipe."""
     path = Path(model).expanduser()
     homes = [home for home in (path, path.resolve().parent) if path.is_dir() and _has_recipe(home)]
-    if homes[:1] == [path] and not RunFolder(path).about["finished"]:
+    if homes[:1] == [path] and not RunFolder(path).metadata["finished"]:
         raise UsageError(f"The run in {path} has not finished, so it has no final model. Name one of its checkpoints.")
-    values = read(recipe) if recipe else RunFolder(homes[0]).about["recipe"] if homes else {}
-    values = values | {"model_name_or_path": str(path) if path.is_dir() else model} | _overrides(flags)
+    values = read_recipe(recipe) if recipe else RunFolder(homes[0]).metadata["recipe"] if homes else {}
+    values = values | {"model_name_or_path": str(path) if path.is_dir() else model} | _parse_overrides(flags)
     has_rewards = values.keys() & {"reward_funcs", "reward_model_name_or_path", "environment_factory"}
     if not recipe and not homes and not has_rewards:
         raise UsageError(
@@ -68,147 +70,159 @@ def for_model(model: str, recipe: str | None, flags: Sequence[str]) -> dict[str,
     return values
 
 
-def for_comparison(name: str, flags: Sequence[str]) -> dict[str, Any]:
+def read_recipe_for_comparison(name: str, flags: Sequence[str]) -> dict[str, Any]:
     """A recipe, or that of a run folder, which then holds the comparison too."""
     path = Path(name).expanduser()
-    if not (path / RUN).is_file():
-        return read(name, flags)
+    if not (path / RUN_FILE).is_file():
+        return read_recipe(name, flags)
     if not _has_recipe(path):
         raise UsageError(f"The run in {path} was made from Python, so it has no recipe. Write one, and name that.")
     again = {"output_dir": str(path), "resume_from_checkpoint": None}
-    return dict(RunFolder(path).about["recipe"]) | again | _overrides(flags)
+    return dict(RunFolder(path).metadata["recipe"]) | again | _parse_overrides(flags)
 
 
 def with_setting(values: Mapping[str, Any], setting: str) -> dict[str, Any]:
     """`setting` is `key=value`."""
-    return dict(values) | _overrides([f"--{setting}"])
+    return dict(values) | _parse_overrides([f"--{setting}"])
 
 
 def _has_recipe(home: Path) -> bool:
-    return (home / RUN).is_file() and not RunFolder(home).about.get("from_python")
+    return (home / RUN_FILE).is_file() and not RunFolder(home).metadata.get("from_python")
 
 
-def as_arguments(values: Mapping[str, Any], path: Path) -> list[str]:
-    """Write a recipe, and return the command-line arguments that `read` turns into these values again."""
+def write_recipe_as_arguments(values: Mapping[str, Any], path: Path) -> list[str]:
+    """Write a recipe, and return the command-line arguments that `read_recipe` turns into these values again."""
     words = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
-    flags = {key: given for key, given in words.items() if given and isinstance(given[0], Typed)}
+    flags = {key: given for key, given in words.items() if given and isinstance(given[0], CommandLineText)}
     stored = {key: value for key, value in values.items() if key not in flags}
     path.write_text(yaml.safe_dump(stored, default_style='"', sort_keys=False), encoding="utf-8")
     return [str(path), *(word for key, given in flags.items() for word in (f"--{key}={given[0]}", *given[1:]))]
 
 
-def anchored(values: Mapping[Any, Any], folder: Path) -> dict[str, Any]:
+def resolve_paths(values: Mapping[Any, Any], folder: Path) -> dict[str, Any]:
     """With each path that exists under `folder` made absolute."""
-    return {str(key): _anchored(key, value, folder) for key, value in values.items()}
+    return {str(key): _resolve_value(key, value, folder) for key, value in values.items()}
 
 
 def apply_env(values: Mapping[str, Any]) -> None:
     """Set the recipe's `env`. Libraries read their variables on import, so this comes first."""
-    env = typed(values.get("env"), "env")
+    env = parse_override(values.get("env"), "env")
     if isinstance(env, dict):  # anything else is refused with the other keys
         os.environ.update({str(name): str(value) for name, value in env.items()})
 
 
-def _find(name: str, folder: Path, avoid: Path | None = None) -> Path:
+def _find_recipe(name: str, folder: Path, avoid: Path | None = None) -> Path:
     path = folder / Path(name).expanduser()
-    if path.is_file() and not (path.resolve() == avoid and Path(name).stem in shipped()):
+    if path.is_file() and not (path.resolve() == avoid and Path(name).stem in shipped_recipes()):
         return path
-    if found := shipped().get(name.removesuffix(".yaml")):
+    if found := shipped_recipes().get(name.removesuffix(".yaml")):
         return found
-    raise UsageError(f"There is no file {path}. " + unknown("shipped recipe", name, shipped()))
+    raise UsageError(f"There is no file {path}. " + describe_unknown("shipped recipe", name, shipped_recipes()))
 
 
-def _read_chain(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         loop = " -> ".join(file.name for file in (*children, path))
         raise UsageError(f"The recipes extend each other in a loop: {loop}. Remove one `extends`.")
-    if len(children) > _LONGEST_CHAIN:
-        raise UsageError(f"{children[0]} starts a chain of over {_LONGEST_CHAIN} `extends`. Merge some of the recipes.")
-    if path.stat().st_size > _MOST_BYTES:
-        raise UsageError(f"{path} is over {_MOST_BYTES // 1024} KiB, too large for a recipe. Is it the data file?")
+    if len(children) > _MAX_EXTENDS_DEPTH:
+        raise UsageError(
+            f"{children[0]} starts a chain of over {_MAX_EXTENDS_DEPTH} `extends`. Merge some of the recipes."
+        )
+    if path.stat().st_size > _MAX_RECIPE_BYTES:
+        raise UsageError(
+            f"{path} is over {_MAX_RECIPE_BYTES // 1024} KiB, too large for a recipe. Is it the data file?"
+        )
     values = parse_yaml(read_text(path), str(path))
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold `key: value` lines.")
-    values = anchored(values, path.parent)
+    values = resolve_paths(values, path.parent)
     base = values.pop("extends", None)
     if base is None:
         return values
     if not isinstance(base, str):
         raise UsageError(f"{path}: `extends` takes one path, or the name of one shipped recipe.")
-    return _read_chain(_find(base, path.parent, path.resolve()), (*children, path.resolve())) | values
+    return _read_with_bases(_find_recipe(base, path.parent, path.resolve()), (*children, path.resolve())) | values
 
 
-def _anchored(key: object, value: Any, folder: Path) -> Any:
+def _resolve_value(key: object, value: Any, folder: Path) -> Any:
     """Paths are relative to the recipe that holds them, if they exist there, and else to the working directory."""
     if key in ("plugins", "reward_funcs"):
         if isinstance(value, list):
-            return [_anchored(key, item, folder) if not isinstance(item, list) else item for item in value]
+            return [_resolve_value(key, item, folder) if not isinstance(item, list) else item for item in value]
         if isinstance(value, dict) and key == "reward_funcs":
-            return {_anchored(key, name, folder): _with_files(item, folder) for name, item in value.items()}
-        if isinstance(value, dict):
             return {
-                _anchored(key, name, folder): _with_models(_anchored(key, item, folder), folder)
+                _resolve_value(key, name, folder): _resolve_reward_arguments(item, folder)
                 for name, item in value.items()
             }
-        if isinstance(value, str) and (file := file_of(value)):
-            return f"{_found_in([folder], file)}{value.removeprefix(file)}"
+        if isinstance(value, dict):
+            return {
+                _resolve_value(key, name, folder): _resolve_model_options(_resolve_value(key, item, folder), folder)
+                for name, item in value.items()
+            }
+        if isinstance(value, str) and (file := referenced_file(value)):
+            return f"{_make_absolute([folder], file)}{value.removeprefix(file)}"
     elif key in AGENT_KEYS:
         if isinstance(value, dict):  # its keys are values of a column
-            return {name: _anchored("reward_funcs", item, folder) for name, item in value.items()}
-        return _anchored("reward_funcs", value, folder)
+            return {name: _resolve_value("reward_funcs", item, folder) for name, item in value.items()}
+        return _resolve_value("reward_funcs", value, folder)
     elif key == "datasets" and isinstance(value, list):
-        return [_anchored_entry(entry, folder) if isinstance(entry, dict) else entry for entry in value]
+        return [_resolve_mixture_entry(entry, folder) if isinstance(entry, dict) else entry for entry in value]
     elif key in _PATH_KEYS and isinstance(value, str):
-        return _found_in([folder], value)
+        return _make_absolute([folder], value)
     return value
 
 
-def _with_models(options: Any, folder: Path) -> Any:
+def _resolve_model_options(options: Any, folder: Path) -> Any:
     """A plugin's options, with each that names a model under `folder` made absolute. A server's `model` is no path."""
     if not isinstance(options, dict) or "base_url" in options:
         return options
-    return {name: _found_in([folder], value) if is_model(value, folder) else value for name, value in options.items()}
+    return {
+        name: _make_absolute([folder], value) if names_a_model(value, folder) else value
+        for name, value in options.items()
+    }
 
 
-def _with_files(arguments: Any, folder: Path) -> Any:
+def _resolve_reward_arguments(arguments: Any, folder: Path) -> Any:
     """A reward's arguments, with each text that names code, a file or a model under `folder` made absolute."""
     if isinstance(arguments, list):
-        return [_with_files(item, folder) for item in arguments]
+        return [_resolve_reward_arguments(item, folder) for item in arguments]
     if isinstance(arguments, dict):
-        return _with_models({name: _with_files(item, folder) for name, item in arguments.items()}, folder)
-    if is_file(arguments, folder):
+        return _resolve_model_options(
+            {name: _resolve_reward_arguments(item, folder) for name, item in arguments.items()}, folder
+        )
+    if names_a_file(arguments, folder):
         return os.path.abspath(folder / os.path.expanduser(arguments))  # a link's target may lack the suffix
-    return _anchored("reward_funcs", arguments, folder)
+    return _resolve_value("reward_funcs", arguments, folder)
 
 
-def is_file(name: Any, folder: Path) -> bool:
+def names_a_file(name: Any, folder: Path) -> bool:
     """Whether `name`, read from `folder`, is a file with a suffix. A plain word may match a file by chance."""
     if not isinstance(name, str) or not re.search(r"\w\.\w+$", name):
         return False
     return os.path.isfile(folder / os.path.expanduser(name))
 
 
-def is_model(name: Any, folder: Path) -> bool:
+def names_a_model(name: Any, folder: Path) -> bool:
     """Whether `name`, read from `folder`, is the folder of a model or of an adapter."""
     if not isinstance(name, str) or not name:
         return False
-    return any(os.path.isfile(folder / os.path.expanduser(name) / file) for file in _MARKS_OF_A_MODEL)
+    return any(os.path.isfile(folder / os.path.expanduser(name) / file) for file in _MODEL_CONFIG_FILES)
 
 
-def _anchored_entry(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _resolve_mixture_entry(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     """An entry of a mixture. The working directory comes first, since TRL looks only there."""
     key = "path"
-    if entry.get("path") in LOADERS:
+    if entry.get("path") in FORMAT_LOADERS:
         key = "data_dir" if entry.get("data_dir") else "data_files"
-    return entry | {key: _found_in([Path(), folder], entry[key])} if key in entry else entry
+    return entry | {key: _make_absolute([Path(), folder], entry[key])} if key in entry else entry
 
 
-def _found_in(folders: Sequence[Path], value: Any) -> Any:
+def _make_absolute(folders: Sequence[Path], value: Any) -> Any:
     """With each path or pattern made absolute, under the first folder that has it."""
     if isinstance(value, list):
-        return [_found_in(folders, item) for item in value]
+        return [_make_absolute(folders, item) for item in value]
     if isinstance(value, dict):  # files by split
-        return {split: _found_in(folders, item) for split, item in value.items()}
+        return {split: _make_absolute(folders, item) for split, item in value.items()}
     if not isinstance(value, str) or not value:
         return value
     name = os.path.expanduser(value)
@@ -220,7 +234,7 @@ def _found_in(folders: Sequence[Path], value: Any) -> Any:
     return value
 
 
-def _overrides(flags: Sequence[str]) -> dict[str, Any]:
+def _parse_overrides(flags: Sequence[str]) -> dict[str, Any]:
     """`--key value`, `--key=value`, `--key one two` for a list, and `--key` alone for true."""
     words: dict[str, list[str]] = {}
     key = None
@@ -236,6 +250,6 @@ def _overrides(flags: Sequence[str]) -> dict[str, Any]:
         else:
             words[key].append(flag)
     return {
-        key: [*map(Typed, given)] if len(given) > 1 else Typed(given[0]) if given else True
+        key: [*map(CommandLineText, given)] if len(given) > 1 else CommandLineText(given[0]) if given else True
         for key, given in words.items()
     }

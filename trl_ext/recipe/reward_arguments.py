@@ -10,24 +10,24 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from trl_ext.adapter.backend.reward_calls import is_async, is_bundled, underlying
-from trl_ext.errors import UsageError, check_each, unknown
+from trl_ext.adapter.backend.reward_calls import is_async, is_bundled, unwrap_function
+from trl_ext.errors import UsageError, check_each, describe_unknown
 from trl_ext.recipe import schema
-from trl_ext.recipe.reward_entries import Entry, check_saved_whole
-from trl_ext.redaction import redacted
+from trl_ext.recipe.reward_entries import RewardEntry, check_arguments_can_be_saved
+from trl_ext.redaction import redact_secrets
 
 ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_PASSED = (*ALWAYS_PASSED, "environments")
-_IF_NO_FACTORY = " If it is a reward function and no factory, give it **kwargs and a parameter `completions`."
+_TRAINER_ARGUMENTS = (*ALWAYS_PASSED, "environments")
+_NOT_A_FACTORY_HINT = " If it is a reward function and no factory, give it **kwargs and a parameter `completions`."
 _TYPE_OF_DEFAULT = {bool: bool, int: int | float, float: int | float, str: str}
-Finder = Callable[[str], Any]
+_Finder = Callable[[str], Any]
 """Gives the function that a recipe means by a name."""
 
 
-class WithArguments(functools.partial[Any]):
+class RewardWithArguments(functools.partial[Any]):
     """A reward function and a recipe's arguments. In a plain partial, a column would silently replace one."""
 
-    entry: Entry
+    entry: RewardEntry
 
     def __call__(self, /, *args: Any, **passed: Any) -> Any:
         self.refuse_clash(passed)  # a rollout_func's fields are not known before this
@@ -42,30 +42,32 @@ class WithArguments(functools.partial[Any]):
                 )
 
 
-def makes_reward(target: Any) -> bool:
+def _may_be_factory(target: Any) -> bool:
     """Whether it may be a class or a factory. A reward function itself names something that the trainer passes."""
-    return isinstance(target, type) or not any(p.name in _PASSED for p in inspect.signature(target).parameters.values())
+    return isinstance(target, type) or not any(
+        p.name in _TRAINER_ARGUMENTS for p in inspect.signature(target).parameters.values()
+    )
 
 
-def types_of(target: Any) -> dict[str, Any]:
+def _argument_types(target: Any) -> dict[str, Any]:
     """The arguments that a recipe may give, with their types. `**kwargs` is for columns, so it admits none."""
-    parameters = _named(target)
-    if not makes_reward(target):
+    parameters = _named_parameters(target)
+    if not _may_be_factory(target):
         columns = [p.name for p in parameters if p.default is p.empty] if is_bundled(target) else []
-        parameters = [p for p in parameters if p.name not in (*_PASSED, *columns)]
-    return {parameter.name: _type_of(parameter, target) for parameter in parameters}
+        parameters = [p for p in parameters if p.name not in (*_TRAINER_ARGUMENTS, *columns)]
+    return {parameter.name: _parameter_type(parameter, target) for parameter in parameters}
 
 
-def bound(func: Any, entry: Entry, find: Finder) -> Any:
+def _bind_arguments(func: Any, entry: RewardEntry, find: _Finder) -> Any:
     """A reward function that is called with the entry's arguments."""
     if not entry.arguments:
         return func
-    result = WithArguments(func, **_checked(func, entry, find))
+    result = RewardWithArguments(func, **_check_arguments(func, entry, find))
     result.entry = entry
     return result
 
 
-def made(maker: Any, entry: Entry, find: Finder) -> Any:
+def _call_factory(maker: Any, entry: RewardEntry, find: _Finder) -> Any:
     """Return the reward function that a class or a factory makes of the entry's arguments, or None if it is neither.
 
     `def f(**kwargs)` may be a factory or a reward function. Called with its arguments alone, a factory returns a
@@ -73,11 +75,11 @@ def made(maker: Any, entry: Entry, find: Finder) -> Any:
     """
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(maker).parameters.values())
     may_be_reward = takes_any and not isinstance(maker, type)
-    missing = [p.name for p in _named(maker) if p.default is p.empty and p.name not in entry.arguments]
-    if not makes_reward(maker) or (may_be_reward and (missing or is_async(maker))):
+    missing = [p.name for p in _named_parameters(maker) if p.default is p.empty and p.name not in entry.arguments]
+    if not _may_be_factory(maker) or (may_be_reward and (missing or is_async(maker))):
         return None
-    arguments = _checked(maker, entry, find)
-    otherwise = "" if isinstance(maker, type) else _IF_NO_FACTORY
+    arguments = _check_arguments(maker, entry, find)
+    otherwise = "" if isinstance(maker, type) else _NOT_A_FACTORY_HINT
     if missing:
         raise UsageError(
             f"Reward {entry.name!r}: argument {missing[0]!r} is missing. Write the entry as "
@@ -98,36 +100,36 @@ def made(maker: Any, entry: Entry, find: Finder) -> Any:
     return func if callable(func) else None
 
 
-def _named(target: Any) -> list[inspect.Parameter]:
+def _named_parameters(target: Any) -> list[inspect.Parameter]:
     parameters = inspect.signature(target).parameters.values()
     return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
-def _checked(target: Any, entry: Entry, find: Finder) -> dict[str, Any]:
-    check_saved_whole(entry)
-    types = types_of(target)
+def _check_arguments(target: Any, entry: RewardEntry, find: _Finder) -> dict[str, Any]:
+    check_arguments_can_be_saved(entry)
+    types = _argument_types(target)
 
     def check(name: str) -> Any:
         value = entry.arguments[name]
-        if name in _PASSED and name not in types:
+        if name in _TRAINER_ARGUMENTS and name not in types:
             raise UsageError(f"Reward {entry.name!r}: the trainer passes {name!r} itself. Remove that argument.")
         if name not in types:
-            raise UsageError(f"Reward {entry.name!r}: {unknown('argument', name, types)}")
+            raise UsageError(f"Reward {entry.name!r}: {describe_unknown('argument', name, types)}")
         if isinstance(value, str) and _takes_a_function(types[name]):
             return find(value)
         try:
-            return _converted(value, types[name])
+            return _convert_argument(value, types[name])
         except ValueError as error:
-            shown = redacted({name: value})[name]
+            shown = redact_secrets({name: value})[name]
             raise UsageError(f"Reward {entry.name!r}: argument {name!r} is {shown!r}. {error}.") from None
 
     return dict(zip(entry.arguments, check_each(check, entry.arguments), strict=True))
 
 
-def _converted(value: Any, declared: Any) -> Any:
+def _convert_argument(value: Any, declared: Any) -> Any:
     """As a plugin's option would be. The ValueError says why it does not fit."""
     try:
-        (result,) = _adapter(declared).validate_python([value])
+        (result,) = _type_adapter(declared).validate_python([value])
         if isinstance(result, Iterator):  # what pydantic makes of an Iterable, which the first call would use up
             result = list(result)
     except ValidationError as error:
@@ -137,25 +139,25 @@ def _converted(value: Any, declared: Any) -> Any:
     return result
 
 
-def _adapter(declared: Any) -> TypeAdapter[Any]:
+def _type_adapter(declared: Any) -> TypeAdapter[Any]:
     """Within a tuple, since pydantic takes no configuration for a bare model or dataclass."""
     return TypeAdapter(tuple[declared], config=ConfigDict(arbitrary_types_allowed=True))
 
 
-def _type_of(parameter: inspect.Parameter, target: Any) -> Any:
+def _parameter_type(parameter: inspect.Parameter, target: Any) -> Any:
     """Its annotation; else the type of a plain default; else Any."""
     if parameter.annotation is parameter.empty:
         return _TYPE_OF_DEFAULT.get(type(parameter.default), Any)
     try:
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
-        names = vars(sys.modules[underlying(target).__module__])
+        names = vars(sys.modules[unwrap_function(target).__module__])
         declared = typing.get_type_hints(holder, names, include_extras=True)["it"]
-        _adapter(declared)
+        _type_adapter(declared)
     except Exception:  # an annotation may be any expression, such as a name that only a type checker imports
         return Any
     return declared | None if parameter.default is None else declared
 
 
 def _takes_a_function(declared: Any) -> bool:
-    kinds = {typing.get_origin(member) or member for member in schema.members(declared)}
+    kinds = {typing.get_origin(member) or member for member in schema.union_members(declared)}
     return Callable in kinds and str not in kinds

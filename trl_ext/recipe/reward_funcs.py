@@ -8,94 +8,98 @@ from typing import Any
 from trl_ext import rewards
 from trl_ext.adapter.backend import stock
 from trl_ext.adapter.backend.reward_calls import is_async, is_bundled
-from trl_ext.episodes import Agent
-from trl_ext.errors import UsageError, check_each, require_columns, unknown
+from trl_ext.episodes import AgentSetup
+from trl_ext.errors import UsageError, check_each, describe_unknown, require_columns
 from trl_ext.importing import load_object
-from trl_ext.publishing import Catalogue
+from trl_ext.publishing import EntryPointCatalogue
 from trl_ext.recipe import reward_arguments, reward_entries
-from trl_ext.recipe.reward_arguments import ALWAYS_PASSED, WithArguments
-from trl_ext.recipe.reward_entries import Entry
-from trl_ext.redaction import redacted
+from trl_ext.recipe.reward_arguments import ALWAYS_PASSED, RewardWithArguments
+from trl_ext.recipe.reward_entries import RewardEntry
+from trl_ext.redaction import redact_secrets
 
-_OURS = ("answer_format", "exact_answer", "list_hits", "math_answer", "reflection_reward")
-_TRLS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
-_TRLS_FACTORIES = ("get_cosine_scaled_reward", "get_repetition_penalty_reward")
-_READERS_OF_CHATS = (*_TRLS, "cosine_scaled_reward")
+_OUR_REWARDS = ("answer_format", "exact_answer", "list_hits", "math_answer", "reflection_reward")
+_TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+_TRL_FACTORIES = ("get_cosine_scaled_reward", "get_repetition_penalty_reward")
+_CHAT_ONLY_REWARDS = (*_TRL_REWARDS, "cosine_scaled_reward")
 _OVERLONG = stock.rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)  # TRL's values
-_WITH_OTHER_VALUES = (
+_FACTORY_OF_REWARD = (
     (rewards.list_hits, rewards.make_list_hits),
     (rewards.reflection_reward, rewards.make_reflection_reward),
     (_OVERLONG, stock.rewards.get_soft_overlong_punishment),
 )
 """Built-in functions, each with the factory that takes its arguments."""
 _BUILT_IN = (
-    {name: getattr(rewards, name) for name in _OURS}
-    | {name: getattr(stock.rewards, name) for name in (*_TRLS, *_TRLS_FACTORIES)}
+    {name: getattr(rewards, name) for name in _OUR_REWARDS}
+    | {name: getattr(stock.rewards, name) for name in (*_TRL_REWARDS, *_TRL_FACTORIES)}
     | {"get_soft_overlong_punishment": _OVERLONG}
 )
 
 
-def catalogue() -> Catalogue:
-    return Catalogue("reward function", _BUILT_IN)
+def reward_catalogue() -> EntryPointCatalogue:
+    return EntryPointCatalogue("reward function", _BUILT_IN)
 
 
 def built_in_arguments() -> dict[str, dict[str, Any]]:
     """For each built-in reward, the arguments that it takes and their types."""
-    return {name: reward_arguments.types_of(_taking_arguments(func)) for name, func in _BUILT_IN.items()}
+    return {name: reward_arguments._argument_types(_factory_for(func)) for name, func in _BUILT_IN.items()}
 
 
-def load(script: Any) -> list[Any]:
-    known = catalogue()
-    return _models(script) + check_each(lambda entry: _load(entry, known), reward_entries.read(script.reward_funcs))
+def load_reward_funcs(script: Any) -> list[Any]:
+    known = reward_catalogue()
+    return _reward_models(script) + check_each(
+        lambda entry: _load_entry(entry, known), reward_entries.parse_reward_entries(script.reward_funcs)
+    )
 
 
-def check_names(listed: Any) -> None:
+def check_reward_names(listed: Any) -> None:
     """Refuse each entry of `reward_funcs` that names nothing. No class is built, and no factory is called."""
-    known = catalogue()
-    check_each(lambda entry: _find(known.spelt(entry.name), known), reward_entries.read(listed))
+    known = reward_catalogue()
+    check_each(
+        lambda entry: _find_reward(known.normalise_name(entry.name), known), reward_entries.parse_reward_entries(listed)
+    )
 
 
 def saved_arguments(script: Any) -> list[dict[str, Any]]:
-    """The arguments of each reward that `load` gives, without their secrets."""
-    entries = reward_entries.read(script.reward_funcs)
-    return [{} for _ in _models(script)] + [redacted(entry.arguments) for entry in entries]
+    """The arguments of each reward that `load_reward_funcs` gives, without their secrets."""
+    entries = reward_entries.parse_reward_entries(script.reward_funcs)
+    return [{} for _ in _reward_models(script)] + [redact_secrets(entry.arguments) for entry in entries]
 
 
-def _models(script: Any) -> list[Any]:
+def _reward_models(script: Any) -> list[Any]:
     return [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
 
 
-def _load(entry: Entry, known: Catalogue) -> Any:
-    name, find = known.spelt(entry.name), functools.partial(_find, known=known)
-    target = _taking_arguments(find(name)) if entry.arguments else find(name)
-    is_published = bool(known.points(name))
-    func = reward_arguments.made(target, entry, find)
+def _load_entry(entry: RewardEntry, known: EntryPointCatalogue) -> Any:
+    name, find = known.normalise_name(entry.name), functools.partial(_find_reward, known=known)
+    target = _factory_for(find(name)) if entry.arguments else find(name)
+    is_published = bool(known.get_entry_points(name))
+    func = reward_arguments._call_factory(target, entry, find)
     if func is None:
-        return reward_arguments.bound(_renamed(target, name) if is_published else target, entry, find)
+        return reward_arguments._bind_arguments(_with_name(target, name) if is_published else target, entry, find)
     if is_published:
-        return _renamed(func, name)
-    return _renamed(func, stock.get_callable_name(target)) if stock.get_callable_name(func) == "<lambda>" else func
+        return _with_name(func, name)
+    return _with_name(func, stock.get_callable_name(target)) if stock.get_callable_name(func) == "<lambda>" else func
 
 
-def _find(name: str, known: Catalogue) -> Any:
+def _find_reward(name: str, known: EntryPointCatalogue) -> Any:
     if name in known.names:
         target = known.load(name)
         if not callable(target):
-            raise known.fault(name, f"it must be a function or a class, but is {target!r}.")
+            raise known.make_error(name, f"it must be a function or a class, but is {target!r}.")
         return target
     if "." not in name:
-        raise UsageError(unknown("reward function", name, known.names) + " Name your own as file.py:function.")
+        raise UsageError(describe_unknown("reward function", name, known.names) + " Name your own as file.py:function.")
     target = load_object(name)
     if not callable(target):
         raise UsageError(f"The reward {name!r} is not a function.")
     return target
 
 
-def _taking_arguments(target: Any) -> Any:
-    return next((factory for func, factory in _WITH_OTHER_VALUES if func is target), target)
+def _factory_for(target: Any) -> Any:
+    return next((factory for func, factory in _FACTORY_OF_REWARD if func is target), target)
 
 
-def _renamed(func: Any, name: str) -> Any:
+def _with_name(func: Any, name: str) -> Any:
     """So that metrics and `correctness_reward` know a published reward, or a lambda, by the recipe's name for it."""
 
     def call(**arguments: Any) -> Any:
@@ -109,24 +113,26 @@ def _renamed(func: Any, name: str) -> Any:
     return wrapper
 
 
-def check_row(funcs: Sequence[Any], row: Mapping[str, Any], agent: Agent) -> None:
+def check_reward_signatures(funcs: Sequence[Any], row: Mapping[str, Any], agent: AgentSetup) -> None:
     """A parameter without a value must be a column, and a function must accept all that TRL passes."""
     columns, always = list(row), [*ALWAYS_PASSED, *["environments"] * agent.environment]
     passed = {*always, *columns} - {"prompt", "completion"}
     for func in filter(callable, funcs):
         user, parameters = f"The reward {stock.get_callable_name(func)!r}", inspect.signature(func).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        if isinstance(func, WithArguments):
+        if isinstance(func, RewardWithArguments):
             func.refuse_clash(sorted(passed))
         if not agent.rollout_func:  # whose further fields are passed too
-            _require(user, func, [p.name for p in named if p.default is p.empty and p.name not in always], columns)
+            _require_parameters(
+                user, func, [p.name for p in named if p.default is p.empty and p.name not in always], columns
+            )
         if isinstance(row.get("prompt"), str) and _reads_chats(func):
             raise UsageError(f"{user} reads chat messages, but the prompts are plain text. Set system_prompt.")
         if not any(p.kind is p.VAR_KEYWORD for p in parameters) and not passed <= {p.name for p in named}:
             raise UsageError(f"{user} is passed every column and more. Add **kwargs to its parameters.")
 
 
-def _require(user: str, func: Any, wanted: Sequence[str], columns: Sequence[str]) -> None:
+def _require_parameters(user: str, func: Any, wanted: Sequence[str], columns: Sequence[str]) -> None:
     """Only its author knows whether a function's parameter is meant for a column or for an argument."""
     for name in wanted:
         try:
@@ -139,6 +145,6 @@ def _require(user: str, func: Any, wanted: Sequence[str], columns: Sequence[str]
 
 def _reads_chats(func: Any) -> bool:
     """Whether it is one of TRL's that do. A user's wrapper around one may make chats of plain text."""
-    inner = func.func if isinstance(func, WithArguments) else func
+    inner = func.func if isinstance(func, RewardWithArguments) else func
     is_wrapped = isinstance(inner, functools.partial) or hasattr(inner, "__wrapped__")
-    return not is_wrapped and is_bundled(inner) and stock.get_callable_name(inner) in _READERS_OF_CHATS
+    return not is_wrapped and is_bundled(inner) and stock.get_callable_name(inner) in _CHAT_ONLY_REWARDS

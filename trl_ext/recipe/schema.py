@@ -16,59 +16,61 @@ from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
 from trl_ext.adapter.backend import stock
-from trl_ext.errors import UsageError, check_each, unknown
+from trl_ext.errors import UsageError, check_each, describe_unknown
 from trl_ext.recipe import retired
-from trl_ext.recipe.yaml_text import Typed, typed
-from trl_ext.redaction import redacted
+from trl_ext.recipe.yaml_text import CommandLineText, parse_override
+from trl_ext.redaction import redact_secrets
 
 logger = logging.getLogger("trl_ext")
 
 
-def _key(default: Any, meaning: str) -> Any:
+def _field(default: Any, meaning: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": meaning})
 
 
 @dataclass
-class Extras:
+class ExtraKeys:
     """The keys that trl-ext adds to those of `trl grpo`. docs/recipes.md describes them."""
 
-    plugins: list[Any] | None = _key(None, "Methods, in order: each a name, or `name: {option: value}`.")
-    fast: bool | dict[str, bool] = _key(True, "Whether to use the fast paths, or those to leave out.")
-    correctness_reward: str | None = _key(None, "The reward function that decides what is correct.")
-    correct_threshold: float = _key(1.0, "The score from which a rollout is correct.")
-    prompt_column: str = _key("prompt", "The column that holds the prompt, or `column.field`.")
-    answer_column: str = _key("answer", "The column that rewards see as `answer`, or `column.field`.")
-    solution_column: str = _key("solution", "The column that plugins see as `solution`, or `column.field`.")
-    system_prompt: str | None = _key(None, "Makes plain prompts into chats that open with this.")
-    eval_dataset_name: str | None = _key(None, "Held-out data; by default the test split.")
-    eval_accuracy: bool = _key(False, "Measure held-out accuracy before and after training.")
-    eval_every: float | None = _key(None, "Measure it every so many steps, or share of the run.")
-    eval_samples: int | None = _key(None, "Completions of each held-out prompt.")
-    eval_k: list[int] | None = _key(None, "The k of pass@k.")
-    eval_temperature: float | None = _key(None, "For held-out accuracy; 0 is greedy.")
-    eval_by: list[str] | None = _key(None, "Columns to break held-out accuracy down by.")
-    eval_limit: int | None = _key(None, "The most held-out prompts to use.")
-    eval_batch_size: int | None = _key(None, "Completions to sample at once, outside training.")
-    overwrite_output_dir: bool = _key(False, "Delete an earlier run's files in output_dir.")
-    env: dict[str, Any] | None = _key(None, "Environment variables to set first.")
-    drop_last_reply: bool | None = _key(None, "Whether to drop the assistant's message that a prompt ends with.")
-    dataset_encoding: str | None = _key(None, "The encoding of local data files that are not Unicode, such as cp1252.")
-    tools: list[str] | None = _key(None, "Functions that the model may call, each as `file.py:function`.")
-    environment_factory: str | dict[str, str] | None = _key(
+    plugins: list[Any] | None = _field(None, "Methods, in order: each a name, or `name: {option: value}`.")
+    fast: bool | dict[str, bool] = _field(True, "Whether to use the fast paths, or those to leave out.")
+    correctness_reward: str | None = _field(None, "The reward function that decides what is correct.")
+    correct_threshold: float = _field(1.0, "The score from which a rollout is correct.")
+    prompt_column: str = _field("prompt", "The column that holds the prompt, or `column.field`.")
+    answer_column: str = _field("answer", "The column that rewards see as `answer`, or `column.field`.")
+    solution_column: str = _field("solution", "The column that plugins see as `solution`, or `column.field`.")
+    system_prompt: str | None = _field(None, "Makes plain prompts into chats that open with this.")
+    eval_dataset_name: str | None = _field(None, "Held-out data; by default the test split.")
+    eval_accuracy: bool = _field(False, "Measure held-out accuracy before and after training.")
+    eval_every: float | None = _field(None, "Measure it every so many steps, or share of the run.")
+    eval_samples: int | None = _field(None, "Completions of each held-out prompt.")
+    eval_k: list[int] | None = _field(None, "The k of pass@k.")
+    eval_temperature: float | None = _field(None, "For held-out accuracy; 0 is greedy.")
+    eval_by: list[str] | None = _field(None, "Columns to break held-out accuracy down by.")
+    eval_limit: int | None = _field(None, "The most held-out prompts to use.")
+    eval_batch_size: int | None = _field(None, "Completions to sample at once, outside training.")
+    overwrite_output_dir: bool = _field(False, "Delete an earlier run's files in output_dir.")
+    env: dict[str, Any] | None = _field(None, "Environment variables to set first.")
+    drop_last_reply: bool | None = _field(None, "Whether to drop the assistant's message that a prompt ends with.")
+    dataset_encoding: str | None = _field(
+        None, "The encoding of local data files that are not Unicode, such as cp1252."
+    )
+    tools: list[str] | None = _field(None, "Functions that the model may call, each as `file.py:function`.")
+    environment_factory: str | dict[str, str] | None = _field(
         None, "An environment as `file.py:Class`, or one for each value of the `environment` column."
     )
-    rollout_func: str | None = _key(None, "A function that generates the rollouts, as `file.py:function`.")
-    tool_timeout: float | None = _key(None, "The seconds that one call of a tool may take; by default 120.")
-    eval_columns: dict[Literal["prompt", "answer", "solution"], str] | None = _key(
+    rollout_func: str | None = _field(None, "A function that generates the rollouts, as `file.py:function`.")
+    tool_timeout: float | None = _field(None, "The seconds that one call of a tool may take; by default 120.")
+    eval_columns: dict[Literal["prompt", "answer", "solution"], str] | None = _field(
         None, "The held-out set's columns, in place of prompt_column, answer_column and solution_column."
     )
-    gpu_memory: float | None = _key(None, "The GiB of each GPU that the recipe is for, for `trl-ext check`.")
+    gpu_memory: float | None = _field(None, "The GiB of each GPU that the recipe is for, for `trl-ext check`.")
 
 
-SECTIONS = (Extras, stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig, stock.GRPOConfig)
+SECTIONS = (ExtraKeys, stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig, stock.GRPOConfig)
 
 # Types that TRL accepts beyond those it declares.
-_TYPES = {
+_WIDER_TYPES = {
     "datasets": list[dict[str, Any]],
     "deepspeed": dict | str | bool | None,
     "fsdp": bool | str | list[str] | None,
@@ -128,32 +130,32 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
     "at least 0, or -1 for no limit": (lambda x: x >= -1, ("top_k",)),
     "at least 0 and below 1": (lambda x: 0 <= x < 1, ("adam_beta1", "adam_beta2", "lora_dropout")),
 }
-SWITCHES = {"on": True, "yes": True, "off": False, "no": False}
+BOOLEAN_WORDS = {"on": True, "yes": True, "off": False, "no": False}
 
 
 @cache
 def declared_types() -> dict[str, Any]:
-    return {f.name: f.type for section in SECTIONS for f in dataclasses.fields(section) if f.init} | _TYPES
+    return {f.name: f.type for section in SECTIONS for f in dataclasses.fields(section) if f.init} | _WIDER_TYPES
 
 
-def known(key: str) -> bool:
+def is_known_key(key: str) -> bool:
     return key in declared_types()
 
 
 def takes_null(key: str) -> bool:
-    if type(None) in members(declared_types()[key]):
+    if type(None) in union_members(declared_types()[key]):
         return True
-    return key not in _NEED_A_VALUE and key not in {field.name for field in dataclasses.fields(Extras)}
+    return key not in _NEED_A_VALUE and key not in {field.name for field in dataclasses.fields(ExtraKeys)}
 
 
-def validate(values: Mapping[str, Any]) -> dict[str, Any]:
+def validate_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return each value as its key's type. One UsageError names every key that is unknown or has a bad value."""
-    given = _without_negations(values)
-    converted = dict(zip(given, check_each(lambda key: value_of(key, given), given), strict=True))
+    given = _expand_negations(values)
+    converted = dict(zip(given, check_each(lambda key: validate_key(key, given), given), strict=True))
     result = {
         key: value
         for key, value in converted.items()
-        if value is not None or type(None) in members(declared_types()[key])
+        if value is not None or type(None) in union_members(declared_types()[key])
     }
     if result.get("top_k") == -1:
         result["top_k"] = 0  # only vLLM takes -1, and every backend takes 0
@@ -161,18 +163,18 @@ def validate(values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def value_of(key: str, values: Mapping[str, Any]) -> Any:
+def validate_key(key: str, values: Mapping[str, Any]) -> Any:
     """Return one key's value, converted and checked. None stands for the key's default."""
-    if not known(key):
-        raise UsageError(retired.explanation(key) or unknown("key", key, declared_types()))
-    value = _convert(key, values[key]) if key in values else None
-    if key == "num_train_epochs" and (value or 0) <= 0 < (value_of("max_steps", values) or 0):
+    if not is_known_key(key):
+        raise UsageError(retired._explain_retired_key(key) or describe_unknown("key", key, declared_types()))
+    value = _convert_value(key, values[key]) if key in values else None
+    if key == "num_train_epochs" and (value or 0) <= 0 < (validate_key("max_steps", values) or 0):
         return None  # a way to say that only the steps count
     _check_range(key, value)
     return value
 
 
-def build(section: Any, values: Mapping[str, Any]) -> Any:
+def build_section(section: Any, values: Mapping[str, Any]) -> Any:
     """One of `SECTIONS`, from its share of the validated values."""
     own = {f.name: values[f.name] for f in dataclasses.fields(section) if f.name in values}
     if "datasets" in own:
@@ -185,17 +187,22 @@ def build(section: Any, values: Mapping[str, Any]) -> Any:
         raise UsageError(str(error)) from None
 
 
-def members(declared: Any) -> tuple[Any, ...]:
+def union_members(declared: Any) -> tuple[Any, ...]:
     """Of a union; or the one type."""
     return typing.get_args(declared) if typing.get_origin(declared) in (typing.Union, UnionType) else (declared,)
 
 
-def _without_negations(values: Mapping[str, Any]) -> dict[str, Any]:
+def _expand_negations(values: Mapping[str, Any]) -> dict[str, Any]:
     """With `--no_shuffle_dataset` and its like, which TRL's parser adds, as the switches that they turn off."""
     result = dict(values)
     for key, value in values.items():
         switch = key.removeprefix("no_")
-        if value is True and not known(key) and known(switch) and bool in members(declared_types()[switch]):
+        if (
+            value is True
+            and not is_known_key(key)
+            and is_known_key(switch)
+            and bool in union_members(declared_types()[switch])
+        ):
             result[switch] = not result.pop(key)
     return result
 
@@ -205,16 +212,18 @@ def _warn_of_torch_dtype(model_init_kwargs: Any) -> None:
         logger.warning("`torch_dtype` in model_init_kwargs is retired, and `dtype` overrides it. Set `dtype` instead.")
 
 
-def _convert(key: str, value: Any) -> Any:
+def _convert_value(key: str, value: Any) -> Any:
     """None stands for the default, where the key's type does not allow it."""
     declared = declared_types()[key]
-    kinds = {typing.get_origin(member) or member for member in members(declared)}
+    kinds = {typing.get_origin(member) or member for member in union_members(declared)}
     is_text = kinds & {str, bool, int, float, list, dict} == {str}
-    value = str(value) if isinstance(value, Typed) and is_text and value != "null" else typed(value, key)
+    value = (
+        str(value) if isinstance(value, CommandLineText) and is_text and value != "null" else parse_override(value, key)
+    )
     if value is None and type(None) not in kinds and takes_null(key):
         return False if kinds == {bool} else _NULL_MEANS.get(key)
     if isinstance(value, str) and bool in kinds:
-        value = SWITCHES.get(value.lower(), value)
+        value = BOOLEAN_WORDS.get(value.lower(), value)
     if isinstance(value, bool) and bool not in kinds:
         if not value and key.endswith("_strategy"):  # what another YAML reader made of `no`
             return "no"
@@ -225,14 +234,14 @@ def _convert(key: str, value: Any) -> Any:
     try:
         return TypeAdapter(declared, config=config).validate_python(value)
     except ValidationError as error:
-        raise UsageError(f"`{key}` is {redacted({key: value})[key]!r}. {error.errors()[0]['msg']}.") from None
+        raise UsageError(f"`{key}` is {redact_secrets({key: value})[key]!r}. {error.errors()[0]['msg']}.") from None
 
 
 def _check_range(key: str, value: Any) -> None:
     if value is None:
         return
     if key in CHOICES and value not in CHOICES[key]:
-        raise UsageError(unknown(key, value, (choice for choice in CHOICES[key] if isinstance(choice, str))))
+        raise UsageError(describe_unknown(key, value, (choice for choice in CHOICES[key] if isinstance(choice, str))))
     if key == "dataset_encoding":
         try:
             "a".encode(value or "utf-8")

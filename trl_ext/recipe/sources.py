@@ -14,78 +14,82 @@ from datasets.data_files import DataFilesDict, get_data_patterns
 from datasets.exceptions import DatasetGenerationError
 
 from trl_ext import tasks
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.recipe import files, tables
-from trl_ext.recipe.reading import LOADERS
-from trl_ext.recipe.schema import Extras
+from trl_ext.recipe.reading import FORMAT_LOADERS
+from trl_ext.recipe.schema import ExtraKeys
 
 Splits = Mapping[str, Callable[[], Any]]
 """For each split, the function that reads it."""
 
-_LARGE_JSON = 2**30
-_ONLY_UTF8 = "Save it as UTF-8. Or name a table's file itself, to see the line or to use `dataset_encoding: cp1252`."
+_LARGE_JSON_BYTES = 2**30
+_UTF8_FIX = "Save it as UTF-8. Or name a table's file itself, to see the line or to use `dataset_encoding: cp1252`."
 logger = logging.getLogger("trl_ext")
 
 
-def named(name: str, script: Any, extras: Extras) -> Splits:
+def find_splits(name: str, script: Any, extras: ExtraKeys) -> Splits:
     """Of `dataset_name` or `eval_dataset_name`. Data that names no split is the training split."""
     if name.startswith(tasks.PREFIX):
-        return {split: partial(datasets.Dataset.from_list, rows) for split, rows in tasks.build(name).items()}
+        return {split: partial(datasets.Dataset.from_list, rows) for split, rows in tasks.build_splits(name).items()}
     path = os.path.expanduser(name)
-    if paths := _matches(path):
-        return {script.dataset_train_split: partial(files.dataset, paths, extras)}
-    with _loading(name):
-        local = _saved(Path(path), script.dataset_train_split) or _of_tables(path, extras, name=script.dataset_config)
+    if paths := _find_data_files(path):
+        return {script.dataset_train_split: partial(files.load_files, paths, extras)}
+    with _explain_load_errors(name):
+        local = _find_saved_splits(Path(path), script.dataset_train_split) or _find_table_splits(
+            path, extras, name=script.dataset_config
+        )
         if not local:
-            return _loaded(datasets.load_dataset(path, name=script.dataset_config, streaming=script.dataset_streaming))
+            return _wrap_loaded_splits(
+                datasets.load_dataset(path, name=script.dataset_config, streaming=script.dataset_streaming)
+            )
     if script.dataset_streaming:
-        return {split: partial(_streamed, read) for split, read in local.items()}
+        return {split: partial(_read_as_stream, read) for split, read in local.items()}
     return local
 
 
-def mixed(mixture: Any, extras: Extras) -> Splits:
+def load_mixture(mixture: Any, extras: ExtraKeys) -> Splits:
     """Of TRL's `datasets` key."""
-    parts = [_part(entry, mixture.streaming, extras) for entry in mixture.datasets]
+    parts = [_load_mixture_entry(entry, mixture.streaming, extras) for entry in mixture.datasets]
     fractions = [entry.fraction for entry in mixture.datasets]
     if any(fraction is not None for fraction in fractions):
         if mixture.streaming:
             raise UsageError("A streamed mixture cannot have a `fraction`. Remove it, or `streaming`.")
-        parts = _in_proportion(parts, fractions)
+        parts = _apply_fractions(parts, fractions)
     names = [f"{entry.path} (entry {number})" for number, entry in enumerate(mixture.datasets, 1)]
-    whole = files.joined(dict(zip(names, parts, strict=True)), extras)
+    whole = files.concatenate(dict(zip(names, parts, strict=True)), extras)
     if mixture.test_split_size is None:
-        return _loaded({"train": whole})
-    with _loading("mixture"):  # seeded, so that every rank, a resumed run and `eval` hold the same rows out
-        return _loaded(whole.train_test_split(test_size=mixture.test_split_size, seed=0))
+        return _wrap_loaded_splits({"train": whole})
+    with _explain_load_errors("mixture"):  # seeded, so that every rank, a resumed run and `eval` hold the same rows out
+        return _wrap_loaded_splits(whole.train_test_split(test_size=mixture.test_split_size, seed=0))
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _explain_load_errors(name: str) -> Iterator[None]:
     try:
         yield
     except UsageError:
         raise
     except Exception as error:  # the hub, the network and each format have errors of their own
         cause = (error.__cause__ or error) if isinstance(error, DatasetGenerationError) else error
-        cure = f". {_ONLY_UTF8}" if "utf-8" in str(cause).lower() else ""
+        cure = f". {_UTF8_FIX}" if "utf-8" in str(cause).lower() else ""
         raise UsageError(f"Cannot load the dataset {name}: {type(cause).__name__}: {cause}{cure}") from None
 
 
-def _loaded(splits: Mapping[str, Any]) -> Splits:
+def _wrap_loaded_splits(splits: Mapping[str, Any]) -> Splits:
     return {str(split): partial(splits.__getitem__, split) for split in splits}
 
 
-def _streamed(read: Callable[[], Any]) -> Any:
+def _read_as_stream(read: Callable[[], Any]) -> Any:
     return read().to_iterable_dataset()
 
 
-def _matches(name: str) -> list[Path]:
+def _find_data_files(name: str) -> list[Path]:
     """The data files that a file's name or a pattern stands for. A folder or a hub id stands for none."""
     path, formats = Path(name), ", ".join(tables.FORMATS)
     if path.is_dir():
         return []
     if path.is_file() or not glob.has_magic(name):
-        if tables.format_of(path):
+        if tables.detect_format(path):
             return [path]
         if path.is_file():
             raise UsageError(f"Cannot tell the format of {name}. Save it as one of {formats}.")
@@ -93,66 +97,70 @@ def _matches(name: str) -> list[Path]:
             raise UsageError(f"Cannot load the dataset {name}: there is no such file or folder.")
         return []
     found = [Path(match) for match in sorted(glob.glob(name, recursive=True))]
-    paths = [path for path in found if path.is_file() and tables.format_of(path)]
+    paths = [path for path in found if path.is_file() and tables.detect_format(path)]
     if not paths:
         raise UsageError(f"The pattern {name} matches no data file ({formats}).")
     return paths
 
 
-def _saved(folder: Path, only_split: str) -> Splits:
+def _find_saved_splits(folder: Path, only_split: str) -> Splits:
     """Of a folder that `save_to_disk` wrote, or that holds one such folder for each split."""
-    if _is_saved(folder):
-        return {only_split: partial(_from_disk, folder)}
+    if _is_saved_dataset(folder):
+        return {only_split: partial(_load_from_disk, folder)}
     children = sorted(folder.iterdir()) if folder.is_dir() else []
-    saved = [child for child in children if _is_saved(child)]
-    if any(tables.format_of(child) and child.name != "dataset_dict.json" for child in children):
+    saved = [child for child in children if _is_saved_dataset(child)]
+    if any(tables.detect_format(child) and child.name != "dataset_dict.json" for child in children):
         saved = saved if (folder / "dataset_dict.json").is_file() else []  # a saved copy beside the data files
-    return {child.name: partial(_from_disk, child) for child in saved}
+    return {child.name: partial(_load_from_disk, child) for child in saved}
 
 
-def _is_saved(folder: Path) -> bool:
+def _is_saved_dataset(folder: Path) -> bool:
     return os.path.isfile(folder / "state.json") and os.path.isfile(folder / "dataset_info.json")
 
 
-def _from_disk(folder: Path) -> Any:
-    with _loading(str(folder)):  # in memory, or each change of columns would leave a cache file in the folder
+def _load_from_disk(folder: Path) -> Any:
+    with _explain_load_errors(
+        str(folder)
+    ):  # in memory, or each change of columns would leave a cache file in the folder
         return datasets.load_from_disk(str(folder), keep_in_memory=True).with_format(None)
 
 
-def _of_tables(path: str, extras: Extras, **options: Any) -> Splits:
+def _find_table_splits(path: str, extras: ExtraKeys, **options: Any) -> Splits:
     """Of a folder of data files, or a loader's local `data_files`. Empty for what `datasets` reads as typed."""
-    is_folder = os.path.isdir(path) and path not in LOADERS
-    if not is_folder and path not in LOADERS:
+    is_folder = os.path.isdir(path) and path not in FORMAT_LOADERS
+    if not is_folder and path not in FORMAT_LOADERS:
         return {}
-    is_plain_folder = is_folder and not any(options.values()) and not _has_card(Path(path))
-    listed = _listed(Path(path)) if is_plain_folder else {}
-    if not _is_beyond_datasets(listed):
+    is_plain_folder = is_folder and not any(options.values()) and not _has_dataset_card(Path(path))
+    listed = _list_files_by_split(Path(path)) if is_plain_folder else {}
+    if not _is_unreadable_by_datasets(listed):
         builder = datasets.load_dataset_builder(path, **options)
         chosen = {str(split): [Path(file) for file in own] for split, own in builder.config.data_files.items()}
         _warn_of_other_formats(path, listed, chosen)
-        if not _would_be_retyped(builder, [file for own in chosen.values() for file in own]):
+        if not _would_guess_types(builder, [file for own in chosen.values() for file in own]):
             return {}
         listed = chosen
-    return {split: partial(files.dataset, paths, extras, fills_structs=False) for split, paths in listed.items()}
+    return {split: partial(files.load_files, paths, extras, fills_structs=False) for split, paths in listed.items()}
 
 
-def _has_card(folder: Path) -> bool:
+def _has_dataset_card(folder: Path) -> bool:
     """Whether a dataset card may say which files make which split."""
     readme = folder / "README.md"
     return (folder / ".huggingface.yaml").is_file() or (readme.is_file() and readme.read_bytes().startswith(b"---"))
 
 
-def _listed(folder: Path) -> dict[str, list[Path]]:
+def _list_files_by_split(folder: Path) -> dict[str, list[Path]]:
     """A folder's data files, in the splits that `datasets` infers from their names."""
     base = folder.resolve().as_posix()
     found = DataFilesDict.from_patterns(get_data_patterns(base), base_path=base)
-    listed = {str(split): [path for path in map(Path, own) if tables.format_of(path)] for split, own in found.items()}
+    listed = {
+        str(split): [path for path in map(Path, own) if tables.detect_format(path)] for split, own in found.items()
+    }
     return {split: paths for split, paths in listed.items() if paths}
 
 
-def _is_beyond_datasets(listed: Mapping[str, list[Path]]) -> bool:
+def _is_unreadable_by_datasets(listed: Mapping[str, list[Path]]) -> bool:
     """Whether each split has one format, yet they are workbooks or differ, which `datasets` refuses."""
-    formats = [{tables.format_of(path) for path in paths} for paths in listed.values()]
+    formats = [{tables.detect_format(path) for path in paths} for paths in listed.values()]
     together = {suffix for own in formats for suffix in own}
     return all(len(own) == 1 for own in formats) and (len(together) > 1 or ".xlsx" in together)
 
@@ -167,50 +175,50 @@ def _warn_of_other_formats(path: str, listed: Mapping[str, list[Path]], chosen: 
         )
 
 
-def _would_be_retyped(builder: Any, paths: list[Path]) -> bool:
+def _would_guess_types(builder: Any, paths: list[Path]) -> bool:
     """Whether these are local tables whose types `datasets` would guess, making 7 of `007`."""
     if builder.name not in ("csv", "json") or builder.info.features:
         return False
     if any(getattr(builder.config, option, None) for option in ("field", "names", "column_names")):  # from a card
         return False
-    if not all(path.is_file() and tables.format_of(path) for path in paths):
+    if not all(path.is_file() and tables.detect_format(path) for path in paths):
         return False
-    return builder.name == "csv" or sum(path.stat().st_size for path in paths) < _LARGE_JSON
+    return builder.name == "csv" or sum(path.stat().st_size for path in paths) < _LARGE_JSON_BYTES
 
 
-def _part(entry: Any, streaming: bool, extras: Extras) -> Any:
+def _load_mixture_entry(entry: Any, streaming: bool, extras: ExtraKeys) -> Any:
     """The rows of one entry of a mixture."""
     path = os.path.expanduser(entry.path)
     options = {"name": entry.name, "data_dir": entry.data_dir, "data_files": entry.data_files}
-    with _loading(entry.path):
-        if paths := _matches(path):
-            local: Splits = {"train": partial(files.dataset, paths, extras)}
+    with _explain_load_errors(entry.path):
+        if paths := _find_data_files(path):
+            local: Splits = {"train": partial(files.load_files, paths, extras)}
         else:
-            saved = {} if entry.data_files else _saved(Path(path, entry.data_dir or ""), "train")
-            local = saved or _of_tables(path, extras, **options)
+            saved = {} if entry.data_files else _find_saved_splits(Path(path, entry.data_dir or ""), "train")
+            local = saved or _find_table_splits(path, extras, **options)
         if local:
-            rows = _sliced(local, entry.split, entry.path, extras)
+            rows = _select_split_spec(local, entry.split, entry.path, extras)
             rows = rows.to_iterable_dataset() if streaming else rows
         else:
             rows = datasets.load_dataset(path, split=entry.split, streaming=streaming, **options)
         return rows if entry.columns is None else rows.select_columns(entry.columns)
 
 
-def _sliced(splits: Splits, spec: str, source: str, extras: Extras) -> Any:
+def _select_split_spec(splits: Splits, spec: str, source: str, extras: ExtraKeys) -> Any:
     """The rows that a `split` such as `train[:10%]+test` stands for."""
     if spec == "all":
         spec = "+".join(splits)
     names = [term.partition("[")[0].strip() for term in spec.split("+")]
     for name in names:
         if name not in splits:
-            raise UsageError(f"{source}: {unknown('dataset split', name, splits)} Set its `split`.")
+            raise UsageError(f"{source}: {describe_unknown('dataset split', name, splits)} Set its `split`.")
     loaded = {name: splits[name]() for name in names}
     spans = datasets.ReadInstruction.from_spec(spec).to_absolute({name: len(rows) for name, rows in loaded.items()})
     pieces = [loaded[span.splitname].select(range(span.from_, span.to)) for span in spans]
-    return files.joined({f"{source} (part {number})": piece for number, piece in enumerate(pieces, 1)}, extras)
+    return files.concatenate({f"{source} (part {number})": piece for number, piece in enumerate(pieces, 1)}, extras)
 
 
-def _in_proportion(parts: list[Any], fractions: list[Any]) -> list[Any]:
+def _apply_fractions(parts: list[Any], fractions: list[Any]) -> list[Any]:
     """The first rows of each part: as many as give these shares with no row used twice."""
     if not all(isinstance(fraction, int | float) and fraction >= 0 for fraction in fractions) or not any(fractions):
         raise UsageError("Give every entry of `datasets` a `fraction` that is a positive number, or give none.")

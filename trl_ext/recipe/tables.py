@@ -18,28 +18,28 @@ from typing import Any
 
 from trl_ext.errors import UsageError
 from trl_ext.recipe import workbooks
-from trl_ext.recipe.cells import starts
-from trl_ext.recipe.text import decoded, read_bytes
+from trl_ext.recipe.cells import leads_to
+from trl_ext.recipe.text import decode_text, read_bytes
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
-Rows = list[tuple[str, dict[str, Any]]]
+LocatedRows = list[tuple[str, dict[str, Any]]]
 """Each row, after its place in the file: "line 3", or "row 3"."""
 
-LONGEST_ROW = 10_000_000
-_HEADER_WITHIN = 50
-_ENCODING_CURE = "name it, as in `dataset_encoding: cp1252` for a Western European Windows or Excel"
+MAX_ROW_CHARACTERS = 10_000_000
+_HEADER_SEARCH_LINES = 50
+_ENCODING_FIX = "name it, as in `dataset_encoding: cp1252` for a Western European Windows or Excel"
 _JSON_RULES = "JSON allows no comments, single quotes or trailing commas."
 _DECIMAL_COMMA = re.compile(r"-?\d+([. \xa0]\d{3})*,\d+")
-_TOTALS = ("total", "totals", "grand total")
+_TOTALS_LABELS = ("total", "totals", "grand total")
 logger = logging.getLogger("trl_ext")
 
 
-class Number(float):
+class JsonNumber(float):
     """A JSON number that remembers how it was typed."""
 
     text: str
 
-    def __new__(cls, text: str) -> "Number":
+    def __new__(cls, text: str) -> "JsonNumber":
         number = super().__new__(cls, text)
         number.text = text
         return number
@@ -68,7 +68,7 @@ _DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 }
 
 
-def format_of(path: Path) -> str | None:
+def detect_format(path: Path) -> str | None:
     """One of `FORMATS`, whether or not the file is compressed."""
     suffix = path.suffix.lower()
     if suffix in _DECOMPRESSORS:
@@ -77,34 +77,34 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in FORMATS and not is_excels_lock else None
 
 
-def read_rows(path: Path, prompt_column: str, encoding: str | None) -> Rows:
-    suffix = format_of(path)
+def read_rows(path: Path, prompt_column: str, encoding: str | None) -> LocatedRows:
+    suffix = detect_format(path)
     if suffix == ".parquet":
         return [(f"row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist(), 1)]
     if suffix == ".xlsx":
-        return _workbook(path, prompt_column)
-    data = _contents(path)
+        return _read_workbook(path, prompt_column)
+    data = _read_decompressed(path)
     try:
-        text = decoded(data, path, None, _ENCODING_CURE)
+        text = decode_text(data, path, None, _ENCODING_FIX)
     except UsageError:  # dataset_encoding is only for files that are not Unicode, since it would garble the others
         if encoding is None or data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise
-        text = decoded(data, path, encoding, "correct dataset_encoding")
-    return _delimited(path, text, prompt_column) if suffix in (".csv", ".tsv") else _json(path, text)
+        text = decode_text(data, path, encoding, "correct dataset_encoding")
+    return _read_delimited(path, text, prompt_column) if suffix in (".csv", ".tsv") else _read_json(path, text)
 
 
 def read_parquet(path: Path) -> Any:
     """As an Arrow table."""
     import pyarrow.parquet
 
-    data = _contents(path)
+    data = _read_decompressed(path)
     try:
         return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read()
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
 
 
-def _contents(path: Path) -> bytes:
+def _read_decompressed(path: Path) -> bytes:
     data, decompress = read_bytes(path), _DECOMPRESSORS.get(path.suffix.lower())
     try:
         return decompress(data) if decompress else data
@@ -114,12 +114,12 @@ def _contents(path: Path) -> bytes:
         ) from None
 
 
-def _workbook(path: Path, prompt_column: str) -> Rows:
+def _read_workbook(path: Path, prompt_column: str) -> LocatedRows:
     """The first sheet that names the prompt column."""
-    sheets = workbooks.sheets(path, _contents(path))
+    sheets = workbooks._load_visible_sheets(path, _read_decompressed(path))
     headed = []
     for sheet in sheets:
-        top = islice(sheet.records(), _HEADER_WITHIN)
+        top = islice(sheet.records(), _HEADER_SEARCH_LINES)
         start = next((index for index, (_, cells) in enumerate(top) if _is_header(cells, prompt_column)), None)
         if start is not None:
             headed.append((sheet, start))
@@ -130,13 +130,13 @@ def _workbook(path: Path, prompt_column: str) -> Rows:
         others = ", ".join(repr(other.name) for other, _ in headed[1:])
         logger.warning(f"{path}: only the sheet {sheet.name!r} is read. To use {others}, save each as a file.")
     sheet.check()
-    return _under_header(path, islice(sheet.records(), start, None), delimiter=None)
+    return _records_to_rows(path, islice(sheet.records(), start, None), delimiter=None)
 
 
-def _json(path: Path, text: str) -> Rows:
+def _read_json(path: Path, text: str) -> LocatedRows:
     """One object after another, usually a line each, or one list of objects."""
-    rows: Rows = []
-    for line, value in _json_values(path, text):
+    rows: LocatedRows = []
+    for line, value in _iter_json_values(path, text):
         items = (
             [(f"row {n}", item) for n, item in enumerate(value, 1)]
             if isinstance(value, list)
@@ -149,38 +149,38 @@ def _json(path: Path, text: str) -> Rows:
     return rows
 
 
-def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    decoder, position, line = json.JSONDecoder(parse_float=Number), 0, 1
+def _iter_json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    decoder, position, line = json.JSONDecoder(parse_float=JsonNumber), 0, 1
     while position < len(text):
         end = position + 1
         if not text[position].isspace() and text[position] != "\ufeff":  # joined files keep their byte-order marks
             try:
                 value, end = decoder.raw_decode(text, position)
             except json.JSONDecodeError as error:
-                where = error.lineno if format_of(path) == ".json" else line
+                where = error.lineno if detect_format(path) == ".json" else line
                 raise UsageError(f"{path}, line {where}: this is not valid JSON ({error.msg}). {_JSON_RULES}") from None
             except (RecursionError, ValueError):
                 raise UsageError(
                     f"{path}, line {line}: a value is nested too deep, or a number too long. Simplify it, or remove it."
                 ) from None
-            if not isinstance(value, list) and end - position > LONGEST_ROW:
-                raise _too_long(path, f"line {line}")
+            if not isinstance(value, list) and end - position > MAX_ROW_CHARACTERS:
+                raise _row_too_long_error(path, f"line {line}")
             yield line, value
         line += text.count("\n", position, end)
         position = end
 
 
-def _delimited(path: Path, text: str, prompt_column: str) -> Rows:
+def _read_delimited(path: Path, text: str, prompt_column: str) -> LocatedRows:
     """Every cell stays text. The header is the first line that names the prompt column."""
     csv.field_size_limit(2**31 - 1)
     delimiter, start = _find_header(path, text, prompt_column)
-    rows = _under_header(path, _records(path, text, delimiter, start), delimiter)
+    rows = _records_to_rows(path, _iter_delimited_records(path, text, delimiter, start), delimiter)
     if delimiter == ";":  # as spreadsheets write it where the comma is the decimal mark
         _warn_of_decimal_commas(path, rows)
     return rows
 
 
-def _warn_of_decimal_commas(path: Path, rows: Rows) -> None:
+def _warn_of_decimal_commas(path: Path, rows: LocatedRows) -> None:
     for place, row in rows:
         for cell in row.values():
             if _DECIMAL_COMMA.fullmatch(cell.strip()):
@@ -188,38 +188,38 @@ def _warn_of_decimal_commas(path: Path, rows: Rows) -> None:
                 return
 
 
-def _under_header(path: Path, records: Iterator[tuple[str, list[str]]], delimiter: str | None) -> Rows:
+def _records_to_rows(path: Path, records: Iterator[tuple[str, list[str]]], delimiter: str | None) -> LocatedRows:
     """The first record names the columns of the others."""
     _, header = next(records, ("", list[str]()))
     names = [name.strip() for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UsageError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-    rows: Rows = []
+    rows: LocatedRows = []
     for place, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise UsageError(
                 f"{path}, {place}: {len(cells)} values under {len(names)} columns. "
                 f"Put quotes around a value that holds {delimiter!r}."
             )
-        if sum(map(len, cells)) > LONGEST_ROW:
-            raise _too_long(path, place)
+        if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+            raise _row_too_long_error(path, place)
         if cells != header:  # joined files repeat it
             cells += [""] * (len(names) - len(cells))
             rows.append((place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))
-    if len(rows) > 1 and next(iter(rows[-1][1].values()), "").strip(" :").casefold() in _TOTALS:
+    if len(rows) > 1 and next(iter(rows[-1][1].values()), "").strip(" :").casefold() in _TOTALS_LABELS:
         place, _ = rows.pop()
         logger.warning(f"{path}, {place}: this row of totals is left out.")
     return rows
 
 
-def _too_long(path: Path, place: str) -> UsageError:
-    return UsageError(f"{path}, {place}: the row has over {LONGEST_ROW:,} characters. Shorten it, or remove it.")
+def _row_too_long_error(path: Path, place: str) -> UsageError:
+    return UsageError(f"{path}, {place}: the row has over {MAX_ROW_CHARACTERS:,} characters. Shorten it, or remove it.")
 
 
 def _find_header(path: Path, text: str, prompt_column: str) -> tuple[str, int]:
     """The delimiter, and the number of lines above the header."""
-    lines = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
-    delimiters = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
+    lines = text.split("\n", _HEADER_SEARCH_LINES)[:_HEADER_SEARCH_LINES]
+    delimiters = "\t,;|" if detect_format(path) == ".tsv" else ",;\t|"
     for index, line in enumerate(lines):
         for delimiter in delimiters:
             if _is_header(next(csv.reader([line], delimiter=delimiter), []), prompt_column):
@@ -228,10 +228,10 @@ def _find_header(path: Path, text: str, prompt_column: str) -> tuple[str, int]:
 
 
 def _is_header(cells: list[str], prompt_column: str) -> bool:
-    return any(starts(cell, prompt_column) for cell in cells)
+    return any(leads_to(cell, prompt_column) for cell in cells)
 
 
-def _records(path: Path, text: str, delimiter: str, start: int) -> Iterator[tuple[str, list[str]]]:
+def _iter_delimited_records(path: Path, text: str, delimiter: str, start: int) -> Iterator[tuple[str, list[str]]]:
     table = text.split("\n", start)[-1]
     spaced = f"{delimiter} " in table.partition("\n")[0]  # as the header has it, so have the rows
     reader = csv.reader(io.StringIO(table), delimiter=delimiter, strict=True, skipinitialspace=spaced)

@@ -13,12 +13,12 @@ from typing import Any
 
 from trl_ext.errors import UsageError
 
-_FORMULA, _NUMBER = "f", "n"  # openpyxl's types of cell
+_FORMULA_CELL, _NUMBER_CELL = "f", "n"  # openpyxl's types of cell
 logger = logging.getLogger("trl_ext")
 
 
 @dataclass(frozen=True)
-class Sheet:
+class _Sheet:
     path: Path
     results: Any
     formulas: Any
@@ -31,7 +31,7 @@ class Sheet:
     def records(self) -> Iterator[tuple[str, list[str]]]:
         """Each row that is not empty, after its place."""
         for number, row in enumerate(self.results.iter_rows(), 1):
-            cells = [_text(cell) for cell in row]
+            cells = [_cell_text(cell) for cell in row]
             if any(cell.strip() for cell in cells):
                 yield f"row {number}", cells
 
@@ -39,8 +39,8 @@ class Sheet:
         """Refuse a formula that has no result, and warn of dates, since Excel makes one of an answer such as 1/2."""
         cells = [cell for row in self.results.iter_rows() for cell in row]
         for cell in cells:
-            is_blank = cell.value is None and cell.data_type == _NUMBER
-            if is_blank and self.formulas[cell.coordinate].data_type == _FORMULA:
+            is_blank = cell.value is None and cell.data_type == _NUMBER_CELL
+            if is_blank and self.formulas[cell.coordinate].data_type == _FORMULA_CELL:
                 raise UsageError(
                     f"{self.path}, cell {cell.coordinate}: the formula has no stored result. "
                     "Open the file in a spreadsheet and save it again, or format the cell as text."
@@ -48,11 +48,11 @@ class Sheet:
         if dates := [cell for cell in cells if cell.value is not None and cell.is_date]:
             logger.warning(
                 f"{self.path}, cell {dates[0].coordinate}: a date or time, the first of {len(dates):,}, is read as "
-                f"{_text(dates[0])!r}. If it was typed as something else, such as 1/2, format the column as text."
+                f"{_cell_text(dates[0])!r}. If it was typed as something else, such as 1/2, format the column as text."
             )
 
 
-def sheets(path: Path, data: bytes) -> list[Sheet]:
+def _load_visible_sheets(path: Path, data: bytes) -> list[_Sheet]:
     """Those that are not hidden."""
     import openpyxl
 
@@ -62,10 +62,12 @@ def sheets(path: Path, data: bytes) -> list[Sheet]:
             formulas = openpyxl.load_workbook(io.BytesIO(data))
     except Exception as error:  # the archive, its XML and each part have errors of their own
         raise UsageError(f"Cannot read {path} as a workbook: {error}. Save it as .xlsx, with no password.") from None
-    return [Sheet(path, sheet, formulas[sheet.title]) for sheet in results.worksheets if sheet.sheet_state == "visible"]
+    return [
+        _Sheet(path, sheet, formulas[sheet.title]) for sheet in results.worksheets if sheet.sheet_state == "visible"
+    ]
 
 
-def _text(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     from openpyxl.utils.escape import unescape
 
     value = cell.value

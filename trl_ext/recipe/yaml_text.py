@@ -8,22 +8,22 @@ import yaml
 
 from trl_ext.errors import UsageError
 
-_MOST_VALUES, _DEEPEST = 20_000, 32
-_SCALARS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
+_MAX_YAML_VALUES, _MAX_YAML_DEPTH = 20_000, 32
+_SCALAR_PATTERNS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9_]*)",
     "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)",
     "merge": r"<<",
 }
-_OLD_SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")  # of YAML 1.1, which TRL reads
+_YAML_1_1_BOOLEAN = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")  # of YAML 1.1, which TRL reads
 
 
-class Typed(str):
+class CommandLineText(str):
     """A value from the command line. Only its key's type can say whether it is text or YAML."""
 
 
-class _Loader(yaml.SafeLoader):
+class _RecipeLoader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's way to start from none)
 
     def __init__(self, text: str) -> None:
@@ -34,7 +34,7 @@ class _Loader(yaml.SafeLoader):
         """Counts each node's values and depth as they would be with every alias written out."""
         mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
         self._depth += 1
-        node = super().compose_node(parent, index) if self._depth <= _DEEPEST else None
+        node = super().compose_node(parent, index) if self._depth <= _MAX_YAML_DEPTH else None
         self._depth -= 1
         if node is not None and not is_alias:
             items = [] if isinstance(node, yaml.ScalarNode) else node.value
@@ -45,9 +45,13 @@ class _Loader(yaml.SafeLoader):
                 1 + sum(size for size, _ in parts),
                 1 + max((depth for _, depth in parts), default=0),
             )
-        size, depth = self._extents.get(id(node), (0, _DEEPEST + 1))  # an alias inside its own anchor has no end
-        if size > _MOST_VALUES or depth > _DEEPEST:
-            limit = f"has over {_MOST_VALUES:,} values" if size > _MOST_VALUES else f"nests over {_DEEPEST} deep"
+        size, depth = self._extents.get(id(node), (0, _MAX_YAML_DEPTH + 1))  # an alias inside its own anchor has no end
+        if size > _MAX_YAML_VALUES or depth > _MAX_YAML_DEPTH:
+            limit = (
+                f"has over {_MAX_YAML_VALUES:,} values"
+                if size > _MAX_YAML_VALUES
+                else f"nests over {_MAX_YAML_DEPTH} deep"
+            )
             raise yaml.MarkedYAMLError(problem=f"with aliases written out, it {limit}. Simplify it", problem_mark=mark)
         return node
 
@@ -56,7 +60,7 @@ class _Loader(yaml.SafeLoader):
         if isinstance(node, yaml.MappingNode):
             for key, value in node.value:
                 if str(key.value).endswith(("_kwargs", "_config", "deepspeed")):
-                    _mark_switches(value)
+                    _tag_yaml_1_1_booleans(value)
         return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
@@ -70,29 +74,29 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _mark_switches(options: yaml.Node) -> None:
+def _tag_yaml_1_1_booleans(options: yaml.Node) -> None:
     if not isinstance(options, yaml.MappingNode):
         return
     for _, value in options.value:
-        if isinstance(value, yaml.ScalarNode) and value.style is None and _OLD_SWITCH.fullmatch(value.value):
+        if isinstance(value, yaml.ScalarNode) and value.style is None and _YAML_1_1_BOOLEAN.fullmatch(value.value):
             value.tag = "tag:yaml.org,2002:bool"
-        _mark_switches(value)
+        _tag_yaml_1_1_booleans(value)
 
 
-for _tag, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"^(?:{_pattern})$"), None)
+for _tag, _pattern in _SCALAR_PATTERNS.items():
+    _RecipeLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"^(?:{_pattern})$"), None)
 
 
-def typed(value: Any, key: str) -> Any:
+def parse_override(value: Any, key: str) -> Any:
     """With any value from the command line read as YAML."""
     if isinstance(value, list):
-        return [typed(item, key) for item in value]
-    return parse_yaml(value, f"--{key}") if isinstance(value, Typed) else value
+        return [parse_override(item, key) for item in value]
+    return parse_yaml(value, f"--{key}") if isinstance(value, CommandLineText) else value
 
 
 def parse_yaml(text: str, source: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _RecipeLoader)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "YAML allows no tab here. Use spaces" if "'\\t'" in str(error.problem) else error.problem

@@ -8,14 +8,14 @@ import numpy as np
 
 from trl_ext import diagnosis
 from trl_ext.analysis import accuracy, comparison, measures
-from trl_ext.analysis.arms import Arm, baseline_first
-from trl_ext.analysis.conclusion import conclude
-from trl_ext.analysis.folder import RunFolder, plain
+from trl_ext.analysis.arms import Arm, move_baseline_first
+from trl_ext.analysis.conclusion import write_conclusion
+from trl_ext.analysis.folder import RunFolder, to_json_safe
 from trl_ext.diagnosis.case import reward_names
-from trl_ext.redaction import redacted
+from trl_ext.redaction import redact_secrets
 
-_POINTS = 300
-_MAIN = {
+_MAX_POINTS = 300
+_OVERVIEW_TITLES = {
     "held_out/pass@1": "Held-out pass@1",
     "reward": "Reward of the policy's own rollouts",
     "entropy": "Entropy",
@@ -28,12 +28,12 @@ _MAIN = {
 }
 
 
-def contents(arms: Sequence[Arm], by: str | None = None) -> dict[str, Any]:
+def page_data(arms: Sequence[Arm], by: str | None = None) -> dict[str, Any]:
     names = list(dict.fromkeys(name for arm in arms for run in arm.runs for name in run.series))
-    plugins = dict.fromkeys(plugin for arm in arms for plugin in arm.runs[0].about["plugins"])
-    compared = _comparison(arms, by)
+    plugins = dict.fromkeys(plugin for arm in arms for plugin in arm.runs[0].metadata["plugins"])
+    compared = _comparison_data(arms, by)
     measure = compared.get("measure", measures.PASS_AT_1)
-    titles = {accuracy.PREFIX + measure: f"Held-out {measures.words(measure)}"} | _MAIN
+    titles = {accuracy.HELD_OUT_PREFIX + measure: f"Held-out {measures.measure_label(measure)}"} | _OVERVIEW_TITLES
     titles |= {f"rewards/{name}/mean": f"Mean of the reward {name}" for name in reward_names(dict.fromkeys(names))}
     sections = {"Overview": [name for name in titles if name in names]}
     sections |= {
@@ -42,27 +42,27 @@ def contents(arms: Sequence[Arm], by: str | None = None) -> dict[str, Any]:
     }
     shown = {name for listed in sections.values() for name in listed}
     return {
-        "findings": [redacted(entry) for arm in arms for entry in _findings(arm)],
+        "findings": [redact_secrets(entry) for arm in arms for entry in _arm_findings(arm)],
         "comparison": compared,
         "sections": [[title, listed] for title, listed in sections.items() if listed],
         "titles": titles,
         "arms": [
             {
                 "name": arm.name,
-                "curves": {name: curve for name in sorted(shown) if (curve := _band(arm, name))},
-                "runs": [_run(run, with_groups=i == 0 or len(arms) <= 4) for i, run in enumerate(arm.runs)],
+                "curves": {name: curve for name in sorted(shown) if (curve := _curve_data(arm, name))},
+                "runs": [_run_data(run, with_groups=i == 0 or len(arms) <= 4) for i, run in enumerate(arm.runs)],
             }
             for arm in arms
         ],
     }
 
 
-def _findings(arm: Arm) -> list[dict[str, Any]]:
+def _arm_findings(arm: Arm) -> list[dict[str, Any]]:
     """Each that any of the arm's runs has, in the words of a run in which it is gravest."""
     alike: dict[tuple[str, str | None, int], list[tuple[RunFolder, dict[str, Any]]]] = {}
     for run in arm.runs:
         seen: Counter[tuple[str, str | None]] = Counter()
-        for entry in diagnosis.diagnose(diagnosis.of_folder(run), run.path):
+        for entry in diagnosis.diagnose(diagnosis.case_from_folder(run), run.path):
             key = entry["name"], entry["plugin"]
             seen[key] += 1  # two rewards may both be constant
             alike.setdefault((*key, seen[key]), []).append((run, entry))
@@ -71,34 +71,36 @@ def _findings(arm: Arm) -> list[dict[str, Any]]:
         run, entry = max(found, key=lambda pair: pair[1]["grave"])
         where = f"{arm.name}, seed {run.seed}" + f"; in {len(found)} of {len(arm.runs)} seeds" * (len(arm.runs) > 1)
         shown = {key: entry[key] for key in ("name", "grave", "evidence")}
-        findings.append(shown | {"where": where, "lines": diagnosis.lines(entry)})
+        findings.append(shown | {"where": where, "lines": diagnosis.advice_lines(entry)})
     return findings
 
 
-def _comparison(arms: Sequence[Arm], by: str | None) -> dict[str, Any]:
+def _comparison_data(arms: Sequence[Arm], by: str | None) -> dict[str, Any]:
     """A run that stopped early would drag its arm's budget down, so it is left out, as is one with nothing to show."""
-    left_out = [run for arm in arms for run in arm.runs if not run.about["finished"] or not measures.is_evaluated(run)]
+    left_out = [
+        run for arm in arms for run in arm.runs if not run.metadata["finished"] or not measures.is_evaluated(run)
+    ]
     kept = [Arm(arm.name, runs) for arm in arms if (runs := [run for run in arm.runs if run not in left_out])]
     if not kept:
         return {
             "conclusion": [],
             "note": "No comparison: no run has finished with two held-out evaluations (eval_every).",
         }
-    kept = baseline_first(kept)
-    measure = comparison.chosen_measure(kept, by)
-    if obstacle := comparison.obstacle(kept, measure):
+    kept = move_baseline_first(kept)
+    measure = comparison.choose_measure(kept, by)
+    if obstacle := comparison.why_incomparable(kept, measure):
         return {"conclusion": [], "note": f"No comparison: {obstacle}"}
-    compared = comparison.compare(kept, measure=measure)
-    conclusion = conclude(kept, compared)
+    compared = comparison.compare_arms(kept, measure=measure)
+    conclusion = write_conclusion(kept, compared)
     if left_out:
         names = "; ".join(f"{arm.name}, seed {run.seed}" for arm in arms for run in arm.runs if run in left_out)
         conclusion.append(f"Left out, as unfinished or without two held-out evaluations: {names}.")
-    headers, rows = comparison.table(compared)
-    note = comparison.legend(measure)
+    headers, rows = comparison.comparison_table(compared)
+    note = comparison.comparison_legend(measure)
     return {"conclusion": conclusion, "headers": headers, "rows": rows, "note": note, "measure": measure}
 
 
-def _band(arm: Arm, name: str) -> dict[str, list[float | None]] | None:
+def _curve_data(arm: Arm, name: str) -> dict[str, list[float | None]] | None:
     """The mean, lowest and highest over the seeds that have each step. A long run is averaged over windows."""
     runs = [run for run in arm.runs if name in run.series]
     if not runs:
@@ -109,13 +111,17 @@ def _band(arm: Arm, name: str) -> dict[str, list[float | None]] | None:
     for budget in comparison.BUDGETS:
         spent = np.array([[run.series[budget].get(step, np.nan) for step in steps.tolist()] for run in runs])
         columns[budget] = np.nanmean(spent, 0)
-    if name.startswith(accuracy.PREFIX) and (known := measures.prompt_intervals(runs, name[len(accuracy.PREFIX) :])):
+    if name.startswith(accuracy.HELD_OUT_PREFIX) and (
+        known := measures.prompt_intervals(runs, name[len(accuracy.HELD_OUT_PREFIX) :])
+    ):
         bounds = np.array([known.get(step, (np.nan, np.nan)) for step in steps.tolist()])
         columns["prompts_low"], columns["prompts_high"] = bounds.T
-    windows = min(len(steps), _POINTS)
-    return {key: plain([float(f"{w.mean():.5g}") for w in np.array_split(c, windows)]) for key, c in columns.items()}
+    windows = min(len(steps), _MAX_POINTS)
+    return {
+        key: to_json_safe([float(f"{w.mean():.5g}") for w in np.array_split(c, windows)]) for key, c in columns.items()
+    }
 
 
-def _run(run: RunFolder, with_groups: bool) -> dict[str, Any]:
-    about = {key: run.about[key] for key in ("seed", "finished", "recipe", "versions")}
-    return {**redacted(about), "groups": run.groups if with_groups else []}
+def _run_data(run: RunFolder, with_groups: bool) -> dict[str, Any]:
+    about = {key: run.metadata[key] for key in ("seed", "finished", "recipe", "versions")}
+    return {**redact_secrets(about), "groups": run.groups if with_groups else []}

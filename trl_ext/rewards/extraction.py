@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trl_ext.rewards.reasoning import without_reasoning
 
-LONGEST_ANSWER = 1000
+MAX_ANSWER_LENGTH = 1000
 """Patterns that may backtrack see no more characters than this, so a long completion takes linear time."""
 _MOST_MARKS = 20
 _TAGS = {"<answer>": "</answer>", "<final_answer>": "</final_answer>", "<|begin_of_box|>": "<|end_of_box|>"}
@@ -65,7 +65,7 @@ def stated_answer(text: str) -> str | None:
     last = statements[-1]
     if len(statements) > 1 and re.search(rf"\b{_OR} (?:the )?(?:final )?$", text[: last.start()][-40:], re.IGNORECASE):
         last = statements[-2]  # "the answer is 12, or the answer is 14" is read whole, as the hedge that it is
-    return _first_sentence(text[last.end() :][:LONGEST_ANSWER].replace("**", "").lstrip(":： "))
+    return _first_sentence(text[last.end() :][:MAX_ANSWER_LENGTH].replace("**", "").lstrip(":： "))
 
 
 def text_after_marks(reply: str) -> str:
@@ -83,7 +83,7 @@ def json_answer(text: str) -> str | None:
     return fields[-1][1].strip('"').replace("\\\\", "\\")
 
 
-def tidy(answer: str) -> str:
+def strip_answer(answer: str) -> str:
     """Without surrounding space, bold marks, maths delimiters or closing punctuation."""
     answer = _without_full_stop(answer)
     for left, right in (("**", "**"), ("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]")):
@@ -107,13 +107,13 @@ def _marks(text: str) -> list[_Mark]:
 
 def _read(text: str, opening: re.Match[str]) -> _Mark | None:
     """None if the mark is never closed, or is a heading."""
-    rest = text[opening.end() : opening.end() + LONGEST_ANSWER]
+    rest = text[opening.end() : opening.end() + MAX_ANSWER_LENGTH]
     if opening[0] in _TAGS:
         inner, closing, _ = text[opening.end() :].partition(_TAGS[opening[0]])
         if not closing:
             return None
         stated = stated_answer(inner)
-        length, answer = len(inner + closing), tidy(stated) if stated else inner
+        length, answer = len(inner + closing), strip_answer(stated) if stated else inner
     elif opening[0] == "####":
         sentence = None if _HEADING.match(rest) else _first_sentence(rest)
         if sentence is None:

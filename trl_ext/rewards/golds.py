@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from trl_ext.rewards.extraction import LONGEST_ANSWER, marked_answer, stated_answer, tidy
-from trl_ext.rewards.reasoning import text_of, without_reasoning
+from trl_ext.rewards.extraction import MAX_ANSWER_LENGTH, marked_answer, stated_answer, strip_answer
+from trl_ext.rewards.reasoning import extract_text, without_reasoning
 
 _LIST_OF_TEXTS = re.compile(r"""\[\s*(?:["'].*["']\s*)?\]""", re.DOTALL)  # `[1, 2]` is an interval
 _NAME = re.compile(r"[^\\^=\d]*[^\W\d]{2}[^\\^=\d]*")  # words, with neither digits nor maths
@@ -21,35 +21,35 @@ def gold_answer(value: Any) -> str | None:
 
     A list gives its parts joined by commas, or, if it holds several names of one thing, the first.
     """
-    parts = gold_parts(value)
+    parts = reference_parts(value)
     if not parts:
         return None
     return parts[0] if holds_aliases(value) else ", ".join(parts)
 
 
-def verdicts_for_accuracy(row: Mapping[str, Any], verdicts: Sequence[bool | None]) -> list[bool | None]:
+def count_unscorable_as_wrong(row: Mapping[str, Any], verdicts: Sequence[bool | None]) -> list[bool | None]:
     """Count each of a prompt's unscorable replies as wrong, or a policy could gain by writing such replies.
 
     The verdicts all stay None only if none is known and the dataset row's reference answer is empty.
     """
     cells = [row[column] for column in ("answer", "solution") if column in row]
-    if all(verdict is None for verdict in verdicts) and cells and not any(map(gold_parts, cells)):
+    if all(verdict is None for verdict in verdicts) and cells and not any(map(reference_parts, cells)):
         return list(verdicts)
     return [bool(verdict) for verdict in verdicts]
 
 
-def gold_parts(value: Any) -> list[str]:
+def reference_parts(value: Any) -> list[str]:
     """The final answer of each item of a list, or of a single value."""
     if isinstance(value, np.ndarray):
         value = list(value.flat)
     if isinstance(value, Mapping) and "ground_truth" in value:  # verl's `reward_model`
-        return gold_parts(value["ground_truth"])
+        return reference_parts(value["ground_truth"])
     if isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value.strip()):
         value = _parsed(value.strip())
     if isinstance(value, list | tuple):
         if value and all(isinstance(item, Mapping) and "role" in item for item in value):
-            return gold_parts(text_of(value))
-        return [part for item in value for part in gold_parts(item)]
+            return reference_parts(extract_text(value))
+        return [part for item in value for part in reference_parts(item)]
     if value is None or value != value:  # a missing number is NaN
         return []
     if isinstance(value, float | np.floating | Decimal):
@@ -58,11 +58,11 @@ def gold_parts(value: Any) -> list[str]:
     reply = without_reasoning(text)
     # A dataset's reasoning is no guess, so its mark counts where the reply is empty.
     reply = reply if reply.strip() else re.sub(r"</?think>", "", text)
-    answer = tidy(marked_answer(reply) or stated_answer(reply) or reply)
+    answer = strip_answer(marked_answer(reply) or stated_answer(reply) or reply)
     return [answer] if answer else []
 
 
-def listed(value: Any) -> list[str]:
+def reference_items(value: Any) -> list[str]:
     """The items in a cell, as they are written: those of a list, or the lines of a text."""
     if isinstance(value, Mapping):
         value = value.get("ground_truth")
@@ -78,8 +78,8 @@ def holds_aliases(value: Any) -> bool:
         value = value.get("ground_truth")
     if isinstance(value, str):  # the task may be to write this list, as in sorting
         return False
-    parts = gold_parts(value)
-    names = [part for part in parts if _NAME.fullmatch(part[:LONGEST_ANSWER])]
+    parts = reference_parts(value)
+    names = [part for part in parts if _NAME.fullmatch(part[:MAX_ANSWER_LENGTH])]
     return len(names) > len(parts) / 2
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trl_ext.errors import UsageError
-from trl_ext.rewards.golds import listed
-from trl_ext.rewards.reasoning import replies_of
+from trl_ext.rewards.golds import reference_items
+from trl_ext.rewards.reasoning import extract_replies
 
 _BULLET = re.compile(r"\s*(?:\d+[.)]|[-*•])\s+")
 
@@ -26,8 +26,8 @@ def make_list_hits(*, k: int | None = None) -> Callable[..., list[float | None]]
 
     def list_hits(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
         scores: list[float | None] = []
-        for reply, cell in zip(replies_of(completions, _.get("prompts")), answer, strict=True):
-            relevant = {_plain(item) for item in listed(cell)} - {""}
+        for reply, cell in zip(extract_replies(completions, _.get("prompts")), answer, strict=True):
+            relevant = {_plain(item) for item in reference_items(cell)} - {""}
             lines = [line for line in reply.split("\n") if line.strip()]
             named = {_item_on(line, relevant) for line in lines[:k]}
             scores.append(float(len(named & relevant)) if relevant else None)

@@ -5,9 +5,9 @@ from collections import Counter
 from fractions import Fraction
 
 from trl_ext.rewards import extraction
-from trl_ext.rewards.extraction import LONGEST_ANSWER, marked_answer, stated_answer, tidy
+from trl_ext.rewards.extraction import MAX_ANSWER_LENGTH, marked_answer, stated_answer, strip_answer
 from trl_ext.rewards.labels import labels_agree, split_label, without_note
-from trl_ext.rewards.notation import normalised, read_number
+from trl_ext.rewards.notation import normalise_notation, read_number
 from trl_ext.rewards.prose import VALUE, WORD, offered_values
 from trl_ext.rewards.symbolic import equivalent
 
@@ -39,13 +39,13 @@ _WORKING = re.compile(
 _RATIO = re.compile(r"(?!\d\d?:[0-5]\d(?::[0-5]\d)?$)[1-9]\d*(?: ?: ?[1-9]\d*)+")  # but not a time of day
 
 
-def solves(reply: str, parts: list[str], question: str) -> bool:
+def is_correct_reply(reply: str, parts: list[str], question: str) -> bool:
     """`parts` are those of the gold answer. A reply must give them all, unless they are forms of one answer."""
     reply = reply[retraction.end() :] if (retraction := _RETRACTION.match(reply)) else reply
     gold, (answer, is_marked) = ", ".join(parts), _final_answer(reply)
     if re.search(r"\\[fsp]|/", gold):  # an exact form, to which a reply may add a rounded one
         answer = re.sub(r"(?<=[\w}]) ?(?:\\approx|≈) ?-?[\d.]+$", "", answer)
-    gold, answer = (normalised(text) if len(text) <= LONGEST_ANSWER else "" for text in (gold, answer))
+    gold, answer = (normalise_notation(text) if len(text) <= MAX_ANSWER_LENGTH else "" for text in (gold, answer))
     if option := _GOLD_CHOICE.fullmatch(gold):
         numbers = {tuple(re.findall(r"\d+", text)) for text in (gold, answer if is_marked else "")} - {()}
         return _chosen_letters(reply, answer, is_marked) == {option[1]} and len(numbers) < 2  # B) 13 is not B) 12
@@ -61,22 +61,22 @@ def solves(reply: str, parts: list[str], question: str) -> bool:
         return False
     if len(parts) > 1 and re.fullmatch(r"\[[^][]*\]|\([^()]*\)", given):  # within brackets, the order counts
         gold = given[0] + gold + given[-1]
-    return _equal(gold, given) or (len(parts) > 1 and all(_equal(normalised(part), given) for part in parts))
+    return _equal(gold, given) or (len(parts) > 1 and all(_equal(normalise_notation(part), given) for part in parts))
 
 
 def _final_answer(reply: str) -> tuple[str, bool]:
     """The answer, and whether the reply marks or states it. If not, it is the last sentence that holds a value."""
     marked, rest = marked_answer(reply), extraction.text_after_marks(reply)
     corrected = stated_answer(rest) if _CORRECTION.search(rest) else None
-    if corrected and not WORD.search(re.split(r"\d", normalised(corrected).removeprefix("actually "))[0]):
-        return tidy(corrected), True
+    if corrected and not WORD.search(re.split(r"\d", normalise_notation(corrected).removeprefix("actually "))[0]):
+        return strip_answer(corrected), True
     if second_guess := re.match(r"[\\\])$*,( ]*+(or [^\d\n]*+\d.*)", rest):
         return f"{marked} {second_guess[1]}", True
     for answer in (extraction.json_answer(marked or reply), marked, stated_answer(reply)):
         if answer is not None:
-            return tidy(answer), True
+            return strip_answer(answer), True
     sentences = extraction.SENTENCE_END.split(re.sub(r"<<[^<>]*>>|(?<=\n)[-*•] ", "", reply))  # GSM8K's sums; bullets
-    return tidy(next(filter(VALUE.search, reversed(sentences)), reply)), False
+    return strip_answer(next(filter(VALUE.search, reversed(sentences)), reply)), False
 
 
 def _chosen_letters(reply: str, answer: str, is_marked: bool) -> set[str | None]:
@@ -84,7 +84,7 @@ def _chosen_letters(reply: str, answer: str, is_marked: bool) -> set[str | None]
     called_correct: set[str | None] = set() if marked_answer(reply) else set(_CALLED_CORRECT.findall(reply))
     if called_correct and not is_marked:
         return called_correct
-    choice = _CHOICE.fullmatch(answer if is_marked else normalised(reply[:LONGEST_ANSWER]))
+    choice = _CHOICE.fullmatch(answer if is_marked else normalise_notation(reply[:MAX_ANSWER_LENGTH]))
     is_clear = choice and not _SECOND_CHOICE.search(choice[3])
     return called_correct | {(choice[1] or choice[2]).upper() if choice and is_clear else None}
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from trl_ext.rewards.extraction import tidy
+from trl_ext.rewards.extraction import strip_answer
 
 _SIGNS = {"−": "-", "–": "-", "‐": "-", "‑": "-", "⁄": "/", "∕": "/", "≈": "=", "\u2009": r"\,", "\u202f": r"\,"}
 _COMMANDS = {"×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "π": "pi", "∞": "infty", "±": "pm", "∪": "cup"}
@@ -44,7 +44,7 @@ _NUMBER = re.compile(
 )
 
 
-def normalised(answer: str) -> str:
+def normalise_notation(answer: str) -> str:
     """In LaTeX, with one spelling for each sign, and without fonts, delimiters, spacing or currency signs."""
     answer = re.sub("[⁻⁰¹²³⁴-⁹]+", lambda raised: f"^{{{raised[0]}}}", answer)
     answer = re.sub("[₀-₉]+", lambda lowered: f"_{{{lowered[0]}}}", answer)
@@ -52,14 +52,14 @@ def normalised(answer: str) -> str:
     answer = without_fonts(unicodedata.normalize("NFKC", answer.translate(_TRANSLATION)).translate(_TRANSLATION))
     for pattern, replacement in _REWRITES:
         answer = re.sub(pattern, replacement, answer)
-    return tidy(answer)
+    return strip_answer(answer)
 
 
 def without_fonts(answer: str) -> str:
     """`14\\text{cm}` as `14 cm`, and `\\mathbf{14}` as `14`."""
     for _ in range(2):  # one font may hold another
         answer = _FONT.sub(r" \1", answer)
-    return tidy(re.sub(" +", " ", answer))
+    return strip_answer(re.sub(" +", " ", answer))
 
 
 def read_number(text: str) -> Fraction | None:

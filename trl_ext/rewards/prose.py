@@ -12,7 +12,7 @@ WORD = re.compile(
 _MATHS = rf"(?:(?!{WORD.pattern}|[.:](?!\S))[^\n\"“”`—。])*+"
 _MATHS_AND_WORDS = re.compile(rf"({_MATHS})((?:{WORD.pattern}| |[a-zA-Z](?=$|[.,]| [a-z]{{2}}))*+)")
 _HEDGE = re.compile(r"\b(?:or|could|might|maybe|perhaps|possibly|alternatively)\b|或", re.IGNORECASE)
-_WORKING = re.compile(r"^.*\b(?:so|therefore|thus|hence)\b(?=.*\d)", re.IGNORECASE | re.DOTALL)
+_TEXT_BEFORE_CONCLUSION = re.compile(r"^.*\b(?:so|therefore|thus|hence)\b(?=.*\d)", re.IGNORECASE | re.DOTALL)
 _REASON = re.compile(r",? (?:since|because)\b.*|, (?:as|not)\b.*|(?<=[a-z]) \([^()]*\)$", re.DOTALL)
 _LISTED_LAST = re.compile(r"\d(?: \w+){0,2}(?:[,;]|,? and| to) (?:[a-z] ?= ?)?[^\s=]*\d\S*\D*$")
 _NO_ANSWER = re.compile(
@@ -31,7 +31,7 @@ def offered_values(sentence: str, is_marked: bool) -> list[str]:
     """
     is_hedged = bool(_HEDGE.search(sentence))
     if not is_hedged:
-        claim = _WORKING.sub("", sentence)
+        claim = _TEXT_BEFORE_CONCLUSION.sub("", sentence)
         sentence = _REASON.sub("", claim) if is_marked else claim
     if _NO_ANSWER.search(sentence):
         return []

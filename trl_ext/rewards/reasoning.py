@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-MARKERS = {
+REASONING_MARKERS = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
     "<thought>": "</thought>",
@@ -20,20 +20,20 @@ MARKERS = {
     "to=self<|message|>": "to=user<|message|>",
 }
 """What opens reasoning, and what closes it."""
-_MARKER = re.compile("|".join(map(re.escape, [*MARKERS, *MARKERS.values()])))
+_MARKER = re.compile("|".join(map(re.escape, [*REASONING_MARKERS, *REASONING_MARKERS.values()])))
 
 
-class Decoded(str):
+class DecodedText(str):
     """A completion's text, exactly as TRL decoded it. It carries `whole` through any wrapper to the graders."""
 
-    whole: str
+    full_text: str
     """The text with the markers of its reasoning, which were in the prompt or were lost in decoding."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)  # a reward's worker process should not have to import this package
 
 
-def text_of(completion: Any) -> str:
+def extract_text(completion: Any) -> str:
     """A plain text, or the content of a chat's last message that is not a tool's."""
     if isinstance(completion, str):
         return completion
@@ -45,15 +45,18 @@ def text_of(completion: Any) -> str:
     return "" if content is None else content if isinstance(content, str) else str(content)
 
 
-def replies_of(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
+def extract_replies(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
     """What each completion says outside its reasoning."""
-    return [without_reasoning(text) for text in with_markers(completions, prompts)]
+    return [without_reasoning(text) for text in restore_markers(completions, prompts)]
 
 
-def with_markers(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
+def restore_markers(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
     """Each completion's text, with the markers of reasoning that were in its prompt or were lost in decoding."""
-    pairs = zip(map(text_of, completions), matching_prompts(completions, prompts), strict=True)
-    return [text.whole if isinstance(text, Decoded) else opened_by(prompt) + text for text, prompt in pairs]
+    pairs = zip(map(extract_text, completions), matching_prompts(completions, prompts), strict=True)
+    return [
+        text.full_text if isinstance(text, DecodedText) else marker_opened_by_prompt(prompt) + text
+        for text, prompt in pairs
+    ]
 
 
 def matching_prompts(completions: Sequence[Any], prompts: Sequence[Any] | None) -> Sequence[Any]:
@@ -61,21 +64,21 @@ def matching_prompts(completions: Sequence[Any], prompts: Sequence[Any] | None) 
     return prompts if prompts is not None and len(prompts) == len(completions) else [None] * len(completions)
 
 
-def opened_by(prompt: Any) -> str:
+def marker_opened_by_prompt(prompt: Any) -> str:
     """The marker that a prompt ends with, or has left open in a reply that it begins; or else "".
 
     A marker further up is only part of an instruction.
     """
     if isinstance(prompt, str):
         ending = prompt.rstrip()
-        return next((opener for opener in MARKERS if ending.endswith(opener)), "")
+        return next((opener for opener in REASONING_MARKERS if ending.endswith(opener)), "")
     last = prompt[-1] if isinstance(prompt, list) and prompt else None
     if isinstance(last, Mapping) and last.get("role") == "assistant":
-        return left_open(text_of(last))
+        return unclosed_marker(extract_text(last))
     return ""
 
 
-def left_open(text: str) -> str:
+def unclosed_marker(text: str) -> str:
     """The marker of the reasoning within which a text ends, or ""."""
     return _scan(text)[1]
 
@@ -90,9 +93,9 @@ def _scan(text: str) -> tuple[str, str]:
     opener, start = "", 0
     for marker in _MARKER.finditer(text):
         if opener:
-            if marker[0] == MARKERS[opener]:
+            if marker[0] == REASONING_MARKERS[opener]:
                 opener, start = "", marker.end()
-        elif marker[0] in MARKERS:
+        elif marker[0] in REASONING_MARKERS:
             outside.append(text[start : marker.start()])
             opener = marker[0]
         else:  # the prompt opened it, so all before was reasoning

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trl_ext.errors import UsageError
 from trl_ext.rewards.graders import math_answer
-from trl_ext.rewards.reasoning import with_markers
+from trl_ext.rewards.reasoning import restore_markers
 
 _Reward = Callable[..., list[float | None]]
 _FORMAT = ["think", "answer", "reflection", "think", "answer"]
@@ -72,7 +72,7 @@ def make_reflection_reward(
         return format_bonus * is_well_formed + for_answers + length_weight * length_term(text, thoughts, answers)
 
     def reflection_reward(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
-        texts = with_markers(completions, _.get("prompts"))
+        texts = restore_markers(completions, _.get("prompts"))
         return [score(text, gold) for text, gold in zip(texts, answer, strict=True)]
 
     return reflection_reward

@@ -12,21 +12,21 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _IMPORTED = ("FakeRun", "Field", "Group", "Needs", "PlainPolicy", "Plugin", "PrivateAttr", "Recorder", "Run", "Tensor")
 
 
-def write(path: Path, kind: str) -> Path:
+def create_plugin_package(path: Path, kind: str) -> Path:
     """The last part of `path` is the plugin's name. Returns the folder, whose name is spelt as recipes spell it."""
     from importlib.metadata import version  # here, so that `--help` is instant
     from importlib.util import find_spec
 
-    from trl_ext.publishing import Catalogue
+    from trl_ext.publishing import EntryPointCatalogue
 
     name = path.name.lower().replace("_", "-")
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 40:
         raise UsageError(f"{path.name!r} cannot name a plugin. Use up to 40 letters, digits and hyphens: my-method.")
     if name in ("none", "null", "true", "false", "objective", "setup"):
         raise UsageError(f"{name!r} already means something else to a recipe or a plugin. Choose another name.")
-    folder, package, known = path.with_name(name), f"trl_ext_{name.replace('-', '_')}", Catalogue("plugin")
+    folder, package, known = path.with_name(name), f"trl_ext_{name.replace('-', '_')}", EntryPointCatalogue("plugin")
     if name in known.names or find_spec(package):
-        owner = known.source(name) or f"the package {package}"
+        owner = known.describe_source(name) or f"the package {package}"
         raise UsageError(f"The name {name!r} is taken by {owner}. Choose another.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} already exists, and is not an empty folder. Choose another name, or move it.")

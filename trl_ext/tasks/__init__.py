@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trl_ext.errors import UsageError, unknown
+from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.tasks import routes, routes_text, running_sums
 
 PREFIX = "task:"
@@ -45,19 +45,19 @@ _TASKS = {
 }
 
 
-def build(name: str) -> Splits:
+def build_splits(name: str) -> Splits:
     name = name.removeprefix(PREFIX)
     if name not in _TASKS:
-        raise UsageError(unknown("task", name, _TASKS))
+        raise UsageError(describe_unknown("task", name, _TASKS))
     return _TASKS[name]()
 
 
-def located(name: str) -> str:
+def resolve_model_path(name: str) -> str:
     """A model's name as transformers takes it. A task's own model is built on first use."""
     return str(_model(name)[0]()) if name.startswith(PREFIX) else name
 
 
-def tokenizer(name: str) -> Any:
+def build_tokenizer(name: str) -> Any:
     """That of a task's own model, without building the model."""
     return _model(name)[1]()
 
@@ -67,10 +67,13 @@ def _model(name: str) -> tuple[Callable[[], Path], Callable[[], Any]]:
     from trl_ext.tasks import routes_model, routes_text_model, warm_start
 
     models = {
-        f"{PREFIX}routes": (routes_model.folder, routes_model.tokenizer),
-        f"{PREFIX}routes-teacher": (routes_text_model.teachers_folder, routes_text_model.tokenizer),
-        f"{PREFIX}routes-text": (routes_text_model.folder, routes_text_model.tokenizer),
-        f"{PREFIX}running-sums": (warm_start.folder, warm_start.tokenizer),
+        f"{PREFIX}routes": (routes_model.routes_model_folder, routes_model.routes_tokenizer),
+        f"{PREFIX}routes-teacher": (
+            routes_text_model.routes_teacher_model_folder,
+            routes_text_model.routes_text_tokenizer,
+        ),
+        f"{PREFIX}routes-text": (routes_text_model.routes_text_model_folder, routes_text_model.routes_text_tokenizer),
+        f"{PREFIX}running-sums": (warm_start.running_sums_model_folder, warm_start.running_sums_tokenizer),
     }
     if name not in models:
         raise UsageError(f"There is no model {name!r}. The tasks have only {', '.join(models)}.")

@@ -11,7 +11,9 @@ import torch
 from filelock import FileLock
 
 
-def built(name: str, sources: Sequence[str], model: Callable[[], Any], tokenizer: Callable[[], Any]) -> Path:
+def get_or_build_model(
+    name: str, sources: Sequence[str], model: Callable[[], Any], tokenizer: Callable[[], Any]
+) -> Path:
     """The model's folder. A change to one of the `sources` files gives a new one."""
     digest = hashlib.sha256(b"".join(Path(file).read_bytes() for file in sources)).hexdigest()
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trl-ext")

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
-from trl_ext.episodes import as_solution
+from trl_ext.episodes import encode_solution_turns
 
 NODES = string.ascii_uppercase[:20]
 LEVELS = range(1, 5)
@@ -136,6 +136,6 @@ def _row(stops: str) -> dict[str, Any]:
         "prompt": [{"role": "user", "content": question(stops)}],
         "start": stops[0],
         "waypoints": stops[1:],
-        "solution": as_solution([*(as_move(node) + END_OF_TURN for node in walk), END_OF_TURN]),
+        "solution": encode_solution_turns([*(as_move(node) + END_OF_TURN for node in walk), END_OF_TURN]),
         "level": len(stops) - 1,
     }

@@ -18,23 +18,39 @@ from tqdm.auto import trange
 from trl_ext.kernels import pad_rows
 from trl_ext.tasks import cache, running_sums
 
-_SLIPS = {1: 0.0, 2: 0.0, 3: 0.35, 4: 0.5, 5: 0.6, 6: 0.7}
+_SUMS_ERROR_RATES = {1: 0.0, 2: 0.0, 3: 0.35, 4: 0.5, 5: 0.6, 6: 0.7}
 """How often the teacher slips when it adds a level's own number.
 
 Each sum has one wrong result of its own. Random slips would let training cure them all at once, by growing confident.
 """
-_STEPS, _LEARNING_RATE = 700, 3e-3
-_WORDS = "…"
-_VOCABULARY = ["<pad>", "<eos>", _WORDS, "=", "\\boxed{", "}", *string.digits, *(f"+{d}" for d in string.digits)]
+_SUMS_STEPS, _SUMS_LEARNING_RATE = 700, 3e-3
+_SUMS_UNKNOWN = "…"
+_SUMS_VOCABULARY = [
+    "<pad>",
+    "<eos>",
+    _SUMS_UNKNOWN,
+    "=",
+    "\\boxed{",
+    "}",
+    *string.digits,
+    *(f"+{d}" for d in string.digits),
+]
 
 
-def folder() -> Path:
+def running_sums_model_folder() -> Path:
     """The model's folder, built on first use. A change to the task or to this file gives a new one."""
-    return cache.built("running-sums", (__file__, running_sums.__file__), lambda: _trained(tokenizer()), tokenizer)
+    return cache.get_or_build_model(
+        "running-sums",
+        (__file__, running_sums.__file__),
+        lambda: _train_running_sums_model(running_sums_tokenizer()),
+        running_sums_tokenizer,
+    )
 
 
-def tokenizer() -> Any:
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({t: i for i, t in enumerate(_VOCABULARY)}, _WORDS))
+def running_sums_tokenizer() -> Any:
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({t: i for i, t in enumerate(_SUMS_VOCABULARY)}, _SUMS_UNKNOWN)
+    )
     core.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\+?\d|=|\\boxed\{|\}"), "isolated")
     core.decoder = tokenizers.decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(
@@ -42,10 +58,10 @@ def tokenizer() -> Any:
     )
 
 
-def _trained(tokenizer: Any) -> Any:
+def _train_running_sums_model(tokenizer: Any) -> Any:
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=len(_VOCABULARY),
+        vocab_size=len(_SUMS_VOCABULARY),
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,
@@ -56,10 +72,10 @@ def _trained(tokenizer: Any) -> Any:
         eos_token_id=1,
         bos_token_id=None,
     )
-    model, teacher = transformers.LlamaForCausalLM(config), _Teacher()
+    model, teacher = transformers.LlamaForCausalLM(config), _SumsDemonstrator()
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.1)
-    for step in trange(_STEPS, desc="warm start", leave=False, disable=None):
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / 50, 1, (1 - step / _STEPS) / 0.3)
+    for step in trange(_SUMS_STEPS, desc="warm start", leave=False, disable=None):
+        optimizer.param_groups[0]["lr"] = _SUMS_LEARNING_RATE * min((step + 1) / 50, 1, (1 - step / _SUMS_STEPS) / 0.3)
         for lesson, count in ((teacher.solve, 48), (teacher.revise, 12)):
             pairs = [tokenizer(list(lesson()))["input_ids"] for _ in range(count)]
             ids = pad_rows([[*prompt, *reply, 1] for prompt, reply in pairs], 0, dtype=torch.int64)
@@ -71,20 +87,22 @@ def _trained(tokenizer: Any) -> Any:
     return model
 
 
-class _Teacher:
+class _SumsDemonstrator:
     """Each lesson is a prompt and its reply. No prompt is in the training or the held-out split."""
 
     def __init__(self) -> None:
         self._random = random.Random(0)
         self._problems = {level: running_sums.problems(level)["warm_start"] for level in running_sums.LEVELS}
-        self._errors = {(level, digit): self._random.randrange(1, 10) for level in _SLIPS for digit in range(10)}
+        self._errors = {
+            (level, digit): self._random.randrange(1, 10) for level in _SUMS_ERROR_RATES for digit in range(10)
+        }
 
     def solve(self) -> tuple[str, str]:
-        level = self._random.choice(list(_SLIPS))
+        level = self._random.choice(list(_SUMS_ERROR_RATES))
         terms = self._random.choice(self._problems[level])
         totals = [terms[0]]
         for term in terms[1:]:
-            slips = term > 1 and self._random.random() < _SLIPS[level]
+            slips = term > 1 and self._random.random() < _SUMS_ERROR_RATES[level]
             totals.append((totals[-1] + term + slips * self._errors[level, totals[-1]]) % 10)
         return running_sums.question(terms), "".join(map(str, totals[1:]))
 
@@ -97,4 +115,4 @@ class _Teacher:
         else:
             terms = self._random.choice(self._problems[self._random.choice(running_sums.LEVELS)])
             prompt, reply = running_sums.question(terms), quoted[-1]
-        return _WORDS.join([prompt, *quoted, ""]), reply
+        return _SUMS_UNKNOWN.join([prompt, *quoted, ""]), reply

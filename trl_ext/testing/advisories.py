@@ -12,11 +12,11 @@ from trl_ext.engine.discovery import PluginSpec
 from trl_ext.errors import UsageError
 from trl_ext.plugin import Plugin
 from trl_ext.run import Run
-from trl_ext.testing.audit import Audit, audit
+from trl_ext.testing.audit import AuditResult, train_and_audit
 from trl_ext.testing.models import tiny_tokenizer
-from trl_ext.testing.pairs import pair_fault
-from trl_ext.testing.short_runs import Walk, graded, hard, mixed, playing, scored_by
-from trl_ext.testing.training import pipeline_of, relative_error
+from trl_ext.testing.pairs import find_pair_problem
+from trl_ext.testing.short_runs import EvenTotalEnvironment, episode_settings, graded, hard, mixed, reward_settings
+from trl_ext.testing.training import get_pipeline, relative_error
 from trl_ext.types import Group, Tokens
 
 ADVISORIES = ("graded_rewards", "advantage_scale", "whole_rows", "beside_a_filter", "tool_results")
@@ -34,13 +34,13 @@ class Advisories:
         for words, run in self._graded_runs.items():
             if not run.update.isfinite().all():
                 return f"with scores {words}, some weights are no longer finite."
-            if not run.update.any() and "verdicts" not in run.said:
+            if not run.update.any() and "verdicts" not in run.health_warnings:
                 return f"with scores {words} the update is 0. If it acts on `correct`, set Needs.verdicts."
         (words, (low, high)), *_ = _RANGES.items()
-        if "verdicts" in self._graded_runs[words].said:
+        if "verdicts" in self._graded_runs[words].health_warnings:
             return None
         halved = self._run(
-            max_steps=_STEPS, **scored_by(partial(graded, low, high), correct_threshold=(low + high) / 2)
+            max_steps=_STEPS, **reward_settings(partial(graded, low, high), correct_threshold=(low + high) / 2)
         )
         if relative_error(halved.update, self._graded_runs[words].update) > 1e-4:
             return "its update depends on correct_threshold, but users are not warned of a bad one. Set Needs.verdicts."
@@ -49,44 +49,57 @@ class Advisories:
     def advantage_scale(self) -> str | None:
         runs = {f"with scores {words}": run for words, run in self._graded_runs.items()}
         for task in (mixed, _rarely_solved):
-            runs[f"beside a small second reward ({task.__name__.strip('_')})"] = self._run(**scored_by(task, _small))
-        return next((f"{words}: {run.said['outlier']}" for words, run in runs.items() if "outlier" in run.said), None)
+            runs[f"beside a small second reward ({task.__name__.strip('_')})"] = self._run(
+                **reward_settings(task, _small)
+            )
+        return next(
+            (
+                f"{words}: {run.health_warnings['outlier']}"
+                for words, run in runs.items()
+                if "outlier" in run.health_warnings
+            ),
+            None,
+        )
 
     def whole_rows(self) -> str | None:
         """Chats whose turns end in a token of their own, as Gemma's do, and solutions of which half are too long."""
         plain = self._build([self._plugin])
         limit = plain.args.max_completion_length
-        (needs,) = pipeline_of(plain).roster.needs.values()
+        (needs,) = get_pipeline(plain).registry.needs.values()
         long_columns = {"solution", *needs.solutions}
         rows = [_as_chat(row, long_columns if i % 2 else (), limit) for i, row in enumerate(plain.train_dataset)]
         tokenizer = plain.processing_class  # an agent's template must stay as it is, to write its calls
-        if not pipeline_of(plain).agent.acts:
+        if not get_pipeline(plain).agent.always_episodes:
             tokenizer = tiny_tokenizer()
             tokenizer.chat_template = tokenizer.chat_template.replace(tokenizer.eos_token, tokenizer.unk_token)
-        return self._run(prompts=rows, processing_class=tokenizer, max_steps=2 * _STEPS, **scored_by(hard)).bad_row
+        return self._run(
+            prompts=rows, processing_class=tokenizer, max_steps=2 * _STEPS, **reward_settings(hard)
+        ).bad_rollout
 
     def beside_a_filter(self) -> str | None:
         try:
-            own, _ = pipeline_of(self._build([self._plugin, FlatGroupFilter()])).roster.needs.values()
+            own, _ = get_pipeline(self._build([self._plugin, FlatGroupFilter()])).registry.needs.values()
         except UsageError:  # it says itself that it cannot run beside a filter
             return None
         if "drops flat groups" in own.traits:  # that filter would leave it nothing to do
             return None
-        return pair_fault(self._plugin, FlatGroupFilter(), self._build)
+        return find_pair_problem(self._plugin, FlatGroupFilter(), self._build)
 
     def tool_results(self) -> str | None:
         """The model of these runs cannot read the results, so longer ones must leave the update as it is."""
         rows = [_as_chat(row, (), 0) for row in self._build([self._plugin]).train_dataset]
-        settings = {"prompts": rows, "max_steps": 3 * _STEPS, "tools": None, "rollout_func": None} | scored_by(mixed)
+        settings = {"prompts": rows, "max_steps": 3 * _STEPS, "tools": None, "rollout_func": None} | reward_settings(
+            mixed
+        )
         try:
             trainers = [
-                self._build([self._plugin], **settings, **playing() | {"environment_factory": environment})
-                for environment in (Walk, _WordyWalk)
+                self._build([self._plugin], **settings, **episode_settings() | {"environment_factory": environment})
+                for environment in (EvenTotalEnvironment, _WordyWalk)
             ]
         except UsageError:  # it says itself that it cannot run on episodes
             return None
         with mock.patch.object(Run, "noise", _noise_by_own_tokens):
-            terse, wordy = (audit(trainer).update for trainer in trainers)
+            terse, wordy = (train_and_audit(trainer).update for trainer in trainers)
         if (terse - wordy).norm() <= 1e-4 * terse.norm():
             return None
         return (
@@ -95,14 +108,14 @@ class Advisories:
         )
 
     @cached_property
-    def _graded_runs(self) -> dict[str, Audit]:
+    def _graded_runs(self) -> dict[str, AuditResult]:
         return {
-            words: self._run(max_steps=_STEPS, **scored_by(partial(graded, low, high)))
+            words: self._run(max_steps=_STEPS, **reward_settings(partial(graded, low, high)))
             for words, (low, high) in _RANGES.items()
         }
 
-    def _run(self, **settings: Any) -> Audit:
-        return audit(self._build([self._plugin], **settings))
+    def _run(self, **settings: Any) -> AuditResult:
+        return train_and_audit(self._build([self._plugin], **settings))
 
 
 class FlatGroupFilter(Plugin):
@@ -113,7 +126,7 @@ class FlatGroupFilter(Plugin):
         return len(group.rollouts) == 1 or not group.flat
 
 
-class _WordyWalk(Walk):
+class _WordyWalk(EvenTotalEnvironment):
     padding = " now"
 
 

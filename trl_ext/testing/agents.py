@@ -72,20 +72,20 @@ class Tally:
 _CALLS = (call("add", n=1), call("add", n=2))
 
 
-def calling_tokenizer() -> Any:
+def tool_calling_tokenizer() -> Any:
     """`agent_tokenizer`, in which two calls of `add` are one token each."""
     tokenizer = agent_tokenizer()
     tokenizer.add_tokens(list(_CALLS))
     return tokenizer
 
 
-def calling_model() -> Any:
+def tool_calling_model() -> Any:
     """A tiny model that calls `add` in about half of its turns, and ends each within a few tokens, untrained.
 
     Its attention is switched off for good, so each token depends on the one before it alone. A tool's result always
     ends in the same token, so nothing that it says can change the update.
     """
-    tokenizer = calling_tokenizer()
+    tokenizer = tool_calling_tokenizer()
     model = tiny_model(vocab_size=len(tokenizer))
     boosts = {"<eos>": 1.4, "y": 1.0, "n": 1.0} | dict.fromkeys(_CALLS, 1.3)
     with torch.no_grad():
@@ -99,7 +99,7 @@ def calling_model() -> Any:
     return model
 
 
-def by_question(episodes: Mapping[str, Sequence[str | Sequence[str]]]) -> AgentScript:
+def script_by_question(episodes: Mapping[str, Sequence[str | Sequence[str]]]) -> AgentScript:
     """The script that gives a prompt the episodes of the longest question that it holds."""
 
     def script(prompt: str, sample: int, _: int) -> str | Sequence[str]:
@@ -109,7 +109,7 @@ def by_question(episodes: Mapping[str, Sequence[str | Sequence[str]]]) -> AgentS
     return script
 
 
-def scripted_agent(model: Any, script: AgentScript) -> Any:
+def script_agent(model: Any, script: AgentScript) -> Any:
     """Make `model.generate` follow a script, turn by turn. The script's prompt is the text up to the first turn."""
     tokenizer, visits = tiny_tokenizer(), Counter[str]()
     running: list[tuple[str, Sequence[str]]] = []  # each episode's text so far, and all its turns

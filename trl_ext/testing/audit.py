@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trl_ext.adapter.backend.trainer import GRPOTrainer, session_of
+from trl_ext.adapter.backend.trainer import GRPOTrainer, get_session
 from trl_ext.adapter.services import Services
-from trl_ext.engine.batch import is_live
-from trl_ext.ledger import Outcome
-from trl_ext.patching import patched, recorded
-from trl_ext.testing.training import pipeline_of, weight_update
+from trl_ext.engine.batch import is_trainable
+from trl_ext.ledger import PluginSummary
+from trl_ext.patching import patch_attributes, record_results
+from trl_ext.testing.training import get_pipeline, weight_update
 from trl_ext.types import Group, Rollout
 
 Batch = tuple[Sequence[Group], Sequence[Group]]
@@ -20,56 +20,56 @@ Batch = tuple[Sequence[Group], Sequence[Group]]
 
 
 @dataclass(frozen=True)
-class Audit:
+class AuditResult:
     update: Tensor
-    idle: dict[str, str]
+    idle_reasons: dict[str, str]
     """For each plugin that counted no effect, its reason."""
-    busy: set[str]
+    active_plugins: set[str]
     """The plugins that counted an effect in most batches."""
-    said: dict[str, str]
+    health_warnings: dict[str, str]
     """The core's warnings, by their subject."""
-    early_warnings: list[str]
+    setup_warnings: list[str]
     """What the plugins said in `setup`, each after its name."""
-    bad_row: str | None
+    bad_rollout: str | None
     """A written row that was cut short or wrongly ended, in words."""
     orphans: str | None
     """Rows that outlived their prompt, in words."""
 
 
-def audit(trainer: GRPOTrainer) -> Audit:
-    pipeline, services = pipeline_of(trainer), session_of(trainer).services
-    early = [f"{name}: {message}" for name, run in pipeline.roster.runs.items() for message in sorted(run._warned)]
+def train_and_audit(trainer: GRPOTrainer) -> AuditResult:
+    pipeline, services = get_pipeline(trainer), get_session(trainer).services
+    early = [f"{name}: {message}" for name, run in pipeline.registry.runs.items() for message in sorted(run._warned)]
     batches: list[Batch] = []
     end_step = pipeline.end_step
 
     def keep_batch(trained: Sequence[Group]) -> None:
-        batches.append((list(pipeline.drawn), trained))
+        batches.append((list(pipeline.sampled_groups), trained))
         end_step(trained)
 
     with (
-        patched(pipeline, end_step=keep_batch, quiet=True),
-        recorded(services, "generate") as generated,
-        recorded(services, "sample") as played,
+        patch_attributes(pipeline, end_step=keep_batch, quiet=True),
+        record_results(services, "generate") as generated,
+        record_results(services, "sample") as played,
         redirect_stdout(io.StringIO()),
     ):
         update = weight_update(trainer)
     sampled = [row for rows in generated for row in rows]
     sampled += [row for groups in played for rows in groups for row in rows]
     sampled += [row for drawn, _ in batches for group in drawn for row in group.rollouts]
-    return Audit(
+    return AuditResult(
         update=update,
-        idle={outcome.plugin: outcome.idle_reason for outcome in trainer.outcomes if outcome.idle_reason},
-        busy={
+        idle_reasons={outcome.plugin: outcome.idle_reason for outcome in trainer.outcomes if outcome.idle_reason},
+        active_plugins={
             outcome.plugin for outcome in trainer.outcomes if 2 * _steps_with_effect(trainer, outcome) > len(batches)
         },
-        said=dict(pipeline.watch.said),
-        early_warnings=early,
-        bad_row=_bad_row(batches, sampled, services),
+        health_warnings=dict(pipeline.health.warnings),
+        setup_warnings=early,
+        bad_rollout=_bad_row(batches, sampled, services),
         orphans=_orphans(batches, pipeline.batch_prompts),
     )
 
 
-def _steps_with_effect(trainer: GRPOTrainer, outcome: Outcome) -> int:
+def _steps_with_effect(trainer: GRPOTrainer, outcome: PluginSummary) -> int:
     metrics = [f"{outcome.plugin}/{effect}" for effect in outcome.effects]
     return sum(any(entry.get(metric) for metric in metrics) for entry in trainer.state.log_history)
 
@@ -79,11 +79,11 @@ def _bad_row(batches: Sequence[Batch], sampled: Sequence[Rollout], services: Ser
     own = {row.completion_ids for row in sampled}
     for group in (group for _, trained in batches for group in trained):
         for row in group.rollouts:
-            if row.completion_ids in own or not is_live(row):
+            if row.completion_ids in own or not is_trainable(row):
                 continue
             if not row.finished:
                 return f"a row of {row.origin} is cut short ({row.text!r}). Leave out a text that does not fit."
-            ending = services.writer.ending(group.prompt, row.prompt_ids)
+            ending = services.writer.end_tokens(group.prompt, row.prompt_ids)
             if list(row.completion_ids[-len(ending) :]) != ending:
                 return f"a row of {row.origin} does not end as the policy's turns do. Use run.rollout_from_text."
     return None

@@ -11,9 +11,9 @@ from trl_ext.episodes import Episode
 from trl_ext.kernels import pad_rows
 from trl_ext.plugin import Plugin
 from trl_ext.run import Run
-from trl_ext.tensors import padded_advantages
+from trl_ext.tensors import pad_advantages
 from trl_ext.testing.models import tiny_tokenizer
-from trl_ext.testing.training import make_trainer, pipeline_of, starts_with_answer
+from trl_ext.testing.training import get_pipeline, make_trainer, starts_with_answer
 from trl_ext.types import Group, Rollout, Tokens
 
 _Rows = Sequence[Sequence[float]]
@@ -90,7 +90,7 @@ def make_tokens(
         old_logps=pad_rows(old_logps or logps),
         ref_logps=pad_rows(ref_logps) if ref_logps else None,
         entropy=pad_rows(entropy) if entropy else mask.float(),
-        advantages=padded_advantages(rollouts, mask.shape[1], mask.device).expand_as(mask),
+        advantages=pad_advantages(rollouts, mask.shape[1], mask.device).expand_as(mask),
         mask=mask,
         rollouts=rollouts,
         rows=torch.arange(len(rollouts)),
@@ -116,13 +116,13 @@ class FakeRun(Run):
     ) -> None:
         self._trainer = make_trainer(prompts, script, plugins=[Plugin() if plugin is None else plugin], **settings)
         self._trainer.model.train()
-        pipeline = pipeline_of(self._trainer)
-        pipeline.clock.go_to(batch=step + 1, step=step, progress=progress)
+        pipeline = get_pipeline(self._trainer)
+        pipeline.clock.reset_to(batch=step + 1, step=step, progress=progress)
         self._trainer.state.global_step = step
-        super().__init__(next(iter(pipeline.roster.plugins)), pipeline)
+        super().__init__(next(iter(pipeline.registry.plugins)), pipeline)
 
     @property
     def metrics(self) -> dict[str, float]:
         """All that has been logged and counted so far, without the plugin's name in front."""
-        metrics, _ = copy.deepcopy(self._host.ledger).flush(lambda own: own)
+        metrics, _ = copy.deepcopy(self._host.metrics).flush(lambda own: own)
         return {name.removeprefix(f"{self.name}/"): value for name, value in metrics.items()}

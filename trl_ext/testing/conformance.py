@@ -19,15 +19,15 @@ from pydantic import BaseModel
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trl_ext.engine.discovery import PluginSpec, resolve
-from trl_ext.errors import UsageError, unknown
-from trl_ext.ledger import Ledger
-from trl_ext.patching import patched
+from trl_ext.engine.discovery import PluginSpec, resolve_plugins
+from trl_ext.errors import UsageError, describe_unknown
+from trl_ext.ledger import MetricsTracker
+from trl_ext.patching import patch_attributes
 from trl_ext.plugin import Plugin
 from trl_ext.testing.advisories import ADVISORIES, Advisories
-from trl_ext.testing.ranks import on_two_ranks
-from trl_ext.testing.short_runs import SETTINGS, STEP_COUNTS, scored_by, short_run
-from trl_ext.testing.training import pipeline_of, relative_error, weight_update, weights
+from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.short_runs import SETTINGS, STEP_COUNTS, make_short_run, reward_settings
+from trl_ext.testing.training import get_pipeline, relative_error, weight_update, weights
 from trl_ext.types import Tokens
 
 CHECKS = (
@@ -85,8 +85,8 @@ def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[st
     """
     __tracebackhide__ = True  # for pytest
     if strays := sorted(set(skip) - {*CHECKS, *ADVISORIES}):
-        raise UsageError(unknown("check", strays[0], (*CHECKS, *ADVISORIES)))
-    (name,) = resolve([plugin])
+        raise UsageError(describe_unknown("check", strays[0], (*CHECKS, *ADVISORIES)))
+    (name,) = resolve_plugins([plugin])
     with tempfile.TemporaryDirectory() as folder:
         trial = _Trial(plugin, prompts, settings, Path(folder))
         for check in (check for check in CHECKS if check not in skip or check == "trains"):
@@ -97,7 +97,7 @@ def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[st
                 raise AssertionError(f"{name} fails the check {check!r}: {str(error).strip()}") from error
             if fault:
                 raise AssertionError(f"{name} fails the check {check!r}: {fault}")
-    advisories = Advisories(plugin, partial(short_run, prompts=prompts, **settings))
+    advisories = Advisories(plugin, partial(make_short_run, prompts=prompts, **settings))
     for check in (check for check in ADVISORIES if check not in skip):
         try:
             fault = getattr(advisories, check)()
@@ -112,7 +112,7 @@ class _Trial:
 
     def __init__(self, plugin: PluginSpec, prompts: Any, settings: Mapping[str, Any], folder: Path) -> None:
         self._plugin, self._settings, self._folder = plugin, settings, folder
-        self._trainer: Callable[..., Any] = partial(short_run, prompts=prompts, **settings)
+        self._trainer: Callable[..., Any] = partial(make_short_run, prompts=prompts, **settings)
 
     def trains(self) -> str | None:
         self._whole = self._trainer([self._plugin], output_dir=self._folder, save_strategy="steps", save_steps=1)
@@ -124,7 +124,7 @@ class _Trial:
     def has_effect(self) -> str | None:
         # With a plugin that does nothing, rows are dealt into steps as they are with any other.
         if not relative_error(self._update, weight_update(self._trainer([Plugin()]))) > 1e-3:
-            reason = pipeline_of(self._whole).ledger.idle_reasons.get(self._whole.outcomes[0].plugin)
+            reason = get_pipeline(self._whole).metrics.idle_reasons.get(self._whole.outcomes[0].plugin)
             because = f" Its own explanation: {reason}." if reason else ""
             return f"the update is plain GRPO's.{because} Give it options or settings that act within a few steps."
         if self._whole.outcomes[0].idle_reason:
@@ -133,7 +133,7 @@ class _Trial:
 
     def deterministic(self) -> str | None:
         trainer = self._trainer([self._plugin])
-        hooks = pipeline_of(trainer).roster.hooks
+        hooks = get_pipeline(trainer).registry.hooks
         call = hooks.call
 
         def with_other_seeds(*arguments: Any) -> Any:
@@ -141,7 +141,7 @@ class _Trial:
             with _other_seeds(also_torch=not samples_with_torch):
                 return call(*arguments)
 
-        with patched(hooks, call=with_other_seeds):
+        with patch_attributes(hooks, call=with_other_seeds):
             same = torch.equal(weight_update(trainer), self._update)
         cure = "Take randomness from run.rng or run.noise, and keep state on the instance."
         return None if same else f"a second run gave another update. {cure}"
@@ -159,7 +159,7 @@ class _Trial:
         for words, scores in _ODD_SCORES.items():
             try:
                 update = weight_update(
-                    self._trainer([self._plugin], max_steps=3, **scored_by(partial(_in_turn, scores)))
+                    self._trainer([self._plugin], max_steps=3, **reward_settings(partial(_in_turn, scores)))
                 )
             except Exception as error:
                 raise RuntimeError(f"on groups that are {words}: {error}") from error
@@ -168,9 +168,9 @@ class _Trial:
         return None
 
     def no_host_sync(self) -> None:
-        pipeline = pipeline_of(self._whole)
-        ((name, needs),) = pipeline.roster.needs.items()
-        hooks = [hook for hook in _TOKEN_HOOKS if pipeline.owners(hook)]
+        pipeline = get_pipeline(self._whole)
+        ((name, needs),) = pipeline.registry.needs.items()
+        hooks = [hook for hook in _TOKEN_HOOKS if pipeline.plugins_with(hook)]
         weighs_whole_batch = needs.token_scope == "batch" and "token_weights" in hooks
         if weighs_whole_batch:
             hooks.remove("token_weights")
@@ -185,8 +185,8 @@ class _Trial:
     def _train_also_without_values(self, hooks: Collection[str]) -> None:
         """Train, and make each call of these hooks on the meta device first."""
         trainer = self._trainer([self._plugin])
-        pipeline = pipeline_of(trainer)
-        call, (plugin,) = pipeline.roster.hooks.call, pipeline.roster.plugins.values()
+        pipeline = get_pipeline(trainer)
+        call, (plugin,) = pipeline.registry.hooks.call, pipeline.registry.plugins.values()
         from_setup = tree_leaves(plugin.__pydantic_private__)
 
         def also_without_values(name: str, hook: str, arguments: Mapping[str, Any]) -> Any:
@@ -195,14 +195,14 @@ class _Trial:
                     call(name, hook, {**arguments, "tokens": tokens})
             return call(name, hook, arguments)
 
-        with patched(pipeline.roster.hooks, call=also_without_values):
+        with patch_attributes(pipeline.registry.hooks, call=also_without_values):
             trainer.train()
 
     def micro_batches(self) -> str | None:
-        pipeline, settings = pipeline_of(self._whole), SETTINGS | dict(self._settings)
-        (needs,), size = pipeline.roster.needs.values(), pipeline.args.per_device_train_batch_size
+        pipeline, settings = get_pipeline(self._whole), SETTINGS | dict(self._settings)
+        (needs,), size = pipeline.registry.needs.values(), pipeline.args.per_device_train_batch_size
         may_differ = needs.token_scope == "micro_batch" or pipeline.args.loss_type == "bnpo"
-        if may_differ or size % 2 or not any(map(pipeline.owners, _TOKEN_HOOKS)):
+        if may_differ or size % 2 or not any(map(pipeline.plugins_with, _TOKEN_HOOKS)):
             return None
         doubled = {key: 2 * settings[key] for key in settings.keys() & STEP_COUNTS}
         if self._is_the_update(
@@ -213,8 +213,8 @@ class _Trial:
 
     def two_ranks(self) -> str | None:
         trainer, plugin = self._trainer, self._plugin
-        sent = [*_leaves([plugin, self._settings]), *resolve([plugin]).values()]
-        first, second = on_two_ranks(partial(_update_on_a_rank, trainer, plugin), sent)
+        sent = [*_leaves([plugin, self._settings]), *resolve_plugins([plugin]).values()]
+        first, second = run_on_two_ranks(partial(_update_on_a_rank, trainer, plugin), sent)
         if torch.equal(first, second) and self._is_the_update(first):
             return None
         return "two ranks give another update than one. Depend on no rank, and change no state in a token hook."
@@ -278,13 +278,13 @@ def _on_meta_device(pipeline: Any, name: str, tokens: Tokens, from_setup: Sequen
         return x if any(x is kept for kept in from_setup) else x.detach().to("meta").requires_grad_(x.requires_grad)
 
     to_meta = partial(tree_map_only, Tensor, moved)
-    private = pipeline.roster.plugins[name].__pydantic_private__ or {}
+    private = pipeline.registry.plugins[name].__pydantic_private__ or {}
     before = dict(private)
     private.update(to_meta(before))
-    ledger = Ledger()
-    ledger.on_micro_batch = pipeline.ledger.on_micro_batch
+    ledger = MetricsTracker()
+    ledger.on_micro_batch = pipeline.metrics.on_micro_batch
     try:
-        with patched(pipeline, ledger=ledger):
+        with patch_attributes(pipeline, metrics=ledger):
             yield replace(tokens, **to_meta({f.name: getattr(tokens, f.name) for f in fields(tokens)}))
     except (RuntimeError, TypeError) as error:
         raise RuntimeError(

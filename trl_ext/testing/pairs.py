@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from trl_ext.engine.discovery import PluginSpec, resolve
+from trl_ext.engine.discovery import PluginSpec, resolve_plugins
 from trl_ext.errors import UsageError
-from trl_ext.testing.audit import Audit, audit
-from trl_ext.testing.short_runs import hard, scored_by, short_run
+from trl_ext.testing.audit import AuditResult, train_and_audit
+from trl_ext.testing.short_runs import hard, make_short_run, reward_settings
 
-CASES: dict[str, dict[str, Any]] = {
+PAIR_CASES: dict[str, dict[str, Any]] = {
     "of mixed difficulty": {"max_steps": 8},
-    "that the policy always fails": {"max_steps": 2} | scored_by(hard),
+    "that the policy always fails": {"max_steps": 2} | reward_settings(hard),
 }
-Alone = Callable[[PluginSpec, str], Audit]
-"""A plugin's run by itself, in one of `CASES`."""
+Alone = Callable[[PluginSpec, str], AuditResult]
+"""A plugin's run by itself, in one of `PAIR_CASES`."""
 
 
 def check_pair(first: PluginSpec, second: PluginSpec, *, prompts: Any = None, **settings: Any) -> None:
@@ -31,41 +31,45 @@ def check_pair(first: PluginSpec, second: PluginSpec, *, prompts: Any = None, **
     `check_plugin`.
     """
     __tracebackhide__ = True  # for pytest
-    if fault := pair_fault(first, second, partial(short_run, prompts=prompts, **settings)):
+    if fault := find_pair_problem(first, second, partial(make_short_run, prompts=prompts, **settings)):
         raise AssertionError(fault)
 
 
-def pair_fault(
+def find_pair_problem(
     first: PluginSpec, second: PluginSpec, build: Callable[..., Any], alone: Alone | None = None
 ) -> str | None:
     """What is wrong with the pair, if anything is. `build` makes a trainer, and `alone` may keep its results."""
-    alone = alone or (lambda plugin, case: audit(build([plugin], **CASES[case])))
+    alone = alone or (lambda plugin, case: train_and_audit(build([plugin], **PAIR_CASES[case])))
     for plugins in ([first, second], [second, first]):
-        names = list(resolve(plugins))
-        for case, settings in CASES.items():
+        names = list(resolve_plugins(plugins))
+        for case, settings in PAIR_CASES.items():
             try:
                 trainer = build(plugins, **settings)
             except UsageError as error:
                 if not all(repr(name) in str(error) for name in names):
                     return f"{' with '.join(names)} is refused without both names: {error}"
                 break
-            if fault := _fault(audit(trainer), dict(zip(names, plugins, strict=True)), alone, case):
+            if fault := _fault(train_and_audit(trainer), dict(zip(names, plugins, strict=True)), alone, case):
                 return f"{' with '.join(names)}, on prompts {case}: {fault}"
     return None
 
 
-def _fault(both: Audit, plugins: dict[str, PluginSpec], alone: Alone, case: str) -> str | None:
+def _fault(both: AuditResult, plugins: dict[str, PluginSpec], alone: Alone, case: str) -> str | None:
     if not both.update.isfinite().all():
         return "some weights are no longer finite."
-    if fault := both.orphans or both.bad_row or both.said.get("outlier"):
+    if fault := both.orphans or both.bad_rollout or both.health_warnings.get("outlier"):
         return fault
-    if _one_warns_of_the_other(both.early_warnings, list(plugins)):
+    if _one_warns_of_the_other(both.setup_warnings, list(plugins)):
         return None
     for name, plugin in plugins.items():
         if not both.update.any() and alone(plugin, case).update.any():
             return f"the update is 0, though {name} alone moves the weights."
-        if name in both.idle and name in alone(plugin, case).busy and alone(plugin, case).update.any():
-            return f"{name} has no effect ({both.idle[name]}), though alone it has."
+        if (
+            name in both.idle_reasons
+            and name in alone(plugin, case).active_plugins
+            and alone(plugin, case).update.any()
+        ):
+            return f"{name} has no effect ({both.idle_reasons[name]}), though alone it has."
     return None
 
 

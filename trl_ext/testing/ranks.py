@@ -20,9 +20,9 @@ T = TypeVar("T")
 _PATIENCE = 300  # seconds
 
 
-def on_two_ranks(function: Callable[[], T], sent: Iterable[Any] = ()) -> list[T]:
+def run_on_two_ranks(function: Callable[[], T], pickle_by_value: Iterable[Any] = ()) -> list[T]:
     """Each rank's result. The modules of the objects in `sent` travel by value: a test's may not be importable."""
-    modules = {sys.modules.get(getattr(item, "__module__", None) or "") for item in (function, *sent)}
+    modules = {sys.modules.get(getattr(item, "__module__", None) or "") for item in (function, *pickle_by_value)}
     by_value = [module for module in modules if module and not _is_installed(module)]
     for module in by_value:
         cloudpickle.register_pickle_by_value(module)
@@ -31,7 +31,7 @@ def on_two_ranks(function: Callable[[], T], sent: Iterable[Any] = ()) -> list[T]
     finally:
         for module in by_value:
             cloudpickle.unregister_pickle_by_value(module)
-    method = forking.context_with(["trl_ext.testing"]).get_start_method()
+    method = forking.get_process_context(["trl_ext.testing"]).get_start_method()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

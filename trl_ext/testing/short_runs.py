@@ -8,8 +8,8 @@ from typing import Any
 from trl_ext.engine.discovery import PluginSpec
 from trl_ext.errors import UsageError
 from trl_ext.prompts import question_of
-from trl_ext.testing.agents import calling_model, calling_tokenizer
-from trl_ext.testing.training import make_trainer, with_reference
+from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
+from trl_ext.testing.training import build_with_reference, make_trainer
 
 STEP_COUNTS = {"gradient_accumulation_steps", "steps_per_generation"}
 ROWS = [
@@ -25,7 +25,7 @@ SETTINGS = {
 }
 
 
-class Walk:
+class EvenTotalEnvironment:
     """The environment of the short runs. The state is a total, and each call that makes it even earns a half."""
 
     padding = ""
@@ -45,19 +45,19 @@ class Walk:
         return f"{self.turn_state}{self.padding}"
 
 
-def playing() -> dict[str, Any]:
+def episode_settings() -> dict[str, Any]:
     """The settings under which the model samples episodes of up to three turns, far within the length limit."""
-    policy = {"model": with_reference(calling_model), "processing_class": calling_tokenizer()}
+    policy = {"model": build_with_reference(tool_calling_model), "processing_class": tool_calling_tokenizer()}
     limits = {"max_tool_calling_iterations": 2, "max_completion_length": 400}
     clipping = {"max_grad_norm": 1.0}  # one large step would undo the model's habit of ending its turns
-    return policy | limits | clipping | {"environment_factory": Walk}
+    return policy | limits | clipping | {"environment_factory": EvenTotalEnvironment}
 
 
-def short_run(
+def make_short_run(
     plugins: Sequence[PluginSpec], prompts: Any = None, ranks: int = 1, episodes: bool = False, **settings: Any
 ) -> Any:
     """The trainer that the checks use."""
-    settings = SETTINGS | {"reward_funcs": mixed} | (playing() if episodes else {}) | settings
+    settings = SETTINGS | {"reward_funcs": mixed} | (episode_settings() if episodes else {}) | settings
     for key in settings.keys() & STEP_COUNTS:
         settings[key], odd = divmod(settings[key], ranks)
         if odd:
@@ -67,7 +67,7 @@ def short_run(
     return make_trainer(ROWS if prompts is None else prompts, plugins=copy.deepcopy(list(plugins)), **settings)
 
 
-def scored_by(*reward_funcs: Any, correct_threshold: float = 1.0) -> dict[str, Any]:
+def reward_settings(*reward_funcs: Any, correct_threshold: float = 1.0) -> dict[str, Any]:
     """The settings that put these rewards in the place of any others."""
     others = {"reward_weights": None, "correctness_reward": None, "correct_threshold": correct_threshold}
     return {"reward_funcs": list(reward_funcs)} | others

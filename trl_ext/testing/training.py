@@ -14,11 +14,11 @@ from torch import Tensor
 
 from trl_ext import Group, GRPOConfig, GRPOTrainer, Plugin, Run
 from trl_ext.adapter.backend import stock
-from trl_ext.adapter.backend.trainer import session_of
+from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.engine.pipeline import Pipeline
-from trl_ext.episodes import Agent
+from trl_ext.episodes import AgentSetup
 from trl_ext.images import has_images
-from trl_ext.testing.agents import AgentScript, agent_tokenizer, by_question, scripted_agent
+from trl_ext.testing.agents import AgentScript, agent_tokenizer, script_agent, script_by_question
 from trl_ext.testing.models import Script, scripted, tiny_model, tiny_tokenizer
 from trl_ext.testing.vision import tiny_processor, tiny_vision_model
 
@@ -60,7 +60,7 @@ def _saved_model(build: Callable[[], Any]) -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def with_reference(build: Callable[[], Any]) -> Any:
+def build_with_reference(build: Callable[[], Any]) -> Any:
     """A new model, whose name is a folder from which TRL can load its reference model."""
     model = build()
     model.config.name_or_path = _saved_model(build).name
@@ -93,12 +93,12 @@ def make_trainer(
     """
     if isinstance(prompts, Mapping):
         prompts, script = list(prompts), script or prompts
-    acts = Agent.of(settings).acts
+    acts = AgentSetup.from_arguments(settings).always_episodes
     if isinstance(prompts, list | tuple):
         prompts = _dataset(prompts, as_chats=acts)
     sees = isinstance(prompts, datasets.Dataset) and len(prompts) > 0 and has_images(prompts[0])
     if model is None:
-        model = with_reference(tiny_vision_model if sees else tiny_model)
+        model = build_with_reference(tiny_vision_model if sees else tiny_model)
     if script is not None:
         _follow(model, script, in_turns=acts or sees)
     processor = tiny_processor() if sees else agent_tokenizer() if acts else tiny_tokenizer()
@@ -130,14 +130,14 @@ def _dataset(prompts: Sequence[Any], as_chats: bool) -> Any:
 
 def _follow(model: Any, script: Any, in_turns: bool) -> None:
     if in_turns:
-        scripted_agent(model, script if callable(script) else by_question(script))
+        script_agent(model, script if callable(script) else script_by_question(script))
     else:
         scripted(model, script if callable(script) else lambda prompt, sample, _: script[prompt][sample])
 
 
-def pipeline_of(trainer: GRPOTrainer) -> Pipeline:
+def get_pipeline(trainer: GRPOTrainer) -> Pipeline:
     """The engine behind a trainer that has plugins."""
-    pipeline = session_of(trainer).pipeline
+    pipeline = get_session(trainer).pipeline
     assert pipeline is not None
     return pipeline
 

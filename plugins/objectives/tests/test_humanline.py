@@ -3,7 +3,7 @@ import torch
 import trl
 from datasets import Dataset
 
-from trl_ext.engine.discovery import resolve
+from trl_ext.engine.discovery import resolve_plugins
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.kernels import clipped_surrogate
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, weight_update
@@ -52,7 +52,7 @@ def test_a_run_that_ends_before_the_reference_moves_is_warned(caplog):
 )
 def test_by_default_the_reference_moves_as_often_within_a_batch_as_in_the_paper(settings, expected, tmp_path):
     args = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, **settings)
-    needs = Pipeline(resolve(["humanline"]), args, Dataset.from_list([{"prompt": "a"}] * 128)).roster.needs
+    needs = Pipeline(resolve_plugins(["humanline"]), args, Dataset.from_list([{"prompt": "a"}] * 128)).registry.needs
     assert needs["humanline"].models["reference"].every == expected
 
 

@@ -10,22 +10,22 @@ import trl
 from trl_ext.types import Group
 
 
-def clear(trainer: Any, capacity: int) -> None:
+def clear_completions_table(trainer: Any, capacity: int) -> None:
     for key, column in trainer._logs.items():
         is_table = isinstance(column, dict)
         trainer._logs[key] = defaultdict(lambda: deque(maxlen=capacity)) if is_table else deque(maxlen=capacity)
 
 
-def extra_columns(trainer: Any) -> dict[str, list[Any]]:
+def get_extra_log_columns(trainer: Any) -> dict[str, list[Any]]:
     """What the reward functions gave to `log_extra`, where it has one value for each row."""
     rows = len(trainer._logs["prompt"])
     return {name: list(values) for name, values in trainer._logs["extra"].items() if len(values) == rows}
 
 
-def write(trainer: Any, groups: Sequence[Group], extras: Sequence[Mapping[str, Any]]) -> None:
+def write_completions_table(trainer: Any, groups: Sequence[Group], extras: Sequence[Mapping[str, Any]]) -> None:
     """Replace the table with these groups. `extras` holds each row's extra columns."""
     rows = [(group, rollout) for group in groups for rollout in group.rollouts]
-    clear(trainer, max(len(rows), trainer.args.generation_batch_size))
+    clear_completions_table(trainer, max(len(rows), trainer.args.generation_batch_size))
     logs = trainer._logs
     if trainer.log_completions:  # else nothing reads the texts, and searching them for secrets is slow
         redact = getattr(trl.trainer.utils, "redact_secrets", lambda value: value)  # only newer TRL has it

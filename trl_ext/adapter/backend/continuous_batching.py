@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from trl_ext.errors import UsageError
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 
 @contextmanager
-def guarded(trainer: Any) -> Iterator[None]:
+def guard_continuous_batching(trainer: Any) -> Iterator[None]:
     """Within it the model generates in the types that it has, and a request that fails is an error.
 
     Under mixed precision TRL would cast the whole model to half precision for good. It also leaves the model in
@@ -31,6 +31,9 @@ def guarded(trainer: Any) -> Iterator[None]:
 
     # accelerate's wrapper for mixed precision would try to convert the paged cache to float32.
     forward = vars(model).get("_original_forward", model.forward)
-    with patched(trainer.args, bf16=False, fp16=False), patched(model, generate_batch=generate_all, forward=forward):
+    with (
+        patch_attributes(trainer.args, bf16=False, fp16=False),
+        patch_attributes(model, generate_batch=generate_all, forward=forward),
+    ):
         yield
     model.train(was_training)

@@ -4,34 +4,34 @@ from collections.abc import Mapping
 from typing import Any
 
 from trl_ext.adapter.backend import subclassing
-from trl_ext.fast.setup import Setup
+from trl_ext.fast.setup import FastPathSetup
 
 
-class TrlFacts:
+class TrainerInfo:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     @property
-    def train_set(self) -> Any:
+    def train_dataset(self) -> Any:
         return self._trainer.train_dataset
 
     @property
-    def held_out_sets(self) -> Mapping[str, Any]:
+    def eval_datasets(self) -> Mapping[str, Any]:
         held_out = self._trainer.eval_dataset
         if held_out is None or self._trainer.args.eval_strategy == "no":
             return {}
         return held_out if isinstance(held_out, Mapping) else {"": held_out}
 
     @property
-    def setup(self) -> Setup:
+    def setup(self) -> FastPathSetup:
         trainer, args = self._trainer, self._trainer.args
         elsewhere = trainer.use_vllm or args.use_transformers_continuous_batching or trainer.rollout_func
-        return Setup(
+        return FastPathSetup(
             args=args,
             model=trainer.accelerator.unwrap_model(trainer.model),
             is_sharded=bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled),
             has_aux_loss=bool(trainer.aux_loss_enabled),
-            has_own_forward=subclassing.FORWARD in trainer._overridden,
+            has_custom_forward=subclassing.FORWARD_METHOD in trainer._overridden,
             generation_config=None if elsewhere else trainer.generation_config,
             temperature=trainer.temperature,
             stop_ids=frozenset(trainer.eos_token_ids),

@@ -18,21 +18,21 @@ from trl.trainer import utils
 
 from trl_ext.adapter.backend import seams
 from trl_ext.adapter.protocol import HeadKernel
-from trl_ext.kernels.head_tiles import Curve
-from trl_ext.patching import patched
+from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.patching import patch_attributes
 
 
 @contextmanager
-def with_kernel(kernel: HeadKernel) -> Iterator[None]:
+def replace_head_kernel(kernel: HeadKernel) -> Iterator[None]:
     changes: dict[str, object] = {"_ChunkedLogProbFunction": SimpleNamespace(apply=partial(_call, kernel))}
     if seams.HEAD_SCORES_PADDING_WITHOUT_TRITON:
         changes["_use_triton"] = lambda device: True
-    with patched(utils, **changes):
+    with patch_attributes(utils, **changes):
         yield
 
 
 @contextmanager
-def gathered_by_fsdp(model: Any) -> Iterator[None]:
+def gather_head_with_fsdp(model: Any) -> Iterator[None]:
     """Within it, a trained head that FSDP 2 has left sharded is gathered by FSDP, which then averages its gradient.
 
     TRL reads the head's weight without calling the head, so FSDP gathers it only if it shares a unit with the last norm
@@ -71,6 +71,6 @@ def _call(
         raise NotImplementedError("TRL's head was asked for more than the targets' log-probs and the entropy")
     if torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
-    curve = Curve(multiplier / temperature, None if cap is None else cap / multiplier)
+    curve = LogitTransform(multiplier / temperature, None if cap is None else cap / multiplier)
     logps, entropy = kernel(hidden, weight, targets, bias, curve, utils.maybe_gather_lm_head_ctx)
     return logps, entropy, *[None] * (seams.HEAD_RESULTS - 2)

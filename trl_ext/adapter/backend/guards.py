@@ -9,17 +9,21 @@ import torch
 import trl
 
 from trl_ext.adapter.backend import whole_groups
-from trl_ext.adapter.backend.reward_watch import RewardWatch
+from trl_ext.adapter.backend.reward_watch import RewardGuard
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.adapter.thoughts import Thoughts
+from trl_ext.adapter.thoughts import ReasoningRestorer
 from trl_ext.errors import UsageError
-from trl_ext.patching import patched, recorded
+from trl_ext.patching import patch_attributes, record_results
 
 
-def checked_rewards(trainer: Any, watch: RewardWatch, calculate: Callable[..., Any], *columns: list[Any]) -> Any:
+def checked_rewards(trainer: Any, watch: RewardGuard, calculate: Callable[..., Any], *columns: list[Any]) -> Any:
     """The scores from `calculate`, which is TRL's `_calculate_rewards` and takes the `columns`."""
     guarded = partial(_calculate_together, trainer, watch, calculate)
-    scores = whole_groups.score(trainer, watch, guarded, columns) if watch.split_group_size else guarded(*columns)
+    scores = (
+        whole_groups.score_whole_groups(trainer, watch, guarded, columns)
+        if watch.split_group_size
+        else guarded(*columns)
+    )
     if infinite := torch.isinf(scores).nonzero().tolist():
         row, column = infinite[0]
         raise UsageError(
@@ -30,43 +34,43 @@ def checked_rewards(trainer: Any, watch: RewardWatch, calculate: Callable[..., A
     return scores
 
 
-def _calculate_together(trainer: Any, watch: RewardWatch, calculate: Callable[..., Any], *columns: list[Any]) -> Any:
+def _calculate_together(trainer: Any, watch: RewardGuard, calculate: Callable[..., Any], *columns: list[Any]) -> Any:
     """TRL ends its scoring with a collective. A rank that fails before it must meet the others there first."""
     ranks, module = Ranks(trainer.accelerator), trl.trainer.grpo_trainer
     gather, gathered = module.gather, []
 
     def gather_unless_failed(scores: Any) -> Any:
         gathered.append(True)
-        ranks.agree()
+        ranks.sync_errors()
         return gather(scores)
 
-    with patched(module, gather=gather_unless_failed), watch.supervising():
+    with patch_attributes(module, gather=gather_unless_failed), watch.supervising():
         try:
             return calculate(*columns)
         except Exception as error:
             if not gathered:
-                ranks.agree(error)
+                ranks.sync_errors(error)
             raise
 
 
 @contextmanager
-def checked_rollouts(trainer: Any, thoughts: Thoughts) -> Iterator[None]:
+def checked_rollouts(trainer: Any, thoughts: ReasoningRestorer) -> Iterator[None]:
     """A `rollout_func` may fail on one rank, or give an empty completion. The prompts are noted for the graders."""
     function = trainer.rollout_func
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        with Ranks(trainer.accelerator).together():
+        with Ranks(trainer.accelerator).propagate_errors():
             output = function(*args, **kwargs)
             refuse_empty(output.get("completion_ids", ()), "rollout_func", "Give it an end token at least.")
             _check_env_mask(output)
-        thoughts.note_prompts(output.get("prompt_ids", ()))
+        thoughts.record_prompts(output.get("prompt_ids", ()))
         return output
 
     replacement = checked if function else None
-    with patched(trainer, rollout_func=replacement), recorded(trainer, "_tokenize_prompts") as tokenized:
+    with patch_attributes(trainer, rollout_func=replacement), record_results(trainer, "_tokenize_prompts") as tokenized:
         yield
     if tokenized and not function:
-        thoughts.note_prompts(tokenized[0][0])
+        thoughts.record_prompts(tokenized[0][0])
 
 
 @contextmanager
@@ -81,8 +85,8 @@ def checked_resets(trainer: Any) -> Iterator[None]:
         resetting.close()
         return generate(prompts)
 
-    with patched(trainer, _generate=generate_once_all_are_reset), ExitStack() as resetting:
-        resetting.enter_context(Ranks(trainer.accelerator).together())
+    with patch_attributes(trainer, _generate=generate_once_all_are_reset), ExitStack() as resetting:
+        resetting.enter_context(Ranks(trainer.accelerator).propagate_errors())
         resetting.enter_context(trainer._tool_guard.guarding_resets())
         yield
 

@@ -10,7 +10,7 @@ logger = logging.getLogger("trl_ext")
 
 
 @functools.cache
-def make_optional() -> None:
+def make_hub_kernels_optional() -> None:
     """From now on, a model whose kernels cannot be fetched uses torch's layers. transformers would raise an error.
 
     It holds for the whole process, because transformers fetches them again at each `train()` and `eval()` of a model.

@@ -25,7 +25,7 @@ class ImageInputs(NamedTuple):
         return result
 
 
-def image_inputs(trainer: Any, images: Sequence[Sequence[Any]]) -> ImageInputs:
+def process_images(trainer: Any, images: Sequence[Sequence[Any]]) -> ImageInputs:
     """`images` holds each row's. Processors differ in all else, so this asks for a chat of just those images."""
     chats = [_chat_of(own) for own in images if own]
     processed = trainer.processing_class.apply_chat_template(

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
-from trl_ext.adapter.backend.subclassing import GENERATION
-from trl_ext.adapter.decoding import text_of_ids
-from trl_ext.patching import patched
+from trl_ext.adapter.backend.subclassing import GENERATION_METHOD
+from trl_ext.adapter.decoding import decode_ids
+from trl_ext.patching import patch_attributes
 
 _PER_TOKEN = (1, 2, 4)
 """The places, in what `_generate` returns, of the completions' ids, their masks of tools' results, and log-probs."""
@@ -47,8 +47,8 @@ class LeanDraw:
             restored = [next((whole for lean, whole in swaps if lean is given), given) for given in args]
             return calculate(*restored, **kwargs)
 
-        patch = patched(trainer, _generate=generate_ends, _calculate_rewards=calculate_on_whole_rows)
-        with nullcontext() if GENERATION in trainer._overridden else patch:
+        patch = patch_attributes(trainer, _generate=generate_ends, _calculate_rewards=calculate_on_whole_rows)
+        with nullcontext() if GENERATION_METHOD in trainer._overridden else patch:
             yield
 
     def keeping_texts(self) -> AbstractContextManager[None]:
@@ -63,14 +63,14 @@ class LeanDraw:
             is_ragged = isinstance(sequences, list) and all(isinstance(ids, list) for ids in sequences)
             if not is_ragged or args or kwargs != {"skip_special_tokens": True}:
                 return original(sequences, *args, **kwargs)
-            texts = [text_of_ids(tokenizer, ids) for ids in sequences]
+            texts = [decode_ids(tokenizer, ids) for ids in sequences]
             self._decoded = list(zip(map(list, sequences), texts, strict=True))
             return texts
 
-        return patched(tokenizer, batch_decode=batch_decode)
+        return patch_attributes(tokenizer, batch_decode=batch_decode)
 
     def texts(self, completion_ids: Sequence[Sequence[int]]) -> list[str]:
         """The completions without special tokens. Those that TRL has decoded are not decoded again."""
         if self._decoded and [ids for ids, _ in self._decoded] == completion_ids:  # a subclass may have changed them
             return [text for _, text in self._decoded]
-        return [text_of_ids(self._trainer._tokenizer, ids) for ids in completion_ids]
+        return [decode_ids(self._trainer._tokenizer, ids) for ids in completion_ids]

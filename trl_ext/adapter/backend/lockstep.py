@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 
 @contextmanager
@@ -14,14 +14,14 @@ def turn_by_turn(trainer: Any, ranks: Ranks, sit_out: Callable[[], None]) -> Ite
     generate = trainer._generate_single_turn
 
     def any_goes_on(own: bool) -> bool:
-        ranks.agree()
+        ranks.sync_errors()
         return any(ranks.gather([own]))
 
     def generate_in_step(*args: Any, **kwargs: Any) -> Any:
         any_goes_on(True)
         return generate(*args, **kwargs)
 
-    with patched(trainer, _generate_single_turn=generate_in_step):
+    with patch_attributes(trainer, _generate_single_turn=generate_in_step):
         yield
     while any_goes_on(False):
         sit_out()

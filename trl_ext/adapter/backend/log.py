@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from trl_ext.adapter.backend import completions_log
-from trl_ext.patching import patched
-from trl_ext.terminal import printable
+from trl_ext.patching import patch_attributes
+from trl_ext.terminal import sanitise_text
 from trl_ext.types import Group
 
 logger = logging.getLogger("trl_ext")
@@ -34,9 +34,9 @@ class TrlLog:
         self._metrics[name] = [value]
 
     @contextmanager
-    def over_passes(self, shares: Sequence[float], partial: Sequence[str]) -> Iterator[None]:
+    def merge_pass_metrics(self, shares: Sequence[float], partial: Sequence[str]) -> Iterator[None]:
         logged: defaultdict[str, list[float]] = defaultdict(list)
-        with patched(self._trainer, _metrics={"train": logged}):
+        with patch_attributes(self._trainer, _metrics={"train": logged}):
             yield
         covered = math.fsum(shares)
         for name, values in logged.items():
@@ -51,7 +51,7 @@ class TrlLog:
                 values = [float(np.average(np.nan_to_num(values), weights=weights))] if weights.any() else []
             self._metrics[f"{name}/trained" if name.partition("/")[0] in partial else name].extend(values)
 
-    def pending(self) -> dict[str, float]:
+    def pending_metrics(self) -> dict[str, float]:
         known = {name: [value for value in values if not math.isnan(value)] for name, values in self._metrics.items()}
         return {name: sum(values) / len(values) for name, values in known.items() if values}
 
@@ -60,12 +60,12 @@ class TrlLog:
             if name.startswith(("clip_ratio/", "cispo_")):
                 del self._metrics[name]
 
-    def show_completions(self, groups: Sequence[Group], log_columns: Sequence[Mapping[str, Any]]) -> None:
-        completions_log.write(self._trainer, groups, log_columns)
+    def set_completions_table(self, groups: Sequence[Group], log_columns: Sequence[Mapping[str, Any]]) -> None:
+        completions_log.write_completions_table(self._trainer, groups, log_columns)
 
     def warn(self, message: str) -> None:
         if self._trainer.accelerator.is_main_process:
             logger.warning(message)
 
-    def note(self, message: str) -> None:
-        self._trainer.accelerator.print(printable(f"trl-ext: {message}"))
+    def info(self, message: str) -> None:
+        self._trainer.accelerator.print(sanitise_text(f"trl-ext: {message}"))

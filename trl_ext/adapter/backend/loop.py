@@ -15,7 +15,7 @@ from trl_ext.adapter import resuming
 from trl_ext.adapter.backend import own_loop, seams
 from trl_ext.adapter.protocol import Log, Model
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 
 class PendingLoss(NamedTuple):
@@ -57,7 +57,7 @@ class TrlLoop:
         return int(self._trainer.current_gradient_accumulation_steps)
 
     @property
-    def ends_step(self) -> bool:
+    def ends_optimizer_step(self) -> bool:
         return bool(self._trainer.accelerator.sync_gradients)
 
     @property
@@ -70,18 +70,20 @@ class TrlLoop:
 
     def allow_step_without_gradients(self) -> None:
         if (scaler := self._trainer.accelerator.scaler) is not None:  # fp16's gradient scaler insists on gradients
-            self._until_step_ends.enter_context(patched(scaler, _enabled=False))
+            self._until_step_ends.enter_context(patch_attributes(scaler, _enabled=False))
 
-    def go_to(self, micro_step: int) -> None:
+    def set_micro_step(self, micro_step: int) -> None:
         self._trainer._step = micro_step
 
-    def own_micro_batches(self, rows: list[int], lengths: list[int]) -> list[list[int]]:
+    def split_like_trl(self, rows: list[int], lengths: list[int]) -> list[list[int]]:
         """TRL shuffles and splits a batch that holds only the rows' numbers and masks."""
         trainer = self._trainer
         mask = torch.arange(max(*lengths, 1)) < torch.tensor(lengths)[:, None]
         batch = {"rows": torch.tensor(rows), "completion_ids": mask, "completion_mask": mask}
         start = trainer._step - trainer._step % (trainer.args.steps_per_generation * trainer.num_iterations)
-        with patched(trainer, _generate_and_score_completions=lambda _: batch, _step=start, _buffered_inputs=[]):
+        with patch_attributes(
+            trainer, _generate_and_score_completions=lambda _: batch, _step=start, _buffered_inputs=[]
+        ):
             trl.GRPOTrainer._prepare_inputs(trainer, batch)
             return [part["rows"].tolist() for part in trainer._buffered_inputs]
 
@@ -99,16 +101,16 @@ class TrlLoop:
             yield
             return
         no_sync = nullcontext() if state.plugin_kwargs.get("sync_each_batch") else accelerator.no_sync(model)
-        with patched(state, sync_gradients=False), no_sync:
+        with patch_attributes(state, sync_gradients=False), no_sync:
             yield
 
     @contextmanager
-    def further_step(self, model: Model) -> Iterator[None]:
+    def extra_optimizer_step(self, model: Model) -> Iterator[None]:
         trainer = self._trainer
         model.zero_grad()
         # DeepSpeed clips, steps and moves its schedule within the last backward pass.
-        still_schedule = patched(model, lr_scheduler=None) if trainer.is_deepspeed_enabled else nullcontext()
-        with patched(trainer, _metrics={"train": defaultdict(list)}), still_schedule:
+        still_schedule = patch_attributes(model, lr_scheduler=None) if trainer.is_deepspeed_enabled else nullcontext()
+        with patch_attributes(trainer, _metrics={"train": defaultdict(list)}), still_schedule:
             yield
         if trainer.args.max_grad_norm > 0:
             trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
@@ -116,7 +118,7 @@ class TrlLoop:
         model.zero_grad()
 
     @contextmanager
-    def after_optimizer(self, action: Callable[[], None]) -> Iterator[None]:
+    def call_after_optimizer_step(self, action: Callable[[], None]) -> Iterator[None]:
         def end_step() -> None:
             self._until_step_ends.close()
             action()
@@ -130,7 +132,7 @@ class TrlLoop:
             self._trainer.remove_callback(callback)
 
     @contextmanager
-    def watched(self, callback: Any, after_step: Callable[[], None]) -> Iterator[None]:
+    def observe_steps(self, callback: Any, after_step: Callable[[], None]) -> Iterator[None]:
         trainer, log_save_evaluate = self._trainer, self._trainer._maybe_log_save_evaluate
 
         def then_tell(loss: Any, norm: Any, model: Model, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -140,7 +142,7 @@ class TrlLoop:
 
         trainer.add_callback(callback)
         try:
-            with patched(trainer, _maybe_log_save_evaluate=then_tell):
+            with patch_attributes(trainer, _maybe_log_save_evaluate=then_tell):
                 yield
         finally:
             trainer.remove_callback(callback)
@@ -150,24 +152,24 @@ class TrlLoop:
         assert self._to_save is not None
         self._trainer._save_checkpoint(*self._to_save)
 
-    def save_whole(self, folder: Path, ours: Callable[[Path], None], theirs: Callable[[], None]) -> None:
+    def save_complete_checkpoint(self, folder: Path, ours: Callable[[Path], None], theirs: Callable[[], None]) -> None:
         """Older checkpoints are deleted, and this one is uploaded, only once every rank has written its part of it."""
         trainer, uploads = self._trainer, list[str]()
         ours(folder)
         with (
-            patched(transformers.trainer, rotate_checkpoints=lambda **_: None),
-            patched(trainer, _push_from_checkpoint=uploads.append),
+            patch_attributes(transformers.trainer, rotate_checkpoints=lambda **_: None),
+            patch_attributes(trainer, _push_from_checkpoint=uploads.append),
         ):
             theirs()  # it has collectives, so an error here just ends the process, and the launcher the others
-        self._ranks.agree()
-        with self._ranks.together():
+        self._ranks.sync_errors()
+        with self._ranks.propagate_errors():
             if trainer.args.should_save:
-                resuming.seal(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
+                resuming.finalize_checkpoint(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
         for path in uploads:
             trainer._push_from_checkpoint(path)
 
-    def own_position(self) -> dict[str, Any]:
-        return own_loop.position(self._trainer)
+    def trl_loop_state(self) -> dict[str, Any]:
+        return own_loop.get_trl_loop_state(self._trainer)
 
-    def resume_own(self, position: dict[str, Any]) -> None:
-        own_loop.resume(self._trainer, position, self._log.warn)
+    def restore_trl_loop_state(self, position: dict[str, Any]) -> None:
+        own_loop.set_trl_loop_state(self._trainer, position, self._log.warn)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from trl_ext.adapter.backend import seams
-from trl_ext.adapter.protocol import Output
-from trl_ext.patching import patched
+from trl_ext.adapter.protocol import ForwardOutput
+from trl_ext.patching import patch_attributes
 
 
 class TrlLoss:
@@ -20,9 +20,9 @@ class TrlLoss:
     def beta(self) -> float:
         return float(self._trainer.beta)
 
-    def policy_term(
+    def policy_loss(
         self,
-        output: Output,
+        output: ForwardOutput,
         mask: Tensor,
         advantages: Tensor,
         old_logps: Tensor,
@@ -50,9 +50,9 @@ class TrlLoss:
             return gather(accelerator.pad_across_processes(values, pad_index=torch.nan) if values.dim() else values)
 
         with (
-            patched(trainer, beta=0.0, importance_sampling_level=level),
-            patched(trainer, _get_per_token_logps_and_entropies=lambda *args, **kwargs: output),
-            patched(accelerator, gather=gather_uneven),
+            patch_attributes(trainer, beta=0.0, importance_sampling_level=level),
+            patch_attributes(trainer, _get_per_token_logps_and_entropies=lambda *args, **kwargs: output),
+            patch_attributes(accelerator, gather=gather_uneven),
         ):
             loss: Tensor = trainer._compute_loss(None, inputs)
         return loss

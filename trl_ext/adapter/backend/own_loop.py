@@ -10,19 +10,19 @@ from trl_ext.adapter.ranks import Ranks
 from trl_ext.engine import rows
 
 
-def position(trainer: Any) -> dict[str, Any]:
+def get_trl_loop_state(trainer: Any) -> dict[str, Any]:
     in_use = trainer._step % (trainer.args.steps_per_generation * trainer.num_iterations)
     batches: list[Any] = Ranks(trainer.accelerator).gather(
         [send_to_device(trainer._buffered_inputs, "cpu") if in_use else []]
     )
-    digests = rows.digests(trainer.train_dataset) if trainer.args.should_save else {}
+    digests = rows.compute_column_digests(trainer.train_dataset) if trainer.args.should_save else {}
     return {"step": trainer._step, "shape": _shape(trainer), "batches": batches, "rows": digests}
 
 
-def resume(trainer: Any, saved: dict[str, Any], warn: Callable[[str], None]) -> None:
+def set_trl_loop_state(trainer: Any, saved: dict[str, Any], warn: Callable[[str], None]) -> None:
     """Go to a saved position. With other batch sizes or ranks, TRL generates the batch again."""
-    if columns := rows.changed_columns(saved.get("rows", {}), trainer.train_dataset):
-        warn(f"{rows.describe(columns)}, so the run does not go on as it would have.")
+    if columns := rows.find_changed_columns(saved.get("rows", {}), trainer.train_dataset):
+        warn(f"{rows.describe_changed_columns(columns)}, so the run does not go on as it would have.")
     if saved["shape"] != _shape(trainer):
         warn("The batch sizes or the ranks have changed, so a batch that was in use is generated again.")
         return
@@ -30,7 +30,7 @@ def resume(trainer: Any, saved: dict[str, Any], warn: Callable[[str], None]) -> 
     trainer._buffered_inputs = send_to_device(saved["batches"][trainer.args.process_index], trainer.args.device)
 
 
-def skip_epochs(trainer: Any, loader: Any, epochs: int) -> None:
+def skip_sampler_epochs(trainer: Any, loader: Any, epochs: int) -> None:
     """TRL's sampler draws each epoch's order from one generator, which a resumed run starts afresh."""
     sampler: Any = getattr(getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler), "sampler", None)
     if type(sampler).__name__ == "RepeatSampler" and not hasattr(sampler, "set_epoch"):
@@ -38,7 +38,7 @@ def skip_epochs(trainer: Any, loader: Any, epochs: int) -> None:
             next(iter(sampler), None)
 
 
-def stream_position(state: Any, args: Any) -> tuple[int, int]:
+def find_stream_position(state: Any, args: Any) -> tuple[int, int]:
     """The whole passes over a stream, and the micro-steps since. transformers would skip all of them in one pass.
 
     For a stream, `state.epoch` counts the passes, plus the current one's share of all the run's micro-steps.

@@ -10,10 +10,10 @@ from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import use_adapter
 
 from trl_ext.adapter.backend import fused_head
-from trl_ext.adapter.backend.image_inputs import image_inputs
+from trl_ext.adapter.backend.image_inputs import process_images
 from trl_ext.adapter.backend.weights import add_head
-from trl_ext.adapter.protocol import HeadKernel, Images, Model, Output
-from trl_ext.patching import patched
+from trl_ext.adapter.protocol import ForwardOutput, HeadKernel, Images, Model
+from trl_ext.patching import patch_attributes
 
 
 class TrlPolicy:
@@ -39,33 +39,35 @@ class TrlPolicy:
         context: AbstractContextManager[None] = self._trainer.accelerator.autocast()
         return context
 
-    def padded(self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images) -> Output:
+    def forward_padded(
+        self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images
+    ) -> ForwardOutput:
         is_reference = model is self._trainer.ref_model  # TRL gives that a head without entropy
         seen = self._image_arguments(ids, images) if any(images) else {}
-        with fused_head.gathered_by_fsdp(self.unwrap(model)):
+        with fused_head.gather_head_with_fsdp(self.unwrap(model)):
             logps, entropy, aux = self._trainer._get_per_token_logps_and_entropies(
                 model, ids, attended, last, compute_entropy=not is_reference, compute_aux_loss=aux_loss, **seen
             )
-        return Output(logps, torch.zeros_like(logps) if entropy is None else entropy, aux)
+        return ForwardOutput(logps, torch.zeros_like(logps) if entropy is None else entropy, aux)
 
     def _image_arguments(self, ids: Tensor, images: Images) -> dict[str, Any]:
-        inputs = image_inputs(self._trainer, images)
+        inputs = process_images(self._trainer, images)
         # TRL counts tiles only to cut the rows into chunks. These rows are one chunk, so the total is all that matters.
         tiles = [len(inputs.pixels["pixel_values"]), *[0] * (len(images) - 1)]
         pixels = self._trainer._prepare_input(inputs.pixels)  # to the device, and under DeepSpeed to its dtype
         return {**pixels, **inputs.marks(ids), "num_images": list(map(len, images)), "num_tiles": tiles}
 
-    def packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> Output:
-        with fused_head.gathered_by_fsdp(self.unwrap(model)), self.autocast():
+    def forward_packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> ForwardOutput:
+        with fused_head.gather_head_with_fsdp(self.unwrap(model)), self.autocast():
             output = model(**inputs, shift_labels=labels, fused_lm_head=True)
         logps = output.log_probs
-        return Output(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
+        return ForwardOutput(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
 
-    def with_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
-        return fused_head.with_kernel(kernel)
+    def use_head_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
+        return fused_head.replace_head_kernel(kernel)
 
     @contextmanager
-    def frozen(self, reference: bool) -> Iterator[Model]:
+    def no_grad_model(self, reference: bool) -> Iterator[Model]:
         trainer = self._trainer
         model, adapter = trainer.model, nullcontext()
         if reference and trainer.ref_model is not None:
@@ -77,13 +79,17 @@ class TrlPolicy:
             yield model
 
     @contextmanager
-    def at_temperature(self, temperature: float | None, model: Model) -> Iterator[None]:
+    def use_temperature(self, temperature: float | None, model: Model) -> Iterator[None]:
         """TRL's head has its temperature built in, so a second one stands in front of it for a while."""
         if temperature is None or temperature == self.temperature:
             yield
             return
         model = self.unwrap(model)
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        with patched(model, forward=model.forward), patched(self._trainer, temperature=temperature), self.autocast():
+        with (
+            patch_attributes(model, forward=model.forward),
+            patch_attributes(self._trainer, temperature=temperature),
+            self.autocast(),
+        ):
             add_head(self._trainer, model, temperature)
             yield

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def keep_trainable(model: Any) -> None:
+def keep_4bit_model_trainable(model: Any) -> None:
     """Stop bitsandbytes from repacking the weights for inference.
 
     On a CPU with AVX-512 BF16 it does so, for good, at the first pass in evaluation mode, such as a held-out one.

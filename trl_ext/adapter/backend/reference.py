@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from copy import copy
 from typing import Any
 
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 logger = logging.getLogger("trl_ext")
 _KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -16,7 +16,7 @@ _OF_THE_ADAPTER = re.compile(r"\.default(?=\.|$)")
 
 
 @contextmanager
-def as_starting_policy(trainer: Any, given: MutableMapping[str, Any]) -> Iterator[None]:
+def use_starting_policy_as_reference(trainer: Any, given: MutableMapping[str, Any]) -> Iterator[None]:
     """Wraps TRL's constructor, whose arguments are `given`. It takes the policy without its adapter as the reference.
 
     If the given model has an adapter already, TRL adds a frozen copy of it. That copy must not be initialised in the
@@ -26,7 +26,7 @@ def as_starting_policy(trainer: Any, given: MutableMapping[str, Any]) -> Iterato
         logger.warning("PiSSA uses the exact SVD. Loading the adapter would redo a random one, and give another model.")
         given["peft_config"] = _initialised_by(given["peft_config"], "pissa")
     config = _adapter_that_changes_base(given["model"])
-    with patched(config, init_lora_weights=True) if config else nullcontext():
+    with patch_attributes(config, init_lora_weights=True) if config else nullcontext():
         yield
     model = trainer.model
     if (config := _adapter_that_changes_base(model)) and trainer.args.beta:

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 
 @contextmanager
-def loading_all(trainer: Any, checkpoint: str) -> Iterator[None]:
+def load_renamed_weights(trainer: Any, checkpoint: str) -> Iterator[None]:
     """Wraps the trainer's own loading. If that leaves weights over, `from_pretrained` reads them, and renames them."""
     warn = trainer._issue_warnings_after_load
 
@@ -28,5 +28,5 @@ def loading_all(trainer: Any, checkpoint: str) -> Iterator[None]:
                 result = model.load_state_dict(saved.state_dict(), strict=False)
         warn(result)
 
-    with patched(trainer, _issue_warnings_after_load=load_again_or_warn):
+    with patch_attributes(trainer, _issue_warnings_after_load=load_again_or_warn):
         yield

@@ -10,7 +10,7 @@ import torch
 import trl.rewards
 
 from trl_ext.errors import UsageError
-from trl_ext.rewards.reasoning import Decoded, text_of
+from trl_ext.rewards.reasoning import DecodedText, extract_text
 
 _CURE = "Return a list with one number for each completion, or None in place of one that it cannot score."
 
@@ -21,15 +21,15 @@ def is_async(func: Any) -> bool:
     return inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__)
 
 
-def underlying(func: Any) -> Any:
+def unwrap_function(func: Any) -> Any:
     """The function behind any partials and decorators."""
     func = inspect.unwrap(func)
-    return underlying(func.func) if isinstance(func, functools.partial) else func
+    return unwrap_function(func.func) if isinstance(func, functools.partial) else func
 
 
 def is_bundled(func: Any) -> bool:
     """Whether it is a reward model, or one of TRL's or our own functions. These score each row by itself."""
-    module = getattr(underlying(func), "__module__", None) or ""
+    module = getattr(unwrap_function(func), "__module__", None) or ""
     return isinstance(func, torch.nn.Module) or module.startswith(("trl.", "trl_ext.rewards", "trl_ext.adapter"))
 
 
@@ -37,11 +37,13 @@ def needs_think_tags(func: Any) -> bool:
     """Whether it is one of TRL's rewards that give 0 to a text without `<think>` or `</think>`."""
     if getattr(func, "keywords", {}).get("reasoning_delimiters"):
         return False
-    return any(underlying(func) is f for f in (trl.rewards.think_format_reward, trl.rewards.reasoning_accuracy_reward))
+    return any(
+        unwrap_function(func) is f for f in (trl.rewards.think_format_reward, trl.rewards.reasoning_accuracy_reward)
+    )
 
 
-def supervised(func: Any, name: str, restored: Callable[[dict[str, Any]], list[Any]]) -> Any:
-    """`func`, as TRL should call it. From TRL's arguments, `restored` gives completions with `Decoded` texts."""
+def wrap_reward_func(func: Any, name: str, restored: Callable[[dict[str, Any]], list[Any]]) -> Any:
+    """`func`, as TRL should call it. From TRL's arguments, `restored` gives completions with `DecodedText` texts."""
     if isinstance(func, torch.nn.Module):
         return func
 
@@ -61,10 +63,10 @@ def supervised(func: Any, name: str, restored: Callable[[dict[str, Any]], list[A
 
 
 def _with_tags(completion: Any) -> Any:
-    text = text_of(completion)
-    if not isinstance(text, Decoded) and not isinstance(completion, str):
+    text = extract_text(completion)
+    if not isinstance(text, DecodedText) and not isinstance(completion, str):
         return completion
-    return [{"role": "assistant", "content": text.whole if isinstance(text, Decoded) else text}]
+    return [{"role": "assistant", "content": text.full_text if isinstance(text, DecodedText) else text}]
 
 
 def _scores(output: Any, name: str, count: int) -> list[float | None]:

@@ -7,12 +7,19 @@ from typing import Any
 
 import trl.rewards
 
-from trl_ext.adapter.backend.reward_calls import is_bundled, needs_think_tags, supervised, underlying
-from trl_ext.adapter.thoughts import Thoughts
+from trl_ext.adapter.backend.reward_calls import is_bundled, needs_think_tags, unwrap_function, wrap_reward_func
+from trl_ext.adapter.thoughts import ReasoningRestorer
 from trl_ext.engine.signals import NO_REWARD
 from trl_ext.errors import UsageError
-from trl_ext.patching import patched
-from trl_ext.rewards.reasoning import MARKERS, Decoded, left_open, opened_by, text_of, without_reasoning
+from trl_ext.patching import patch_attributes
+from trl_ext.rewards.reasoning import (
+    REASONING_MARKERS,
+    DecodedText,
+    extract_text,
+    marker_opened_by_prompt,
+    unclosed_marker,
+    without_reasoning,
+)
 
 _TRAINING_CURE = (
     "Make per_device_train_batch_size × steps_per_generation (by default gradient_accumulation_steps) a multiple of "
@@ -21,10 +28,10 @@ _TRAINING_CURE = (
 _EVALUATION_CURE = "Make per_device_eval_batch_size a multiple of num_generations_eval."
 
 
-class RewardWatch:
+class RewardGuard:
     def __init__(self, trainer: Any, warn: Callable[[str], None]) -> None:
         self._trainer, self._warn = trainer, warn
-        self.thoughts = Thoughts(trainer._tokenizer)
+        self.thoughts = ReasoningRestorer(trainer._tokenizer)
         self._completions: list[Any] | None = None
         self._reviewed = False
         self.split_group_size = 0
@@ -38,8 +45,8 @@ class RewardWatch:
     @contextmanager
     def supervising(self) -> Iterator[None]:
         trainer, self._completions = self._trainer, None
-        funcs = [supervised(func, name, self._restored) for name, func in self._funcs()]
-        with patched(trainer, reward_funcs=funcs):
+        funcs = [wrap_reward_func(func, name, self._restored) for name, func in self._funcs()]
+        with patch_attributes(trainer, reward_funcs=funcs):
             yield
 
     def review(self, scores: Any) -> None:
@@ -48,8 +55,8 @@ class RewardWatch:
         if self._reviewed or not completions or self._trainer.reward_func_names == [NO_REWARD]:
             return
         self._reviewed = True
-        texts = [text.whole if isinstance(text, Decoded) else text for text in map(text_of, completions)]
-        all_cut = all(map(left_open, texts))
+        texts = [text.full_text if isinstance(text, DecodedText) else text for text in map(extract_text, completions)]
+        all_cut = all(map(unclosed_marker, texts))
         for (name, func), column in zip(self._funcs(), scores.T, strict=True):
             always_zero = bool((column == 0).all())
             if all_cut and always_zero:
@@ -59,7 +66,7 @@ class RewardWatch:
                 )
             elif always_zero and (fault := self._tag_fault(func)):
                 self._warn(f"The reward function {name!r} gave 0 to each of the first completions. {fault}")
-            elif underlying(func) is trl.rewards.accuracy_reward and any(without_reasoning(t) != t for t in texts):
+            elif unwrap_function(func) is trl.rewards.accuracy_reward and any(without_reasoning(t) != t for t in texts):
                 self._warn(
                     f"The reward function {name!r} can take a guess within the model's reasoning for its answer. "
                     "Use reasoning_accuracy_reward or math_answer."
@@ -71,7 +78,7 @@ class RewardWatch:
         size, cure = trainer.num_generations_eval, _EVALUATION_CURE
         if trainer.model.training:
             size, cure = trainer.num_generations, _TRAINING_CURE
-        return patched(self, split_group_size=size if self._check_split(rows, size, cure) else 0, cure=cure)
+        return patch_attributes(self, split_group_size=size if self._check_split(rows, size, cure) else 0, cure=cure)
 
     def _check_split(self, rows: int, size: int, cure: str) -> bool:
         """Whether a function that may compare a group's rows would get only some. Refuses one that cannot get all."""
@@ -90,10 +97,10 @@ class RewardWatch:
         endings = self.thoughts.endings
         if not endings:
             return None
-        if needs_think_tags(func) and all(ending.endswith(tuple(MARKERS.values())) for ending in endings):
+        if needs_think_tags(func) and all(ending.endswith(tuple(REASONING_MARKERS.values())) for ending in endings):
             return "The chat template closes the reasoning in the prompt. Turn thinking on in chat_template_kwargs."
-        if not is_bundled(func) and all(map(opened_by, endings)):
-            opener = opened_by(endings[0])
+        if not is_bundled(func) and all(map(marker_opened_by_prompt, endings)):
+            opener = marker_opened_by_prompt(endings[0])
             return f"The prompt opens {opener}, so the function must not expect a completion to start with it."
         return None
 
@@ -103,5 +110,5 @@ class RewardWatch:
     def _restored(self, arguments: dict[str, Any]) -> list[Any]:
         if self._completions is None:  # once for all functions
             given = arguments["completions"], arguments["prompts"], arguments["completion_ids"]
-            self._completions = self.thoughts.restored(*given)
+            self._completions = self.thoughts.restore(*given)
         return self._completions

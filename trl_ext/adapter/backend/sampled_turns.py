@@ -7,17 +7,17 @@ from functools import partial
 from typing import Any
 
 from trl_ext.adapter.protocol import Sampler
-from trl_ext.fast.cache import Cache
-from trl_ext.patching import patched
+from trl_ext.fast.cache import KVCache
+from trl_ext.patching import patch_attributes
 
 
-class SampledTurns:
+class TurnSampler:
     """For one call of TRL's generation, within which the weights do not change."""
 
     def __init__(self, trainer: Any, sampler: Sampler, temperatures: Sequence[float | None] = ()) -> None:
         """`temperatures` has one for each row, if there is only one turn and some row has its own."""
         self._trainer, self._sampler, self._temperatures = trainer, sampler, temperatures
-        self._cache = Cache(lasts=True)
+        self._cache = KVCache(persistent=True)
         self._prompts: dict[bytes, int] = {}
         """The episodes' prompts and their lengths, once the first turn is over."""
 
@@ -28,14 +28,17 @@ class SampledTurns:
         model = trainer.accelerator.unwrap_model(trainer.model)
 
         def generate_turn(contexts: list[list[int]], *args: Any, **kwargs: Any) -> Any:
-            budgets = [self._budget(context) for context in contexts] if self._prompts else None
+            budgets = [self._remaining_tokens(context) for context in contexts] if self._prompts else None
             cache = self._cache if trainer.tools else None
             sample = partial(self._sampler, budgets=budgets, cache=cache, temperatures=self._temperatures)
-            with patched(model, generate=sample):
+            with patch_attributes(model, generate=sample):
                 return generate(contexts, *args, **kwargs)
 
         try:
-            with patched(model, generate=self._sampler), patched(trainer, _generate_single_turn=generate_turn):
+            with (
+                patch_attributes(model, generate=self._sampler),
+                patch_attributes(trainer, _generate_single_turn=generate_turn),
+            ):
                 yield
         finally:
             self._cache.clear()
@@ -43,14 +46,14 @@ class SampledTurns:
     @contextmanager
     def later_turns(self, prompt_ids: Sequence[Sequence[int]]) -> Iterator[None]:
         """Wraps TRL's loop of tool calls. The cache is freed after it, since a reward model may need the memory."""
-        with patched(self, _prompts={_as_bytes(ids): len(ids) for ids in prompt_ids}):
+        with patch_attributes(self, _prompts={_as_bytes(ids): len(ids) for ids in prompt_ids}):
             yield
         self._cache.clear()
 
-    def sit_out(self) -> None:
-        self._sampler.sit_out()
+    def generate_dummy(self) -> None:
+        self._sampler.generate_dummy()
 
-    def _budget(self, context: list[int]) -> int:
+    def _remaining_tokens(self, context: list[int]) -> int:
         """The most tokens that TRL would keep of the turn after this context, but at least one.
 
         If the context begins with several of the prompts, the longest leaves the most, so no turn is cut too soon.

@@ -10,13 +10,13 @@ import torch
 from trl.trainer.utils import get_callable_name
 
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.adapter.scores import distinct
-from trl_ext.images import prompt_of
-from trl_ext.patching import patched
+from trl_ext.adapter.scores import deduplicate_names
+from trl_ext.images import prompt_with_images
+from trl_ext.patching import patch_attributes
 from trl_ext.types import Rollout
 
 
-def reward_names(reward_funcs: Any) -> list[str]:
+def get_reward_names(reward_funcs: Any) -> list[str]:
     """The names that TRL will give the reward functions, found without loading a reward model."""
     names = []
     for func in reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]:
@@ -32,30 +32,30 @@ class TrlScoring:
 
     @property
     def weights(self) -> dict[str, float]:
-        names = distinct(self._trainer.reward_func_names)
+        names = deduplicate_names(self._trainer.reward_func_names)
         return dict(zip(names, self._trainer.reward_weights.tolist(), strict=True))
 
     @property
-    def parameters(self) -> set[str]:
+    def parameter_names(self) -> set[str]:
         functions = [func for func in self._trainer.reward_funcs if not isinstance(func, torch.nn.Module)]
         return {name for func in functions for name in inspect.signature(func).parameters}
 
     def score(self, rows: list[dict[str, Any]], rollouts: Sequence[Rollout]) -> list[list[float]]:
         """The rows pass as a `rollout_func`'s, so that they are decoded exactly as sampled ones are."""
-        trainer, prompts = self._trainer, [prompt_of(row) for row in rows]
+        trainer, prompts = self._trainer, [prompt_with_images(row) for row in rows]
         prompt_ids = [list(row.prompt_ids) for row in rollouts]
         completion_ids = [list(row.completion_ids) for row in rollouts]
         given = {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None}
         with (
-            patched(trainer, rollout_func=lambda *_: given, use_vllm=False, tools=[]),
+            patch_attributes(trainer, rollout_func=lambda *_: given, use_vllm=False, tools=[]),
             # TRL's metrics describe the policy's own rollouts, so these rows write theirs to scratch.
-            patched(
+            patch_attributes(
                 trainer,
                 _metrics=defaultdict(lambda: defaultdict(list)),
                 _pending_metrics=defaultdict(list),
                 _pending_extra_logs=defaultdict(list),
             ),
-            patched(trainer.state, num_input_tokens_seen=trainer.state.num_input_tokens_seen),
+            patch_attributes(trainer.state, num_input_tokens_seen=trainer.state.num_input_tokens_seen),
         ):
             completions = trainer._generate(prompts)[3]
             for i, rollout in enumerate(rollouts):

@@ -63,7 +63,7 @@ def as_generated(ids: Any, logps: Any) -> tuple[Any, ...]:
     return (ids, logps, None) if RETURNS_SAMPLING_MASK else (ids, logps)
 
 
-def check_methods() -> None:
+def check_trl_methods() -> None:
     for name, expected in _METHODS.items():
         method = getattr(trl.GRPOTrainer, name, None)
         if method is None or tuple(inspect.signature(method).parameters)[1 : len(expected) + 1] != expected:
@@ -74,7 +74,7 @@ def check_methods() -> None:
         raise _mismatch("fused language-model head")
 
 
-def check_attributes(trainer: Any) -> None:
+def check_trl_attributes(trainer: Any) -> None:
     for name in _ATTRIBUTES:
         if not hasattr(trainer, name):
             raise _mismatch(f"GRPOTrainer.{name}")

@@ -13,40 +13,42 @@ import trl
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations import ClearMLCallback
 
-from trl_ext.patching import patched
-from trl_ext.redaction import redacted
-from trl_ext.terminal import printable
+from trl_ext.patching import patch_attributes
+from trl_ext.redaction import redact_secrets
+from trl_ext.terminal import sanitise_text
 
 _OF_A_MODEL = ("README.md", "config.json", "generation_config.json", "model*.safetensors*", "pytorch_model*.bin*")
 _OF_AN_ADAPTER = ("adapter_config.json", "adapter_model.*")
 
 
 @contextmanager
-def settings_redacted(trainer: Any) -> Iterator[None]:
+def redact_settings(trainer: Any) -> Iterator[None]:
     """The settings keep their secrets, but `to_dict`, which trackers read, and `training_args.bin` get none."""
     args = trainer.args
     to_dict = type(args).to_dict
 
     def fields() -> dict[str, Any]:
-        return dict(redacted({name: value for name, value in vars(args).items() if name not in methods}))
+        return dict(redact_secrets({name: value for name, value in vars(args).items() if name not in methods}))
 
     def without_secrets(setup: Any) -> Any:
         def call(*arguments: Any, **keywords: Any) -> None:
-            with patched(args, **{name: value for name, value in fields().items() if value is not vars(args)[name]}):
+            with patch_attributes(
+                args, **{name: value for name, value in fields().items() if value is not vars(args)[name]}
+            ):
                 setup(*arguments, **keywords)
 
         return call
 
-    methods = {"to_dict": lambda: redacted(to_dict(args)), "__getstate__": fields}
-    with patched(args, **methods), ExitStack() as stack:
+    methods = {"to_dict": lambda: redact_secrets(to_dict(args)), "__getstate__": fields}
+    with patch_attributes(args, **methods), ExitStack() as stack:
         for tracker in trainer.callback_handler.callbacks:
             if isinstance(tracker, ClearMLCallback):  # which reads the fields themselves
-                stack.enter_context(patched(tracker, setup=without_secrets(tracker.setup)))
+                stack.enter_context(patch_attributes(tracker, setup=without_secrets(tracker.setup)))
         yield
 
 
 @contextmanager
-def only_the_model_uploaded(trainer: Any) -> Iterator[None]:
+def upload_only_the_model(trainer: Any) -> Iterator[None]:
     """transformers would upload all of `output_dir`. A checkpoint that `hub_strategy` asks for still goes whole."""
     api = transformers.trainer.hf_api()
     upload = api.upload_folder
@@ -60,7 +62,7 @@ def only_the_model_uploaded(trainer: Any) -> Iterator[None]:
             options |= {"allow_patterns": [*map(glob.escape, allowed)], "ignore_patterns": others}
         return upload(folder_path=folder_path, **options)
 
-    with patched(api, upload_folder=upload_allowed):
+    with patch_attributes(api, upload_folder=upload_allowed):
         yield
 
 
@@ -80,7 +82,7 @@ def _model_files(trainer: Any, home: Path) -> list[str]:
 
 
 @contextmanager
-def completions_printable() -> Iterator[None]:
+def escape_printed_completions() -> Iterator[None]:
     """For the terminal only: the files and the trackers' tables keep the texts as they are."""
     module = trl.trainer.grpo_trainer
     show = module.print_prompt_completions_sample
@@ -88,7 +90,7 @@ def completions_printable() -> Iterator[None]:
     def show_printable(prompts: Any, completions: Any, *others: Any, **options: Any) -> None:
         show(_printable(prompts), _printable(completions), *others, **_printable(options))
 
-    with patched(module, print_prompt_completions_sample=show_printable):
+    with patch_attributes(module, print_prompt_completions_sample=show_printable):
         yield
 
 
@@ -97,4 +99,4 @@ def _printable(value: Any) -> Any:
         return {_printable(key): _printable(item) for key, item in value.items()}
     if isinstance(value, list | deque):
         return [_printable(item) for item in value]
-    return printable(value) if isinstance(value, str) else value
+    return sanitise_text(value) if isinstance(value, str) else value

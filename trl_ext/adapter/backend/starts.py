@@ -6,34 +6,34 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from trl_ext.adapter.backend import seams
-from trl_ext.episodes import Start
-from trl_ext.images import as_parts, prompt_of
+from trl_ext.episodes import EpisodeStart
+from trl_ext.images import as_content_parts, prompt_with_images
 from trl_ext.types import Prompt
 
 
-def guided(start: Start, row: dict[str, Any], observed: Prompt) -> Prompt:
+def build_guided_prompt(start: EpisodeStart, row: dict[str, Any], observed: Prompt) -> Prompt:
     """The prompt to play under. `observed` is the row's own, to which TRL has added what `reset` returned."""
     if start.prompt is None:
         return observed
-    own = prompt_of(row)
+    own = prompt_with_images(row)
     if isinstance(start.prompt, str) or isinstance(own, str) or isinstance(observed, str):
         return start.prompt
-    observation = _added(as_parts(own[-1]["content"]), as_parts(observed[-1]["content"]))
+    observation = _added(as_content_parts(own[-1]["content"]), as_content_parts(observed[-1]["content"]))
     *earlier, last = start.prompt
     if isinstance(last["content"], str) and all(part["type"] == "text" for part in observation):
         return [*earlier, last | {"content": last["content"] + "".join(part["text"] for part in observation)}]
-    return [*earlier, last | {"content": as_parts(last["content"]) + observation}]
+    return [*earlier, last | {"content": as_content_parts(last["content"]) + observation}]
 
 
 def _added(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """What a message has gained: text at the end of its last part, and further parts."""
     last = len(before) - 1
     text = (after[last].get("text") or "")[len(before[last].get("text") or "") :]
-    grown = as_parts(text) if text else []
+    grown = as_content_parts(text) if text else []
     return grown + after[last + 1 :]
 
 
-class GivenTurns:
+class TurnReplayer:
     """Stands in for `_generate_single_turn`. The nth call is the nth turn of every episode that still goes on.
 
     Args:
@@ -41,7 +41,10 @@ class GivenTurns:
     """
 
     def __init__(
-        self, generate: Callable[..., Any], starts: Sequence[Start], briefly: Callable[[], AbstractContextManager[None]]
+        self,
+        generate: Callable[..., Any],
+        starts: Sequence[EpisodeStart],
+        briefly: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._generate, self._starts, self._briefly = generate, starts, briefly
         self._turn = 0

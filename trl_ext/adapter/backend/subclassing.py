@@ -9,33 +9,41 @@ import trl
 
 from trl_ext.adapter.ranks import Ranks
 from trl_ext.errors import UsageError
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
-SAMPLER, GENERATION = "_get_train_sampler", "_generate_and_score_completions"
-FORWARD = "_get_per_token_logps_and_entropies"
-_BYPASSED = (SAMPLER, "get_train_dataloader", GENERATION, "_prepare_inputs", FORWARD, "_compute_loss", "compute_loss")
+SAMPLER_METHOD, GENERATION_METHOD = "_get_train_sampler", "_generate_and_score_completions"
+FORWARD_METHOD = "_get_per_token_logps_and_entropies"
+_BYPASSED = (
+    SAMPLER_METHOD,
+    "get_train_dataloader",
+    GENERATION_METHOD,
+    "_prepare_inputs",
+    FORWARD_METHOD,
+    "_compute_loss",
+    "compute_loss",
+)
 """The methods whose work the core does itself, in whole or in part."""
 
 
-def overridden(trainer: Any, ours: type) -> list[str]:
+def find_overridden_methods(trainer: Any, ours: type) -> list[str]:
     """Those of the methods that the trainer, or any class of it other than `ours` and TRL's, defines."""
     strangers = [kind for kind in type(trainer).__mro__ if kind is not ours and kind not in trl.GRPOTrainer.__mro__]
     return [name for name in _BYPASSED if any(name in vars(owner) for owner in (trainer, *strangers))]
 
 
-def refused_with_plugins(trainer: Any, ours: type) -> str | None:
+def find_unsupported_override(trainer: Any, ours: type) -> str | None:
     """An override that the core can neither follow nor check."""
-    if SAMPLER in overridden(trainer, ours):
-        return f"a subclass's own {SAMPLER}"
-    if getattr(super(ours, trainer), GENERATION).__func__ is not getattr(trl.GRPOTrainer, GENERATION):
-        return f"a base class's own {GENERATION}"
+    if SAMPLER_METHOD in find_overridden_methods(trainer, ours):
+        return f"a subclass's own {SAMPLER_METHOD}"
+    if getattr(super(ours, trainer), GENERATION_METHOD).__func__ is not getattr(trl.GRPOTrainer, GENERATION_METHOD):
+        return f"a base class's own {GENERATION_METHOD}"
     return None
 
 
 @contextmanager
 def refusing_changes(trainer: Any, ranks: Ranks) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Gives a check for the batch that is made within the block: that no subclass has changed TRL's."""
-    if GENERATION not in trainer._overridden:
+    if GENERATION_METHOD not in trainer._overridden:
         yield lambda _: None
         return
     as_made: list[dict[str, torch.Tensor]] = []
@@ -45,10 +53,10 @@ def refusing_changes(trainer: Any, ranks: Ranks) -> Iterator[Callable[[Mapping[s
         return batch
 
     def check(batch: Mapping[str, Any]) -> None:
-        with ranks.together():
+        with ranks.propagate_errors():
             _refuse_changes(as_made[-1] if as_made else None, batch)
 
-    with patched(trainer, _hand_to_subclass=remember):
+    with patch_attributes(trainer, _hand_to_subclass=remember):
         yield check
 
 
@@ -62,7 +70,7 @@ def _refuse_changes(before: Mapping[str, torch.Tensor] | None, after: Mapping[st
             return
         change = f"changes {changed[0]!r}"
     raise UsageError(
-        f"A subclass's {GENERATION} {change}, which plugins would ignore: they work from the rollouts and their "
+        f"A subclass's {GENERATION_METHOD} {change}, which plugins would ignore: they work from the rollouts and their "
         "rewards. Make that change in a plugin (docs/porting.md), or remove the plugins."
     )
 

@@ -7,7 +7,7 @@ from trl_ext.adapter.backend import seams
 from trl_ext.errors import UsageError
 
 
-def unsupported(args: Any) -> str | None:
+def find_unsupported_setting(args: Any) -> str | None:
     """What stands in the way, as far as can be told without the model."""
     if args.use_vllm and args.vllm_importance_sampling_correction:
         cure = "(set vllm_importance_sampling_correction to false)"
@@ -18,7 +18,7 @@ def unsupported(args: Any) -> str | None:
     return None
 
 
-def check_sampling(args: Any) -> None:
+def check_sampling_settings(args: Any) -> None:
     """Refuse settings under which the first request would fail."""
     if args.use_vllm:
         check_vllm_temperature((args.generation_kwargs or {}).get("temperature", args.temperature), "The run")
@@ -31,7 +31,7 @@ def check_vllm_temperature(temperature: float | None, asker: str) -> None:
         )
 
 
-def refuse_plugins(plugins: Collection[str], obstacle: str | None) -> None:
+def check_plugins_supported(plugins: Collection[str], obstacle: str | None) -> None:
     if plugins and obstacle:
         raise UsageError(f"Plugins ({', '.join(plugins)}) do not work with {obstacle}. Remove one or the other.")
 

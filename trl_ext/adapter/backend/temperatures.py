@@ -9,11 +9,11 @@ import transformers
 from torch import Tensor
 
 from trl_ext.errors import UsageError
-from trl_ext.fast.sampler import tempered
-from trl_ext.patching import patched
+from trl_ext.fast.sampler import apply_temperatures
+from trl_ext.patching import patch_attributes
 
 
-def check_can_differ(trainer: Any) -> None:
+def check_per_request_temperatures(trainer: Any) -> None:
     """Without vLLM, only plain sampling lets rows differ in their temperatures."""
     config = trainer.generation_config
     if trainer.args.use_transformers_continuous_batching:
@@ -26,13 +26,15 @@ def check_can_differ(trainer: Any) -> None:
         )
 
 
-def in_generate(trainer: Any, temperatures: Sequence[float | None]) -> AbstractContextManager[None]:
+def use_per_row_temperatures(trainer: Any, temperatures: Sequence[float | None]) -> AbstractContextManager[None]:
     """Within it, the model's `generate` samples each of this rank's rows at its own. None keeps the run's."""
     model, usual = trainer.accelerator.unwrap_model(trainer.model), trainer.generation_config.temperature or 1.0
     own = [usual if temperature is None else temperature for temperature in temperatures]
 
     def temper(_: Tensor, scores: Tensor) -> Tensor:
         """`generate` calls it after its penalties, and goes on to divide by the run's temperature and to filter."""
-        return tempered(scores, scores.new_tensor(own)) * usual
+        return apply_temperatures(scores, scores.new_tensor(own)) * usual
 
-    return patched(model, generate=partial(model.generate, logits_processor=transformers.LogitsProcessorList([temper])))
+    return patch_attributes(
+        model, generate=partial(model.generate, logits_processor=transformers.LogitsProcessorList([temper]))
+    )

@@ -15,22 +15,22 @@ from trl import chat_template_utils
 
 from trl_ext.adapter import time_limit
 from trl_ext.errors import UsageError
-from trl_ext.patching import patched
-from trl_ext.quoting import quoted
+from trl_ext.patching import patch_attributes
+from trl_ext.quoting import escape_control_tokens
 
 Tool = Callable[..., Any]
 logger = logging.getLogger("trl_ext")
 
-DEFAULT_TIMEOUT = 120.0
+DEFAULT_TOOL_TIMEOUT = 120.0
 _HARMONY_CALL = r"to=functions\.(?P<name>[\w.-]+)(?:[\w\s]|<\|channel\|>|<\|constrain\|>)*<\|message\|>"
 """The header of gpt-oss's call. The recipient may stand before or after the channel, and the format is optional."""
 
 
-def check_timeout(seconds: Any) -> None:
+def check_tool_timeout(seconds: Any) -> None:
     is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
     if seconds is not None and not (is_number and 0 < seconds <= threading.TIMEOUT_MAX):
         raise UsageError(
-            f"tool_timeout is {seconds!r}. Give a number of seconds above 0, or leave it out for {DEFAULT_TIMEOUT:g}."
+            f"tool_timeout is {seconds!r}. Give a number of seconds above 0, or leave it out for {DEFAULT_TOOL_TIMEOUT:g}."
         )
 
 
@@ -46,7 +46,7 @@ class ToolGuard:
     """A `timeout` of None stands for the default."""
 
     def __init__(self, trainer: Any, timeout: float | None) -> None:
-        self._trainer, self._timeout, self._is_timeout_given = trainer, timeout or DEFAULT_TIMEOUT, bool(timeout)
+        self._trainer, self._timeout, self._is_timeout_given = trainer, timeout or DEFAULT_TOOL_TIMEOUT, bool(timeout)
         self._stuck: list[Any] = []
         """The environments of the current episodes in which a call was given up."""
         self._late_tools: set[str] = set()
@@ -69,8 +69,8 @@ class ToolGuard:
         def guarded(environment: Any, /, *args: Any, **row: Any) -> Any:
             name, call = f"{type(environment).__name__}.reset", partial(reset.__get__(environment), *args, **row)
             try:
-                observation = time_limit.call_within(self._timeout, name, call)
-            except time_limit.Late:
+                observation = time_limit.call_with_timeout(self._timeout, name, call)
+            except time_limit.CallTimedOut:
                 raise UsageError(
                     f"{name} took longer than tool_timeout ({self._timeout:g} s). If it needs more time, raise that."
                 ) from None
@@ -84,7 +84,7 @@ class ToolGuard:
         trainer, self._stuck = self._trainer, []
         plain = [{name: partial(self._call, tool) for name, tool in own.items()} for own in trainer._sync_tool_dicts]
         awaited = [{name: partial(self._wait, tool) for name, tool in own.items()} for own in trainer._async_tool_dicts]
-        with patched(trainer, _sync_tool_dicts=plain, _async_tool_dicts=awaited):
+        with patch_attributes(trainer, _sync_tool_dicts=plain, _async_tool_dicts=awaited):
             yield
 
     def as_text(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -102,24 +102,24 @@ class ToolGuard:
         """A text, or a message's parts, in which nothing spells a control token."""
         if isinstance(content, list):
             return [part | {"text": self._quoted(part["text"])} if part.get("text") else part for part in content]
-        return quoted(content.encode(errors="replace").decode(), self._trainer._tokenizer, markup=True)
+        return escape_control_tokens(content.encode(errors="replace").decode(), self._trainer._tokenizer, markup=True)
 
     def _call(self, tool: Tool, /, **arguments: Any) -> Any:
         call = partial(tool, **arguments)
         with self._as_plain_error(), self._unless_given_up(tool):
             if self._is_timeout_given and not time_limit.can_interrupt():
                 return self._result(self._in_another_thread(call))
-            return self._result(time_limit.call_within(self._timeout, f"The tool {tool.__name__!r}", call))
+            return self._result(time_limit.call_with_timeout(self._timeout, f"The tool {tool.__name__!r}", call))
 
     async def _wait(self, tool: Tool, /, **arguments: Any) -> Any:
-        watched = time_limit.watched(self._timeout, f"The tool {tool.__name__!r}")
+        watched = time_limit.watch_deadline(self._timeout, f"The tool {tool.__name__!r}")
         with self._as_plain_error(), self._unless_given_up(tool), watched:
             try:
                 async with asyncio.timeout(self._timeout) as limit:
                     return self._result(await tool(**arguments))
             except TimeoutError:
                 if limit.expired():
-                    raise time_limit.Late from None
+                    raise time_limit.CallTimedOut from None
                 raise
 
     def _in_another_thread(self, call: Callable[[], Any]) -> Any:
@@ -136,7 +136,7 @@ class ToolGuard:
         thread.start()
         thread.join(self._timeout)
         if not outcome.done():
-            raise time_limit.Late
+            raise time_limit.CallTimedOut
         return outcome.result()
 
     @contextmanager
@@ -147,7 +147,7 @@ class ToolGuard:
             raise RuntimeError("An earlier call did not finish.")
         try:
             yield
-        except time_limit.Late:
+        except time_limit.CallTimedOut:
             if any(owner is environment for environment in self._trainer.environments or ()):
                 self._stuck.append(owner)
                 for pool in self._trainer._environment_pool.values():

@@ -30,34 +30,34 @@ from trl_ext.adapter.backend import (
     unrewarded,
 )
 from trl_ext.adapter.backend.config import default_config
-from trl_ext.adapter.backend.facts import TrlFacts
+from trl_ext.adapter.backend.facts import TrainerInfo
 from trl_ext.adapter.backend.generation import TrlGeneration
 from trl_ext.adapter.backend.image_inputs import with_stacked_pixels
 from trl_ext.adapter.backend.log import TrlLog
 from trl_ext.adapter.backend.loop import PendingLoss, TrlLoop
 from trl_ext.adapter.backend.loss import TrlLoss
 from trl_ext.adapter.backend.policy import TrlPolicy
-from trl_ext.adapter.backend.reward_watch import RewardWatch
-from trl_ext.adapter.backend.scoring import TrlScoring, reward_names
+from trl_ext.adapter.backend.reward_watch import RewardGuard
+from trl_ext.adapter.backend.scoring import TrlScoring, get_reward_names
 from trl_ext.adapter.backend.turns import TURN_PROMPTS
 from trl_ext.adapter.backend.weights import TrlWeights
 from trl_ext.adapter.output_dir import OutputDir
 from trl_ext.adapter.protocol import Backend
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.adapter.recording import Recording
-from trl_ext.adapter.scores import Scorer, correctness_index
+from trl_ext.adapter.recording import RunRecorder
+from trl_ext.adapter.scores import RewardAggregator, find_correctness_index
 from trl_ext.adapter.session import Session
 from trl_ext.engine import manifest
-from trl_ext.engine.compatibility import check_size
-from trl_ext.engine.discovery import PluginSpec, resolve
+from trl_ext.engine.compatibility import check_dataset_size
+from trl_ext.engine.discovery import PluginSpec, resolve_plugins
 from trl_ext.engine.pipeline import Pipeline
-from trl_ext.episodes import Agent
+from trl_ext.episodes import AgentSetup
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
 from trl_ext.images import has_images
-from trl_ext.ledger import Outcome
-from trl_ext.patching import patched, recorded
-from trl_ext.redaction import redacted, remember
+from trl_ext.ledger import PluginSummary
+from trl_ext.patching import patch_attributes, record_results
+from trl_ext.redaction import redact_secrets, remember_secrets
 
 
 class _Plan(NamedTuple):
@@ -88,7 +88,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self,
         *args: Any,
         plugins: Sequence[PluginSpec] | None = None,
-        fast: paths.Fast = True,
+        fast: paths.FastSetting = True,
         correctness_reward: str | None = None,
         correct_threshold: float = 1.0,
         tool_timeout: float | None = None,
@@ -96,58 +96,58 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         # Refuse what can be refused before the weights load.
-        seams.check_methods()
-        tools.check_timeout(tool_timeout)
+        seams.check_trl_methods()
+        tools.check_tool_timeout(tool_timeout)
         call = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs)
         given = call.arguments
-        self.plugins = resolve(plugins)
-        self._overridden = subclassing.overridden(self, GRPOTrainer)
+        self.plugins = resolve_plugins(plugins)
+        self._overridden = subclassing.find_overridden_methods(self, GRPOTrainer)
         self._resumed: Any = None
         self._overwrite = overwrite_output_dir
         self._recorded_in: Path | None = None
-        fast = fast if paths.wanted(fast) else False
+        fast = fast if paths.requested_fast_paths(fast) else False
         dataset = given.get("train_dataset")
-        check_size(dataset if isinstance(dataset, Sized) else None, None)
+        check_dataset_size(dataset if isinstance(dataset, Sized) else None, None)
         if not given.get("environment_factory"):  # an environment adds a reward function of its own
-            correctness_index(reward_names(given.get("reward_funcs")), correctness_reward)
+            find_correctness_index(get_reward_names(given.get("reward_funcs")), correctness_reward)
         config = given["args"] = given.get("args") or default_config(given["model"])
-        remember([config, *self.plugins.values()])
+        remember_secrets([config, *self.plugins.values()])
         _verify_models(given)
         plan = self._plan(config, given, bool(fast))
-        given["reward_funcs"] = unrewarded.checked_funcs(self, plan.pipeline, given)
+        given["reward_funcs"] = unrewarded.resolve_reward_funcs(self, plan.pipeline, given)
         teachers.check_for_trainer(plan.pipeline, given)
 
-        hub_kernels.make_optional()
-        with _reference_as_planned(config, plan), reference.as_starting_policy(self, given):
+        hub_kernels.make_hub_kernels_optional()
+        with _reference_as_planned(config, plan), reference.use_starting_policy_as_reference(self, given):
             super().__init__(*call.args[1:], **call.kwargs)
-        seams.check_attributes(self)
-        quantised.keep_trainable(self.model)
+        seams.check_trl_attributes(self)
+        quantised.keep_4bit_model_trainable(self.model)
         self.beta = self.args.beta
 
         backend = self._build_backend()
         weights = backend.scoring.weights
-        decider = list(weights)[correctness_index(self.reward_func_names, correctness_reward)]
-        scorer = Scorer(weights, decider, correct_threshold, is_named=correctness_reward is not None)
+        decider = list(weights)[find_correctness_index(self.reward_func_names, correctness_reward)]
+        scorer = RewardAggregator(weights, decider, correct_threshold, is_user_chosen=correctness_reward is not None)
         if plan.pipeline is not None:
             self.reward_func_names: list[str] = list(weights)
-        self._reward_watch = RewardWatch(self, backend.log.warn)
+        self._reward_watch = RewardGuard(self, backend.log.warn)
         self._tool_guard = tools.ToolGuard(self, tool_timeout)
         self._session = Session(backend, scorer, fast, plan.pipeline, plan.obstacle)
 
     def _plan(self, config: Any, given: Mapping[str, Any], fast: bool) -> _Plan:
         """Whether the run goes through the engine. `given` holds the trainer's arguments."""
         dataset = given.get("train_dataset")
-        support.check_sampling(config)
-        obstacle = support.unsupported(config) or self._subclass_obstacle()
-        support.refuse_plugins(self.plugins, obstacle)
+        support.check_sampling_settings(config)
+        obstacle = support.find_unsupported_setting(config) or self._subclass_obstacle()
+        support.check_plugins_supported(self.plugins, obstacle)
         if not self.plugins and dataset is not None and has_images(next(iter(dataset), {})):
             obstacle = "images"  # of the fast paths, only dead_rows could apply
         if not self.plugins and (obstacle or not fast):
-            check_size(dataset, config)
+            check_dataset_size(dataset, config)
             return _Plan(None, obstacle)
         if self.plugins:
             sharding.check_deepspeed_keeps_every_pass(config)
-        return _Plan(Pipeline(self.plugins, config, dataset, agent=Agent.of(given)), None)
+        return _Plan(Pipeline(self.plugins, config, dataset, agent=AgentSetup.from_arguments(given)), None)
 
     def _build_backend(self) -> Backend:
         ranks, log = Ranks(self.accelerator), TrlLog(self)
@@ -163,7 +163,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             loss=TrlLoss(self),
             loop=self._loop,
             log=log,
-            facts=TrlFacts(self),
+            trainer_info=TrainerInfo(self),
         )
 
     @property
@@ -171,15 +171,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return self._session.forward.paths
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[PluginSummary]:
         return self._session.outcomes
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._respect_overrides()
         with (
-            sharing.settings_redacted(self),
+            sharing.redact_settings(self),
             self._recorded(resume_from_checkpoint),
-            self._session.training(resume_from_checkpoint) as folder,
+            self._session.training_context(resume_from_checkpoint) as folder,
         ):
             self._resumed = folder and transformers.TrainerState.load_from_json(folder / "trainer_state.json")
             return super().train(folder and str(folder), *args, **kwargs)
@@ -187,19 +187,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     @contextmanager
     def _recorded(self, resume: str | Path | bool | None) -> Iterator[None]:
         """Lock and keep a run folder, unless a recipe's job already does."""
-        if any(isinstance(callback, Recording) for callback in self.callback_handler.callbacks):
+        if any(isinstance(callback, RunRecorder) for callback in self.callback_handler.callbacks):
             yield
             return
         path, model_name = Path(self.args.output_dir), getattr(self.model, "name_or_path", "")
         output = OutputDir(path, resume, model_name, self._overwrite, has_own_records=path == self._recorded_in)
-        with output.claimed(self._session.backend.ranks) as make_room:
-            recording = Recording(self._session, output, make_room)
+        with output.claim(self._session.backend.ranks) as make_room:
+            recording = RunRecorder(self._session, output, make_room)
             self.add_callback(recording)
             try:
                 yield
             finally:
                 self.pop_callback(recording)
-                self._recorded_in = path if recording.has_taken_over else self._recorded_in
+                self._recorded_in = path if recording.owns_folder else self._recorded_in
             recording.finish()
         recording.show_findings()
 
@@ -210,20 +210,22 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():
             card = Path(self.args.output_dir, "README.md")
-            text = card.read_text(encoding="utf-8") + (model_card.section(self.plugins) if self.plugins else "")
-            card.write_text(redacted(text), encoding="utf-8")
+            text = card.read_text(encoding="utf-8") + (
+                model_card.model_card_section(self.plugins) if self.plugins else ""
+            )
+            card.write_text(redact_secrets(text), encoding="utf-8")
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with sharing.settings_redacted(self):
+        with sharing.redact_settings(self):
             super().save_model(*args, **kwargs)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """Upload the model, its tokenizer and its card, and nothing else that `output_dir` holds."""
-        with sharing.only_the_model_uploaded(self):
+        with sharing.upload_only_the_model(self):
             return super().push_to_hub(*args, **kwargs)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        with sharing.only_the_model_uploaded(self):
+        with sharing.upload_only_the_model(self):
             super()._push_from_checkpoint(checkpoint_folder)
 
     # Subclasses
@@ -231,17 +233,17 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _subclass_obstacle(self) -> str | None:
         """Without plugins, any override of what the engine replaces sends the run to TRL's own loop."""
         if self.plugins:
-            return subclassing.refused_with_plugins(self, GRPOTrainer)
+            return subclassing.find_unsupported_override(self, GRPOTrainer)
         return f"a subclass's own {self._overridden[0]}" if self._overridden else None
 
     def _respect_overrides(self) -> None:
         """Methods may also have been replaced on the instance, since it was built."""
-        self._overridden = subclassing.overridden(self, GRPOTrainer)
+        self._overridden = subclassing.find_overridden_methods(self, GRPOTrainer)
         if obstacle := self._subclass_obstacle():
-            support.refuse_plugins(self.plugins, obstacle)
-            self._session.leave_to_trainer(obstacle)
+            support.check_plugins_supported(self.plugins, obstacle)
+            self._session.fall_back_to_trl_loop(obstacle)
         for name in self._overridden:
-            if self.plugins and name not in (subclassing.GENERATION, subclassing.FORWARD):
+            if self.plugins and name not in (subclassing.GENERATION_METHOD, subclassing.FORWARD_METHOD):
                 self._session.backend.log.warn(
                     f"With plugins, a subclass's own {name} gets the core's batches and not TRL's, so what it changes "
                     "may be lost or distorted. Make that change in a plugin (docs/porting.md)."
@@ -252,18 +254,18 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Any:
         """TRL's loader reads a whole generation batch for every micro-step. With the engine's cursor it only counts."""
         pipeline = self._session.pipeline
-        if pipeline is not None and pipeline.size is not None:
-            with patched(self, train_dataset=range(pipeline.size), data_collator=_no_rows):
+        if pipeline is not None and pipeline.dataset_size is not None:
+            with patch_attributes(self, train_dataset=range(pipeline.dataset_size), data_collator=_no_rows):
                 return super().get_train_dataloader()
         loader = super().get_train_dataloader()
         if self._resumed:
-            own_loop.skip_epochs(self, loader, int(self._resumed.epoch + 1e-9))
+            own_loop.skip_sampler_epochs(self, loader, int(self._resumed.epoch + 1e-9))
         return loader
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         position = super()._init_training_state(*args, **kwargs)
         on_a_stream = self._resumed and not isinstance(self.train_dataset, Sized) and not self.args.ignore_data_skip
-        return own_loop.stream_position(self._resumed, self.args) if on_a_stream else position
+        return own_loop.find_stream_position(self._resumed, self.args) if on_a_stream else position
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Resumed from a run's last checkpoint, transformers would take one step more."""
@@ -272,13 +274,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return super().get_batch_samples(*args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        with renamed_weights.loading_all(self, resume_from_checkpoint):
+        with renamed_weights.load_renamed_weights(self, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
-        with self._session.backend.ranks.together():
+        with self._session.backend.ranks.propagate_errors():
             manifest.verify_model(self.state.best_model_checkpoint)
-        with renamed_weights.loading_all(self, self.state.best_model_checkpoint):
+        with renamed_weights.load_renamed_weights(self, self.state.best_model_checkpoint):
             super()._load_best_model()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -286,19 +288,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if folder == self._session.last_checkpoint:  # writing it again would put the only good checkpoint at risk
             return
         sharding.prepare_fsdp_optimizer_for_saving(self)
-        self._loop.save_whole(folder, self._session.save, partial(super()._save_checkpoint, model, trial))
+        self._loop.save_complete_checkpoint(folder, self._session.save, partial(super()._save_checkpoint, model, trial))
         self._session.last_checkpoint = folder
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         unrewarded.drop_empty_metrics(self)
-        with sharing.settings_redacted(self), sharing.completions_printable():
+        with sharing.redact_settings(self), sharing.escape_printed_completions():
             super().log(*args, **kwargs)
 
     # A micro-step
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """One micro-step, which in the engine holds any number of forward and backward passes."""
-        driver = self._session.driver
+        driver = self._session.step_runner
         if driver is None:
             return super().training_step(model, inputs, num_items_in_batch)
         model.train()
@@ -306,7 +308,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             self.optimizer.train()
         self._session.before_micro_step()
         start = time.perf_counter()
-        loss = driver.micro_step(model, inputs)
+        loss = driver.run_micro_step(model, inputs)
         self._step += 1
         self._current_train_step_time += time.perf_counter() - start
         if self.accelerator.sync_gradients:
@@ -322,13 +324,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, PendingLoss):
             return inputs.compute(model)
-        with fused_head.gathered_by_fsdp(self.accelerator.unwrap_model(model)):
+        with fused_head.gather_head_with_fsdp(self.accelerator.unwrap_model(model)):
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         """TRL's evaluation loss has no KL penalty if a snapshot has taken the place of its reference model."""
         pipeline = self._session.pipeline
-        with patched(self, beta=0.0) if pipeline and pipeline.models.reference else nullcontext():
+        with patch_attributes(self, beta=0.0) if pipeline and pipeline.models.reference_key else nullcontext():
             return super().prediction_step(*args, **kwargs)
 
     # Guards around generation and scoring, in TRL's own loop as well
@@ -336,15 +338,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         with (
             self._reward_watch.drawing(len(inputs)),
-            recorded(self, "_generate") as generated,
+            record_results(self, "_generate") as generated,
             guards.checked_resets(self),
         ):
             batch = super()._generate_and_score_completions(inputs)
-        if self._session.driver is None and self.model.training:
+        if self._session.step_runner is None and self.model.training:
             _, completion_ids, masks, *_, fields, _, _ = generated[0]
             if TURN_PROMPTS in fields:
                 raise UsageError(f"TRL's own loop would ignore rollout_func's {TURN_PROMPTS}. Name a plugin.")
-            self._session.count_own_loop_tokens(sum(map(len, completion_ids) if masks is None else map(sum, masks)))
+            self._session.count_trl_loop_tokens(sum(map(len, completion_ids) if masks is None else map(sum, masks)))
         return self._hand_to_subclass(batch)
 
     def _hand_to_subclass(self, batch: Any) -> Any:
@@ -389,10 +391,10 @@ def _reference_as_planned(config: Any, plan: _Plan) -> AbstractContextManager[No
     """TRL keeps a reference model if there is a KL penalty. Plugins may need one without, or bring their own."""
     if plan.pipeline is None or plan.pipeline.loads_reference == bool(config.beta):
         return nullcontext()
-    return patched(config, beta=float(plan.pipeline.loads_reference))
+    return patch_attributes(config, beta=float(plan.pipeline.loads_reference))
 
 
-def session_of(trainer: GRPOTrainer) -> Session:
+def get_session(trainer: GRPOTrainer) -> Session:
     """The run behind a trainer, for the commands and the test kit."""
     return trainer._session
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any, NamedTuple
 
-from trl_ext.episodes import Episode, Ids, spans_of
+from trl_ext.episodes import Episode, Ids, find_spans
 from trl_ext.errors import UsageError
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 STATE, REWARD = "turn_state", "reward_so_far"
 """The attributes by which an environment gives each turn a state and a reward."""
@@ -23,7 +23,7 @@ class _Reading(NamedTuple):
     reward: float | None
 
 
-class TurnWatch:
+class TurnRecorder:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._readings: list[list[_Reading]] = []
@@ -46,10 +46,10 @@ class TurnWatch:
                 self.read_environments()
                 return generate(*args, **kwargs)
 
-            with patched(trainer, _generate_single_turn=read_and_generate):
+            with patch_attributes(trainer, _generate_single_turn=read_and_generate):
                 return loop(*args, **kwargs)
 
-        with patched(trainer, _tool_call_loop=watched_loop):
+        with patch_attributes(trainer, _tool_call_loop=watched_loop):
             yield
 
     def episodes(self, generated: Any, fields: Mapping[str, Any]) -> list[Episode] | None:
@@ -60,7 +60,7 @@ class TurnWatch:
         at_the_end = [_read(environment) for environment in self._trainer.environments or ()]
         episodes = []
         for row, ids in enumerate(completion_ids):
-            spans = spans_of([1] * len(ids) if masks is None else masks[row])
+            spans = find_spans([1] * len(ids) if masks is None else masks[row])
             rewards, states = None, None
             if at_the_end and len(spans) <= len(self._readings):
                 rewards, states = _from_readings([turn[row] for turn in self._readings[: len(spans)]], at_the_end[row])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trl_ext.adapter.backend.scoring import reward_names
+from trl_ext.adapter.backend.scoring import get_reward_names
 from trl_ext.engine import signals
 from trl_ext.engine.pipeline import Pipeline
 from trl_ext.engine.signals import NO_REWARD
@@ -12,24 +12,26 @@ _FLAT_SHARE = "frac_reward_zero_std"
 _OF_REWARDS = ("reward", "reward_std", f"rewards/{NO_REWARD}/mean", f"rewards/{NO_REWARD}/std", _FLAT_SHARE)
 
 
-def stand_in(prompts: Sequence[Any], **_: Any) -> list[float]:
+def placeholder_reward(prompts: Sequence[Any], **_: Any) -> list[float]:
     return [0.0] * len(prompts)
 
 
-stand_in.__name__ = NO_REWARD
+placeholder_reward.__name__ = NO_REWARD
 
 
-def checked_funcs(trainer: Any, pipeline: Pipeline | None, given: Mapping[str, Any]) -> Any:
+def resolve_reward_funcs(trainer: Any, pipeline: Pipeline | None, given: Mapping[str, Any]) -> Any:
     """TRL's `reward_funcs`, for a trainer with these arguments. A run that would learn nothing is refused."""
-    roster, config = pipeline.roster if pipeline else None, given["args"]
-    has_rewards = _has_rewards(given, may_lack_them=bool(signals.having(roster, signals.WITHOUT_REWARDS)))
+    roster, config = pipeline.registry if pipeline else None, given["args"]
+    has_rewards = _has_rewards(
+        given, may_lack_them=bool(signals.plugins_with_trait(roster, signals.LEARNS_WITHOUT_REWARDS))
+    )
     may_have_own_advantages = trainer._overridden and not trainer.plugins  # as a subclass in TRL's own loop may
     if not (has_rewards and may_have_own_advantages):
-        signals.check(roster, config, has_rewards)
+        signals.check_learning_signal(roster, config, has_rewards)
     if has_rewards:
         return given.get("reward_funcs")
     config.reward_weights = None  # and not an empty list
-    return [stand_in]
+    return [placeholder_reward]
 
 
 def _has_rewards(given: Mapping[str, Any], may_lack_them: bool) -> bool:
@@ -37,7 +39,7 @@ def _has_rewards(given: Mapping[str, Any], may_lack_them: bool) -> bool:
 
     An environment may be costly to make. So a factory that is not a class is tried only if the run `may_lack_them`.
     """
-    if reward_names(given.get("reward_funcs")):
+    if get_reward_names(given.get("reward_funcs")):
         return True
     factories = given.get("environment_factory") or {}
     for factory in factories.values() if isinstance(factories, Mapping) else [factories]:

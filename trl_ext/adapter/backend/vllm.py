@@ -9,25 +9,25 @@ from typing import Any
 
 from requests.adapters import HTTPAdapter
 
-from trl_ext.adapter.protocol import Order
+from trl_ext.adapter.protocol import SamplingOptions
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 _MOST_PROMPTS = 1024
 """In one request to a server: vLLM's default for VLLM_MAX_COMPLETION_PROMPTS."""
 _MOST_CONNECTIONS = 256
 
 
-class Colocated:
+class ColocatedVllm:
     """An engine in each process. `generation` is TRL's `VLLMGeneration`."""
 
     def __init__(self, generation: Any, ranks: Ranks) -> None:
         self._generation, self._ranks = generation, ranks
-        self.context: int | None = generation.llm.llm_engine.model_config.max_model_len
+        self.max_length: int | None = generation.llm.llm_engine.model_config.max_model_len
         self.logprobs_mode: str | None = "processed_logprobs"  # as TRL starts the engine
 
     @contextmanager
-    def as_ordered(self, orders: Sequence[Order]) -> Iterator[None]:
+    def use_sampling_options(self, orders: Sequence[SamplingOptions]) -> Iterator[None]:
         """`orders` has one for each prompt of one call, over all ranks in rank order. Ranks have equal shares."""
         engine = self._generation.llm
         generate = engine.generate
@@ -43,11 +43,11 @@ class Colocated:
                     each[-1].temperature = temperature
             return generate(prompts, sampling_params=each, **settings)
 
-        with patched(engine, generate=generate_each):
+        with patch_attributes(engine, generate=generate_each):
             yield
 
     @contextmanager
-    def kept_awake(self) -> Iterator[None]:
+    def keep_awake(self) -> Iterator[None]:
         """In sleep mode each of TRL's calls wakes the engine, pushes the weights and ends in sleep.
 
         Here the first call does all but the last, and the engine sleeps at the end of the block.
@@ -58,23 +58,23 @@ class Colocated:
         def generate_and_stay_awake(*args: Any, **kwargs: Any) -> Any:
             if not generation.enable_sleep_mode:
                 return generate(*args, **kwargs)
-            with patched(engine, sleep=lambda level: None):
+            with patch_attributes(engine, sleep=lambda level: None):
                 result = generate(*args, **kwargs)
             at_the_end.callback(engine.sleep, level=2)  # TRL's level, which discards the weights
-            at_the_end.enter_context(patched(generation, enable_sleep_mode=False))
+            at_the_end.enter_context(patch_attributes(generation, enable_sleep_mode=False))
             return result
 
-        with ExitStack() as at_the_end, patched(generation, generate=generate_and_stay_awake):
+        with ExitStack() as at_the_end, patch_attributes(generation, generate=generate_and_stay_awake):
             yield
 
 
-class Served:
+class VllmServer:
     """A server. Only the first rank has TRL's client, and sends the prompts of all."""
 
     def __init__(self, generation: Any, ranks: Ranks) -> None:
-        self._orders: Sequence[Order] = ()
+        self._orders: Sequence[SamplingOptions] = ()
         context = mode = None
-        with ranks.together():
+        with ranks.propagate_errors():
             if ranks.index == 0:
                 client = generation.vllm_client
                 context = client.session.get(f"{client.base_url}/v1/models").json()["data"][0].get("max_model_len")
@@ -84,17 +84,17 @@ class Served:
                 retries = client.session.get_adapter(client.base_url).max_retries
                 client.session.mount(client.base_url, HTTPAdapter(max_retries=retries, pool_maxsize=_MOST_CONNECTIONS))
                 self._send, client.generate = client.generate, self._send_in_parts
-        self.context: int | None = ranks.first(context)
-        self.logprobs_mode: str | None = ranks.first(mode)
+        self.max_length: int | None = ranks.broadcast(context)
+        self.logprobs_mode: str | None = ranks.broadcast(mode)
         """What the server reports as a token's log-prob. None if it does not say."""
 
     @contextmanager
-    def as_ordered(self, orders: Sequence[Order]) -> Iterator[None]:
-        with patched(self, _orders=orders):
+    def use_sampling_options(self, orders: Sequence[SamplingOptions]) -> Iterator[None]:
+        with patch_attributes(self, _orders=orders):
             yield
 
     @contextmanager
-    def kept_awake(self) -> Iterator[None]:
+    def keep_awake(self) -> Iterator[None]:
         """TRL never puts a server to sleep."""
         yield
 
@@ -110,19 +110,19 @@ class Served:
             replies = list(pool.map(lambda part: self._send(**_narrowed(settings, *part)), parts))
         return _joined(replies, [places for places, _ in parts])
 
-    def _parts(self, settings: dict[str, Any]) -> list[tuple[list[int], Order]]:
+    def _parts(self, settings: dict[str, Any]) -> list[tuple[list[int], SamplingOptions]]:
         """The places of the prompts that share a request, and its `max_tokens` and temperature.
 
         vLLM 0.32 cuts a completion at the end of its context, but some earlier servers refuse the whole request.
         """
         limit = (settings["generation_kwargs"] or {}).get("max_tokens", settings["max_tokens"])
-        alike: dict[Order, list[int]] = defaultdict(list)
+        alike: dict[SamplingOptions, list[int]] = defaultdict(list)
         for place, prompt in enumerate(settings["prompts"]):
             room = None
-            if self.context and not isinstance(prompt, str):  # a rollout_func may send text
-                room = max(self.context - len(prompt), 1)
-            own = self._orders[place] if self._orders else Order(None)
-            alike[Order(_least(limit, own.budget, room), own.temperature)].append(place)
+            if self.max_length and not isinstance(prompt, str):  # a rollout_func may send text
+                room = max(self.max_length - len(prompt), 1)
+            own = self._orders[place] if self._orders else SamplingOptions(None)
+            alike[SamplingOptions(_least(limit, own.max_tokens, room), own.temperature)].append(place)
         return [
             (places[start : start + _MOST_PROMPTS], order)
             for order, places in alike.items()
@@ -130,15 +130,15 @@ class Served:
         ]
 
 
-def _narrowed(settings: dict[str, Any], places: list[int], order: Order) -> dict[str, Any]:
+def _narrowed(settings: dict[str, Any], places: list[int], order: SamplingOptions) -> dict[str, Any]:
     """The client's arguments for some of the prompts."""
     further = dict(settings["generation_kwargs"] or {})
     further.pop("max_tokens", None)
     if order.temperature is not None:  # these settings win over the client's other arguments
         further["temperature"] = order.temperature
     if further.get("min_tokens"):  # which must not exceed max_tokens
-        further["min_tokens"] = _least(further["min_tokens"], order.budget)
-    narrowed = settings | {"max_tokens": order.budget, "generation_kwargs": further}
+        further["min_tokens"] = _least(further["min_tokens"], order.max_tokens)
+    narrowed = settings | {"max_tokens": order.max_tokens, "generation_kwargs": further}
     for name in ("prompts", "features"):
         if settings[name] is not None:
             narrowed[name] = [settings[name][place] for place in places]

@@ -8,8 +8,8 @@ import trl
 from trl import chat_template_utils as templates
 from trl.data_utils import prepare_multimodal_messages
 
-from trl_ext.adapter.fitting import Ruler
-from trl_ext.adapter.writing import Writer
+from trl_ext.adapter.fitting import LengthChecker
+from trl_ext.adapter.writing import CompletionEncoder
 from trl_ext.errors import UsageError
 from trl_ext.images import has_images
 from trl_ext.types import Prompt
@@ -17,7 +17,7 @@ from trl_ext.types import Prompt
 _TEMPLATE_CURE = "Use a model that was made for tools, or save a copy with a template that TRL knows (docs/agents.md)."
 
 
-class Weightless:
+class TokenizerOnlyTrainer:
     """Stands in for a trainer that has no environments. Its attributes have the names that TRL reads."""
 
     tools: Sequence[Any] = ()
@@ -28,10 +28,10 @@ class Weightless:
         self.chat_template_kwargs = args.chat_template_kwargs or {}
         self._is_vlm = isinstance(processing_class, transformers.ProcessorMixin)
         self.tokenizer = processing_class.tokenizer if self._is_vlm else processing_class
-        writer = Writer(processing_class, template_kwargs=self.chat_template_kwargs)
-        self.ruler = Ruler(config, self._tokenize, writer, args)
+        writer = CompletionEncoder(processing_class, template_kwargs=self.chat_template_kwargs)
+        self.ruler = LengthChecker(config, self.tokenize, writer, args)
 
-    def offer(self, tools: Sequence[Any], model_name: str) -> None:
+    def set_tools(self, tools: Sequence[Any], model_name: str) -> None:
         """Describe these tools in every prompt from now on. Refuses a chat template that TRL cannot use with them."""
         self.tools, processor = tools, self.processing_class
         if not templates.supports_tool_calling(processor):
@@ -50,10 +50,10 @@ class Weightless:
     def _parses_replies(self) -> bool:
         return any(getattr(self.tokenizer, name, None) for name in ("response_template", "response_schema"))
 
-    def _tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt) -> list[int]:
         return list(trl.GRPOTrainer._tokenize_prompts(self, [prompt])[0][0])
 
-    def render(self, row: Mapping[str, Any]) -> str:
+    def render_prompt(self, row: Mapping[str, Any]) -> str:
         """The row's prompt as the policy reads it. An image shows as its placeholder."""
         if not has_images(row) or isinstance(row["prompt"], str):
             return str(self.tokenizer.decode(self.ruler.prompt_ids(row, 0), clean_up_tokenization_spaces=False))
@@ -63,7 +63,7 @@ class Weightless:
         settings |= {"chat_template": self.chat_template, **self.chat_template_kwargs}
         return str(self.processing_class.apply_chat_template(messages, **settings))
 
-    def completion(self, prompt: Prompt, prompt_ids: list[int], ids: list[int]) -> Any:
+    def decode_completion(self, prompt: Prompt, prompt_ids: list[int], ids: list[int]) -> Any:
         """These tokens in the form in which reward functions get them."""
         text = self.tokenizer.decode(ids, skip_special_tokens=True)
         if isinstance(prompt, str):

@@ -25,7 +25,7 @@ class TrlWeights:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
-    def check_can_be_copied(self, plugin: str) -> None:
+    def check_snapshots_supported(self, plugin: str) -> None:
         trainer, needs = self._trainer, f"Plugin {plugin!r} keeps a copy of the policy, which"
         if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
             raise UsageError(f"{needs} FSDP 1's flat weights do not allow. Use FSDP 2, or DeepSpeed.")
@@ -35,7 +35,7 @@ class TrlWeights:
             if on_disk or zero.get("zero_hpz_partition_size", 1) > 1:
                 raise UsageError(f"{needs} weights on NVMe and zero_hpz_partition_size do not allow. Do without them.")
 
-    def shards(self) -> dict[str, Shard]:
+    def trainable_shards(self) -> dict[str, Shard]:
         trainer = self._trainer
         if trainer.accelerator.is_fsdp2:
             for module in trainer.model.modules():
@@ -46,7 +46,7 @@ class TrlWeights:
         weights = trainer.accelerator.unwrap_model(trainer.model).named_parameters()
         return {_WRAPPERS.sub("", name): _shard_of(weight) for name, weight in weights if weight.requires_grad}
 
-    def load_frozen(self, source: str) -> Model:
+    def load_frozen_model(self, source: str) -> Model:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         with torch.random.fork_rng(devices=[]):
             model = self._read(source)
@@ -113,10 +113,10 @@ class _Unsharded:
     def __init__(self, weight: Tensor) -> None:
         self.values, self.shape = weight.data, weight.shape
 
-    def joined(self, part: Tensor) -> Tensor:
+    def gather_full(self, part: Tensor) -> Tensor:
         return part
 
-    def part_of(self, whole: Tensor) -> Tensor:
+    def local_shard(self, whole: Tensor) -> Tensor:
         return whole
 
 
@@ -124,12 +124,12 @@ class _FsdpShard:
     def __init__(self, weight: DTensor) -> None:
         self._weight, self.values, self.shape = weight, weight.to_local().data, weight.shape
 
-    def joined(self, part: Tensor) -> Tensor:
+    def gather_full(self, part: Tensor) -> Tensor:
         weight, mesh = self._weight, self._weight.device_mesh
         part = part.to(mesh.device_type)
         return DTensor.from_local(part, mesh, weight.placements, shape=self.shape, stride=weight.stride()).full_tensor()
 
-    def part_of(self, whole: Tensor) -> Tensor:
+    def local_shard(self, whole: Tensor) -> Tensor:
         weight = self._weight
         return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
 
@@ -141,13 +141,13 @@ class _ZeroShard:
         self.values, self.shape = weight.ds_tensor.data, torch.Size(weight.ds_shape)
         self._group, self._device = weight.ds_process_group, weight.device
 
-    def joined(self, part: Tensor) -> Tensor:
+    def gather_full(self, part: Tensor) -> Tensor:
         part = part.to(self._device)
         parts = [torch.empty_like(part) for _ in range(dist.get_world_size(self._group))]
         dist.all_gather(parts, part, self._group)
         return torch.cat(parts)[: self.shape.numel()].view(self.shape)
 
-    def part_of(self, whole: Tensor) -> Tensor:
+    def local_shard(self, whole: Tensor) -> Tensor:
         size = len(self.values)
         run = whole.flatten()[dist.get_rank(self._group) * size :][:size]
         return torch.nn.functional.pad(run, (0, size - len(run)))

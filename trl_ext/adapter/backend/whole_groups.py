@@ -5,23 +5,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trl_ext.adapter.backend.reward_calls import is_bundled
-from trl_ext.adapter.backend.reward_watch import RewardWatch
+from trl_ext.adapter.backend.reward_watch import RewardGuard
 from trl_ext.adapter.ranks import Ranks
 from trl_ext.errors import UsageError
-from trl_ext.patching import patched
+from trl_ext.patching import patch_attributes
 
 
-def score(trainer: Any, watch: RewardWatch, calculate: Callable[..., Any], columns: Sequence[list[Any]]) -> Any:
+def score_whole_groups(
+    trainer: Any, watch: RewardGuard, calculate: Callable[..., Any], columns: Sequence[list[Any]]
+) -> Any:
     """The scores of all ranks' rows, as `calculate` gives them. Every rank must call it.
 
     `columns` are the arguments of `calculate`, each with one entry for each of this rank's rows. Functions that score
     a row by itself get those. For the others the ranks exchange their rows, and each scores some whole groups.
     """
     ranks, size, funcs = Ranks(trainer.accelerator), watch.split_group_size, trainer.reward_funcs
-    with patched(trainer, reward_funcs=[func if is_bundled(func) else _zeros for func in funcs]):
+    with patch_attributes(trainer, reward_funcs=[func if is_bundled(func) else _zeros for func in funcs]):
         scores = calculate(*columns)
 
-    with ranks.together():
+    with ranks.propagate_errors():
         try:
             own = pickle.dumps(list(zip(*columns, watch.thoughts.endings_of(len(columns[0])), strict=True)))
         except Exception as error:  # a rollout_func may return any object for the rewards
@@ -32,8 +34,8 @@ def score(trainer: Any, watch: RewardWatch, calculate: Callable[..., Any], colum
     logged_before = set(trainer._pending_extra_logs)
     others = [_zeros if is_bundled(func) else func for func in funcs]
     with (
-        patched(trainer, reward_funcs=others, environments=trainer.environments and _OnOtherRanks(watch.cure)),
-        patched(watch.thoughts, endings=endings),
+        patch_attributes(trainer, reward_funcs=others, environments=trainer.environments and _OnOtherRanks(watch.cure)),
+        patch_attributes(watch.thoughts, endings=endings),
     ):
         scores = scores + calculate(*regrouped)[: len(rows)]
     # The last ranks may have repeated a group to get equal shares. TRL joins what they logged in rank order.

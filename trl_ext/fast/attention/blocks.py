@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from trl_ext.fast.attention.segments import Form, Segments
+from trl_ext.fast.attention.segments import AttentionOptions, Segments
 
 _FEWEST_QUERIES, _MOST_QUERIES = 64, 512
 
 
-def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, segments: Segments, form: Form) -> Tensor:
+def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, segments: Segments, form: AttentionOptions) -> Tensor:
     """From `(queries, heads, D)` and twice `(keys, key heads, D)`, to `(queries, heads, D)`."""
     outputs = []
     runs = zip(*map(torch.split, (query, key, value), (segments.queries, segments.keys, segments.keys)), strict=True)
@@ -44,7 +44,7 @@ def _mask(segments: Segments, window: int | None, like: Tensor) -> Tensor:
     return segments.masks[window, like.dtype]
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, form: Form) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, form: AttentionOptions) -> Tensor:
     """One block, with the tokens in the first dimension. Without a mask it is a causal square."""
     query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
     if not query.is_cpu or form.changes_softmax:  # a GPU's lean kernel for masks and for fp32 lacks grouped heads
@@ -60,7 +60,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, form
     return output[0].transpose(0, 1)
 
 
-def _by_formula(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, form: Form) -> Tensor:
+def _by_formula(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, form: AttentionOptions) -> Tensor:
     """With a cap or sinks, which torch's own attention lacks."""
     scores = query @ key.transpose(2, 3) * (query.shape[3] ** -0.5 if form.scale is None else form.scale)
     if form.cap is not None:

@@ -15,14 +15,16 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from trl_ext.fast.attention.blocks import attend_in_blocks
-from trl_ext.fast.attention.segments import Form, Segments
-from trl_ext.patching import patched
+from trl_ext.fast.attention.segments import AttentionOptions, Segments
+from trl_ext.patching import patch_attributes
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Segments, Form], Tensor]
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, Segments, AttentionOptions], Tensor]
 """From `(queries, heads, D)` and twice `(keys, key heads, D)`, to `(queries, heads, D)`."""
 
 
-def kernel_for(layer: Any, loaded_with: str, query: Tensor, value: Tensor, form: Form) -> Kernel:
+def choose_kernel(
+    layer: Any, loaded_with: str, query: Tensor, value: Tensor, form: AttentionOptions
+) -> AttentionKernel:
     """`loaded_with` is the model's own `attn_implementation`."""
     if "flash" in loaded_with:
         return functools.partial(_models_own_flash, layer, loaded_with)
@@ -34,9 +36,9 @@ def kernel_for(layer: Any, loaded_with: str, query: Tensor, value: Tensor, form:
 
 
 def _models_own_flash(
-    layer: Any, name: str, query: Tensor, key: Tensor, value: Tensor, segments: Segments, form: Form
+    layer: Any, name: str, query: Tensor, key: Tensor, value: Tensor, segments: Segments, form: AttentionOptions
 ) -> Tensor:
-    with patched(layer.config, _attn_implementation_internal=name):  # by which transformers finds the library
+    with patch_attributes(layer.config, _attn_implementation_internal=name):  # by which transformers finds the library
         output: Tensor = AttentionInterface()[name](
             layer,
             *(states.transpose(0, 1)[None] for states in (query, key, value)),
@@ -64,7 +66,7 @@ def _torch_flash_fits(query: Tensor, value: Tensor) -> bool:
     return torch.backends.cuda.can_use_flash_attention(question)
 
 
-def _torch_flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, form: Form) -> Tensor:
+def _torch_flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, form: AttentionOptions) -> Tensor:
     """The operator beneath `torch.nn.attention.varlen`, which older releases lack, and which takes no dropout."""
     window = {} if form.window is None else {"window_size_left": form.window - 1, "window_size_right": 0}
     output: Tensor = torch.ops.aten._flash_attention_forward(
@@ -85,7 +87,7 @@ def _torch_flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, 
 @functools.cache
 def _torch_flash_is_right(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     try:
-        for form in (Form(), Form(scale=0.5 * head_size**-0.5, window=3)):
+        for form in (AttentionOptions(), AttentionOptions(scale=0.5 * head_size**-0.5, window=3)):
             actual = _on_example(_torch_flash, form, device, dtype, head_size)
             expected = _on_example(attend_in_blocks, form, device, dtype, head_size)
             if not all((a - b).norm() <= 3e-2 * b.norm() for a, b in zip(actual, expected, strict=True)):
@@ -97,7 +99,9 @@ def _torch_flash_is_right(device: torch.device, dtype: torch.dtype, head_size: i
     return True
 
 
-def _on_example(kernel: Kernel, form: Form, device: torch.device, dtype: torch.dtype, head_size: int) -> list[Tensor]:
+def _on_example(
+    kernel: AttentionKernel, form: AttentionOptions, device: torch.device, dtype: torch.dtype, head_size: int
+) -> list[Tensor]:
     """The output, and the gradients for the queries, keys and values."""
     generator, segments = torch.Generator().manual_seed(0), Segments([9, 4, 1], [9, 10, 7], device)
 

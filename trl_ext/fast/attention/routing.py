@@ -8,15 +8,15 @@ from typing import Any, Protocol
 from torch import Tensor
 from transformers import AttentionInterface
 
-from trl_ext.fast.attention.segments import Form
-from trl_ext.fast.packing import Packing
-from trl_ext.patching import patched
+from trl_ext.fast.attention.segments import AttentionOptions
+from trl_ext.fast.packing import PackedSequence
+from trl_ext.patching import patch_attributes
 
-_NAME = "trl_ext"
+_ROUTED_ATTENTION = "trl_ext"
 
 
-class Layout(Protocol):
-    """Stands in for plain causal attention. A model passes it, or a `Packing`, down as the keyword `trl_ext_layout`."""
+class AttentionLayout(Protocol):
+    """Stands in for plain causal attention. A model passes it, or a `PackedSequence`, down as the keyword `trl_ext_layout`."""
 
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
@@ -25,32 +25,32 @@ class Layout(Protocol):
 
 
 @contextmanager
-def own_attention(model: Any) -> Iterator[None]:
+def route_attention(model: Any) -> Iterator[None]:
     """Route the model's attention to the layout of each call. With checkpointing, this must span the backward pass."""
-    if implementation_of(model) == _NAME:
+    if _attention_implementation(model) == _ROUTED_ATTENTION:
         yield
         return
-    with attention_replaced(model, _NAME, partial(_attention, implementation_of(model))):
+    with _replace_attention(model, _ROUTED_ATTENTION, partial(_attention, _attention_implementation(model))):
         yield
 
 
 @contextmanager
-def attention_replaced(model: Any, name: str, function: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
+def _replace_attention(model: Any, name: str, function: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
     """The language model's layers call `function`. A vision tower keeps its own attention."""
     AttentionInterface.register(name, function)
     with ExitStack() as stack:
         for config in (model.config, model.config.get_text_config()):
-            stack.enter_context(patched(config, _attn_implementation_internal=name))
+            stack.enter_context(patch_attributes(config, _attn_implementation_internal=name))
         yield
 
 
-def implementation_of(model: Any) -> str:
+def _attention_implementation(model: Any) -> str:
     return str(model.config.get_text_config()._attn_implementation)
 
 
-def form_of(scaling: float | None = None, dropout: float = 0.0, **more: Any) -> Form:
+def _read_attention_options(scaling: float | None = None, dropout: float = 0.0, **more: Any) -> AttentionOptions:
     """From the keywords that a layer gives to transformers' attention functions."""
-    return Form(scaling, dropout, more.get("sliding_window"), more.get("softcap"), more.get("s_aux"))
+    return AttentionOptions(scaling, dropout, more.get("sliding_window"), more.get("softcap"), more.get("s_aux"))
 
 
 def _attention(
@@ -61,14 +61,14 @@ def _attention(
     value: Tensor,
     mask: Tensor | None,
     *,
-    trl_ext_layout: Packing | Layout,
+    trl_ext_layout: PackedSequence | AttentionLayout,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    layout, form = trl_ext_layout, form_of(**keywords)
+    layout, form = trl_ext_layout, _read_attention_options(**keywords)
     if mask is not None or keywords.get("position_bias") is not None:
         raise NotImplementedError("the model's attention has a mask or a bias of its own")
     query, key = query.to(value.dtype), key.to(value.dtype)
-    if isinstance(layout, Packing):
+    if isinstance(layout, PackedSequence):
         return layout.attend(layer, query, key, value, form, loaded_with)[None], None
     if form.window is not None or form.changes_softmax:
         raise NotImplementedError("the model's attention has a window, a cap or sinks")

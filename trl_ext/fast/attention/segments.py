@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Form(NamedTuple):
+class AttentionOptions(NamedTuple):
     """How one layer attends, besides causally."""
 
     scale: float | None = None
