@@ -53,16 +53,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GRPOConfig": "adapter.backend.config",
-    "GRPOTrainer": "adapter.backend.trainer",
-    "Run": "run",
-    "Turn": "episodes",
-    **dict.fromkeys(["Buffer", "BufferSize", "EarlierRuns"], "buffer"),
-    **dict.fromkeys(["PluginError", "UsageError"], "errors"),
-    **dict.fromkeys(["Finding", "History", "Remedy"], "findings"),
-    **dict.fromkeys(["Divergence", "Frozen", "MovingAverage", "Snapshot", "TopK"], "models"),
-    **dict.fromkeys(["Needs", "Plugin", "hookimpl"], "plugin"),
-    **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "types"),
+    "GRPOConfig": "trl_ext.adapter.backend.config",
+    "GRPOTrainer": "trl_ext.adapter.backend.trainer",
+    "Run": "trl_ext.run",
+    "Turn": "trl_ext.episodes",
+    **dict.fromkeys(["Buffer", "BufferSize", "EarlierRuns"], "trl_ext.buffer"),
+    **dict.fromkeys(["PluginError", "UsageError"], "trl_ext.errors"),
+    **dict.fromkeys(["Finding", "History", "Remedy"], "trl_ext.findings"),
+    **dict.fromkeys(["Divergence", "Frozen", "MovingAverage", "Snapshot", "TopK"], "trl_ext.models"),
+    **dict.fromkeys(["Needs", "Plugin", "hookimpl"], "trl_ext.plugin"),
+    **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "trl_ext.types"),
 }
 
 logging.getLogger("trl_ext").addFilter(_make_printable)
@@ -71,4 +71,4 @@ logging.getLogger("trl_ext").addFilter(_make_printable)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'trl_ext' has no attribute {name!r}")
-    return getattr(import_module(f"trl_ext.{_HOMES[name]}"), name)
+    return getattr(import_module(_HOMES[name]), name)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 
+from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
 from trl_ext.adapter.context import ContextLimit, find_context_limit
 from trl_ext.adapter.protocol import Backend
 from trl_ext.adapter.writing import CompletionEncoder
@@ -65,6 +66,10 @@ class LengthChecker:
     args: Any
     vllm_context: int | None = None
     """Known once vLLM runs."""
+
+    @classmethod
+    def from_policy(cls, policy: TokenizerOnlyTrainer) -> Self:
+        return cls(policy.config, policy.tokenize, policy.encoder, policy.args)
 
     def check_training_prompts(self, dataset: Any, pipeline: Pipeline | None) -> LengthReport:
         """A row that the run will never draw cannot end it, and so is not refused."""

@@ -35,15 +35,6 @@ def describe_correctness(decider: str, threshold: float, by_default: bool) -> st
     return sentence
 
 
-def deduplicate_names(names: Sequence[str]) -> list[str]:
-    """Repeated names, such as two partials of one function, become `name`, `name_2` and so on."""
-    result: list[str] = []
-    for name in names:
-        candidates = (name if n == 1 else f"{name}_{n}" for n in range(1, 2 * len(names) + 1))
-        result.append(next(c for c in candidates if c not in result and (c == name or c not in names)))
-    return result
-
-
 class RewardAggregator:
     def __init__(
         self, weights: dict[str, float], correctness_reward: str, threshold: float, is_user_chosen: bool

@@ -19,7 +19,8 @@ from trl_ext.publishing import ENTRY_POINT_GROUPS, EntryPointCatalogue
 from trl_ext.recipe.reading import AGENT_KEYS, names_a_file, names_a_model
 from trl_ext.recipe.yaml_text import parse_override
 
-_CORE = ("adapter", "critics", "engine", "fast", "jobs", "kernels", "recipe", "rewards", "tasks")
+_WITHOUT_EFFECT_ON_RUNS = ("_bundled", "cli", "report", "testing")
+"""Folders of the package that are not hashed. A bundled plugin is hashed only if the recipe names it."""
 _LIBRARIES = ("accelerate", "bitsandbytes", "math-verify", "peft", "torch", "transformers", "trl", "vllm")
 _SOURCE_KEYS = ("dataset_name", "eval_dataset_name", "datasets", "model_name_or_path", "reward_model_name_or_path")
 _OUTPUT_SUFFIXES = (".progress.jsonl", ".partial", ".html")
@@ -41,9 +42,11 @@ def compute_fingerprint(values: Mapping[str, Any]) -> str:
 
 def _input_files(values: Mapping[str, Any]) -> Iterator[Path]:
     package = Path(__file__).parents[1]
-    yield from sorted(package.glob("*.py"))
-    for part in _CORE:
-        yield from sorted(package.joinpath(part).rglob("*.py"))
+    yield from (
+        path
+        for path in sorted(package.rglob("*.py"))
+        if path.relative_to(package).parts[0] not in _WITHOUT_EFFECT_ON_RUNS
+    )
     for name in _iter_strings([values.get(key) for key in _SOURCE_KEYS]):
         yield from _local_files(name)
     catalogues = [EntryPointCatalogue(kind) for kind in ENTRY_POINT_GROUPS]

@@ -10,9 +10,10 @@ from typing import Any
 from trl_ext.adapter import fitting, resuming, scores, teachers
 from trl_ext.adapter.backend import seams, stock, support
 from trl_ext.adapter.backend.config import GRPOConfig
-from trl_ext.adapter.backend.scoring import get_reward_names
+from trl_ext.adapter.backend.scoring import deduplicate_names, get_reward_names
 from trl_ext.adapter.backend.trainer import GRPOTrainer
 from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
+from trl_ext.adapter.fitting import LengthChecker
 from trl_ext.adapter.output_dir import OutputDir
 from trl_ext.engine import compatibility, manifest, signals
 from trl_ext.engine.pipeline import Pipeline
@@ -64,7 +65,7 @@ class Job:
     @property
     def reward_weights(self) -> dict[str, float]:
         """By the names that the trainer will give the reward functions."""
-        names, weights = scores.deduplicate_names(self._reward_names), self.args.reward_weights or []
+        names, weights = deduplicate_names(self._reward_names), self.args.reward_weights or []
         return dict(zip_longest(names, weights, fillvalue=1.0))  # type: ignore[arg-type]
 
     @property
@@ -184,11 +185,11 @@ def prepare_job(
     found = teachers.check_teachers(pipeline, policy and policy.processing_class)
     if policy and not (agent.environment or agent.rollout_func):  # which make their own prompts
         if training:
-            fits[fitting.TRAINING] = policy.ruler.check_training_prompts(train_set, pipeline)
+            fits[fitting.TRAINING] = LengthChecker.from_policy(policy).check_training_prompts(train_set, pipeline)
         elif not evaluates:
-            fits[fitting.TRAINING] = policy.ruler.check_prompts(train_set, fitting.TRAINING)
+            fits[fitting.TRAINING] = LengthChecker.from_policy(policy).check_prompts(train_set, fitting.TRAINING)
         if held_out is not None:
-            fits[fitting.HELD_OUT] = policy.ruler.check_prompts(
+            fits[fitting.HELD_OUT] = LengthChecker.from_policy(policy).check_prompts(
                 _held_out_in_use(held_out, args, extras), fitting.HELD_OUT
             )
     for role, fit in fits.items():

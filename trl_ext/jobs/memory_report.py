@@ -12,6 +12,7 @@ import transformers
 
 from trl_ext.adapter.backend import stock
 from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
+from trl_ext.adapter.fitting import LengthChecker
 from trl_ext.engine import survey
 from trl_ext.errors import UsageError
 from trl_ext.images import has_images
@@ -120,7 +121,10 @@ def _longest_sequence(job: Job, policy: TokenizerOnlyTrainer, context: int) -> i
             rows = dict(enumerate(islice(dataset, _PROMPTS_TO_MEASURE)))
         else:
             rows = {number: dataset[number] for number in np.argsort(-sizes)[:_PROMPTS_TO_MEASURE].tolist()}
-    prompt = max((len(policy.ruler.prompt_ids(row, i)) for i, row in rows.items() if row["prompt"]), default=0)
+    prompt = max(
+        (len(LengthChecker.from_policy(policy).prompt_ids(row, i)) for i, row in rows.items() if row["prompt"]),
+        default=0,
+    )
     limit: int | None = job.args.max_completion_length
     return prompt + limit if limit else max(context, prompt)
 

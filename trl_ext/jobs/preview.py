@@ -3,6 +3,8 @@
 import logging
 import math
 import statistics
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from trl_ext.adapter import fitting
 from trl_ext.adapter.backend.tools import DEFAULT_TOOL_TIMEOUT
 from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
 from trl_ext.adapter.context import find_context_limit
+from trl_ext.adapter.fitting import LengthChecker
 from trl_ext.engine.hooks import HOOKS
 from trl_ext.engine.schedule import Schedule
 from trl_ext.images import has_images
@@ -110,7 +113,7 @@ def _show_prompts(job: Job, policy: TokenizerOnlyTrainer) -> None:
     row, agent = next(iter(job.train_set)), job.agent_parts.agent
     reader = "the policy would read it without the rollout_func" if agent.rollout_func else "the policy reads it"
     _print_line(f"\nThe first row's prompt, as {reader}:")
-    for line in policy.render_prompt(job.agent_parts.with_first_observation(row) if agent.environment else row).split(
+    for line in _render_prompt(policy, job.agent_parts.with_first_observation(row) if agent.environment else row).split(
         "\n"
     ):
         _print_line(f"  | {line}")
@@ -151,7 +154,7 @@ def _show_solutions(job: Job, policy: TokenizerOnlyTrainer) -> None:
     if not columns and "solution" in present:
         columns = {"solution": []}
     for column, plugins in columns.items():
-        fit = policy.ruler.check_solutions(job.train_set, column, plugins)
+        fit = LengthChecker.from_policy(policy).check_solutions(job.train_set, column, plugins)
         _print_line(fit.summary)
         if fit.warning:
             logger.warning(fit.warning)
@@ -200,3 +203,11 @@ def _summarize_scores(scores: list[float]) -> tuple[str, ...]:
     known = [score for score in scores if not math.isnan(score)]
     figures = [f"{figure(known):.3g}" if known else "" for figure in (min, statistics.mean, max)]
     return *figures, str(len(scores) - len(known))
+
+
+def _render_prompt(policy: TokenizerOnlyTrainer, row: Mapping[str, Any]) -> str:
+    """Return the row's prompt as the policy reads it."""
+    if has_images(row) and not isinstance(row["prompt"], str):
+        return policy.render_prompt_with_images(row)
+    ids = LengthChecker.from_policy(policy).prompt_ids(row, 0)
+    return str(policy.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -9,6 +9,7 @@ import datasets
 import torch
 
 from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
+from trl_ext.adapter.fitting import LengthChecker
 from trl_ext.critics import Critic, PolicyCritic, TemplateCritic
 from trl_ext.critics.base import CRITIQUE_TOKENS
 from trl_ext.engine import survey
@@ -68,7 +69,9 @@ def _longest_rows(dataset: Any, columns: Sequence[str], policy: TokenizerOnlyTra
     rows = (
         survey.sample_first_rows(dataset) if sizes is None else survey.sample_rows_larger_than(dataset, sizes, 0)
     ).rows
-    longest = [rows[max(rows, key=lambda number: len(policy.ruler.prompt_ids(rows[number], number)))]]
+    longest = [
+        rows[max(rows, key=lambda number: len(LengthChecker.from_policy(policy).prompt_ids(rows[number], number)))]
+    ]
     for column in columns:
         sizes = survey.row_byte_sizes(dataset, column)
         if sizes is None:
@@ -129,7 +132,7 @@ class _WorstCaseServices:
         return sampled
 
     def solution_turns(self, prompt: Prompt, solution: str) -> tuple[Ids, ...]:
-        return self._policy.ruler.writer.encode_turns(prompt, self.tokenize(prompt), solution)
+        return self._policy.encoder.encode_turns(prompt, self.tokenize(prompt), solution)
 
     def _completed(self, request: Request) -> Rollout:
         budget = request.max_tokens or max(self._args.max_completion_length - len(request.prefix), 0)
@@ -139,7 +142,7 @@ class _WorstCaseServices:
     def rollout_from_text(
         self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int], max_tokens: int | None = None
     ) -> Rollout:
-        ids = self._policy.ruler.writer.encode(prompt, self.tokenize(prompt), text, finished, prefix)
+        ids = self._policy.encoder.encode(prompt, self.tokenize(prompt), text, finished, prefix)
         limit = max_tokens or self._args.max_completion_length
         return self._rollout(prompt, [*prefix, *ids[:limit]], finished and len(ids) <= limit)
 
@@ -157,7 +160,7 @@ class _WorstCaseServices:
         return row.replace(rewards=rewards, reward=float(correct), correct=correct)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        return list(self._policy.ruler.tokenize(prompt))
+        return list(self._policy.tokenize(prompt))
 
     def vocabulary(self) -> Mapping[str, int]:
         return dict(self._policy.tokenizer.get_vocab())

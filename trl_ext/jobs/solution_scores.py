@@ -13,6 +13,7 @@ import transformers
 
 from trl_ext.adapter.backend.reward_calls import wrap_reward_func
 from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
+from trl_ext.adapter.fitting import LengthChecker
 from trl_ext.adapter.thoughts import ReasoningRestorer
 from trl_ext.engine import survey
 from trl_ext.engine.schedule import Schedule
@@ -40,7 +41,7 @@ def score_solutions(job: Job, policy: TokenizerOnlyTrainer, column: str) -> Solu
     rows = _rows_with_solutions(job.train_set, column)
     if not rows:
         return None
-    prompt_ids = [policy.ruler.prompt_ids(row, number) for number, row in rows.items()]
+    prompt_ids = [LengthChecker.from_policy(policy).prompt_ids(row, number) for number, row in rows.items()]
     arguments = _reward_arguments(job, policy, rows, prompt_ids, column)
     thoughts = ReasoningRestorer(policy.tokenizer)
     thoughts.record_prompts(prompt_ids)
@@ -70,7 +71,7 @@ def _reward_arguments(
     """What TRL would pass to a reward function, had the policy written each row's first solution."""
     completions, completion_ids = [], []
     for (number, row), ids in zip(rows.items(), prompt_ids, strict=True):
-        completion_ids.append(policy.ruler.writer.encode(row["prompt"], ids, Group(number, row, ()).texts(column)[0]))
+        completion_ids.append(policy.encoder.encode(row["prompt"], ids, Group(number, row, ()).texts(column)[0]))
         completions.append(policy.decode_completion(row["prompt"], ids, completion_ids[-1]))
     columns = {key: [row.get(key) for row in rows.values()] for key in next(iter(rows.values()))}
     return {key: values for key, values in columns.items() if key not in ("prompt", "completion")} | {

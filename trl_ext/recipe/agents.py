@@ -15,8 +15,7 @@ from trl_ext.episodes import AgentSetup
 from trl_ext.errors import UsageError, describe_unknown, require_columns
 from trl_ext.images import as_content_parts, prompt_with_images
 from trl_ext.importing import load_object
-from trl_ext.recipe.columns import SAMPLE_ROWS
-from trl_ext.recipe.schema import ExtraKeys
+from trl_ext.recipe.schema import SAMPLE_ROWS, ExtraKeys
 
 Row = Mapping[str, Any]
 

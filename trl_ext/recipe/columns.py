@@ -14,7 +14,7 @@ from trl_ext.episodes import decode_solution_turns
 from trl_ext.errors import UsageError, describe_unknown, require_columns
 from trl_ext.images import has_images
 from trl_ext.recipe import cells
-from trl_ext.recipe.schema import ExtraKeys
+from trl_ext.recipe.schema import SAMPLE_ROWS, ExtraKeys
 from trl_ext.rewards import marked_answer
 from trl_ext.rewards.reasoning import unclosed_marker
 from trl_ext.solutions import SOLUTION_CHAT
@@ -24,8 +24,6 @@ Row = Mapping[str, Any]
 ColumnPaths = dict[str, tuple[str, ...]]
 """For each of `prompt`, `answer` and `solution`, its column and the fields within that."""
 
-SAMPLE_ROWS = 100
-"""So many first rows show which fields a dataset has, and what they hold."""
 
 _TEMPORARY_PREFIX = "trl_ext_new_"
 _BUILT_IN_READERS = {

@@ -11,7 +11,7 @@ import pyarrow
 
 from trl_ext.errors import UsageError
 from trl_ext.recipe import cells, columns, tables
-from trl_ext.recipe.schema import ExtraKeys
+from trl_ext.recipe.schema import SAMPLE_ROWS, ExtraKeys
 from trl_ext.types import is_chat
 
 _MAX_DEPTH = 32
@@ -83,7 +83,7 @@ def _load_parquet(path: Path, extras: ExtraKeys) -> Any:
     table = tables.read_parquet(path)
     if not table.num_rows:
         raise UsageError(f"{path} has no rows.")
-    sample = table.slice(0, columns.SAMPLE_ROWS).to_pylist()
+    sample = table.slice(0, SAMPLE_ROWS).to_pylist()
     _check_depth([(f"{path}, row {number}", row) for number, row in enumerate(sample, 1)], ())
     if source := columns.locate_columns(sample, extras, is_part=True).get("prompt"):
         prompts = (row for batch in table.select(source[:1]).to_batches(1000) for row in batch.to_pylist())
@@ -100,7 +100,7 @@ def _load_parquet(path: Path, extras: ExtraKeys) -> Any:
 
 def _rows_to_dataset(rows: tables.LocatedRows, source: str, extras: ExtraKeys, fills_structs: bool) -> Any:
     names = dict.fromkeys(name for _, row in rows for name in row)
-    paths = columns.locate_columns([names | row for _, row in rows[: columns.SAMPLE_ROWS]], extras, is_part=True)
+    paths = columns.locate_columns([names | row for _, row in rows[:SAMPLE_ROWS]], extras, is_part=True)
     _check_depth(rows, {path[0] for path in paths.values()})
     table = {name: _unify_types([row.get(name) for _, row in rows]) for name in names}
     if prompt := paths.pop("prompt", None):

@@ -23,6 +23,9 @@ from trl_ext.redaction import redact_secrets
 
 logger = logging.getLogger("trl_ext")
 
+SAMPLE_ROWS = 100
+"""So many first rows show which fields a dataset has, and what they hold."""
+
 
 def _field(default: Any, meaning: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": meaning})

@@ -10,7 +10,6 @@ import torch
 from trl.trainer.utils import get_callable_name
 
 from trl_ext.adapter.ranks import Ranks
-from trl_ext.adapter.scores import deduplicate_names
 from trl_ext.images import prompt_with_images
 from trl_ext.patching import patch_attributes
 from trl_ext.types import Rollout
@@ -63,3 +62,12 @@ class TrlScoring:
                     completions[i] = copy.deepcopy(list(rollout.messages))
             scores_of_all_ranks = trainer._calculate_rewards(rows, prompts, completions, completion_ids)
         return self._ranks.shard(scores_of_all_ranks.tolist())
+
+
+def deduplicate_names(names: Sequence[str]) -> list[str]:
+    """Repeated names, such as two partials of one function, become `name`, `name_2` and so on."""
+    result: list[str] = []
+    for name in names:
+        candidates = (name if n == 1 else f"{name}_{n}" for n in range(1, 2 * len(names) + 1))
+        result.append(next(c for c in candidates if c not in result and (c == name or c not in names)))
+    return result

@@ -8,10 +8,8 @@ import trl
 from trl import chat_template_utils as templates
 from trl.data_utils import prepare_multimodal_messages
 
-from trl_ext.adapter.fitting import LengthChecker
 from trl_ext.adapter.writing import CompletionEncoder
 from trl_ext.errors import UsageError
-from trl_ext.images import has_images
 from trl_ext.types import Prompt
 
 _TEMPLATE_CURE = "Use a model that was made for tools, or save a copy with a template that TRL knows (docs/agents.md)."
@@ -24,12 +22,11 @@ class TokenizerOnlyTrainer:
     environment_factories = chat_template = None
 
     def __init__(self, config: Any, processing_class: Any, args: Any) -> None:
-        self.config, self.processing_class = config, processing_class
+        self.config, self.processing_class, self.args = config, processing_class, args
         self.chat_template_kwargs = args.chat_template_kwargs or {}
         self._is_vlm = isinstance(processing_class, transformers.ProcessorMixin)
         self.tokenizer = processing_class.tokenizer if self._is_vlm else processing_class
-        writer = CompletionEncoder(processing_class, template_kwargs=self.chat_template_kwargs)
-        self.ruler = LengthChecker(config, self.tokenize, writer, args)
+        self.encoder = CompletionEncoder(processing_class, template_kwargs=self.chat_template_kwargs)
 
     def set_tools(self, tools: Sequence[Any], model_name: str) -> None:
         """Describe these tools in every prompt from now on. Refuses a chat template that TRL cannot use with them."""
@@ -53,10 +50,8 @@ class TokenizerOnlyTrainer:
     def tokenize(self, prompt: Prompt) -> list[int]:
         return list(trl.GRPOTrainer._tokenize_prompts(self, [prompt])[0][0])
 
-    def render_prompt(self, row: Mapping[str, Any]) -> str:
+    def render_prompt_with_images(self, row: Mapping[str, Any]) -> str:
         """The row's prompt as the policy reads it. An image shows as its placeholder."""
-        if not has_images(row) or isinstance(row["prompt"], str):
-            return str(self.tokenizer.decode(self.ruler.prompt_ids(row, 0), clean_up_tokenization_spaces=False))
         images = row.get("images") or [image for image in [row.get("image")] if image is not None]
         messages = prepare_multimodal_messages(row["prompt"], images)
         settings = {"add_generation_prompt": True, "tokenize": False, "tools": self.tools or None}
