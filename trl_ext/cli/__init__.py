@@ -85,7 +85,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     options.overrides = overrides
     try:
-        getattr(import_module(f"trl_ext.cli.{options.command}"), f"run_{options.command}")(options)
+        module = import_module("trl_ext.cli.compare" if options.command == "compare" else "trl_ext.cli.commands")
+        getattr(module, f"run_{options.command}")(options)
     except UsageError as error:
         print(f"trl-ext: error: {error}", file=sys.stderr)
         return 2
