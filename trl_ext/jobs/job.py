@@ -270,7 +270,7 @@ def _held_out_in_use(held_out: Any, args: Any, extras: schema.ExtraKeys) -> Any:
 
 def _build_grpo_config(values: Mapping[str, Any], processes: int | None) -> Any:
     # Where TRL's class will do it is kept, so that training_args.bin can be read without trl-ext.
-    kind = GRPOConfig if values.get("num_generations") == 1 else stock.GRPOConfig
+    kind = GRPOConfig if values.get("num_generations") == 1 else stock.TrlGRPOConfig
     if processes is None:
         return schema.build_section(kind, values)
     as_if_launched = type("GRPOConfig", (kind,), {"world_size": processes})

@@ -70,7 +70,7 @@ class ExtraKeys:
     gpu_memory: float | None = _field(None, "The GiB of each GPU that the recipe is for, for `trl-ext check`.")
 
 
-SECTIONS = (ExtraKeys, stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig, stock.GRPOConfig)
+SECTIONS = (ExtraKeys, stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig, stock.TrlGRPOConfig)
 
 # Types that TRL accepts beyond those it declares.
 _WIDER_TYPES = {

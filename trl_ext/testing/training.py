@@ -108,11 +108,11 @@ def make_trainer(
         settings = {"per_device_train_batch_size": min(max(len(prompts), 1), 8)} | settings
     if isinstance(prompts, Sized) and len(prompts) == 1:
         settings = {"per_device_train_batch_size": settings.get("num_generations", 4)} | settings
-    names = {*inspect.signature(stock.GRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
+    names = {*inspect.signature(stock.TrlGRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
     defaults = {"reward_funcs": starts_with_answer, "processing_class": processor}
     keywords = defaults | {key: settings.pop(key) for key in names & set(settings)}
     scratch = tempfile.TemporaryDirectory()
-    kind = GRPOConfig if settings.get("num_generations") == 1 else stock.GRPOConfig
+    kind = GRPOConfig if settings.get("num_generations") == 1 else stock.TrlGRPOConfig
     config = kind(**(_CONFIG | {"output_dir": scratch.name} | settings))
     trainer_class = trainer_class or GRPOTrainer
     trainer = trainer_class(model, args=config, train_dataset=prompts, **keywords)
@@ -147,7 +147,7 @@ def weights(model: Any) -> Tensor:
     return torch.cat([parameter.detach().cpu().double().flatten() for parameter in model.parameters()])
 
 
-def weight_update(trainer: stock.GRPOTrainer, **train_arguments: Any) -> Tensor:
+def weight_update(trainer: stock.TrlGRPOTrainer, **train_arguments: Any) -> Tensor:
     """Train, and return how far the weights moved."""
     before = weights(trainer.model)
     trainer.train(**train_arguments)

@@ -1,10 +1,10 @@
 """Makes the reference model the starting policy, where an adapter keeps TRL's from being that."""
 
+import copy
 import logging
 import re
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, nullcontext
-from copy import copy
 from typing import Any
 
 from trl_ext.patching import patch_attributes
@@ -46,6 +46,6 @@ def _adapter_that_changes_base(model: Any) -> Any:
 
 
 def _initialised_by(config: Any, method: str | bool) -> Any:
-    config = copy(config)
+    config = copy.copy(config)
     config.init_lora_weights = method
     return config

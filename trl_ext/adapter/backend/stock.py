@@ -2,22 +2,22 @@
 
 from trl import (
     DatasetMixtureConfig,
-    GRPOConfig,
-    GRPOTrainer,
     ModelConfig,
     get_peft_config,
     get_quantization_config,
     rewards,
 )
+from trl import GRPOConfig as TrlGRPOConfig
+from trl import GRPOTrainer as TrlGRPOTrainer
 from trl.scripts.grpo import GRPOScriptArguments
 from trl.trainer.utils import get_callable_name
 
 __all__ = [
     "DatasetMixtureConfig",
-    "GRPOConfig",
     "GRPOScriptArguments",
-    "GRPOTrainer",
     "ModelConfig",
+    "TrlGRPOConfig",
+    "TrlGRPOTrainer",
     "get_callable_name",
     "get_peft_config",
     "get_quantization_config",
