@@ -73,7 +73,8 @@ def _one_trial_for_each_set_up(request, monkeypatch):
     """The trial of the fast paths is a third of a tiny run. A set-up that has passed it is not tried again."""
     if request.path.stem.removeprefix("test_") in _TESTS_OF_THE_TRIAL:
         return
-    from trl_ext.adapter import session, trial
+    from trl_ext.models import self_test as trial
+    from trl_ext.training import session
 
     def tried(backend, forward, paths):
         model, precision = backend.policy.model, backend.args.mixed_precision

@@ -13,10 +13,10 @@ from benchmarks.measuring import table
 from benchmarks.outside import FAST
 from benchmarks.stubbed import Stub, stubbed_trainer
 from trl_ext import LogProbs
-from trl_ext.adapter.backend.trainer import get_session
-from trl_ext.adapter.log_probs import LogProbStore
-from trl_ext.adapter.loss import PassLoss
-from trl_ext.adapter.ranks import Ranks
+from trl_ext.models.log_probs import LogProbStore
+from trl_ext.trainer import get_session
+from trl_ext.training.loss import PassLoss
+from trl_ext.utils.distributed import Ranks
 
 ROWS, TOKENS = 40, 1_500
 PLUGINS = ["edge-advantage", "clip-cov"]

@@ -14,8 +14,8 @@ import transformers
 
 from trl_ext import tasks
 from trl_ext.cli import main as trl_ext
-from trl_ext.recipe import reading
-from trl_ext.terminal import print_table
+from trl_ext.recipe import loader as reading
+from trl_ext.utils.text import print_table
 
 RECIPE = "distil-smollm2"
 PROMPTS_AT_ONCE = 34

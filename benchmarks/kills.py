@@ -14,8 +14,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from trl_ext import forking
-from trl_ext.engine import manifest
+from trl_ext.checkpoint import manifest
+from trl_ext.utils import distributed_forking as forking
 
 SHARED = """
 model_name_or_path: model

@@ -14,8 +14,11 @@ from unittest import mock
 
 import torch
 
-from trl_ext.adapter import driver, forward, loss, sampling
 from trl_ext.jobs.device import bf16_is_faster_on_cpu
+from trl_ext.models import forward
+from trl_ext.models import group_sampler as sampling
+from trl_ext.training import loss
+from trl_ext.training import step as driver
 
 GPU = torch.cuda.is_available()
 BF16 = not os.environ.get("BENCH_FP32") and (torch.cuda.is_bf16_supported() if GPU else bf16_is_faster_on_cpu())

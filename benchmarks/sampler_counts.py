@@ -10,9 +10,9 @@ from unittest import mock
 
 from benchmarks.dictation import Dictation, with_tool_calls
 from tests import pretend_device
-from trl_ext import forking
-from trl_ext.adapter.sampling import GroupSampler
+from trl_ext.models.group_sampler import GroupSampler
 from trl_ext.testing import Recorder, make_trainer, tiny_model, tiny_tokenizer
+from trl_ext.utils import distributed_forking as forking
 
 GROUPS, ROLLOUTS, PROMPT = 2, 8, 200
 

@@ -13,8 +13,8 @@ import torch
 from benchmarks.measuring import alternate, now, own_time, table
 from benchmarks.overhead import PLUGINS
 from trl_ext import Rollout
-from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.testing import make_trainer, tiny_model
+from trl_ext.trainer import get_session
 
 BASE = {"rows": 64, "tokens": 16, "buffer rows": 0, "prompts": 10_000}
 SIZES = {"rows": 256, "tokens": 100, "buffer rows": 4_000, "prompts": 100_000}

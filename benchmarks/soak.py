@@ -8,8 +8,8 @@ import psutil
 import transformers
 
 from trl_ext.jobs import job
-from trl_ext.recipe import reading
-from trl_ext.terminal import print_table
+from trl_ext.recipe import loader as reading
+from trl_ext.utils.text import print_table
 
 STEPS, WINDOW = 2000, 250
 PLUGINS = ["vade", "vcrl", "replay", "arpo", {"spear": {"replay_size": 32}}, "dcpo", "history-resampling"]

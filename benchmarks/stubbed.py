@@ -13,10 +13,10 @@ import torch
 import transformers
 import trl
 
-from trl_ext.adapter import session
-from trl_ext.adapter.backend.policy import TrlPolicy
-from trl_ext.adapter.protocol import ForwardOutput
+from trl_ext.backend.policy import TrlPolicy
+from trl_ext.backend.records import ForwardOutput
 from trl_ext.testing import make_trainer, tiny_model
+from trl_ext.training import session
 
 VOCABULARY, GROUP, MICRO_BATCH = 32_768, 8, 4
 PAD, END = 0, 1

@@ -8,8 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from trl_ext.kernels import triton_ops
-from trl_ext.kernels.compare_steps import DivergenceFormula
 from trl_ext.kernels.comparing import HeadInputs
+from trl_ext.kernels.divergence_tiles import DivergenceFormula
 from trl_ext.kernels.head_sweep import no_gather
 from trl_ext.kernels.head_tiles import LogitTransform
 

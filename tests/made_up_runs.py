@@ -1,6 +1,7 @@
 """Run folders with chosen results, for the tests of comparisons and of the report."""
 
-from trl_ext.analysis import accuracy, folder
+from trl_ext.runs import folder
+from trl_ext.runs import statistics_accuracy as accuracy
 
 PROMPTS = 200
 COMPLETION = "Let me think about each of the words in turn, and then write them backwards: " + "map_sun_cat_" * 12

@@ -7,8 +7,8 @@ from functools import cache
 import datasets
 import transformers
 
-from trl_ext.jobs.model_sizes import ModelSize
-from trl_ext.recipe import reading
+from trl_ext.jobs.model import ModelSize
+from trl_ext.recipe import loader as reading
 
 NAMES = [name for name in reading.shipped_recipes() if name.endswith("-paper")]
 

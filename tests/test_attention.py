@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import LlamaConfig, modeling_flash_attention_utils
 
-from trl_ext.fast.attention import kernels
-from trl_ext.fast.attention.segments import AttentionOptions, Segments
+from trl_ext.fast import attention as kernels
+from trl_ext.fast.attention_segments import AttentionOptions, Segments
 from trl_ext.fast.packing import PackedSequence, RolloutInput
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

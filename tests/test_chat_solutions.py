@@ -10,9 +10,9 @@ import torch
 from tests.episode_cases import double
 from tests.test_written_rows import CHAT, with_template
 from trl_ext import UsageError
-from trl_ext.episodes import encode_solution_turns
+from trl_ext.api.episodes import encode_solution_turns
 from trl_ext.jobs import job
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
 from trl_ext.testing import PlainPolicy, Recorder, call, make_trainer, relative_error, weight_update
 
 TEMPLATES = {

@@ -10,7 +10,7 @@ import transformers
 
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
 from trl_ext.testing import tiny_model, tiny_tokenizer
 
 REWARDS = """

@@ -8,8 +8,8 @@ import torch
 import trl
 
 from trl_ext import Group, Plugin, PluginError, Rollout, UsageError
-from trl_ext.engine import manifest
-from trl_ext.engine.codec import StateDecoder, StateEncoder
+from trl_ext.checkpoint import manifest
+from trl_ext.checkpoint.serialization import StateDecoder, StateEncoder
 from trl_ext.testing import Recorder, make_trainer, weights
 
 PROMPTS = [f"{'q' * (i % 3 + 1)}{i}" for i in range(5)]

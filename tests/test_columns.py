@@ -9,7 +9,7 @@ import pytest
 from trl_ext import UsageError
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
 
 
 def says(role, content):

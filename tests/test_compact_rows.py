@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.batch_memory import bytes_per_token
 from trl_ext import LogProbs, Rollout
-from trl_ext.engine.codec import StateDecoder, StateEncoder
-from trl_ext.packed import pack_floats
+from trl_ext.checkpoint.serialization import StateDecoder, StateEncoder
+from trl_ext.utils.packed import pack_floats
 
 FIELDS = {
     "prompt_ids": (70_000, 300),

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from trl_ext.analysis import arms, comparison, folder
 from trl_ext.cli import main
 from trl_ext.experiment.fingerprint import compute_fingerprint
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
+from trl_ext.runs import comparison, folder
+from trl_ext.runs import folder_arms as arms
 
 
 def made_up(path, seed, plugins, slope, tokens=100, injected=0, seconds=1.0, protocol="same", every=1):

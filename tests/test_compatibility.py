@@ -10,13 +10,14 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tools.surface import SNAPSHOT, surface
-from trl_ext.analysis import arms
+from trl_ext.checkpoint import state as checkpoint
+from trl_ext.checkpoint.serialization import StateDecoder
 from trl_ext.cli import main
-from trl_ext.engine import checkpoint, discovery
-from trl_ext.engine.codec import StateDecoder
-from trl_ext.engine.hooks import implemented_hooks
 from trl_ext.jobs import job
-from trl_ext.recipe import reading
+from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.pipeline.hooks import implemented_hooks
+from trl_ext.recipe import loader as reading
+from trl_ext.runs import folder_arms as arms
 from trl_ext.testing import relative_error, weights
 
 FROZEN = Path(__file__).with_name("frozen")

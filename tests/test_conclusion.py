@@ -7,11 +7,12 @@ import pytest
 from scipy import stats
 
 from tests.made_up_runs import write_run, write_runs
-from trl_ext.analysis import arms, comparison, folder
-from trl_ext.analysis.arms import Arm
 from trl_ext.cli import main
 from trl_ext.experiment import runner
 from trl_ext.report.contents import page_data
+from trl_ext.runs import comparison, folder
+from trl_ext.runs import folder_arms as arms
+from trl_ext.runs.folder_arms import Arm
 
 
 def compared(root):

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from trl_ext.analysis import arms, comparison
-from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
 from trl_ext.jobs import collecting
+from trl_ext.runs import comparison
+from trl_ext.runs import folder_arms as arms
+from trl_ext.runs.folder import RunFolder
 
 FILES = ("metrics.jsonl", "evals.jsonl", "groups.jsonl")
 DAMAGE = {
@@ -106,7 +107,7 @@ def test_collect_keeps_each_solution_with_its_prompt(recipe, monkeypatch, caplog
 
 
 def test_progress_beyond_a_lost_line_is_kept_and_an_older_file_is_read_up_to_it(tmp_path):
-    from trl_ext.jobs.progress import ProgressFile
+    from trl_ext.jobs.collect import ProgressFile
 
     output, path = tmp_path / "out.jsonl", tmp_path / "out.progress.jsonl"
     progress = ProgressFile(output, ["x"])

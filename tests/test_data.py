@@ -7,7 +7,7 @@ import pytest
 import trl
 
 from trl_ext import UsageError
-from trl_ext.recipe import data
+from trl_ext.data import sources_data as data
 from trl_ext.recipe.schema import ExtraKeys
 
 ROWS = [{"prompt": "Café, 1+1?", "answer": "007"}, {"prompt": 'Say "NA"\nnow', "answer": "1,50"}]

@@ -11,10 +11,10 @@ import trl
 
 from tests.episode_cases import double
 from trl_ext import Finding, History, Plugin, diagnosis
-from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
 from trl_ext.diagnosis.case import Case
-from trl_ext.engine import discovery
+from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.runs.folder import RunFolder
 from trl_ext.testing import call, make_trainer, weight_update
 
 ROOT = Path(__file__).parents[1]

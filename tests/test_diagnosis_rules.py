@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.histories import change, history, ramp, with_early_names
-from trl_ext.analysis import folder
 from trl_ext.cli import main
+from trl_ext.runs import folder
 
 CUT, LENGTH = "completions__clipped_ratio", "completions__mean_length"
 MASTERED = {"answer_format": lambda step: (1, 0)}

@@ -10,7 +10,7 @@ from benchmarks import divergence as benchmark
 from benchmarks.head_work import Work
 from tests import comparison_cases as cases
 from tests.comparison_cases import FORMULAS, KINDS, PARTS, TOPS, assert_agrees, by_kernel, cast, heads
-from trl_ext.kernels import compare_steps
+from trl_ext.kernels import divergence_tiles as compare_steps
 from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
 from trl_ext.kernels.head_tiles import LogitTransform
 

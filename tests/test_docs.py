@@ -8,8 +8,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tools.pages import pages
-from trl_ext.engine.hooks import HOOKS, implemented_hooks
-from trl_ext.recipe import yaml_text
+from trl_ext.pipeline.hooks import HOOKS, implemented_hooks
+from trl_ext.recipe import parsing as yaml_text
 from trl_ext.recipe.json_schema import build_json_schema
 from trl_ext.testing import check_plugin
 from trl_ext.testing.advisories import ADVISORIES

@@ -9,7 +9,7 @@ import torch
 from tests.episode_cases import WITH_ENVIRONMENT, Nothing, add, double, doubled, trainer_for
 from tests.inline_plugins import each_rollout, plugin
 from trl_ext import Needs, Request, UsageError, prompts
-from trl_ext.episodes import encode_solution_turns
+from trl_ext.api.episodes import encode_solution_turns
 from trl_ext.testing import (
     PlainPolicy,
     Recorder,

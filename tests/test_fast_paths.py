@@ -9,10 +9,10 @@ from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
 from trl_ext import UsageError
-from trl_ext.adapter.forward import ForwardRunner
-from trl_ext.adapter.log_probs import LogProbStore
 from trl_ext.fast.packing import PackedSequence, RolloutInput
 from trl_ext.fast.paths import FAST_PATH_NAMES
+from trl_ext.models.forward import ForwardRunner
+from trl_ext.models.log_probs import LogProbStore
 from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_model, weight_update
 
 ROLLOUTS = {

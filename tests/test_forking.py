@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from trl_ext import forking
+from trl_ext.utils import distributed_forking as forking
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")

@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load_file
 
 from trl_ext import UsageError
-from trl_ext.engine import manifest
+from trl_ext.checkpoint import manifest
 from trl_ext.testing import make_trainer, tiny_model, weights
 
 

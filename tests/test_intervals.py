@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from trl_ext.analysis import accuracy, intervals, mean_rewards
+from trl_ext.runs import statistics as mean_rewards
+from trl_ext.runs import statistics_accuracy as accuracy
+from trl_ext.runs import statistics_intervals as intervals
 
 TRIALS = 2000
 SLACK = 3 * math.sqrt(0.05 * 0.95 / TRIALS)

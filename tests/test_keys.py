@@ -9,7 +9,9 @@ from jsonschema import Draft202012Validator
 from trl_ext import UsageError
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.recipe import reading, schema, validation, yaml_text
+from trl_ext.recipe import loader as reading
+from trl_ext.recipe import parsing as yaml_text
+from trl_ext.recipe import schema, validation
 from trl_ext.recipe.json_schema import build_json_schema
 
 BASE = "model_name_or_path: none\ndataset_name: none\nreward_funcs: [math_answer]\nuse_cpu: true\nbf16: false\n"

@@ -21,7 +21,7 @@ def test_each_completion_is_decoded_once_and_reaches_the_rewards_whole():
     trainer = make_trainer({"a?": TEXTS}, plugins=[recorder], reward_funcs=reward)
     trainer._hand_to_subclass = lambda batch: batches.append(batch) or batch
     tokenizer = trainer.processing_class
-    no_sample = mock.patch("trl_ext.adapter.recording.sample_batch", return_value=[])  # of a dozen batches in a run
+    no_sample = mock.patch("trl_ext.training.recorder.sample_batch", return_value=[])  # of a dozen batches in a run
     with no_sample, mock.patch.object(tokenizer, "_decode", wraps=tokenizer._decode) as decode:
         trainer.train()
     decoded = [call.kwargs["token_ids"] for call in decode.call_args_list]

@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from trl_ext.analysis.folder import RunFolder
+from trl_ext.checkpoint import manifest
 from trl_ext.cli import main
-from trl_ext.engine import manifest
 from trl_ext.experiment import runner
 from trl_ext.jobs.job import Job
+from trl_ext.runs.folder import RunFolder
 
 FORK = multiprocessing.get_context("fork")
 WAITS = """

@@ -7,13 +7,17 @@ from types import SimpleNamespace
 import pytest
 
 from trl_ext import UsageError
-from trl_ext.analysis import accuracy, arms, comparison, folder, mean_rewards, shapes
-from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
 from trl_ext.experiment import runner
 from trl_ext.jobs.evaluation import Evaluation, print_summary
 from trl_ext.recipe.schema import ExtraKeys
 from trl_ext.report.contents import page_data
+from trl_ext.runs import comparison, folder
+from trl_ext.runs import folder_arms as arms
+from trl_ext.runs import folder_shapes as shapes
+from trl_ext.runs import statistics as mean_rewards
+from trl_ext.runs import statistics_accuracy as accuracy
+from trl_ext.runs.folder import RunFolder
 
 REWARDS = """
 def judge(question, **_):

@@ -12,14 +12,16 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trl_ext.adapter.backend import stock
-from trl_ext.adapter.backend.trainer import get_session
+from trl_ext.backend import trl_api_stock as stock
 from trl_ext.cli import main
-from trl_ext.jobs import job, memory, memory_report
-from trl_ext.jobs.model_sizes import ModelSize
+from trl_ext.jobs import job, memory_report
+from trl_ext.jobs import memory_estimate as memory
+from trl_ext.jobs.model import ModelSize
 from trl_ext.jobs.sharding import Sharding
-from trl_ext.recipe import launch, reading
+from trl_ext.recipe import launch
+from trl_ext.recipe import loader as reading
 from trl_ext.testing import tiny_model
+from trl_ext.trainer import get_session
 
 CAPACITY = 80 * memory.GIB
 

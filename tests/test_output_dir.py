@@ -10,9 +10,9 @@ import pytest
 
 from trl_ext import UsageError
 from trl_ext.cli import main
-from trl_ext.engine.locking import hold_lock
 from trl_ext.testing import make_trainer
 from trl_ext.testing.training import starts_with_answer
+from trl_ext.utils.locks import hold_lock
 
 MIXED = {"a": ["y", "n", "n", "n"]}
 SAVING = {"save_strategy": "steps", "save_steps": 1}

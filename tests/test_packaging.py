@@ -28,7 +28,7 @@ def test_one_wheel_holds_everything_and_a_family_installs_over_it(tmp_path):
 
     assert home_of_family() == packages / "trl_ext" / "_bundled"
     assert str(packages) in run(
-        python, "-c", "from trl_ext.recipe.reading import shipped_recipes; print(shipped_recipes()['quickstart'])"
+        python, "-c", "from trl_ext.recipe.loader import shipped_recipes; print(shipped_recipes()['quickstart'])"
     )
     run(*pip, "install", "--no-deps", "--no-index", *tmp_path.glob("dist/trl_ext_entropy-*.whl"))
     assert home_of_family() == packages

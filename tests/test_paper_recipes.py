@@ -16,16 +16,19 @@ import torch
 
 from tests import paper_cases, sharded_runs, stacks, test_vllm_colocated
 from tests.paper_cases import MODELS, NAMES, SHAPES
-from trl_ext.adapter.backend import stock
-from trl_ext.analysis.folder import RUN_FILE
+from trl_ext.backend import trl_api_stock as stock
 from trl_ext.cli import main
 from trl_ext.critics.local import FrozenCritic
-from trl_ext.engine.discovery import installed_plugins, resolve_plugins
-from trl_ext.engine.pipeline import Pipeline
-from trl_ext.jobs import job, memory
-from trl_ext.jobs.model_sizes import ModelSize
+from trl_ext.data import sources_data as data
+from trl_ext.jobs import job
+from trl_ext.jobs import memory_estimate as memory
+from trl_ext.jobs.model import ModelSize
 from trl_ext.jobs.sharding import Sharding
-from trl_ext.recipe import data, launch, reading, schema
+from trl_ext.pipeline.hooks_discovery import installed_plugins, resolve_plugins
+from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.recipe import launch, schema
+from trl_ext.recipe import loader as reading
+from trl_ext.runs.folder import RUN_FILE
 from trl_ext.tasks import routes
 from trl_ext.testing import call, tiny_model
 from trl_ext.testing.agents import agent_tokenizer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trl_ext.patching import patch_attributes, record_results
+from trl_ext.utils.patching import patch_attributes, record_results
 
 
 class Thing:

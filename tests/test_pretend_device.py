@@ -11,8 +11,9 @@ from tests import pretend_device
 from tests.device_cases import FAST_PATHS, OTHER_MODES, train, with_options
 from tests.plugin_options import NAMES
 from tests.taught_plugins import Distils, Revisits, Trails
-from trl_ext import MovingAverage, Needs, Plugin, PluginError, forking
+from trl_ext import MovingAverage, Needs, Plugin, PluginError
 from trl_ext.testing import relative_error
+from trl_ext.utils import distributed_forking as forking
 
 # Weights of batch scope, an objective on injected rows, and statistics of a whole update with a reference model.
 REPRESENTATIVE = ["clip-cov", "luffy", "tba"]

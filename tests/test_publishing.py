@@ -7,11 +7,12 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from trl_ext import UsageError
-from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
-from trl_ext.engine.discovery import resolve_plugins
-from trl_ext.recipe import reading, yaml_text
+from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.recipe import loader as reading
+from trl_ext.recipe import parsing as yaml_text
 from trl_ext.recipe.json_schema import build_json_schema
+from trl_ext.runs.folder import RunFolder
 from trl_ext.testing import Recorder, make_trainer, weight_update
 
 SCRIPT = {"a": ["yes", "no", "nah", "n"], "bb": ["n", "no", "nah", "nope"]}

@@ -12,9 +12,10 @@ import transformers
 import trl
 
 from trl_ext.cli import main
-from trl_ext.engine.discovery import installed_plugins
 from trl_ext.jobs import job
-from trl_ext.recipe import launch, reading
+from trl_ext.pipeline.hooks_discovery import installed_plugins
+from trl_ext.recipe import launch
+from trl_ext.recipe import loader as reading
 from trl_ext.testing import relative_error, tiny_model, weights
 
 

@@ -16,12 +16,15 @@ import trl
 from pydantic import BaseModel
 from transformers.integrations import ClearMLCallback
 
-from trl_ext import Plugin, PluginError, redaction
+from trl_ext import Plugin, PluginError
+from trl_ext.checkpoint import changes as options
+from trl_ext.checkpoint import manifest
 from trl_ext.cli import main
-from trl_ext.engine import discovery, manifest, options
-from trl_ext.recipe import reading
-from trl_ext.redaction import HIDDEN, redact_secrets
+from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.recipe import loader as reading
 from trl_ext.testing import make_trainer, weights
+from trl_ext.utils import redaction
+from trl_ext.utils.redaction import HIDDEN, redact_secrets
 
 MIXED = {"a": ["y", "n", "n", "n"]}
 SECRET_NAMES = """api_key apiKey APIKey x-api-key api_keys key token hub_token accessToken HF_TOKEN openai_key password

@@ -10,8 +10,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.made_up_runs import COMPLETION, write_run, write_runs
-from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
+from trl_ext.runs.folder import RunFolder
 from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
 
 HOSTILE = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> /* js */ <!--"

@@ -9,13 +9,15 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from trl_ext import UsageError
-from trl_ext.adapter.backend.reward_calls import is_async, needs_think_tags
-from trl_ext.adapter.backend.scoring import get_reward_names
-from trl_ext.analysis.folder import RunFolder
+from trl_ext.api.episodes import AgentSetup
+from trl_ext.backend.reward_funcs_reward_calls import is_async, needs_think_tags
+from trl_ext.backend.reward_funcs_scoring import get_reward_names
 from trl_ext.cli import compare, main
-from trl_ext.episodes import AgentSetup
 from trl_ext.experiment.fingerprint import compute_fingerprint
-from trl_ext.recipe import json_schema, reading, reward_funcs, schema, yaml_text
+from trl_ext.recipe import json_schema, reward_funcs, schema
+from trl_ext.recipe import loader as reading
+from trl_ext.recipe import parsing as yaml_text
+from trl_ext.runs.folder import RunFolder
 
 CODE = """
 from __future__ import annotations

@@ -7,10 +7,11 @@ import pytest
 
 from benchmarks.results.critics import arrivals_and_bad_move
 from trl_ext import tasks
-from trl_ext.analysis.folder import RunFolder
+from trl_ext.api.episodes import decode_solution_turns
 from trl_ext.cli import main
-from trl_ext.episodes import decode_solution_turns
-from trl_ext.tasks import routes, routes_model, routes_text, routes_text_model
+from trl_ext.runs.folder import RunFolder
+from trl_ext.tasks import routes, routes_text, routes_text_model
+from trl_ext.tasks import tiny_models as routes_model
 
 
 def test_every_solution_arrives_and_no_prompt_is_in_two_splits_or_the_warm_start():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.test_vllm import server  # noqa: F401 (a fixture)
-from trl_ext.adapter.backend.seams import CORRECTS_VLLM_IN_LOSS
-from trl_ext.adapter.forward import ForwardRunner
+from trl_ext.backend.trl_api import CORRECTS_VLLM_IN_LOSS
+from trl_ext.models.forward import ForwardRunner
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, tiny_tokenizer, weight_update
 
 CUT = "not within the limit"

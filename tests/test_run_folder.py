@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from trl_ext.analysis import folder
-from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
 from trl_ext.errors import UsageError
+from trl_ext.runs import folder
+from trl_ext.runs.folder import RunFolder
 from trl_ext.testing import tiny_tokenizer, weights
 
 EVALUATED = "eval_dataset_name: data.jsonl\neval_every: 2\neval_samples: 4\neval_by: [answer]\nlogging_steps: 1\n"

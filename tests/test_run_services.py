@@ -6,8 +6,8 @@ import torch
 
 from tests.inline_plugins import ROLLOUTS, plugin, trainer_with
 from trl_ext import Request
-from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, tiny_model
+from trl_ext.trainer import get_session
 
 
 @pytest.mark.parametrize(("high", "expected"), [(None, (0.1, 0.1)), (0.3, (0.1, 0.3)), (0.0, (0.1, 0.0))])

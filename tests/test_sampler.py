@@ -11,8 +11,9 @@ from transformers import GenerationConfig
 from benchmarks import sampler_counts
 from tests.test_episodes import caller
 from trl_ext import LogProbs, Plugin
-from trl_ext.adapter.backend.sampled_turns import TurnSampler
-from trl_ext.fast import cache, narrow, prefill, sampler
+from trl_ext.backend.multi_turn_sampled_turns import TurnSampler
+from trl_ext.fast import kv_cache as cache
+from trl_ext.fast import narrow, prefill, sampler
 from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.testing import Recorder, make_trainer, tiny_model
 

@@ -5,8 +5,8 @@ import pytest
 import trl
 
 from trl_ext.cli import main
-from trl_ext.engine.discovery import resolve_plugins
-from trl_ext.engine.pipeline import Pipeline
+from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.testing import make_trainer
 
 ROWS = datasets.Dataset.from_dict({"prompt": ["a"] * 8, "answer": ["y"] * 8})

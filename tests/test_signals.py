@@ -12,9 +12,9 @@ import trl
 from tests.inline_plugins import ROLLOUTS, each_rollout, plugin, trainer_with
 from trl_ext import GRPOConfig, GRPOTrainer, Needs, UsageError
 from trl_ext.cli import compare, main
-from trl_ext.engine import signals
-from trl_ext.engine.discovery import resolve_plugins
-from trl_ext.engine.pipeline import Pipeline
+from trl_ext.pipeline import requirements as signals
+from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, weight_update, weights
 from trl_ext.testing.short_runs import ROWS, EvenTotalEnvironment, make_short_run
 
@@ -97,7 +97,7 @@ def test_rewards_that_single_rows_leave_unused_give_0_and_a_warning(settings, ca
 )
 def test_a_run_that_would_learn_nothing_is_refused_before_weights_load(plugins, settings, message, monkeypatch):
     config = trl.GRPOConfig(use_cpu=True, bf16=False)
-    monkeypatch.setattr("trl_ext.adapter.backend.trainer.default_config", lambda _: config)
+    monkeypatch.setattr("trl_ext.trainer.default_config", lambda _: config)
     with pytest.raises(UsageError, match=message):
         GRPOTrainer(
             "nowhere", train_dataset=datasets.Dataset.from_list(ROWS), plugins=plugins, **{"args": config} | settings

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.testing import FakeRun, make_group, make_trainer, weight_update
+from trl_ext.trainer import get_session
 from trl_ext_curriculum.vade import Vade
 
 

@@ -18,8 +18,10 @@ import trl
 
 from trl_ext import UsageError
 from trl_ext.cli import main
+from trl_ext.data import sources_data as data
 from trl_ext.experiment.fingerprint import compute_fingerprint
-from trl_ext.recipe import data, reading, schema
+from trl_ext.recipe import loader as reading
+from trl_ext.recipe import schema
 
 ROWS = [{"prompt": f"Café {i}?", "answer": answer} for i, answer in enumerate(["007", "1.50", "1e3", "010"])]
 CSV = pd.DataFrame(ROWS).to_csv(index=False)

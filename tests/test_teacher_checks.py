@@ -14,12 +14,12 @@ import trl
 
 from tests.inline_plugins import ROLLOUTS, plugin, trainer_with
 from trl_ext import Frozen, GRPOTrainer, Needs, UsageError
-from trl_ext.adapter import served
-from trl_ext.adapter.served import ServedModel
 from trl_ext.cli import main
 from trl_ext.experiment.fingerprint import compute_fingerprint
 from trl_ext.fast.packing import RolloutInput
-from trl_ext.recipe import reading
+from trl_ext.models import remote as served
+from trl_ext.models.remote import ServedModel
+from trl_ext.recipe import loader as reading
 from trl_ext.testing import PlainPolicy, relative_error, tiny_image, tiny_model, tiny_tokenizer, weight_update
 
 CHAT = [{"role": "user", "content": "a"}]

@@ -6,10 +6,10 @@ import pyarrow.parquet
 import pytest
 
 from trl_ext import Plugin, UsageError
-from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.cli import main
 from trl_ext.testing import make_trainer
 from trl_ext.testing.training import starts_with_answer
+from trl_ext.trainer import get_session
 
 CLEAR, WRITTEN_OUT = "\x1b[2J", r"\x1b[2J"
 

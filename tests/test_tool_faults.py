@@ -13,8 +13,8 @@ import trl
 
 from tests.episode_cases import Nothing, add
 from trl_ext import UsageError
-from trl_ext.adapter import time_limit
-from trl_ext.adapter.backend import tools
+from trl_ext.backend import tools
+from trl_ext.backend import tools_time_limit as time_limit
 from trl_ext.testing import Recorder, Tally, call, make_trainer, relative_error, tiny_tokenizer, weight_update
 from trl_ext.testing.agents import agent_tokenizer
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from trl_ext.analysis import mean_rewards
 from trl_ext.cli import main
 from trl_ext.rewards.golds import count_unscorable_as_wrong
+from trl_ext.runs import statistics as mean_rewards
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import pytest
 import transformers
 
 from trl_ext import Frozen, GRPOTrainer, Needs, Plugin, UsageError
+from trl_ext import buffer_earlier_runs as earlier_runs
+from trl_ext.checkpoint import manifest
 from trl_ext.cli import main
-from trl_ext.engine import earlier_runs, manifest
 from trl_ext.testing import make_trainer
 from trl_ext.testing.training import starts_with_answer
 

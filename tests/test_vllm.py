@@ -15,7 +15,7 @@ from trl.generation import vllm_client, vllm_generation
 from tests.episode_cases import double
 from tests.inline_plugins import Ladder
 from trl_ext import Plugin, Request, UsageError
-from trl_ext.adapter.backend.seams import CORRECTS_VLLM_IN_LOSS
+from trl_ext.backend.trl_api import CORRECTS_VLLM_IN_LOSS
 from trl_ext.testing import (
     PlainPolicy,
     Recorder,

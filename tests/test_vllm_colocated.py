@@ -16,8 +16,8 @@ from trl.generation import vllm_generation
 from tests.episode_cases import double
 from tests.inline_plugins import Ladder
 from trl_ext import Plugin, Request
-from trl_ext.adapter.backend.vllm import ColocatedVllm
-from trl_ext.adapter.protocol import SamplingOptions
+from trl_ext.backend.records import SamplingOptions
+from trl_ext.backend.vllm import ColocatedVllm
 from trl_ext.cli import main
 from trl_ext.testing import Recorder, call, make_trainer, relative_error, tiny_tokenizer, weight_update
 from trl_ext.testing.ranks import run_on_two_ranks

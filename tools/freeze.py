@@ -14,9 +14,9 @@ from typing import Any
 import yaml
 
 from tools.pages import ROOT
-from trl_ext.analysis import arms
-from trl_ext.analysis.folder import RunFolder
 from trl_ext.cli import main
+from trl_ext.runs import folder_arms as arms
+from trl_ext.runs.folder import RunFolder
 from trl_ext.testing import tiny_model, tiny_tokenizer
 from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
 

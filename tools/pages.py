@@ -9,11 +9,13 @@ from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
-from trl_ext import Needs, hookspec
-from trl_ext.engine import compatibility, discovery
-from trl_ext.engine.hooks import HOOKS
+from trl_ext import Needs
+from trl_ext.api import hookspec
 from trl_ext.jobs import job
-from trl_ext.recipe import reading
+from trl_ext.pipeline import compatibility
+from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.pipeline.hooks import HOOKS
+from trl_ext.recipe import loader as reading
 
 ROOT = Path(__file__).parent.parent
 MODULES = ("trl_ext", *(f"trl_ext.{name}" for name in ("critics", "kernels", "prompts", "rewards", "testing")))

@@ -13,15 +13,16 @@ from pydantic import BaseModel
 
 from tools.pages import MODULES, ROOT, definition, public_members
 from trl_ext import cli, critics
-from trl_ext.engine import discovery
-from trl_ext.engine.hooks import HOOKS
+from trl_ext.api.hookspec import HookSpecs
+from trl_ext.api.host import PluginSummary
 from trl_ext.fast import paths
-from trl_ext.hookspec import HookSpecs
-from trl_ext.ledger import PluginSummary
-from trl_ext.publishing import ENTRY_POINT_GROUPS
-from trl_ext.recipe import reading, reward_funcs, schema
+from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.pipeline.hooks import HOOKS
+from trl_ext.recipe import loader as reading
+from trl_ext.recipe import reward_funcs, schema
 from trl_ext.testing.advisories import ADVISORIES
 from trl_ext.testing.conformance import CHECKS
+from trl_ext.utils.imports import ENTRY_POINT_GROUPS
 
 SNAPSHOT = ROOT / "tests" / "frozen" / "surface.txt"
 

@@ -8,19 +8,19 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trl_ext.terminal import sanitise_log_record as _make_printable
+from trl_ext.utils.text import sanitise_log_record as _make_printable
 
 if TYPE_CHECKING:
-    from trl_ext.adapter.backend.config import GRPOConfig
-    from trl_ext.adapter.backend.trainer import GRPOTrainer
+    from trl_ext.api.episodes import Turn
+    from trl_ext.api.plugin import Needs, Plugin, hookimpl
+    from trl_ext.api.plugin_findings import Finding, History, Remedy
+    from trl_ext.api.plugin_models import Divergence, Frozen, MovingAverage, Snapshot, TopK
+    from trl_ext.api.run import Run
+    from trl_ext.api.types import Group, LogProbs, Prompt, Request, Rollout, Surrogate, Tokens
+    from trl_ext.backend.trl_api_config import GRPOConfig
     from trl_ext.buffer import Buffer, BufferSize, EarlierRuns
-    from trl_ext.episodes import Turn
     from trl_ext.errors import PluginError, UsageError
-    from trl_ext.findings import Finding, History, Remedy
-    from trl_ext.models import Divergence, Frozen, MovingAverage, Snapshot, TopK
-    from trl_ext.plugin import Needs, Plugin, hookimpl
-    from trl_ext.run import Run
-    from trl_ext.types import Group, LogProbs, Prompt, Request, Rollout, Surrogate, Tokens
+    from trl_ext.trainer import GRPOTrainer
 
 __all__ = [
     "Buffer",
@@ -53,16 +53,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GRPOConfig": "trl_ext.adapter.backend.config",
-    "GRPOTrainer": "trl_ext.adapter.backend.trainer",
-    "Run": "trl_ext.run",
-    "Turn": "trl_ext.episodes",
+    "GRPOConfig": "trl_ext.backend.trl_api_config",
+    "GRPOTrainer": "trl_ext.trainer",
+    "Run": "trl_ext.api.run",
+    "Turn": "trl_ext.api.episodes",
     **dict.fromkeys(["Buffer", "BufferSize", "EarlierRuns"], "trl_ext.buffer"),
     **dict.fromkeys(["PluginError", "UsageError"], "trl_ext.errors"),
-    **dict.fromkeys(["Finding", "History", "Remedy"], "trl_ext.findings"),
-    **dict.fromkeys(["Divergence", "Frozen", "MovingAverage", "Snapshot", "TopK"], "trl_ext.models"),
-    **dict.fromkeys(["Needs", "Plugin", "hookimpl"], "trl_ext.plugin"),
-    **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "trl_ext.types"),
+    **dict.fromkeys(["Finding", "History", "Remedy"], "trl_ext.api.plugin_findings"),
+    **dict.fromkeys(["Divergence", "Frozen", "MovingAverage", "Snapshot", "TopK"], "trl_ext.api.plugin_models"),
+    **dict.fromkeys(["Needs", "Plugin", "hookimpl"], "trl_ext.api.plugin"),
+    **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "trl_ext.api.types"),
 }
 
 logging.getLogger("trl_ext").addFilter(_make_printable)

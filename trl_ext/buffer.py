@@ -7,10 +7,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from trl_ext.engine import earlier_runs
+from trl_ext import buffer_earlier_runs as earlier_runs
+from trl_ext.api.run import Run
+from trl_ext.api.types import Rollout
 from trl_ext.errors import UsageError
-from trl_ext.run import Run
-from trl_ext.types import Rollout
 
 BufferSize = Annotated[
     int,

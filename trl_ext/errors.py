@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
-from trl_ext.redaction import is_secret_name
-from trl_ext.terminal import sanitise_text
+from trl_ext.utils.redaction import is_secret_name
+from trl_ext.utils.text import sanitise_text
 
 T = TypeVar("T")
 R = TypeVar("R")

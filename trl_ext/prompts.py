@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import AfterValidator
 
-from trl_ext.images import as_content_parts
-from trl_ext.run import Run
-from trl_ext.types import Group, Prompt, Rollout
+from trl_ext.api.run import Run
+from trl_ext.api.types import Group, Prompt, Rollout
+from trl_ext.utils.images import as_content_parts
 
 __all__ = ["fields", "fill", "last_turn", "question_of", "transcript", "with_question", "with_turns"]
 

@@ -10,7 +10,7 @@ from benchmarks import divergence, head
 from benchmarks.gpu.workload import ROLLOUTS, texts
 from benchmarks.measuring import DEVICE, DTYPE, alternate, now, table
 from trl_ext import kernels
-from trl_ext.fast.attention.segments import AttentionOptions
+from trl_ext.fast.attention_segments import AttentionOptions
 from trl_ext.fast.packing import PackedSequence, RolloutInput
 from trl_ext.kernels import comparing
 from trl_ext.testing import tiny_tokenizer

@@ -14,12 +14,13 @@ import transformers
 
 from benchmarks.gpu.workload import base_model, texts
 from benchmarks.measuring import GPU, peak_megabytes, reset_peak_memory, table
-from trl_ext.adapter.backend import stock
-from trl_ext.adapter.driver import StepRunner
-from trl_ext.jobs import job, memory
-from trl_ext.jobs.model_sizes import ModelSize
+from trl_ext.backend import trl_api_stock as stock
+from trl_ext.jobs import job
+from trl_ext.jobs import memory_estimate as memory
+from trl_ext.jobs.model import ModelSize
 from trl_ext.jobs.sharding import Sharding
 from trl_ext.testing import tiny_tokenizer
+from trl_ext.training.step import StepRunner
 
 LORA = {"dtype": "bfloat16", "use_peft": True}
 RECIPES = {

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from benchmarks.results import claim_tables, claims, second_claims
 from benchmarks.results.second_claims import COLLECTED, LONG, SHORT, TEACHER
 from benchmarks.results.tuned_arms import PASS_AT_1, TunedArms
-from trl_ext.analysis.arms import Arm
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
+from trl_ext.runs.folder_arms import Arm
 
 Pairs = dict[str, tuple[Arm, Arm]]
 """For each plugin, its baseline and its own arm."""

@@ -8,9 +8,9 @@ from benchmarks.results.critics import CRITICS
 from benchmarks.results.forms import ROOT
 from benchmarks.results.parts import marked, table
 from benchmarks.results.protocol import ENTROPY
-from trl_ext.analysis import comparison
-from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import compare_arms, format_difference, format_ratio, judge_difference
+from trl_ext.runs import comparison
+from trl_ext.runs.comparison import compare_arms, format_difference, format_ratio, judge_difference
+from trl_ext.runs.folder_arms import Arm
 
 _BUDGETS = {"step": "steps", "generated_tokens": "generated tokens"}
 Rows = list[list[str]]

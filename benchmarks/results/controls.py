@@ -5,9 +5,9 @@ from typing import Any
 from benchmarks.results import claims, second_claims
 from benchmarks.results.forms import ROOT
 from benchmarks.results.parts import table
-from trl_ext.analysis.comparison import compare_arms, format_difference
 from trl_ext.experiment.runner import ArmPlan, run_comparison
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
+from trl_ext.runs.comparison import compare_arms, format_difference
 
 _TUNED = {"plugins": [], "learning_rate": 1e-3}
 _REMIX = {"plugins": [{"remix": {"mixing_batches": 80, "share": 0.6}}]}

@@ -14,10 +14,10 @@ from benchmarks.results import forms, taught_models
 from benchmarks.results.critics import CRITICS, PRAISE
 from benchmarks.results.parts import table
 from benchmarks.results.protocol import ACCURACY, COPIED, LENGTH, PLAIN
-from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import estimate_difference, format_difference
 from trl_ext.experiment.runner import ArmPlan, run_comparison
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
+from trl_ext.runs.comparison import estimate_difference, format_difference
+from trl_ext.runs.folder_arms import Arm
 
 SEEDS = (1, 2, 3)
 SUMS = "running sums"

@@ -8,11 +8,12 @@ from typing import Any
 from benchmarks.results import picture, protocol
 from benchmarks.results.forms import ROOT
 from benchmarks.results.protocol import PLAIN
-from trl_ext.analysis import comparison, intervals
-from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import compare_arms, format_difference, format_ratio, judge_difference
 from trl_ext.experiment.runner import ArmPlan, run_comparison
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
+from trl_ext.runs import comparison
+from trl_ext.runs import statistics_intervals as intervals
+from trl_ext.runs.comparison import compare_arms, format_difference, format_ratio, judge_difference
+from trl_ext.runs.folder_arms import Arm
 
 
 def tuning(jobs: int) -> dict[str, str]:

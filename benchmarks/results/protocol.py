@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.results import forms
 from benchmarks.results.critics import CRITICS
-from trl_ext.analysis.folder import RunFolder
+from trl_ext.runs.folder import RunFolder
 
 SEEDS, TUNING_SEEDS, OTHER_SEEDS = range(1, 7), range(101, 104), range(201, 207)
 

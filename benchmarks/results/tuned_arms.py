@@ -8,10 +8,10 @@ from benchmarks.results import claims
 from benchmarks.results.claims import Trial
 from benchmarks.results.forms import ROOT
 from benchmarks.results.protocol import PLAIN
-from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.comparison import compare_arms
 from trl_ext.experiment.runner import ArmPlan, run_comparison
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
+from trl_ext.runs.comparison import compare_arms
+from trl_ext.runs.folder_arms import Arm
 
 PASS_AT_1 = Trial("")
 

@@ -9,10 +9,10 @@ import transformers
 import trl
 
 from benchmarks.sweep.models import THRESHOLD, build, settings_of, with_full_attention
-from trl_ext.adapter.backend.trainer import get_session
 from trl_ext.fast.paths import FAST_PATH_NAMES
 from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.testing import make_trainer, relative_error, tiny_tokenizer, weight_update
+from trl_ext.trainer import get_session
 
 TOLERANCE = 1e-4
 # Prompts and rows end on either side of the thresholds. The longest rows are flat, so dead_rows shortens the passes.

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from trl_ext.errors import UsageError
 from trl_ext.scaffold import KINDS
-from trl_ext.terminal import print_traceback
+from trl_ext.utils.text import print_traceback
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from trl_ext.errors import UsageError
-from trl_ext.recipe import reading
-from trl_ext.terminal import print_table, sanitise_text
+from trl_ext.recipe import loader as reading
+from trl_ext.utils.text import print_table, sanitise_text
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
 
-    from trl_ext.publishing import EntryPointCatalogue
+    from trl_ext.utils.imports import EntryPointCatalogue
 
 
 def run_train(options: Namespace) -> None:
@@ -53,8 +53,8 @@ def run_check(options: Namespace) -> None:
 def run_eval(options: Namespace) -> None:
     values = reading.read_recipe_for_model(options.model, options.recipe, options.overrides)
     reading.apply_env(values)
-    from trl_ext.analysis import folder
     from trl_ext.jobs import evaluation, inference  # TRL takes seconds to import, so the input's faults come first
+    from trl_ext.runs import folder
 
     with redirect_stdout(sys.stderr), inference.load_for_sampling(values, held_out=True) as (job, session):
         assert job.evaluation is not None
@@ -85,10 +85,10 @@ def run_collect(options: Namespace) -> None:
         raise UsageError(f"--column {options.column} would overwrite what the rewards read. Choose another.")
     values = reading.read_recipe_for_model(options.model, options.recipe, options.overrides)
     reading.apply_env(values)
-    from trl_ext.engine.locking import hold_lock
     from trl_ext.experiment.fingerprint import compute_fingerprint
     from trl_ext.jobs import collecting, inference  # TRL takes seconds to import, so the input's faults come first
-    from trl_ext.jobs.progress import ProgressFile
+    from trl_ext.jobs.collect import ProgressFile
+    from trl_ext.utils.locks import hold_lock
 
     refusal = f"Another trl-ext collect is writing {path}. Wait, or choose another --output."
     with hold_lock(path.with_suffix(".progress.lock"), refusal):
@@ -114,8 +114,8 @@ _PROBLEM_SHOWN_BY_METRIC = {
 
 def run_diagnose(options: Namespace) -> None:
     from trl_ext import diagnosis
-    from trl_ext.analysis.folder import to_json_safe
     from trl_ext.diagnosis.case import reward_names
+    from trl_ext.runs.folder import to_json_safe
 
     case, source = diagnosis.open_run(Path(options.run).expanduser())
     entries = diagnosis.diagnose(case, source)
@@ -145,8 +145,9 @@ def run_diagnose(options: Namespace) -> None:
 
 
 def run_report(options: Namespace) -> None:
-    from trl_ext.analysis import arms, measures
     from trl_ext.report import render_page
+    from trl_ext.runs import comparison_measures as measures
+    from trl_ext.runs import folder_arms as arms
 
     path = Path(options.output or Path(options.runs[0], "report.html")).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
@@ -177,7 +178,7 @@ def run_schema(options: Namespace) -> None:
 
 
 def run_plugins(options: Namespace) -> None:
-    from trl_ext.engine import discovery
+    from trl_ext.pipeline import hooks_discovery as discovery
 
     known = discovery.installed_plugins()
     if options.name:
@@ -194,8 +195,8 @@ def run_plugins(options: Namespace) -> None:
 
 
 def describe_plugin(name: str, known: "EntryPointCatalogue") -> dict[str, Any]:
-    from trl_ext.engine import discovery
-    from trl_ext.engine.hooks import implemented_hooks
+    from trl_ext.pipeline import hooks_discovery as discovery
+    from trl_ext.pipeline.hooks import implemented_hooks
 
     kind = discovery.load_plugin_class(name, known)
     return {

@@ -6,14 +6,18 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from trl_ext.analysis import accuracy, comparison, measures
-from trl_ext.analysis.arms import move_baseline_first
-from trl_ext.analysis.conclusion import write_conclusion
 from trl_ext.errors import UsageError
 from trl_ext.experiment import runner
-from trl_ext.recipe import reading, reward_entries, yaml_text
-from trl_ext.redaction import redact_secrets
-from trl_ext.terminal import print_table, sanitise_text
+from trl_ext.recipe import loader as reading
+from trl_ext.recipe import parsing as yaml_text
+from trl_ext.recipe import reward_entries
+from trl_ext.runs import comparison
+from trl_ext.runs import comparison_measures as measures
+from trl_ext.runs import statistics_accuracy as accuracy
+from trl_ext.runs.comparison_conclusion import write_conclusion
+from trl_ext.runs.folder_arms import move_baseline_first
+from trl_ext.utils.redaction import redact_secrets
+from trl_ext.utils.text import print_table, sanitise_text
 
 _DEFAULT_NUM_GENERATIONS = 8
 """TRL's default `num_generations`."""

@@ -16,8 +16,8 @@ from trl_ext.critics.endpoint import EndpointCritic
 from trl_ext.critics.local import FunctionCritic, InitialCritic, ModelCritic, PolicyCritic, TemplateCritic
 from trl_ext.critics.revising import REVISION, RevisionTemplate, revisions
 from trl_ext.errors import UsageError, describe_option_errors, describe_unknown
-from trl_ext.importing import referenced_file
-from trl_ext.publishing import EntryPointCatalogue
+from trl_ext.utils.imports import EntryPointCatalogue
+from trl_ext.utils.imports_importing import referenced_file
 
 __all__ = [
     "REVISION",

@@ -11,11 +11,11 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from trl_ext import prompts
+from trl_ext.api.run import Run
+from trl_ext.api.types import Group, Rollout
 from trl_ext.errors import UsageError
 from trl_ext.rewards import gold_answer
 from trl_ext.rewards.reasoning import unclosed_marker, without_reasoning
-from trl_ext.run import Run
-from trl_ext.types import Group, Rollout
 
 T = TypeVar("T")
 Review = str | Exception

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
 
-from trl_ext import endpoints
+from trl_ext.api.run import Run
 from trl_ext.critics.base import CUT_OFF_MESSAGE, Attempt, PromptedCritic, Review
 from trl_ext.errors import UsageError
 from trl_ext.rewards.reasoning import extract_text
-from trl_ext.run import Run
+from trl_ext.utils import http as endpoints
 
 _VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 _FIXED_FIELDS = ("model", "messages", "stream")

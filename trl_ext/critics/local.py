@@ -9,6 +9,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from trl_ext import prompts
+from trl_ext.api.run import Run
+from trl_ext.api.types import Request
+from trl_ext.checkpoint import manifest
 from trl_ext.critics.base import (
     ATTEMPT_FIELDS,
     CRITIQUE_TOKENS,
@@ -19,13 +22,10 @@ from trl_ext.critics.base import (
     Review,
 )
 from trl_ext.critics.replies import ReplyDecoder
-from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
-from trl_ext.importing import load_object
-from trl_ext.quoting import escape_control_tokens
 from trl_ext.rewards.reasoning import REASONING_MARKERS
-from trl_ext.run import Run
-from trl_ext.types import Request
+from trl_ext.utils.imports_importing import load_object
+from trl_ext.utils.text_quoting import escape_control_tokens
 
 _REASONING_TOKENS = 8192
 

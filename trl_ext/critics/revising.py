@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from trl_ext import prompts
+from trl_ext.api.run import Run
+from trl_ext.api.types import Rollout
 from trl_ext.critics.base import Attempt, Critic
-from trl_ext.run import Run
-from trl_ext.types import Rollout
 
 RevisionTemplate = Annotated[str, prompts.fields("critique", optional=("question", "response"))]
 """The type of a plugin's option for the `template` of `revisions`."""

@@ -5,13 +5,15 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from trl_ext.analysis import shapes
-from trl_ext.analysis.folder import RUN_FILE, RunFolder
-from trl_ext.diagnosis import advice, completions, plugins, progress, rewards, stock, updates
+from trl_ext.api.plugin_findings import Finding
+from trl_ext.diagnosis import advice, completions, plugins, rewards, stock
+from trl_ext.diagnosis import reward_rules as progress
+from trl_ext.diagnosis import training_rules as updates
 from trl_ext.diagnosis.case import Case
 from trl_ext.errors import UsageError
-from trl_ext.findings import Finding
-from trl_ext.terminal import sanitise_text
+from trl_ext.runs import folder_shapes as shapes
+from trl_ext.runs.folder import RUN_FILE, RunFolder
+from trl_ext.utils.text import sanitise_text
 
 _RULES = (
     updates.high_learning_rate,

@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
+from trl_ext.api.plugin_findings import Finding, Remedy
 from trl_ext.diagnosis.case import Case
 from trl_ext.diagnosis.rewards import is_hopeless
-from trl_ext.engine import discovery
-from trl_ext.engine.signals import LEARNS_FROM_SINGLE_ROWS
 from trl_ext.errors import UsageError
-from trl_ext.findings import Finding, Remedy
-from trl_ext.redaction import redact_secrets
+from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.pipeline.requirements import LEARNS_FROM_SINGLE_ROWS
+from trl_ext.utils.redaction import redact_secrets
 
 _ZERO_VARIANCE_FINDINGS = ("all-wrong", "all-right", "flat-groups")
 

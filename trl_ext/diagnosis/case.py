@@ -9,8 +9,8 @@ from itertools import chain, pairwise, repeat
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from trl_ext.engine.signals import NO_REWARD
-from trl_ext.findings import History
+from trl_ext.api.plugin_findings import History
+from trl_ext.pipeline.requirements import NO_REWARD
 
 _ENOUGH_GROUPS = 128
 _STANDARD_ERRORS = 3

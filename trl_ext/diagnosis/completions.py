@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from trl_ext.api.plugin_findings import Finding
 from trl_ext.diagnosis.case import Case
-from trl_ext.findings import Finding
 
 _CUT_OFF, _GRAVELY_CUT_OFF = 0.2, 0.5
 _FAILING, _GRAVELY_FAILING = 0.1, 0.5

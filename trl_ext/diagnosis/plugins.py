@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from trl_ext.api.plugin_findings import Finding
 from trl_ext.diagnosis.case import Case
-from trl_ext.engine.signals import LEARNS_WITHOUT_REWARDS
-from trl_ext.findings import Finding
+from trl_ext.pipeline.requirements import LEARNS_WITHOUT_REWARDS
 
 _COSTLY = 1 / 3
 """Of the run's time."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from trl_ext.api.plugin_findings import Finding
 from trl_ext.diagnosis.case import Case, is_side_reward
-from trl_ext.diagnosis.progress import CLEAR_GAIN, find_fall, has_surely_risen
-from trl_ext.engine.signals import LEARNS_FROM_SINGLE_ROWS, LEARNS_WITHOUT_REWARDS
-from trl_ext.findings import Finding
+from trl_ext.diagnosis.reward_rules import CLEAR_GAIN, find_fall, has_surely_risen
+from trl_ext.pipeline.requirements import LEARNS_FROM_SINGLE_ROWS, LEARNS_WITHOUT_REWARDS
 
 _FLAT, _GRAVELY_FLAT = 0.6, 0.85
 _SWAMPING = 10

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from trl_ext.analysis import folder, shapes
+from trl_ext.checkpoint import manifest
 from trl_ext.diagnosis.case import Case, guess_correctness_reward, reward_names
-from trl_ext.engine import manifest
 from trl_ext.errors import UsageError
+from trl_ext.runs import folder
+from trl_ext.runs import folder_shapes as shapes
 
 TRAINER_STATE_FILE = "trainer_state.json"
 _Series = Mapping[str, Mapping[int, float]]

@@ -13,11 +13,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trl_ext.analysis.arms import INCIDENTAL_KEYS
-from trl_ext.importing import referenced_file
-from trl_ext.publishing import ENTRY_POINT_GROUPS, EntryPointCatalogue
-from trl_ext.recipe.reading import AGENT_KEYS, names_a_file, names_a_model
-from trl_ext.recipe.yaml_text import parse_override
+from trl_ext.recipe.loader import AGENT_KEYS, names_a_file, names_a_model
+from trl_ext.recipe.parsing import parse_override
+from trl_ext.runs.folder_arms import INCIDENTAL_KEYS
+from trl_ext.utils.imports import ENTRY_POINT_GROUPS, EntryPointCatalogue
+from trl_ext.utils.imports_importing import referenced_file
 
 _WITHOUT_EFFECT_ON_RUNS = ("_bundled", "cli", "report", "testing")
 """Folders of the package that are not hashed. A bundled plugin is hashed only if the recipe names it."""

@@ -16,17 +16,18 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from trl_ext.analysis import arms, folder
-from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.folder import RunFolder
-from trl_ext.engine import manifest
-from trl_ext.engine.locking import hold_lock
+from trl_ext.checkpoint import manifest
 from trl_ext.errors import UsageError
 from trl_ext.experiment.children import supervise_children
 from trl_ext.experiment.fingerprint import compute_fingerprint
-from trl_ext.recipe import reading
-from trl_ext.redaction import remember_secrets
-from trl_ext.terminal import sanitise_text
+from trl_ext.recipe import loader as reading
+from trl_ext.runs import folder
+from trl_ext.runs import folder_arms as arms
+from trl_ext.runs.folder import RunFolder
+from trl_ext.runs.folder_arms import Arm
+from trl_ext.utils.locks import hold_lock
+from trl_ext.utils.redaction import remember_secrets
+from trl_ext.utils.text import sanitise_text
 
 _LOG_FILE, _ERROR_PREFIX = "output.log", "trl-ext: error: "
 
@@ -132,7 +133,9 @@ def _process_context(values: Mapping[str, Any]) -> Any:
     """Forking saves importing TRL for each run. A recipe's `env` must be set before that import."""
     if values.get("use_cpu") is not True or values.get("env"):
         return multiprocessing.get_context("spawn")
-    from trl_ext import forking  # a child imports this module before `env` is set, so torch must wait
+    from trl_ext.utils import (
+        distributed_forking as forking,  # a child imports this module before `env` is set, so torch must wait
+    )
 
     return forking.get_process_context(["trl_ext.jobs.training", "trl_ext.recipe.launch"])
 

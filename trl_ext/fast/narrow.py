@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_ext.patching import patch_attributes
+from trl_ext.utils.patching import patch_attributes
 
 _BLOCK = 32
 _MOST_ROWS = 32

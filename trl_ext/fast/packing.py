@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trl_ext.episodes import Episode, ImageKey, Span
-from trl_ext.fast.attention.kernels import choose_kernel
-from trl_ext.fast.attention.segments import AttentionOptions, Segments
-from trl_ext.packed import as_array
-from trl_ext.types import Rollout
+from trl_ext.api.episodes import Episode, ImageKey, Span
+from trl_ext.api.types import Rollout
+from trl_ext.fast.attention import choose_kernel
+from trl_ext.fast.attention_segments import AttentionOptions, Segments
+from trl_ext.utils.packed import as_array
 
 IGNORE_INDEX = -100
 """The label of a position that is not scored."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import transformers
 
-from trl_ext.engine.pipeline import Pipeline
 from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.fast.heads import _why_no_one_pass_head
 from trl_ext.fast.sampler import SamplingSettings
 from trl_ext.fast.setup import FastPathSetup
+from trl_ext.pipeline.pipeline import Pipeline
 
 FAST_PATH_NAMES = ("dead_rows", "shared_prompt", "one_pass_head", "group_sampler")
 FastSetting = bool | Mapping[str, bool]

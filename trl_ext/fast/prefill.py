@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from trl_ext.episodes import Ids
+from trl_ext.api.episodes import Ids
 from trl_ext.fast.packing import common_prefix_length
 
 _BLOCK = 128

@@ -10,13 +10,13 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trl_ext.episodes import Ids
-from trl_ext.fast.attention.routing import route_attention
-from trl_ext.fast.cache import KVCache
+from trl_ext.api.episodes import Ids
+from trl_ext.api.types import LogProbs
+from trl_ext.fast.kv_cache import KVCache
 from trl_ext.fast.narrow import use_blocked_linear
 from trl_ext.fast.prefill import to_device
-from trl_ext.kernels.selection import keyed_uniform, sample_categorical
-from trl_ext.types import LogProbs
+from trl_ext.fast.routing_routing import route_attention
+from trl_ext.kernels.ops import keyed_uniform, sample_categorical
 
 # Not cuDNN, which builds and keeps a graph for each shape. Here every step has a new one.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

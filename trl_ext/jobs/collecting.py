@@ -4,15 +4,15 @@ from collections.abc import Sized
 
 from tqdm.auto import tqdm
 
-from trl_ext.adapter.held_out import sample_held_out_groups
-from trl_ext.adapter.session import Session
-from trl_ext.engine.verdicts import describe_threshold_problem
-from trl_ext.episodes import encode_solution_turns
+from trl_ext.api.episodes import encode_solution_turns
+from trl_ext.api.types import Rollout
 from trl_ext.errors import UsageError
-from trl_ext.images import has_images
+from trl_ext.jobs.collect import ProgressFile
 from trl_ext.jobs.job import Job
-from trl_ext.jobs.progress import ProgressFile
-from trl_ext.types import Rollout
+from trl_ext.pipeline.requirements_verdicts import describe_threshold_problem
+from trl_ext.training.session import Session
+from trl_ext.training.session_held_out import sample_held_out_groups
+from trl_ext.utils.images import has_images
 
 _EARLY_CHECK_SCORES = 256
 """The settings are judged after about so many, to save a long collection, and again at the end."""

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import trange
 
-from trl_ext.adapter.held_out import sample_held_out_groups
-from trl_ext.adapter.scores import RewardAggregator
-from trl_ext.adapter.session import Session
-from trl_ext.analysis import accuracy, mean_rewards
-from trl_ext.engine.verdicts import describe_threshold_problem
 from trl_ext.errors import UsageError, describe_unknown
+from trl_ext.pipeline.requirements_verdicts import describe_threshold_problem
 from trl_ext.recipe.schema import ExtraKeys
 from trl_ext.rewards.golds import count_unscorable_as_wrong
-from trl_ext.terminal import print_table
+from trl_ext.rollouts.scorer_scores import RewardAggregator
+from trl_ext.runs import statistics as mean_rewards
+from trl_ext.runs import statistics_accuracy as accuracy
+from trl_ext.training.session import Session
+from trl_ext.training.session_held_out import sample_held_out_groups
+from trl_ext.utils.text import print_table
 
 _MAX_BREAKDOWN_VALUES = 100
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from trl_ext.adapter.backend.trainer import get_session
-from trl_ext.adapter.session import Session
 from trl_ext.jobs import job
-from trl_ext.patching import patch_attributes
 from trl_ext.recipe import launch, schema
+from trl_ext.trainer import get_session
+from trl_ext.training.session import Session
+from trl_ext.utils.patching import patch_attributes
 
 _TRAINING_ONLY = (
     *("auto_find_batch_size", "beta", "deepspeed", "eval_strategy", "fsdp", "fsdp_config", "generation_batch_size"),

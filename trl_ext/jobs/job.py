@@ -7,23 +7,31 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from trl_ext.adapter import fitting, resuming, scores, teachers
-from trl_ext.adapter.backend import seams, stock, support
-from trl_ext.adapter.backend.config import GRPOConfig
-from trl_ext.adapter.backend.scoring import deduplicate_names, get_reward_names
-from trl_ext.adapter.backend.trainer import GRPOTrainer
-from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
-from trl_ext.adapter.fitting import LengthChecker
-from trl_ext.adapter.output_dir import OutputDir
-from trl_ext.engine import compatibility, manifest, signals
-from trl_ext.engine.pipeline import Pipeline
+from trl_ext.backend import fallback_support as support
+from trl_ext.backend import trl_api as seams
+from trl_ext.backend import trl_api_stock as stock
+from trl_ext.backend.reward_funcs_scoring import deduplicate_names, get_reward_names
+from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
+from trl_ext.backend.trl_api_config import GRPOConfig
+from trl_ext.checkpoint import manifest
+from trl_ext.checkpoint import state_resuming as resuming
+from trl_ext.data import sources_data as data
 from trl_ext.errors import UsageError
-from trl_ext.images import prompt_with_images
 from trl_ext.jobs import model_checks, models
 from trl_ext.jobs.device import machine_defaults
 from trl_ext.jobs.evaluation import Evaluation
-from trl_ext.recipe import agents, data, reward_funcs, schema, validation
-from trl_ext.redaction import HIDDEN, remember_secrets
+from trl_ext.pipeline import compatibility
+from trl_ext.pipeline import requirements as signals
+from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.preflight import lengths as fitting
+from trl_ext.preflight import teachers
+from trl_ext.preflight.lengths import LengthChecker
+from trl_ext.recipe import agents, reward_funcs, schema, validation
+from trl_ext.rollouts import scorer_scores as scores
+from trl_ext.trainer import GRPOTrainer
+from trl_ext.training.output_dir import OutputDir
+from trl_ext.utils.images import prompt_with_images
+from trl_ext.utils.redaction import HIDDEN, remember_secrets
 
 logger = logging.getLogger("trl_ext")
 

@@ -10,18 +10,19 @@ import peft
 import torch
 import transformers
 
-from trl_ext.adapter.backend import stock
-from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
-from trl_ext.adapter.fitting import LengthChecker
-from trl_ext.engine import survey
+from trl_ext.backend import trl_api_stock as stock
+from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
 from trl_ext.errors import UsageError
-from trl_ext.images import has_images
-from trl_ext.jobs import memory, models
+from trl_ext.jobs import memory_estimate as memory
+from trl_ext.jobs import models
 from trl_ext.jobs.job import Job
-from trl_ext.jobs.memory import GIB, MemoryEstimate, MemoryPart
-from trl_ext.jobs.model_sizes import ModelSize
+from trl_ext.jobs.memory_estimate import GIB, MemoryEstimate, MemoryPart
+from trl_ext.jobs.model import ModelSize
 from trl_ext.jobs.sharding import Sharding
-from trl_ext.terminal import print_table, sanitise_text
+from trl_ext.preflight import lengths_survey as survey
+from trl_ext.preflight.lengths import LengthChecker
+from trl_ext.utils.images import has_images
+from trl_ext.utils.text import print_table, sanitise_text
 
 logger = logging.getLogger("trl_ext")
 

@@ -11,9 +11,10 @@ import torch
 import transformers
 from transformers.integrations import get_reporting_integration_callbacks
 
-from trl_ext.adapter import resuming
-from trl_ext.adapter.backend import stock, support
-from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
+from trl_ext.backend import fallback_support as support
+from trl_ext.backend import trl_api_stock as stock
+from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
+from trl_ext.checkpoint import state_resuming as resuming
 from trl_ext.errors import UsageError
 from trl_ext.jobs.models import adapter_base
 

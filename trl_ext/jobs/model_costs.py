@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import transformers
 
-from trl_ext.adapter.teachers import TeacherInfo
+from trl_ext.api.plugin_models import AuxiliaryModel, Frozen, MovingAverage
 from trl_ext.jobs import model_checks
 from trl_ext.jobs.job import Job
-from trl_ext.models import AuxiliaryModel, Frozen, MovingAverage
+from trl_ext.preflight.teachers import TeacherInfo
 
 
 def _describe_auxiliary_models(job: Job) -> list[str]:

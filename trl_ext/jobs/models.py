@@ -8,8 +8,9 @@ import peft
 import transformers
 
 from trl_ext import tasks
-from trl_ext.adapter.backend import hub_kernels, stock
-from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
+from trl_ext.backend import trl_api_stock as stock
+from trl_ext.backend import weights_hub_kernels as hub_kernels
+from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
 from trl_ext.errors import UsageError
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "rope_parameters", "rope_scaling")

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from trl_ext.adapter import fitting
-from trl_ext.adapter.backend.tools import DEFAULT_TOOL_TIMEOUT
-from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
-from trl_ext.adapter.context import find_context_limit
-from trl_ext.adapter.fitting import LengthChecker
-from trl_ext.engine.hooks import HOOKS
-from trl_ext.engine.schedule import Schedule
-from trl_ext.images import has_images
-from trl_ext.jobs import model_costs, rehearsal, solution_scores
+from trl_ext.backend.tokenization_context import find_context_limit
+from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
+from trl_ext.backend.tools import DEFAULT_TOOL_TIMEOUT
+from trl_ext.jobs import context_estimate as rehearsal
+from trl_ext.jobs import model_costs, solution_scores
 from trl_ext.jobs.job import Job
-from trl_ext.terminal import print_table, sanitise_text
+from trl_ext.pipeline.hooks import HOOKS
+from trl_ext.pipeline.prompt_sampler import Schedule
+from trl_ext.preflight import lengths as fitting
+from trl_ext.preflight.lengths import LengthChecker
+from trl_ext.utils.images import has_images
+from trl_ext.utils.text import print_table, sanitise_text
 
 logger = logging.getLogger("trl_ext")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trl_ext.errors import UsageError
-from trl_ext.recipe.yaml_text import parse_override
+from trl_ext.recipe.parsing import parse_override
 
 _FSDP_STAGES = {"no_shard": 0, "shard_grad_op": 2, "hybrid_shard_zero2": 2, "false": 2}
 """By `reshard_after_forward`. Any other value shards the weights too."""

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 import transformers
 
-from trl_ext.adapter.backend.reward_calls import wrap_reward_func
-from trl_ext.adapter.backend.weightless import TokenizerOnlyTrainer
-from trl_ext.adapter.fitting import LengthChecker
-from trl_ext.adapter.thoughts import ReasoningRestorer
-from trl_ext.engine import survey
-from trl_ext.engine.schedule import Schedule
-from trl_ext.episodes import decode_solution_turns
+from trl_ext.api.episodes import decode_solution_turns
+from trl_ext.api.types import Group
+from trl_ext.backend.reward_funcs_reward_calls import wrap_reward_func
+from trl_ext.backend.tokenization_thoughts import ReasoningRestorer
+from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
 from trl_ext.errors import UsageError
 from trl_ext.jobs.job import Job
-from trl_ext.types import Group
+from trl_ext.pipeline.prompt_sampler import Schedule
+from trl_ext.preflight import lengths_survey as survey
+from trl_ext.preflight.lengths import LengthChecker
 
 _MAX_SOLUTIONS = 32
 """A judge may charge for each."""

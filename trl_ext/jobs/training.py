@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trl_ext.adapter.backend.trainer import get_session
-from trl_ext.adapter.ranks import Ranks
-from trl_ext.adapter.recording import RunRecorder
-from trl_ext.analysis import mean_rewards
 from trl_ext.jobs.evaluation import print_summary
 from trl_ext.jobs.job import Job
-from trl_ext.recipe import reading
+from trl_ext.recipe import loader as reading
+from trl_ext.runs import statistics as mean_rewards
+from trl_ext.trainer import get_session
+from trl_ext.training.recorder import RunRecorder
+from trl_ext.utils.distributed import Ranks
 
 
 def train_job(job: Job) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from trl_ext.kernels.compare_gradient import Gradient, Picked
-from trl_ext.kernels.compare_steps import DivergenceFormula, Steps, logps_at
 from trl_ext.kernels.compare_tiles import HeadInputs, Outputs, Pair, overwrite, parts, project, project_into
+from trl_ext.kernels.divergence import Gradient, Picked
+from trl_ext.kernels.divergence_tiles import DivergenceFormula, Steps, logps_at
 from trl_ext.kernels.head_tiles import without_autocast
 from trl_ext.kernels.head_training import GatherWeights
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from trl_ext.kernels.compare_steps import TORCH_STEPS, DivergenceFormula
 from trl_ext.kernels.compare_sweep import sweep_divergence, sweep_top_k
 from trl_ext.kernels.compare_tiles import HeadInputs
 from trl_ext.kernels.dispatch import with_triton
+from trl_ext.kernels.divergence_tiles import TORCH_STEPS, DivergenceFormula
 from trl_ext.kernels.head_sweep import no_gather
 from trl_ext.kernels.head_tiles import LogitTransform
 from trl_ext.kernels.head_training import GatherWeights

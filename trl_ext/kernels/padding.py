@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trl_ext.packed import as_array
+from trl_ext.utils.packed import as_array
 
 _STAGING = {torch.bool: np.bool_, torch.int64: np.int64, torch.float32: np.float32}
 

@@ -8,9 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from trl_ext.kernels.compare_steps import DivergenceFormula, Steps
 from trl_ext.kernels.compare_sweep import sweep_divergence, sweep_top_k
 from trl_ext.kernels.compare_tiles import HeadInputs, Outputs
+from trl_ext.kernels.divergence_tiles import DivergenceFormula, Steps
 from trl_ext.kernels.head_sweep import no_gather, run
 from trl_ext.kernels.head_tiles import LOWEST_EXPONENT, Head, LogitTransform, RunningSoftmax
 from trl_ext.kernels.head_training import GatherWeights

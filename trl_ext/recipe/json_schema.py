@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, PydanticJsonSchemaWarning
 
-from trl_ext.engine import discovery
 from trl_ext.fast import paths
-from trl_ext.recipe import launch, reading, reward_funcs, schema
+from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.recipe import launch, reward_funcs, schema
+from trl_ext.recipe import loader as reading
 
 JsonSchema = dict[str, Any]
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", dict: "object", type(None): "null"}

@@ -16,7 +16,8 @@ from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 
 from trl_ext.errors import UsageError
-from trl_ext.recipe import reading, schema
+from trl_ext.recipe import loader as reading
+from trl_ext.recipe import schema
 
 _LAUNCHED_VARIABLE = "TRL_EXT_LAUNCHED"
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trl_ext.analysis.folder import to_json_safe
 from trl_ext.errors import UsageError, check_each
-from trl_ext.redaction import redact_secrets
+from trl_ext.runs.folder import to_json_safe
+from trl_ext.utils.redaction import redact_secrets
 
 
 class RewardEntry(NamedTuple):

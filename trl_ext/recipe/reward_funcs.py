@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trl_ext import rewards
-from trl_ext.adapter.backend import stock
-from trl_ext.adapter.backend.reward_calls import is_async, is_bundled
-from trl_ext.episodes import AgentSetup
+from trl_ext.api.episodes import AgentSetup
+from trl_ext.backend import trl_api_stock as stock
+from trl_ext.backend.reward_funcs_reward_calls import is_async, is_bundled
 from trl_ext.errors import UsageError, check_each, describe_unknown, require_columns
-from trl_ext.importing import load_object
-from trl_ext.publishing import EntryPointCatalogue
-from trl_ext.recipe import reward_arguments, reward_entries
-from trl_ext.recipe.reward_arguments import ALWAYS_PASSED, RewardWithArguments
+from trl_ext.recipe import reward_entries
+from trl_ext.recipe import reward_specs as reward_arguments
 from trl_ext.recipe.reward_entries import RewardEntry
-from trl_ext.redaction import redact_secrets
+from trl_ext.recipe.reward_specs import ALWAYS_PASSED, RewardWithArguments
+from trl_ext.utils.imports import EntryPointCatalogue
+from trl_ext.utils.imports_importing import load_object
+from trl_ext.utils.redaction import redact_secrets
 
 _OUR_REWARDS = ("answer_format", "exact_answer", "list_hits", "math_answer", "reflection_reward")
 _TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")

@@ -15,11 +15,11 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
-from trl_ext.adapter.backend import stock
+from trl_ext.backend import trl_api_stock as stock
 from trl_ext.errors import UsageError, check_each, describe_unknown
 from trl_ext.recipe import retired
-from trl_ext.recipe.yaml_text import CommandLineText, parse_override
-from trl_ext.redaction import redact_secrets
+from trl_ext.recipe.parsing import CommandLineText, parse_override
+from trl_ext.utils.redaction import redact_secrets
 
 logger = logging.getLogger("trl_ext")
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trl_ext.engine.discovery import resolve_plugins
+from trl_ext.api.plugin import Plugin
 from trl_ext.errors import check_each
 from trl_ext.fast import paths
-from trl_ext.plugin import Plugin
+from trl_ext.pipeline.hooks_discovery import resolve_plugins
 from trl_ext.recipe import reward_funcs, schema
 
 

@@ -7,9 +7,9 @@ from importlib import resources
 
 from plotly.offline import get_plotlyjs
 
-from trl_ext.analysis.arms import Arm
-from trl_ext.analysis.folder import to_json_safe
 from trl_ext.report.contents import page_data
+from trl_ext.runs.folder import to_json_safe
+from trl_ext.runs.folder_arms import Arm
 
 
 def render_page(arms: Sequence[Arm], by: str | None = None) -> str:

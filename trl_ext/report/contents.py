@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from trl_ext import diagnosis
-from trl_ext.analysis import accuracy, comparison, measures
-from trl_ext.analysis.arms import Arm, move_baseline_first
-from trl_ext.analysis.conclusion import write_conclusion
-from trl_ext.analysis.folder import RunFolder, to_json_safe
 from trl_ext.diagnosis.case import reward_names
-from trl_ext.redaction import redact_secrets
+from trl_ext.runs import comparison
+from trl_ext.runs import comparison_measures as measures
+from trl_ext.runs import statistics_accuracy as accuracy
+from trl_ext.runs.comparison_conclusion import write_conclusion
+from trl_ext.runs.folder import RunFolder, to_json_safe
+from trl_ext.runs.folder_arms import Arm, move_baseline_first
+from trl_ext.utils.redaction import redact_secrets
 
 _MAX_POINTS = 300
 _OVERVIEW_TITLES = {

@@ -17,7 +17,7 @@ def create_plugin_package(path: Path, kind: str) -> Path:
     from importlib.metadata import version  # here, so that `--help` is instant
     from importlib.util import find_spec
 
-    from trl_ext.publishing import EntryPointCatalogue
+    from trl_ext.utils.imports import EntryPointCatalogue
 
     name = path.name.lower().replace("_", "-")
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 40:

@@ -64,7 +64,8 @@ def build_tokenizer(name: str) -> Any:
 
 def _model(name: str) -> tuple[Callable[[], Path], Callable[[], Any]]:
     """What gives its folder, and its tokenizer."""
-    from trl_ext.tasks import routes_model, routes_text_model, warm_start
+    from trl_ext.tasks import routes_text_model, warm_start
+    from trl_ext.tasks import tiny_models as routes_model
 
     models = {
         f"{PREFIX}routes": (routes_model.routes_model_folder, routes_model.routes_tokenizer),

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
-from trl_ext.episodes import encode_solution_turns
+from trl_ext.api.episodes import encode_solution_turns
 
 NODES = string.ascii_uppercase[:20]
 LEVELS = range(1, 5)

@@ -8,16 +8,16 @@ from unittest import mock
 
 from torch import Tensor
 
-from trl_ext.engine.discovery import PluginSpec
+from trl_ext.api.plugin import Plugin
+from trl_ext.api.run import Run
+from trl_ext.api.types import Group, Tokens
 from trl_ext.errors import UsageError
-from trl_ext.plugin import Plugin
-from trl_ext.run import Run
+from trl_ext.pipeline.hooks_discovery import PluginSpec
 from trl_ext.testing.audit import AuditResult, train_and_audit
 from trl_ext.testing.models import tiny_tokenizer
 from trl_ext.testing.pairs import find_pair_problem
 from trl_ext.testing.short_runs import EvenTotalEnvironment, episode_settings, graded, hard, mixed, reward_settings
 from trl_ext.testing.training import get_pipeline, relative_error
-from trl_ext.types import Group, Tokens
 
 ADVISORIES = ("graded_rewards", "advantage_scale", "whole_rows", "beside_a_filter", "tool_results")
 _RANGES = {"from 0.35 to 0.95": (0.35, 0.95), "from 1 to 10": (1.0, 10.0), "from -5 to -1": (-5.0, -1.0)}

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trl_ext.adapter.backend.trainer import GRPOTrainer, get_session
-from trl_ext.adapter.services import Services
-from trl_ext.engine.batch import is_trainable
-from trl_ext.ledger import PluginSummary
-from trl_ext.patching import patch_attributes, record_results
+from trl_ext.api.host import PluginSummary
+from trl_ext.api.types import Group, Rollout
+from trl_ext.pipeline.batch import is_trainable
+from trl_ext.rollouts.services import Services
 from trl_ext.testing.training import get_pipeline, weight_update
-from trl_ext.types import Group, Rollout
+from trl_ext.trainer import GRPOTrainer, get_session
+from trl_ext.utils.patching import patch_attributes, record_results
 
 Batch = tuple[Sequence[Group], Sequence[Group]]
 """The groups as they were drawn, and those that were trained on."""

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from trl_ext.episodes import Episode
+from trl_ext.api.episodes import Episode
+from trl_ext.api.plugin import Plugin
+from trl_ext.api.run import Run
+from trl_ext.api.tensors import pad_advantages
+from trl_ext.api.types import Group, Rollout, Tokens
 from trl_ext.kernels import pad_rows
-from trl_ext.plugin import Plugin
-from trl_ext.run import Run
-from trl_ext.tensors import pad_advantages
 from trl_ext.testing.models import tiny_tokenizer
 from trl_ext.testing.training import get_pipeline, make_trainer, starts_with_answer
-from trl_ext.types import Group, Rollout, Tokens
 
 _Rows = Sequence[Sequence[float]]
 _Advantages = Sequence[float | Sequence[float]]

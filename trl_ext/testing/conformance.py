@@ -19,16 +19,16 @@ from pydantic import BaseModel
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trl_ext.engine.discovery import PluginSpec, resolve_plugins
+from trl_ext.api.host import MetricsTracker
+from trl_ext.api.plugin import Plugin
+from trl_ext.api.types import Tokens
 from trl_ext.errors import UsageError, describe_unknown
-from trl_ext.ledger import MetricsTracker
-from trl_ext.patching import patch_attributes
-from trl_ext.plugin import Plugin
+from trl_ext.pipeline.hooks_discovery import PluginSpec, resolve_plugins
 from trl_ext.testing.advisories import ADVISORIES, Advisories
 from trl_ext.testing.ranks import run_on_two_ranks
 from trl_ext.testing.short_runs import SETTINGS, STEP_COUNTS, make_short_run, reward_settings
 from trl_ext.testing.training import get_pipeline, relative_error, weight_update, weights
-from trl_ext.types import Tokens
+from trl_ext.utils.patching import patch_attributes
 
 CHECKS = (
     "trains",

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from trl_ext.engine.discovery import PluginSpec, resolve_plugins
 from trl_ext.errors import UsageError
+from trl_ext.pipeline.hooks_discovery import PluginSpec, resolve_plugins
 from trl_ext.testing.audit import AuditResult, train_and_audit
 from trl_ext.testing.short_runs import hard, make_short_run, reward_settings
 

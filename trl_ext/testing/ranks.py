@@ -14,7 +14,7 @@ import cloudpickle
 import torch
 from torch.multiprocessing.spawn import start_processes
 
-from trl_ext import forking
+from trl_ext.utils import distributed_forking as forking
 
 T = TypeVar("T")
 _PATIENCE = 300  # seconds

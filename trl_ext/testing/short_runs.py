@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trl_ext.engine.discovery import PluginSpec
 from trl_ext.errors import UsageError
+from trl_ext.pipeline.hooks_discovery import PluginSpec
 from trl_ext.prompts import question_of
 from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
 from trl_ext.testing.training import build_with_reference, make_trainer

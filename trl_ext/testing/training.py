@@ -13,14 +13,14 @@ from safetensors.torch import save_model
 from torch import Tensor
 
 from trl_ext import Group, GRPOConfig, GRPOTrainer, Plugin, Run
-from trl_ext.adapter.backend import stock
-from trl_ext.adapter.backend.trainer import get_session
-from trl_ext.engine.pipeline import Pipeline
-from trl_ext.episodes import AgentSetup
-from trl_ext.images import has_images
+from trl_ext.api.episodes import AgentSetup
+from trl_ext.backend import trl_api_stock as stock
+from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.testing.agents import AgentScript, agent_tokenizer, script_agent, script_by_question
 from trl_ext.testing.models import Script, scripted, tiny_model, tiny_tokenizer
 from trl_ext.testing.vision import tiny_processor, tiny_vision_model
+from trl_ext.trainer import get_session
+from trl_ext.utils.images import has_images
 
 LEARNING_RATE = 0.1
 _EPISODE_LENGTH = 96

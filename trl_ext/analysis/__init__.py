@@ -1,1 +1,0 @@
-"""Run folders, and the statistics on them. Nothing here imports torch or TRL."""

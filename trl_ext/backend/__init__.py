@@ -1,0 +1,1 @@
+"""Every use of TRL's internals. Only this package and `trl_ext.trainer` import TRL."""

@@ -1,0 +1,1 @@
+"""Loads the training and held-out datasets that a recipe names."""

@@ -1,0 +1,245 @@
+"""Local data files, as rows that remember their line."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import json
+import logging
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from trl_ext.data import formats_workbooks as workbooks
+from trl_ext.data.columns_cells import leads_to
+from trl_ext.errors import UsageError
+from trl_ext.recipe.text import decode_text, read_bytes
+
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+LocatedRows = list[tuple[str, dict[str, Any]]]
+"""Each row, after its place in the file: "line 3", or "row 3"."""
+
+MAX_ROW_CHARACTERS = 10_000_000
+_HEADER_SEARCH_LINES = 50
+_ENCODING_FIX = "name it, as in `dataset_encoding: cp1252` for a Western European Windows or Excel"
+_JSON_RULES = "JSON allows no comments, single quotes or trailing commas."
+_DECIMAL_COMMA = re.compile(r"-?\d+([. \xa0]\d{3})*,\d+")
+_TOTALS_LABELS = ("total", "totals", "grand total")
+logger = logging.getLogger("trl_ext")
+
+
+class JsonNumber(float):
+    """A JSON number that remembers how it was typed."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "JsonNumber":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def _unzstd(data: bytes) -> bytes:
+    import pyarrow
+
+    return bytes(pyarrow.input_stream(pyarrow.py_buffer(data), compression="zstd").read())
+
+
+def _unzip(data: bytes) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+        if len(names) != 1:
+            raise ValueError(f"it holds {len(names)} files, and not one")
+        return archive.read(names[0])
+
+
+_DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".bz2": bz2.decompress,
+    ".xz": lzma.decompress,
+    ".zst": _unzstd,
+    ".zip": _unzip,
+}
+
+
+def detect_format(path: Path) -> str | None:
+    """One of `FORMATS`, whether or not the file is compressed."""
+    suffix = path.suffix.lower()
+    if suffix in _DECOMPRESSORS:
+        suffix = Path(path.stem).suffix.lower()
+    is_excels_lock = path.name.startswith("~$")
+    return suffix if suffix in FORMATS and not is_excels_lock else None
+
+
+def read_rows(path: Path, prompt_column: str, encoding: str | None) -> LocatedRows:
+    suffix = detect_format(path)
+    if suffix == ".parquet":
+        return [(f"row {number}", row) for number, row in enumerate(read_parquet(path).to_pylist(), 1)]
+    if suffix == ".xlsx":
+        return _read_workbook(path, prompt_column)
+    data = _read_decompressed(path)
+    try:
+        text = decode_text(data, path, None, _ENCODING_FIX)
+    except UsageError:  # dataset_encoding is only for files that are not Unicode, since it would garble the others
+        if encoding is None or data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise
+        text = decode_text(data, path, encoding, "correct dataset_encoding")
+    return _read_delimited(path, text, prompt_column) if suffix in (".csv", ".tsv") else _read_json(path, text)
+
+
+def read_parquet(path: Path) -> Any:
+    """As an Arrow table."""
+    import pyarrow.parquet
+
+    data = _read_decompressed(path)
+    try:
+        return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read()
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def _read_decompressed(path: Path) -> bytes:
+    data, decompress = read_bytes(path), _DECOMPRESSORS.get(path.suffix.lower())
+    try:
+        return decompress(data) if decompress else data
+    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"Cannot decompress {path}: {error}. Check that it is whole, and what its name says."
+        ) from None
+
+
+def _read_workbook(path: Path, prompt_column: str) -> LocatedRows:
+    """The first sheet that names the prompt column."""
+    sheets = workbooks._load_visible_sheets(path, _read_decompressed(path))
+    headed = []
+    for sheet in sheets:
+        top = islice(sheet.records(), _HEADER_SEARCH_LINES)
+        start = next((index for index, (_, cells) in enumerate(top) if _is_header(cells, prompt_column)), None)
+        if start is not None:
+            headed.append((sheet, start))
+    if not sheets:
+        return []
+    sheet, start = headed[0] if headed else (sheets[0], 0)  # the missing column is reported with the names found here
+    if len(headed) > 1:
+        others = ", ".join(repr(other.name) for other, _ in headed[1:])
+        logger.warning(f"{path}: only the sheet {sheet.name!r} is read. To use {others}, save each as a file.")
+    sheet.check()
+    return _records_to_rows(path, islice(sheet.records(), start, None), delimiter=None)
+
+
+def _read_json(path: Path, text: str) -> LocatedRows:
+    """One object after another, usually a line each, or one list of objects."""
+    rows: LocatedRows = []
+    for line, value in _iter_json_values(path, text):
+        items = (
+            [(f"row {n}", item) for n, item in enumerate(value, 1)]
+            if isinstance(value, list)
+            else [(f"line {line}", value)]
+        )
+        for place, item in items:
+            if not isinstance(item, dict):
+                raise UsageError(f'{path}, {place}: each row must be an object, such as {{"prompt": "..."}}.')
+        rows += items
+    return rows
+
+
+def _iter_json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    decoder, position, line = json.JSONDecoder(parse_float=JsonNumber), 0, 1
+    while position < len(text):
+        end = position + 1
+        if not text[position].isspace() and text[position] != "\ufeff":  # joined files keep their byte-order marks
+            try:
+                value, end = decoder.raw_decode(text, position)
+            except json.JSONDecodeError as error:
+                where = error.lineno if detect_format(path) == ".json" else line
+                raise UsageError(f"{path}, line {where}: this is not valid JSON ({error.msg}). {_JSON_RULES}") from None
+            except (RecursionError, ValueError):
+                raise UsageError(
+                    f"{path}, line {line}: a value is nested too deep, or a number too long. Simplify it, or remove it."
+                ) from None
+            if not isinstance(value, list) and end - position > MAX_ROW_CHARACTERS:
+                raise _row_too_long_error(path, f"line {line}")
+            yield line, value
+        line += text.count("\n", position, end)
+        position = end
+
+
+def _read_delimited(path: Path, text: str, prompt_column: str) -> LocatedRows:
+    """Every cell stays text. The header is the first line that names the prompt column."""
+    csv.field_size_limit(2**31 - 1)
+    delimiter, start = _find_header(path, text, prompt_column)
+    rows = _records_to_rows(path, _iter_delimited_records(path, text, delimiter, start), delimiter)
+    if delimiter == ";":  # as spreadsheets write it where the comma is the decimal mark
+        _warn_of_decimal_commas(path, rows)
+    return rows
+
+
+def _warn_of_decimal_commas(path: Path, rows: LocatedRows) -> None:
+    for place, row in rows:
+        for cell in row.values():
+            if _DECIMAL_COMMA.fullmatch(cell.strip()):
+                logger.warning(f"{path}, {place}: {cell!r} stays as typed. If it is a decimal, write it with a point.")
+                return
+
+
+def _records_to_rows(path: Path, records: Iterator[tuple[str, list[str]]], delimiter: str | None) -> LocatedRows:
+    """The first record names the columns of the others."""
+    _, header = next(records, ("", list[str]()))
+    names = [name.strip() for name in header]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UsageError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
+    rows: LocatedRows = []
+    for place, cells in records:
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise UsageError(
+                f"{path}, {place}: {len(cells)} values under {len(names)} columns. "
+                f"Put quotes around a value that holds {delimiter!r}."
+            )
+        if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+            raise _row_too_long_error(path, place)
+        if cells != header:  # joined files repeat it
+            cells += [""] * (len(names) - len(cells))
+            rows.append((place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))
+    if len(rows) > 1 and next(iter(rows[-1][1].values()), "").strip(" :").casefold() in _TOTALS_LABELS:
+        place, _ = rows.pop()
+        logger.warning(f"{path}, {place}: this row of totals is left out.")
+    return rows
+
+
+def _row_too_long_error(path: Path, place: str) -> UsageError:
+    return UsageError(f"{path}, {place}: the row has over {MAX_ROW_CHARACTERS:,} characters. Shorten it, or remove it.")
+
+
+def _find_header(path: Path, text: str, prompt_column: str) -> tuple[str, int]:
+    """The delimiter, and the number of lines above the header."""
+    lines = text.split("\n", _HEADER_SEARCH_LINES)[:_HEADER_SEARCH_LINES]
+    delimiters = "\t,;|" if detect_format(path) == ".tsv" else ",;\t|"
+    for index, line in enumerate(lines):
+        for delimiter in delimiters:
+            if _is_header(next(csv.reader([line], delimiter=delimiter), []), prompt_column):
+                return delimiter, index
+    return max(delimiters, key=lines[0].count), 0  # the missing column is reported with the names found here
+
+
+def _is_header(cells: list[str], prompt_column: str) -> bool:
+    return any(leads_to(cell, prompt_column) for cell in cells)
+
+
+def _iter_delimited_records(path: Path, text: str, delimiter: str, start: int) -> Iterator[tuple[str, list[str]]]:
+    table = text.split("\n", start)[-1]
+    spaced = f"{delimiter} " in table.partition("\n")[0]  # as the header has it, so have the rows
+    reader = csv.reader(io.StringIO(table), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    line = start + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield f"line {line}", cells
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {line}: {error}. Close the quote, or double a quote inside a value.") from None

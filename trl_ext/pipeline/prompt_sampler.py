@@ -1,0 +1,66 @@
+"""How many steps a run will take, and how many prompts it will draw, worked out from its settings."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trl_ext.pipeline.prompt_sampler_prompts import PromptSampler
+
+_WITHOUT_WARM_UP = ("constant", "reduce_lr_on_plateau")
+"""The values of `lr_scheduler_type` that ignore `warmup_steps`."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A run's steps and draws under TRL's order of prompts. Plugins may draw others, and more."""
+
+    steps: int
+    """Optimiser steps."""
+    batches: int
+    """Generation batches."""
+    batch_prompts: int
+    dataset_size: int | None
+    """The rows of the training set, or None for a stream."""
+    seed: int
+    shuffles: bool
+
+    @classmethod
+    def from_args(cls, args: Any, size: int | None) -> "Schedule":
+        batch_prompts = args.generation_batch_size // args.num_generations
+        per_batch, per_step = args.steps_per_generation * args.num_iterations, args.gradient_accumulation_steps
+        if size is None:
+            steps, micro_steps = args.max_steps, args.max_steps * per_step
+        else:
+            per_epoch = size // batch_prompts * per_batch
+            epoch_steps = max(math.ceil(per_epoch / per_step), 1)  # an epoch's last step may be short
+            steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch_steps)
+            epochs, further_steps = divmod(steps, epoch_steps)
+            micro_steps = epochs * per_epoch + further_steps * per_step
+        return cls(steps, math.ceil(micro_steps / per_batch), batch_prompts, size, args.seed, args.shuffle_dataset)
+
+    @property
+    def total_prompts(self) -> int:
+        """Prompts drawn, with repeats."""
+        return self.batches * self.batch_prompts
+
+    def describe_overrun(self, length: int, unit: Literal["steps", "batches"]) -> str | None:
+        """The start of a warning, if a schedule of this length does not end within the run."""
+        own = self.steps if unit == "steps" else self.batches
+        return f"a schedule of {length:,} {unit} outlasts this run of {own:,}." if length > own else None
+
+    def filter_sampled(self, rows: list[int]) -> list[int]:
+        """Those of these rows that the run draws. Of a stream, or over several shuffled epochs, it may draw any."""
+        if self.dataset_size is None:
+            return rows
+        per_epoch = self.dataset_size - self.dataset_size % self.batch_prompts
+        if self.shuffles and self.total_prompts > per_epoch:
+            return rows
+        drawn = set(PromptSampler(self.dataset_size, self.seed, self.shuffles).take(min(self.total_prompts, per_epoch)))
+        return [row for row in rows if row in drawn]
+
+
+def warm_up_steps(args: Any) -> int:
+    """The optimiser steps up to the first at the full learning rate. 0 if the warm-up is a share of the run."""
+    if args.lr_scheduler_type in _WITHOUT_WARM_UP or args.warmup_steps < 1:
+        return 0
+    return int(args.warmup_steps) + 1

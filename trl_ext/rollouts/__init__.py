@@ -1,0 +1,1 @@
+"""Generates rollouts and computes their rewards."""

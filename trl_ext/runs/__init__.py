@@ -1,0 +1,1 @@
+"""Run folders, and statistics on them."""

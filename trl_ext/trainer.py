@@ -1,0 +1,402 @@
+"""TRL's GRPO trainer, with plugins. Each override hands TRL's work to the `Session`, or guards it."""
+
+import inspect
+import time
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+import trl
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from trl_ext.api.episodes import AgentSetup
+from trl_ext.api.host import PluginSummary
+from trl_ext.backend import fallback as subclassing
+from trl_ext.backend import fallback_support as support
+from trl_ext.backend import fallback_unrewarded as unrewarded
+from trl_ext.backend import loop_own_loop as own_loop
+from trl_ext.backend import policy_fused_head as fused_head
+from trl_ext.backend import reward_funcs_guards as guards
+from trl_ext.backend import tools
+from trl_ext.backend import trl_api as seams
+from trl_ext.backend import uploads as sharing
+from trl_ext.backend import uploads_model_card as model_card
+from trl_ext.backend import weights_hub_kernels as hub_kernels
+from trl_ext.backend import weights_quantised as quantised
+from trl_ext.backend import weights_reference as reference
+from trl_ext.backend import weights_renamed_weights as renamed_weights
+from trl_ext.backend import weights_sharding as sharding
+from trl_ext.backend.facade import TrainerInfo
+from trl_ext.backend.generation import TrlGeneration
+from trl_ext.backend.loop import PendingLoss, TrlLoop
+from trl_ext.backend.loop_log import TrlLog
+from trl_ext.backend.multi_turn import TURN_PROMPTS
+from trl_ext.backend.policy import TrlPolicy
+from trl_ext.backend.policy_image_inputs import with_stacked_pixels
+from trl_ext.backend.policy_loss import TrlLoss
+from trl_ext.backend.records import Backend
+from trl_ext.backend.reward_funcs import RewardGuard
+from trl_ext.backend.reward_funcs_scoring import TrlScoring, get_reward_names
+from trl_ext.backend.trl_api_config import default_config
+from trl_ext.backend.weights import TrlWeights
+from trl_ext.checkpoint import manifest
+from trl_ext.errors import UsageError
+from trl_ext.fast import paths
+from trl_ext.pipeline.compatibility import check_dataset_size
+from trl_ext.pipeline.hooks_discovery import PluginSpec, resolve_plugins
+from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.preflight import teachers
+from trl_ext.rollouts.scorer_scores import RewardAggregator, find_correctness_index
+from trl_ext.training.output_dir import OutputDir
+from trl_ext.training.recorder import RunRecorder
+from trl_ext.training.session import Session
+from trl_ext.utils.distributed import Ranks
+from trl_ext.utils.images import has_images
+from trl_ext.utils.patching import patch_attributes, record_results
+from trl_ext.utils.redaction import redact_secrets, remember_secrets
+
+
+class _Plan(NamedTuple):
+    pipeline: Pipeline | None
+    """None if TRL's own loop is to run."""
+    obstacle: str | None
+    """What only TRL's own loop handles, if the run has any such thing."""
+
+
+class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+    """Takes every argument of `trl.GRPOTrainer`, and these:
+
+    Args:
+        plugins: In order, each a name, `{name: {option: value}}`, or a `Plugin`.
+        fast: Whether to use the fast paths, or those to leave out, as in `{"group_sampler": False}`. If false and
+            there are no plugins, this is TRL.
+        correctness_reward: The name of the reward function that decides `Rollout.correct`; by default the first.
+        correct_threshold: The score of that function from which a rollout is correct.
+        tool_timeout: The seconds that one call of a tool may take, by default 120. A later one gives its episode
+            an error to read.
+        overwrite_output_dir: Whether `train` may replace an earlier run in `output_dir`. Otherwise it refuses to.
+
+    Once `train` starts, `name in trainer.fast_paths` says whether a path is on. After it, `outcomes` holds the closing
+    summary: for each `plugin`, its `effects`, `idle_reason` and `time_share`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        plugins: Sequence[PluginSpec] | None = None,
+        fast: paths.FastSetting = True,
+        correctness_reward: str | None = None,
+        correct_threshold: float = 1.0,
+        tool_timeout: float | None = None,
+        overwrite_output_dir: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        # Refuse what can be refused before the weights load.
+        seams.check_trl_methods()
+        tools.check_tool_timeout(tool_timeout)
+        call = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs)
+        given = call.arguments
+        self.plugins = resolve_plugins(plugins)
+        self._overridden = subclassing.find_overridden_methods(self, GRPOTrainer)
+        self._resumed: Any = None
+        self._overwrite = overwrite_output_dir
+        self._recorded_in: Path | None = None
+        fast = fast if paths.requested_fast_paths(fast) else False
+        dataset = given.get("train_dataset")
+        check_dataset_size(dataset if isinstance(dataset, Sized) else None, None)
+        if not given.get("environment_factory"):  # an environment adds a reward function of its own
+            find_correctness_index(get_reward_names(given.get("reward_funcs")), correctness_reward)
+        config = given["args"] = given.get("args") or default_config(given["model"])
+        remember_secrets([config, *self.plugins.values()])
+        _verify_models(given)
+        plan = self._plan(config, given, bool(fast))
+        given["reward_funcs"] = unrewarded.resolve_reward_funcs(self, plan.pipeline, given)
+        teachers.check_for_trainer(plan.pipeline, given)
+
+        hub_kernels.make_hub_kernels_optional()
+        with _reference_as_planned(config, plan), reference.use_starting_policy_as_reference(self, given):
+            super().__init__(*call.args[1:], **call.kwargs)
+        seams.check_trl_attributes(self)
+        quantised.keep_4bit_model_trainable(self.model)
+        self.beta = self.args.beta
+
+        backend = self._build_backend()
+        weights = backend.scoring.weights
+        decider = list(weights)[find_correctness_index(self.reward_func_names, correctness_reward)]
+        scorer = RewardAggregator(weights, decider, correct_threshold, is_user_chosen=correctness_reward is not None)
+        if plan.pipeline is not None:
+            self.reward_func_names: list[str] = list(weights)
+        self._reward_watch = RewardGuard(self, backend.log.warn)
+        self._tool_guard = tools.ToolGuard(self, tool_timeout)
+        self._session = Session(backend, scorer, fast, plan.pipeline, plan.obstacle)
+
+    def _plan(self, config: Any, given: Mapping[str, Any], fast: bool) -> _Plan:
+        """Whether the run goes through the engine. `given` holds the trainer's arguments."""
+        dataset = given.get("train_dataset")
+        support.check_sampling_settings(config)
+        obstacle = support.find_unsupported_setting(config) or self._subclass_obstacle()
+        support.check_plugins_supported(self.plugins, obstacle)
+        if not self.plugins and dataset is not None and has_images(next(iter(dataset), {})):
+            obstacle = "images"  # of the fast paths, only dead_rows could apply
+        if not self.plugins and (obstacle or not fast):
+            check_dataset_size(dataset, config)
+            return _Plan(None, obstacle)
+        if self.plugins:
+            sharding.check_deepspeed_keeps_every_pass(config)
+        return _Plan(Pipeline(self.plugins, config, dataset, agent=AgentSetup.from_arguments(given)), None)
+
+    def _build_backend(self) -> Backend:
+        ranks, log = Ranks(self.accelerator), TrlLog(self)
+        self._generation, self._loop = TrlGeneration(self, ranks), TrlLoop(self, ranks, log)
+        return Backend(
+            args=self.args,
+            ranks=ranks,
+            device=self.accelerator.device,
+            generation=self._generation,
+            scoring=TrlScoring(self, ranks),
+            policy=TrlPolicy(self),
+            weights=TrlWeights(self),
+            loss=TrlLoss(self),
+            loop=self._loop,
+            log=log,
+            trainer_info=TrainerInfo(self),
+        )
+
+    @property
+    def fast_paths(self) -> paths.FastPaths:
+        return self._session.forward.paths
+
+    @property
+    def outcomes(self) -> list[PluginSummary]:
+        return self._session.outcomes
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._respect_overrides()
+        with (
+            sharing.redact_settings(self),
+            self._recorded(resume_from_checkpoint),
+            self._session.training_context(resume_from_checkpoint) as folder,
+        ):
+            self._resumed = folder and transformers.TrainerState.load_from_json(folder / "trainer_state.json")
+            return super().train(folder and str(folder), *args, **kwargs)
+
+    @contextmanager
+    def _recorded(self, resume: str | Path | bool | None) -> Iterator[None]:
+        """Lock and keep a run folder, unless a recipe's job already does."""
+        if any(isinstance(callback, RunRecorder) for callback in self.callback_handler.callbacks):
+            yield
+            return
+        path, model_name = Path(self.args.output_dir), getattr(self.model, "name_or_path", "")
+        output = OutputDir(path, resume, model_name, self._overwrite, has_own_records=path == self._recorded_in)
+        with output.claim(self._session.backend.ranks) as make_room:
+            recording = RunRecorder(self._session, output, make_room)
+            self.add_callback(recording)
+            try:
+                yield
+            finally:
+                self.pop_callback(recording)
+                self._recorded_in = path if recording.owns_folder else self._recorded_in
+            recording.finish()
+        recording.show_findings()
+
+    # What is saved and uploaded
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL's card, and then the plugins."""
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            card = Path(self.args.output_dir, "README.md")
+            text = card.read_text(encoding="utf-8") + (
+                model_card.model_card_section(self.plugins) if self.plugins else ""
+            )
+            card.write_text(redact_secrets(text), encoding="utf-8")
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with sharing.redact_settings(self):
+            super().save_model(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Upload the model, its tokenizer and its card, and nothing else that `output_dir` holds."""
+        with sharing.upload_only_the_model(self):
+            return super().push_to_hub(*args, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        with sharing.upload_only_the_model(self):
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    # Subclasses
+
+    def _subclass_obstacle(self) -> str | None:
+        """Without plugins, any override of what the engine replaces sends the run to TRL's own loop."""
+        if self.plugins:
+            return subclassing.find_unsupported_override(self, GRPOTrainer)
+        return f"a subclass's own {self._overridden[0]}" if self._overridden else None
+
+    def _respect_overrides(self) -> None:
+        """Methods may also have been replaced on the instance, since it was built."""
+        self._overridden = subclassing.find_overridden_methods(self, GRPOTrainer)
+        if obstacle := self._subclass_obstacle():
+            support.check_plugins_supported(self.plugins, obstacle)
+            self._session.fall_back_to_trl_loop(obstacle)
+        for name in self._overridden:
+            if self.plugins and name not in (subclassing.GENERATION_METHOD, subclassing.FORWARD_METHOD):
+                self._session.backend.log.warn(
+                    f"With plugins, a subclass's own {name} gets the core's batches and not TRL's, so what it changes "
+                    "may be lost or distorted. Make that change in a plugin (docs/porting.md)."
+                )
+
+    # The data, and resuming in it
+
+    def get_train_dataloader(self) -> Any:
+        """TRL's loader reads a whole generation batch for every micro-step. With the engine's cursor it only counts."""
+        pipeline = self._session.pipeline
+        if pipeline is not None and pipeline.dataset_size is not None:
+            with patch_attributes(self, train_dataset=range(pipeline.dataset_size), data_collator=_no_rows):
+                return super().get_train_dataloader()
+        loader = super().get_train_dataloader()
+        if self._resumed:
+            own_loop.skip_sampler_epochs(self, loader, int(self._resumed.epoch + 1e-9))
+        return loader
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(*args, **kwargs)
+        on_a_stream = self._resumed and not isinstance(self.train_dataset, Sized) and not self.args.ignore_data_skip
+        return own_loop.find_stream_position(self._resumed, self.args) if on_a_stream else position
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Resumed from a run's last checkpoint, transformers would take one step more."""
+        if self.state.global_step >= self.state.max_steps:
+            return [], None
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with renamed_weights.load_renamed_weights(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with self._session.backend.ranks.propagate_errors():
+            manifest.verify_model(self.state.best_model_checkpoint)
+        with renamed_weights.load_renamed_weights(self, self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}").resolve()
+        if folder == self._session.last_checkpoint:  # writing it again would put the only good checkpoint at risk
+            return
+        sharding.prepare_fsdp_optimizer_for_saving(self)
+        self._loop.save_complete_checkpoint(folder, self._session.save, partial(super()._save_checkpoint, model, trial))
+        self._session.last_checkpoint = folder
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        unrewarded.drop_empty_metrics(self)
+        with sharing.redact_settings(self), sharing.escape_printed_completions():
+            super().log(*args, **kwargs)
+
+    # A micro-step
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """One micro-step, which in the engine holds any number of forward and backward passes."""
+        driver = self._session.step_runner
+        if driver is None:
+            return super().training_step(model, inputs, num_items_in_batch)
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimiser swaps the weights
+            self.optimizer.train()
+        self._session.before_micro_step()
+        start = time.perf_counter()
+        loss = driver.run_micro_step(model, inputs)
+        self._step += 1
+        self._current_train_step_time += time.perf_counter() - start
+        if self.accelerator.sync_gradients:
+            self._metrics["train"]["step_time"].append(self._current_train_step_time)
+            self._current_train_step_time: float = 0.0
+        return loss
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        if isinstance(generation_batch, PendingLoss):
+            return generation_batch
+        return super()._prepare_inputs(generation_batch)
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, PendingLoss):
+            return inputs.compute(model)
+        with fused_head.gather_head_with_fsdp(self.accelerator.unwrap_model(model)):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's evaluation loss has no KL penalty if a snapshot has taken the place of its reference model."""
+        pipeline = self._session.pipeline
+        with patch_attributes(self, beta=0.0) if pipeline and pipeline.models.reference_key else nullcontext():
+            return super().prediction_step(*args, **kwargs)
+
+    # Guards around generation and scoring, in TRL's own loop as well
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        with (
+            self._reward_watch.drawing(len(inputs)),
+            record_results(self, "_generate") as generated,
+            guards.checked_resets(self),
+        ):
+            batch = super()._generate_and_score_completions(inputs)
+        if self._session.step_runner is None and self.model.training:
+            _, completion_ids, masks, *_, fields, _, _ = generated[0]
+            if TURN_PROMPTS in fields:
+                raise UsageError(f"TRL's own loop would ignore rollout_func's {TURN_PROMPTS}. Name a plugin.")
+            self._session.count_trl_loop_tokens(sum(map(len, completion_ids) if masks is None else map(sum, masks)))
+        return self._hand_to_subclass(batch)
+
+    def _hand_to_subclass(self, batch: Any) -> Any:
+        """TRL's batch, as it was before a subclass got it, passes through here."""
+        return batch
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        with guards.checked_rollouts(self, self._reward_watch.thoughts):
+            return self._generation.with_usable_logps(super()._generate(*args, **kwargs))
+
+    def _generate_single_turn(
+        self, prompt_ids: Any, images: Any, multimodal_fields: Any, num_generations: int, **kwargs: Any
+    ) -> Any:
+        if self.environment_factories:  # resets may differ within a group, and a vLLM server would get only the first
+            num_generations = 1
+        generate = partial(super()._generate_single_turn, prompt_ids, images, multimodal_fields, num_generations)
+        return self._generation.one_turn(prompt_ids, partial(generate, **kwargs))
+
+    def _tool_call_loop(self, prompts: Any, prompt_ids: Any, *others: Any) -> Any:
+        *so_far, images, multimodal_fields = others
+        fields = with_stacked_pixels(multimodal_fields)
+        with self._generation.in_step(prompt_ids, images, fields), self._tool_guard.guarding():
+            return super()._tool_call_loop(prompts, prompt_ids, *so_far, images, fields)
+
+    def _get_tool_suffix_ids(self, tool_messages: Any) -> Any:
+        return super()._get_tool_suffix_ids(self._tool_guard.as_text(tool_messages))
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
+        columns = inputs, prompts, completions, completion_ids_list
+        return guards.checked_rewards(self, self._reward_watch, super()._calculate_rewards, *columns)
+
+
+def _verify_models(given: Mapping[str, Any]) -> None:
+    """The policy and any reward models, among the trainer's arguments. TRL loads the reference by the policy's name."""
+    rewards = given.get("reward_funcs")
+    for model in (given["model"], *(rewards if isinstance(rewards, list) else [rewards])):
+        name = model if isinstance(model, str) else getattr(model, "name_or_path", None)
+        manifest.verify_model(name)
+
+
+def _reference_as_planned(config: Any, plan: _Plan) -> AbstractContextManager[None]:
+    """TRL keeps a reference model if there is a KL penalty. Plugins may need one without, or bring their own."""
+    if plan.pipeline is None or plan.pipeline.loads_reference == bool(config.beta):
+        return nullcontext()
+    return patch_attributes(config, beta=float(plan.pipeline.loads_reference))
+
+
+def get_session(trainer: GRPOTrainer) -> Session:
+    """The run behind a trainer, for the commands and the test kit."""
+    return trainer._session
+
+
+def _no_rows(_: object) -> list[Any]:
+    return []
