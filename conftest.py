@@ -73,13 +73,13 @@ def _one_trial_for_each_set_up(request, monkeypatch):
     """The trial of the fast paths is a third of a tiny run. A set-up that has passed it is not tried again."""
     if request.path.stem.removeprefix("test_") in _TESTS_OF_THE_TRIAL:
         return
-    from trl_ext.models import self_test as trial
+    from trl_ext.models import self_test
     from trl_ext.training import session
 
     def tried(backend, forward, paths):
         model, precision = backend.policy.model, backend.args.mixed_precision
         set_up = type(model), model.config.to_json_string(), model.dtype, precision, tuple(paths.disabled)
-        result = paths if set_up in _passed_trials else trial.validate_fast_paths(backend, forward, paths)
+        result = paths if set_up in _passed_trials else self_test.validate_fast_paths(backend, forward, paths)
         if result == paths:
             _passed_trials.add(set_up)
         return result

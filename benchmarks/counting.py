@@ -13,8 +13,7 @@ import torch
 import transformers
 import trl
 
-from trl_ext.fast.packing import PackedSequence, RolloutInput
-from trl_ext.fast.passes import plan_packed_passes
+from trl_ext.fast.packing import PackedSequence, RolloutInput, plan_packed_passes
 from trl_ext.testing import make_trainer, tiny_model, tiny_tokenizer
 
 GROUPS, ROLLOUTS, MICRO_BATCH = 16, 8, 4

@@ -14,7 +14,7 @@ import transformers
 
 from trl_ext import tasks
 from trl_ext.cli import main as trl_ext
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.utils.text import print_table
 
 RECIPE = "distil-smollm2"
@@ -56,7 +56,7 @@ def with_error(values):
 
 
 def main(overrides):
-    recipe = reading.read_recipe(RECIPE, overrides)
+    recipe = loader.read_recipe(RECIPE, overrides)
     with tempfile.TemporaryDirectory() as folder:
         started, cpu_started = time.perf_counter(), time.process_time()
         if status := trl_ext(["train", RECIPE, *overrides, "--output_dir", folder]):

@@ -8,8 +8,8 @@ from trl.experimental.sdpo import loss_utils
 
 from benchmarks.head_work import Work
 from benchmarks.measuring import DEVICE, DTYPE, GPU, alternate, now, peak_megabytes, reset_peak_memory, table
-from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
-from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels.divergence import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head import LogitTransform
 
 TOKENS, VOCABULARY, SIZE = 1024, 151_936, 896  # both heads have the shape of Qwen2.5-0.5B's
 SMALL_VOCABULARY = 16_384

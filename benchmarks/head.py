@@ -10,8 +10,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 from benchmarks.head_work import Work
 from benchmarks.measuring import DEVICE, DTYPE, GPU, alternate, now, peak_megabytes, reset_peak_memory, table
-from trl_ext.kernels.head import trainable_head
-from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels.head import LogitTransform, trainable_head
 
 SHAPES = [(49_152, 576), (151_936, 896)]  # SmolLM2-135M and Qwen2.5-0.5B
 ROWS, WIDTH = (32, 512) if GPU else (8, 128)

@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from trl_ext.checkpoint import manifest
-from trl_ext.utils import distributed_forking as forking
+from trl_ext.utils import distributed
 
 SHARED = """
 model_name_or_path: model
@@ -92,7 +92,7 @@ def _train(output: Path, flag: str) -> None:
 
 
 def _start(target, *arguments):
-    context = forking.get_process_context(["trl_ext.jobs.training", "trl_ext.recipe.launch", "trl_ext.testing"])
+    context = distributed.get_process_context(["trl_ext.jobs.job", "trl_ext.recipe.launch", "trl_ext.testing"])
     process = context.Process(target=target, args=arguments)
     process.start()
     return process

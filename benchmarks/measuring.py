@@ -14,11 +14,9 @@ from unittest import mock
 
 import torch
 
-from trl_ext.jobs.device import bf16_is_faster_on_cpu
-from trl_ext.models import forward
-from trl_ext.models import group_sampler as sampling
-from trl_ext.training import loss
-from trl_ext.training import step as driver
+from trl_ext.jobs.job import bf16_is_faster_on_cpu
+from trl_ext.models import forward, group_sampler
+from trl_ext.training import loss, step
 
 GPU = torch.cuda.is_available()
 BF16 = not os.environ.get("BENCH_FP32") and (torch.cuda.is_bf16_supported() if GPU else bf16_is_faster_on_cpu())
@@ -72,10 +70,10 @@ def own_time():
 
         return mock.patch.object(owner, name, wrapper)
 
-    ours = [(driver.StepRunner, name) for name in ("_next_batch", "_start_update", "_raise_faults", "after_step")] + [
+    ours = [(step.StepRunner, name) for name in ("_next_batch", "_start_update", "_raise_faults", "after_step")] + [
         (loss.PassLoss, "of")
     ]
-    model = [(sampling, "sample"), (forward.ForwardRunner, "run")]
+    model = [(group_sampler, "sample"), (forward.ForwardRunner, "run")]
     with ExitStack() as stack:
         for account, targets in (("ours", ours), ("model", model)):
             for owner, name in targets:

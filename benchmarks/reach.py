@@ -23,7 +23,7 @@ from tests import stacks
 from tests.sharded_runs import saved_weights
 from trl_ext.fast.paths import FAST_PATH_NAMES
 from trl_ext.testing import make_trainer, relative_error, scripted
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 from trl_ext.trainer import get_session
 
 PAGE = Path(__file__).parents[1] / "docs" / "fast-paths.md"

@@ -12,7 +12,7 @@ from benchmarks.dictation import Dictation, with_tool_calls
 from tests import pretend_device
 from trl_ext.models.group_sampler import GroupSampler
 from trl_ext.testing import Recorder, make_trainer, tiny_model, tiny_tokenizer
-from trl_ext.utils import distributed_forking as forking
+from trl_ext.utils import distributed
 
 GROUPS, ROLLOUTS, PROMPT = 2, 8, 200
 
@@ -61,7 +61,7 @@ def prefilled_over_length() -> float:
 
 def waits_per_token() -> float:
     """Waits for the device in a call of the sampler, over the tokens of its longest row."""
-    context = forking.get_process_context(["trl_ext.testing"])
+    context = distributed.get_process_context(["trl_ext.testing"])
     with ProcessPoolExecutor(1, context, pretend_device.install) as process:
         return process.submit(_waits_per_token).result()
 

@@ -8,7 +8,7 @@ import psutil
 import transformers
 
 from trl_ext.jobs import job
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.utils.text import print_table
 
 STEPS, WINDOW = 2000, 250
@@ -31,7 +31,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         changes = {"plugins": PLUGINS, "max_steps": STEPS, "logging_steps": WINDOW, "output_dir": scratch}
         changes |= {"learning_rate": 2e-5, "eval_every": None}  # it learns slowly, so that the work stays alike
-        trainer, watch = job.prepare_job(reading.read_recipe("proving-ground") | changes).build_trainer(), Watch()
+        trainer, watch = job.prepare_job(loader.read_recipe("proving-ground") | changes).build_trainer(), Watch()
         trainer.add_callback(watch)
         trainer.train()
     rows = [

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from trl_ext.kernels import compare_tiles
-from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
-from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels import divergence_tiles
+from trl_ext.kernels.divergence import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head import LogitTransform
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMULAS = {"forward": (0, None), "reverse": (1, None), "mixed": (0.3, None)}
@@ -36,8 +36,8 @@ def heads(tokens=7, rows=(75, 70), soft_caps=(None, None)):
 
 def cut_finely(monkeypatch):
     """For `heads` in float32: chunks of three tokens, and tiles of two tokens and 32 entries."""
-    monkeypatch.setattr(compare_tiles, "CHUNK_BYTES", 3 * 70 * 8)
-    monkeypatch.setattr(compare_tiles, "TILES", dict.fromkeys(compare_tiles.TILES, (2, 32)))
+    monkeypatch.setattr(divergence_tiles, "CHUNK_BYTES", 3 * 70 * 8)
+    monkeypatch.setattr(divergence_tiles, "TILES", dict.fromkeys(divergence_tiles.TILES, (2, 32)))
 
 
 def cast(side, dtype, weight_dtype=None, trained=PARTS):

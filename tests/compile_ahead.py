@@ -8,10 +8,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from trl_ext.kernels import triton_ops
-from trl_ext.kernels.comparing import HeadInputs
+from trl_ext.kernels.divergence import HeadInputs
 from trl_ext.kernels.divergence_tiles import DivergenceFormula
-from trl_ext.kernels.head_sweep import no_gather
-from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels.head import LogitTransform, no_gather
 
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.uint8: "*u8", torch.int32: "*i32", torch.int64: "*i64"}
 TYPES |= {int: "i32", float: "fp32"}

@@ -1,7 +1,6 @@
 """Run folders with chosen results, for the tests of comparisons and of the report."""
 
-from trl_ext.runs import folder
-from trl_ext.runs import statistics_accuracy as accuracy
+from trl_ext.runs import folder, statistics
 
 PROMPTS = 200
 COMPLETION = "Let me think about each of the words in turn, and then write them backwards: " + "map_sun_cat_" * 12
@@ -16,9 +15,9 @@ def write_run(path, seed, plugins, final, steps=4, finished=True, evaluated=True
         metrics.append({"step": step, "generated_tokens": 100 * step, "injected_tokens": 0, "seconds": step})
         if evaluated:
             right = round(PROMPTS * final * step / steps)
-            summary = accuracy.summarise_accuracy([[prompt < right] for prompt in range(PROMPTS)], [1], {})
+            summary = statistics.summarise_accuracy([[prompt < right] for prompt in range(PROMPTS)], [1], {})
             evals.append(summary | {"step": step, "protocol": "same"})
-            metrics[-1] |= accuracy.evaluation_metrics(summary)
+            metrics[-1] |= statistics.evaluation_metrics(summary)
         metrics[-1] |= {f"{name}/count": step for name in plugins}
         rollout = {"fate": "trained", "origin": "policy", "length": 1, "tokens": [COMPLETION], "notes": {}}
         rollout |= {"reward": 1, "correct": True, "advantage_before": 0.5, "advantage": 0.5, "weights": None}

@@ -8,9 +8,9 @@ import datasets
 import transformers
 
 from trl_ext.jobs.model import ModelSize
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 
-NAMES = [name for name in reading.shipped_recipes() if name.endswith("-paper")]
+NAMES = [name for name in loader.shipped_recipes() if name.endswith("-paper")]
 
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _FIELDS += ("head_dim", "vocab_size", "tie_word_embeddings")

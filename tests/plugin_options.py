@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from tests.tiny_teachers import teacher_for
-from trl_ext.pipeline.hooks_discovery import installed_plugins
+from trl_ext.pipeline.hooks import installed_plugins
 
 
 def approves(response, **_):

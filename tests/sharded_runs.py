@@ -18,8 +18,7 @@ from tests import episode_cases, stacks
 from tests.taught_plugins import Distils, Revisits, Trails
 from trl_ext import Frozen, MovingAverage, Plugin, Request, UsageError
 from trl_ext.testing import make_trainer, scripted, tiny_model, tiny_tokenizer
-from trl_ext.testing.agents import script_agent, script_by_question
-from trl_ext.testing.vision import tiny_vision_model
+from trl_ext.testing.agents import script_agent, script_by_question, tiny_vision_model
 
 ROWS = [{"prompt": f"{'q' * (i % 3 + 1)}{i}", "solution": f"y{i}"} for i in range(4)]
 END = tiny_tokenizer().eos_token_id

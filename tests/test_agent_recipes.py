@@ -10,8 +10,7 @@ from trl_ext.api.episodes import decode_solution_turns
 from trl_ext.cli import main
 from trl_ext.runs.folder import RunFolder
 from trl_ext.testing import tiny_image
-from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
-from trl_ext.testing.vision import tiny_processor, tiny_vision_model
+from trl_ext.testing.agents import tiny_processor, tiny_vision_model, tool_calling_model, tool_calling_tokenizer
 
 CODE = '''
 def add(n: int) -> int:

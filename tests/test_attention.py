@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import LlamaConfig, modeling_flash_attention_utils
 
-from trl_ext.fast import attention as kernels
-from trl_ext.fast.attention_segments import AttentionOptions, Segments
+from trl_ext.fast import attention
+from trl_ext.fast.attention import AttentionOptions, Segments
 from trl_ext.fast.packing import PackedSequence, RolloutInput
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -87,10 +87,10 @@ def torch_flash(monkeypatch):
         return (variable_length(query, key, value, query_edges, key_edges, scale=scale, window=window),)
 
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", operator, raising=False)
-    monkeypatch.setattr(kernels, "_torch_flash_fits", lambda *_: True)
-    kernels._torch_flash_is_right.cache_clear()
+    monkeypatch.setattr(attention, "_torch_flash_fits", lambda *_: True)
+    attention._torch_flash_is_right.cache_clear()
     yield kernel
-    kernels._torch_flash_is_right.cache_clear()
+    attention._torch_flash_is_right.cache_clear()
 
 
 @pytest.mark.parametrize(("name", "calls"), [("causal", 3), ("window", 3), ("cap", 0), ("sinks", 0)])
@@ -109,7 +109,7 @@ def test_a_wrong_flash_attention_gives_way(torch_flash):
 def test_torchs_real_operator_accepts_the_call_and_has_a_gradient(name):
     shapes = (14, 4, 16), (26, 2, 16), (26, 2, 16)
     states = [torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-    output = kernels._torch_flash(*states, Segments([9, 4, 1], [9, 10, 7], "meta"), FORMS[name])
+    output = attention._torch_flash(*states, Segments([9, 4, 1], [9, 10, 7], "meta"), FORMS[name])
     assert output.shape == shapes[0]
     assert output.requires_grad
 

@@ -12,7 +12,7 @@ from tests.test_written_rows import CHAT, with_template
 from trl_ext import UsageError
 from trl_ext.api.episodes import encode_solution_turns
 from trl_ext.jobs import job
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.testing import PlainPolicy, Recorder, call, make_trainer, relative_error, weight_update
 
 TEMPLATES = {
@@ -135,7 +135,7 @@ def test_a_solution_that_ends_early_is_passed_over_for_the_true_cause(turns, set
 def test_a_recipe_gives_rewards_the_last_reply_and_plugins_the_whole_chat(recipe, streamed):
     Path("project/data.jsonl").write_text((json.dumps({"question": "a", "answer": "y", "chat": THINKS}) + "\n") * 4)
     path = recipe(f"solution_column: chat\nplugins: [luffy]\ndataset_streaming: {streamed}")
-    row = next(iter(job.prepare_job(reading.read_recipe(path)).train_set))
+    row = next(iter(job.prepare_job(loader.read_recipe(path)).train_set))
     assert row["solution"] == "yes"
     recorder = Recorder()
     make_trainer([row], lambda *_: "n", plugins=["luffy", recorder], max_completion_length=40).train()

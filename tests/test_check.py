@@ -10,7 +10,7 @@ import transformers
 
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.testing import tiny_model, tiny_tokenizer
 
 REWARDS = """
@@ -99,7 +99,7 @@ def test_check_shows_the_rewards_and_which_decides(project, check):
 def test_the_steps_and_prompts_are_those_of_the_real_run(project, check, size, text, visits, counts):
     path = project(text, [{"question": f"{i}="} for i in range(size)], ["judge"])
     words = check(path)
-    trainer = job.prepare_job(reading.read_recipe(path)).build_trainer()
+    trainer = job.prepare_job(loader.read_recipe(path)).build_trainer()
     trainer.train()
     batches = [json.loads(line)[0] for line in Path("calls.jsonl").read_text().splitlines()]
     drawn = [prompt for prompts in batches for prompt in prompts[::4]]

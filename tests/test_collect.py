@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from trl_ext.cli import main
-from trl_ext.jobs import collecting
+from trl_ext.jobs import collect as collecting
+from trl_ext.jobs.collect import sample_held_out_groups
 
 REWARD = """
 def first_token(completions, prompts, **_):
@@ -25,7 +26,7 @@ def test_it_keeps_verified_solutions_resumes_and_feeds_a_plugin(recipe, monkeypa
     assert [(row["question"], bool(row["solution"])) for row in rows] == [(f"{i}+{i}=", i > 0) for i in range(4)]
     assert all(text[0].isalpha() and len(text) < 40 for row in rows for text in row["solution"])
 
-    calls, sample = [], collecting.sample_held_out_groups
+    calls, sample = [], sample_held_out_groups
 
     def interrupted(*arguments):
         calls.append(arguments[-1])

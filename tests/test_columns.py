@@ -9,7 +9,7 @@ import pytest
 from trl_ext import UsageError
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 
 
 def says(role, content):
@@ -180,7 +180,7 @@ def test_an_answer_and_solutions_that_are_chats_become_text():
 def test_the_held_out_set_can_have_columns_of_its_own(recipe, tmp_path, capsys):
     (tmp_path / "exam.csv").write_text("task,gold\n5+5=,10\n")
     path = recipe("solution_column: answer\neval_dataset_name: exam.csv\neval_accuracy: true")
-    ready = job.prepare_job(reading.read_recipe(path, ["--eval_columns", "{prompt: task, answer: gold}"]))
+    ready = job.prepare_job(loader.read_recipe(path, ["--eval_columns", "{prompt: task, answer: gold}"]))
     assert (ready.held_out[0]["prompt"], ready.held_out[0]["answer"]) == ("5+5=", "10")
     assert (ready.train_set[1]["prompt"], ready.train_set[1]["solution"]) == ("1+1=", 2)
     assert main(["check", path, "--eval_columns", "{prompt: task, answer: golden}"]) == 2

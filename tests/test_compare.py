@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from trl_ext.cli import main
-from trl_ext.experiment.fingerprint import compute_fingerprint
-from trl_ext.recipe import loader as reading
+from trl_ext.experiment.runner import compute_fingerprint
+from trl_ext.recipe import loader
 from trl_ext.runs import comparison, folder
-from trl_ext.runs import folder_arms as arms
 
 
 def made_up(path, seed, plugins, slope, tokens=100, injected=0, seconds=1.0, protocol="same", every=1):
@@ -34,7 +33,7 @@ def made_up(path, seed, plugins, slope, tokens=100, injected=0, seconds=1.0, pro
 def test_a_gain_per_step_can_be_a_loss_per_token(tmp_path):
     paths = [made_up(tmp_path, seed, [], 0.02) for seed in range(3)]
     paths += [made_up(tmp_path, seed, ["dear"], 0.04, tokens=400, injected=100, seconds=2) for seed in (2, 0, 1)]
-    base, dear = comparison.compare_arms(arms.find_arms(paths))
+    base, dear = comparison.compare_arms(folder.find_arms(paths))
     assert (base.name, dear.name) == ("plain GRPO", "dear")
     assert [d.mean for d in dear.differences.values()] == pytest.approx([0.2, -0.1, 0])
     assert [comparison.judge_difference(d) for d in dear.differences.values()] == [
@@ -48,7 +47,7 @@ def test_a_gain_per_step_can_be_a_loss_per_token(tmp_path):
 def test_the_same_gain_is_unclear_without_paired_seeds(tmp_path):
     paths = [made_up(tmp_path, seed, [], 0.02) for seed in range(3)]
     paths += [made_up(tmp_path, seed, ["other"], 0.04) for seed in range(3, 6)]
-    change = comparison.compare_arms(arms.find_arms(paths))[1].differences["step"]
+    change = comparison.compare_arms(folder.find_arms(paths))[1].differences["step"]
     assert (change.mean, comparison.judge_difference(change)) == (pytest.approx(0.2), "no clear difference")
 
 
@@ -56,27 +55,27 @@ def test_what_the_runs_cannot_show_is_not_claimed(tmp_path):
     paths = [made_up(tmp_path, seed, [], -0.01) for seed in range(3)]
     paths += [made_up(tmp_path, seed, ["sparse"], 0.01, tokens=200, every=10) for seed in range(3)]
     paths += [made_up(tmp_path, seed, ["shifted"], -0.009) for seed in range(1, 4)]
-    _, sparse, shifted = comparison.comparison_table(comparison.compare_arms(arms.find_arms(paths)))[1]
+    _, sparse, shifted = comparison.comparison_table(comparison.compare_arms(folder.find_arms(paths)))[1]
     assert (sparse[4], sparse[-1]) == ("n/a\ntoo few evaluations", "n/a")
     assert shifted[3].endswith("no clear difference")  # two seeds are shared, but all three count
 
 
 def test_runs_on_other_held_out_data_are_not_compared(tmp_path):
     paths = [made_up(tmp_path, 0, [], 0.02), made_up(tmp_path, 0, ["x"], 0.02, protocol="other")]
-    assert "held-out data" in comparison.why_incomparable(arms.find_arms(paths))
+    assert "held-out data" in comparison.why_incomparable(folder.find_arms(paths))
 
 
 def test_a_run_is_kept_only_while_all_that_it_rests_on_is_unchanged(recipe):
     path = Path(recipe("plugins: [mine.py:Mine]"))
     path.with_name("mine.py").write_text("")
-    seen = [compute_fingerprint(reading.read_recipe(str(path)))]
-    assert compute_fingerprint(reading.read_recipe(str(path), ["--seed", "3", "--output_dir", "x"])) == seen[0]
+    seen = [compute_fingerprint(loader.read_recipe(str(path)))]
+    assert compute_fingerprint(loader.read_recipe(str(path), ["--seed", "3", "--output_dir", "x"])) == seen[0]
     for name in ("mine.py", "rewards.py", "data.jsonl", "model/config.json", "model/deep/file"):
         (path.parent / name).parent.mkdir(exist_ok=True)
         with (path.parent / name).open("a") as file:
             file.write("\n")
-        seen.append(compute_fingerprint(reading.read_recipe(str(path))))
-    seen.append(compute_fingerprint(reading.read_recipe(str(path), ["--beta", "1"])))
+        seen.append(compute_fingerprint(loader.read_recipe(str(path))))
+    seen.append(compute_fingerprint(loader.read_recipe(str(path), ["--beta", "1"])))
     assert len(set(seen)) == 7
 
 
@@ -88,11 +87,11 @@ def test_a_change_to_our_training_code_is_another_experiment(source, monkeypatch
 
 
 def test_a_recipe_survives_being_written_out(recipe):
-    values = reading.read_recipe(
+    values = loader.read_recipe(
         recipe("run_name: '2e-4'\nbeta: 1e-7"), ["--system_prompt", "null: [", "--a", "1", "off"]
     )
-    path, *flags = reading.write_recipe_as_arguments(values, Path("again.yaml"))
-    again = reading.read_recipe(path, flags)
+    path, *flags = loader.write_recipe_as_arguments(values, Path("again.yaml"))
+    again = loader.read_recipe(path, flags)
     assert {key: (value, type(value)) for key, value in again.items()} == {k: (v, type(v)) for k, v in values.items()}
 
 
@@ -122,7 +121,7 @@ def test_compare_runs_what_is_missing_and_no_more(recipe):
     assert words.count("+0.000 ") >= 2  # it drops no token, so paired runs are the same
     assert words.startswith("plain GRPO ends level with clip-cov")
     assert "[4/4]" in first.stderr
-    plain, other = arms.find_arms(["out"])
+    plain, other = folder.find_arms(["out"])
     assert [run.seed for run in plain.runs] == [run.seed for run in other.runs] == [42, 43]
     assert plain.runs[0].series["reward"] == other.runs[0].series["reward"] != other.runs[1].series["reward"]
     assert not any(b"hunter2" in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())

@@ -10,14 +10,14 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tools.surface import SNAPSHOT, surface
-from trl_ext.checkpoint import state as checkpoint
+from trl_ext.checkpoint import state
 from trl_ext.checkpoint.serialization import StateDecoder
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.pipeline import hooks
 from trl_ext.pipeline.hooks import implemented_hooks
-from trl_ext.recipe import loader as reading
-from trl_ext.runs import folder_arms as arms
+from trl_ext.recipe import loader
+from trl_ext.runs.folder import find_arms
 from trl_ext.testing import relative_error, weights
 
 FROZEN = Path(__file__).with_name("frozen")
@@ -56,9 +56,9 @@ def test_every_plugins_old_state_loads_whole(tmp_path):
     loaded = set()
     for recipe in RECIPES:
         folder = recipe.with_suffix("") / "checkpoint-5"
-        pipeline = job.prepare_job(reading.read_recipe(str(recipe)) | {"output_dir": str(tmp_path)}).pipeline
+        pipeline = job.prepare_job(loader.read_recipe(str(recipe)) | {"output_dir": str(tmp_path)}).pipeline
         pipeline.services = SimpleNamespace(together=nullcontext)
-        checkpoint.load_state(folder, pipeline)
+        state.load_state(folder, pipeline)
         decoder = StateDecoder(folder / "trl_ext" / "state")
         assert pipeline.registry.plugins.keys() == decoder.document.get("plugins", {}).keys()
         for name, entry in decoder.document.get("plugins", {}).items():
@@ -68,16 +68,16 @@ def test_every_plugins_old_state_loads_whole(tmp_path):
             loaded.add(name)
             if entry["version"] == pipeline.registry.plugins[name].state_version:  # a migration needs a test of its own
                 assert plain(pipeline.registry.plugins[name].state_dict()) == plain(decoder.decode(entry["state"]))
-    known = discovery.installed_plugins()
+    known = hooks.installed_plugins()
     assert loaded >= {
-        name for name in known.names if "state_dict" in implemented_hooks(discovery.load_plugin_class(name, known))
+        name for name in known.names if "state_dict" in implemented_hooks(hooks.load_plugin_class(name, known))
     }
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_old_run_folders_are_read_reported_and_evaluated(release, copy_of, capsys):
     copy_of(release)
-    found = {arm.name: arm.runs[0] for arm in arms.find_arms(["."])}
+    found = {arm.name: arm.runs[0] for arm in find_arms(["."])}
     assert set(found) == {recipe.stem for recipe in release.glob("*.yaml")}
     assert all(list(run.series["held_out/pass@1"]) == [0, 6] for run in found.values())
     assert found["stateful"].groups

@@ -9,14 +9,13 @@ from scipy import stats
 from tests.made_up_runs import write_run, write_runs
 from trl_ext.cli import main
 from trl_ext.experiment import runner
-from trl_ext.report.contents import page_data
+from trl_ext.report import page_data
 from trl_ext.runs import comparison, folder
-from trl_ext.runs import folder_arms as arms
-from trl_ext.runs.folder_arms import Arm
+from trl_ext.runs.folder import Arm
 
 
 def compared(root):
-    return page_data(arms.find_arms([str(root)]))["comparison"]
+    return page_data(folder.find_arms([str(root)]))["comparison"]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +74,7 @@ def test_the_baseline_is_the_run_without_plugins_that_the_others_add_plugins_to(
     write_run(tmp_path / "b", 0, [], 0.1, learning_rate=1)
     write_run(tmp_path / "c", 0, [], 0.2, learning_rate=2)
     for paths in ([tmp_path], sorted(tmp_path.iterdir())):
-        found = arms.find_arms([str(path) for path in paths])
+        found = folder.find_arms([str(path) for path in paths])
         assert [arm.name for arm in found] == ["plain GRPO", "edge", "plain GRPO, learning_rate=1"]
 
 
@@ -97,7 +96,7 @@ def test_an_interval_over_prompts_is_shown_only_if_every_run_has_one(tmp_path):
             *earlier, last = folder.read_records(path)
             last["overall"]["pass@1"] |= {"low": low, "high": high}
             folder.write_records(path, [*earlier, last])
-        data = page_data(arms.find_arms([str(tmp_path)]))
+        data = page_data(folder.find_arms([str(tmp_path)]))
         return data["comparison"]["rows"][0][2], data["arms"][0]["curves"]["held_out/pass@1"]["prompts_high"][-1]
 
     assert shown((0.4, 0.7), (0.6, 0.9)) == ("0.600\n[0.500, 0.800]", 0.8)
@@ -113,7 +112,7 @@ def test_a_difference_in_a_graded_reward_stays_within_the_scores_that_were_seen(
             summary["reward"] = {"overall": overall, "least": 0, "most": 10, "graded": True}
         folder.write_records(path, evals)
     _, (_, edge) = comparison.comparison_table(
-        comparison.compare_arms(arms.find_arms([str(tmp_path)]), measure="reward")
+        comparison.compare_arms(folder.find_arms([str(tmp_path)]), measure="reward")
     )
     assert edge[2:4] == ["5.000", "+5.000 [-10.000, +10.000]\ncannot tell from 2 seeds"]
 
@@ -122,7 +121,7 @@ def test_compare_prints_the_conclusion_first_with_plain_grpo_as_the_baseline(rec
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("COLUMNS", "80")
     write_runs(tmp_path / "runs", plain=[0, 0], vade=[0.7, 0.8])
-    plain, vade = arms.find_arms([str(tmp_path / "runs")])
+    plain, vade = folder.find_arms([str(tmp_path / "runs")])
     monkeypatch.setattr(runner, "run_comparison", lambda *_: [Arm("vade\x1b[2J", vade.runs), plain])
     assert main(["compare", recipe("plugins: [vade]"), "--against", "none", "--output_dir", "my runs"]) == 0
     words = " ".join(capsys.readouterr().out.split())
@@ -143,10 +142,10 @@ def test_a_key_in_an_older_run_folder_does_not_reach_the_report(tmp_path):
     about |= {"recipe": {"plugins": plugins}, "findings": [finding | {"evidence": str(plugins), "grave": True}]}
     folder.write_records(tmp_path / "c/run" / folder.RUN_FILE, [about])
     folder.write_records(
-        tmp_path / "c" / arms.COMPARISON_FILE,
+        tmp_path / "c" / folder.COMPARISON_FILE,
         [{"arms": [{"name": "critique: {api_key: hunter2-name}", "runs": ["run"]}]}],
     )
-    shown = page_data(arms.find_arms([str(tmp_path)]))
+    shown = page_data(folder.find_arms([str(tmp_path)]))
     assert "odd" in [entry["name"] for entry in shown["findings"]]
     assert "hunter2" not in str(shown)
 
@@ -155,7 +154,7 @@ def test_a_key_in_a_set_of_plugins_is_not_part_of_its_name(recipe, tmp_path, mon
     write_runs(tmp_path / "runs", plain=[0, 0], vade=[0.7, 0.8])
     plans = []
     monkeypatch.setattr(
-        runner, "run_comparison", lambda given, *_: plans.extend(given) or arms.find_arms([str(tmp_path / "runs")])
+        runner, "run_comparison", lambda given, *_: plans.extend(given) or folder.find_arms([str(tmp_path / "runs")])
     )
     assert main(["compare", recipe(), "--against", "critique: {api_key: hunter2-name}"]) == 0
     assert plans[1].name == "critique: {api_key: <secret>}"

@@ -12,7 +12,7 @@ import torch
 from trl_ext import Plugin, UsageError
 from trl_ext.cli import main
 from trl_ext.critics import AnyCritic, Attempt
-from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.pipeline.hooks import resolve_plugins
 from trl_ext.testing import make_trainer, tiny_model, tiny_tokenizer
 
 SCRIPT = {"Q": ["y", "no", "nah", "no"]}

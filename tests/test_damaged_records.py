@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from trl_ext.cli import main
-from trl_ext.jobs import collecting
-from trl_ext.runs import comparison
-from trl_ext.runs import folder_arms as arms
+from trl_ext.jobs import collect as collecting
+from trl_ext.jobs.collect import sample_held_out_groups
+from trl_ext.runs import comparison, folder
 from trl_ext.runs.folder import RunFolder
 
 FILES = ("metrics.jsonl", "evals.jsonl", "groups.jsonl")
@@ -45,7 +45,7 @@ def test_a_resume_skips_damaged_lines_and_keeps_the_others(runs, caplog, kind):
 
 
 def test_a_report_outlives_damage_to_any_field_of_any_line(runs, caplog):
-    from trl_ext.report.contents import page_data
+    from trl_ext.report import page_data
 
     for path in (Path("tba", name) for name in FILES):
         whole = path.read_bytes()
@@ -53,7 +53,7 @@ def test_a_report_outlives_damage_to_any_field_of_any_line(runs, caplog):
             for field in ("step", "seconds", "overall", "prompts", "protocol", "mean", "rows", "tokens"):
                 if f'"{field}"'.encode() in line:
                     damage(path, index, lambda line, field=field: line.replace(f'"{field}"'.encode(), b'"?"'))
-                    json.dumps(page_data(arms.find_arms(["remix", "tba"])), allow_nan=False)
+                    json.dumps(page_data(folder.find_arms(["remix", "tba"])), allow_nan=False)
                     path.write_bytes(whole)
     damage("tba/metrics.jsonl", 2, DAMAGE["bad bytes"])
     assert main(["report", "."]) == 0
@@ -62,7 +62,7 @@ def test_a_report_outlives_damage_to_any_field_of_any_line(runs, caplog):
 
 def test_a_comparison_outlives_the_lines_that_hold_its_accuracy(runs):
     def row():
-        return comparison.compare_arms(arms.find_arms(["remix", "tba"]))[1]
+        return comparison.compare_arms(folder.find_arms(["remix", "tba"]))[1]
 
     before, lines = row(), Path("tba/metrics.jsonl").read_bytes().splitlines()
     for index, line in enumerate(lines):
@@ -80,7 +80,7 @@ def test_a_damaged_description_is_named(runs, capsys, name, field):
 
 
 def test_collect_keeps_each_solution_with_its_prompt(recipe, monkeypatch, caplog):
-    path, sample = recipe(), collecting.sample_held_out_groups
+    path, sample = recipe(), sample_held_out_groups
     Path(path).with_name("rewards.py").write_text("def first_token(prompts, **_): return [1.0] * len(prompts)")
 
     def collect(output):

@@ -7,7 +7,7 @@ import pytest
 import trl
 
 from trl_ext import UsageError
-from trl_ext.data import sources_data as data
+from trl_ext.data import sources
 from trl_ext.recipe.schema import ExtraKeys
 
 ROWS = [{"prompt": "Café, 1+1?", "answer": "007"}, {"prompt": 'Say "NA"\nnow', "answer": "1,50"}]
@@ -16,7 +16,7 @@ JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def load(path, **extras):
-    train, _ = data.load_datasets(
+    train, _ = sources.load_datasets(
         trl.ScriptArguments(str(path)), trl.DatasetMixtureConfig(), ExtraKeys(**extras), held_out=False
     )
     return [{"prompt": row["prompt"], "answer": row["answer"]} for row in train]
@@ -100,4 +100,4 @@ def test_a_slice_in_the_name_of_a_split_is_refused_and_not_ignored(tmp_path):
     (tmp_path / "rows.csv").write_text(CSV, encoding="utf-8")
     script = trl.ScriptArguments(str(tmp_path / "rows.csv"), dataset_train_split="train[:1]")
     with pytest.raises(UsageError, match="takes no slice"):
-        data.load_datasets(script, trl.DatasetMixtureConfig(), ExtraKeys(), held_out=False)
+        sources.load_datasets(script, trl.DatasetMixtureConfig(), ExtraKeys(), held_out=False)

@@ -13,7 +13,7 @@ from tests.episode_cases import double
 from trl_ext import Finding, History, Plugin, diagnosis
 from trl_ext.cli import main
 from trl_ext.diagnosis.case import Case
-from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.pipeline import hooks
 from trl_ext.runs.folder import RunFolder
 from trl_ext.testing import call, make_trainer, weight_update
 
@@ -214,10 +214,8 @@ def test_the_manual_lists_every_finding_and_every_remedy_is_for_one():
     names = set(re.findall(r'(?:name=|is None else )"([a-z-]+)"', sources)) - {"dtype"}
     manual = (ROOT / "docs" / "diagnose.md").read_text(encoding="utf-8").partition("## The findings")[2]
     assert names == set(re.findall(r"(?m)^\| `([a-z-]+)` \|", manual.partition("\n## ")[0]))
-    known = discovery.installed_plugins()
-    assert {
-        remedy.finding for name in known.names for remedy in discovery.load_plugin_class(name, known).remedies
-    } <= names
+    known = hooks.installed_plugins()
+    assert {remedy.finding for name in known.names for remedy in hooks.load_plugin_class(name, known).remedies} <= names
 
 
 def curves(steps=100, **metrics):

@@ -10,9 +10,9 @@ from benchmarks import divergence as benchmark
 from benchmarks.head_work import Work
 from tests import comparison_cases as cases
 from tests.comparison_cases import FORMULAS, KINDS, PARTS, TOPS, assert_agrees, by_kernel, cast, heads
-from trl_ext.kernels import divergence_tiles as compare_steps
-from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
-from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels import divergence_tiles
+from trl_ext.kernels.divergence import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head import LogitTransform
 
 ONE_OF_EACH = ["capped mixed", "own top"]
 F64, F32, BF16 = torch.float64, torch.float32, torch.bfloat16
@@ -26,7 +26,7 @@ def torch_path(monkeypatch):
 @pytest.fixture
 def finely_cut(monkeypatch):
     cases.cut_finely(monkeypatch)
-    monkeypatch.setattr(compare_steps, "BLOCK_ENTRIES", dict.fromkeys(compare_steps.BLOCK_ENTRIES, 150))
+    monkeypatch.setattr(divergence_tiles, "BLOCK_ENTRIES", dict.fromkeys(divergence_tiles.BLOCK_ENTRIES, 150))
 
 
 @pytest.mark.parametrize("kind", KINDS)

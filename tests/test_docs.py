@@ -9,8 +9,8 @@ from jsonschema import Draft202012Validator
 
 from tools.pages import pages
 from trl_ext.pipeline.hooks import HOOKS, implemented_hooks
-from trl_ext.recipe import parsing as yaml_text
-from trl_ext.recipe.json_schema import build_json_schema
+from trl_ext.recipe import parsing
+from trl_ext.recipe.validation import build_json_schema
 from trl_ext.testing import check_plugin
 from trl_ext.testing.advisories import ADVISORIES
 
@@ -49,7 +49,7 @@ def test_the_code_and_the_recipes_in_the_pages(subtests):
                 if language == "python":
                     exec(text, names)
                 elif language == "yaml":
-                    validator.validate(yaml_text.parse_yaml(text, page.name))
+                    validator.validate(parsing.parse_yaml(text, page.name))
 
 
 @pytest.mark.slow

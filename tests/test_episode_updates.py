@@ -5,7 +5,7 @@ import trl
 
 from tests.episode_cases import CASES, Nothing, rloo_update, trainer_for
 from trl_ext.testing import relative_error, weight_update
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 
 TRL_RUNS = ["tools", "environment", "images"]  # its loop of tool calls fails on Llava's pixels
 OFF_POLICY = {"beta": 0.1, "num_iterations": 2, "max_steps": 2, "loss_type": "grpo"}

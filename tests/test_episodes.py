@@ -23,7 +23,7 @@ from trl_ext.testing import (
     weight_update,
 )
 from trl_ext.testing.agents import agent_tokenizer
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 
 TOKENIZER = tiny_tokenizer()
 decode, encode = TOKENIZER.decode, TOKENIZER.encode

@@ -84,7 +84,7 @@ def test_completions_stop_at_the_end_of_a_table_of_positions(logged, settings):
 
 
 def test_a_prompt_beyond_what_was_read_of_a_stream_gets_a_message(monkeypatch):
-    monkeypatch.setattr("trl_ext.preflight.lengths_survey._FIRST_ROWS", 2)
+    monkeypatch.setattr("trl_ext.preflight.lengths._FIRST_ROWS", 2)
     with pytest.raises(UsageError, match="At step 2 a prompt has 40 tokens"):
         make_trainer(table(LATE).to_iterable_dataset(), model=short("gpt2"), max_steps=3).train()
 
@@ -109,7 +109,7 @@ def write(path, prompts, **more):
 def test_a_recipe_is_refused_before_weights_load(recipe, capsys, monkeypatch, command, text, message):
     short("gpt2").config.save_pretrained("project/model")
     write("late.jsonl", LATE)
-    monkeypatch.setattr("trl_ext.jobs.model_checks.find_spec", lambda package: True)
+    monkeypatch.setattr("trl_ext.jobs.model.find_spec", lambda package: True)
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", lambda *a, **k: pytest.fail("weights loaded"))
     assert main([command, recipe(text)]) == 2
     error = capsys.readouterr().err.splitlines()[-1]
@@ -152,7 +152,7 @@ def test_a_large_dataset_is_measured_from_few_rows(caplog, monkeypatch):
 
 
 def test_the_architectures_that_are_refused_do_fail_past_their_context(request):
-    from trl_ext.backend.tokenization_context import _POSITION_TABLES, find_context_limit
+    from trl_ext.backend.tokenization import _POSITION_TABLES, find_context_limit
 
     args = make_trainer(["a"]).args
     for name in sorted(_POSITION_TABLES) if request.config.getoption("--all") else ["gptj", "mpt", "opt"]:

@@ -9,7 +9,7 @@ import torch
 import trl
 
 from trl_ext import Plugin
-from trl_ext.pipeline.hooks_discovery import installed_plugins
+from trl_ext.pipeline.hooks import installed_plugins
 from trl_ext.testing import PlainPolicy, Recorder, make_group, make_trainer, relative_error, standardise, weight_update
 
 OPTIONS = runpy.run_path(str(Path(__file__).with_name("test_matrix.py")))["OPTIONS"]

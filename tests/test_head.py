@@ -13,10 +13,10 @@ from tests import sharded_runs, stacks
 from trl_ext.fast.packing import IGNORE_INDEX
 from trl_ext.fast.paths import FAST_PATH_NAMES
 from trl_ext.kernels import head
-from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels.head import LogitTransform
 from trl_ext.testing import make_trainer, relative_error, tiny_model, weight_update
-from trl_ext.testing.ranks import run_on_two_ranks
-from trl_ext.testing.vision import tiny_vision_model
+from trl_ext.testing.agents import tiny_vision_model
+from trl_ext.testing.training import run_on_two_ranks
 from trl_ext.trainer import get_session
 
 # A pass has more tokens than the 32 whose terms the tiny model's head can keep.

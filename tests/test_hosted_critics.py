@@ -16,7 +16,7 @@ import pytest
 
 from trl_ext import UsageError
 from trl_ext.cli import main
-from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.pipeline.hooks import resolve_plugins
 from trl_ext.testing import Recorder, make_trainer
 
 KEY, CRITIQUE = "sk-hunter2", "The math is off."

@@ -18,8 +18,7 @@ from trl_ext.testing import (
     weight_update,
     weights,
 )
-from trl_ext.testing.agents import script_agent, script_by_question
-from trl_ext.testing.vision import tiny_processor, tiny_vision_model
+from trl_ext.testing.agents import script_agent, script_by_question, tiny_processor, tiny_vision_model
 
 SCRIPT = {"q": ["yes", "no", "nope", "y"], "r": ["n", "yep", "nay", "x"]}
 

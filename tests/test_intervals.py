@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from trl_ext.runs import statistics as mean_rewards
-from trl_ext.runs import statistics_accuracy as accuracy
-from trl_ext.runs import statistics_intervals as intervals
+from trl_ext.runs import statistics
 
 TRIALS = 2000
 SLACK = 3 * math.sqrt(0.05 * 0.95 / TRIALS)
@@ -22,12 +20,12 @@ def coverage(estimates, truth):
 @pytest.mark.parametrize(("correct", "k"), [(0, 1), (2, 1), (2, 3), (1, 6), (4, 3)])
 def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample(correct, k):
     subsets = list(itertools.combinations([True] * correct + [False] * (6 - correct), k))
-    assert intervals.pass_at_k(6, correct, k) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+    assert statistics.pass_at_k(6, correct, k) == pytest.approx(sum(map(any, subsets)) / len(subsets))
 
 
 def test_one_sample_a_prompt_gives_the_exact_binomial_interval():
     exact = stats.binomtest(7, 30).proportion_ci()
-    assert intervals.proportion_interval([1.0] * 7 + [0.0] * 23) == pytest.approx((7 / 30, exact.low, exact.high))
+    assert statistics.proportion_interval([1.0] * 7 + [0.0] * 23) == pytest.approx((7 / 30, exact.low, exact.high))
 
 
 @pytest.mark.parametrize("shape", [(0.2, 0.2), (0.05, 2), (20, 20), (3, 0.3)])  # split, hard, alike, easy prompts
@@ -35,9 +33,9 @@ def test_one_sample_a_prompt_gives_the_exact_binomial_interval():
 def test_accuracy_intervals_cover_the_true_pass_at_k(shape, prompts, k):
     rng = np.random.default_rng(0)
     truth = 1 - stats.beta(*shape[::-1]).moment(k)
-    table = np.array([intervals.pass_at_k(8, correct, k) for correct in range(9)])
+    table = np.array([statistics.pass_at_k(8, correct, k) for correct in range(9)])
     scores = table[rng.binomial(8, rng.beta(*shape, (TRIALS, prompts)))]
-    estimates = [intervals.proportion_interval(row.tolist(), 8 // k) for row in scores]
+    estimates = [statistics.proportion_interval(row.tolist(), 8 // k) for row in scores]
     assert coverage(estimates, truth) >= 0.95 - SLACK
     assert scores.mean() == pytest.approx(truth, abs=0.01)
     if prompts == 200:  # and they are not just wide
@@ -60,8 +58,8 @@ def reward_intervals(kind, prompts, samples, unscored=0.0, trials=TRIALS):
     rng = np.random.default_rng(4)
     scores = REWARDS[kind][0](rng, (trials, prompts, samples))
     drawn = np.where(rng.random(scores.shape) < unscored, None, scores).tolist()
-    found = [mean_rewards.summarise_reward(trial, {})["overall"] for trial in drawn]
-    return [intervals.Estimate(one["mean"], one["low"], one["high"]) for one in found if one["low"] is not None]
+    found = [statistics.summarise_reward(trial, {})["overall"] for trial in drawn]
+    return [statistics.Estimate(one["mean"], one["low"], one["high"]) for one in found if one["low"] is not None]
 
 
 @pytest.mark.parametrize(
@@ -88,10 +86,8 @@ def test_a_total_allows_for_successes_that_were_too_rare_to_be_seen(prompts):
     rng, estimates = np.random.default_rng(0), []
     for _ in range(400):
         solved, formatted = rng.random((2, prompts, 1)) < [[[0.02]], [[0.7]]]
-        found = mean_rewards.summarise_reward((solved + 0.1 * formatted).tolist(), {}, float(not solved.any()))[
-            "overall"
-        ]
-        estimates.append(intervals.Estimate(found["mean"], found["low"], found["high"]))
+        found = statistics.summarise_reward((solved + 0.1 * formatted).tolist(), {}, float(not solved.any()))["overall"]
+        estimates.append(statistics.Estimate(found["mean"], found["low"], found["high"]))
     assert coverage(estimates, 0.09) >= 0.95
 
 
@@ -106,14 +102,14 @@ def test_too_few_prompts_give_a_graded_reward_no_interval():
 
 @pytest.mark.parametrize(("usual", "rare"), [(1, 10), (10, 1), (0, 0.5)])
 def test_a_reward_interval_stays_within_the_scale(usual, rare):
-    found = mean_rewards.summarise_reward([[usual]] * 29 + [[rare]], {})["overall"]
+    found = statistics.summarise_reward([[usual]] * 29 + [[rare]], {})["overall"]
     assert min(usual, rare) <= found["low"] < found["mean"] < found["high"] <= max(usual, rare)
 
 
 @pytest.mark.parametrize("seeds", [3, 8])
 def test_paired_intervals_cover_the_true_difference_19_times_in_20(seeds):
     differences = np.random.default_rng(1).normal(0.03, 0.02, (TRIALS, seeds))
-    assert coverage([intervals.paired_interval(row.tolist()) for row in differences], 0.03) == pytest.approx(
+    assert coverage([statistics.paired_interval(row.tolist()) for row in differences], 0.03) == pytest.approx(
         0.95, abs=SLACK
     )
 
@@ -124,7 +120,7 @@ def test_corrected_intervals_hold_all_at_once_and_uncorrected_ones_do_not():
 
     def all_hold(comparisons):
         return np.mean(
-            [coverage([intervals.paired_interval(d, comparisons) for d in arms], 0) == 1 for arms in differences]
+            [coverage([statistics.paired_interval(d, comparisons) for d in arms], 0) == 1 for arms in differences]
         )
 
     assert all_hold(6) >= 0.95 - SLACK
@@ -134,18 +130,18 @@ def test_corrected_intervals_hold_all_at_once_and_uncorrected_ones_do_not():
 def test_unpaired_intervals_cover_with_unequal_spreads():
     rng = np.random.default_rng(3)
     pairs = zip(rng.normal(1, 3, (TRIALS, 3)).tolist(), rng.normal(0, 1, (TRIALS, 8)).tolist(), strict=True)
-    assert 0.95 - SLACK <= coverage([intervals.unpaired_interval(*pair) for pair in pairs], 1) < 0.99
+    assert 0.95 - SLACK <= coverage([statistics.unpaired_interval(*pair) for pair in pairs], 1) < 0.99
 
 
 def test_seeds_that_tie_by_chance_or_a_single_seed_prove_nothing():
-    assert intervals.paired_interval([0.01, 0.01, 0.01], resolution=0.01).low < 0
-    assert intervals.paired_interval([0.5]).low == intervals.unpaired_interval([0.9], [0.1, 0.1]).low == -math.inf
+    assert statistics.paired_interval([0.01, 0.01, 0.01], resolution=0.01).low < 0
+    assert statistics.paired_interval([0.5]).low == statistics.unpaired_interval([0.9], [0.1, 0.1]).low == -math.inf
 
 
 def test_prompts_without_verdicts_are_left_out():
-    summary = accuracy.summarise_accuracy([[True, False], [None, None], [True, True]], [2], {"level": [10, 10, 9]})
+    summary = statistics.summarise_accuracy([[True, False], [None, None], [True, True]], [2], {"level": [10, 10, 9]})
     assert (summary["unscorable"], summary["overall"]["prompts"]) == (1, 2)
-    assert list(accuracy.evaluation_metrics(summary).items()) == [
+    assert list(statistics.evaluation_metrics(summary).items()) == [
         ("held_out/pass@1", 0.75),
         ("held_out/pass@2", 1.0),
         ("held_out/level=9", 1.0),

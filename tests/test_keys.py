@@ -9,10 +9,8 @@ from jsonschema import Draft202012Validator
 from trl_ext import UsageError
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.recipe import loader as reading
-from trl_ext.recipe import parsing as yaml_text
-from trl_ext.recipe import schema, validation
-from trl_ext.recipe.json_schema import build_json_schema
+from trl_ext.recipe import loader, parsing, schema, validation
+from trl_ext.recipe.validation import build_json_schema
 
 BASE = "model_name_or_path: none\ndataset_name: none\nreward_funcs: [math_answer]\nuse_cpu: true\nbf16: false\n"
 
@@ -105,10 +103,10 @@ def test_a_retired_key_among_the_models_options_is_named(written, caplog):
 def test_a_value_means_what_it_does_to_trl(written, validator, text):
     path, key = written(text), text.partition(":")[0]
     theirs = trl.TrlParser(schema.SECTIONS[1:]).parse_args_and_config(["--config", path])
-    ours = job.prepare_job(reading.read_recipe(path), offline=True)
+    ours = job.prepare_job(loader.read_recipe(path), offline=True)
     (expected,) = (getattr(section, key) for section in theirs if hasattr(section, key))
     assert getattr(ours.args if hasattr(ours.args, key) else ours.model_args, key) == expected
-    validator.validate(yaml_text.parse_yaml(text, ""))
+    validator.validate(parsing.parse_yaml(text, ""))
 
 
 @pytest.mark.parametrize(
@@ -122,9 +120,9 @@ def test_a_value_means_what_it_does_to_trl(written, validator, text):
     ],
 )
 def test_other_ways_to_switch_something_off(written, validator, text, flags, expected):
-    args = job.prepare_job(reading.read_recipe(written(text), flags), offline=True).args
+    args = job.prepare_job(loader.read_recipe(written(text), flags), offline=True).args
     assert {key: getattr(args, key) for key in expected} == expected
-    validator.validate(yaml_text.parse_yaml(text, ""))
+    validator.validate(parsing.parse_yaml(text, ""))
 
 
 @pytest.mark.parametrize("key", ["learning_rate", "loss_type", "prompt_column"])

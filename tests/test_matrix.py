@@ -19,11 +19,9 @@ from tests.plugin_options import (
 )
 from trl_ext import UsageError
 from trl_ext.testing import check_plugin, relative_error, weight_update
-from trl_ext.testing.advisories import ADVISORIES
-from trl_ext.testing.audit import train_and_audit
+from trl_ext.testing.advisories import ADVISORIES, PAIR_CASES, find_pair_problem
 from trl_ext.testing.conformance import CHECKS
-from trl_ext.testing.pairs import PAIR_CASES, find_pair_problem
-from trl_ext.testing.short_runs import ROWS, make_short_run
+from trl_ext.testing.short_runs import ROWS, make_short_run, train_and_audit
 
 RISKY_PAIRS = [
     ("bapo", "kl-cov"),

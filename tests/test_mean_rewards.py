@@ -11,12 +11,8 @@ from trl_ext.cli import main
 from trl_ext.experiment import runner
 from trl_ext.jobs.evaluation import Evaluation, print_summary
 from trl_ext.recipe.schema import ExtraKeys
-from trl_ext.report.contents import page_data
-from trl_ext.runs import comparison, folder
-from trl_ext.runs import folder_arms as arms
-from trl_ext.runs import folder_shapes as shapes
-from trl_ext.runs import statistics as mean_rewards
-from trl_ext.runs import statistics_accuracy as accuracy
+from trl_ext.report import page_data
+from trl_ext.runs import comparison, folder, statistics
 from trl_ext.runs.folder import RunFolder
 
 REWARDS = """
@@ -32,14 +28,14 @@ def evaluation(scores, weight=1.0, arguments=None, columns=None):
     """Of the one reward `judge`, with samples correct from 1."""
     verdicts = [[None if score is None else score >= 1 for score in row] for row in scores]
     totals = [[None if score is None else score * weight for score in row] for row in scores]
-    judge = mean_rewards.summarise_reward(scores, columns or {}) | {"weight": weight, "arguments": arguments or {}}
+    judge = statistics.summarise_reward(scores, columns or {}) | {"weight": weight, "arguments": arguments or {}}
     rest = {"protocol": "same", "correctness_reward": "judge", "rewards": {"judge": judge}}
-    rest["reward"] = mean_rewards.summarise_reward(totals, columns or {})
-    return accuracy.summarise_accuracy(verdicts, [len(scores[0])], columns or {}) | rest
+    rest["reward"] = statistics.summarise_reward(totals, columns or {})
+    return statistics.summarise_accuracy(verdicts, [len(scores[0])], columns or {}) | rest
 
 
 def test_each_prompt_counts_once_and_unscored_samples_not_at_all():
-    reward = mean_rewards.summarise_reward([[1, 3], [None, 8], [None, None]], {"level": [2, 10, 3]})
+    reward = statistics.summarise_reward([[1, 3], [None, 8], [None, None]], {"level": [2, 10, 3]})
     assert (reward["overall"]["mean"], reward["overall"]["prompts"], reward["unscored"]) == (5, 2, 3)
     assert list(reward["by"]["level"]) == ["2", "10"]
     assert reward["by"]["level"]["10"] == {"prompts": 1, "mean": 8, "low": None, "high": None}
@@ -57,7 +53,7 @@ def test_graded_rewards_are_shown_with_what_they_can_prove(scores, cell, capsys)
     summary = evaluation(scores)
     print_summary(summary)
     assert f"all judge {len(scores)} {cell}" in " ".join(capsys.readouterr().out.split())
-    assert shapes.is_evaluation_record(json.loads(json.dumps(summary | {"step": 0}, allow_nan=False)))
+    assert folder.is_evaluation_record(json.loads(json.dumps(summary | {"step": 0}, allow_nan=False)))
 
 
 @pytest.mark.parametrize("wrong", [0, -1])
@@ -65,16 +61,16 @@ def test_verdicts_need_no_second_table(wrong, capsys):
     summary = evaluation([[1, wrong], [1, 1], [wrong, wrong]], weight=0.5)
     print_summary(summary)
     assert "judge" not in capsys.readouterr().out
-    assert accuracy.evaluation_metrics(summary)["held_out/reward"] == (1 + wrong) / 4
+    assert statistics.evaluation_metrics(summary)["held_out/reward"] == (1 + wrong) / 4
     if not wrong:
         assert summary["rewards"]["judge"]["overall"] == summary["overall"]["pass@1"] | {"prompts": 3}
 
 
 def test_a_reward_that_scores_nothing_has_no_mean():
     summary = evaluation([[0.5], [2]])
-    summary["rewards"]["silent"] = mean_rewards.summarise_reward([[None], [None]], {}) | {"weight": 1}
-    assert mean_rewards.reward_table(summary)[1][-1] == ["all", "  silent", "0", "n/a"]
-    assert "held_out/rewards/silent" not in accuracy.evaluation_metrics(summary)
+    summary["rewards"]["silent"] = statistics.summarise_reward([[None], [None]], {}) | {"weight": 1}
+    assert statistics.reward_table(summary)[1][-1] == ["all", "  silent", "0", "n/a"]
+    assert "held_out/rewards/silent" not in statistics.evaluation_metrics(summary)
 
 
 def test_training_reports_the_mean_of_rewards_that_never_reach_the_threshold(recipe, capsys):
@@ -119,9 +115,10 @@ def made_up(root, name, scores_at, **terms):
         folder.write_records(path / folder.RUN_FILE, [about])
         folder.write_records(path / folder.EVALS_FILE, evals)
         folder.write_records(
-            path / folder.METRICS_FILE, [c | accuracy.evaluation_metrics(e) for c, e in zip(costs, evals, strict=True)]
+            path / folder.METRICS_FILE,
+            [c | statistics.evaluation_metrics(e) for c, e in zip(costs, evals, strict=True)],
         )
-    return arms.find_arms([str(root)])
+    return folder.find_arms([str(root)])
 
 
 def rising(rate, scale=1.0):
@@ -173,13 +170,14 @@ def test_runs_without_mean_rewards_are_compared_as_before_and_lost_lines_do_no_h
     metrics, evals = tmp_path / "b-0" / folder.METRICS_FILE, tmp_path / "b-0" / folder.EVALS_FILE
     folder.write_records(metrics, folder.read_records(metrics)[:-1])
     assert (
-        comparison.compare_arms(arms.find_arms([str(tmp_path)]), measure="reward")[1].final_score == before.final_score
+        comparison.compare_arms(folder.find_arms([str(tmp_path)]), measure="reward")[1].final_score
+        == before.final_score
     )
     for path in (metrics, evals):
         folder.write_records(
             path, [{k: v for k, v in line.items() if "reward" not in k} for line in folder.read_records(path)]
         )
-    found = arms.find_arms([str(tmp_path)])
+    found = folder.find_arms([str(tmp_path)])
     assert comparison.choose_measure(found, None) == "pass@1"
     assert "fewer than two evaluations of mean reward" in comparison.why_incomparable(found, "reward")
 

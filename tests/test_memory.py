@@ -12,35 +12,34 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trl_ext.backend import trl_api_stock as stock
+from trl_ext.backend import trl_api
 from trl_ext.cli import main
-from trl_ext.jobs import job, memory_report
-from trl_ext.jobs import memory_estimate as memory
+from trl_ext.jobs import job, memory_estimate
+from trl_ext.jobs.memory_estimate import Sharding
 from trl_ext.jobs.model import ModelSize
-from trl_ext.jobs.sharding import Sharding
-from trl_ext.recipe import launch
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import launch, loader
 from trl_ext.testing import tiny_model
 from trl_ext.trainer import get_session
 
-CAPACITY = 80 * memory.GIB
+CAPACITY = 80 * memory_estimate.GIB
 
 
 def estimated(path, config=None, row=8):
     """The job, and the parts of its estimate by name."""
-    values, launcher = launch.split_launcher(reading.read_recipe(path))
+    values, launcher = launch.split_launcher(loader.read_recipe(path))
     ready = job.prepare_job(values, offline=True, processes=launcher and launcher.processes)
     config = config or transformers.AutoConfig.from_pretrained("project/model")
-    policy = ModelSize.from_config(config, stock.get_peft_config(ready.model_args))
-    others = {name: ModelSize.from_config(config) for name in memory.auxiliary_model_sources(ready)}
+    policy = ModelSize.from_config(config, trl_api.get_peft_config(ready.model_args))
+    others = {name: ModelSize.from_config(config) for name in memory_estimate.auxiliary_model_sources(ready)}
     sharding = Sharding.from_settings(ready.values, launcher.settings if launcher else {}, ready.args.world_size)
     return ready, {
-        part.name: part for part in memory.MemoryEstimate(ready, sharding, policy, others, row, CAPACITY).parts()
+        part.name: part
+        for part in memory_estimate.MemoryEstimate(ready, sharding, policy, others, row, CAPACITY).parts()
     }
 
 
 def test_a_launchers_mixed_precision_counts_though_bf16_is_off(recipe, capsys, monkeypatch):
-    monkeypatch.setattr(memory_report, "_gpu_capacity", lambda _: (CAPACITY, "It has"))
+    monkeypatch.setattr(memory_estimate, "_gpu_capacity", lambda _: (CAPACITY, "It has"))
     for precision in ("no", "bf16"):
         Path("launch.yaml").write_text(f"distributed_type: 'NO'\nnum_processes: 1\nmixed_precision: '{precision}'\n")
         assert main(["check", recipe("bf16: false"), "--config_file", "launch.yaml"]) == 0
@@ -79,7 +78,7 @@ class PeakBytes(TorchDispatchMode):
 def test_what_stays_in_memory_is_what_a_real_run_holds(recipe, text):
     path = recipe(f"{text}\nbf16: false\nmax_steps: 1")
     _, parts = estimated(path)
-    trainer, gradients = job.prepare_job(reading.read_recipe(path)).build_trainer(), []
+    trainer, gradients = job.prepare_job(loader.read_recipe(path)).build_trainer(), []
 
     class Gradients(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
@@ -101,7 +100,7 @@ def test_what_stays_in_memory_is_what_a_real_run_holds(recipe, text):
 @pytest.mark.long
 def test_quantised_weights_are_those_of_bitsandbytes(recipe):
     path = recipe("use_peft: true\nload_in_4bit: true\nbf16: false")
-    weights = list(job.prepare_job(reading.read_recipe(path)).build_trainer().model.parameters())
+    weights = list(job.prepare_job(loader.read_recipe(path)).build_trainer().model.parameters())
     scales = [weight.quant_state.absmax for weight in weights if getattr(weight, "quant_state", None)]
     assert estimated(path)[1]["weights"].updating == nbytes(weights) + nbytes(scales)
 
@@ -195,10 +194,10 @@ def test_check_shows_the_parts_and_warns_of_a_gpu_that_is_too_small(large, capsy
 
 def test_the_gpu_of_the_machine_counts_before_that_of_the_recipe(large, caplog, monkeypatch):
     path = large("gpu_memory: 80\nuse_vllm: true")
-    monkeypatch.setattr("trl_ext.jobs.model_checks.find_spec", lambda name: True)
-    gpu = SimpleNamespace(total_memory=2 * memory.GIB)
+    monkeypatch.setattr("trl_ext.jobs.model.find_spec", lambda name: True)
+    gpu = SimpleNamespace(total_memory=2 * memory_estimate.GIB)
     cuda = SimpleNamespace(is_available=lambda: True, get_device_properties=lambda index: gpu)
-    monkeypatch.setattr("trl_ext.jobs.memory_report.torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr("trl_ext.jobs.memory_estimate.torch", SimpleNamespace(cuda=cuda))
     assert main(["check", path]) == 0
     assert "This machine's GPU has 2.0." in caplog.text
     assert "vLLM needs about 0.8 GiB for the weights and one full context, and gets 0.6" in caplog.text

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from trl_ext import Needs, Plugin, kernels
-from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
-from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels.divergence import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head import LogitTransform
 from trl_ext.testing import check_plugin
 from trl_ext.testing.advisories import ADVISORIES
 from trl_ext.testing.conformance import CHECKS

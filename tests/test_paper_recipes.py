@@ -16,23 +16,21 @@ import torch
 
 from tests import paper_cases, sharded_runs, stacks, test_vllm_colocated
 from tests.paper_cases import MODELS, NAMES, SHAPES
-from trl_ext.backend import trl_api_stock as stock
+from trl_ext.backend import trl_api
 from trl_ext.cli import main
 from trl_ext.critics.local import FrozenCritic
-from trl_ext.data import sources_data as data
-from trl_ext.jobs import job
-from trl_ext.jobs import memory_estimate as memory
+from trl_ext.data import sources
+from trl_ext.jobs import job, memory_estimate
+from trl_ext.jobs.memory_estimate import Sharding
 from trl_ext.jobs.model import ModelSize
-from trl_ext.jobs.sharding import Sharding
-from trl_ext.pipeline.hooks_discovery import installed_plugins, resolve_plugins
+from trl_ext.pipeline.hooks import installed_plugins, resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
-from trl_ext.recipe import launch, schema
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import launch, loader, schema
 from trl_ext.runs.folder import RUN_FILE
 from trl_ext.tasks import routes
 from trl_ext.testing import call, tiny_model
 from trl_ext.testing.agents import agent_tokenizer
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 
 LONGEST_PROMPT = {"retrospective-sampling-paper": 60_000}
 USABLE = 0.97
@@ -45,7 +43,7 @@ EXPECTED_WARNINGS = {
 
 
 def as_launched(name):
-    values, launcher = launch.split_launcher(reading.read_recipe(name))
+    values, launcher = launch.split_launcher(loader.read_recipe(name))
     return job.prepare_job(values, offline=True, processes=launcher.processes), launcher
 
 
@@ -65,7 +63,7 @@ def hub(tmp_path, monkeypatch):
 def test_every_plugin_is_in_the_paper_recipe_of_its_name():
     assert sorted(NAMES) == sorted(f"{plugin}-paper" for plugin in installed_plugins().names)
     for name in NAMES:
-        values = reading.read_recipe(name)
+        values = loader.read_recipe(name)
         assert name.removesuffix("-paper") in resolve_plugins(values["plugins"])
         assert values["output_dir"] == f"runs/{name}"
 
@@ -78,12 +76,12 @@ def test_the_shapes_have_the_parameters_that_their_models_are_known_by():
 @pytest.mark.parametrize("name", NAMES)
 def test_it_fits_its_hardware(name):
     ready, launcher = as_launched(name)
-    args, capacity = ready.args, ready.extras.gpu_memory * memory.GIB * USABLE
-    policy = size_of(ready.model_args.model_name_or_path, stock.get_peft_config(ready.model_args))
-    others = {part: size_of(source) for part, source in memory.auxiliary_model_sources(ready).items()}
+    args, capacity = ready.args, ready.extras.gpu_memory * memory_estimate.GIB * USABLE
+    policy = size_of(ready.model_args.model_name_or_path, trl_api.get_peft_config(ready.model_args))
+    others = {part: size_of(source) for part, source in memory_estimate.auxiliary_model_sources(ready).items()}
     row = min(LONGEST_PROMPT.get(name, 2048) + args.max_completion_length, policy.context)
     sharding = Sharding.from_settings(ready.values, launcher.settings, launcher.processes)
-    estimate = memory.MemoryEstimate(ready, sharding, policy, others, row, capacity)
+    estimate = memory_estimate.MemoryEstimate(ready, sharding, policy, others, row, capacity)
     parts = estimate.parts()
     assert sum(part.generating for part in parts) < capacity, parts
     assert sum(part.updating for part in parts) < capacity, parts
@@ -101,8 +99,8 @@ def test_on_as_many_prompts_as_its_data_has_no_plugin_warns(name, hub, caplog, m
     ready, _ = as_launched(name)
     rows = ready.train_dataset
     if rows is None:
-        mixture = schema.build_section(stock.DatasetMixtureConfig, ready.values)
-        rows, _ = data.load_datasets(ready.script_args, mixture, ready.extras, held_out=False)
+        mixture = schema.build_section(trl_api.DatasetMixtureConfig, ready.values)
+        rows, _ = sources.load_datasets(ready.script_args, mixture, ready.extras, held_out=False)
         rows = rows.select(np.arange(paper_cases.real_size(ready.values)) % len(rows))
     caplog.clear()
     Pipeline(resolve_plugins(ready.extras.plugins), ready.args, rows, agent=ready.agent_parts.agent)
@@ -156,7 +154,7 @@ def scaled_down(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(test_vllm_colocated, "Engine", Pupil)
 
     def arguments(name):
-        values = reading.read_recipe(name)
+        values = loader.read_recipe(name)
         updates = min(as_launched(name)[0].args.steps_per_generation // values["gradient_accumulation_steps"], 2)
         text = json.dumps(launch.split_launcher(values)[0])
         for model in MODELS:
@@ -177,7 +175,7 @@ def scaled_down(hub, tmp_path, monkeypatch):
             "test_split_size": values.get("test_split_size") and 4 * values["test_split_size"],
             "save_strategy": "no",
         }
-        return reading.write_recipe_as_arguments(json.loads(text) | small, tmp_path / f"small-{name}.yaml")
+        return loader.write_recipe_as_arguments(json.loads(text) | small, tmp_path / f"small-{name}.yaml")
 
     with test_vllm_colocated.faked():
         yield arguments
@@ -194,7 +192,7 @@ def test_it_trains_for_two_steps_when_scaled_down(name, scaled_down, capsys):
     steps = [entry for entry in history(name) if "grad_norm" in entry]
     assert [entry["step"] for entry in steps] == [1, 2]
     recorded = json.loads(Path("runs", name, RUN_FILE).read_text())["recipe"]
-    assert recorded["accelerator_config"] == reading.read_recipe(name)["accelerator_config"]
+    assert recorded["accelerator_config"] == loader.read_recipe(name)["accelerator_config"]
     assert 0 < sum(entry["grad_norm"] for entry in steps) < np.inf
     if name == "text2grad-paper":  # which has no reward
         return
@@ -207,7 +205,7 @@ def test_it_trains_for_two_steps_when_scaled_down(name, scaled_down, capsys):
 @pytest.mark.long
 def test_the_commands_in_the_comment_of_rlep_make_its_data(scaled_down):
     Path("solved.jsonl").unlink()
-    comment = reading.shipped_recipes()["rlep-paper"].read_text(encoding="utf-8")
+    comment = loader.shipped_recipes()["rlep-paper"].read_text(encoding="utf-8")
     train, collect = (shlex.split(line) for line in re.findall(r"(?m)^# +trl-ext (.*)", comment))
     small = scaled_down("rlep-paper")
     assert main([train[0], *small, *train[2:]]) == 0
@@ -218,7 +216,7 @@ def test_the_commands_in_the_comment_of_rlep_make_its_data(scaled_down):
 
 def under_fsdp(folder):
     """On each rank: the result with the base's sync after each pass, and what that and its dtype do to the weights."""
-    synced = {"accelerator_config": reading.read_recipe("paper-base")["accelerator_config"]}
+    synced = {"accelerator_config": loader.read_recipe("paper-base")["accelerator_config"]}
     half = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16", "device_map": None}}
     results, kept_whole, dtypes = {}, {}, {}
     with stacks.cpus_as_accelerators("fsdp2"):

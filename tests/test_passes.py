@@ -4,8 +4,13 @@ import random
 
 import pytest
 
-from trl_ext.fast.packing import PackedSequence, RolloutInput
-from trl_ext.fast.passes import count_padded_positions, plan_packed_passes, plan_padded_passes
+from trl_ext.fast.packing import (
+    PackedSequence,
+    RolloutInput,
+    count_padded_positions,
+    plan_packed_passes,
+    plan_padded_passes,
+)
 
 
 def random_rows(draw):

@@ -13,7 +13,7 @@ from tests.plugin_options import NAMES
 from tests.taught_plugins import Distils, Revisits, Trails
 from trl_ext import MovingAverage, Needs, Plugin, PluginError
 from trl_ext.testing import relative_error
-from trl_ext.utils import distributed_forking as forking
+from trl_ext.utils import distributed
 
 # Weights of batch scope, an objective on injected rows, and statistics of a whole update with a reference model.
 REPRESENTATIVE = ["clip-cov", "luffy", "tba"]
@@ -35,7 +35,7 @@ def start_process():
 @pytest.fixture(scope="module")
 def process():
     """One that has the device."""
-    context = forking.get_process_context(["trl_ext.testing"])  # the server is shared with the tests on two ranks
+    context = distributed.get_process_context(["trl_ext.testing"])  # the server is shared with the tests on two ranks
     with ProcessPoolExecutor(1, context, start_process) as pool:
         yield pool
 

@@ -6,7 +6,7 @@ import pytest
 
 from trl_ext import tasks
 from trl_ext.cli import main
-from trl_ext.pipeline.hooks_discovery import installed_plugins
+from trl_ext.pipeline.hooks import installed_plugins
 from trl_ext.runs.folder import RunFolder
 from trl_ext.tasks import running_sums
 

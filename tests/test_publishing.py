@@ -8,10 +8,9 @@ from jsonschema import Draft202012Validator
 
 from trl_ext import UsageError
 from trl_ext.cli import main
-from trl_ext.pipeline.hooks_discovery import resolve_plugins
-from trl_ext.recipe import loader as reading
-from trl_ext.recipe import parsing as yaml_text
-from trl_ext.recipe.json_schema import build_json_schema
+from trl_ext.pipeline.hooks import resolve_plugins
+from trl_ext.recipe import loader, parsing
+from trl_ext.recipe.validation import build_json_schema
 from trl_ext.runs.folder import RunFolder
 from trl_ext.testing import Recorder, make_trainer, weight_update
 
@@ -123,8 +122,8 @@ def test_the_schema_takes_the_shipped_recipes_and_knows_keys_and_options(publish
     assert main(["schema"]) == 0
     Draft202012Validator.check_schema(schema := json.loads(capsys.readouterr().out))
     validator = Draft202012Validator(schema)
-    for path in reading.shipped_recipes().values():
-        validator.validate(yaml_text.parse_yaml(path.read_text(encoding="utf-8"), path.name))
+    for path in loader.shipped_recipes().values():
+        validator.validate(parsing.parse_yaml(path.read_text(encoding="utf-8"), path.name))
     validator.validate({"plugins": ["my.py:Mine", {"my.py:Other": {"x": 1}}, {"vade": None}], "nproc_per_node": 2})
     faulty = [
         "learning_rat: 1",
@@ -134,4 +133,4 @@ def test_the_schema_takes_the_shipped_recipes_and_knows_keys_and_options(publish
         "reward_funcs: [exact]",
     ]
     faulty += [f"plugins: [{entry}]" for entry in ("vad", "clip-cov: {ration: 1}", "clip-cov: {ratio: 2}")]
-    assert [text for text in faulty if validator.is_valid(yaml_text.parse_yaml(text, ""))] == []
+    assert [text for text in faulty if validator.is_valid(parsing.parse_yaml(text, ""))] == []

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from trl_ext.testing import relative_error
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 
 SCRIPT = Path(__file__).with_name("two_ranks.py")
 

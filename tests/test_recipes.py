@@ -13,13 +13,12 @@ import trl
 
 from trl_ext.cli import main
 from trl_ext.jobs import job
-from trl_ext.pipeline.hooks_discovery import installed_plugins
-from trl_ext.recipe import launch
-from trl_ext.recipe import loader as reading
+from trl_ext.pipeline.hooks import installed_plugins
+from trl_ext.recipe import launch, loader
 from trl_ext.testing import relative_error, tiny_model, weights
 
 
-@pytest.mark.parametrize("name", [name for name in reading.shipped_recipes() if not name.endswith("-paper")])
+@pytest.mark.parametrize("name", [name for name in loader.shipped_recipes() if not name.endswith("-paper")])
 def test_every_shipped_recipe_passes_check(name, capsys):
     """test_paper_recipes.py checks the others."""
     assert main(["check", name, "--offline"]) == 0
@@ -27,7 +26,7 @@ def test_every_shipped_recipe_passes_check(name, capsys):
 
 
 def test_every_plugin_has_a_recipe_and_is_listed(capsys):
-    assert set(installed_plugins().names) <= set(reading.shipped_recipes())
+    assert set(installed_plugins().names) <= set(loader.shipped_recipes())
     assert main(["plugins", "--json"]) == 0
     listed = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)}
     assert list(listed) == list(installed_plugins().names)
@@ -159,7 +158,7 @@ def test_values_mean_the_same_in_a_recipe_its_base_and_on_the_command_line(recip
         "b",
         "--use_peft",
     ]
-    ready = job.prepare_job(reading.read_recipe(path, flags), offline=True)
+    ready = job.prepare_job(loader.read_recipe(path, flags), offline=True)
     args = ready.args
     assert (args.learning_rate, args.beta, args.max_steps, args.run_name) == (0.01, 0.001, 5, "007")
     assert (args.log_completions, args.scale_rewards, args.save_strategy) == (True, "none", "no")
@@ -211,7 +210,7 @@ def test_a_recipe_past_a_limit_is_refused(tmp_path, capsys, text, message):
 
 def test_aliases_and_other_spellings_of_a_name_work(recipe):
     path = recipe("num_iterations: &two 2\nseed: *two\nplugins: [Clip_Cov: {ratio: 0.5}]")
-    ready = job.prepare_job(reading.read_recipe(path), offline=True)
+    ready = job.prepare_job(loader.read_recipe(path), offline=True)
     assert (ready.args.seed, ready.pipeline.registry.plugins["clip-cov"].ratio) == (2, 0.5)
 
 

@@ -17,11 +17,10 @@ from pydantic import BaseModel
 from transformers.integrations import ClearMLCallback
 
 from trl_ext import Plugin, PluginError
-from trl_ext.checkpoint import changes as options
-from trl_ext.checkpoint import manifest
+from trl_ext.checkpoint import changes, manifest
 from trl_ext.cli import main
-from trl_ext.pipeline import hooks_discovery as discovery
-from trl_ext.recipe import loader as reading
+from trl_ext.pipeline import hooks
+from trl_ext.recipe import loader
 from trl_ext.testing import make_trainer, weights
 from trl_ext.utils import redaction
 from trl_ext.utils.redaction import HIDDEN, redact_secrets
@@ -95,12 +94,11 @@ def test_ordinary_settings_are_left_alone(tmp_path, monkeypatch):
         'Reply as {"key": "value"}. The password: guess it. Use sorted(rows, key=lambda row: row[0]).',
         str(Path.cwd()),
     ]
-    known = discovery.installed_plugins()
+    known = hooks.installed_plugins()
     defaults = [
-        {n: field.default for n, field in discovery.load_plugin_class(p, known).model_fields.items()}
-        for p in known.names
+        {n: field.default for n, field in hooks.load_plugin_class(p, known).model_fields.items()} for p in known.names
     ]
-    recipes = [reading.read_recipe(name) for name in reading.shipped_recipes()]
+    recipes = [loader.read_recipe(name) for name in loader.shipped_recipes()]
     for settings in (values, vars(trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False)), *defaults, *recipes):
         assert redact_secrets(settings) is settings
 
@@ -178,11 +176,11 @@ def test_a_run_from_python_saves_and_logs_no_secret_and_resumes_with_the_live_on
 def test_options_that_were_saved_with_their_secrets_are_compared_without_them():
     stored = {option: repr(value) for option, value in judged("hunter2")}
     assert (
-        options.describe_option_changes(stored, judged("hunter2"))
-        == options.describe_option_changes(stored, judged("other"))
+        changes.describe_option_changes(stored, judged("hunter2"))
+        == changes.describe_option_changes(stored, judged("other"))
         == []
     )
-    (change,) = options.describe_option_changes(stored, judged("rotated", port=2))
+    (change,) = changes.describe_option_changes(stored, judged("rotated", port=2))
     assert "port=2" in change
     assert "hunter2" not in change
     assert "rotated" not in change

@@ -9,7 +9,7 @@ import torch
 from tests.inline_plugins import Ladder, plugin
 from trl_ext import Request, UsageError
 from trl_ext.testing import Recorder, make_trainer, tiny_model, tiny_tokenizer
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 
 SAMPLERS = [True, {"group_sampler": False}]
 DRAWS = 200

@@ -10,13 +10,10 @@ from jsonschema import Draft202012Validator
 
 from trl_ext import UsageError
 from trl_ext.api.episodes import AgentSetup
-from trl_ext.backend.reward_funcs_reward_calls import is_async, needs_think_tags
-from trl_ext.backend.reward_funcs_scoring import get_reward_names
+from trl_ext.backend.reward_funcs import get_reward_names, is_async, needs_think_tags
 from trl_ext.cli import compare, main
-from trl_ext.experiment.fingerprint import compute_fingerprint
-from trl_ext.recipe import json_schema, reward_funcs, schema
-from trl_ext.recipe import loader as reading
-from trl_ext.recipe import parsing as yaml_text
+from trl_ext.experiment.runner import compute_fingerprint
+from trl_ext.recipe import loader, parsing, reward_specs, schema, validation
 from trl_ext.runs.folder import RunFolder
 
 CODE = """
@@ -80,8 +77,8 @@ def code(tmp_path, monkeypatch):
 
 def loaded(*words):
     """From the words of an override."""
-    values = schema.validate_keys({"reward_funcs": [*map(yaml_text.CommandLineText, words)]})
-    return reward_funcs.load_reward_funcs(SimpleNamespace(reward_model_name_or_path=None, **values))
+    values = schema.validate_keys({"reward_funcs": [*map(parsing.CommandLineText, words)]})
+    return reward_specs.load_reward_funcs(SimpleNamespace(reward_model_name_or_path=None, **values))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +108,7 @@ def loaded(*words):
 )
 def test_each_kind_of_reward_gets_its_arguments_and_keeps_its_name(entry, name, score):
     (func,) = loaded(entry)
-    reward_funcs.check_reward_signatures([func], ROW, NO_AGENT)
+    reward_specs.check_reward_signatures([func], ROW, NO_AGENT)
     result = func(completions=["x\n\na\nb"] * 2, completion_ids=[[5] * 5] * 2, answer=[["a", "b"]] * 2)
     assert (asyncio.run(result) if is_async(func) else result) == pytest.approx([score] * 2)
     assert get_reward_names([func]) == [name]
@@ -161,7 +158,7 @@ def test_a_function_is_given_by_its_name_and_markers_by_their_text():
 )
 def test_a_faulty_argument_is_refused(entry, message):
     with pytest.raises(UsageError) as refusal:
-        reward_funcs.check_reward_signatures(loaded(entry), ROW, NO_AGENT)
+        reward_specs.check_reward_signatures(loaded(entry), ROW, NO_AGENT)
     assert message in str(refusal.value)
 
 
@@ -170,7 +167,7 @@ def test_a_faulty_argument_is_refused(entry, message):
 )
 def test_trls_rewards_still_need_chats(entry):
     with pytest.raises(UsageError, match="Set system_prompt"):
-        reward_funcs.check_reward_signatures(loaded(entry), ROW | {"solution": "2"}, NO_AGENT)
+        reward_specs.check_reward_signatures(loaded(entry), ROW | {"solution": "2"}, NO_AGENT)
 
 
 def test_a_field_of_a_rollout_func_does_not_replace_an_argument():
@@ -180,10 +177,10 @@ def test_a_field_of_a_rollout_func_does_not_replace_an_argument():
 
 
 def test_the_schema_knows_the_arguments_of_built_in_rewards():
-    validator = Draft202012Validator(json_schema._reward_entry_schema())
+    validator = Draft202012Validator(validation._reward_entry_schema())
     sound = ["list_hits: {k: 5}", "list_hits:", "my.py:f: {x: 1}", "reflection_reward: {grader: exact_answer}"]
     faulty = ["list_hits: {n: 5}", "list_hits: {k: many}", "list_hit: {k: 5}", "exact_answer: {k: 5}", "my.py:f: 5"]
-    assert [text for text in sound + faulty if validator.is_valid(yaml_text.parse_yaml(text, ""))] == sound
+    assert [text for text in sound + faulty if validator.is_valid(parsing.parse_yaml(text, ""))] == sound
 
 
 def test_files_in_arguments_are_found_beside_the_recipe_and_are_part_of_its_fingerprint(tmp_path):
@@ -191,10 +188,10 @@ def test_files_in_arguments_are_found_beside_the_recipe_and_are_part_of_its_fing
     for name in ("words.txt", "strict", "g.py"):
         (home / name).touch()
     (home / "r.yaml").write_text("reward_funcs: [g.py:f: {a: [words.txt], b: strict, c: ., d: 'g.py:h', e: 1}]")
-    values = reading.read_recipe("home/r.yaml")
+    values = loader.read_recipe("home/r.yaml")
     arguments = {"a": [f"{home}/words.txt"], "b": "strict", "c": ".", "d": f"{home}/g.py:h", "e": 1}
     assert values["reward_funcs"] == [{f"{home}/g.py:f": arguments}]
-    overridden = reading.read_recipe("home/r.yaml", ["--reward_funcs", "x: {a: home/words.txt, d: home/g.py:h}"])
+    overridden = loader.read_recipe("home/r.yaml", ["--reward_funcs", "x: {a: home/words.txt, d: home/g.py:h}"])
     assert compare._prepare_for_runs(overridden)["reward_funcs"] == {
         "x": {"a": f"{home}/words.txt", "d": f"{home}/g.py:h"}
     }

@@ -10,8 +10,7 @@ from trl_ext import tasks
 from trl_ext.api.episodes import decode_solution_turns
 from trl_ext.cli import main
 from trl_ext.runs.folder import RunFolder
-from trl_ext.tasks import routes, routes_text, routes_text_model
-from trl_ext.tasks import tiny_models as routes_model
+from trl_ext.tasks import routes, routes_text, tiny_models
 
 
 def test_every_solution_arrives_and_no_prompt_is_in_two_splits_or_the_warm_start():
@@ -26,7 +25,7 @@ def test_every_solution_arrives_and_no_prompt_is_in_two_splits_or_the_warm_start
     assert len(prompts) == len(rows) == 4 * 96
     taught = {
         "".join(token for token, _ in episode).partition("<eos>")[0]
-        for episode in islice(routes_model.routes_demonstrations(), 2000)
+        for episode in islice(tiny_models.routes_demonstrations(), 2000)
     }
     assert "A[B]" in taught | prompts
     assert not taught & prompts
@@ -53,7 +52,7 @@ def test_in_one_turn_every_solution_is_right_and_no_prompt_is_in_two_splits_or_a
     assert routes_text.arrives(columns["solution"], **columns) == [1] * 512
     stops = {row["start"] + row["waypoints"] for row in rows}
     assert len(stops) == 512
-    assert stops.isdisjoint(taught for taught, _ in islice(routes_text_model.routes_text_demonstrations([1], 0), 1000))
+    assert stops.isdisjoint(taught for taught, _ in islice(tiny_models.routes_text_demonstrations([1], 0), 1000))
 
 
 def test_a_walk_earns_the_share_of_its_waypoints_and_is_right_only_if_it_stops_at_the_last():

@@ -11,9 +11,8 @@ from transformers import GenerationConfig
 from benchmarks import sampler_counts
 from tests.test_episodes import caller
 from trl_ext import LogProbs, Plugin
-from trl_ext.backend.multi_turn_sampled_turns import TurnSampler
-from trl_ext.fast import kv_cache as cache
-from trl_ext.fast import narrow, prefill, sampler
+from trl_ext.backend.multi_turn import TurnSampler
+from trl_ext.fast import kv_cache, sampler
 from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.testing import Recorder, make_trainer, tiny_model
 
@@ -47,8 +46,8 @@ def beginnings(sequences):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_greedy_output_is_generates_and_the_records_are_the_models(architecture, monkeypatch):
-    monkeypatch.setattr(cache, "_GROWTH", 3)
-    monkeypatch.setattr(narrow, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(kv_cache, "_GROWTH", 3)
+    monkeypatch.setattr(sampler, "_LEAST_WEIGHTS", 0)
     model = tiny_model(architecture).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # they start at zero, which would hide a path that drops them
@@ -170,12 +169,12 @@ def next_contexts(rng, rows):
 
 @pytest.mark.parametrize(("architecture", "between_waits"), [("llama", 1), ("gpt2", 4)])
 def test_a_lasting_cache_reads_only_what_is_new_and_changes_no_sample(architecture, between_waits, monkeypatch):
-    monkeypatch.setattr(cache, "_GROWTH", 3)
-    monkeypatch.setattr(prefill, "_BLOCK", 3)
+    monkeypatch.setattr(kv_cache, "_GROWTH", 3)
+    monkeypatch.setattr(kv_cache, "_BLOCK", 3)
     monkeypatch.setattr(sampler, "_tokens_between_waits", lambda device: between_waits)
     model, rng = tiny_model(architecture).eval(), random.Random(0)
     settings, sizes = settings_of(model, do_sample=True, max_new_tokens=10), counting_positions(model)
-    lasting, contexts, held = cache.KVCache(persistent=True), PROMPTS, set()
+    lasting, contexts, held = kv_cache.KVCache(persistent=True), PROMPTS, set()
     for turn in range(6):
         sizes.clear()
         samples = sample_completions(model, contexts, settings, key=turn, cache=lasting)
@@ -224,8 +223,8 @@ def test_budgets_change_no_episode_even_if_one_prompt_continues_another(monkeypa
 
 
 def test_each_step_samples_from_its_own_weights_and_frees_the_cache_before_the_rewards(monkeypatch):
-    caches, start, checked = set(), cache.KVCache.start, []
-    monkeypatch.setattr(cache.KVCache, "start", lambda self, *args: caches.add(self) or start(self, *args))
+    caches, start, checked = set(), kv_cache.KVCache.start, []
+    monkeypatch.setattr(kv_cache.KVCache, "start", lambda self, *args: caches.add(self) or start(self, *args))
 
     def reward(completions, **_):
         assert not any(own._layers for own in caches)

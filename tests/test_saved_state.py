@@ -125,7 +125,7 @@ def test_without_such_a_plugin_other_rows_get_a_warning(tmp_path, caplog, fast):
 
 
 def test_the_digest_of_rows_rests_on_their_values_alone(tmp_path):
-    from trl_ext.checkpoint.changes_rows import compute_column_digests
+    from trl_ext.checkpoint.changes import compute_column_digests
 
     chats = [[{"role": "user", "content": f"é{i}"}] * (i % 3) for i in range(6)]
     table = {"prompt": chats, "answer": ["a", None, "", "b", "c", "d"], "level": [0, 1, None, 3, 4, 5]}

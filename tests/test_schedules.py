@@ -5,7 +5,7 @@ import pytest
 import trl
 
 from trl_ext.cli import main
-from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.pipeline.hooks import resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.testing import make_trainer
 

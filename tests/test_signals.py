@@ -12,8 +12,8 @@ import trl
 from tests.inline_plugins import ROLLOUTS, each_rollout, plugin, trainer_with
 from trl_ext import GRPOConfig, GRPOTrainer, Needs, UsageError
 from trl_ext.cli import compare, main
-from trl_ext.pipeline import requirements as signals
-from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.pipeline import requirements
+from trl_ext.pipeline.hooks import resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.testing import PlainPolicy, Recorder, make_trainer, relative_error, weight_update, weights
 from trl_ext.testing.short_runs import ROWS, EvenTotalEnvironment, make_short_run
@@ -116,7 +116,7 @@ def outcome(other, has_rewards, size, **needs):
     args = GRPOConfig(use_cpu=True, bf16=False, per_device_train_batch_size=4, num_generations=size)
     learner = plugin("learner", setup=lambda self: Needs(traits=TRAITS, **needs))
     try:
-        signals.check_learning_signal(
+        requirements.check_learning_signal(
             Pipeline(resolve_plugins([other, learner]), args, datasets.Dataset.from_list(ROWS)).registry,
             args,
             has_rewards,

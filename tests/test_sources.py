@@ -18,10 +18,10 @@ import trl
 
 from trl_ext import UsageError
 from trl_ext.cli import main
-from trl_ext.data import sources_data as data
-from trl_ext.experiment.fingerprint import compute_fingerprint
-from trl_ext.recipe import loader as reading
+from trl_ext.data import sources
+from trl_ext.experiment.runner import compute_fingerprint
 from trl_ext.recipe import schema
+from trl_ext.recipe.loader import read_recipe
 
 ROWS = [{"prompt": f"Café {i}?", "answer": answer} for i, answer in enumerate(["007", "1.50", "1e3", "010"])]
 CSV = pd.DataFrame(ROWS).to_csv(index=False)
@@ -46,7 +46,7 @@ def load(name=None, held_out=False, **keys):
     sections = (
         schema.build_section(kind, values) for kind in (trl.ScriptArguments, trl.DatasetMixtureConfig, schema.ExtraKeys)
     )
-    return list(data.load_datasets(*sections, held_out)[held_out])
+    return list(sources.load_datasets(*sections, held_out)[held_out])
 
 
 def test_compressed_files_and_workbooks(subtests):
@@ -172,7 +172,7 @@ def test_patterns_and_mixtures_are_found_beside_their_recipe():
     write("my [work]/parts/a.csv", CSV)
     write("my [work]/a.yaml", "dataset_name: parts/*.csv\neval_dataset_name: ~/my [work]/parts/a.csv")
     write("my [work]/b.yaml", "datasets: [{path: csv, data_files: [parts/a.csv]}, {path: parts}]")
-    first, second = reading.read_recipe("my [work]/a.yaml"), reading.read_recipe("my [work]/b.yaml")
+    first, second = read_recipe("my [work]/a.yaml"), read_recipe("my [work]/b.yaml")
     assert load(**first) == load(**first, held_out=True) == ROWS
     before = compute_fingerprint({"dataset_name": first["eval_dataset_name"]})
     write("my [work]/parts/a.csv", CSV + "more,1\n")
@@ -263,7 +263,7 @@ def test_a_damaged_byte_is_refused_with_its_line(encoding, damage):
 def test_a_recipe_that_is_not_unicode_is_refused_with_its_line():
     write("recipe.yaml", "seed: 1\nsystem_prompt: Qual è?\n".encode("cp1252"))
     with pytest.raises(UsageError, match=r"recipe\.yaml, line 2: .*save it as UTF-8"):
-        reading.read_recipe("recipe.yaml")
+        read_recipe("recipe.yaml")
 
 
 def test_a_folder_that_the_library_reads_must_be_utf_8():

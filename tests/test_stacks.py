@@ -10,7 +10,7 @@ import torch
 
 from tests import sharded_runs
 from tests.stacks import STACKS
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 
 pytestmark = pytest.mark.stacks
 IN_CI = ("fsdp2", "zero3")

@@ -15,11 +15,11 @@ import trl
 from tests.inline_plugins import ROLLOUTS, plugin, trainer_with
 from trl_ext import Frozen, GRPOTrainer, Needs, UsageError
 from trl_ext.cli import main
-from trl_ext.experiment.fingerprint import compute_fingerprint
+from trl_ext.experiment.runner import compute_fingerprint
 from trl_ext.fast.packing import RolloutInput
-from trl_ext.models import remote as served
+from trl_ext.models import remote
 from trl_ext.models.remote import ServedModel
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.testing import PlainPolicy, relative_error, tiny_image, tiny_model, tiny_tokenizer, weight_update
 
 CHAT = [{"role": "user", "content": "a"}]
@@ -163,9 +163,9 @@ def test_check_finds_a_teacher_beside_the_recipe_and_lists_the_models(taught, tm
     printed = capsys.readouterr().out
     assert f"pupil's teacher: {folder} ({tiny_model(vocab_size=110).num_parameters():,} parameters" in printed
     assert "pupil's mean: a moving average, which is a float32 copy of the policy" in printed
-    before = compute_fingerprint(reading.read_recipe(path))
+    before = compute_fingerprint(loader.read_recipe(path))
     saved(folder, swap=("a", "b"))
-    assert compute_fingerprint(reading.read_recipe(path)) != before
+    assert compute_fingerprint(loader.read_recipe(path)) != before
     assert main(["check", path]) == 2
     assert "another vocabulary" in capsys.readouterr().err
 
@@ -174,7 +174,7 @@ def test_a_servers_model_is_not_taken_for_a_folder(tmp_path):
     (tmp_path / "big").mkdir()
     (tmp_path / "big" / "config.json").touch()
     values = {"plugins": [{"critique": {"critic": {"base_url": "http://localhost:8000/v1", "model": "big"}}}]}
-    assert reading.resolve_paths(values, tmp_path) == values
+    assert loader.resolve_paths(values, tmp_path) == values
 
 
 # A server
@@ -218,8 +218,8 @@ def server(monkeypatch):
             pass
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.delenv(served.API_KEY_VARIABLE, raising=False)
-    monkeypatch.setattr(served, "_BACKOFF", 0.0)
+    monkeypatch.delenv(remote.API_KEY_VARIABLE, raising=False)
+    monkeypatch.setattr(remote, "_BACKOFF", 0.0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stand_in:
         vars(stand_in).update(calls=[], failures=[], hidden=[], names=["big"], context=2048, is_vllm=True, model=model)
         stand_in.last = {}  # replaces what is said of a prompt's last token
@@ -247,7 +247,7 @@ def test_a_served_teacher_gives_the_update_of_the_plain_formula(server):
 
 @pytest.mark.parametrize("ending", ["", "/v1/"])
 def test_rows_keep_their_order_over_requests_and_turns_their_prompts(server, monkeypatch, ending):
-    monkeypatch.setattr(served, "_MOST_PROMPTS", 2)
+    monkeypatch.setattr(remote, "_MOST_PROMPTS", 2)
     rows = [RolloutInput((5 + i,), tuple(range(9, 10 + i))) for i in range(3)]
     episode = RolloutInput((5,), (6, 7, 8, 9), turns=(((0, 2), (5,)), ((3, 4), (20, 21))))
     *plain, turns = ServedModel(server.url + ending).compute_logps([*rows, episode])
@@ -259,12 +259,12 @@ def test_rows_keep_their_order_over_requests_and_turns_their_prompts(server, mon
 
 
 def test_a_busy_server_is_asked_again_with_the_key_which_no_message_shows(server, monkeypatch):
-    monkeypatch.setenv(served.API_KEY_VARIABLE, "sesame")
+    monkeypatch.setenv(remote.API_KEY_VARIABLE, "sesame")
     server.failures = [503, 429]
     assert ServedModel(server.url).info.name == "big"
     assert {key for _, _, key in server.calls} == {"Bearer sesame"}
     server.failures = [401]
-    with pytest.raises(UsageError, match=f"401 .*Bearer <key>.*{served.API_KEY_VARIABLE}"):
+    with pytest.raises(UsageError, match=f"401 .*Bearer <key>.*{remote.API_KEY_VARIABLE}"):
         ServedModel(server.url).compute_logps([RolloutInput((5,), (6,))])
 
 
@@ -309,7 +309,7 @@ def test_a_number_that_is_no_finite_log_prob_is_refused(server, start, logprob, 
 
 
 def test_a_server_that_does_not_answer_is_refused(server, start, monkeypatch):
-    monkeypatch.setattr(served, "_TIMEOUT", 0.01)
+    monkeypatch.setattr(remote, "_TIMEOUT", 0.01)
     server.shutdown()  # it still holds its port
     with pytest.raises(UsageError, match="does not answer"):
         start(server.url)

@@ -14,7 +14,6 @@ import trl
 from tests.episode_cases import Nothing, add
 from trl_ext import UsageError
 from trl_ext.backend import tools
-from trl_ext.backend import tools_time_limit as time_limit
 from trl_ext.testing import Recorder, Tally, call, make_trainer, relative_error, tiny_tokenizer, weight_update
 from trl_ext.testing.agents import agent_tokenizer
 
@@ -213,7 +212,7 @@ def test_a_tool_that_cannot_be_interrupted_is_named_while_the_run_waits(monkeypa
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         return asyncio.sleep(0)
 
-    monkeypatch.setattr(time_limit, "_SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr(tools, "_SECONDS_BETWEEN_TRIES", 0.01)
     first_episode(tool_that(wait_for_the_warning, is_async), tool_timeout=0.1)
     assert "The tool 'odd' has taken longer than tool_timeout (0.1 s) and cannot be interrupted" in caplog.text
 

@@ -9,9 +9,8 @@ import pytest
 from tests.inline_plugins import plugin
 from tests.plugin_options import OPTIONS
 from trl_ext import Needs, UsageError
-from trl_ext.api.plugin_traits import NOT_ON_EPISODES, TRAITS
-from trl_ext.pipeline.hooks import HOOKS
-from trl_ext.pipeline.hooks_discovery import installed_plugins, load_plugin_class, resolve_plugins
+from trl_ext.api.plugin import NOT_ON_EPISODES, TRAITS
+from trl_ext.pipeline.hooks import HOOKS, installed_plugins, load_plugin_class, resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.testing import Recorder, make_trainer
 from trl_ext.testing.short_runs import ROWS, make_short_run

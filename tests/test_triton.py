@@ -13,8 +13,8 @@ from peft import LoraConfig
 
 from tests import comparison_cases
 from trl_ext import kernels
-from trl_ext.kernels import comparing, dispatch, head, head_tiles
-from trl_ext.kernels.head_tiles import LogitTransform
+from trl_ext.kernels import dispatch, divergence, head
+from trl_ext.kernels.head import LogitTransform
 from trl_ext.testing import make_trainer, relative_error, weight_update
 
 triton_ops = pytest.importorskip("trl_ext.kernels.triton_ops", reason="needs Triton")
@@ -53,7 +53,7 @@ def trainable_head(ops, monkeypatch):
 
 @pytest.fixture
 def tiles_of(monkeypatch):
-    return lambda *shape: monkeypatch.setattr(head_tiles, "TILES", dict.fromkeys(head_tiles.TILES, shape))
+    return lambda *shape: monkeypatch.setattr(head, "TILES", dict.fromkeys(head.TILES, shape))
 
 
 def random(*shape, dtype=torch.float32, seed=0):
@@ -203,7 +203,7 @@ def test_the_head_keeps_the_gradient_of_a_token_that_is_all_but_certain(trainabl
 @pytest.fixture
 def comparing_twins(monkeypatch):
     for name in ("head_divergence", "head_top_k"):
-        monkeypatch.setattr(comparing, name, getattr(triton_ops, name))
+        monkeypatch.setattr(divergence, name, getattr(triton_ops, name))
 
 
 @pytest.mark.parametrize("kind", comparison_cases.KINDS)

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from trl_ext.cli import main
-from trl_ext.rewards.golds import count_unscorable_as_wrong
-from trl_ext.runs import statistics as mean_rewards
+from trl_ext.rewards.extraction import count_unscorable_as_wrong
+from trl_ext.runs import statistics
 
 
 @pytest.mark.parametrize(
@@ -28,8 +28,8 @@ def test_which_unscorable_replies_count(row, verdicts, counted):
 
 
 def test_an_unscorable_reply_is_no_better_than_the_worst():
-    assert mean_rewards.fill_unscored([[-3, None], [None, None]], [True, False]) == [[-3, -3], [None, None]]
-    assert mean_rewards.fill_unscored([[7, None]], [True]) == [[7, 0]]
+    assert statistics.fill_unscored([[-3, None], [None, None]], [True, False]) == [[-3, -3], [None, None]]
+    assert statistics.fill_unscored([[7, None]], [True]) == [[7, 0]]
 
 
 def test_held_out_accuracy_and_rewards_count_unscorable_replies_as_wrong(recipe, capsys):

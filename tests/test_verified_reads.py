@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from trl_ext import Frozen, GRPOTrainer, Needs, Plugin, UsageError
-from trl_ext import buffer_earlier_runs as earlier_runs
+from trl_ext import Frozen, GRPOTrainer, Needs, Plugin, UsageError, buffer
 from trl_ext.checkpoint import manifest
 from trl_ext.cli import main
 from trl_ext.testing import make_trainer
@@ -96,7 +95,7 @@ def test_a_model_needs_its_own_files_and_no_others(run):
 
 def test_a_checkpoint_whose_saving_was_cut_short_is_not_read(run):
     (run / "checkpoint-2" / manifest.MANIFEST_NAME).unlink()
-    assert earlier_runs.find_earlier_checkpoint(str(run)) == run / "checkpoint-1"
-    for read in (manifest.verify_model, lambda folder: earlier_runs.read_earlier_rollouts(folder, {})):
+    assert buffer.find_earlier_checkpoint(str(run)) == run / "checkpoint-1"
+    for read in (manifest.verify_model, lambda folder: buffer.read_earlier_rollouts(folder, {})):
         with pytest.raises(UsageError, match="did not finish"):
             read(str(run / "checkpoint-2"))

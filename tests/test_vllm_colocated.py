@@ -20,7 +20,7 @@ from trl_ext.backend.records import SamplingOptions
 from trl_ext.backend.vllm import ColocatedVllm
 from trl_ext.cli import main
 from trl_ext.testing import Recorder, call, make_trainer, relative_error, tiny_tokenizer, weight_update
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate", "vllm_importance_sampling_correction": False}
 IN_A_RECIPE = "use_vllm: true\nvllm_mode: colocate\nvllm_importance_sampling_correction: false\n"
@@ -87,7 +87,7 @@ def faked():
     fakes = {"LLM": start, "SamplingParams": Params, "is_vllm_available": lambda **_: True}
     with (
         mock.patch.multiple(vllm_generation, create=True, **fakes),
-        mock.patch("trl_ext.jobs.model_checks.find_spec", return_value=True),
+        mock.patch("trl_ext.jobs.model.find_spec", return_value=True),
         mock.patch.dict(os.environ),  # TRL sets RANK and the like
     ):
         yield started
@@ -173,7 +173,7 @@ def test_skipped_requests_count_in_no_denominator(engines, plugins, loss_type):
 
 
 def test_without_vllm_check_names_the_extra(recipe, capsys):
-    with mock.patch("trl_ext.jobs.model_checks.find_spec", return_value=None):
+    with mock.patch("trl_ext.jobs.model.find_spec", return_value=None):
         assert main(["check", recipe(IN_A_RECIPE)]) != 0
     assert "pip install 'trl-ext[vllm]'" in capsys.readouterr().err
 

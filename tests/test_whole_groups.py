@@ -10,9 +10,9 @@ import torch
 from trl_ext import Plugin, UsageError
 from trl_ext.rewards import exact_answer
 from trl_ext.testing import PlainPolicy, Tally, make_trainer, relative_error, standardise, weight_update
-from trl_ext.testing.ranks import run_on_two_ranks
+from trl_ext.testing.training import run_on_two_ranks
 from trl_ext.trainer import get_session
-from trl_ext.training.session_held_out import sample_held_out_groups
+from trl_ext.training.session import sample_held_out_groups
 
 
 class Refills(Plugin):

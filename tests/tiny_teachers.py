@@ -6,9 +6,8 @@ import tempfile
 import torch
 from safetensors.torch import save_model
 
-from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
+from trl_ext.testing.agents import tiny_processor, tiny_vision_model, tool_calling_model, tool_calling_tokenizer
 from trl_ext.testing.models import tiny_model, tiny_tokenizer
-from trl_ext.testing.vision import tiny_processor, tiny_vision_model
 
 _POLICIES = {
     "text": (tiny_model, tiny_tokenizer),

@@ -15,7 +15,7 @@ import yaml
 
 from tools.pages import ROOT
 from trl_ext.cli import main
-from trl_ext.runs import folder_arms as arms
+from trl_ext.runs import folder
 from trl_ext.runs.folder import RunFolder
 from trl_ext.testing import tiny_model, tiny_tokenizer
 from trl_ext.testing.agents import tool_calling_model, tool_calling_tokenizer
@@ -106,7 +106,7 @@ def freeze(target: Path, names: list[str]) -> None:
             about.write_text(about.read_text().replace(f"{Path.cwd()}/", ""))
             for spare in ("README.md", "training_args.bin", "trainer_state.json"):
                 Path(name, spare).unlink(missing_ok=True)
-        arms.write_comparison_index(Path(), [arms.Arm(name, [RunFolder(Path(name))]) for name in names])
+        folder.write_comparison_index(Path(), [folder.Arm(name, [RunFolder(Path(name))]) for name in names])
         shutil.copytree(".", target, ignore=shutil.ignore_patterns("__pycache__"))
 
 

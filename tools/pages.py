@@ -13,9 +13,8 @@ from trl_ext import Needs
 from trl_ext.api import hookspec
 from trl_ext.jobs import job
 from trl_ext.pipeline import compatibility
-from trl_ext.pipeline import hooks_discovery as discovery
-from trl_ext.pipeline.hooks import HOOKS
-from trl_ext.recipe import loader as reading
+from trl_ext.pipeline.hooks import HOOKS, installed_plugins
+from trl_ext.recipe import loader
 
 ROOT = Path(__file__).parent.parent
 MODULES = ("trl_ext", *(f"trl_ext.{name}" for name in ("critics", "kernels", "prompts", "rewards", "testing")))
@@ -51,12 +50,12 @@ def _methods() -> Iterator[str]:
         "which an option can change; its own page says so. No trait rules out images. "
         "`tests/test_plugins_on_episodes.py` holds every plugin to both columns."
     )
-    known = discovery.installed_plugins()
+    known = installed_plugins()
     columns = ["plugin", "paper", "hooks", "extra cost", "needs a verdict", "on episodes", "on images", "verified by"]
     rows = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for name in known.names:
         pipeline = job.prepare_job(
-            reading.read_recipe(name) | {"use_cpu": True, "bf16": False}, offline=True, quiet=True
+            loader.read_recipe(name) | {"use_cpu": True, "bf16": False}, offline=True, quiet=True
         ).pipeline
         kind, family = (
             type(pipeline.registry.plugins[name]),

@@ -16,10 +16,9 @@ from trl_ext import cli, critics
 from trl_ext.api.hookspec import HookSpecs
 from trl_ext.api.host import PluginSummary
 from trl_ext.fast import paths
-from trl_ext.pipeline import hooks_discovery as discovery
+from trl_ext.pipeline import hooks
 from trl_ext.pipeline.hooks import HOOKS
-from trl_ext.recipe import loader as reading
-from trl_ext.recipe import reward_funcs, schema
+from trl_ext.recipe import loader, reward_specs, schema
 from trl_ext.testing.advisories import ADVISORIES
 from trl_ext.testing.conformance import CHECKS
 from trl_ext.utils.imports import ENTRY_POINT_GROUPS
@@ -28,12 +27,12 @@ SNAPSHOT = ROOT / "tests" / "frozen" / "surface.txt"
 
 
 def surface() -> set[str]:
-    known = discovery.installed_plugins()
+    known = hooks.installed_plugins()
     lines = {*_names(), *_flags()}
     for hook in HOOKS:
         lines |= {f"hook {hook} gets {name}" for name in inspect.signature(vars(HookSpecs)[hook]).parameters}
     for name in known.names:
-        lines |= {*_options(f"plugin {name}", discovery.load_plugin_class(name, known))}
+        lines |= {*_options(f"plugin {name}", hooks.load_plugin_class(name, known))}
     for name, kind in critics._TYPES.items():
         lines |= {*_options(f"critic {name}", kind)}
     lines |= {f"key {field.name} = {field.default!r}" for field in dataclasses.fields(schema.ExtraKeys)} | {
@@ -41,8 +40,8 @@ def surface() -> set[str]:
     }
     listed = {
         "entry-point group": ENTRY_POINT_GROUPS.values(),
-        "reward": reward_funcs.reward_catalogue().names,
-        "recipe": reading.shipped_recipes(),
+        "reward": reward_specs.reward_catalogue().names,
+        "recipe": loader.shipped_recipes(),
         "fast path": paths.FAST_PATH_NAMES,
         "conformance check": (*CHECKS, *ADVISORIES),
         "outcome field": [field.name for field in dataclasses.fields(PluginSummary)],

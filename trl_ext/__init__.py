@@ -12,12 +12,22 @@ from trl_ext.utils.text import sanitise_log_record as _make_printable
 
 if TYPE_CHECKING:
     from trl_ext.api.episodes import Turn
-    from trl_ext.api.plugin import Needs, Plugin, hookimpl
-    from trl_ext.api.plugin_findings import Finding, History, Remedy
-    from trl_ext.api.plugin_models import Divergence, Frozen, MovingAverage, Snapshot, TopK
+    from trl_ext.api.plugin import (
+        Divergence,
+        Finding,
+        Frozen,
+        History,
+        MovingAverage,
+        Needs,
+        Plugin,
+        Remedy,
+        Snapshot,
+        TopK,
+        hookimpl,
+    )
     from trl_ext.api.run import Run
     from trl_ext.api.types import Group, LogProbs, Prompt, Request, Rollout, Surrogate, Tokens
-    from trl_ext.backend.trl_api_config import GRPOConfig
+    from trl_ext.backend.trl_api import GRPOConfig
     from trl_ext.buffer import Buffer, BufferSize, EarlierRuns
     from trl_ext.errors import PluginError, UsageError
     from trl_ext.trainer import GRPOTrainer
@@ -53,14 +63,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GRPOConfig": "trl_ext.backend.trl_api_config",
+    "GRPOConfig": "trl_ext.backend.trl_api",
     "GRPOTrainer": "trl_ext.trainer",
     "Run": "trl_ext.api.run",
     "Turn": "trl_ext.api.episodes",
     **dict.fromkeys(["Buffer", "BufferSize", "EarlierRuns"], "trl_ext.buffer"),
     **dict.fromkeys(["PluginError", "UsageError"], "trl_ext.errors"),
-    **dict.fromkeys(["Finding", "History", "Remedy"], "trl_ext.api.plugin_findings"),
-    **dict.fromkeys(["Divergence", "Frozen", "MovingAverage", "Snapshot", "TopK"], "trl_ext.api.plugin_models"),
+    **dict.fromkeys(["Finding", "History", "Remedy"], "trl_ext.api.plugin"),
+    **dict.fromkeys(["Divergence", "Frozen", "MovingAverage", "Snapshot", "TopK"], "trl_ext.api.plugin"),
     **dict.fromkeys(["Needs", "Plugin", "hookimpl"], "trl_ext.api.plugin"),
     **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "trl_ext.api.types"),
 }

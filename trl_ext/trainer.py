@@ -14,42 +14,32 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from trl_ext.api.episodes import AgentSetup
 from trl_ext.api.host import PluginSummary
-from trl_ext.backend import fallback as subclassing
-from trl_ext.backend import fallback_support as support
-from trl_ext.backend import fallback_unrewarded as unrewarded
-from trl_ext.backend import loop_own_loop as own_loop
-from trl_ext.backend import policy_fused_head as fused_head
-from trl_ext.backend import reward_funcs_guards as guards
-from trl_ext.backend import tools
-from trl_ext.backend import trl_api as seams
-from trl_ext.backend import uploads as sharing
-from trl_ext.backend import uploads_model_card as model_card
-from trl_ext.backend import weights_hub_kernels as hub_kernels
-from trl_ext.backend import weights_quantised as quantised
-from trl_ext.backend import weights_reference as reference
-from trl_ext.backend import weights_renamed_weights as renamed_weights
-from trl_ext.backend import weights_sharding as sharding
+from trl_ext.backend import fallback, loop, policy, reward_funcs, tools, trl_api, uploads
 from trl_ext.backend.facade import TrainerInfo
 from trl_ext.backend.generation import TrlGeneration
-from trl_ext.backend.loop import PendingLoss, TrlLoop
-from trl_ext.backend.loop_log import TrlLog
+from trl_ext.backend.loop import PendingLoss, TrlLog, TrlLoop
 from trl_ext.backend.multi_turn import TURN_PROMPTS
-from trl_ext.backend.policy import TrlPolicy
-from trl_ext.backend.policy_image_inputs import with_stacked_pixels
-from trl_ext.backend.policy_loss import TrlLoss
+from trl_ext.backend.policy import TrlLoss, TrlPolicy, with_stacked_pixels
 from trl_ext.backend.records import Backend
-from trl_ext.backend.reward_funcs import RewardGuard
-from trl_ext.backend.reward_funcs_scoring import TrlScoring, get_reward_names
-from trl_ext.backend.trl_api_config import default_config
-from trl_ext.backend.weights import TrlWeights
+from trl_ext.backend.reward_funcs import RewardGuard, TrlScoring, get_reward_names
+from trl_ext.backend.trl_api import default_config
+from trl_ext.backend.weights import (
+    TrlWeights,
+    check_deepspeed_keeps_every_pass,
+    keep_4bit_model_trainable,
+    load_renamed_weights,
+    make_hub_kernels_optional,
+    prepare_fsdp_optimizer_for_saving,
+    use_starting_policy_as_reference,
+)
 from trl_ext.checkpoint import manifest
 from trl_ext.errors import UsageError
 from trl_ext.fast import paths
 from trl_ext.pipeline.compatibility import check_dataset_size
-from trl_ext.pipeline.hooks_discovery import PluginSpec, resolve_plugins
+from trl_ext.pipeline.hooks import PluginSpec, resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.preflight import teachers
-from trl_ext.rollouts.scorer_scores import RewardAggregator, find_correctness_index
+from trl_ext.rollouts.scorer import RewardAggregator, find_correctness_index
 from trl_ext.training.output_dir import OutputDir
 from trl_ext.training.recorder import RunRecorder
 from trl_ext.training.session import Session
@@ -95,12 +85,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         # Refuse what can be refused before the weights load.
-        seams.check_trl_methods()
+        trl_api.check_trl_methods()
         tools.check_tool_timeout(tool_timeout)
         call = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs)
         given = call.arguments
         self.plugins = resolve_plugins(plugins)
-        self._overridden = subclassing.find_overridden_methods(self, GRPOTrainer)
+        self._overridden = fallback.find_overridden_methods(self, GRPOTrainer)
         self._resumed: Any = None
         self._overwrite = overwrite_output_dir
         self._recorded_in: Path | None = None
@@ -113,14 +103,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         remember_secrets([config, *self.plugins.values()])
         _verify_models(given)
         plan = self._plan(config, given, bool(fast))
-        given["reward_funcs"] = unrewarded.resolve_reward_funcs(self, plan.pipeline, given)
+        given["reward_funcs"] = fallback.resolve_reward_funcs(self, plan.pipeline, given)
         teachers.check_for_trainer(plan.pipeline, given)
 
-        hub_kernels.make_hub_kernels_optional()
-        with _reference_as_planned(config, plan), reference.use_starting_policy_as_reference(self, given):
+        make_hub_kernels_optional()
+        with _reference_as_planned(config, plan), use_starting_policy_as_reference(self, given):
             super().__init__(*call.args[1:], **call.kwargs)
-        seams.check_trl_attributes(self)
-        quantised.keep_4bit_model_trainable(self.model)
+        trl_api.check_trl_attributes(self)
+        keep_4bit_model_trainable(self.model)
         self.beta = self.args.beta
 
         backend = self._build_backend()
@@ -136,16 +126,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _plan(self, config: Any, given: Mapping[str, Any], fast: bool) -> _Plan:
         """Whether the run goes through the engine. `given` holds the trainer's arguments."""
         dataset = given.get("train_dataset")
-        support.check_sampling_settings(config)
-        obstacle = support.find_unsupported_setting(config) or self._subclass_obstacle()
-        support.check_plugins_supported(self.plugins, obstacle)
+        fallback.check_sampling_settings(config)
+        obstacle = fallback.find_unsupported_setting(config) or self._subclass_obstacle()
+        fallback.check_plugins_supported(self.plugins, obstacle)
         if not self.plugins and dataset is not None and has_images(next(iter(dataset), {})):
             obstacle = "images"  # of the fast paths, only dead_rows could apply
         if not self.plugins and (obstacle or not fast):
             check_dataset_size(dataset, config)
             return _Plan(None, obstacle)
         if self.plugins:
-            sharding.check_deepspeed_keeps_every_pass(config)
+            check_deepspeed_keeps_every_pass(config)
         return _Plan(Pipeline(self.plugins, config, dataset, agent=AgentSetup.from_arguments(given)), None)
 
     def _build_backend(self) -> Backend:
@@ -176,7 +166,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._respect_overrides()
         with (
-            sharing.redact_settings(self),
+            uploads.redact_settings(self),
             self._recorded(resume_from_checkpoint),
             self._session.training_context(resume_from_checkpoint) as folder,
         ):
@@ -209,22 +199,20 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():
             card = Path(self.args.output_dir, "README.md")
-            text = card.read_text(encoding="utf-8") + (
-                model_card.model_card_section(self.plugins) if self.plugins else ""
-            )
+            text = card.read_text(encoding="utf-8") + (uploads.model_card_section(self.plugins) if self.plugins else "")
             card.write_text(redact_secrets(text), encoding="utf-8")
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with sharing.redact_settings(self):
+        with uploads.redact_settings(self):
             super().save_model(*args, **kwargs)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """Upload the model, its tokenizer and its card, and nothing else that `output_dir` holds."""
-        with sharing.upload_only_the_model(self):
+        with uploads.upload_only_the_model(self):
             return super().push_to_hub(*args, **kwargs)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        with sharing.upload_only_the_model(self):
+        with uploads.upload_only_the_model(self):
             super()._push_from_checkpoint(checkpoint_folder)
 
     # Subclasses
@@ -232,17 +220,17 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _subclass_obstacle(self) -> str | None:
         """Without plugins, any override of what the engine replaces sends the run to TRL's own loop."""
         if self.plugins:
-            return subclassing.find_unsupported_override(self, GRPOTrainer)
+            return fallback.find_unsupported_override(self, GRPOTrainer)
         return f"a subclass's own {self._overridden[0]}" if self._overridden else None
 
     def _respect_overrides(self) -> None:
         """Methods may also have been replaced on the instance, since it was built."""
-        self._overridden = subclassing.find_overridden_methods(self, GRPOTrainer)
+        self._overridden = fallback.find_overridden_methods(self, GRPOTrainer)
         if obstacle := self._subclass_obstacle():
-            support.check_plugins_supported(self.plugins, obstacle)
+            fallback.check_plugins_supported(self.plugins, obstacle)
             self._session.fall_back_to_trl_loop(obstacle)
         for name in self._overridden:
-            if self.plugins and name not in (subclassing.GENERATION_METHOD, subclassing.FORWARD_METHOD):
+            if self.plugins and name not in (fallback.GENERATION_METHOD, fallback.FORWARD_METHOD):
                 self._session.backend.log.warn(
                     f"With plugins, a subclass's own {name} gets the core's batches and not TRL's, so what it changes "
                     "may be lost or distorted. Make that change in a plugin (docs/porting.md)."
@@ -258,13 +246,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                 return super().get_train_dataloader()
         loader = super().get_train_dataloader()
         if self._resumed:
-            own_loop.skip_sampler_epochs(self, loader, int(self._resumed.epoch + 1e-9))
+            loop.skip_sampler_epochs(self, loader, int(self._resumed.epoch + 1e-9))
         return loader
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         position = super()._init_training_state(*args, **kwargs)
         on_a_stream = self._resumed and not isinstance(self.train_dataset, Sized) and not self.args.ignore_data_skip
-        return own_loop.find_stream_position(self._resumed, self.args) if on_a_stream else position
+        return loop.find_stream_position(self._resumed, self.args) if on_a_stream else position
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Resumed from a run's last checkpoint, transformers would take one step more."""
@@ -273,26 +261,26 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return super().get_batch_samples(*args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        with renamed_weights.load_renamed_weights(self, resume_from_checkpoint):
+        with load_renamed_weights(self, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
         with self._session.backend.ranks.propagate_errors():
             manifest.verify_model(self.state.best_model_checkpoint)
-        with renamed_weights.load_renamed_weights(self, self.state.best_model_checkpoint):
+        with load_renamed_weights(self, self.state.best_model_checkpoint):
             super()._load_best_model()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}").resolve()
         if folder == self._session.last_checkpoint:  # writing it again would put the only good checkpoint at risk
             return
-        sharding.prepare_fsdp_optimizer_for_saving(self)
+        prepare_fsdp_optimizer_for_saving(self)
         self._loop.save_complete_checkpoint(folder, self._session.save, partial(super()._save_checkpoint, model, trial))
         self._session.last_checkpoint = folder
 
     def log(self, *args: Any, **kwargs: Any) -> None:
-        unrewarded.drop_empty_metrics(self)
-        with sharing.redact_settings(self), sharing.escape_printed_completions():
+        fallback.drop_empty_metrics(self)
+        with uploads.redact_settings(self), uploads.escape_printed_completions():
             super().log(*args, **kwargs)
 
     # A micro-step
@@ -323,7 +311,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, PendingLoss):
             return inputs.compute(model)
-        with fused_head.gather_head_with_fsdp(self.accelerator.unwrap_model(model)):
+        with policy.gather_head_with_fsdp(self.accelerator.unwrap_model(model)):
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -338,7 +326,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         with (
             self._reward_watch.drawing(len(inputs)),
             record_results(self, "_generate") as generated,
-            guards.checked_resets(self),
+            reward_funcs.checked_resets(self),
         ):
             batch = super()._generate_and_score_completions(inputs)
         if self._session.step_runner is None and self.model.training:
@@ -353,7 +341,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return batch
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        with guards.checked_rollouts(self, self._reward_watch.thoughts):
+        with reward_funcs.checked_rollouts(self, self._reward_watch.thoughts):
             return self._generation.with_usable_logps(super()._generate(*args, **kwargs))
 
     def _generate_single_turn(
@@ -375,7 +363,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
         columns = inputs, prompts, completions, completion_ids_list
-        return guards.checked_rewards(self, self._reward_watch, super()._calculate_rewards, *columns)
+        return reward_funcs.checked_rewards(self, self._reward_watch, super()._calculate_rewards, *columns)
 
 
 def _verify_models(given: Mapping[str, Any]) -> None:

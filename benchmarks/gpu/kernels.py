@@ -10,9 +10,9 @@ from benchmarks import divergence, head
 from benchmarks.gpu.workload import ROLLOUTS, texts
 from benchmarks.measuring import DEVICE, DTYPE, alternate, now, table
 from trl_ext import kernels
-from trl_ext.fast.attention_segments import AttentionOptions
+from trl_ext.fast.attention import AttentionOptions
 from trl_ext.fast.packing import PackedSequence, RolloutInput
-from trl_ext.kernels import comparing
+from trl_ext.kernels.divergence import compute_divergence, compute_top_k_logps
 from trl_ext.testing import tiny_tokenizer
 
 REPEATS = 5
@@ -33,8 +33,8 @@ def run(size):
     heads = divergence.make_heads(2 * width, vocabulary, hidden_size, is_trained=False)
     calls = {
         "one_pass_head": lambda: kernels.one_pass_head(hidden, weight, targets)[0],
-        f"divergence, on {2 * width:,} tokens": lambda: comparing.compute_divergence(*heads, 0.5, None),
-        f"top_k, on {2 * width:,} tokens": lambda: comparing.compute_top_k_logps(*heads, divergence.K, False)[0],
+        f"divergence, on {2 * width:,} tokens": lambda: compute_divergence(*heads, 0.5, None),
+        f"top_k, on {2 * width:,} tokens": lambda: compute_top_k_logps(*heads, divergence.K, False)[0],
         "clipped_surrogate": lambda: kernels.clipped_surrogate(x, y, y, mask, 0.8, 1.2),
         "weighted_sum": lambda: kernels.weighted_sum(x, y, mask),
         "masked_row_mean": lambda: kernels.masked_row_mean(x, mask),

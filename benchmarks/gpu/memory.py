@@ -14,11 +14,10 @@ import transformers
 
 from benchmarks.gpu.workload import base_model, texts
 from benchmarks.measuring import GPU, peak_megabytes, reset_peak_memory, table
-from trl_ext.backend import trl_api_stock as stock
-from trl_ext.jobs import job
-from trl_ext.jobs import memory_estimate as memory
+from trl_ext.backend import trl_api
+from trl_ext.jobs import job, memory_estimate
+from trl_ext.jobs.memory_estimate import Sharding
 from trl_ext.jobs.model import ModelSize
-from trl_ext.jobs.sharding import Sharding
 from trl_ext.testing import tiny_tokenizer
 from trl_ext.training.step import StepRunner
 
@@ -81,13 +80,13 @@ def _write_model_and_data(size, prompt_tokens):
 def _estimated(ready, row):
     """GiB of tensors while generating and while updating, and the larger of those with the reserve."""
     config = ready.policy.config
-    policy = ModelSize.from_config(config, stock.get_peft_config(ready.model_args))
-    others = {name: ModelSize.from_config(config) for name in memory.auxiliary_model_sources(ready)}
-    *parts, reserve = memory.MemoryEstimate(
+    policy = ModelSize.from_config(config, trl_api.get_peft_config(ready.model_args))
+    others = {name: ModelSize.from_config(config) for name in memory_estimate.auxiliary_model_sources(ready)}
+    *parts, reserve = memory_estimate.MemoryEstimate(
         ready, Sharding.from_settings(ready.values, {}, 1), policy, others, row, 0
     ).parts()
     tensors = sum(part.generating for part in parts), sum(part.updating for part in parts)
-    return [size / memory.GIB for size in (*tensors, max(tensors) + reserve.updating)]
+    return [size / memory_estimate.GIB for size in (*tensors, max(tensors) + reserve.updating)]
 
 
 def _measured(ready):

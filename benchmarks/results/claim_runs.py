@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from benchmarks.results import claim_tables, claims, second_claims
 from benchmarks.results.second_claims import COLLECTED, LONG, SHORT, TEACHER
 from benchmarks.results.tuned_arms import PASS_AT_1, TunedArms
-from trl_ext.recipe import loader as reading
-from trl_ext.runs.folder_arms import Arm
+from trl_ext.recipe import loader
+from trl_ext.runs.folder import Arm
 
 Pairs = dict[str, tuple[Arm, Arm]]
 """For each plugin, its baseline and its own arm."""
 
 
 def first_round(jobs: int) -> dict[str, str]:
-    arms = TunedArms(reading.read_recipe(claims.RECIPE), jobs)
+    arms = TunedArms(loader.read_recipe(claims.RECIPE), jobs)
     plain = [arms.add({}, rate) for rate in claims.RATES]
     arms.tune()
     start = arms.recipes[arms.best(plain, PASS_AT_1, plain[0])]["learning_rate"]
@@ -33,7 +33,7 @@ def first_round(jobs: int) -> dict[str, str]:
 def second_round(jobs: int) -> dict[str, str]:
     found, costs, tuning = {}, {}, {}
     for name, ground in second_claims.GROUNDS.items():
-        arms = TunedArms(reading.read_recipe(ground.recipe) | dict(ground.keys), jobs)
+        arms = TunedArms(loader.read_recipe(ground.recipe) | dict(ground.keys), jobs)
         plain = [arms.add({}, rate) for rate in ground.rates]
         arms.tune()
         best = arms.best(plain, PASS_AT_1, plain[0])

@@ -10,7 +10,7 @@ from benchmarks.results.parts import marked, table
 from benchmarks.results.protocol import ENTROPY
 from trl_ext.runs import comparison
 from trl_ext.runs.comparison import compare_arms, format_difference, format_ratio, judge_difference
-from trl_ext.runs.folder_arms import Arm
+from trl_ext.runs.folder import Arm
 
 _BUDGETS = {"step": "steps", "generated_tokens": "generated tokens"}
 Rows = list[list[str]]

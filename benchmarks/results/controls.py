@@ -6,7 +6,7 @@ from benchmarks.results import claims, second_claims
 from benchmarks.results.forms import ROOT
 from benchmarks.results.parts import table
 from trl_ext.experiment.runner import ArmPlan, run_comparison
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.runs.comparison import compare_arms, format_difference
 
 _TUNED = {"plugins": [], "learning_rate": 1e-3}
@@ -22,7 +22,7 @@ _CONTROLS: dict[str, dict[str, Any]] = {
 
 
 def blocks(jobs: int) -> dict[str, str]:
-    values, seeds = reading.read_recipe(claims.RECIPE) | _TUNED, second_claims.SEEDS[:3]
+    values, seeds = loader.read_recipe(claims.RECIPE) | _TUNED, second_claims.SEEDS[:3]
     arms = run_comparison(
         [ArmPlan(name, values | keys, seeds) for name, keys in _CONTROLS.items()], ROOT / "claims", jobs
     )

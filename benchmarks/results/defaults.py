@@ -15,9 +15,9 @@ from benchmarks.results.critics import CRITICS, PRAISE
 from benchmarks.results.parts import table
 from benchmarks.results.protocol import ACCURACY, COPIED, LENGTH, PLAIN
 from trl_ext.experiment.runner import ArmPlan, run_comparison
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.runs.comparison import estimate_difference, format_difference
-from trl_ext.runs.folder_arms import Arm
+from trl_ext.runs.folder import Arm
 
 SEEDS = (1, 2, 3)
 SUMS = "running sums"
@@ -30,7 +30,7 @@ TASKS: dict[str, Callable[[], dict[str, Any]]] = {
     "after the offline stage": lambda: forms.praised() | _model(taught_models.after_offline_stage()) | _GENTLE,
     "able to reflect": lambda: _model(taught_models.able_to_reflect()),
     "16 steps a batch": lambda: {"generation_batch_size": 2048} | _GENTLE,
-    "routes": lambda: reading.read_recipe("routes-text"),
+    "routes": lambda: loader.read_recipe("routes-text"),
 }
 """What each task changes in the recipe `proving-ground`."""
 
@@ -96,7 +96,7 @@ def starting_accuracy(arm: Arm) -> float:
 
 def _recipe(task: str) -> dict[str, Any]:
     """The held-out prompts are sampled only before and after training."""
-    values = reading.read_recipe("proving-ground") | TASKS[task]()
+    values = loader.read_recipe("proving-ground") | TASKS[task]()
     return values | {"eval_every": values["max_steps"]}
 
 
@@ -118,5 +118,5 @@ def _cells(case: Case, plain: Arm, ours: Arm, harmed: Sequence[Arm]) -> list[str
         ", ".join(f"{ACCURACY.of(seed):.2f}" for seed in ours.runs),
         format_difference(estimate_difference(ours, plain, ACCURACY.of), places=2),
         " → ".join(f"{fmean(map(LENGTH.of, arm.runs)):.1f}" for arm in (plain, ours)),
-        "".join(f"{accuracy(arm)} at `{reading.format_one_line(case.harmful)}`" for arm in harmed),
+        "".join(f"{accuracy(arm)} at `{loader.format_one_line(case.harmful)}`" for arm in harmed),
     ]

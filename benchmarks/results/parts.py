@@ -9,21 +9,18 @@ from benchmarks.results import picture, protocol
 from benchmarks.results.forms import ROOT
 from benchmarks.results.protocol import PLAIN
 from trl_ext.experiment.runner import ArmPlan, run_comparison
-from trl_ext.recipe import loader as reading
-from trl_ext.runs import comparison
-from trl_ext.runs import statistics_intervals as intervals
+from trl_ext.recipe import loader
+from trl_ext.runs import comparison, statistics
 from trl_ext.runs.comparison import compare_arms, format_difference, format_ratio, judge_difference
-from trl_ext.runs.folder_arms import Arm
+from trl_ext.runs.folder import Arm
 
 
 def tuning(jobs: int) -> dict[str, str]:
-    ground, seeds = reading.read_recipe("proving-ground"), protocol.TUNING_SEEDS
-    plans = [ArmPlan(reading.format_one_line(c), ground | c, seeds) for c in protocol.BASELINES]
+    ground, seeds = loader.read_recipe("proving-ground"), protocol.TUNING_SEEDS
+    plans = [ArmPlan(loader.format_one_line(c), ground | c, seeds) for c in protocol.BASELINES]
     arms = run_comparison(plans, ROOT / "tuning", jobs)
     best = max(zip(compare_arms(arms), arms, plans, strict=True), key=lambda entry: entry[0].final_score)
-    plans = [
-        ArmPlan(reading.format_one_line(c), {**best[2].values, "plugins": c}, seeds) for c in protocol.COMBINATIONS
-    ]
+    plans = [ArmPlan(loader.format_one_line(c), {**best[2].values, "plugins": c}, seeds) for c in protocol.COMBINATIONS]
     rows = compare_arms([best[1], *run_comparison(plans, ROOT / "tuning", jobs)])[1:]
     baselines = [[f"`{row.name}`", f"{row.final_score:.3f}"] for row in compare_arms(arms)]
     combinations = [[f"`{row.name}`", f"{row.final_score:.3f}", format_ratio(row.tokens_to_match)] for row in rows]
@@ -40,7 +37,7 @@ def ground(jobs: int) -> dict[str, str]:
         plugins = {"plugins": [{name: dict(trial.options)}]}
         plans[trial.base].append(ArmPlan(name, _base(trial.base) | trial.keys() | plugins, seeds))
     plans[PLAIN].append(
-        ArmPlan("best-combination", reading.read_recipe("best-combination") | protocol.BASES[PLAIN](), seeds)
+        ArmPlan("best-combination", loader.read_recipe("best-combination") | protocol.BASES[PLAIN](), seeds)
     )
     plans[PLAIN].append(ArmPlan(f"{PLAIN}, other seeds", _base(PLAIN), protocol.OTHER_SEEDS))
     arms = {
@@ -66,7 +63,7 @@ def follow_ups(jobs: int) -> dict[str, str]:
         change = comparison.estimate_difference(arms[1], arms[0], trial.mechanism.of)
         means = [f"{fmean(map(trial.mechanism.of, arm.runs)):.3f}" for arm in arms]
         accuracy = " → ".join(f"{row.final_score:.3f}" for row in compare_arms(arms))
-        changed = reading.format_one_line(options | keys)
+        changed = loader.format_one_line(options | keys)
         rows.append(
             [name, f"`{changed}`", trial.mechanism.words, " → ".join(means), format_difference(change), accuracy]
         )
@@ -91,12 +88,12 @@ def agents(jobs: int) -> dict[str, str]:
 
 def _agent_recipes() -> dict[str, dict[str, Any]]:
     """Plain GRPO and each turn-credit plugin, on the task `routes`."""
-    routes = reading.read_recipe("routes") | {"eval_every": 10}
+    routes = loader.read_recipe("routes") | {"eval_every": 10}
     return {PLAIN: routes} | {name: routes | {"plugins": [name]} for name in protocol.AGENT_PLUGINS}
 
 
 def _base(name: str) -> dict[str, Any]:
-    return reading.read_recipe("proving-ground") | protocol.BASES[name]()
+    return loader.read_recipe("proving-ground") | protocol.BASES[name]()
 
 
 def _comparison(rows: Sequence[comparison.ArmResult]) -> str:
@@ -123,7 +120,7 @@ def _mechanisms(arms: dict[str, Arm]) -> str:
         measure, runs = trial.mechanism, arms[name].runs
         plain = runs if measure.at_first else arms[trial.base].runs
         sides = [[*map(measure.at_first or measure.of, plain)], [*map(measure.of, runs)]]
-        change = intervals.paired_interval(
+        change = statistics.paired_interval(
             [ours - theirs for theirs, ours in zip(*sides, strict=True)], len(protocol.TRIALS)
         )
         found = judge_difference(change)

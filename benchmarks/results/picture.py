@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from trl_ext.runs.comparison import ArmResult, judge_difference, learning_curve
-from trl_ext.runs.folder_arms import Arm
+from trl_ext.runs.folder import Arm
 
 _COLOURS = {"better": "#0b7a53", "worse": "#c2410c", "no clear difference": "#6b7280"}
 

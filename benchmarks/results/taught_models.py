@@ -13,7 +13,7 @@ import transformers
 
 from benchmarks.results import critics
 from trl_ext.kernels import pad_rows
-from trl_ext.tasks import cache, running_sums, warm_start
+from trl_ext.tasks import running_sums, tiny_models
 
 _LEARNING_RATE, _LESSONS_PER_STEP, _SAMPLES_PER_PROMPT = 3e-3, 48, 4
 
@@ -44,16 +44,16 @@ def _with_reflection(rng: random.Random, question: str, answer: str, attempts: l
 
 
 def _built(name: str, lesson: _Lesson, steps: int) -> Path:
-    sources = (__file__, warm_start.__file__, running_sums.__file__)
-    return cache.get_or_build_model(
-        name, sources, lambda: _fine_tuned(lesson, steps), warm_start.running_sums_tokenizer
+    sources = (__file__, tiny_models.__file__, running_sums.__file__)
+    return tiny_models.get_or_build_model(
+        name, sources, lambda: _fine_tuned(lesson, steps), tiny_models.running_sums_tokenizer
     )
 
 
 def _fine_tuned(lesson: _Lesson, steps: int) -> Any:
     model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(warm_start.running_sums_model_folder()),
-        warm_start.running_sums_tokenizer(),
+        transformers.AutoModelForCausalLM.from_pretrained(tiny_models.running_sums_model_folder()),
+        tiny_models.running_sums_tokenizer(),
     )
     torch.manual_seed(0)
     rng, problems, end = random.Random(0), _attempted(model, tokenizer), tokenizer.eos_token_id

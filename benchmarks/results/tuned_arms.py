@@ -9,9 +9,9 @@ from benchmarks.results.claims import Trial
 from benchmarks.results.forms import ROOT
 from benchmarks.results.protocol import PLAIN
 from trl_ext.experiment.runner import ArmPlan, run_comparison
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.runs.comparison import compare_arms
-from trl_ext.runs.folder_arms import Arm
+from trl_ext.runs.folder import Arm
 
 PASS_AT_1 = Trial("")
 
@@ -29,7 +29,7 @@ class TunedArms:
     ) -> str:
         listed = [{name: dict(options)} for name, options in plugins.items()]
         keys |= {"plugins": listed, "learning_rate": float(f"{rate:.2g}"), "lr_scheduler_type": schedule}
-        name = f"{reading.format_one_line(listed).replace(': {}', '') or PLAIN}, {keys['learning_rate']:g} {schedule}"
+        name = f"{loader.format_one_line(listed).replace(': {}', '') or PLAIN}, {keys['learning_rate']:g} {schedule}"
         self.recipes[name] = {**self._values, **keys}
         return name
 

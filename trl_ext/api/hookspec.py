@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from trl_ext.api.plugin import Needs
-    from trl_ext.api.plugin_findings import Finding, History
+    from trl_ext.api.plugin import Finding, History, Needs
     from trl_ext.api.run import Run
     from trl_ext.api.types import Group, Request, Surrogate, Tokens
 

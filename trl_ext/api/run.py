@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trl_ext.api.episodes import EpisodeStart
-from trl_ext.api.host_host import Host, Services
-from trl_ext.api.host_shares import normalization_weights
-from trl_ext.api.plugin_models import Divergence
+from trl_ext.api.host import Host, Services, normalization_weights
+from trl_ext.api.plugin import Divergence
 from trl_ext.api.solutions import read_solutions
 from trl_ext.api.types import (
     Group,
@@ -29,7 +28,7 @@ from trl_ext.api.types import (
 )
 from trl_ext.errors import UsageError, require_columns
 from trl_ext.utils.packed import get_packed_field
-from trl_ext.utils.text_spans import token_spans
+from trl_ext.utils.text import token_spans
 
 if TYPE_CHECKING:
     import torch

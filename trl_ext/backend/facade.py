@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trl_ext.backend import fallback as subclassing
-from trl_ext.fast.setup import FastPathSetup
+from trl_ext.backend import fallback
+from trl_ext.fast.paths import FastPathSetup
 
 
 class TrainerInfo:
@@ -31,7 +31,7 @@ class TrainerInfo:
             model=trainer.accelerator.unwrap_model(trainer.model),
             is_sharded=bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled),
             has_aux_loss=bool(trainer.aux_loss_enabled),
-            has_custom_forward=subclassing.FORWARD_METHOD in trainer._overridden,
+            has_custom_forward=fallback.FORWARD_METHOD in trainer._overridden,
             generation_config=None if elsewhere else trainer.generation_config,
             temperature=trainer.temperature,
             stop_ids=frozenset(trainer.eos_token_ids),

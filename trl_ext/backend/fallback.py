@@ -1,15 +1,59 @@
-"""Keeps what a subclass of the trainer changes in TRL's methods from being ignored."""
+"""The parts of TRL's world that the plugin pipeline does not handle. Without plugins, TRL's own loop takes them.
 
-from collections.abc import Callable, Iterator, Mapping
+Keeps what a subclass of the trainer changes in TRL's methods from being ignored.
+
+Runs without a reward function. TRL insists on one, so it gets a stand-in, which is kept out of the logs.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import trl
 
+from trl_ext.backend import trl_api
+from trl_ext.backend.reward_funcs import get_reward_names
 from trl_ext.errors import UsageError
+from trl_ext.pipeline import requirements
+from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.pipeline.requirements import NO_REWARD
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.patching import patch_attributes
+
+
+def find_unsupported_setting(args: Any) -> str | None:
+    """What stands in the way, as far as can be told without the model."""
+    if args.use_vllm and args.vllm_importance_sampling_correction:
+        cure = "(set vllm_importance_sampling_correction to false)"
+        if not trl_api.CORRECTS_VLLM_IN_LOSS:
+            return f"the vLLM correction of this older TRL {cure}"
+        if args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or _is_structured(args):
+            return f"the vLLM correction under top_p, top_k, min_p or structured outputs {cure}"
+    return None
+
+
+def check_sampling_settings(args: Any) -> None:
+    """Refuse settings under which the first request would fail."""
+    if args.use_vllm:
+        check_vllm_temperature((args.generation_kwargs or {}).get("temperature", args.temperature), "The run")
+
+
+def check_vllm_temperature(temperature: float | None, asker: str) -> None:
+    if temperature is not None and temperature > 2:
+        raise UsageError(
+            f"{asker} has a temperature of {temperature:g}, and vLLM takes at most 2. Lower it, or unset use_vllm."
+        )
+
+
+def check_plugins_supported(plugins: Collection[str], obstacle: str | None) -> None:
+    if plugins and obstacle:
+        raise UsageError(f"Plugins ({', '.join(plugins)}) do not work with {obstacle}. Remove one or the other.")
+
+
+def _is_structured(args: Any) -> bool:
+    return args.vllm_structured_outputs_regex is not None or "structured_outputs" in (args.generation_kwargs or {})
+
 
 SAMPLER_METHOD, GENERATION_METHOD = "_get_train_sampler", "_generate_and_score_completions"
 FORWARD_METHOD = "_get_per_token_logps_and_entropies"
@@ -80,3 +124,56 @@ def _same(before: torch.Tensor, after: object) -> bool:
         return False
     after = after.to(before.device)
     return bool(((after == before) | (after.isnan() & before.isnan())).all())
+
+
+_FLAT_SHARE = "frac_reward_zero_std"
+_OF_REWARDS = ("reward", "reward_std", f"rewards/{NO_REWARD}/mean", f"rewards/{NO_REWARD}/std", _FLAT_SHARE)
+
+
+def placeholder_reward(prompts: Sequence[Any], **_: Any) -> list[float]:
+    return [0.0] * len(prompts)
+
+
+placeholder_reward.__name__ = NO_REWARD
+
+
+def resolve_reward_funcs(trainer: Any, pipeline: Pipeline | None, given: Mapping[str, Any]) -> Any:
+    """TRL's `reward_funcs`, for a trainer with these arguments. A run that would learn nothing is refused."""
+    roster, config = pipeline.registry if pipeline else None, given["args"]
+    has_rewards = _has_rewards(
+        given, may_lack_them=bool(requirements.plugins_with_trait(roster, requirements.LEARNS_WITHOUT_REWARDS))
+    )
+    may_have_own_advantages = trainer._overridden and not trainer.plugins  # as a subclass in TRL's own loop may
+    if not (has_rewards and may_have_own_advantages):
+        requirements.check_learning_signal(roster, config, has_rewards)
+    if has_rewards:
+        return given.get("reward_funcs")
+    config.reward_weights = None  # and not an empty list
+    return [placeholder_reward]
+
+
+def _has_rewards(given: Mapping[str, Any], may_lack_them: bool) -> bool:
+    """Whether these arguments of the trainer hold a reward function, or an environment with a reward of its own.
+
+    An environment may be costly to make. So a factory that is not a class is tried only if the run `may_lack_them`.
+    """
+    if get_reward_names(given.get("reward_funcs")):
+        return True
+    factories = given.get("environment_factory") or {}
+    for factory in factories.values() if isinstance(factories, Mapping) else [factories]:
+        if hasattr(factory, "get_reward") or not (may_lack_them or isinstance(factory, type)):
+            return True
+        if hasattr(factory(), "get_reward"):
+            return True
+    return False
+
+
+def drop_empty_metrics(trainer: Any) -> None:
+    """Take out of what TRL is about to log those metrics that say nothing without rewards, or without groups."""
+    if trainer.num_generations == 1:
+        trainer._metrics["train"].pop(_FLAT_SHARE, None)
+    if trainer.reward_func_names == [NO_REWARD]:
+        trainer._logs["rewards"].pop(NO_REWARD, None)
+        for metrics in trainer._metrics.values():
+            for name in _OF_REWARDS:
+                metrics.pop(name, None)

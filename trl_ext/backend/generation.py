@@ -1,4 +1,11 @@
-"""Generation, by TRL: `generate`, vLLM or a `rollout_func`."""
+"""A temperature for each row of one call of transformers' `generate`.
+
+Spares one call of TRL's generation and scoring the work on each token that the engine has no use for.
+
+Guards TRL's use of transformers' continuous batching.
+
+Generation, by TRL: `generate`, vLLM or a `rollout_func`.
+"""
 
 import dataclasses
 import logging
@@ -9,29 +16,147 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
+from torch import Tensor
 
 from trl_ext.api.episodes import AgentSetup, EpisodeStart
 from trl_ext.api.types import Prompt
-from trl_ext.backend import fallback as subclassing
-from trl_ext.backend import fallback_support as support
-from trl_ext.backend import generation_continuous_batching as continuous_batching
-from trl_ext.backend import generation_temperatures as temperatures
-from trl_ext.backend import loop_completions_log as completions_log
-from trl_ext.backend import multi_turn_lockstep as lockstep
-from trl_ext.backend import reward_funcs_guards as guards
-from trl_ext.backend import trl_api as seams
-from trl_ext.backend import vllm
-from trl_ext.backend.generation_lean_draw import LeanDraw
-from trl_ext.backend.multi_turn import TurnRecorder
-from trl_ext.backend.multi_turn_sampled_turns import TurnSampler
-from trl_ext.backend.multi_turn_starts import TurnReplayer, build_guided_prompt
-from trl_ext.backend.policy_image_inputs import process_images
+from trl_ext.backend import fallback, loop, multi_turn, reward_funcs, trl_api, vllm
+from trl_ext.backend.fallback import GENERATION_METHOD
+from trl_ext.backend.multi_turn import TurnRecorder, TurnReplayer, TurnSampler, build_guided_prompt
+from trl_ext.backend.policy import process_images
 from trl_ext.backend.records import Completions, GenerationOutput, Images, Sampler, SamplingOptions
-from trl_ext.backend.tokenization_context import find_context_limit
+from trl_ext.backend.tokenization import decode_ids, find_context_limit
 from trl_ext.errors import UsageError
+from trl_ext.fast.sampler import apply_temperatures
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import find_images
 from trl_ext.utils.patching import patch_attributes, record_results
+
+
+def check_per_request_temperatures(trainer: Any) -> None:
+    """Without vLLM, only plain sampling lets rows differ in their temperatures."""
+    config = trainer.generation_config
+    if trainer.args.use_transformers_continuous_batching:
+        raise UsageError(
+            "A request's own temperature does not work with use_transformers_continuous_batching. Unset that."
+        )
+    if not config.do_sample or (config.num_beams or 1) > 1:
+        raise UsageError(
+            "A request's own temperature needs plain sampling. Take do_sample and num_beams out of generation_kwargs."
+        )
+
+
+def use_per_row_temperatures(trainer: Any, temperatures: Sequence[float | None]) -> AbstractContextManager[None]:
+    """Within it, the model's `generate` samples each of this rank's rows at its own. None keeps the run's."""
+    model, usual = trainer.accelerator.unwrap_model(trainer.model), trainer.generation_config.temperature or 1.0
+    own = [usual if temperature is None else temperature for temperature in temperatures]
+
+    def temper(_: Tensor, scores: Tensor) -> Tensor:
+        """`generate` calls it after its penalties, and goes on to divide by the run's temperature and to filter."""
+        return apply_temperatures(scores, scores.new_tensor(own)) * usual
+
+    return patch_attributes(
+        model, generate=partial(model.generate, logits_processor=transformers.LogitsProcessorList([temper]))
+    )
+
+
+_PER_TOKEN = (1, 2, 4)
+"""The places, in what `_generate` returns, of the completions' ids, their masks of tools' results, and log-probs."""
+_TEXTS = 3
+
+
+class LeanDraw:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._decoded: list[tuple[list[int], str]] = []
+        """The ids that TRL has decoded, and their texts."""
+
+    @contextmanager
+    def lightened(self) -> Iterator[None]:
+        """Enter it after any other patch of `_generate`, since it hands on less than that returns.
+
+        TRL pads the completions into tensors for its own loss. The engine builds its own, so TRL gets only each row's
+        last token for that. With plugins it also gets no texts for its table, which is then written afresh. The reward
+        functions get the whole rows, and so does a subclass that sees TRL's batch.
+        """
+        trainer, generate, calculate = self._trainer, self._trainer._generate, self._trainer._calculate_rewards
+        swaps: list[tuple[Any, Any]] = []  # what TRL is given, and what that stands for
+
+        def generate_ends(prompts: Any) -> Any:
+            whole = generate(prompts)
+            lean = list(whole)
+            for place in _PER_TOKEN:
+                if whole[place] is not None:
+                    lean[place] = [row[-1:] for row in whole[place]]
+            if trainer.plugins:
+                lean[_TEXTS] = [""] * len(whole[_TEXTS])
+            swaps.extend(zip(lean, whole, strict=True))
+            return tuple(lean)
+
+        def calculate_on_whole_rows(*args: Any, **kwargs: Any) -> Any:
+            restored = [next((whole for lean, whole in swaps if lean is given), given) for given in args]
+            return calculate(*restored, **kwargs)
+
+        patch = patch_attributes(trainer, _generate=generate_ends, _calculate_rewards=calculate_on_whole_rows)
+        with nullcontext() if GENERATION_METHOD in trainer._overridden else patch:
+            yield
+
+    def keeping_texts(self) -> AbstractContextManager[None]:
+        """Wraps `_generate`, and notes what it decodes, unless it runs a user's code that may copy the tokenizer."""
+        trainer, tokenizer = self._trainer, self._trainer._tokenizer
+        decodes_row_by_row = type(tokenizer).batch_decode is transformers.PreTrainedTokenizerBase.batch_decode
+        if trainer.tools or trainer.rollout_func or not decodes_row_by_row:
+            return nullcontext()
+        original = tokenizer.batch_decode
+
+        def batch_decode(sequences: Any, *args: Any, **kwargs: Any) -> Any:
+            is_ragged = isinstance(sequences, list) and all(isinstance(ids, list) for ids in sequences)
+            if not is_ragged or args or kwargs != {"skip_special_tokens": True}:
+                return original(sequences, *args, **kwargs)
+            texts = [decode_ids(tokenizer, ids) for ids in sequences]
+            self._decoded = list(zip(map(list, sequences), texts, strict=True))
+            return texts
+
+        return patch_attributes(tokenizer, batch_decode=batch_decode)
+
+    def texts(self, completion_ids: Sequence[Sequence[int]]) -> list[str]:
+        """The completions without special tokens. Those that TRL has decoded are not decoded again."""
+        if self._decoded and [ids for ids, _ in self._decoded] == completion_ids:  # a subclass may have changed them
+            return [text for _, text in self._decoded]
+        return [decode_ids(self._trainer._tokenizer, ids) for ids in completion_ids]
+
+
+@contextmanager
+def guard_continuous_batching(trainer: Any) -> Iterator[None]:
+    """Within it the model generates in the types that it has, and a request that fails is an error.
+
+    Under mixed precision TRL would cast the whole model to half precision for good. It also leaves the model in
+    training mode, even during an evaluation.
+    """
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    generate_batch, was_training = model.generate_batch, model.training
+
+    def generate_all(prompts: list[list[int]], **settings: Any) -> Any:
+        outputs = generate_batch(prompts, **settings)
+        errors = [output.error for output in outputs.values() if output.error is not None]
+        if errors or len(outputs) < len(prompts):
+            cause = errors[0] if errors else "Its thread ended early; see the log above"
+            raise UsageError(
+                f"A request failed in transformers' continuous batching: {cause}. Change "
+                "transformers_continuous_batching_config, or unset use_transformers_continuous_batching."
+            )
+        return outputs
+
+    # accelerate's wrapper for mixed precision would try to convert the paged cache to float32.
+    forward = vars(model).get("_original_forward", model.forward)
+    with (
+        patch_attributes(trainer.args, bf16=False, fp16=False),
+        patch_attributes(model, generate_batch=generate_all, forward=forward),
+    ):
+        yield
+    model.train(was_training)
+
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 _LOGPS = 4
@@ -128,7 +253,7 @@ class TrlGeneration:
 
     def _generate_and_score(self, rows: list[dict[str, Any]], starts: Sequence[EpisodeStart]) -> GenerationOutput:
         trainer, columns, turns = self._trainer, set(rows[0]), TurnRecorder(self._trainer)
-        completions_log.clear_completions_table(trainer, len(rows) * self._ranks.count)
+        loop.clear_completions_table(trainer, len(rows) * self._ranks.count)
         metrics: dict[str, list[float]] = defaultdict(list)
         generate, lean = trainer._generate, LeanDraw(trainer)
         observed: list[Prompt] = []
@@ -147,7 +272,7 @@ class TrlGeneration:
             lean.lightened(),
             turns.between_turns(),
             patch_attributes(trainer, _metrics={"train": metrics, "eval": metrics}),
-            subclassing.refusing_changes(trainer, self._ranks) as check,
+            fallback.refusing_changes(trainer, self._ranks) as check,
             # Old and reference log-probs wait until it is known which rows are trained on.
             patch_attributes(
                 trainer, _get_per_token_logps_and_entropies=lambda *args, **kwargs: (None, None, None), beta=0.0
@@ -169,7 +294,7 @@ class TrlGeneration:
             prompt_images=[find_images(prompt) for prompt in played],
             tool_images=tool_images or [[] for _ in rows],
             scores=rewards[0].tolist(),
-            log_columns=completions_log.get_extra_log_columns(trainer),
+            log_columns=loop.get_extra_log_columns(trainer),
             metrics=metrics,
             rollout_fields=set(rows[0]) - columns,  # TRL has added them to the rows
         )
@@ -190,17 +315,13 @@ class TrlGeneration:
         """Sample each context at its own temperature, and under vLLM with its own budget too."""
         if self._vllm:
             for order in orders:
-                support.check_vllm_temperature(order.temperature, "A plugin's request")
+                fallback.check_vllm_temperature(order.temperature, "A plugin's request")
             return self._vllm.use_sampling_options(orders)
         if all(order.temperature is None for order in orders):
             return self._sampling_with(sampler)
-        temperatures.check_per_request_temperatures(self._trainer)
+        check_per_request_temperatures(self._trainer)
         own = [order.temperature for order in self._ranks.shard(orders)]
-        return (
-            temperatures.use_per_row_temperatures(self._trainer, own)
-            if sampler is None
-            else self._sampling_with(sampler, own)
-        )
+        return use_per_row_temperatures(self._trainer, own) if sampler is None else self._sampling_with(sampler, own)
 
     def _image_fields(self, contexts: list[list[int]], images: Images) -> dict[str, Any]:
         """What `generate` reads of the images. TRL pads the fields that are lists, as it pads the contexts."""
@@ -229,7 +350,7 @@ class TrlGeneration:
                 return
             sit_out = generate_for_nothing if self._sampler is None else self._sampler.generate_dummy
             later_turns = nullcontext() if self._sampler is None else self._sampler.later_turns(prompt_ids)
-            with lockstep.turn_by_turn(trainer, self._ranks, sit_out), later_turns:
+            with multi_turn.turn_by_turn(trainer, self._ranks, sit_out), later_turns:
                 yield
 
     def _within_servers_context(self) -> AbstractContextManager[None]:
@@ -264,12 +385,14 @@ class TrlGeneration:
         together = nullcontext if trainer.tools else self._ranks.propagate_errors
         with self._within_positions(prompt_ids):
             if is_continuous:
-                with together(), continuous_batching.guard_continuous_batching(trainer):
+                with together(), guard_continuous_batching(trainer):
                     return generate()
             result = generate()
         if trainer.use_vllm and not trainer.tools:
             with together():
-                guards.refuse_empty(result[0], "vLLM", "The prompt may fill its context: raise the maximum length.")
+                reward_funcs.refuse_empty(
+                    result[0], "vLLM", "The prompt may fill its context: raise the maximum length."
+                )
         return result
 
     def _within_positions(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
@@ -299,7 +422,7 @@ class TrlGeneration:
 
     def _answering_with(self, given: Completions) -> AbstractContextManager[None]:
         """Have TRL take these completions for its own samples."""
-        return patch_attributes(self._trainer, _generate_single_turn=lambda *_: seams.as_generated(*given))
+        return patch_attributes(self._trainer, _generate_single_turn=lambda *_: trl_api.as_generated(*given))
 
     def _replaying(self, starts: Sequence[EpisodeStart]) -> AbstractContextManager[None]:
         trainer = self._trainer

@@ -1,22 +1,167 @@
-"""TRL's and transformers' training loop: its counts, its backward pass, and its checkpoints."""
+"""Keeps TRL's table of completions (`log_completions`) true to the rows that are trained on.
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+TRL's metrics and its table of completions, and messages to the user.
+
+What TRL's own loop forgets in a checkpoint: the batch that is still in use, and its sampler's earlier epochs.
+
+TRL's and transformers' training loop: its counts, its backward pass, and its checkpoints.
+"""
+
+import logging
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 import trl
+from accelerate.utils import send_to_device
 from torch import Tensor
 
-from trl_ext.backend import loop_own_loop as own_loop
-from trl_ext.backend import trl_api as seams
+from trl_ext.api.types import Group
+from trl_ext.backend import trl_api
 from trl_ext.backend.records import Log, Model
-from trl_ext.checkpoint import state_resuming as resuming
+from trl_ext.checkpoint import changes
+from trl_ext.checkpoint.state import finalize_checkpoint
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.patching import patch_attributes
+from trl_ext.utils.text import sanitise_text
+
+
+def clear_completions_table(trainer: Any, capacity: int) -> None:
+    for key, column in trainer._logs.items():
+        is_table = isinstance(column, dict)
+        trainer._logs[key] = defaultdict(lambda: deque(maxlen=capacity)) if is_table else deque(maxlen=capacity)
+
+
+def get_extra_log_columns(trainer: Any) -> dict[str, list[Any]]:
+    """What the reward functions gave to `log_extra`, where it has one value for each row."""
+    rows = len(trainer._logs["prompt"])
+    return {name: list(values) for name, values in trainer._logs["extra"].items() if len(values) == rows}
+
+
+def write_completions_table(trainer: Any, groups: Sequence[Group], extras: Sequence[Mapping[str, Any]]) -> None:
+    """Replace the table with these groups. `extras` holds each row's extra columns."""
+    rows = [(group, rollout) for group in groups for rollout in group.rollouts]
+    clear_completions_table(trainer, max(len(rows), trainer.args.generation_batch_size))
+    logs = trainer._logs
+    if trainer.log_completions:  # else nothing reads the texts, and searching them for secrets is slow
+        redact = getattr(trl.trainer.utils, "redact_secrets", lambda value: value)  # only newer TRL has it
+        prompts = [group.row.get("prompt", group.prompt) for group, _ in rows]  # without the pixels
+        completions = [row.text if isinstance(group.prompt, str) else list(row.messages) for group, row in rows]
+        logs["prompt"].extend(redact(prompts))
+        logs["completion"].extend(redact(completions))
+    for _, rollout in rows:
+        logs["advantages"].append(rollout.mean_advantage)
+        for name in trainer.reward_func_names:
+            score = rollout.rewards.get(name)
+            logs["rewards"][name].append(math.nan if score is None else score)
+    for name in sorted({name for extra in extras for name in extra}):
+        logs["extra"][name].extend(extra.get(name) for extra in extras)
+
+
+logger = logging.getLogger("trl_ext")
+_CLIP_SHARES = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
+
+
+class TrlLog:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    @property
+    def _metrics(self) -> dict[str, list[float]]:
+        metrics: dict[str, list[float]] = self._trainer._metrics["train"]
+        return metrics
+
+    def add(self, name: str, value: float) -> None:
+        self._metrics[name].append(value)
+
+    def set(self, name: str, value: float) -> None:
+        self._metrics[name] = [value]
+
+    @contextmanager
+    def merge_pass_metrics(self, shares: Sequence[float], partial: Sequence[str]) -> Iterator[None]:
+        logged: defaultdict[str, list[float]] = defaultdict(list)
+        with patch_attributes(self._trainer, _metrics={"train": logged}):
+            yield
+        covered = math.fsum(shares)
+        for name, values in logged.items():
+            if name in _CLIP_SHARES:  # a dead row is never clipped, so it only joins the denominator
+                values = [float(np.dot(values, shares))]
+            elif name == "clip_ratio/low_min" and not math.isclose(covered, 1):
+                values = [0.0]
+            elif not covered:  # with no tokens on any rank, TRL logs an entropy of 0
+                continue
+            elif name in ("entropy", "kl"):  # the KL of a pass without tokens under the penalty is NaN
+                weights = np.where(np.isnan(values), 0, shares)
+                values = [float(np.average(np.nan_to_num(values), weights=weights))] if weights.any() else []
+            self._metrics[f"{name}/trained" if name.partition("/")[0] in partial else name].extend(values)
+
+    def pending_metrics(self) -> dict[str, float]:
+        known = {name: [value for value in values if not math.isnan(value)] for name, values in self._metrics.items()}
+        return {name: sum(values) / len(values) for name, values in known.items() if values}
+
+    def drop_clip_ratios(self) -> None:
+        for name in list(self._metrics):
+            if name.startswith(("clip_ratio/", "cispo_")):
+                del self._metrics[name]
+
+    def set_completions_table(self, groups: Sequence[Group], log_columns: Sequence[Mapping[str, Any]]) -> None:
+        write_completions_table(self._trainer, groups, log_columns)
+
+    def warn(self, message: str) -> None:
+        if self._trainer.accelerator.is_main_process:
+            logger.warning(message)
+
+    def info(self, message: str) -> None:
+        self._trainer.accelerator.print(sanitise_text(f"trl-ext: {message}"))
+
+
+def get_trl_loop_state(trainer: Any) -> dict[str, Any]:
+    in_use = trainer._step % (trainer.args.steps_per_generation * trainer.num_iterations)
+    batches: list[Any] = Ranks(trainer.accelerator).gather(
+        [send_to_device(trainer._buffered_inputs, "cpu") if in_use else []]
+    )
+    digests = changes.compute_column_digests(trainer.train_dataset) if trainer.args.should_save else {}
+    return {"step": trainer._step, "shape": _shape(trainer), "batches": batches, "rows": digests}
+
+
+def set_trl_loop_state(trainer: Any, saved: dict[str, Any], warn: Callable[[str], None]) -> None:
+    """Go to a saved position. With other batch sizes or ranks, TRL generates the batch again."""
+    if columns := changes.find_changed_columns(saved.get("rows", {}), trainer.train_dataset):
+        warn(f"{changes.describe_changed_columns(columns)}, so the run does not go on as it would have.")
+    if saved["shape"] != _shape(trainer):
+        warn("The batch sizes or the ranks have changed, so a batch that was in use is generated again.")
+        return
+    trainer._step = saved["step"]
+    trainer._buffered_inputs = send_to_device(saved["batches"][trainer.args.process_index], trainer.args.device)
+
+
+def skip_sampler_epochs(trainer: Any, loader: Any, epochs: int) -> None:
+    """TRL's sampler draws each epoch's order from one generator, which a resumed run starts afresh."""
+    sampler: Any = getattr(getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler), "sampler", None)
+    if type(sampler).__name__ == "RepeatSampler" and not hasattr(sampler, "set_epoch"):
+        for _ in range(0 if trainer.args.ignore_data_skip else epochs):
+            next(iter(sampler), None)
+
+
+def find_stream_position(state: Any, args: Any) -> tuple[int, int]:
+    """The whole passes over a stream, and the micro-steps since. transformers would skip all of them in one pass.
+
+    For a stream, `state.epoch` counts the passes, plus the current one's share of all the run's micro-steps.
+    """
+    passes = math.ceil(state.epoch) - 1
+    return passes, round((state.epoch - passes) * state.max_steps * args.gradient_accumulation_steps)
+
+
+def _shape(trainer: Any) -> tuple[Any, ...]:
+    args = trainer.args
+    sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps, args.steps_per_generation
+    return args.world_size, *sizes, args.num_iterations, bool(args.beta)
 
 
 class PendingLoss(NamedTuple):
@@ -34,7 +179,7 @@ class _AfterOptimizer(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 class TrlLoop:
-    sorts_by_length = seams.SORTS_BY_LENGTH
+    sorts_by_length = trl_api.SORTS_BY_LENGTH
 
     def __init__(self, trainer: Any, ranks: Ranks, log: Log) -> None:
         self._trainer, self._ranks, self._log = trainer, ranks, log
@@ -165,12 +310,12 @@ class TrlLoop:
         self._ranks.sync_errors()
         with self._ranks.propagate_errors():
             if trainer.args.should_save:
-                resuming.finalize_checkpoint(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
+                finalize_checkpoint(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
         for path in uploads:
             trainer._push_from_checkpoint(path)
 
     def trl_loop_state(self) -> dict[str, Any]:
-        return own_loop.get_trl_loop_state(self._trainer)
+        return get_trl_loop_state(self._trainer)
 
     def restore_trl_loop_state(self, position: dict[str, Any]) -> None:
-        own_loop.set_trl_loop_state(self._trainer, position, self._log.warn)
+        set_trl_loop_state(self._trainer, position, self._log.warn)

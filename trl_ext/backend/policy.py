@@ -1,19 +1,140 @@
-"""Forward passes through TRL's policy and reference model."""
+"""TRL's fused head, with another kernel in the place of its own.
 
-from collections.abc import Iterator, Mapping
+The rest of that head stays TRL's. It runs inside the wrapped model's forward pass, where FSDP has made the weight
+whole, and gathers it under ZeRO 3. It also finds a multimodal wrapper's body, reads the logits' scale and cap from the
+config, and adds the router's loss. So each of these is as on the plain path.
+
+What a vision-language model reads besides token ids, for any rows whose ids already hold their images' tokens.
+
+Forward passes through TRL's policy and reference model.
+
+TRL's own loss, on a forward pass that is already done.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from trl.models.utils import disable_gradient_checkpointing
+from trl.trainer import utils
 from trl.trainer.utils import use_adapter
 
-from trl_ext.backend import policy_fused_head as fused_head
-from trl_ext.backend.policy_image_inputs import process_images
+from trl_ext.backend import trl_api
 from trl_ext.backend.records import ForwardOutput, HeadKernel, Images, Model
 from trl_ext.backend.weights import add_head
+from trl_ext.kernels.head import LogitTransform
 from trl_ext.utils.patching import patch_attributes
+
+
+@contextmanager
+def replace_head_kernel(kernel: HeadKernel) -> Iterator[None]:
+    changes: dict[str, object] = {"_ChunkedLogProbFunction": SimpleNamespace(apply=partial(_call, kernel))}
+    if trl_api.HEAD_SCORES_PADDING_WITHOUT_TRITON:
+        changes["_use_triton"] = lambda device: True
+    with patch_attributes(utils, **changes):
+        yield
+
+
+@contextmanager
+def gather_head_with_fsdp(model: Any) -> Iterator[None]:
+    """Within it, a trained head that FSDP 2 has left sharded is gathered by FSDP, which then averages its gradient.
+
+    TRL reads the head's weight without calling the head, so FSDP gathers it only if it shares a unit with the last norm
+    or the embeddings. In a multimodal wrapper it need not. TRL would then gather it alone, and each rank would train
+    its shard on its own rows, with no error.
+    """
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    head = model.get_output_embeddings()
+    if not (hasattr(head, "unshard") and torch.is_grad_enabled()):
+        yield
+        return
+
+    def after_the_body(*_: object) -> None:
+        if any(isinstance(weight, DTensor) and weight.requires_grad for weight in head.parameters()):
+            head.unshard()
+
+    with model.base_model.register_forward_hook(after_the_body):
+        yield
+
+
+def _call(
+    kernel: HeadKernel,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    tile_width: int,
+    cap: float | None,
+    multiplier: float,
+    outputs: tuple[str, ...],
+    *extras: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """Takes and gives what TRL's kernel does. That multiplies the logits, caps them, and divides by the temperature."""
+    if set(outputs) - {"log_probs", "entropy"} or any(extra is not None for extra in extras):
+        raise NotImplementedError("TRL's head was asked for more than the targets' log-probs and the entropy")
+    if torch.is_autocast_enabled(hidden.device.type):
+        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+    curve = LogitTransform(multiplier / temperature, None if cap is None else cap / multiplier)
+    logps, entropy = kernel(hidden, weight, targets, bias, curve, utils.maybe_gather_lm_head_ctx)
+    return logps, entropy, *[None] * (trl_api.HEAD_RESULTS - 2)
+
+
+_PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
+
+
+class ImageInputs(NamedTuple):
+    pixels: dict[str, Tensor]
+    """The pixel values, and whatever else the processor says of the images."""
+    kinds: dict[str, dict[int, int]]
+    """For each input that marks tokens as an image's: the mark of each token id that has one."""
+
+    def marks(self, ids: Tensor) -> dict[str, Tensor]:
+        result = {}
+        for name, kinds in self.kinds.items():
+            result[name] = torch.zeros_like(ids)
+            for token, kind in kinds.items():
+                result[name].masked_fill_(ids == token, kind)
+        return result
+
+
+def process_images(trainer: Any, images: Sequence[Sequence[Any]]) -> ImageInputs:
+    """`images` holds each row's. Processors differ in all else, so this asks for a chat of just those images."""
+    chats = [_chat_of(own) for own in images if own]
+    processed = trainer.processing_class.apply_chat_template(
+        chats,
+        chat_template=trainer.chat_template,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs={"padding": True},
+        **trainer.chat_template_kwargs,
+    )
+    ids, pixels, kinds = processed["input_ids"], {}, {}
+    for name, value in processed.items():
+        if name in _PER_TOKEN:
+            kinds[name] = dict(zip(ids[value != 0].tolist(), value[value != 0].tolist(), strict=True))
+        elif name not in ("input_ids", "attention_mask"):
+            pixels[name] = value
+    return ImageInputs(pixels, kinds)
+
+
+def with_stacked_pixels(fields: dict[str, Any]) -> dict[str, Any]:
+    """Some processors, such as Llava's, give a list of arrays, from which TRL's loop of tool calls cannot pick rows."""
+    if isinstance(fields.get("pixel_values"), list):
+        return fields | {"pixel_values": torch.tensor(np.array(fields["pixel_values"]))}
+    return fields
+
+
+def _chat_of(images: Sequence[Any]) -> list[dict[str, Any]]:
+    parts = [{"type": "image", "image": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": "."}]}]
 
 
 class TrlPolicy:
@@ -44,7 +165,7 @@ class TrlPolicy:
     ) -> ForwardOutput:
         is_reference = model is self._trainer.ref_model  # TRL gives that a head without entropy
         seen = self._image_arguments(ids, images) if any(images) else {}
-        with fused_head.gather_head_with_fsdp(self.unwrap(model)):
+        with gather_head_with_fsdp(self.unwrap(model)):
             logps, entropy, aux = self._trainer._get_per_token_logps_and_entropies(
                 model, ids, attended, last, compute_entropy=not is_reference, compute_aux_loss=aux_loss, **seen
             )
@@ -58,13 +179,13 @@ class TrlPolicy:
         return {**pixels, **inputs.marks(ids), "num_images": list(map(len, images)), "num_tiles": tiles}
 
     def forward_packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> ForwardOutput:
-        with fused_head.gather_head_with_fsdp(self.unwrap(model)), self.autocast():
+        with gather_head_with_fsdp(self.unwrap(model)), self.autocast():
             output = model(**inputs, shift_labels=labels, fused_lm_head=True)
         logps = output.log_probs
         return ForwardOutput(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
 
     def use_head_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
-        return fused_head.replace_head_kernel(kernel)
+        return replace_head_kernel(kernel)
 
     @contextmanager
     def no_grad_model(self, reference: bool) -> Iterator[Model]:
@@ -93,3 +214,56 @@ class TrlPolicy:
         ):
             add_head(self._trainer, model, temperature)
             yield
+
+
+class TrlLoss:
+    weighs_kl_by_sequence = trl_api.WEIGHS_KL_BY_SEQUENCE
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    @property
+    def beta(self) -> float:
+        return float(self._trainer.beta)
+
+    def policy_loss(
+        self,
+        output: ForwardOutput,
+        mask: Tensor,
+        advantages: Tensor,
+        old_logps: Tensor,
+        sampler_logps: Tensor | None,
+        level: str,
+        batch_tokens: int,
+    ) -> Tensor:
+        trainer = self._trainer
+        ids = torch.zeros_like(mask, dtype=torch.long)  # TRL only hands them to the forward pass
+        inputs = {
+            "prompt_ids": ids[:, :0],
+            "prompt_mask": ids[:, :0],
+            "completion_ids": ids,
+            "completion_mask": mask.long(),
+            "advantages": advantages,
+            "old_per_token_logps": old_logps,
+            "num_items_in_batch": torch.tensor(batch_tokens, device=mask.device),
+        }
+        if sampler_logps is not None:
+            inputs["sampling_per_token_logps"] = sampler_logps
+        accelerator, gather = trainer.accelerator, trainer.accelerator.gather
+
+        def gather_uneven(values: Tensor) -> Any:
+            """TRL gathers a metric for each row, and here the ranks differ in rows. It skips NaN."""
+            return gather(accelerator.pad_across_processes(values, pad_index=torch.nan) if values.dim() else values)
+
+        with (
+            patch_attributes(trainer, beta=0.0, importance_sampling_level=level),
+            patch_attributes(trainer, _get_per_token_logps_and_entropies=lambda *args, **kwargs: output),
+            patch_attributes(accelerator, gather=gather_uneven),
+        ):
+            loss: Tensor = trainer._compute_loss(None, inputs)
+        return loss
+
+    def log_kl(self, kl: Tensor, mask: Tensor) -> None:
+        own = torch.stack([torch.where(mask, kl, 0.0).sum(), mask.sum()])
+        total, count = self._trainer.accelerator.reduce(own, "sum")
+        self._trainer._metrics["train"]["kl"].append((total / count).item())  # TRL skips the NaN of no tokens

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trl_ext.api.episodes import AgentSetup, Episode, EpisodeStart
 from trl_ext.api.types import Group, Prompt, Rollout
-from trl_ext.fast.setup import FastPathSetup
+from trl_ext.fast.paths import FastPathSetup
 from trl_ext.utils.distributed import Ranks
 
 Ids = Sequence[int]

@@ -1,18 +1,176 @@
-"""Turns a text into the tokens that the policy would have written for it, from the start of its turn to the end."""
+"""From token ids to text.
+
+How many tokens a prompt and its completion may take together, and what happens past that.
+
+Recovers the markers of reasoning that TRL's completions lack.
+
+A chat template may write the opening marker into the prompt, decoding drops markers that are special tokens, and a
+tokenizer's response template moves the reasoning into a field of its own.
+
+Turns a text into the tokens that the policy would have written for it, from the start of its turn to the end.
+
+What the trainer does with prompts and completions, for a model whose weights are not loaded.
+"""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jinja2
+import numpy as np
+import transformers
+import trl
+from trl import chat_template_utils as templates
+from trl.data_utils import prepare_multimodal_messages
 
 from trl_ext.api.episodes import Ids, decode_solution_turns
 from trl_ext.api.solutions import REASONING_FIELDS
 from trl_ext.api.types import Prompt
 from trl_ext.errors import UsageError
-from trl_ext.rewards.reasoning import REASONING_MARKERS, marker_opened_by_prompt, unclosed_marker
-from trl_ext.utils.text_quoting import escape_control_tokens
+from trl_ext.rewards.reasoning import (
+    REASONING_MARKERS,
+    DecodedText,
+    extract_text,
+    marker_opened_by_prompt,
+    unclosed_marker,
+)
+from trl_ext.utils.packed import as_array
+from trl_ext.utils.text import escape_control_tokens
+
+
+def decode_ids(tokenizer: Any, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+    """The tokenizer gets an array. In a list it would check each id's type, which takes longer than decoding it."""
+    return str(tokenizer.decode(as_array(ids, np.int64), skip_special_tokens=skip_special_tokens))
+
+
+_POSITION_TABLES = {
+    *("bart", "bert", "bigbird_pegasus", "biogpt", "blenderbot", "codegen", "ctrl", "gpt2", "gpt_bigcode", "gpt_neo"),
+    *("gptj", "marian", "mbart", "mpt", "mvp", "openai-gpt", "opt", "pegasus", "plbart", "roberta"),
+}
+"""Architectures that look positions up, and fail past the last. A configuration does not say so. Others run on."""
+
+
+@dataclass(frozen=True)
+class ContextLimit:
+    tokens: int
+    description: str
+    """With the key that sets it."""
+    is_hard: bool
+    """Whether a prompt that fills it ends the run."""
+    overflow_effect: str
+    """What happens to a completion that reaches it."""
+    fix: str = "use a model with a longer context"
+
+
+def find_context_limit(config: Any, args: Any, vllm_max_length: int | None = None) -> ContextLimit | None:
+    """None if the model has no limit, as one with a recurrent state has none. `of_vllm` is known once vLLM runs."""
+    if vllm_max_length and args.vllm_mode == "server":
+        name = f"the vLLM server's maximum length of {vllm_max_length:,} tokens (--max-model-len)"
+        return ContextLimit(vllm_max_length, name, True, "is cut there", "start the server with a longer one")
+    config = config.get_text_config()
+    key = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
+    tokens = _stretched(getattr(config, key, None) or 0, getattr(config, "rope_parameters", None) or {})
+    name = f"the model's context of {tokens:,} tokens ({config.attribute_map.get(key, key)})"
+    colocated = args.use_vllm and args.vllm_mode == "colocate"
+    if colocated and args.vllm_max_model_length:
+        name = f"vLLM's maximum length of {args.vllm_max_model_length:,} tokens (vllm_max_model_length)"
+        return ContextLimit(args.vllm_max_model_length, name, True, "is cut there", "raise vllm_max_model_length")
+    if tokens <= 0:
+        return None
+    if colocated:
+        return ContextLimit(tokens, name, True, "is cut there")
+    if config.model_type in _POSITION_TABLES:
+        return ContextLimit(tokens, name, True, "is cut there, with the others of its batch")
+    if args.use_vllm:  # a server has a maximum of its own, which is the model's unless it was started with another
+        return ContextLimit(tokens, name, False, "is cut there, unless the vLLM server allows more")
+    return ContextLimit(tokens, name, False, "goes on at positions that the model never learned")
+
+
+def _stretched(tokens: int, rope: dict[str, Any]) -> int:
+    """These kinds of scaling lengthen the context, which max_position_embeddings need not show."""
+    if rope.get("rope_type") not in ("dynamic", "linear", "yarn"):
+        return tokens
+    original = rope.get("original_max_position_embeddings") or tokens
+    return max(tokens, int(original * (rope.get("factor") or 1)))
+
+
+_PROMPT_TAIL = 32  # tokens, which is room for any marker
+
+
+class ReasoningRestorer:
+    """Knows one tokenizer, and the prompts of the rows that are about to be scored."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._special_tokens: dict[int, str] = {}
+        self._is_kept = np.zeros(0, np.bool_)
+        """For each id, whether decoding is known to keep it."""
+        self.endings: list[str] = []
+        """How each row's prompt ends, as the model saw it."""
+
+    def record_prompts(self, prompt_ids: Sequence[Sequence[int]]) -> None:
+        self.endings = [self._tokenizer.decode(list(ids[-_PROMPT_TAIL:])).rstrip() for ids in prompt_ids]
+
+    def endings_of(self, rows: int) -> list[str]:
+        """`endings` for so many rows. They are empty if the prompts that were noted are those of other rows."""
+        return self.endings if len(self.endings) == rows else [""] * rows
+
+    def restore(self, completions: list[Any], prompts: list[Any], completion_ids: list[Any]) -> list[Any]:
+        """Equal completions, in which a text that has lost a marker is a `DecodedText`."""
+        rows = zip(completions, prompts, completion_ids, self.endings_of(len(completions)), strict=True)
+        return [self._restored(*row) for row in rows]
+
+    def _restored(self, completion: Any, prompt: Any, ids: Sequence[int], ending: str) -> Any:
+        if not isinstance(completion, str) and len(completion) != 1:  # tool calls, which TRL has parsed
+            return completion
+        text = DecodedText(extract_text(completion))
+        text.full_text = self._whole(
+            completion, ids, marker_opened_by_prompt(ending) or marker_opened_by_prompt(prompt)
+        )
+        if text.full_text == text:
+            return completion
+        return text if isinstance(completion, str) else [completion[0] | {"content": text}]
+
+    def _whole(self, completion: Any, ids: Sequence[int], opener: str) -> str:
+        """The text, with its lost markers written as `<think>` and `</think>`."""
+        text = extract_text(completion)
+        message = {} if isinstance(completion, str) else completion[0]
+        thought = next((message[field] for field in REASONING_FIELDS if message.get(field)), None)
+        if thought is not None:
+            return f"<think>{thought}</think>{text}" if text else f"<think>{thought}"
+
+        specials = self._special_tokens_in(ids)
+        lost = [
+            start
+            for start, end in REASONING_MARKERS.items()
+            if start == opener or any(s in start + end for s in specials)
+        ]
+        if not lost:
+            return text
+        text = decode_ids(self._tokenizer, ids, skip_special_tokens=False)
+        if not text.lstrip().startswith(opener):
+            text = opener + text
+        for start in lost:  # by way of placeholders, since `<think>` itself may be a special token
+            text = text.replace(start, "\0<").replace(REASONING_MARKERS[start], "\0>")
+        for special in specials:
+            text = text.replace(special, "")
+        return text.replace("\0<", "<think>").replace("\0>", "</think>")
+
+    def _special_tokens_in(self, ids: Sequence[int]) -> set[str]:
+        """The texts of those of the tokens that decoding drops. Each id is decoded once in a run."""
+        array = as_array(ids, np.int64)
+        if (missing := array.max(initial=0) + 1 - len(self._is_kept)) > 0:
+            self._is_kept = np.pad(self._is_kept, (0, missing))
+        others = set(array[~self._is_kept[array]].tolist())
+        for token in others.difference(self._special_tokens):
+            if self._tokenizer.decode([token], skip_special_tokens=True):
+                self._is_kept[token] = True
+            else:
+                self._special_tokens[token] = self._tokenizer.decode([token])
+        return {self._special_tokens.get(token, "") for token in others} - {""}
+
 
 _QUESTION = {"role": "user", "content": "a question"}
 _REPLY, _THOUGHT = "the reply", "the line of thought"
@@ -187,3 +345,59 @@ def _reply(thought: str, text: str, calls: list[Any] | None) -> dict[str, Any]:
     """An assistant's message without empty fields, since templates ask only whether one is there."""
     optional = dict.fromkeys(REASONING_FIELDS, thought) | {"tool_calls": calls}
     return {"role": "assistant", "content": text} | {name: value for name, value in optional.items() if value}
+
+
+_TEMPLATE_CURE = "Use a model that was made for tools, or save a copy with a template that TRL knows (docs/agents.md)."
+
+
+class TokenizerOnlyTrainer:
+    """Stands in for a trainer that has no environments. Its attributes have the names that TRL reads."""
+
+    tools: Sequence[Any] = ()
+    environment_factories = chat_template = None
+
+    def __init__(self, config: Any, processing_class: Any, args: Any) -> None:
+        self.config, self.processing_class, self.args = config, processing_class, args
+        self.chat_template_kwargs = args.chat_template_kwargs or {}
+        self._is_vlm = isinstance(processing_class, transformers.ProcessorMixin)
+        self.tokenizer = processing_class.tokenizer if self._is_vlm else processing_class
+        self.encoder = CompletionEncoder(processing_class, template_kwargs=self.chat_template_kwargs)
+
+    def set_tools(self, tools: Sequence[Any], model_name: str) -> None:
+        """Describe these tools in every prompt from now on. Refuses a chat template that TRL cannot use with them."""
+        self.tools, processor = tools, self.processing_class
+        if not templates.supports_tool_calling(processor):
+            raise UsageError(f"The chat template of {model_name!r} cannot show calls of tools. {_TEMPLATE_CURE}")
+        try:
+            if not self._parses_replies:
+                templates.add_response_schema(processor)
+            if not templates.is_chat_template_prefix_preserving(processor):
+                self.chat_template = templates.get_training_chat_template(processor)
+        except ValueError:
+            raise UsageError(
+                f"TRL does not know how the chat template of {model_name!r} writes a call of a tool. {_TEMPLATE_CURE}"
+            ) from None
+
+    @property
+    def _parses_replies(self) -> bool:
+        return any(getattr(self.tokenizer, name, None) for name in ("response_template", "response_schema"))
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return list(trl.GRPOTrainer._tokenize_prompts(self, [prompt])[0][0])
+
+    def render_prompt_with_images(self, row: Mapping[str, Any]) -> str:
+        """The row's prompt as the policy reads it. An image shows as its placeholder."""
+        images = row.get("images") or [image for image in [row.get("image")] if image is not None]
+        messages = prepare_multimodal_messages(row["prompt"], images)
+        settings = {"add_generation_prompt": True, "tokenize": False, "tools": self.tools or None}
+        settings |= {"chat_template": self.chat_template, **self.chat_template_kwargs}
+        return str(self.processing_class.apply_chat_template(messages, **settings))
+
+    def decode_completion(self, prompt: Prompt, prompt_ids: list[int], ids: list[int]) -> Any:
+        """These tokens in the form in which reward functions get them."""
+        text = self.tokenizer.decode(ids, skip_special_tokens=True)
+        if isinstance(prompt, str):
+            return text
+        if self._parses_replies:
+            return [templates.parse_response(self.tokenizer, ids, prefix=prompt_ids)]
+        return [{"role": "assistant", "content": text}]

@@ -1,25 +1,91 @@
-"""Stands between TRL's loop and each tool, so that whatever a tool does costs one episode at most."""
+"""A time limit on a call of the user's code, which stays on the calling thread.
+
+Stands between TRL's loop and each tool, so that whatever a tool does costs one episode at most.
+"""
 
 import asyncio
 import inspect
 import logging
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial, wraps
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 from trl import chat_template_utils
 
-from trl_ext.backend import tools_time_limit as time_limit
 from trl_ext.errors import UsageError
 from trl_ext.utils.patching import patch_attributes
-from trl_ext.utils.text_quoting import escape_control_tokens
+from trl_ext.utils.text import escape_control_tokens
+
+T = TypeVar("T")
+logger = logging.getLogger("trl_ext")
+
+_SECONDS_BETWEEN_TRIES, _TRIES_BEFORE_WARNING = 1.0, 5
+
+
+class CallTimedOut(BaseException):
+    """Raised within a call that is late. It is no `Exception`, which the call's own retries would catch."""
+
+
+def can_interrupt() -> bool:
+    """Python handles signals on the main thread alone, and Windows cannot send one to a thread."""
+    return threading.current_thread() is threading.main_thread() and hasattr(signal, "pthread_kill")
+
+
+def call_with_timeout(seconds: float, name: str, call: Callable[[], T]) -> T:
+    """Return what `call` does. If `can_interrupt`, raise `CallTimedOut` within it once it has taken `seconds`."""
+    if not can_interrupt():
+        with watch_deadline(seconds, name):
+            return call()
+    thread, is_running = threading.get_ident(), True
+
+    def interrupt(*_: object) -> None:
+        if is_running:
+            raise CallTimedOut
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)  # SIGALRM is left to the call, for time limits of its own
+    try:
+        with watch_deadline(seconds, name, lambda: signal.pthread_kill(thread, signal.SIGVTALRM)):
+            try:
+                return call()
+            finally:
+                is_running = False
+    finally:
+        signal.signal(signal.SIGVTALRM, previous or signal.SIG_DFL)
+
+
+@contextmanager
+def watch_deadline(seconds: float, name: str, stop: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """After `seconds`, call `stop` until the block ends. If it still goes on, say what the run is waiting for."""
+    has_ended = threading.Event()
+
+    def watch() -> None:
+        tries = 0
+        while not has_ended.wait(_SECONDS_BETWEEN_TRIES if tries else seconds):
+            stop()
+            tries += 1
+            if tries == _TRIES_BEFORE_WARNING:
+                logger.warning(
+                    f"{name} has taken longer than tool_timeout ({seconds:g} s) and cannot be interrupted, so the run "
+                    "waits for it. An `async` tool that awaits such work through asyncio.to_thread can be given up."
+                )
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    try:
+        watcher.start()
+        yield
+    finally:
+        has_ended.set()
+        if watcher.is_alive():
+            watcher.join()
+
 
 Tool = Callable[..., Any]
-logger = logging.getLogger("trl_ext")
+
 
 DEFAULT_TOOL_TIMEOUT = 120.0
 _HARMONY_CALL = r"to=functions\.(?P<name>[\w.-]+)(?:[\w\s]|<\|channel\|>|<\|constrain\|>)*<\|message\|>"
@@ -69,8 +135,8 @@ class ToolGuard:
         def guarded(environment: Any, /, *args: Any, **row: Any) -> Any:
             name, call = f"{type(environment).__name__}.reset", partial(reset.__get__(environment), *args, **row)
             try:
-                observation = time_limit.call_with_timeout(self._timeout, name, call)
-            except time_limit.CallTimedOut:
+                observation = call_with_timeout(self._timeout, name, call)
+            except CallTimedOut:
                 raise UsageError(
                     f"{name} took longer than tool_timeout ({self._timeout:g} s). If it needs more time, raise that."
                 ) from None
@@ -107,19 +173,19 @@ class ToolGuard:
     def _call(self, tool: Tool, /, **arguments: Any) -> Any:
         call = partial(tool, **arguments)
         with self._as_plain_error(), self._unless_given_up(tool):
-            if self._is_timeout_given and not time_limit.can_interrupt():
+            if self._is_timeout_given and not can_interrupt():
                 return self._result(self._in_another_thread(call))
-            return self._result(time_limit.call_with_timeout(self._timeout, f"The tool {tool.__name__!r}", call))
+            return self._result(call_with_timeout(self._timeout, f"The tool {tool.__name__!r}", call))
 
     async def _wait(self, tool: Tool, /, **arguments: Any) -> Any:
-        watched = time_limit.watch_deadline(self._timeout, f"The tool {tool.__name__!r}")
+        watched = watch_deadline(self._timeout, f"The tool {tool.__name__!r}")
         with self._as_plain_error(), self._unless_given_up(tool), watched:
             try:
                 async with asyncio.timeout(self._timeout) as limit:
                     return self._result(await tool(**arguments))
             except TimeoutError:
                 if limit.expired():
-                    raise time_limit.CallTimedOut from None
+                    raise CallTimedOut from None
                 raise
 
     def _in_another_thread(self, call: Callable[[], Any]) -> Any:
@@ -136,7 +202,7 @@ class ToolGuard:
         thread.start()
         thread.join(self._timeout)
         if not outcome.done():
-            raise time_limit.CallTimedOut
+            raise CallTimedOut
         return outcome.result()
 
     @contextmanager
@@ -147,7 +213,7 @@ class ToolGuard:
             raise RuntimeError("An earlier call did not finish.")
         try:
             yield
-        except time_limit.CallTimedOut:
+        except CallTimedOut:
             if any(owner is environment for environment in self._trainer.environments or ()):
                 self._stuck.append(owner)
                 for pool in self._trainer._environment_pool.values():

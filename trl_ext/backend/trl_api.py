@@ -1,10 +1,26 @@
-"""The private parts of TRL's trainer that the adapter relies on."""
+"""The private parts of TRL's trainer that the adapter relies on.
+
+The parts of TRL that other layers use as they are. Only the adapter imports TRL itself.
+
+TRL's settings, with one rollout a prompt allowed.
+"""
 
 import inspect
 from typing import Any
 
 import trl
 from packaging.version import Version
+from trl import (
+    DatasetMixtureConfig,
+    ModelConfig,
+    get_peft_config,
+    get_quantization_config,
+    rewards,
+)
+from trl import GRPOConfig as TrlGRPOConfig
+from trl import GRPOTrainer as TrlGRPOTrainer
+from trl.scripts.grpo import GRPOScriptArguments
+from trl.trainer.utils import get_callable_name
 
 from trl_ext.errors import UsageError
 
@@ -82,3 +98,46 @@ def check_trl_attributes(trainer: Any) -> None:
 
 def _mismatch(missing: str) -> UsageError:
     return UsageError(f"TRL {trl.__version__} has no {missing}, which trl-ext needs. Run: pip install '{SUPPORTED}'")
+
+
+__all__ = [
+    "DatasetMixtureConfig",
+    "GRPOScriptArguments",
+    "ModelConfig",
+    "TrlGRPOConfig",
+    "TrlGRPOTrainer",
+    "get_callable_name",
+    "get_peft_config",
+    "get_quantization_config",
+    "rewards",
+]
+
+
+class GRPOConfig(trl.GRPOConfig):  # type: ignore[misc]
+    """`trl.GRPOConfig`, except that `num_generations` may be 1. For any other number, TRL's own class does as well.
+
+    The trainer then needs a plugin with the [trait](plugins.md#traits) "learns from single rows".
+    """
+
+    def __post_init__(self) -> None:
+        if self.num_generations != 1:
+            super().__post_init__()
+            return
+        self.num_generations: int = _Enough(1)
+        try:
+            super().__post_init__()
+        finally:
+            self.num_generations = 1
+
+
+def default_config(model: Any) -> Any:
+    """The settings of a trainer that was given none, as TRL would make them, but before the weights load."""
+    name = model if isinstance(model, str) else model.config.name_or_path
+    return trl.GRPOConfig(output_dir=f"{name.rpartition('/')[2]}-GRPO")
+
+
+class _Enough(int):
+    """Passes TRL's test of a minimum, and is its own value in all else that TRL works out and checks."""
+
+    def __lt__(self, other: int) -> bool:
+        return False

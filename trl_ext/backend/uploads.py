@@ -1,10 +1,15 @@
-"""What leaves a trainer: its settings, for files and trackers; its files, for the Hub; and its table of completions."""
+"""The part of a model card that names the run's plugins, and cites their papers.
+
+What leaves a trainer: its settings, for files and trackers; its files, for the Hub; and its table of completions.
+"""
 
 import glob
+import re
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +18,34 @@ import trl
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations import ClearMLCallback
 
+from trl_ext.api.plugin import Plugin
 from trl_ext.utils.patching import patch_attributes
 from trl_ext.utils.redaction import redact_secrets
 from trl_ext.utils.text import sanitise_text
+
+
+def model_card_section(plugins: Mapping[str, Plugin]) -> str:
+    """Options are left out: they may hold paths, addresses and prompts."""
+    lines = [
+        "",
+        "## Plugins",
+        "",
+        f"It was trained with these plugins of trl-ext {version('trl-ext')}, in this order.",
+        "",
+    ]
+    for name, plugin in plugins.items():
+        paper = re.sub(r"arXiv (\d{4}\.\d{4,5})", r"[arXiv \1](https://arxiv.org/abs/\1)", _as_text(plugin.paper))
+        lines.append(f"- **{_as_text(name)}**{f': {paper}' if paper else ''}")
+        if plugin.sourcing:
+            lines.append(f"  - Source: {_as_text(plugin.sourcing)}")
+        lines += [f"  - Departure: {_as_text(departure)}" for departure in plugin.departures]
+    return "\n".join([*lines, ""])
+
+
+def _as_text(words: str) -> str:
+    """With nothing that Markdown would read as markup."""
+    return re.sub(r"[\\`*_\[\]<>$~&]", r"\\\g<0>", " ".join(words.split()))
+
 
 _OF_A_MODEL = ("README.md", "config.json", "generation_config.json", "model*.safetensors*", "pytorch_model*.bin*")
 _OF_AN_ADAPTER = ("adapter_config.json", "adapter_model.*")

@@ -1,21 +1,180 @@
-"""The policy's trained weights as each stack holds them, and frozen models that are sharded as the reference is."""
+"""Lets a model run without the kernels that transformers fetches from the Hub, since clusters are often offline.
+
+Keeps a 4-bit model fit for training.
+
+Makes the reference model the starting policy, where an adapter keeps TRL's from being that.
+
+Loads the weights of a checkpoint that transformers has saved under other names than the model's own.
+
+It saves many vision-language models and mixtures of experts in the layout in which they were published. Its trainer
+then finds no such weights in the model, warns, and goes on from those that the run began with.
+
+Where FSDP and DeepSpeed rely on TRL's loop, which makes one backward pass in every micro-step.
+
+The policy's trained weights as each stack holds them, and frozen models that are sharded as the reference is.
+"""
 
 import copy
+import functools
+import logging
 import os
 import re
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager, nullcontext
+from importlib.metadata import version
 from typing import Any
 from unittest import mock
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from torch import distributed as dist
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 from trl.models.utils import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import add_fused_lm_head, create_model_from_path
 
 from trl_ext.backend.records import Model, Shard
 from trl_ext.errors import UsageError
+from trl_ext.utils.patching import patch_attributes
+
+logger = logging.getLogger("trl_ext")
+
+
+@functools.cache
+def make_hub_kernels_optional() -> None:
+    """From now on, a model whose kernels cannot be fetched uses torch's layers. transformers would raise an error.
+
+    It holds for the whole process, because transformers fetches them again at each `train()` and `eval()` of a model.
+    """
+    if not hasattr(PreTrainedModel, "reset_kernels"):  # this transformers fetches kernels only if the user asks
+        return
+    set_use_kernels = PreTrainedModel.set_use_kernels
+
+    @functools.wraps(set_use_kernels)
+    def set_if_available(model: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            set_use_kernels(model, *args, **kwargs)
+        except Exception as error:  # the Hub's client, the network and the cache each have errors of their own
+            if model.kernel_config is not None:  # the user has chosen these kernels
+                raise
+            model.reset_kernels()
+            reason = str(error).partition("\n")[0].partition(". ")[0]
+            _warn_once(f"The Hub's kernels could not be loaded, so torch's own layers are used. {reason}")
+
+    PreTrainedModel.set_use_kernels = set_if_available
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+def keep_4bit_model_trainable(model: Any) -> None:
+    """Stop bitsandbytes from repacking the weights for inference.
+
+    On a CPU with AVX-512 BF16 it does so, for good, at the first pass in evaluation mode, such as a held-out one.
+    """
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+
+
+_KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
+"""The values of LoRA's `init_lora_weights` that do. PiSSA, OLoRA, CorDA and LoftQ move a part into the adapter."""
+_OF_THE_ADAPTER = re.compile(r"\.default(?=\.|$)")
+
+
+@contextmanager
+def use_starting_policy_as_reference(trainer: Any, given: MutableMapping[str, Any]) -> Iterator[None]:
+    """Wraps TRL's constructor, whose arguments are `given`. It takes the policy without its adapter as the reference.
+
+    If the given model has an adapter already, TRL adds a frozen copy of it. That copy must not be initialised in the
+    same way, which would change the base weights a second time.
+    """
+    if str(getattr(given.get("peft_config"), "init_lora_weights", "")).startswith("pissa_niter"):
+        logger.warning("PiSSA uses the exact SVD. Loading the adapter would redo a random one, and give another model.")
+        given["peft_config"] = _initialised_by(given["peft_config"], "pissa")
+    config = _adapter_that_changes_base(given["model"])
+    with patch_attributes(config, init_lora_weights=True) if config else nullcontext():
+        yield
+    model = trainer.model
+    if (config := _adapter_that_changes_base(model)) and trainer.args.beta:
+        if "ref" not in model.peft_config:
+            model.add_adapter("ref", _initialised_by(config, True))
+        model.peft_config["ref"] = _initialised_by(config, True)
+    if trainer.args.beta and "ref" in getattr(model, "peft_config", ()):
+        for name, weight in model.named_parameters():  # TRL's own copy leaves out the adapters of embeddings
+            if _OF_THE_ADAPTER.search(name):
+                model.get_parameter(_OF_THE_ADAPTER.sub(".ref", name)).data = weight.data.clone()
+
+
+def _adapter_that_changes_base(model: Any) -> Any:
+    """The configuration of the model's adapter, if it has one of that kind."""
+    config = getattr(model, "peft_config", {}).get("default")
+    return None if getattr(config, "init_lora_weights", True) in _KEEP_BASE_WEIGHTS else config
+
+
+def _initialised_by(config: Any, method: str | bool) -> Any:
+    config = copy.copy(config)
+    config.init_lora_weights = method
+    return config
+
+
+@contextmanager
+def load_renamed_weights(trainer: Any, checkpoint: str) -> Iterator[None]:
+    """Wraps the trainer's own loading. If that leaves weights over, `from_pretrained` reads them, and renames them."""
+    warn = trainer._issue_warnings_after_load
+
+    def load_again_or_warn(result: Any) -> None:
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        if result.unexpected_keys and result.missing_keys and not hasattr(model, "peft_config"):
+            widest = max((weight.dtype for weight in model.parameters()), key=lambda dtype: dtype.itemsize)
+            with torch.random.fork_rng(devices=[]):
+                saved, report = type(model).from_pretrained(checkpoint, dtype=widest, output_loading_info=True)
+            if not report["missing_keys"]:  # which would have been given random values
+                result = model.load_state_dict(saved.state_dict(), strict=False)
+        warn(result)
+
+    with patch_attributes(trainer, _issue_warnings_after_load=load_again_or_warn):
+        yield
+
+
+def check_deepspeed_keeps_every_pass(args: Any) -> None:
+    """Before 0.19, ZeRO 2 with an offloaded optimiser adds up two backward passes at most, and raises no error."""
+    if args.deepspeed_plugin is None:
+        return
+    zero = args.deepspeed_plugin.deepspeed_config["zero_optimization"]
+    offloads = zero.get("cpu_offload") or (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+    installed = version("deepspeed")
+    if zero.get("stage") == 2 and offloads and Version(installed) < Version("0.19"):
+        raise UsageError(
+            f"With plugins a step has any number of backward passes, and DeepSpeed {installed} loses some of them at "
+            "ZeRO 2 with an offloaded optimiser. Upgrade to DeepSpeed 0.19 or later, or do not offload the optimiser."
+        )
+
+
+def prepare_fsdp_optimizer_for_saving(trainer: Any) -> None:
+    """Give an optimiser that has had only empty batches its state, at step 0.
+
+    To save such an optimiser, FSDP 2 would make it take a step on zeros. Adam would count that step, and its
+    correction of the bias would be out for the rest of the run.
+    """
+    if not trainer.accelerator.is_fsdp2 or trainer.optimizer.state:
+        return
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict  # slow to import
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in trainer.model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # with no backward pass, the outermost weights are still gathered
+    optimizer = trainer.optimizer.optimizer  # beneath accelerate's wrapper
+    get_optimizer_state_dict(trainer.model, optimizer)  # takes that step
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"] *= 0
+
 
 _WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_orig_mod)\.")
 """What some stacks add to the names of weights."""

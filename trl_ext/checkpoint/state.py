@@ -1,19 +1,23 @@
-"""The `trl_ext/` folder of a checkpoint: the prompt cursor, plugin state, and any batch that is still in use."""
+"""The `trl_ext/` folder of a checkpoint: the prompt cursor, plugin state, and any batch that is still in use.
+
+Saves checkpoints whole, and finds the last whole one.
+"""
 
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import transformers
 from safetensors import SafetensorError
 
-from trl_ext.checkpoint import changes as options
-from trl_ext.checkpoint import changes_rows as rows
-from trl_ext.checkpoint import manifest
+from trl_ext.checkpoint import changes, manifest
 from trl_ext.checkpoint.serialization import StateDecoder, StateEncoder
 from trl_ext.errors import UsageError
 from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.utils.distributed import Ranks
 
 FORMAT = 3
 STATE_FOLDER = "trl_ext"
@@ -37,14 +41,14 @@ def save_state(checkpoint: Path, pipeline: Pipeline | None, position: dict[str, 
 def _parts(pipeline: Pipeline, position: dict[str, Any], encoder: StateEncoder) -> dict[str, Any]:
     plugins = {}
     for name, plugin in pipeline.registry.plugins.items():
-        plugins[name] = {"version": plugin.state_version, "options": options.serialize_options(plugin)}
+        plugins[name] = {"version": plugin.state_version, "options": changes.serialize_options(plugin)}
         if name in pipeline.plugins_with("state_dict"):
             plugins[name]["state"] = pipeline.registry.call(name, "state_dict", encoder.encode)
             _warn_of_types(pipeline, name, encoder.type_changes)
     core = {
         **pipeline.clock.to_state(),
         "cursor": pipeline.prompt_sampler.state_dict(),
-        "rows": rows.compute_column_digests(pipeline.dataset),
+        "rows": changes.compute_column_digests(pipeline.dataset),
         "effects": pipeline.metrics.effects,
         "position": position,
     }
@@ -125,8 +129,8 @@ def _check_rows(checkpoint: Path, core: dict[str, Any], saved: dict[str, Any], p
     if core["cursor"]["size"] != (pipeline.dataset_size or 0):
         change = f"The training set had {core['cursor']['size']} prompts in {checkpoint}, and has {pipeline.dataset_size} now"
         other_problems = True
-    elif columns := rows.find_changed_columns(core.get("rows", {}), pipeline.dataset):
-        change = rows.describe_changed_columns(columns)
+    elif columns := changes.find_changed_columns(core.get("rows", {}), pipeline.dataset):
+        change = changes.describe_changed_columns(columns)
         other_problems = "prompt" in columns or "answer" in columns
     else:
         return
@@ -146,7 +150,7 @@ def _report_changes(saved: dict[str, Any], pipeline: Pipeline) -> bool:
         if name in saved:
             lines += [
                 f"Plugin {name!r} {change}."
-                for change in options.describe_option_changes(saved[name]["options"], plugin)
+                for change in changes.describe_option_changes(saved[name]["options"], plugin)
             ]
         else:
             lines.append(f"Plugin {name!r} is not in the checkpoint, so it starts afresh.")
@@ -164,3 +168,65 @@ def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any], decoder: 
         state = decoder.decode(saved["state"])
         _warn_of_types(pipeline, name, decoder.type_changes)
         pipeline.registry.call(name, "load_state_dict", lambda _: None, state=state, version=saved["version"])
+
+
+_passed_over: set[Path] = set()
+"""Checkpoints that this process found not to be whole. None may take a good one's place under `save_total_limit`."""
+
+
+def choose_checkpoint(
+    wanted: str | Path | bool, output_dir: str, ranks: Ranks | None = None, checksum_shard: slice = slice(0)
+) -> tuple[Path, list[str]]:
+    """The checkpoint that `resume_from_checkpoint` means, and a line for each newer one that is passed over.
+
+    The `ranks` that are about to resume share the checksums out. Without them, only a `share` of those is compared.
+    """
+    folders = manifest.list_checkpoints(Path(output_dir)) if wanted is True else [Path(str(wanted)).expanduser()]
+    folders = ranks.broadcast(folders) if ranks else folders
+    skipped: list[str] = []
+    for folder in folders:
+        fault = _fault_on_any_rank(folder, ranks) if ranks else _fault(folder, checksum_shard)
+        if fault is None:
+            return folder, skipped
+        _passed_over.add(folder.resolve())
+        skipped.append(f"{folder} is not whole: {fault}.")
+    cure = "Name another, or start afresh." if skipped else "Start afresh, without resume_from_checkpoint."
+    where = f" in {output_dir}" if wanted is True else ""
+    raise UsageError(" ".join([f"There is no whole checkpoint{where} to resume from.", *skipped[:1], cure]))
+
+
+def _fault_on_any_rank(folder: Path, ranks: Ranks) -> str | None:
+    """Ranks that see the same manifest share its files out. Nodes with disks of their own each have another."""
+    listing = None
+    with suppress(OSError):
+        listing = zlib.crc32((folder / manifest.MANIFEST_NAME).read_bytes())
+    listings = ranks.gather([listing])
+    share = slice(listings[: ranks.index].count(listing), None, listings.count(listing))
+    with ranks.propagate_errors():
+        fault = _fault(folder, share)
+    return next(filter(None, ranks.gather([fault])), None)
+
+
+def _fault(folder: Path, share: slice) -> str | None:
+    if fault := manifest.verify_checkpoint(folder, share):
+        return fault
+    try:  # without a checksum, a changed byte may have left it valid JSON
+        state = transformers.TrainerState.load_from_json(folder / "trainer_state.json")
+    except (OSError, ValueError, TypeError) as error:
+        return f"trainer_state.json is damaged ({error})"
+    numbers = isinstance(state.global_step, int) and isinstance(state.epoch, int | float)
+    if not numbers or "TrainerControl" not in state.stateful_callbacks:
+        return "trainer_state.json is damaged"
+    return None
+
+
+def read_global_step(folder: Path) -> int:
+    """The optimiser steps that had been taken when this checkpoint was saved."""
+    return int(transformers.TrainerState.load_from_json(folder / "trainer_state.json").global_step)
+
+
+def finalize_checkpoint(folder: Path, limit: int | None, best: str | None) -> None:
+    """Mark a checkpoint that every rank has written as whole, and only then delete those beyond `limit`."""
+    manifest.write_manifest(folder)
+    _passed_over.discard(folder.resolve())
+    manifest.rotate_checkpoints(folder, limit, best, _passed_over)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from trl_ext.errors import UsageError
-from trl_ext.recipe import loader as reading
+from trl_ext.recipe import loader
 from trl_ext.utils.text import print_table, sanitise_text
 
 if TYPE_CHECKING:
@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 
 
 def run_train(options: Namespace) -> None:
-    values = reading.read_recipe(options.recipe, options.overrides)
-    reading.apply_env(values)
-    from trl_ext.jobs import job, training  # TRL takes seconds to import, so the file's faults come first
+    values = loader.read_recipe(options.recipe, options.overrides)
+    loader.apply_env(values)
+    from trl_ext.jobs import job
+    from trl_ext.jobs.job import train_job  # TRL takes seconds to import, so the file's faults come first
     from trl_ext.recipe import launch
 
     values, launcher = launch.split_launcher(values)
@@ -34,29 +35,36 @@ def run_train(options: Namespace) -> None:
             values, quiet=True, processes=launcher.processes
         )  # a launcher would bury the message and status
         launcher.run(["train", options.recipe, *options.overrides])
-    training.train_job(job.prepare_job(values, quiet=True))  # the trainer will give the plugins' warnings
+    train_job(job.prepare_job(values, quiet=True))  # the trainer will give the plugins' warnings
 
 
 def run_check(options: Namespace) -> None:
-    values = reading.read_recipe(options.recipe, options.overrides)
-    reading.apply_env(values)
-    from trl_ext.jobs import job, memory_report, preview  # TRL takes seconds to import, so the file's faults come first
+    values = loader.read_recipe(options.recipe, options.overrides)
+    loader.apply_env(values)
+    from trl_ext.jobs import (
+        job,
+        memory_estimate,
+        preview,  # TRL takes seconds to import, so the file's faults come first
+    )
     from trl_ext.recipe import launch
 
     values, launcher = launch.split_launcher(values)
     prepared = job.prepare_job(values, options.offline, processes=launcher.processes if launcher else None)
     preview.print_preview(prepared)
-    memory_report.print_memory_estimate(prepared, launcher.settings if launcher else {})
+    memory_estimate.print_memory_estimate(prepared, launcher.settings if launcher else {})
     print("The recipe is valid" + (", as far as can be told without its model and data." if options.offline else "."))
 
 
 def run_eval(options: Namespace) -> None:
-    values = reading.read_recipe_for_model(options.model, options.recipe, options.overrides)
-    reading.apply_env(values)
-    from trl_ext.jobs import evaluation, inference  # TRL takes seconds to import, so the input's faults come first
+    values = loader.read_recipe_for_model(options.model, options.recipe, options.overrides)
+    loader.apply_env(values)
+    from trl_ext.jobs import (
+        collect,  # TRL takes seconds to import, so the input's faults come first
+        evaluation,
+    )
     from trl_ext.runs import folder
 
-    with redirect_stdout(sys.stderr), inference.load_for_sampling(values, held_out=True) as (job, session):
+    with redirect_stdout(sys.stderr), collect.load_for_sampling(values, held_out=True) as (job, session):
         assert job.evaluation is not None
         summary = job.evaluation(session)
     if len(job.reward_weights) > 1:
@@ -83,20 +91,20 @@ def run_collect(options: Namespace) -> None:
         raise UsageError(f"--max_correct must be at least --min_correct ({options.min_correct}), or nothing is kept.")
     if options.column in ("prompt", "answer"):
         raise UsageError(f"--column {options.column} would overwrite what the rewards read. Choose another.")
-    values = reading.read_recipe_for_model(options.model, options.recipe, options.overrides)
-    reading.apply_env(values)
-    from trl_ext.experiment.fingerprint import compute_fingerprint
-    from trl_ext.jobs import collecting, inference  # TRL takes seconds to import, so the input's faults come first
+    values = loader.read_recipe_for_model(options.model, options.recipe, options.overrides)
+    loader.apply_env(values)
+    from trl_ext.experiment.runner import compute_fingerprint
+    from trl_ext.jobs import collect  # TRL takes seconds to import, so the input's faults come first
     from trl_ext.jobs.collect import ProgressFile
     from trl_ext.utils.locks import hold_lock
 
     refusal = f"Another trl-ext collect is writing {path}. Wait, or choose another --output."
     with hold_lock(path.with_suffix(".progress.lock"), refusal):
         progress = ProgressFile(path, [compute_fingerprint(values), str(values.get("seed")), options.samples])
-        with inference.load_for_sampling(values, held_out=False) as (job, session):
+        with collect.load_for_sampling(values, held_out=False) as (job, session):
             if len(job.reward_weights) > 1:
                 print(job.describe_correctness(), flush=True)
-            found = collecting.collect_solutions(job, session, options.samples, progress)
+            found = collect.collect_solutions(job, session, options.samples, progress)
         wanted = range(options.min_correct, most_correct + 1)
         kept = [list(dict.fromkeys(texts))[: options.keep] if len(texts) in wanted else [] for texts in found]
         pairs = zip(job.train_set, kept, strict=True)
@@ -146,15 +154,15 @@ def run_diagnose(options: Namespace) -> None:
 
 def run_report(options: Namespace) -> None:
     from trl_ext.report import render_page
-    from trl_ext.runs import comparison_measures as measures
-    from trl_ext.runs import folder_arms as arms
+    from trl_ext.runs import comparison
+    from trl_ext.runs.folder import find_arms
 
     path = Path(options.output or Path(options.runs[0], "report.html")).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"The report is a web page, but --output is {path}. Give it a name that ends in .html.")
     if options.by is not None:
-        measures.check_measure_syntax(options.by)
-    text = render_page(arms.find_arms(options.runs), options.by)
+        comparison.check_measure_syntax(options.by)
+    text = render_page(find_arms(options.runs), options.by)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -172,15 +180,15 @@ def run_new(options: Namespace) -> None:
 
 
 def run_schema(options: Namespace) -> None:
-    from trl_ext.recipe.json_schema import build_json_schema
+    from trl_ext.recipe.validation import build_json_schema
 
     print(json.dumps(build_json_schema(), indent=1))
 
 
 def run_plugins(options: Namespace) -> None:
-    from trl_ext.pipeline import hooks_discovery as discovery
+    from trl_ext.pipeline import hooks
 
-    known = discovery.installed_plugins()
+    known = hooks.installed_plugins()
     if options.name:
         entries = [describe_plugin(known.normalise_name(options.name), known)]
     else:
@@ -195,10 +203,10 @@ def run_plugins(options: Namespace) -> None:
 
 
 def describe_plugin(name: str, known: "EntryPointCatalogue") -> dict[str, Any]:
-    from trl_ext.pipeline import hooks_discovery as discovery
+    from trl_ext.pipeline import hooks
     from trl_ext.pipeline.hooks import implemented_hooks
 
-    kind = discovery.load_plugin_class(name, known)
+    kind = hooks.load_plugin_class(name, known)
     return {
         "name": name,
         "summary": inspect.cleandoc(kind.__doc__ or "").partition("\n")[0],

@@ -8,14 +8,10 @@ from typing import Any
 
 from trl_ext.errors import UsageError
 from trl_ext.experiment import runner
-from trl_ext.recipe import loader as reading
-from trl_ext.recipe import parsing as yaml_text
-from trl_ext.recipe import reward_entries
-from trl_ext.runs import comparison
-from trl_ext.runs import comparison_measures as measures
-from trl_ext.runs import statistics_accuracy as accuracy
-from trl_ext.runs.comparison_conclusion import write_conclusion
-from trl_ext.runs.folder_arms import move_baseline_first
+from trl_ext.recipe import loader, parsing
+from trl_ext.runs import comparison, statistics
+from trl_ext.runs.comparison import write_conclusion
+from trl_ext.runs.folder import move_baseline_first
 from trl_ext.utils.redaction import redact_secrets
 from trl_ext.utils.text import print_table, sanitise_text
 
@@ -28,7 +24,7 @@ def run_compare(options: Namespace) -> None:
         raise UsageError("One seed cannot tell a gain from luck. Set --seeds to 2 or more.")
     if options.jobs < 1:
         raise UsageError("--jobs must be at least 1.")
-    base = reading.read_recipe_for_comparison(options.recipe, options.overrides)
+    base = loader.read_recipe_for_comparison(options.recipe, options.overrides)
     recipes = _arm_recipes(base, options)
     if not options.against:
         if not base.get("plugins"):
@@ -68,23 +64,23 @@ def run_compare(options: Namespace) -> None:
 
 def _check_measure(measure: str, recipes: list[tuple[str, dict[str, Any]]]) -> None:
     """Before any run: finished runs can be judged by any reward, but only by a k that they measured."""
-    measures.check_measure_syntax(measure)
-    k = measures.parse_pass_at_k(measure)
+    comparison.check_measure_syntax(measure)
+    k = comparison.parse_pass_at_k(measure)
     if k in (None, 1):
         return
     from trl_ext.recipe import schema  # TRL takes seconds to import
 
     for name, values in recipes:
         keys = schema.validate_keys({key: values.get(key) for key in ("eval_k", "eval_samples", "eval_temperature")})
-        samples = keys["eval_samples"] or accuracy.default_eval_samples(is_greedy=keys["eval_temperature"] == 0)
-        if k not in (keys["eval_k"] or accuracy.default_eval_ks(samples)):
+        samples = keys["eval_samples"] or statistics.default_eval_samples(is_greedy=keys["eval_temperature"] == 0)
+        if k not in (keys["eval_k"] or statistics.default_eval_ks(samples)):
             raise UsageError(
                 f"{name} would not measure {measure}. Add {k} to eval_k, with eval_samples of {k} or more."
             )
 
 
 def _print_correctness_reward(arm: str, recipe: dict[str, Any]) -> None:
-    funcs = [entry.name for entry in reward_entries.parse_reward_entries(recipe.get("reward_funcs"))]
+    funcs = [entry.name for entry in parsing.parse_reward_entries(recipe.get("reward_funcs"))]
     rewards = [name for name in (recipe.get("reward_model_name_or_path"), *funcs) if name]
     if len(rewards) > 1:
         decider = recipe.get("correctness_reward") or f"{rewards[0]}, the first by default (correctness_reward),"
@@ -95,11 +91,11 @@ def _arm_recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, di
     recipes = [(_arm_name(base.get("plugins")), base)]
     for text in options.against:
         if re.match(r"\w+=", text):
-            recipes.append((text, reading.with_setting(base, text)))
+            recipes.append((text, loader.with_setting(base, text)))
         elif text.endswith((".yaml", ".yml")):
-            recipes.append((text.rpartition(".")[0], reading.read_recipe(text, options.overrides)))
+            recipes.append((text.rpartition(".")[0], loader.read_recipe(text, options.overrides)))
         else:
-            plugins = [] if text == "none" else yaml_text.parse_yaml(text if text[:1] == "[" else f"[{text}]", text)
+            plugins = [] if text == "none" else parsing.parse_yaml(text if text[:1] == "[" else f"[{text}]", text)
             recipes.append(_with_plugins(base, plugins))
     return recipes
 
@@ -107,7 +103,7 @@ def _arm_recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, di
 def _with_plugins(base: dict[str, Any], plugins: Any) -> tuple[str, dict[str, Any]]:
     """The recipe with other plugins, and its name. Plain GRPO needs groups, so it gets them if the recipe has none."""
     values = base | {"plugins": plugins}
-    if not plugins and yaml_text.parse_override(base.get("num_generations"), "num_generations") == 1:
+    if not plugins and parsing.parse_override(base.get("num_generations"), "num_generations") == 1:
         return f"plain GRPO, num_generations: {_DEFAULT_NUM_GENERATIONS}", values | {
             "num_generations": _DEFAULT_NUM_GENERATIONS
         }
@@ -115,21 +111,21 @@ def _with_plugins(base: dict[str, Any], plugins: Any) -> tuple[str, dict[str, An
 
 
 def _arm_name(plugins: Any) -> str:
-    return reading.format_one_line(yaml_text.parse_override(plugins, "plugins") or "plain GRPO").replace(
+    return loader.format_one_line(parsing.parse_override(plugins, "plugins") or "plain GRPO").replace(
         f"{Path.cwd()}/", ""
     )
 
 
 def _prepare_for_runs(values: dict[str, Any]) -> dict[str, Any]:
     """Equal budgets fall between evaluations, so there must be several."""
-    plugins = yaml_text.parse_override(values.get("plugins"), "plugins") or []
-    read = {key: yaml_text.parse_override(values[key], key) for key in ("use_cpu", "reward_funcs") if key in values}
+    plugins = parsing.parse_override(values.get("plugins"), "plugins") or []
+    read = {key: parsing.parse_override(values[key], key) for key in ("use_cpu", "reward_funcs") if key in values}
     values = values | read | {"plugins": plugins, "eval_every": values.get("eval_every") or 0.1}
-    return reading.resolve_paths(values, Path())
+    return loader.resolve_paths(values, Path())
 
 
 def _seeds(values: dict[str, Any], count: int) -> range:
-    first = yaml_text.parse_override(values.get("seed", 42), "seed")
+    first = parsing.parse_override(values.get("seed", 42), "seed")
     if not isinstance(first, int):
         raise UsageError(f"`seed` is {first!r}, but must be a whole number.")
     return range(first, first + count)

@@ -11,13 +11,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, GetJsonSchemaHandler, SerializeAsAny, ValidationError
 
-from trl_ext.critics.base import Attempt, Critic, Review
+from trl_ext.critics.base import REVISION, Attempt, Critic, Review, RevisionTemplate, revisions
 from trl_ext.critics.endpoint import EndpointCritic
 from trl_ext.critics.local import FunctionCritic, InitialCritic, ModelCritic, PolicyCritic, TemplateCritic
-from trl_ext.critics.revising import REVISION, RevisionTemplate, revisions
 from trl_ext.errors import UsageError, describe_option_errors, describe_unknown
-from trl_ext.utils.imports import EntryPointCatalogue
-from trl_ext.utils.imports_importing import referenced_file
+from trl_ext.utils.imports import EntryPointCatalogue, referenced_file
 
 __all__ = [
     "REVISION",

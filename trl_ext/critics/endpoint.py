@@ -14,7 +14,7 @@ from trl_ext.api.run import Run
 from trl_ext.critics.base import CUT_OFF_MESSAGE, Attempt, PromptedCritic, Review
 from trl_ext.errors import UsageError
 from trl_ext.rewards.reasoning import extract_text
-from trl_ext.utils import http as endpoints
+from trl_ext.utils import http
 
 _VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 _FIXED_FIELDS = ("model", "messages", "stream")
@@ -44,7 +44,7 @@ class EndpointCritic(PromptedCritic):
     @field_validator("base_url")
     @classmethod
     def _is_an_address_without_a_key(cls, url: str) -> str:
-        parts = endpoints.parse_server_url(url, "api_key_env or headers")
+        parts = http.parse_server_url(url, "api_key_env or headers")
         return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions")).geturl()
 
     @field_validator("api_key_env")
@@ -75,11 +75,11 @@ class EndpointCritic(PromptedCritic):
     def check(self, run: Run) -> None:
         if run.dataset is None:  # an offline check, perhaps on another machine
             return
-        if self.api_key_env and not endpoints.has_valid_key(self.api_key_env):
+        if self.api_key_env and not http.has_valid_key(self.api_key_env):
             raise UsageError(f"the environment variable {self.api_key_env} does not hold the critic's key. Set it.")
         for header, value in self.headers.items():
             for name in _VARIABLE.findall(value):
-                if not re.fullmatch(r"[ -~]+", endpoints.read_variable(name)):
+                if not re.fullmatch(r"[ -~]+", http.read_variable(name)):
                     raise UsageError(
                         f"the critic's header {header} needs the environment variable {name}. "
                         "Set it to one line of ASCII."
@@ -112,9 +112,9 @@ class EndpointCritic(PromptedCritic):
         return [known[text] for text in asked]
 
     def _session(self) -> Any:
-        session = endpoints.make_session(self.base_url, self.api_key_env, self.retries, self.backoff, self.concurrency)
+        session = http.make_session(self.base_url, self.api_key_env, self.retries, self.backoff, self.concurrency)
         for name, value in self.headers.items():
-            session.headers[name] = _VARIABLE.sub(lambda match: endpoints.read_variable(match[1]), value)
+            session.headers[name] = _VARIABLE.sub(lambda match: http.read_variable(match[1]), value)
         return session
 
     def _post(self, session: Any, text: str) -> Review:
@@ -151,7 +151,7 @@ class EndpointCritic(PromptedCritic):
         if reason not in _FINISHED:
             return ValueError(f"its reply did not finish: the finish_reason is {reason[:40]!r}")
         # A variable that is no secret, such as a team's name, may well be a word of the critique.
-        return self._hidden(extract_text(message), filter(endpoints.NAME_OF_A_SECRET.search, self.headers))
+        return self._hidden(extract_text(message), filter(http.NAME_OF_A_SECRET.search, self.headers))
 
     def _refusal(self, response: Any) -> RuntimeError:
         said = " ".join(self._hidden(response.text, self.headers).split())
@@ -165,7 +165,7 @@ class EndpointCritic(PromptedCritic):
         variables = [name for header in headers for name in _VARIABLE.findall(self.headers[header])]
         if self.api_key_env:
             variables.append(self.api_key_env)
-        return endpoints.hide_variable_values(text, variables)
+        return http.hide_variable_values(text, variables)
 
 
 def _header(name: object, value: object) -> str:
@@ -177,7 +177,7 @@ def _header(name: object, value: object) -> str:
         raise ValueError(f"The header {name} must be one line of ASCII")
     if "${" in _VARIABLE.sub("", text):
         raise ValueError(f"In the header {name}, write a variable in capitals and braces, as in ${{CRITIC_KEY}}")
-    if endpoints.NAME_OF_A_SECRET.search(name) and not _VARIABLE.search(text):
+    if http.NAME_OF_A_SECRET.search(name) and not _VARIABLE.search(text):
         raise ValueError(
             f"The header {name} seems to hold a secret, which would be saved with the run. "
             f"Put that in an environment variable, and write {name}: '${{CRITIC_KEY}}'"

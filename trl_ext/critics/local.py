@@ -1,9 +1,12 @@
-"""The critics that run in the training process."""
+"""Decodes a local critic's reply with the markers of its reasoning, so that the reasoning can be left out.
+
+The critics that run in the training process.
+"""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PrivateAttr
@@ -21,11 +24,33 @@ from trl_ext.critics.base import (
     PromptedCritic,
     Review,
 )
-from trl_ext.critics.replies import ReplyDecoder
 from trl_ext.errors import UsageError
-from trl_ext.rewards.reasoning import REASONING_MARKERS
-from trl_ext.utils.imports_importing import load_object
-from trl_ext.utils.text_quoting import escape_control_tokens
+from trl_ext.rewards.reasoning import REASONING_MARKERS, marker_opened_by_prompt
+from trl_ext.utils.imports import load_object
+from trl_ext.utils.text import escape_control_tokens
+
+_ALL_MARKERS = " ".join(chain(*REASONING_MARKERS.items()))
+_PROMPT_TAIL = 32  # tokens, which is room for any marker
+
+
+class ReplyDecoder:
+    """Keeps what plain decoding loses: a marker that the prompt ends with, and markers that are special tokens."""
+
+    def __init__(self, vocabulary: Mapping[str, int]) -> None:
+        self._pieces = {index: token for token, index in vocabulary.items() if token in _ALL_MARKERS}
+        self.has_markers = any(marker in vocabulary for marker in REASONING_MARKERS)
+        """Whether the vocabulary has a token that opens reasoning."""
+
+    def decode(self, prompt_ids: Sequence[int], ids: Sequence[int], decode: Callable[[list[int]], str]) -> str:
+        """Return the reply's text. `decode` is the tokenizer's, and drops special tokens."""
+        dropped = {index: token for index, token in self._pieces.items() if not decode([index])}
+
+        def spell(tokens: Sequence[int]) -> str:
+            runs = groupby(tokens, key=dropped.__contains__)
+            return "".join("".join(dropped[i] for i in run) if special else decode(list(run)) for special, run in runs)
+
+        return marker_opened_by_prompt(spell(prompt_ids[-_PROMPT_TAIL:])) + spell(ids)
+
 
 _REASONING_TOKENS = 8192
 

@@ -1,9 +1,13 @@
-"""Gives a dataset the columns `prompt`, `answer` and `solution`, from those that the recipe names."""
+"""What one cell of a dataset may hold: text, a chat, or a struct with fields. A table holds the last two as text.
 
+Gives a dataset the columns `prompt`, `answer` and `solution`, from those that the recipe names.
+"""
+
+import ast
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -13,12 +17,120 @@ import datasets
 from trl_ext.api.episodes import decode_solution_turns
 from trl_ext.api.solutions import SOLUTION_CHAT
 from trl_ext.api.types import is_chat
-from trl_ext.data import columns_cells as cells
 from trl_ext.errors import UsageError, describe_unknown, require_columns
+from trl_ext.prompts import message_text
 from trl_ext.recipe.schema import SAMPLE_ROWS, ExtraKeys
 from trl_ext.rewards import marked_answer
 from trl_ext.rewards.reasoning import unclosed_marker
 from trl_ext.utils.images import has_images
+
+_JSON_STRUCT_START, _PYTHON_STRUCT_START = (re.compile(rf"\s*(\[\s*)?\{{\s*{quote}") for quote in "\"'")
+_VALID_MESSAGE_ROLE = re.compile(r"[a-z][a-z0-9_-]*")
+
+
+def is_same_name(one: str, other: str) -> bool:
+    """Column names match whatever their case and spacing."""
+    return "_".join(one.casefold().split()) == "_".join(other.casefold().split())
+
+
+def leads_to(column: str, name: str) -> bool:
+    """Whether a name, which may be dotted, is that of a column or leads into it."""
+    parts = name.split(".")
+    return any(is_same_name(column, ".".join(parts[:end])) for end in range(1, len(parts) + 1))
+
+
+def parse_struct(cell: Any, number: Callable[[str], Any] | None = str) -> Any:
+    """The struct or list of structs that a text spells, as JSON or as pandas writes it. Any other cell is unchanged.
+
+    As in any cell of a table, numbers stay as typed, unless `number` is None.
+    """
+    if not isinstance(cell, str):
+        return cell
+    try:
+        if _JSON_STRUCT_START.match(cell):
+            return json.loads(cell, parse_int=number, parse_float=number)
+        if _PYTHON_STRUCT_START.match(cell):
+            return json.loads(json.dumps(ast.literal_eval(cell.strip())), parse_int=number, parse_float=number)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # text that only starts like a struct
+        pass
+    return cell
+
+
+def nesting_depth(cell: Any) -> int:
+    """Count the levels of lists and structs in a cell, without recursion. A text or a number has none."""
+    levels, values = 0, [cell]
+    while nested := [value for value in values if isinstance(value, list | dict)]:
+        levels += 1
+        values = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
+    return levels
+
+
+def parse_chat(cell: Any) -> Any:
+    """The messages that a text spells. Any other cell is unchanged."""
+    value = parse_struct(cell, number=None)
+    return value if is_chat(value) else cell
+
+
+def last_reply(chat: Sequence[Mapping[str, Any]]) -> str | None:
+    """The text of the assistant's message that ends a chat, if one does."""
+    return message_text({"content": None, **chat[-1]}) if chat[-1]["role"] == "assistant" else None
+
+
+def find_path(name: str, row: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """The column, and the fields within it, that a name stands for. A column of that very name comes first."""
+    if name in row:
+        return (name,)
+    for key in row:
+        if is_same_name(key, name):
+            return (key,)
+    for key, cell in row.items():
+        parts = name.split(".", key.count(".") + 1)
+        if len(parts) > 1 and is_same_name(key, ".".join(parts[:-1])):
+            fields = parse_struct(cell)
+            if isinstance(fields, dict) and (rest := find_path(parts[-1], fields)):
+                return (key, *rest)
+    return None
+
+
+def value_at(path: Sequence[str], row: Mapping[str, Any]) -> Any:
+    """What `row` holds at a result of `find_path`, or None."""
+    value: Any = row
+    for key in path:
+        fields = parse_struct(value)
+        if not isinstance(fields, Mapping):
+            return None
+        value = fields.get(key)
+    return value
+
+
+def dotted_names(row: Mapping[str, Any], levels: int = 8) -> Iterator[str]:
+    """The name of each column, and of each field within one, down to so many `levels`."""
+    for key, cell in row.items():
+        yield key
+        fields = parse_struct(cell)
+        if isinstance(fields, dict) and levels > 1:
+            yield from (f"{key}.{name}" for name in dotted_names(fields, levels - 1))
+
+
+def find_prompt_problem(prompt: Any, first: Any, may_be_blank: bool = False) -> str | None:
+    """What is wrong with a prompt, given the dataset's first one."""
+    contents = [message.get("content") or "" for message in prompt] if is_chat(prompt) else [prompt]
+    is_blank = all(isinstance(content, str) and not content.strip() for content in contents)
+    if prompt is None or prompt == [] or (is_blank and not may_be_blank):
+        return "is empty. Fill it in, or remove the row"
+    if not isinstance(prompt, str) and not is_chat(prompt):
+        return 'must be text, or a list of messages such as {"role": "user", "content": "..."}'
+    if isinstance(prompt, str) != isinstance(first, str):
+        return "differs in kind from the first row's. Use text in every row, or chat messages in every row"
+    for message in prompt if is_chat(prompt) else ():
+        if not _VALID_MESSAGE_ROLE.fullmatch(
+            str(message["role"] or "")
+        ):  # many chat templates would silently leave the message out
+            return f"has a message with the role {message['role']!r}. Write it in plain lower case, as in 'user'"
+        if message["role"] == "user" and message.get("content") is None and not may_be_blank:
+            return "has a user's message without `content`. Fill it in, or remove the row"
+    return None
+
 
 Row = Mapping[str, Any]
 ColumnPaths = dict[str, tuple[str, ...]]
@@ -49,10 +161,10 @@ class _StandardColumnMapper:
     """For plugins, which train on a solution's reasoning and calls too."""
 
     def __call__(self, row: Row) -> dict[str, Any]:
-        result = {role: cells.value_at(path, row) for role, path in self.paths.items()}
+        result = {role: value_at(path, row) for role, path in self.paths.items()}
         kept = {}
         if self.keeps_solution_chat:
-            kept[SOLUTION_CHAT] = json.dumps(cells.parse_chat(result["solution"]), default=str)
+            kept[SOLUTION_CHAT] = json.dumps(parse_chat(result["solution"]), default=str)
         for role in self.from_chats:
             result[role] = _reply_text(result[role])
         prompt = self.given_prompt(row)
@@ -74,12 +186,12 @@ class _StandardColumnMapper:
     def given_prompt(self, row: Row) -> Any:
         if "prompt" not in self.paths:
             return ""
-        prompt = cells.value_at(self.paths["prompt"], row)
-        return cells.parse_chat(prompt) if self.is_chat else prompt
+        prompt = value_at(self.paths["prompt"], row)
+        return parse_chat(prompt) if self.is_chat else prompt
 
     def drops_reply(self, prompt: Any) -> bool:
         """Whether a prompt ends with a solution, and not with the first words of the policy's reply."""
-        reply = cells.last_reply(prompt) if is_chat(prompt) else None
+        reply = last_reply(prompt) if is_chat(prompt) else None
         if reply is None:
             return False
         if self.drop_last_reply is not None:
@@ -97,9 +209,9 @@ def standardize_columns(dataset: Any, extras: ExtraKeys, reward_names: Sequence[
     if not sample:
         raise UsageError("The dataset is empty. Check the split and any filter.")
     paths = locate_columns([*sample, _empty_row(dataset.features or {})], extras)
-    given = cells.value_at(paths["prompt"], sample[0]) if "prompt" in paths else ""
-    prompt = cells.parse_chat(given)
-    if fault := cells.find_prompt_problem(prompt, prompt, may_be_blank=bool(extras.environment_factory)):
+    given = value_at(paths["prompt"], sample[0]) if "prompt" in paths else ""
+    prompt = parse_chat(given)
+    if fault := find_prompt_problem(prompt, prompt, may_be_blank=bool(extras.environment_factory)):
         raise UsageError(f"In the dataset's first row, {extras.prompt_column!r} {fault}.")
 
     rewards = {re.sub(r"^trl(_ext)?\.rewards\.", "", name).lower().replace("-", "_") for name in reward_names}
@@ -145,7 +257,7 @@ def locate_columns(sample: Sequence[Row], extras: ExtraKeys, is_part: bool = Fal
     wanted = {"prompt": extras.prompt_column, "answer": extras.answer_column, "solution": extras.solution_column}
     paths = {}
     for role, name in wanted.items():
-        path = next(filter(None, (cells.find_path(name, row) for row in sample)), None)
+        path = next(filter(None, (find_path(name, row) for row in sample)), None)
         if path is not None:
             paths[role] = path
         elif name == role == "prompt":
@@ -164,11 +276,11 @@ def _empty_row(features: Any) -> Any:
 
 
 def _all_dotted_names(sample: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in sample for name in cells.dotted_names(row)))
+    return list(dict.fromkeys(name for row in sample for name in dotted_names(row)))
 
 
 def _first_value(path: Sequence[str], sample: Sequence[Row]) -> Any:
-    values = (cells.value_at(path, row) for row in sample)
+    values = (value_at(path, row) for row in sample)
     return next((value for value in values if value not in (None, "", [])), None)
 
 
@@ -187,12 +299,12 @@ def _check_reference_answers(sample: Sequence[Row], paths: ColumnPaths, rewards:
 
 def _check_not_a_struct(role: str, path: Sequence[str], sample: Sequence[Row], is_graded: bool) -> None:
     value, name = _first_value(path, sample), ".".join(path)
-    fields = cells.parse_struct(value)
+    fields = parse_struct(value)
     if not isinstance(fields, dict) or not fields:
         return
     if role == "solution" and isinstance(value, str) and decode_solution_turns(value):
         return
-    names = list(cells.dotted_names({name: fields}))[1:]
+    names = list(dotted_names({name: fields}))[1:]
     likely = (found for field in _ANSWER_FIELDS for found in names if found.endswith(f".{field}"))
     best = next(likely, names[0])
     message = (
@@ -217,7 +329,7 @@ def _is_read_from_chats(
     plugins_need_text = role == "solution" and bool(extras.plugins) and not is_chat(value)  # they read a chat
     if paths[role] == (role,) and rewards and not rewards & _BUILT_IN_READERS[role] and not plugins_need_text:
         return False  # the user's own reward gets the column as it is
-    if all(_reply_text(cells.value_at(paths[role], row)) is None for row in sample):
+    if all(_reply_text(value_at(paths[role], row)) is None for row in sample):
         raise UsageError(
             f"{'.'.join(paths[role])!r} holds chats that do not end with a reply of the assistant, so they give no "
             f"{role}. Set {role}_column to another column."
@@ -227,13 +339,13 @@ def _is_read_from_chats(
 
 def _reply_text(cell: Any) -> Any:
     """Of a chat, or of each in a list of chats. Any other cell is unchanged."""
-    chat = cells.parse_chat(cell)
+    chat = parse_chat(cell)
     if is_chat(chat):
-        return cells.last_reply(chat)
+        return last_reply(chat)
     if not isinstance(cell, list):
         return cell
     if cell and all(is_chat(item) for item in cell):
-        return [cells.last_reply(item) for item in cell]
+        return [last_reply(item) for item in cell]
     return cell or None
 
 
@@ -247,7 +359,7 @@ def _warn_of_trailing_replies(dataset: Any, sample: Sequence[Row], roles: _Stand
             if not _without_reply(prompt):
                 raise UsageError(f"In row {number}, {'.'.join(path)!r} holds only a reply. Add the user's message.")
             dropped += 1
-        elif is_chat(prompt) and cells.last_reply(prompt) is not None:
+        elif is_chat(prompt) and last_reply(prompt) is not None:
             kept += 1
     name, total = ".".join(path), f"{'the first ' if is_streamed else ''}{len(rows):,} rows"
     if dropped:

@@ -10,9 +10,7 @@ import datasets
 import pyarrow
 
 from trl_ext.api.types import is_chat
-from trl_ext.data import columns
-from trl_ext.data import columns_cells as cells
-from trl_ext.data import formats as tables
+from trl_ext.data import columns, formats
 from trl_ext.errors import UsageError
 from trl_ext.recipe.schema import SAMPLE_ROWS, ExtraKeys
 
@@ -26,12 +24,12 @@ def load_files(paths: Sequence[Path], extras: ExtraKeys, fills_structs: bool = T
 
     With `fills_structs`, a struct gets None for each field that only other rows have. TRL's loader adds none.
     """
-    if all(tables.detect_format(path) == ".parquet" for path in paths):
+    if all(formats.detect_format(path) == ".parquet" for path in paths):
         return concatenate({str(path): _load_parquet(path, extras) for path in paths}, extras)
-    rows: tables.LocatedRows = []
+    rows: formats.LocatedRows = []
     names: dict[str, list[str]] = {}
     for path in paths:
-        if own := tables.read_rows(path, extras.prompt_column, extras.dataset_encoding):
+        if own := formats.read_rows(path, extras.prompt_column, extras.dataset_encoding):
             spelling = _match_column_names((name for _, row in own for name in row), names)
             names[str(path)] = list(spelling.values())
             rows += [(f"{path}, {place}", {spelling[name]: row[name] for name in row}) for place, row in own]
@@ -82,7 +80,7 @@ def _common_type(types: set[str]) -> str | None:
 
 def _load_parquet(path: Path, extras: ExtraKeys) -> Any:
     """With the file's own types, such as images."""
-    table = tables.read_parquet(path)
+    table = formats.read_parquet(path)
     if not table.num_rows:
         raise UsageError(f"{path} has no rows.")
     sample = table.slice(0, SAMPLE_ROWS).to_pylist()
@@ -100,14 +98,14 @@ def _load_parquet(path: Path, extras: ExtraKeys) -> Any:
         raise UsageError(f"{path} has a column of a type that cannot be read ({error}). Leave it out.") from None
 
 
-def _rows_to_dataset(rows: tables.LocatedRows, source: str, extras: ExtraKeys, fills_structs: bool) -> Any:
+def _rows_to_dataset(rows: formats.LocatedRows, source: str, extras: ExtraKeys, fills_structs: bool) -> Any:
     names = dict.fromkeys(name for _, row in rows for name in row)
     paths = columns.locate_columns([names | row for _, row in rows[:SAMPLE_ROWS]], extras, is_part=True)
     _check_depth(rows, {path[0] for path in paths.values()})
     table = {name: _unify_types([row.get(name) for _, row in rows]) for name in names}
     if prompt := paths.pop("prompt", None):
         _check_prompts(rows, prompt, extras)
-        table[prompt[0]] = [cells.parse_chat(cell) for cell in table[prompt[0]]]
+        table[prompt[0]] = [columns.parse_chat(cell) for cell in table[prompt[0]]]
     for column, *fields in paths.values():
         table[column] = _unify_answer_types(table[column], fields)
     chats = prompt[0] if prompt and len(prompt) == 1 else None  # chat templates ask whether a message has a field
@@ -138,11 +136,11 @@ def _has_one_type(values: list[Any], fills_structs: bool) -> bool:
     return fills_structs or not pyarrow.types.is_nested(array.type) or bool(array.to_pylist() == values)
 
 
-def _check_depth(rows: tables.LocatedRows, parsed_columns: Container[str]) -> None:
+def _check_depth(rows: formats.LocatedRows, parsed_columns: Container[str]) -> None:
     """Refuse a value that is nested too deeply. In `parsed_columns`, a text that spells a struct counts as one."""
     for place, row in rows:
         for name, cell in row.items():
-            if cells.nesting_depth(cells.parse_struct(cell) if name in parsed_columns else cell) > _MAX_DEPTH:
+            if columns.nesting_depth(columns.parse_struct(cell) if name in parsed_columns else cell) > _MAX_DEPTH:
                 raise UsageError(
                     f"{place}: {name!r} is nested over {_MAX_DEPTH} levels deep. Flatten it, or remove it."
                 )
@@ -151,10 +149,10 @@ def _check_depth(rows: tables.LocatedRows, parsed_columns: Container[str]) -> No
 def _check_prompts(rows: Iterable[tuple[str, Mapping[str, Any]]], source: Sequence[str], extras: ExtraKeys) -> None:
     first = None
     for place, row in rows:
-        prompt = cells.parse_chat(cells.value_at(source, row))
+        prompt = columns.parse_chat(columns.value_at(source, row))
         if first is None:
             first = prompt
-        if fault := cells.find_prompt_problem(prompt, first, may_be_blank=bool(extras.environment_factory)):
+        if fault := columns.find_prompt_problem(prompt, first, may_be_blank=bool(extras.environment_factory)):
             raise UsageError(f"{place}: {'.'.join(source)!r} {fault}.")
 
 
@@ -162,13 +160,13 @@ def _match_column_names(names: Iterable[str], earlier: Mapping[str, list[str]]) 
     """For each of a file's columns, the name that an earlier file gives it, if only case or spacing differs."""
     own = dict.fromkeys(names)
     others = [other for theirs in earlier.values() for other in theirs if other not in own]
-    return {name: next((other for other in others if cells.is_same_name(name, other)), name) for name in own}
+    return {name: next((other for other in others if columns.is_same_name(name, other)), name) for name in own}
 
 
 def _warn_of_missing_columns(names: Mapping[str, Iterable[str]], extras: ExtraKeys) -> None:
     """Of a file that lacks the answers or solutions which another has."""
     for wanted in (extras.answer_column, extras.solution_column):
-        lacking = [source for source, own in names.items() if not any(cells.leads_to(name, wanted) for name in own)]
+        lacking = [source for source, own in names.items() if not any(columns.leads_to(name, wanted) for name in own)]
         if 0 < len(lacking) < len(names):
             logger.warning(f"{lacking[0]} has no column {wanted!r}, as the other data does, so its rows get none.")
 
@@ -204,4 +202,4 @@ def _to_original_text(value: Any) -> str | None:
         return value
     if value != value:  # NaN, which is how pandas writes an empty cell
         return None
-    return value.text if isinstance(value, tables.JsonNumber) else json.dumps(value)
+    return value.text if isinstance(value, formats.JsonNumber) else json.dumps(value)

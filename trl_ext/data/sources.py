@@ -1,5 +1,9 @@
-"""Finds the splits behind a dataset's name: a task, a file, a pattern, a folder, a hub id, or a mixture of those."""
+"""Finds the splits behind a dataset's name: a task, a file, a pattern, a folder, a hub id, or a mixture of those.
 
+Loads the training and held-out sets, with the columns `prompt`, `answer` and `solution`.
+"""
+
+import dataclasses
 import glob
 import logging
 import os
@@ -7,16 +11,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import datasets
 from datasets.data_files import DataFilesDict, get_data_patterns
 from datasets.exceptions import DatasetGenerationError
 
 from trl_ext import tasks
-from trl_ext.data import files
-from trl_ext.data import formats as tables
+from trl_ext.data import columns, files
+from trl_ext.data.formats import FORMATS, detect_format
 from trl_ext.errors import UsageError, describe_unknown
+from trl_ext.recipe import parsing
 from trl_ext.recipe.loader import FORMAT_LOADERS
 from trl_ext.recipe.schema import ExtraKeys
 
@@ -86,11 +91,11 @@ def _read_as_stream(read: Callable[[], Any]) -> Any:
 
 def _find_data_files(name: str) -> list[Path]:
     """The data files that a file's name or a pattern stands for. A folder or a hub id stands for none."""
-    path, formats = Path(name), ", ".join(tables.FORMATS)
+    path, formats = Path(name), ", ".join(FORMATS)
     if path.is_dir():
         return []
     if path.is_file() or not glob.has_magic(name):
-        if tables.detect_format(path):
+        if detect_format(path):
             return [path]
         if path.is_file():
             raise UsageError(f"Cannot tell the format of {name}. Save it as one of {formats}.")
@@ -98,7 +103,7 @@ def _find_data_files(name: str) -> list[Path]:
             raise UsageError(f"Cannot load the dataset {name}: there is no such file or folder.")
         return []
     found = [Path(match) for match in sorted(glob.glob(name, recursive=True))]
-    paths = [path for path in found if path.is_file() and tables.detect_format(path)]
+    paths = [path for path in found if path.is_file() and detect_format(path)]
     if not paths:
         raise UsageError(f"The pattern {name} matches no data file ({formats}).")
     return paths
@@ -110,7 +115,7 @@ def _find_saved_splits(folder: Path, only_split: str) -> Splits:
         return {only_split: partial(_load_from_disk, folder)}
     children = sorted(folder.iterdir()) if folder.is_dir() else []
     saved = [child for child in children if _is_saved_dataset(child)]
-    if any(tables.detect_format(child) and child.name != "dataset_dict.json" for child in children):
+    if any(detect_format(child) and child.name != "dataset_dict.json" for child in children):
         saved = saved if (folder / "dataset_dict.json").is_file() else []  # a saved copy beside the data files
     return {child.name: partial(_load_from_disk, child) for child in saved}
 
@@ -153,15 +158,13 @@ def _list_files_by_split(folder: Path) -> dict[str, list[Path]]:
     """A folder's data files, in the splits that `datasets` infers from their names."""
     base = folder.resolve().as_posix()
     found = DataFilesDict.from_patterns(get_data_patterns(base), base_path=base)
-    listed = {
-        str(split): [path for path in map(Path, own) if tables.detect_format(path)] for split, own in found.items()
-    }
+    listed = {str(split): [path for path in map(Path, own) if detect_format(path)] for split, own in found.items()}
     return {split: paths for split, paths in listed.items() if paths}
 
 
 def _is_unreadable_by_datasets(listed: Mapping[str, list[Path]]) -> bool:
     """Whether each split has one format, yet they are workbooks or differ, which `datasets` refuses."""
-    formats = [{tables.detect_format(path) for path in paths} for paths in listed.values()]
+    formats = [{detect_format(path) for path in paths} for paths in listed.values()]
     together = {suffix for own in formats for suffix in own}
     return all(len(own) == 1 for own in formats) and (len(together) > 1 or ".xlsx" in together)
 
@@ -182,7 +185,7 @@ def _would_guess_types(builder: Any, paths: list[Path]) -> bool:
         return False
     if any(getattr(builder.config, option, None) for option in ("field", "names", "column_names")):  # from a card
         return False
-    if not all(path.is_file() and tables.detect_format(path) for path in paths):
+    if not all(path.is_file() and detect_format(path) for path in paths):
         return False
     return builder.name == "csv" or sum(path.stat().st_size for path in paths) < _LARGE_JSON_BYTES
 
@@ -226,3 +229,65 @@ def _apply_fractions(parts: list[Any], fractions: list[Any]) -> list[Any]:
     shares = [fraction / sum(fractions) for fraction in fractions]
     size = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
     return [part.select(range(round(share * size))) for part, share in zip(parts, shares, strict=True)]
+
+
+_STANDARD_COLUMNS: Final = ("prompt", "answer", "solution")
+
+
+def needs_download(script: Any, mixture: Any) -> bool:
+    return bool(mixture.datasets) or not script.dataset_name.startswith(tasks.PREFIX)
+
+
+def load_datasets(script: Any, mixture: Any, extras: ExtraKeys, held_out: bool) -> tuple[Any, Any]:
+    """The training set, and the held-out set if it is wanted."""
+    splits = _find_training_splits(script, mixture, extras)
+    train = _standardize(_read_split(splits, script.dataset_train_split, "dataset_train_split"), script, extras)
+    return train, load_held_out(script, mixture, extras, splits) if held_out else None
+
+
+def make_blank_prompts(size: int, extras: ExtraKeys) -> Any:
+    """Stands for the training set of an environment that makes up its tasks: empty prompts, for `reset` to fill."""
+    return columns.standardize_columns(datasets.Dataset.from_dict({"prompt": [""] * size}), extras, ())
+
+
+def load_held_out(script: Any, mixture: Any, extras: ExtraKeys, splits: Splits | None = None) -> Any:
+    """`splits` are those of the training data, if they have been found."""
+    if extras.eval_columns is None:
+        return _read_held_out(script, mixture, extras, splits)
+    names: dict[str, Any] = {f"{role}_column": extras.eval_columns.get(role, role) for role in _STANDARD_COLUMNS}
+    try:
+        return _read_held_out(script, mixture, dataclasses.replace(extras, **names), splits)
+    except UsageError as error:
+        raise UsageError(f"In the held-out set, whose columns eval_columns names: {error}") from None
+
+
+def _read_held_out(script: Any, mixture: Any, extras: ExtraKeys, splits: Splits | None) -> Any:
+    if extras.eval_dataset_name:
+        splits = find_splits(extras.eval_dataset_name, script, extras)
+        if len(splits) == 1:
+            (read,) = splits.values()
+            return _standardize(read(), script, extras)
+    elif splits is None:
+        splits = _find_training_splits(script, mixture, extras)
+    return _standardize(
+        _read_split(splits, script.dataset_test_split, "eval_dataset_name or dataset_test_split"), script, extras
+    )
+
+
+def _find_training_splits(script: Any, mixture: Any, extras: ExtraKeys) -> Splits:
+    if mixture.datasets:
+        return load_mixture(mixture, extras)
+    return find_splits(script.dataset_name, script, extras)
+
+
+def _read_split(splits: Splits, name: str, key: str) -> Any:
+    if "[" in name:  # a single file would take it for its split's name, and give all its rows
+        raise UsageError(f"{key} is {name!r}, but takes no slice. List the data under `datasets`, with that `split`.")
+    if name not in splits:
+        raise UsageError(f"{describe_unknown('dataset split', name, splits)} Set {key}.")
+    return splits[name]()
+
+
+def _standardize(dataset: Any, script: Any, extras: ExtraKeys) -> Any:
+    entries = parsing.parse_reward_entries(getattr(script, "reward_funcs", None))
+    return columns.standardize_columns(dataset, extras, [entry.name for entry in entries])

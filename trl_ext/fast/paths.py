@@ -1,4 +1,9 @@
-"""Which fast paths a run's settings and model allow. The adapter then tries those on the model itself."""
+"""What is known of a run when its fast paths are chosen.
+
+Where the one-pass kernel can stand in for the one in TRL's head.
+
+Which fast paths a run's settings and model allow. The adapter then tries those on the model itself.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,10 +12,40 @@ from typing import Any
 import transformers
 
 from trl_ext.errors import UsageError, describe_unknown
-from trl_ext.fast.heads import _why_no_one_pass_head
 from trl_ext.fast.sampler import SamplingSettings
-from trl_ext.fast.setup import FastPathSetup
 from trl_ext.pipeline.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class FastPathSetup:
+    """What the choice of paths rests on, besides the plugins."""
+
+    args: Any
+    model: Any
+    is_sharded: bool
+    """Whether FSDP or DeepSpeed manages the weights."""
+    has_aux_loss: bool
+    has_custom_forward: bool
+    """Whether a subclass of the trainer has changed how log-probs are computed."""
+    generation_config: Any
+    """What `model.generate` is called with. None if something else generates."""
+    temperature: float
+    stop_ids: frozenset[int]
+
+    @property
+    def has_entropy_bonus(self) -> bool:
+        return bool(self.args.entropy_coef or self.args.use_adaptive_entropy)
+
+
+def _why_no_one_pass_head(setup: FastPathSetup) -> str | None:
+    """Why `one_pass_head` must be off, if it must.
+
+    The kernel gets the same tensors as TRL's would, so neither the kind of model nor its sharding is a reason.
+    """
+    if setup.has_entropy_bonus:
+        return "the entropy bonus needs a gradient through the entropy"
+    return None
+
 
 FAST_PATH_NAMES = ("dead_rows", "shared_prompt", "one_pass_head", "group_sampler")
 FastSetting = bool | Mapping[str, bool]

@@ -9,19 +9,17 @@ import datasets
 import torch
 
 from trl_ext.api.episodes import EpisodeStart, Ids
-from trl_ext.api.plugin import Plugin
-from trl_ext.api.plugin_models import Divergence
+from trl_ext.api.plugin import Divergence, Plugin
 from trl_ext.api.types import Group, LogProbs, Prompt, Request, Rollout
-from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
+from trl_ext.backend.tokenization import TokenizerOnlyTrainer
 from trl_ext.critics import Critic, PolicyCritic, TemplateCritic
 from trl_ext.critics.base import CRITIQUE_TOKENS
 from trl_ext.errors import PluginError, UsageError
 from trl_ext.jobs.job import Job
-from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.pipeline.hooks import resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
-from trl_ext.preflight import lengths_survey as survey
-from trl_ext.preflight.lengths import LengthChecker
-from trl_ext.utils.text_quoting import escape_control_tokens
+from trl_ext.preflight.lengths import LengthChecker, row_byte_sizes, sample_first_rows, sample_rows_larger_than
+from trl_ext.utils.text import escape_control_tokens
 
 T = TypeVar("T")
 _MIN_GROUPS = 4
@@ -65,15 +63,13 @@ def estimate_context_needs(job: Job, policy: TokenizerOnlyTrainer) -> dict[str, 
 
 def _longest_rows(dataset: Any, columns: Sequence[str], policy: TokenizerOnlyTrainer) -> list[Mapping[str, Any]]:
     """The row with the most tokens in its prompt, and for each of these columns the row with the most text."""
-    sizes = survey.row_byte_sizes(dataset, "prompt")
-    rows = (
-        survey.sample_first_rows(dataset) if sizes is None else survey.sample_rows_larger_than(dataset, sizes, 0)
-    ).rows
+    sizes = row_byte_sizes(dataset, "prompt")
+    rows = (sample_first_rows(dataset) if sizes is None else sample_rows_larger_than(dataset, sizes, 0)).rows
     longest = [
         rows[max(rows, key=lambda number: len(LengthChecker.from_policy(policy).prompt_ids(rows[number], number)))]
     ]
     for column in columns:
-        sizes = survey.row_byte_sizes(dataset, column)
+        sizes = row_byte_sizes(dataset, column)
         if sizes is None:
             longest.append(max(rows.values(), key=lambda row: len(str(row[column]))))
         else:

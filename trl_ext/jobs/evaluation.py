@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 from tqdm.auto import trange
 
 from trl_ext.errors import UsageError, describe_unknown
-from trl_ext.pipeline.requirements_verdicts import describe_threshold_problem
+from trl_ext.pipeline.requirements import describe_threshold_problem
 from trl_ext.recipe.schema import ExtraKeys
-from trl_ext.rewards.golds import count_unscorable_as_wrong
-from trl_ext.rollouts.scorer_scores import RewardAggregator
-from trl_ext.runs import statistics as mean_rewards
-from trl_ext.runs import statistics_accuracy as accuracy
-from trl_ext.training.session import Session
-from trl_ext.training.session_held_out import sample_held_out_groups
+from trl_ext.rewards.extraction import count_unscorable_as_wrong
+from trl_ext.rollouts.scorer import RewardAggregator
+from trl_ext.runs import statistics
+from trl_ext.training.session import Session, sample_held_out_groups
 from trl_ext.utils.text import print_table
 
 _MAX_BREAKDOWN_VALUES = 100
@@ -41,8 +39,8 @@ class Evaluation:
     ) -> None:
         self._extras, self._at_once = extras, extras.eval_batch_size or args.generation_batch_size // args.world_size
         self._temperature = args.temperature if extras.eval_temperature is None else extras.eval_temperature
-        self._samples = extras.eval_samples or accuracy.default_eval_samples(is_greedy=not self._temperature)
-        self._ks = extras.eval_k or accuracy.default_eval_ks(self._samples)
+        self._samples = extras.eval_samples or statistics.default_eval_samples(is_greedy=not self._temperature)
+        self._ks = extras.eval_k or statistics.default_eval_ks(self._samples)
         if not self._temperature and self._samples > 1:
             raise UsageError("At eval_temperature 0 all samples are the same. Set eval_samples to 1.")
         if not 1 <= min(self._ks) <= max(self._ks) <= self._samples:
@@ -62,7 +60,7 @@ class Evaluation:
             session.backend.log.warn(f"The held-out accuracy may mean nothing. {fault}")
         pairs = zip(self._rows, prompts, strict=True)
         verdicts = [count_unscorable_as_wrong(row, [sample.correct for sample in samples]) for row, samples in pairs]
-        summary = accuracy.summarise_accuracy(verdicts, self._ks, self._columns)
+        summary = statistics.summarise_accuracy(verdicts, self._ks, self._columns)
         if not summary["overall"]["prompts"] and not session.backend.loop.step:
             raise UsageError("No held-out prompt has a reference answer. Check the `answer` column.")
         summary["unscorable_completions"] = scores.count(None) - summary["unscorable"] * self._samples
@@ -91,16 +89,16 @@ class Evaluation:
         """`counted` says which prompts count towards the accuracy."""
         functions = {}
         for name, weight in scorer.weights.items():
-            scores: mean_rewards.SampleScores = [[sample.scores[name] for sample in samples] for samples in prompts]
+            scores: statistics.SampleScores = [[sample.scores[name] for sample in samples] for samples in prompts]
             if name == scorer.correctness_reward:
-                scores = mean_rewards.fill_unscored(scores, counted)
+                scores = statistics.fill_unscored(scores, counted)
             terms = {"weight": weight, "arguments": self._arguments_of(name, scorer)}
-            functions[name] = mean_rewards.summarise_reward(scores, self._columns) | terms
-        totals = mean_rewards.fill_unscored([[sample.total for sample in samples] for samples in prompts], counted)
+            functions[name] = statistics.summarise_reward(scores, self._columns) | terms
+        totals = statistics.fill_unscored([[sample.total for sample in samples] for samples in prompts], counted)
         decider, gain = functions[scorer.correctness_reward], 0.0
         if decider["least"] == decider["most"] == 0:
             gain = max(scorer.weights[scorer.correctness_reward] * scorer.threshold, 0.0)
-        return {"reward": mean_rewards.summarise_reward(totals, self._columns, gain), "rewards": functions}
+        return {"reward": statistics.summarise_reward(totals, self._columns, gain), "rewards": functions}
 
     def _arguments_of(self, reward: str, scorer: RewardAggregator) -> Mapping[str, Any]:
         """An environment's own reward comes after those of the recipe, and has none."""
@@ -133,12 +131,12 @@ class Evaluation:
 
 def print_summary(summary: Mapping[str, Any]) -> None:
     """Print an evaluation's tables. pass@k says enough of rewards that are all verdicts."""
-    print_table(*accuracy.accuracy_table(summary))
+    print_table(*statistics.accuracy_table(summary))
     if unscorable := summary.get("unscorable_completions"):
         print(f"The correctness reward could not score {unscorable:,} completions, which count as wrong.")
-    if mean_rewards.has_graded_reward(summary):
-        print_table(*mean_rewards.reward_table(summary))
-        for note in mean_rewards.reward_table_notes(summary):
+    if statistics.has_graded_reward(summary):
+        print_table(*statistics.reward_table(summary))
+        for note in statistics.reward_table_notes(summary):
             print(note)
 
 

@@ -1,39 +1,79 @@
-"""A recipe, checked as far as it can be without weights, and ready to become a trainer."""
+"""Defaults that depend on the machine.
+
+A recipe, checked as far as it can be without weights, and ready to become a trainer.
+
+Trains a job, and leaves a run folder that describes itself.
+"""
 
 import logging
-from collections.abc import Mapping, Sized
+import re
+import timeit
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from trl_ext.backend import fallback_support as support
-from trl_ext.backend import trl_api as seams
-from trl_ext.backend import trl_api_stock as stock
-from trl_ext.backend.reward_funcs_scoring import deduplicate_names, get_reward_names
-from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
-from trl_ext.backend.trl_api_config import GRPOConfig
-from trl_ext.checkpoint import manifest
-from trl_ext.checkpoint import state_resuming as resuming
-from trl_ext.data import sources_data as data
+import torch
+
+from trl_ext.backend import fallback, trl_api
+from trl_ext.backend.reward_funcs import deduplicate_names, get_reward_names
+from trl_ext.backend.tokenization import TokenizerOnlyTrainer
+from trl_ext.backend.trl_api import GRPOConfig
+from trl_ext.checkpoint import manifest, state
+from trl_ext.data import sources
 from trl_ext.errors import UsageError
-from trl_ext.jobs import model_checks, models
-from trl_ext.jobs.device import machine_defaults
-from trl_ext.jobs.evaluation import Evaluation
-from trl_ext.pipeline import compatibility
-from trl_ext.pipeline import requirements as signals
+from trl_ext.jobs.evaluation import Evaluation, print_summary
+from trl_ext.jobs.model import (
+    check_machine,
+    check_model,
+    check_reference,
+    check_settings,
+    load_without_weights,
+    trainer_model_arguments,
+)
+from trl_ext.pipeline import compatibility, requirements
 from trl_ext.pipeline.pipeline import Pipeline
-from trl_ext.preflight import lengths as fitting
-from trl_ext.preflight import teachers
+from trl_ext.preflight import lengths, teachers
 from trl_ext.preflight.lengths import LengthChecker
-from trl_ext.recipe import agents, reward_funcs, schema, validation
-from trl_ext.rollouts import scorer_scores as scores
-from trl_ext.trainer import GRPOTrainer
+from trl_ext.recipe import agents, loader, reward_specs, schema, validation
+from trl_ext.rollouts import scorer
+from trl_ext.runs import statistics
+from trl_ext.trainer import GRPOTrainer, get_session
 from trl_ext.training.output_dir import OutputDir
+from trl_ext.training.recorder import RunRecorder
+from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import prompt_with_images
 from trl_ext.utils.redaction import HIDDEN, remember_secrets
 
 logger = logging.getLogger("trl_ext")
+
+
+def machine_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Use the CPU if there is nothing else, and there use fp32 unless bf16 is faster."""
+    if not values.get("use_cpu") and torch.accelerator.is_available():
+        return {}
+    fast_bf16 = bf16_is_faster_on_cpu()
+    if not fast_bf16 and (values.get("bf16") or values.get("dtype") == "bfloat16"):
+        logger.warning(
+            "This CPU has no fast bf16, which can be a hundred times slower. "
+            "To run on it, try --bf16 false --dtype float32."
+        )
+    bf16 = fast_bf16 and not values.get("fp16") and values.get("dtype") != "float32"
+    return {"use_cpu": True, "bf16": bf16, "dataloader_pin_memory": False}
+
+
+def bf16_is_faster_on_cpu() -> bool:
+    """The instructions must exist and win clearly, so that noise cannot make two runs on one machine differ."""
+    if not any(getattr(torch.cpu, test, bool)() for test in ("_is_amx_tile_supported", "_is_avx512_bf16_supported")):
+        return False
+
+    def seconds(dtype: torch.dtype) -> float:
+        matrix = torch.ones(512, 512, dtype=dtype)
+        return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=10))
+
+    return seconds(torch.bfloat16) < 0.75 * seconds(torch.float32)
+
 
 _NEED_A_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
 
@@ -57,14 +97,14 @@ class Job:
     """The plugins, set up. The trainer builds its own."""
     policy: TokenizerOnlyTrainer | None
     """None if the job was prepared offline."""
-    length_reports: list[fitting.LengthReport]
+    length_reports: list[lengths.LengthReport]
     """Of each set that the job samples."""
     teachers: dict[str, teachers.TeacherInfo]
     """The plugins' frozen models, by source. Empty if the job was prepared offline."""
 
     @property
     def _reward_names(self) -> list[str]:
-        return get_reward_names(self.reward_funcs) + self.agent_parts.reward_names or [signals.NO_REWARD]
+        return get_reward_names(self.reward_funcs) + self.agent_parts.reward_names or [requirements.NO_REWARD]
 
     @property
     def has_rewards(self) -> bool:
@@ -78,18 +118,18 @@ class Job:
 
     @property
     def correctness_reward(self) -> str:
-        index = scores.find_correctness_index(self._reward_names, self.extras.correctness_reward)
+        index = scorer.find_correctness_index(self._reward_names, self.extras.correctness_reward)
         return list(self.reward_weights)[index]
 
     def describe_correctness(self) -> str:
         """Which reward decides what is correct, and from what score."""
         by_default = len(self.reward_weights) > 1 and self.extras.correctness_reward is None
-        return scores.describe_correctness(self.correctness_reward, self.extras.correct_threshold, by_default)
+        return scorer.describe_correctness(self.correctness_reward, self.extras.correct_threshold, by_default)
 
     def build_trainer(self) -> GRPOTrainer:
         try:
             return GRPOTrainer(
-                **models.trainer_model_arguments(self.args, self.model_args),
+                **trainer_model_arguments(self.args, self.model_args),
                 **self.agent_parts.arguments,
                 reward_funcs=list(self.reward_funcs),
                 args=self.args,
@@ -119,7 +159,7 @@ def prepare_job(
     `processes` checks for a launch of that size which has not happened yet; the result is then not for training.
     Without `training`, a job that evaluates needs no training data.
     """
-    seams.check_trl_methods()
+    trl_api.check_trl_methods()
     _check_secrets_are_given(values)
     remember_secrets(values)  # for the messages of the next line
     values, plugins = validation.validate_recipe(values)
@@ -127,7 +167,7 @@ def prepare_job(
     extras: schema.ExtraKeys = schema.build_section(schema.ExtraKeys, values)
     script, model, mixture = (
         schema.build_section(s, values)
-        for s in (stock.GRPOScriptArguments, stock.ModelConfig, stock.DatasetMixtureConfig)
+        for s in (trl_api.GRPOScriptArguments, trl_api.ModelConfig, trl_api.DatasetMixtureConfig)
     )
     args = _build_grpo_config(machine_defaults(values) | values, processes)
     args.model_init_kwargs = {
@@ -138,13 +178,13 @@ def prepare_job(
         **(args.model_init_kwargs or {}),
     }
     parts = agents.load_agent_parts(extras)
-    funcs = reward_funcs.load_reward_funcs(script)
-    scores.find_correctness_index(get_reward_names(funcs) + parts.reward_names, extras.correctness_reward)
-    model_checks.check_settings(args, model, len(funcs), training)
+    funcs = reward_specs.load_reward_funcs(script)
+    scorer.find_correctness_index(get_reward_names(funcs) + parts.reward_names, extras.correctness_reward)
+    check_settings(args, model, len(funcs), training)
     evaluates = bool(extras.eval_accuracy or extras.eval_every)
     has_rewards = bool(funcs or parts.reward_names)
     if training and not plugins:  # which needs no data to tell
-        signals.check_learning_signal(None, args, has_rewards)
+        requirements.check_learning_signal(None, args, has_rewards)
     if not has_rewards:
         _check_without_rewards(training, evaluates)
     holds_out, only_evaluates = evaluates or args.eval_strategy != "no", evaluates and not training
@@ -154,54 +194,54 @@ def prepare_job(
         if not parts.agent.environment or parts.is_routed or not training:
             raise UsageError(f"The recipe names no data. Set {'eval_' * only_evaluates}dataset_name.")
         _check_without_data(args, holds_out and not extras.eval_dataset_name)
-        train_set = data.make_blank_prompts(args.generation_batch_size // args.num_generations, extras)
-        held_out = data.load_held_out(script, mixture, extras) if holds_out and not offline else None
-    elif not (offline and data.needs_download(script, mixture)):
+        train_set = sources.make_blank_prompts(args.generation_batch_size // args.num_generations, extras)
+        held_out = sources.load_held_out(script, mixture, extras) if holds_out and not offline else None
+    elif not (offline and sources.needs_download(script, mixture)):
         if only_evaluates:
-            train_set = held_out = data.load_held_out(script, mixture, extras)
+            train_set = held_out = sources.load_held_out(script, mixture, extras)
         else:
-            train_set, held_out = data.load_datasets(script, mixture, extras, holds_out)
+            train_set, held_out = sources.load_datasets(script, mixture, extras, holds_out)
         if not hasattr(train_set, "__len__") and args.max_steps <= 0:
             raise UsageError("A streamed dataset has no length. Set max_steps.")
     for dataset in (train_set, held_out):
         if dataset is not None:
-            reward_funcs.check_reward_signatures(funcs, next(iter(dataset)), parts.agent)
+            reward_specs.check_reward_signatures(funcs, next(iter(dataset)), parts.agent)
             parts.check_data(dataset)
 
-    support.check_plugins_supported(plugins, support.find_unsupported_setting(args))
+    fallback.check_plugins_supported(plugins, fallback.find_unsupported_setting(args))
     # Data that was not read must not pass for no data, with which an environment rules more plugins out.
     agent = (
         parts.agent._replace(tools=parts.agent.always_episodes, environment=False) if train_set is None else parts.agent
     )
     pipeline = Pipeline(plugins, args, train_set, quiet, agent)
     compatibility.check_agent(pipeline.registry, parts.agent, has_data)
-    signals.check_learning_signal(pipeline.registry, args, has_rewards)
-    model_checks.check_reference(args, model, pipeline.uses_reference)
-    evaluation = Evaluation(extras, args, held_out, reward_funcs.saved_arguments(script)) if evaluates else None
+    requirements.check_learning_signal(pipeline.registry, args, has_rewards)
+    check_reference(args, model, pipeline.uses_reference)
+    evaluation = Evaluation(extras, args, held_out, reward_specs.saved_arguments(script)) if evaluates else None
     policy, fits = None, {}
     resume = args.resume_from_checkpoint
     output = OutputDir(Path(args.output_dir), resume, model.model_name_or_path, extras.overwrite_output_dir)
     if not offline:
-        model_checks.check_machine(args, model)
+        check_machine(args, model)
         output.check(is_first_rank=args.process_index == 0)
         for name in (model.model_name_or_path, script.reward_model_name_or_path):
             manifest.verify_model(name)
         if resume and not quiet:  # a trainer compares the checksums itself, and shares that out among its ranks
-            for line in resuming.choose_checkpoint(resume, args.output_dir, checksum_shard=slice(None))[1]:
+            for line in state.choose_checkpoint(resume, args.output_dir, checksum_shard=slice(None))[1]:
                 logger.warning(f"{line} An earlier checkpoint will be resumed from.")
         policy = _load_and_check_policy(args, model, parts, next(iter(train_set or ())))
     found = teachers.check_teachers(pipeline, policy and policy.processing_class)
     if policy and not (agent.environment or agent.rollout_func):  # which make their own prompts
         if training:
-            fits[fitting.TRAINING] = LengthChecker.from_policy(policy).check_training_prompts(train_set, pipeline)
+            fits[lengths.TRAINING] = LengthChecker.from_policy(policy).check_training_prompts(train_set, pipeline)
         elif not evaluates:
-            fits[fitting.TRAINING] = LengthChecker.from_policy(policy).check_prompts(train_set, fitting.TRAINING)
+            fits[lengths.TRAINING] = LengthChecker.from_policy(policy).check_prompts(train_set, lengths.TRAINING)
         if held_out is not None:
-            fits[fitting.HELD_OUT] = LengthChecker.from_policy(policy).check_prompts(
-                _held_out_in_use(held_out, args, extras), fitting.HELD_OUT
+            fits[lengths.HELD_OUT] = LengthChecker.from_policy(policy).check_prompts(
+                _held_out_in_use(held_out, args, extras), lengths.HELD_OUT
             )
     for role, fit in fits.items():
-        trainer_will_warn = role == fitting.TRAINING or args.eval_strategy != "no"
+        trainer_will_warn = role == lengths.TRAINING or args.eval_strategy != "no"
         warns_later = quiet and (trainer_will_warn or processes is not None)
         if fit.warning and args.process_index == 0 and not warns_later:
             logger.warning(fit.warning)
@@ -238,8 +278,8 @@ def _check_secrets_are_given(values: Mapping[str, Any]) -> None:
 def _load_and_check_policy(
     args: Any, model: Any, parts: agents.AgentParts, first_row: Mapping[str, Any]
 ) -> TokenizerOnlyTrainer:
-    policy = models.load_without_weights(args, model)
-    model_checks.check_model(model, policy, prompt_with_images(first_row))
+    policy = load_without_weights(args, model)
+    check_model(model, policy, prompt_with_images(first_row))
     if tools := parts.tools_for_row(first_row):
         policy.set_tools(tools, model.model_name_or_path)
     return policy
@@ -255,7 +295,7 @@ def _check_without_rewards(training: bool, evaluates: bool) -> None:
     if evaluates:
         raise UsageError(
             "Held-out accuracy (eval_accuracy, eval_every, and so `trl-ext compare`) needs a reward that says which "
-            f"completions are correct, and the recipe has none. Do without it. {signals.MEASURE_ONLY_ADVICE}"
+            f"completions are correct, and the recipe has none. Do without it. {requirements.MEASURE_ONLY_ADVICE}"
         )
 
 
@@ -278,10 +318,54 @@ def _held_out_in_use(held_out: Any, args: Any, extras: schema.ExtraKeys) -> Any:
 
 def _build_grpo_config(values: Mapping[str, Any], processes: int | None) -> Any:
     # Where TRL's class will do it is kept, so that training_args.bin can be read without trl-ext.
-    kind = GRPOConfig if values.get("num_generations") == 1 else stock.TrlGRPOConfig
+    kind = GRPOConfig if values.get("num_generations") == 1 else trl_api.TrlGRPOConfig
     if processes is None:
         return schema.build_section(kind, values)
     as_if_launched = type("GRPOConfig", (kind,), {"world_size": processes})
     return schema.build_section(
         as_if_launched, {key: value for key, value in values.items() if key not in _NEED_A_LAUNCH}
     )
+
+
+def train_job(job: Job) -> None:
+    with job.output.claim(Ranks(job.args.distributed_state)) as make_room:
+        _train(job, make_room)
+
+
+def _train(job: Job, make_room: Callable[[], None] | None) -> None:
+    trainer, args = job.build_trainer(), job.args
+    session = get_session(trainer)
+    resume, evaluation = args.resume_from_checkpoint, job.evaluation
+    if resume and job.output.find_resumed_records() is None:
+        trainer.accelerator.print("trl-ext: the checkpoint has no run folder, so tokens and seconds count from here.")
+    evaluate = None if evaluation is None else lambda: evaluation(session)
+    recipe = loader.resolve_paths(job.values, Path())
+    recording = RunRecorder(session, job.output, make_room, recipe, evaluate, job.extras.eval_every)
+    trainer.add_callback(recording)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model(args.output_dir)
+    trainer.save_state()
+    recording.finish()
+    trainer.accelerator.print(f"Saved the {'adapter' if job.model_args.use_peft else 'model'} in {args.output_dir}")
+    if recording.evals and trainer.accelerator.is_main_process:
+        _print_held_out_change(recording.evals[0], recording.evals[-1])
+    recording.show_findings()
+    if args.push_to_hub:
+        trainer.push_to_hub(dataset_name=_hub_dataset_name(job.script_args.dataset_name))
+    trainer.accelerator.end_training()
+
+
+def _hub_dataset_name(name: str | None) -> str | None:
+    """For the model card, which is no place for a local path or a URL."""
+    return name if name and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) and not Path(name).exists() else None
+
+
+def _print_held_out_change(first: dict[str, Any], last: dict[str, Any]) -> None:
+    print_summary(last)
+    before, after = (summary["overall"].get("pass@1", {"mean": 0})["mean"] for summary in (first, last))
+    print(f"Held-out pass@1: {before:.3f} at step {first['step']}, {after:.3f} after training")
+    start, end = (statistics.scored_rewards(summary).get(statistics.TOTAL_REWARD) for summary in (first, last))
+    if start and end and any(map(statistics.has_graded_reward, (first, last))):
+        before, after = start["overall"]["mean"], end["overall"]["mean"]
+        places = statistics.decimal_places(before, after)
+        print(f"Held-out mean reward: {before:.{places}f} at step {first['step']}, {after:.{places}f} after training")

@@ -1,25 +1,167 @@
-"""Prints what a job will do when it is trained. No weights are loaded."""
+"""How a recipe's rewards score the dataset's own solutions, which they ought to find correct.
 
+What each of a plugin's other models costs, in words, for `trl-ext check`.
+
+Prints what a job will do when it is trained. No weights are loaded.
+"""
+
+import asyncio
+import copy
+import inspect
 import logging
 import math
 import statistics
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
 
-from trl_ext.backend.tokenization_context import find_context_limit
-from trl_ext.backend.tokenization_weightless import TokenizerOnlyTrainer
+from trl_ext.api.episodes import decode_solution_turns
+from trl_ext.api.plugin import AuxiliaryModel, Frozen, MovingAverage
+from trl_ext.api.types import Group
+from trl_ext.backend.reward_funcs import wrap_reward_func
+from trl_ext.backend.tokenization import ReasoningRestorer, TokenizerOnlyTrainer, find_context_limit
 from trl_ext.backend.tools import DEFAULT_TOOL_TIMEOUT
-from trl_ext.jobs import context_estimate as rehearsal
-from trl_ext.jobs import model_costs, solution_scores
+from trl_ext.errors import UsageError
+from trl_ext.jobs import context_estimate
 from trl_ext.jobs.job import Job
+from trl_ext.jobs.model import trains_adapter
 from trl_ext.pipeline.hooks import HOOKS
 from trl_ext.pipeline.prompt_sampler import Schedule
-from trl_ext.preflight import lengths as fitting
+from trl_ext.preflight import lengths
 from trl_ext.preflight.lengths import LengthChecker
+from trl_ext.preflight.teachers import TeacherInfo
 from trl_ext.utils.images import has_images
 from trl_ext.utils.text import print_table, sanitise_text
+
+_MAX_SOLUTIONS = 32
+"""A judge may charge for each."""
+
+
+@dataclass(frozen=True)
+class SolutionScores:
+    rows: list[int]
+    """The number of each solution's row."""
+    scores: dict[str, list[float]]
+    """By reward function. NaN stands for None."""
+    failures: dict[str, str]
+    """Why each of the other reward functions gave no scores."""
+
+
+def score_solutions(job: Job, policy: TokenizerOnlyTrainer, column: str) -> SolutionScores | None:
+    """Calls each reward function once, on a sample. None if no row that was read has a solution."""
+    rows = _rows_with_solutions(job.train_set, column)
+    if not rows:
+        return None
+    prompt_ids = [LengthChecker.from_policy(policy).prompt_ids(row, number) for number, row in rows.items()]
+    arguments = _reward_arguments(job, policy, rows, prompt_ids, column)
+    thoughts = ReasoningRestorer(policy.tokenizer)
+    thoughts.record_prompts(prompt_ids)
+
+    def restored(given: dict[str, Any]) -> list[Any]:
+        return thoughts.restore(given["completions"], given["prompts"], given["completion_ids"])
+
+    result = SolutionScores(list(rows), {}, {})
+    for name, function in zip(job.reward_weights, job.reward_funcs, strict=True):
+        if isinstance(function, str | torch.nn.Module):
+            result.failures[name] = "it is a model, and check loads no weights"
+            continue
+        try:
+            result.scores[name] = _call_reward(wrap_reward_func(function, name, restored), copy.deepcopy(arguments))
+        except Exception as error:  # it may need what only a run has, such as a server
+            if (
+                isinstance(error, UsageError) and not job.agent_parts.agent.rollout_func
+            ):  # whose fields are missing here
+                raise  # as training would, for a result that is not one score for each completion
+            result.failures[name] = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    return result
+
+
+def _reward_arguments(
+    job: Job, policy: TokenizerOnlyTrainer, rows: dict[int, Mapping[str, Any]], prompt_ids: list[list[int]], column: str
+) -> dict[str, Any]:
+    """What TRL would pass to a reward function, had the policy written each row's first solution."""
+    completions, completion_ids = [], []
+    for (number, row), ids in zip(rows.items(), prompt_ids, strict=True):
+        completion_ids.append(policy.encoder.encode(row["prompt"], ids, Group(number, row, ()).texts(column)[0]))
+        completions.append(policy.decode_completion(row["prompt"], ids, completion_ids[-1]))
+    columns = {key: [row.get(key) for row in rows.values()] for key in next(iter(rows.values()))}
+    return {key: values for key, values in columns.items() if key not in ("prompt", "completion")} | {
+        "prompts": columns["prompt"],
+        "completions": completions,
+        "completion_ids": completion_ids,
+        "trainer_state": transformers.TrainerState(
+            max_steps=Schedule.from_args(job.args, job.pipeline.dataset_size).steps
+        ),
+        "log_extra": _ignore,
+        "log_metric": _ignore,
+    }
+
+
+def _rows_with_solutions(dataset: Any, column: str) -> dict[int, Mapping[str, Any]]:
+    """Not those whose solution is an episode: to score it, its tools would have to be called."""
+    sizes = lengths.row_byte_sizes(dataset, column)
+    rows = lengths.sample_first_rows(dataset).rows if sizes is None else lengths.sample_nonempty_rows(dataset, sizes)
+    texts = {number: Group(number, row, ()).texts(column) for number, row in rows.items()}
+    solved = [number for number in rows if texts[number] and decode_solution_turns(texts[number][0]) is None]
+    return {number: rows[number] for number in sorted(solved[:_MAX_SOLUTIONS])}
+
+
+def _call_reward(function: Any, arguments: dict[str, Any]) -> list[float]:
+    result = function(**arguments)
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    scores = [math.nan if value is None else value for value in result]
+    return torch.tensor(scores, dtype=torch.float32).tolist()  # as TRL rounds them
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _describe_auxiliary_models(job: Job) -> list[str]:
+    """One for each model of each plugin. A frozen model that several name is paid for once."""
+    result: list[str] = []
+    owners: dict[Frozen, str] = {}
+    for plugin, needs in job.pipeline.registry.needs.items():
+        for name, model in (needs.models or {}).items():
+            owner = owners.setdefault(model, f"{plugin}'s {name}") if isinstance(model, Frozen) else None
+            is_shared = owner not in (None, f"{plugin}'s {name}")
+            result.append(
+                f"{plugin}'s {name}: {f'the same as {owner}' if is_shared else _describe_model_cost(model, job)}"
+            )
+    return result
+
+
+def _describe_model_cost(model: AuxiliaryModel, job: Job) -> str:
+    is_adapted = trains_adapter(job.model_args)
+    weights = "the adapter" if is_adapted else f"the policy{_describe_size(job.policy and job.policy.config)}"
+    if isinstance(model, MovingAverage):
+        return f"a moving average, which is a float32 copy of {weights}, in memory and in each checkpoint"
+    if not isinstance(model, Frozen):
+        return f"a snapshot, which is a copy of {weights}, in memory and in each checkpoint"
+    if model.source is None:
+        memory = "no second model under LoRA" if is_adapted else f"a copy of {weights}"
+        return f"the reference model, which takes {memory}"
+    found = job.teachers.get(model.source, TeacherInfo())
+    if model.is_served:
+        limit = f", for rows of fewer than {found.context:,} tokens" if found.context else ""
+        return f"the server at {model.source}, which takes no memory here{limit}"
+    return f"{model.source}{_describe_size(found.config)}, frozen, in memory beside the policy"
+
+
+def _describe_size(config: Any) -> str:
+    """The size of the model with this configuration, if that can be told."""
+    architecture = getattr(transformers, (getattr(config, "architectures", None) or [""])[0], None)
+    if architecture is None:
+        return ""
+    with torch.device("meta"):
+        count = architecture(copy.deepcopy(config)).num_parameters()
+    return f" ({count:,} parameters, {2 * count / 1e9:.3g} GB in 16 bits)"
+
 
 logger = logging.getLogger("trl_ext")
 
@@ -61,7 +203,7 @@ def _show_schedule(job: Job) -> None:
     visits = "" if job.train_set is None else f" {_describe_visits(schedule)}"
     if not job.has_data:
         visits = " The environment makes up a task at each reset."
-    if choosers := fitting.prompt_selecting_plugins(pipeline):
+    if choosers := lengths.prompt_selecting_plugins(pipeline):
         visits += f" That is before {' and '.join(choosers)}, which may draw other prompts, or another number of them."
     _print_line(
         f"Prompts: {schedule.total_prompts:,} are drawn, for {schedule.total_prompts * args.num_generations:,} rollouts.{visits}"
@@ -106,7 +248,7 @@ def _show_plugins(job: Job) -> None:
         print_table(("stage", "plugins, in order"), stages)
     extra = [f"{name}: {needs.cost}" for name, needs in pipeline.registry.needs.items() if needs.cost]
     print("Extra generation and passes:", *extra or ["none"], sep="\n  " if extra else " ")
-    if models := model_costs._describe_auxiliary_models(job):
+    if models := _describe_auxiliary_models(job):
         print("Other models:", *map(sanitise_text, models), sep="\n  ")
 
 
@@ -131,7 +273,7 @@ def _show_context_needs(job: Job, policy: TokenizerOnlyTrainer) -> None:
         _print_line("Context for plugins: not measured, since the environment adds to the prompts")
         return
     context = find_context_limit(policy.config, job.args)
-    for name, need in rehearsal.estimate_context_needs(job, policy).items():
+    for name, need in context_estimate.estimate_context_needs(job, policy).items():
         if need is None:
             _print_line(f"Context for {name}: not measured, since it did not run on made-up rows")
             continue
@@ -149,7 +291,7 @@ def _show_context_needs(job: Job, policy: TokenizerOnlyTrainer) -> None:
 
 
 def _show_solutions(job: Job, policy: TokenizerOnlyTrainer) -> None:
-    present, columns = next(iter(job.train_set)), fitting.solution_columns(job.pipeline)
+    present, columns = next(iter(job.train_set)), lengths.solution_columns(job.pipeline)
     if has_images(present):
         return
     if not columns and "solution" in present:
@@ -170,7 +312,7 @@ def _show_solutions(job: Job, policy: TokenizerOnlyTrainer) -> None:
 
 
 def _show_scores(job: Job, policy: TokenizerOnlyTrainer, column: str, are_worked: bool) -> None:
-    result = solution_scores.score_solutions(job, policy, column)
+    result = score_solutions(job, policy, column)
     if result is None:
         return
     total = len(result.rows)

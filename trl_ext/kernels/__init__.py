@@ -7,9 +7,15 @@ least. The statistics, the surrogate, the head and the comparisons of two heads 
 """
 
 from trl_ext.kernels.head import one_pass_head
-from trl_ext.kernels.ops import keyed_uniform, select_in_window
-from trl_ext.kernels.padding import pad_rows
-from trl_ext.kernels.statistics import clipped_surrogate, masked_row_mean, token_covariance, weighted_sum
+from trl_ext.kernels.ops import (
+    clipped_surrogate,
+    keyed_uniform,
+    masked_row_mean,
+    pad_rows,
+    select_in_window,
+    token_covariance,
+    weighted_sum,
+)
 
 __all__ = [
     "clipped_surrogate",

@@ -4,19 +4,53 @@ The gradient of a token's outputs is its row of terms times one factor, which th
 terms with the weight is taken in the forward pass, and only scaled in the backward pass. A top k adds k entries of its
 own to each row. A trained head needs the terms again: as in `head_training`, they wait in the memory of the weight's
 gradient, and those that do not fit are made anew, tile by tile.
+
+The sweep of a comparison over chunks of tokens, which its torch path and its Triton twin share.
+
+No entry's share of a divergence is known before both normalisers are. So a chunk keeps both heads' outputs on the whole
+vocabulary, and none is computed twice: there is one product for each head, and one for the hidden states' gradient.
+
+Two models' distributions at the same positions, from their hidden states and heads.
+
+Each side's products have the dtype of its hidden states, and the results are float32 at least. The weight of `own` must
+be whole during the call. The backward pass reads it again, within `gathering`, for a top k and for a trained head. For
+a trained head it also reads `other` again, which must be whole and unchanged until then.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trl_ext.kernels.compare_tiles import TILE_WEIGHTS, HeadInputs, Pair, overwrite, parts
-from trl_ext.kernels.head_sweep import cut, takes_gradient
-from trl_ext.kernels.head_tiles import add_product, sum_dtype, without_autocast
-from trl_ext.kernels.head_training import GatherWeights, Store
+from trl_ext.kernels.dispatch import with_triton
+from trl_ext.kernels.divergence_tiles import (
+    TILE_WEIGHTS,
+    TORCH_STEPS,
+    DivergenceFormula,
+    HeadInputs,
+    Outputs,
+    Pair,
+    Steps,
+    logps_at,
+    overwrite,
+    parts,
+    project,
+    project_into,
+)
+from trl_ext.kernels.head import (
+    GatherWeights,
+    LogitTransform,
+    Store,
+    add_product,
+    cut,
+    no_gather,
+    sum_dtype,
+    takes_gradient,
+    without_autocast,
+)
 
 TermsAnew = Callable[[HeadInputs, HeadInputs, slice, slice], Tensor]
 """(own, other, tokens, entries of the vocabulary) -> their terms."""
@@ -171,3 +205,137 @@ def _new_pull(hidden: Tensor) -> Tensor:
 
 def _new_store(own: HeadInputs) -> Store:
     return Store(own.weight, own.hidden, torch.promote_types(own.weight.dtype, own.hidden.dtype))
+
+
+def sweep_divergence(
+    own: HeadInputs, other: HeadInputs, formula: DivergenceFormula, gathering: GatherWeights, steps: Steps
+) -> Tensor:
+    pair = Pair(own, other)
+    gradient = Gradient(own, other, pair)
+    sums = torch.empty_like(pair.normalisers[0])
+    with torch.no_grad(), without_autocast(own.hidden):
+        for tokens, ours, theirs in _chunks(own, other, pair):
+            sums[tokens] = steps.add_up(ours, theirs, formula, gradient.is_wanted)
+            gradient.take(tokens, ours.values)
+
+    def terms_anew(own: HeadInputs, other: HeadInputs, tokens: slice, tile: slice) -> Tensor:
+        ours = Outputs(project(own, tokens, tile), own.curve, pair.normalisers[0, tokens])
+        theirs = Outputs(project(other, tokens, tile), other.curve, pair.normalisers[1, tokens])
+        steps.write_terms(ours, theirs, formula, sums[tokens])
+        return ours.values
+
+    return gradient.attach(sums[:, 0].contiguous(), terms_anew, gathering, None)
+
+
+def sweep_top_k(
+    own: HeadInputs, other: HeadInputs, k: int, of_other: bool, gathering: GatherWeights, steps: Steps
+) -> tuple[Tensor, Tensor]:
+    pair = Pair(own, other)
+    gradient = Gradient(own, other, pair)
+    shape = len(own.hidden), min(k, pair.size)
+    ids = own.hidden.new_empty(shape, dtype=torch.int64)
+    logps, other_logps, slopes = (pair.normalisers.new_ones(shape) for _ in range(3))
+    with torch.no_grad(), without_autocast(own.hidden):
+        for tokens, ours, theirs in _chunks(own, other, pair):
+            steps.normalise(ours)
+            steps.normalise(theirs)
+            ids[tokens] = (theirs if of_other else ours).values.topk(shape[1], dim=1).indices  # a curve keeps the order
+            other_logps[tokens], _ = logps_at(theirs, ids[tokens])
+            logps[tokens], slope = logps_at(ours, ids[tokens])
+            if slope is not None:
+                slopes[tokens] = slope
+            if gradient.is_wanted:
+                steps.write_probabilities(ours)
+                overwrite(ours.values, ids[tokens], torch.zeros_like(logps[tokens]))
+                gradient.take(tokens, ours.values)
+
+    def terms_anew(own: HeadInputs, other: HeadInputs, tokens: slice, tile: slice) -> Tensor:
+        ours = Outputs(project(own, tokens, tile), own.curve, pair.normalisers[0, tokens])
+        steps.write_probabilities(ours)
+        return ours.values
+
+    return gradient.attach(logps, terms_anew, gathering, Picked(ids, logps.exp(), slopes)), other_logps
+
+
+def _chunks(own: HeadInputs, other: HeadInputs, pair: Pair) -> Iterator[tuple[slice, Outputs, Outputs]]:
+    """Some tokens, and both sides' outputs for them, not yet normalised. Each chunk is written over the one before."""
+    count = len(own.hidden)
+    rooms = [side.hidden.new_empty(min(count, pair.chunk_tokens), pair.size) for side in (own, other)]
+    for tokens in parts(count, pair.chunk_tokens):
+        both = []
+        for side, room, normaliser in zip((own, other), rooms, pair.normalisers, strict=True):
+            outputs = Outputs(room[: tokens.stop - tokens.start], side.curve, normaliser[tokens])
+            for entries in pair.products(side):
+                project_into(outputs.values[:, entries], side, tokens, entries)
+            both.append(outputs)
+        yield tokens, both[0], both[1]
+
+
+__all__ = ["HeadInputs", "compute_divergence", "compute_top_k_logps"]
+
+
+def compute_divergence(
+    own: HeadInputs, other: HeadInputs, mix: float, cap: float | None, gathering: GatherWeights = no_gather
+) -> Tensor:
+    """`(N,)`: what `models.Divergence` describes, with gradient for `own` alone."""
+    return head_divergence(
+        own.hidden, own.weight, own.bias, own.curve, _constant(other), DivergenceFormula(mix, cap), gathering
+    )
+
+
+def compute_top_k_logps(
+    own: HeadInputs, other: HeadInputs, k: int, rank_by_other: bool, gathering: GatherWeights = no_gather
+) -> tuple[Tensor, Tensor]:
+    """`(N, k)` each, likeliest first: both models' log-probs of one's top k, with gradient for `own` alone.
+
+    If the vocabulary has fewer than k entries, there is a column for each.
+    """
+    return head_top_k(own.hidden, own.weight, own.bias, own.curve, _constant(other), k, rank_by_other, gathering)
+
+
+def _constant(side: HeadInputs) -> HeadInputs:
+    return HeadInputs(
+        side.hidden.detach(), side.weight.detach(), None if side.bias is None else side.bias.detach(), side.curve
+    )
+
+
+def _example(soft_cap: float | None, request: tuple[Any, ...], random: Callable[..., Tensor]) -> tuple[Any, ...]:
+    """A trained head, with more tokens than can keep their terms."""
+    other = HeadInputs(random(6, 8), random(1100, 8) / 2, None, LogitTransform(0.8, soft_cap))
+    weight, bias = random(1110, 4).requires_grad_(), random(1110).requires_grad_()
+    return random(6, 4), weight, bias, LogitTransform(1.4, soft_cap), other, *request, no_gather
+
+
+@with_triton(
+    partial(_example, None, (DivergenceFormula(0.0, 0.05),)),
+    partial(_example, None, (DivergenceFormula(1.0, 0.05),)),
+    partial(_example, 3.0, (DivergenceFormula(0.3, None),)),
+)
+def head_divergence(
+    hidden: Tensor,
+    /,
+    weight: Tensor,
+    bias: Tensor | None,
+    curve: LogitTransform,
+    other: HeadInputs,
+    formula: DivergenceFormula,
+    gathering: GatherWeights,
+) -> Tensor:
+    """`compute_divergence`, with `own` in parts, as `dispatch` needs it."""
+    return sweep_divergence(HeadInputs(hidden, weight, bias, curve), other, formula, gathering, TORCH_STEPS)
+
+
+@with_triton(partial(_example, 3.0, (3, True)))
+def head_top_k(
+    hidden: Tensor,
+    /,
+    weight: Tensor,
+    bias: Tensor | None,
+    curve: LogitTransform,
+    other: HeadInputs,
+    k: int,
+    of_other: bool,
+    gathering: GatherWeights,
+) -> tuple[Tensor, Tensor]:
+    """`compute_top_k_logps`, with `own` in parts, as `dispatch` needs it."""
+    return sweep_top_k(HeadInputs(hidden, weight, bias, curve), other, k, of_other, gathering, TORCH_STEPS)

@@ -8,12 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from trl_ext.kernels.compare_sweep import sweep_divergence, sweep_top_k
-from trl_ext.kernels.compare_tiles import HeadInputs, Outputs
-from trl_ext.kernels.divergence_tiles import DivergenceFormula, Steps
-from trl_ext.kernels.head_sweep import no_gather, run
-from trl_ext.kernels.head_tiles import LOWEST_EXPONENT, Head, LogitTransform, RunningSoftmax
-from trl_ext.kernels.head_training import GatherWeights
+from trl_ext.kernels.divergence import sweep_divergence, sweep_top_k
+from trl_ext.kernels.divergence_tiles import DivergenceFormula, HeadInputs, Outputs, Steps
+from trl_ext.kernels.head import LOWEST_EXPONENT, GatherWeights, Head, LogitTransform, RunningSoftmax, no_gather, run
 from trl_ext.kernels.triton_kernels import (
     divergence_kernel,
     fold_kernel,

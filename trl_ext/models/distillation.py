@@ -14,14 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trl_ext.api.plugin_models import Comparison, Divergence
+from trl_ext.api.plugin import Comparison, Divergence
 from trl_ext.backend.records import Backend
 from trl_ext.fast.packing import RolloutInput
-from trl_ext.kernels.comparing import HeadInputs, compute_divergence, compute_top_k_logps
-from trl_ext.kernels.head_training import GatherWeights
-from trl_ext.models.auxiliary_other_models import AuxiliaryModels
+from trl_ext.kernels.divergence import HeadInputs, compute_divergence, compute_top_k_logps
+from trl_ext.kernels.head import GatherWeights
+from trl_ext.models.auxiliary import AuxiliaryModels
 from trl_ext.models.forward import ForwardRunner, find_row_with_image
-from trl_ext.models.log_probs_reading import InferenceModel, plan_no_grad_passes, run_no_grad_pass
+from trl_ext.models.log_probs import InferenceModel, plan_no_grad_passes, run_no_grad_pass
 
 
 class ComparisonTarget(NamedTuple):

@@ -1,23 +1,173 @@
-"""The forward pass: log-probs and entropy of ragged rows, by the trainer's path or by the fast ones."""
+"""Turns images into the keys that rows carry, and back, so that buffers and checkpoints need hold no pixels.
 
+The fast path `one_pass_head`: the trainer's head, with our kernel in it.
+
+The forward pass: log-probs and entropy of ragged rows, by the trainer's path or by the fast ones.
+"""
+
+import io
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
+from transformers.image_transforms import to_pil_image
 
-from trl_ext.backend.records import Backend, ForwardOutput, Model
+from trl_ext.api.episodes import ImageKey
+from trl_ext.api.types import Group
+from trl_ext.backend.records import Backend, Facts, ForwardOutput, Model
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import IGNORE_INDEX, PackedSequence, RolloutInput
 from trl_ext.fast.paths import FastPaths
-from trl_ext.fast.routing_routing import route_attention
-from trl_ext.kernels.comparing import HeadInputs
-from trl_ext.kernels.head_training import GatherWeights
-from trl_ext.models.forward_head import OnePassHead
-from trl_ext.models.forward_images import ImageStore
+from trl_ext.fast.routing import route_attention
+from trl_ext.kernels.divergence import HeadInputs
+from trl_ext.kernels.head import GatherWeights, LogitTransform, trainable_head
+from trl_ext.utils.images import find_images, has_images, prompt_with_images
 from trl_ext.utils.packed import as_array
+from trl_ext.utils.patching import patch_attributes
+
+_ROWS_KEPT_OPEN = 32
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+
+
+class ImageStore:
+    """An image of the training set is known by its place there. Any other, such as a tool's, travels as a PNG."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self.start_batch()
+
+    def start_batch(self) -> None:
+        self._keys: dict[bytes, ImageKey] = {}
+        """By each image's digest."""
+        self._of_row = lru_cache(_ROWS_KEPT_OPEN)(self._read_row)
+
+    def index_dataset_images(self, groups: Iterable[Group]) -> None:
+        """Look these groups' images up in the training set. A plugin may have changed a group's own copy."""
+        dataset = self._facts.train_dataset
+        size = len(dataset) if isinstance(dataset, Sized) else 0
+        for group in groups:
+            if has_images(group.row) and 0 <= group.prompt_id < size:
+                for place, image in enumerate(self._of_row(group.prompt_id)):
+                    if isinstance(image, str):
+                        continue
+                    digest = _digest(to_pil_image(image))
+                    if not isinstance(self._keys.get(digest), tuple):  # `shape_requests` may have made it a PNG
+                        self._keys[digest] = (group.prompt_id, place)
+
+    def to_keys(self, images: Sequence[Any]) -> tuple[ImageKey, ...]:
+        return tuple(image if isinstance(image, str) else self._key(to_pil_image(image)) for image in images)
+
+    def open(self, keys: Sequence[ImageKey]) -> list[Any]:
+        return [self._open(key) for key in keys]
+
+    def _key(self, image: Any) -> ImageKey:
+        digest = _digest(image)
+        if digest not in self._keys:
+            file = io.BytesIO()
+            (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", compress_level=1)
+            self._keys[digest] = file.getvalue()
+        return self._keys[digest]
+
+    def _open(self, key: ImageKey) -> Any:
+        if isinstance(key, str):
+            return key
+        if isinstance(key, bytes):
+            from PIL import Image  # only a run with images needs Pillow
+
+            return Image.open(io.BytesIO(key))
+        prompt_id, place = key
+        return self._of_row(prompt_id)[place]
+
+    def _read_row(self, prompt_id: int) -> list[Any]:
+        return find_images(prompt_with_images(self._facts.train_dataset[prompt_id]))
+
+
+def _digest(image: Any) -> bytes:
+    return xxhash.xxh3_128_digest(repr((image.mode, image.size, image.getpalette())).encode() + image.tobytes())
+
+
+_RAMP = (-4096.0, -32.0, -1.0, 1.0, 4.0, 32.0, 4096.0)
+"""Outputs of a head: below the usual caps, near them, and far beyond. Each is exact in half precision."""
+_ROUNDING = 0.02
+"""A model may scale and cap in bf16. That rounds up to five times, each time by at most 2⁻⁸."""
+
+
+class OnePassHead:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def use_kernel(self) -> AbstractContextManager[None]:
+        """Within it, each of the policy's forward passes uses our kernel. The backward pass may come later."""
+        return self._backend.policy.use_head_kernel(trainable_head)
+
+    @contextmanager
+    def use_kernel_with_callback(
+        self, watch: Callable[[HeadInputs, GatherWeights], None], tokens: int
+    ) -> Iterator[None]:
+        """As `installed`, for one pass that scores this many tokens. `watch` gets what the kernel does."""
+        seen = []
+
+        def kernel(
+            hidden: Tensor,
+            weight: Tensor,
+            targets: Tensor,
+            bias: Tensor | None,
+            curve: LogitTransform,
+            gathering: GatherWeights,
+        ) -> tuple[Tensor, Tensor]:
+            seen.append(len(hidden))
+            if seen == [tokens]:
+                watch(HeadInputs(hidden, weight, bias, curve), gathering)
+            return trainable_head(hidden, weight, targets, bias, curve, gathering)
+
+        with self._backend.policy.use_head_kernel(kernel):
+            yield
+        if seen != [tokens]:
+            raise UsageError(
+                "A plugin compares two models at the trainer's head, and this trainer computes log-probs in another "
+                "way. Use trl_ext.GRPOTrainer's own."
+            )
+
+    @torch.no_grad()
+    def check_logit_transform(self, model: Model, ids: tuple[int, ...]) -> None:
+        """The model must scale and cap its logits as the kernel does, and do nothing else to them.
+
+        Only large logits reveal a cap. So fixed numbers stand in for the head's output, and nothing is left to chance.
+        """
+        policy, tokens = self._backend.policy, torch.tensor([ids], device=self._backend.device)
+        curve, ramp = self._curve(model, tokens), torch.tensor(_RAMP, device=tokens.device)
+        head = policy.unwrap(model).get_output_embeddings()
+        with patch_attributes(head, forward=lambda hidden: ramp.repeat(*hidden.shape[:-1], 1)), policy.autocast():
+            logits = model(input_ids=tokens, use_cache=False).logits[0, -1].float() / policy.temperature
+        capped = ramp if curve.cap is None else curve.cap * (ramp / curve.cap).tanh()
+        if not torch.allclose(logits, curve.scale * capped, rtol=_ROUNDING):
+            raise NotImplementedError("the model does not scale and cap its logits as its config says")
+
+    def _curve(self, model: Model, tokens: Tensor) -> LogitTransform:
+        """The one that the trainer's head hands to the kernel."""
+        curves = []
+
+        def note(
+            hidden: Tensor,
+            weight: Tensor,
+            targets: Tensor,
+            bias: Tensor | None,
+            curve: LogitTransform,
+            gathering: GatherWeights,
+        ) -> tuple[Tensor, Tensor]:
+            curves.append(curve)
+            return hidden.new_zeros(len(targets)), hidden.new_zeros(len(targets))
+
+        with self._backend.policy.use_head_kernel(note):
+            self._backend.policy.forward_packed(model, tokens, {"input_ids": tokens})
+        return curves[0]
+
 
 HeadCallback = Callable[[HeadInputs, GatherWeights, Tensor], None]
 """Is called while the model's head is whole. The `(B, width)` tensor has each token's index in the hidden states."""

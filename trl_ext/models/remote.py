@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import RolloutInput
-from trl_ext.utils import http as endpoints
+from trl_ext.utils import http
 
 API_KEY_VARIABLE = "TRL_EXT_TEACHER_KEY"
 """The environment variable that holds the server's key. Without it, no key is sent."""
@@ -36,7 +36,7 @@ class ServedModel:
 
     def __init__(self, url: str) -> None:
         try:
-            parts = endpoints.parse_server_url(url, f"the environment variable {API_KEY_VARIABLE}")
+            parts = http.parse_server_url(url, f"the environment variable {API_KEY_VARIABLE}")
         except ValueError as error:
             raise UsageError(f"The teacher's URL cannot be used. {error}.") from None
         root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/v1")
@@ -116,19 +116,19 @@ class ServedModel:
     def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         url, has_key = (
             self._address._replace(path=self._address.path + path).geturl(),
-            bool(endpoints.read_variable(API_KEY_VARIABLE)),
+            bool(http.read_variable(API_KEY_VARIABLE)),
         )
-        if has_key and not endpoints.has_valid_key(API_KEY_VARIABLE):
+        if has_key and not http.has_valid_key(API_KEY_VARIABLE):
             raise UsageError(f"The environment variable {API_KEY_VARIABLE} must hold a key: one word of ASCII.")
         try:
-            with endpoints.make_session(url, API_KEY_VARIABLE if has_key else None, _RETRIES, _BACKOFF, 1) as session:
+            with http.make_session(url, API_KEY_VARIABLE if has_key else None, _RETRIES, _BACKOFF, 1) as session:
                 method = "GET" if body is None else "POST"
                 response = session.request(method, url, json=body, timeout=_TIMEOUT, allow_redirects=False)
         except OSError as error:
-            said = endpoints.hide_variable_values(f"{type(error).__name__}: {error}", [API_KEY_VARIABLE])
+            said = http.hide_variable_values(f"{type(error).__name__}: {error}", [API_KEY_VARIABLE])
             raise UsageError(f"{self._name} does not answer. Start `vllm serve`, or check the URL. {said}") from None
         if response.status_code != 200:
-            said = " ".join(endpoints.hide_variable_values(response.text, [API_KEY_VARIABLE]).split())[:300]
+            said = " ".join(http.hide_variable_values(response.text, [API_KEY_VARIABLE]).split())[:300]
             cure = (
                 f" Set the environment variable {API_KEY_VARIABLE} to its key."
                 if response.status_code in (401, 403)

@@ -1,14 +1,22 @@
-"""Watches the batches for signs that a run trains on nothing, or on the wrong thing, and says each once."""
+"""Watches the batches for signs that a run trains on nothing, or on the wrong thing, and says each once.
+
+The table that ends a run.
+"""
 
 from collections.abc import Callable, Sequence
 
-from trl_ext.api.host_host import Host
+from trl_ext.api.host import Host, PluginSummary
 from trl_ext.api.types import Group, Rollout, count_loss_tokens, policy_token_values
 from trl_ext.pipeline.batch import is_trainable
-from trl_ext.pipeline.hooks_roster import PluginRegistry
-from trl_ext.pipeline.requirements import LEARNS_WITHOUT_REWARDS, NO_REWARD, plugins_with_trait
-from trl_ext.pipeline.requirements_verdicts import describe_threshold_problem
+from trl_ext.pipeline.hooks import PluginRegistry
+from trl_ext.pipeline.requirements import (
+    LEARNS_WITHOUT_REWARDS,
+    NO_REWARD,
+    describe_threshold_problem,
+    plugins_with_trait,
+)
 from trl_ext.utils.packed import PackedValues, get_packed_field
+from trl_ext.utils.text import print_table
 
 _PATIENCE = 5
 """The batches without any gradient after which that no longer looks like bad luck."""
@@ -190,3 +198,15 @@ def _size(row: Rollout) -> float:
     if type(advantage) is PackedValues:
         return float(abs(policy_token_values(row, advantage)).max(initial=0.0))
     return abs(advantage or 0.0)
+
+
+def print_plugin_summary(outcomes: Sequence[PluginSummary]) -> None:
+    print_table(
+        ("plugin", "effect", "share of time"), [(o.plugin, _effect(o), f"{o.time_share:.1%}") for o in outcomes]
+    )
+
+
+def _effect(outcome: PluginSummary) -> str:
+    if outcome.idle_reason:
+        return f"none: {outcome.idle_reason}"
+    return ", ".join(f"{total:,.0f} {name.replace('_', ' ')}" for name, total in outcome.effects.items())

@@ -1,16 +1,31 @@
-"""Checks plugins against the hook specifications, and calls their hooks through pluggy, one plugin at a time."""
+"""Checks plugins against the hook specifications, and calls their hooks through pluggy, one plugin at a time.
+
+From the entries of a `plugins:` list to configured plugins. Only the plugins that are named are imported.
+
+A run's plugins: what each needs, and how one of its hooks is called.
+"""
 
 import functools
 import inspect
+import os
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import pluggy
+from pydantic import ValidationError
 
 from trl_ext.api.hookspec import HookSpecs
-from trl_ext.api.plugin import Plugin, hookimpl
-from trl_ext.errors import UsageError, describe_unknown
+from trl_ext.api.host import Host
+from trl_ext.api.plugin import Needs, Plugin, hookimpl
+from trl_ext.api.run import Run
+from trl_ext.errors import PluginError, UsageError, check_each, describe_option_errors, describe_unknown
+from trl_ext.pipeline import hook_results
+from trl_ext.utils.imports import EntryPointCatalogue, load_object, referenced_file
+from trl_ext.utils.redaction import redact_secrets
 
 HOOKS = tuple(name for name in vars(HookSpecs) if not name.startswith("_"))
 _ORDERING_OPTIONS = ("tryfirst", "trylast", "wrapper", "hookwrapper")
@@ -140,3 +155,130 @@ class HookDispatcher:
     def call(self, plugin: str, hook: str, arguments: Mapping[str, Any]) -> Any:
         results = self._callers[hook][plugin](**arguments)
         return results[0] if results else None  # pluggy leaves a result of None out
+
+
+PluginSpec = str | Mapping[str, Mapping[str, Any] | None] | Plugin
+
+
+def installed_plugins() -> EntryPointCatalogue:
+    return EntryPointCatalogue("plugin")
+
+
+def load_plugin_class(name: str, known: EntryPointCatalogue) -> type[Plugin]:
+    """The plugin class that is installed as `name`, or that `file.py:Class` points to, with its hooks checked."""
+    loaded = load_object(name) if referenced_file(name) else known.load(name)
+    try:
+        if not (isinstance(loaded, type) and issubclass(loaded, Plugin)):
+            raise UsageError(f"It must be a subclass of trl_ext.Plugin, but is {loaded!r}.")
+        implemented_hooks(loaded)
+    except UsageError as error:
+        raise (
+            UsageError(f"{name}: {error}") if referenced_file(name) else known.make_error(name, str(error))
+        ) from None
+    return loaded
+
+
+def resolve_plugins(specs: Sequence[PluginSpec] | None) -> dict[str, Plugin]:
+    """The plugins by name, in recipe order."""
+    if not isinstance(specs, list | tuple | None):
+        raise UsageError(f"`plugins` must be a list, such as [{redact_secrets(specs)!r}].")
+    plugins: dict[str, Plugin] = {}
+    known = installed_plugins()
+    for name, plugin in check_each(lambda spec: _build(spec, known), specs or ()):
+        if name in plugins:
+            raise UsageError(f"Plugin {name!r} is listed twice. Keep one entry, with all of its options.")
+        plugins[name] = plugin
+    return plugins
+
+
+def _build(spec: object, known: EntryPointCatalogue) -> tuple[str, Plugin]:
+    if isinstance(spec, Plugin):
+        target = f"{type(spec).__module__}:{type(spec).__qualname__}"
+        published = (name for name in known.names for point in known.get_entry_points(name) if point.value == target)
+        return next(published, _own_name(type(spec))), spec
+    entry = {spec: None} if isinstance(spec, str) else spec
+    if isinstance(entry, Mapping) and len(entry) == 1:
+        ((name, options),) = entry.items()
+        if isinstance(name, str) and isinstance(options, Mapping | None):
+            name = known.normalise_name(name)
+            kind = load_plugin_class(name, known)
+            return _own_name(kind) if referenced_file(name) else name, _configure(name, kind, options or {})
+    raise UsageError(
+        f"Cannot read the plugin entry {redact_secrets(spec)!r}. An entry is a name, `name: {{option: value}}` (in YAML, "
+        "indent the options further than the name), or an instance of a trl_ext.Plugin subclass."
+    )
+
+
+def _own_name(kind: type[Plugin]) -> str:
+    return kind.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", kind.__name__).lower()
+
+
+def _configure(name: str, kind: type[Plugin], options: Mapping[str, Any]) -> Plugin:
+    try:
+        return kind.model_validate(dict(options))
+    except ValidationError as error:
+        problems = describe_option_errors(error, kind.model_fields)
+        raise UsageError("\n".join(f"Plugin {name!r}: {problem}" for problem in problems)) from None
+
+
+T = TypeVar("T")
+TRACE = "TRL_EXT_TRACE"
+"""The environment variable that has every call of a hook printed."""
+
+
+class PluginRegistry:
+    def __init__(self, plugins: Mapping[str, Plugin], host: Host) -> None:
+        self.plugins, self._host = plugins, host
+        self._traces = os.environ.get(TRACE, "0") not in ("", "0")
+        self.hooks = HookDispatcher(plugins, before=self._before_hook, after=self._after_hook)
+        self.runs = {name: Run(name, host) for name in plugins}
+        self.needs = dict.fromkeys(plugins, Needs())
+
+    def set_up(self) -> None:
+        """Call every plugin's `setup`."""
+        for name in self.plugins_with("setup"):
+            self.needs[name] = self.call(name, "setup", hook_results.check_needs)
+            for hook in self.needs[name].unused_hooks:
+                self.hooks.drop(name, hook)
+
+    def plugins_with(self, hook: str) -> list[str]:
+        """The plugins that have this hook, in recipe order."""
+        return self.hooks.plugins_with(hook)
+
+    @property
+    def whole_loss_plugins(self) -> list[str]:
+        """The plugins whose objective takes every row. A run may have one."""
+        return [name for name in self.plugins_with("objective") if self.needs[name].all_rows]
+
+    def call(self, name: str, hook: str, check: Callable[[Any], T], **arguments: Any) -> T:
+        """Call one plugin's hook, and pass its result through `check`. Where all ranks call it, all get its error."""
+        with self._sharing_errors(hook):
+            try:
+                # The plugin gets lists of its own, which it may edit in place.
+                own = {key: list(value) if type(value) is list else value for key, value in arguments.items()}
+                result = check(self.hooks.call(name, hook, {"run": self.runs[name], **own}))
+                if name not in self._host.metrics.plugins_counting_effects and hook in hook_results.HOOKS_WITH_EFFECTS:
+                    self._host.metrics.record(name, hook, "change", hook_results.has_changed(hook, arguments, result))
+                return result
+            except PluginError:
+                raise
+            except UsageError as error:
+                raise UsageError(f"Plugin {name!r}: {error}") from error
+            except Exception as error:
+                raise self.plugin_error(name, f"{hook}: {type(error).__name__}: {error}") from error
+
+    def plugin_error(self, name: str, what: str) -> PluginError:
+        return PluginError(f"At step {self._host.clock.step}, plugin {name!r} failed in {what}")
+
+    def _sharing_errors(self, hook: str) -> AbstractContextManager[None]:
+        runs_on_one_rank = self._host.metrics.on_micro_batch or hook in ("setup", "diagnose", "state_dict")
+        return nullcontext() if runs_on_one_rank else self._host.services.propagate_errors()
+
+    def _before_hook(self, name: str, hook: str) -> None:
+        self._host.metrics.start_timer()
+
+    def _after_hook(self, name: str, hook: str) -> None:
+        seconds = self._host.metrics.stop_timer(name)
+        if self._traces:
+            where = f"rank {self._host.args.process_index}, batch {self._host.clock.batch}"
+            print(f"trl-ext: {where}: {name}.{hook} took {1000 * seconds:.2f} ms", file=sys.stderr)

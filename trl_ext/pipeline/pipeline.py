@@ -1,32 +1,58 @@
-"""The stages that turn prompts into the groups of one batch. They run alike on every rank."""
+"""Optimiser steps that plugins ask for beside a batch's own, and the runs that can take them.
+
+The stages that turn prompts into the groups of one batch. They run alike on every rank.
+"""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from trl_ext.api.episodes import AgentSetup
-from trl_ext.api.host import MetricsTracker, PluginSummary
-from trl_ext.api.host_clock import Clock
-from trl_ext.api.host_host import Services
+from trl_ext.api.host import Clock, MetricsTracker, PluginSummary, Services
 from trl_ext.api.plugin import Plugin
 from trl_ext.api.types import Advantage, Group, Request, Rollout, was_skipped
 from trl_ext.errors import UsageError
-from trl_ext.pipeline import compatibility
-from trl_ext.pipeline import hook_results as checks
-from trl_ext.pipeline import pipeline_further_steps as further_steps
-from trl_ext.pipeline.advantages import apply_estimator, compute_advantages
-from trl_ext.pipeline.advantages_ties import merge_near_ties
-from trl_ext.pipeline.compatibility_other_models import INITIAL_POLICY, ModelTable
+from trl_ext.pipeline import compatibility, hook_results
+from trl_ext.pipeline.advantages import apply_estimator, compute_advantages, merge_near_ties
+from trl_ext.pipeline.compatibility import INITIAL_POLICY, ModelTable
 from trl_ext.pipeline.health import HealthChecks
-from trl_ext.pipeline.hooks_roster import PluginRegistry
-from trl_ext.pipeline.pipeline_further_steps import ExtraStep, ExtraStepTiming
-from trl_ext.pipeline.prompt_sampler import Schedule, warm_up_steps
-from trl_ext.pipeline.prompt_sampler_prompts import PromptSampler
+from trl_ext.pipeline.hooks import PluginRegistry
+from trl_ext.pipeline.prompt_sampler import PromptSampler, Schedule, warm_up_steps
 from trl_ext.pipeline.refill import BatchRefiller
+
+ExtraStepTiming = Literal["before", "after"]
+_PREPARING_HOOKS = ("estimate_advantages", "shape_advantages")
+"""An objective whose plugin has one of these rests on what it saw of the ordinary batch."""
+
+
+class ExtraStep(NamedTuple):
+    plugin: str
+    when: ExtraStepTiming
+    groups: list[Group]
+    """With their advantages and objectives."""
+
+
+def check_extra_steps(roster: PluginRegistry, args: Any) -> None:
+    """Refuse further steps where they could not be kept apart from the others, or would have no right loss."""
+    for name, needs in roster.needs.items():
+        if not needs.further_steps:
+            continue
+        if args.steps_per_generation % args.gradient_accumulation_steps:
+            raise UsageError(
+                f"Plugin {name!r} takes optimiser steps of its own between batches, but a step here spans two. "
+                "Make steps_per_generation a multiple of gradient_accumulation_steps."
+            )
+        for owner in roster.whole_loss_plugins:
+            if owner != name and any(owner in roster.plugins_with(hook) for hook in _PREPARING_HOOKS):
+                raise UsageError(
+                    f"Plugins {name!r} and {owner!r} clash: the loss of {owner!r} is prepared on the ordinary batch, "
+                    "and does not fit the rows of a further optimiser step. Remove one."
+                )
+
 
 logger = logging.getLogger("trl_ext")
 
@@ -69,7 +95,7 @@ class Pipeline:
         )
         compatibility.check_agent(self.registry, self.agent, has_dataset=dataset is not None)
         self.uses_reference = bool(args.beta) or any(needs.reference for needs in self.registry.needs.values())
-        further_steps.check_extra_steps(self.registry, args)
+        check_extra_steps(self.registry, args)
         self.models = ModelTable(self.registry.needs, args)
         self.loads_reference = INITIAL_POLICY in self.models.models or (
             self.uses_reference and not self.models.reference_key
@@ -133,7 +159,9 @@ class Pipeline:
 
     def end_step(self, trained: Sequence[Group]) -> None:
         for name in self.plugins_with("end_step"):
-            self.registry.call(name, "end_step", checks.ignore_result, drawn=self.sampled_groups, trained=list(trained))
+            self.registry.call(
+                name, "end_step", hook_results.ignore_result, drawn=self.sampled_groups, trained=list(trained)
+            )
 
     def queue_extra_step(self, plugin: str, groups: Sequence[Group], when: ExtraStepTiming) -> None:
         """Make the groups ready for a further optimiser step, which the driver takes."""
@@ -141,7 +169,7 @@ class Pipeline:
             raise ValueError("run.further_step needs Needs.further_steps, and a batch that is not yet being trained on")
         if when not in ("before", "after"):
             raise ValueError(f"a further step comes 'before' or 'after', not {when!r}")
-        checked = [_with_images(group) for group in checks.check_groups(groups, self.plugins_with("objective"))]
+        checked = [_with_images(group) for group in hook_results.check_groups(groups, self.plugins_with("objective"))]
         scored = self._without_skipped(self.services.score(checked))
         if any(row.awaits_advantage for group in scored for row in group.rollouts):
             scored = self._estimate_advantages(scored)
@@ -165,7 +193,7 @@ class Pipeline:
         count = self.batch_prompts
         for name in self.plugins_with("count_prompts"):
             count = self.registry.call(
-                name, "count_prompts", partial(checks.check_prompt_count, most=count), count=count
+                name, "count_prompts", partial(hook_results.check_prompt_count, most=count), count=count
             )
         return count
 
@@ -187,7 +215,7 @@ class Pipeline:
         allowed = np.ones(self.dataset_size, dtype=np.bool_)
         allowed[[group.prompt_id for group in self.sampled_groups]] = False
         for name in self.plugins_with("filter_prompts"):
-            check_subset = partial(checks.check_filtered_prompts, allowed=allowed)
+            check_subset = partial(hook_results.check_filtered_prompts, allowed=allowed)
             kept = self.registry.call(name, "filter_prompts", check_subset, candidates=np.flatnonzero(allowed))
             if kept.any() or self.sampled_groups:  # a refill may come up empty, but not a batch's first round
                 allowed = kept
@@ -199,7 +227,7 @@ class Pipeline:
         owners = self.plugins_with("select_prompts")
         if not owners or not count:
             return self.prompt_sampler.take(count, allowed)
-        check = partial(checks.check_selected_prompts, count=count, allowed=allowed)
+        check = partial(hook_results.check_selected_prompts, count=count, allowed=allowed)
         return self.registry.call(owners[0], "select_prompts", check, count=count, candidates=np.flatnonzero(allowed))
 
     def generate_groups(self, prompt_ids: Sequence[int]) -> list[Group]:
@@ -219,14 +247,14 @@ class Pipeline:
 
     def _shape_requests(self, group: Group) -> list[Request]:
         requests = [Request(group.prompt)] * self.args.num_generations
-        check = partial(checks.check_requests, count=len(requests))
+        check = partial(hook_results.check_requests, count=len(requests))
         for name in self.plugins_with("shape_requests"):
             requests = self.registry.call(name, "shape_requests", check, requests=requests, group=group)
         return requests
 
     def edit_groups(self, groups: list[Group]) -> list[Group]:
         """The groups after every plugin's `edit_groups`, with all new rows scored."""
-        check = partial(checks.check_groups, objectives=self.plugins_with("objective"))
+        check = partial(hook_results.check_groups, objectives=self.plugins_with("objective"))
         for name in self.plugins_with("edit_groups"):
             drawn_before = {group.prompt_id for group in groups if group.drawn}
             if drawn_before:
@@ -262,7 +290,7 @@ class Pipeline:
     # From rewards to advantages
 
     def _shape_rewards(self, groups: list[Group]) -> list[Group]:
-        check = checks.check_named_rewards if self._normalises_first else checks.check_same_rollouts
+        check = hook_results.check_named_rewards if self._normalises_first else hook_results.check_same_rollouts
         for name in self.plugins_with("shape_rewards"):
             shaped = self._shape(name, "shape_rewards", check, groups)
             groups = [merge_near_ties(group, self.services.reward_weights) for group in shaped]
@@ -274,7 +302,7 @@ class Pipeline:
             return self.add_grpo_advantages(groups)
 
         def estimate(asked: list[Group]) -> list[Advantage]:
-            check = partial(checks.check_estimates, groups=asked)
+            check = partial(hook_results.check_estimates, groups=asked)
             return self.registry.call(owners[0], "estimate_advantages", check, groups=asked)
 
         return apply_estimator(groups, estimate)
@@ -286,7 +314,7 @@ class Pipeline:
 
     def _shape_advantages(self, groups: list[Group]) -> list[Group]:
         for name in self.plugins_with("shape_advantages"):
-            groups = self._shape(name, "shape_advantages", checks.check_shaped_advantages, groups)
+            groups = self._shape(name, "shape_advantages", hook_results.check_shaped_advantages, groups)
         return groups
 
     def _shape(self, name: str, hook: str, check: Callable[..., list[Group]], groups: list[Group]) -> list[Group]:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from trl_ext.api.host_host import Host
+from trl_ext.api.host import Host
 from trl_ext.api.plugin import Needs
 from trl_ext.api.types import Group
-from trl_ext.pipeline import hook_results as checks
+from trl_ext.pipeline import hook_results
 from trl_ext.pipeline.health import HealthChecks
-from trl_ext.pipeline.hooks_roster import PluginRegistry
+from trl_ext.pipeline.hooks import PluginRegistry
 
 
 class BatchRefiller:
@@ -57,7 +57,7 @@ class BatchRefiller:
         return survivors, [group.prompt_id for group in survivors if group.drawn or group.prompt_id in taken_away]
 
     def _keeps(self, name: str, group: Group) -> bool:
-        keep = self._roster.call(name, "keep_group", checks.check_bool, group=group)
+        keep = self._roster.call(name, "keep_group", hook_results.check_bool, group=group)
         self._roster.runs[name].count("groups_dropped", not keep)
         if not keep:
             self._watch.record_drop(name)

@@ -15,7 +15,7 @@ from trl_ext.backend.tools import check_tool_timeout
 from trl_ext.errors import UsageError, describe_unknown, require_columns
 from trl_ext.recipe.schema import SAMPLE_ROWS, ExtraKeys
 from trl_ext.utils.images import as_content_parts, prompt_with_images
-from trl_ext.utils.imports_importing import load_object
+from trl_ext.utils.imports import load_object
 
 Row = Mapping[str, Any]
 

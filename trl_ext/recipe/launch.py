@@ -16,8 +16,7 @@ from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 
 from trl_ext.errors import UsageError
-from trl_ext.recipe import loader as reading
-from trl_ext.recipe import schema
+from trl_ext.recipe import loader, schema
 
 _LAUNCHED_VARIABLE = "TRL_EXT_LAUNCHED"
 
@@ -69,7 +68,7 @@ def split_launcher(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher 
 
 def _accelerate_launcher(keys: dict[str, Any], devices: int) -> Launcher:
     if name := keys.pop("accelerate_config", None):
-        homes = reading.shipped_recipes()["base"].parent / "accelerate", resources.files("trl") / "accelerate_configs"
+        homes = loader.shipped_recipes()["base"].parent / "accelerate", resources.files("trl") / "accelerate_configs"
         keys["config_file"] = next((str(f) for home in homes if (f := home / f"{name}.yaml").is_file()), name)
     saved: dict[str, Any] = {}
     if "config_file" in keys or Path(default_config_file).is_file():

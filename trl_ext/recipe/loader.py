@@ -10,10 +10,9 @@ from typing import Any
 import yaml
 
 from trl_ext.errors import UsageError, describe_unknown
-from trl_ext.recipe.parsing import CommandLineText, parse_override, parse_yaml
-from trl_ext.recipe.text import read_text
+from trl_ext.recipe.parsing import CommandLineText, parse_override, parse_yaml, read_text
 from trl_ext.runs.folder import RUN_FILE, RunFolder
-from trl_ext.utils.imports_importing import referenced_file
+from trl_ext.utils.imports import referenced_file
 
 FORMAT_LOADERS = ("csv", "json", "parquet")
 """As the `path` of a mixture's entry, these name the format of its `data_files`."""

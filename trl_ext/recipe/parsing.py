@@ -1,12 +1,54 @@
-"""YAML as people mean it, within limits, and the command line's values as YAML."""
+"""Reads a text file as Unicode, or in the encoding that the user states. No encoding is guessed.
 
+YAML as people mean it, within limits, and the command line's values as YAML.
+
+The entries of `reward_funcs` as they are written: each a name, or `name: {argument: value}`.
+"""
+
+import json
 import re
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, check_each
+from trl_ext.runs.folder import to_json_safe
+from trl_ext.utils.redaction import redact_secrets
+
+_CODE_FENCE = re.compile(r"[ \t]*```\w*(\n.*\n)```\s*", re.DOTALL)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), path, encoding=None, cure="save it as UTF-8")
+
+
+def decode_text(data: bytes, path: Path, encoding: str | None, cure: str) -> str:
+    """Return the text, with every line ending as a newline. Without an `encoding`, it must be UTF-8, -16 or -32."""
+    try:
+        text = data.decode(encoding or json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = _normalize_newlines(error.object[: error.start].decode(error.encoding, "replace")).count("\n") + 1
+        raise UsageError(
+            f"{path}, line {line}: the text is not valid {encoding or error.encoding}. If only that line is damaged, "
+            f"fix it. If the file has another encoding, {cure}."
+        ) from None
+    text = _normalize_newlines(text.removeprefix("\ufeff"))
+    fenced = _CODE_FENCE.fullmatch(text)  # pasted from a chat or a page; the lines keep their numbers
+    return fenced[1] if fenced else text
+
+
+def _normalize_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
 
 _MAX_YAML_VALUES, _MAX_YAML_DEPTH = 20_000, 32
 _SCALAR_PATTERNS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
@@ -104,3 +146,35 @@ def parse_yaml(text: str, source: str) -> Any:
         raise UsageError(f"{source}{where}: {problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UsageError(f"{source} is not a YAML file: {' '.join(str(error).split())}") from None
+
+
+class RewardEntry(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+
+
+def parse_reward_entries(listed: Any) -> list[RewardEntry]:
+    """`listed` is the value of `reward_funcs`, once the recipe's keys have been validated."""
+    return check_each(_parse_reward_entry, listed or ())
+
+
+def check_arguments_can_be_saved(entry: RewardEntry) -> None:
+    """Refuse arguments that `run.json` would not keep as they were written."""
+    for argument, value in entry.arguments.items():
+        if to_json_safe(value) != value:
+            raise UsageError(
+                f"Reward {entry.name!r}: argument {argument!r} cannot be saved with the run. Use finite numbers, and "
+                "put a mapping's keys in quotes."
+            )
+
+
+def _parse_reward_entry(spec: object) -> RewardEntry:
+    entry = {spec: None} if isinstance(spec, str) else spec
+    if isinstance(entry, Mapping) and len(entry) == 1:
+        ((name, arguments),) = entry.items()
+        if isinstance(name, str) and isinstance(arguments, Mapping | None):
+            return RewardEntry(name, arguments or {})
+    raise UsageError(
+        f"Cannot read the entry {redact_secrets(spec)!r} of reward_funcs. An entry is a name, or "
+        "`name: {argument: value}` (in YAML, indent the arguments further than the name)."
+    )

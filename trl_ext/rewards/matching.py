@@ -1,15 +1,118 @@
-"""Decides whether a reply's final answer equals the gold one: as an option, one number, an expression, or a text."""
+"""Tells an amount from its label, as in `14 cm` and `37 (marbles)`, and compares labels.
+
+Finds the values that a sentence offers, each as a whole expression: the 7 of 3/7 is no answer.
+
+Decides whether a reply's final answer equals the gold one: as an option, one number, an expression, or a text.
+"""
 
 import re
 from collections import Counter
 from fractions import Fraction
 
 from trl_ext.rewards import extraction
-from trl_ext.rewards.extraction import MAX_ANSWER_LENGTH, marked_answer, stated_answer, strip_answer
-from trl_ext.rewards.labels import labels_agree, split_label, without_note
-from trl_ext.rewards.notation import normalise_notation, read_number
-from trl_ext.rewards.prose import VALUE, WORD, offered_values
+from trl_ext.rewards.extraction import (
+    MAX_ANSWER_LENGTH,
+    marked_answer,
+    normalise_notation,
+    read_number,
+    stated_answer,
+    strip_answer,
+)
 from trl_ext.rewards.symbolic import equivalent
+
+SMALL_WORD = r"(?i:an?|as|at|be|by|do|he|if|in|is|it|my|no|of|on|or|so|to|up|we|and|are|for|per|the|was)\b"
+SCRIPT = r"[\u0400-\u04ff\u3040-\ud7ff]"  # Cyrillic, Japanese, Chinese and Korean
+MONTH = r"(?:Jan(?:uary)?|Feb(?:ruary)?|March|April|May|June|July|August|(?:Septem|Octo|Novem|Decem)ber)"
+_UNIT = r"(?:[ckmnμ]m|kg|m[lL]|ft|in|yd|mi|oz|lbs?|hrs?|min|sec|mph|rpm|mol|[kMG]?Hz|k[JWN]|k?Pa|[kM]?eV|st|nd|rd|th)\b"
+_SPACED_UNIT = r"(?:m|mg|ms|sq|(?<=[\d}] )[gshlLNJKVW]|\\Omega|\\mu ?[a-zA-Z])\b(?! [a-ln-z]\b)"
+# Other short runs of letters are variables, as in `2 xy`, `2 mgh` and `2mg`.
+_NOUN = r"[a-zA-Z]{4}|(?!abc|log|sin|cos|tan|exp)(?:[a-zA-Z][aeiour][a-z]|[aeiou][a-z]{2}|[A-Z]{2}s|USD|[KMGT]B|kWh)\b"
+_TEXT = r"[^\W\d]|[ /.'’]|-(?=[a-z]{2})"
+_LABELLED = re.compile(
+    r"(?P<amount>.*?(?:[\d})%]|\\pi))"
+    rf"(?:(?P<remark> (?!in\b(?! \w)|a\b(?! \w\w))(?:{SMALL_WORD}|(?:left|each|more|total)\b)(?:{_TEXT})*+)"
+    rf"|(?P<label>(?: ?(?:{_UNIT}|{SCRIPT})| (?:{_SPACED_UNIT}|{_NOUN}))(?:{_TEXT}|\\cdot|\^\{{-?\d\}})*+))"
+)
+_SCALE = r"hundred|thousand|[a-z]+illion|mil|lakh|crore"
+_CHANGES_AMOUNT = re.compile(
+    rf"(?i)\b(?:(?:{_SCALE})(?:th)?|dozen|ten|hal(?:f|ve)|third|quarter|[a-z]*(?:four|fif|six|[tve]en|eigh|nin|elf|ie)th"
+    rf"|squared|cubed|factorial|plus|minus|repeating|or|least|most|zero|(?-i:{MONTH}))s?\b"
+    r"|\b(?:point|root|sqrt|power|base|over(?! the)|times (?:pi|[b-z]))\b|[十百千万亿]"
+)
+_NOTE = re.compile(rf"(?<=[\d}}%]) ?\((?!.*\b(?:{_SCALE}|or)s?\b)(?:[a-zA-Z -]*[a-z]{{4}}[a-z ]*|\\%|[ck]?m\d|)\)$")
+_SHORT = {"meter": "m", "kilometer": "km", "centimeter": "cm", "millimeter": "mm", "inche": "in", "inch": "in"}
+_SHORT |= {"foot": "ft", "feet": "ft", "yard": "yd", "mile": "mi", "gram": "g", "kilogram": "kg", "pound": "lb"}
+_SHORT |= {"ounce": "oz", "liter": "l", "milliliter": "ml", "second": "s", "sec": "s", "minute": "min", "hour": "h"}
+_SHORT |= {"hr": "h", "celsiu": "c", "fahrenheit": "f", "square": "^{2}", "sq": "^{2}", "cubic": "^{3}", "per": "/"}
+_UNIT_SYMBOL = re.compile(r"\w\w?|min|/|\^.*")
+
+
+def split_label(value: str) -> tuple[str, str]:
+    """The amount and its label. Words that may change the amount, as in `3 fifths`, are no label and stay with it."""
+    found = _LABELLED.fullmatch(words := re.sub(r"(?<=[\d}%]) \( ?([a-zA-Z][^()+*]*)\)", r" \1", value))
+    if not found or _CHANGES_AMOUNT.search(" ".join(words[found.end("amount") :].split()[:5])):
+        return value, ""
+    has_variables = re.search("[a-zA-Z]", re.sub(r"\\[a-z]+|.*=", "", found["amount"]))  # `x^2 m` is a product
+    return (value, "") if found["label"] and has_variables else (found["amount"], found["label"] or "")
+
+
+def without_note(gold: str) -> str:
+    """A gold answer without a note in brackets that is not read as a label, as in `7 (quarters)`."""
+    return gold if split_label(gold)[1] else _NOTE.sub("", gold)
+
+
+def labels_agree(gold: str, given: str) -> bool:
+    """Whether one label only adds words to the other, and any units that both name are the same. None is converted."""
+    fewer, more = sorted(map(_words, (gold, given)), key=len)
+    units, other_units = (set(filter(_UNIT_SYMBOL.fullmatch, words)) for words in (fewer, more))
+    return fewer <= more and (not units or units == other_units)
+
+
+def _words(label: str) -> set[str]:
+    """In the singular, and with a symbol for each unit."""
+    label = re.sub(rf"(?<=\w) (?!per){SMALL_WORD}.*| (?:each|every) .*|(?<=\w\w)s\b", "", label.lower())
+    words = re.findall(r"\^\{-?\d\}|/|\w+", label.replace("tre", "ter").replace("mph", "mi/h"))
+    return {_SHORT.get(word, word) for word in words}
+
+
+VALUE = re.compile(r"[\d¼-¾π∞]|\\pi|\\infty")
+WORD = re.compile(
+    r"(?<![\w\\{^*/+-])(?!(?:arc)?(?:sin|cos|tan|log|exp)\b|[aA]\b(?! \w))"
+    rf"(?:[a-zA-Z]{{3,}}|{SMALL_WORD}|[ckm]m\b|ft\b|(?<=['’])s\b)(?:-\w+|/[a-z]+|\^\{{-?\d\}})*|{SCRIPT}+"
+)
+_MATHS = rf"(?:(?!{WORD.pattern}|[.:](?!\S))[^\n\"“”`—。])*+"
+_MATHS_AND_WORDS = re.compile(rf"({_MATHS})((?:{WORD.pattern}| |[a-zA-Z](?=$|[.,]| [a-z]{{2}}))*+)")
+_HEDGE = re.compile(r"\b(?:or|could|might|maybe|perhaps|possibly|alternatively)\b|或", re.IGNORECASE)
+_TEXT_BEFORE_CONCLUSION = re.compile(r"^.*\b(?:so|therefore|thus|hence)\b(?=.*\d)", re.IGNORECASE | re.DOTALL)
+_REASON = re.compile(r",? (?:since|because)\b.*|, (?:as|not)\b.*|(?<=[a-z]) \([^()]*\)$", re.DOTALL)
+_LISTED_LAST = re.compile(r"\d(?: \w+){0,2}(?:[,;]|,? and| to) (?:[a-z] ?= ?)?[^\s=]*\d\S*\D*$")
+_NO_ANSWER = re.compile(
+    r"\?|\bor\b[^\d\\]*$|\b(?:is|was) (?:not\W*$|not (?:the|right|correct)|wrong|incorrect)"
+    r"|(?:(?:\bnot|n['’]t|\bnever|\bcannot)(?: be| equal| equal to)?|(?<!need )(?<!needs )\bat least|\bat most|^up to"
+    rf"|(?<!\\)\b(?:than|over|under|above|below|twice|times|plus|sqrt|(?:root|half|third|square) of|divided by|{MONTH})"
+    r"|分之) ?[-\\\d]\S*\D*$"
+)
+
+
+def offered_values(sentence: str, is_marked: bool) -> list[str]:
+    """The values that a sentence offers as its answer, each with the words that follow it.
+
+    A marked answer, a hedge or a list offers all of its values, apart from its working. Any other sentence offers
+    its last. A question, a denial or a bound offers none.
+    """
+    is_hedged = bool(_HEDGE.search(sentence))
+    if not is_hedged:
+        claim = _TEXT_BEFORE_CONCLUSION.sub("", sentence)
+        sentence = _REASON.sub("", claim) if is_marked else claim
+    if _NO_ANSWER.search(sentence):
+        return []
+    if not WORD.search(sentence):
+        return [sentence.strip(' ,*`"')]
+    stretches = _MATHS_AND_WORDS.findall(re.sub(r" \(([a-zA-Z][a-zA-Z /]*)\)", r" \1", sentence).replace(" or ", ": "))
+    values = [(maths + words).strip(" ,;") for maths, words in stretches if VALUE.search(maths)]
+    offers_all = is_hedged or _LISTED_LAST.search(sentence) or (is_marked and "=" not in "".join(values[-1:]))
+    return values if offers_all else values[-1:]
+
 
 _GOLD_CHOICE = re.compile(r"\(?([A-J])(?:\)(?: [^,]*)?)?")
 _CHOICE = re.compile(

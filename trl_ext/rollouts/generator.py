@@ -13,13 +13,12 @@ import numpy as np
 from trl_ext.api.episodes import Episode, ImageKey
 from trl_ext.api.types import Group, Prompt, Request, Rollout
 from trl_ext.backend.records import Backend, Completions, GenerationOutput, Ids, Sampler, SamplingOptions
-from trl_ext.backend.tokenization import CompletionEncoder
-from trl_ext.backend.tokenization_decoding import decode_ids
+from trl_ext.backend.tokenization import CompletionEncoder, decode_ids
 from trl_ext.errors import UsageError
-from trl_ext.models.forward_images import ImageStore
+from trl_ext.models.forward import ImageStore
 from trl_ext.models.log_probs import CacheKey, LogProbStore, make_cache_key
 from trl_ext.models.remote import VLLM_MINUS_INFINITY
-from trl_ext.rollouts import metrics as draw_metrics
+from trl_ext.rollouts.metrics import GenerationRecord, merge_generation_metrics
 from trl_ext.rollouts.scorer import RolloutScorer
 from trl_ext.utils.images import find_images, prompt_with_images
 from trl_ext.utils.packed import PackedValues, intern_ids, pack_floats
@@ -69,7 +68,7 @@ class RolloutGenerator:
         self.needs_turns = False
         """Whether a plugin reads the turns' rewards and states."""
         self._costs, self._rows_at_once = costs, rows_at_once
-        self._draws: list[draw_metrics.GenerationRecord] = []
+        self._draws: list[GenerationRecord] = []
         self._warned_of_context = self._warned_of_skipping = self._warned_of_turns = False
         self._placeholder = (backend.generation.tokenizer.pad_token_id,) * 2
         """The tokens of a skipped request's row. A sampled completion is not made of padding."""
@@ -130,7 +129,7 @@ class RolloutGenerator:
         if requests and self._backend.generation.vllm_max_length:
             metrics["completions/skipped_ratio"] = [skipped / len(wanted)]
         padded = len(every) > len(wanted) or skipped > 0  # so TRL's own reward metrics count rows that they should not
-        self._draws.append(draw_metrics.GenerationRecord(metrics, groups, lengths, padded))
+        self._draws.append(GenerationRecord(metrics, groups, lengths, padded))
         return groups
 
     def _with_spares(self, count: int) -> list[int]:
@@ -200,7 +199,7 @@ class RolloutGenerator:
             return
         args, log = self._backend.args, self._backend.log
         by_group = args.scale_rewards != "batch" and args.multi_objective_aggregation == "sum_then_normalize"
-        metrics, self._draws = draw_metrics.merge_generation_metrics(self._draws, by_group), []
+        metrics, self._draws = merge_generation_metrics(self._draws, by_group), []
         log.set("num_tokens", metrics.pop("num_tokens"))  # a running total
         for name, value in metrics.items():
             log.add(name, value)

@@ -1,5 +1,9 @@
-"""The services that the engine and the plugins call. Each shares its work out over the ranks."""
+"""Samples and scores the groups that plugins and evaluations ask for: as whole episodes, if the run plays those.
 
+The services that the engine and the plugins call. Each shares its work out over the ranks.
+"""
+
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
@@ -7,22 +11,71 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from trl_ext.api.episodes import EpisodeStart, Ids
-from trl_ext.api.plugin_models import Divergence
+from trl_ext.api.plugin import Divergence
 from trl_ext.api.types import Group, LogProbs, Prompt, Request, Rollout
 from trl_ext.backend.records import Backend
-from trl_ext.backend.tokenization import CompletionEncoder
-from trl_ext.backend.tokenization_decoding import decode_ids
+from trl_ext.backend.tokenization import CompletionEncoder, decode_ids
 from trl_ext.fast.packing import RolloutInput
-from trl_ext.models.auxiliary_other_models import AuxiliaryModels
+from trl_ext.models.auxiliary import AuxiliaryModels
 from trl_ext.models.distillation import TeacherRunner
 from trl_ext.models.forward import ForwardRunner
 from trl_ext.models.log_probs import LogProbStore, policy_token_mask
-from trl_ext.pipeline.compatibility_other_models import ModelTable
+from trl_ext.pipeline.compatibility import ModelTable
 from trl_ext.rollouts.generator import RolloutGenerator, TokenCounts
-from trl_ext.rollouts.scorer import RolloutScorer
-from trl_ext.rollouts.scorer_scores import RewardAggregator
-from trl_ext.rollouts.services_playing import GroupGenerator
-from trl_ext.utils.text_quoting import escape_control_tokens
+from trl_ext.rollouts.scorer import RewardAggregator, RolloutScorer
+from trl_ext.utils.text import escape_control_tokens
+
+_Order = tuple[Group, Sequence[EpisodeStart]]
+
+
+class GroupGenerator:
+    """`rows_at_once` is about the most episodes that a rank plays side by side."""
+
+    def __init__(self, backend: Backend, drawing: RolloutGenerator, scoring: RolloutScorer, rows_at_once: int) -> None:
+        self._backend, self._drawing, self._scoring, self._rows_at_once = backend, drawing, scoring, rows_at_once
+
+    def sample(self, groups: Sequence[Group], starts: Sequence[Sequence[EpisodeStart]]) -> list[list[Rollout]]:
+        """For each group, a scored rollout from each of its starts."""
+        if not groups:
+            return []
+        orders = list(zip(groups, starts, strict=True))
+        self._drawing.images.index_dataset_images(groups)
+        if self._drawing.generates_episodes is None:
+            self._drawing.probe_rollout_func(groups[0])
+        scored = self._play(orders) if self._drawing.generates_episodes else self._answer(orders)
+        return [list(group.rollouts) for group in scored]
+
+    def _answer(self, orders: Sequence[_Order]) -> list[Group]:
+        """In one turn each."""
+        requests = []
+        for group, starts in orders:
+            own_prompt = group.prompt
+            requests += [Request(own_prompt if start.prompt is None else start.prompt) for start in starts]
+        rows = iter(self._drawing.generate(requests))
+        return self._scoring.score([group.sibling([next(rows) for _ in starts]) for group, starts in orders])
+
+    def _play(self, orders: Sequence[_Order]) -> list[Group]:
+        """A reward may compare a group's rows, so they share a rank and a call."""
+        ranks = self._backend.ranks
+        played = ranks.map_groups(self._play_share, orders, lambda order: len(order[1]), self._rows_at_once)
+        groups = []
+        for (group, starts), rows in zip(orders, played, strict=True):
+            adopted = []
+            for row, start in zip(rows, starts, strict=True):
+                sampled = max(row.length - sum(map(len, start.turns)), 0)
+                adopted.append(self._drawing.register_rollout(row, sampled))
+            groups.append(group.sibling(adopted))
+        self._drawing.evict_oldest_records()
+        return self._scoring.equalize_tied_rewards(groups)
+
+    def _play_share(self, orders: list[_Order]) -> list[list[Rollout]]:
+        rows = [copy.deepcopy(dict(group.row)) for group, starts in orders for _ in starts]
+        all_starts = [start for _, starts in orders for start in starts]
+        drawn = self._backend.generation.roll_out_episodes(rows, all_starts, self._drawing.sampler)
+        pairs = zip(self._drawing.to_rollouts(drawn), self._backend.ranks.shard(drawn.scores), strict=True)
+        scored = iter([self._scoring.aggregator.apply(rollout, scores) for rollout, scores in pairs])
+        return [[next(scored) for _ in starts] for _, starts in orders]
+
 
 T = TypeVar("T")
 

@@ -1,10 +1,16 @@
-"""The files by which a run folder describes itself. docs/comparing.md gives their fields."""
+"""The fields that the records of a run folder must have. A damaged line may be valid JSON and lack some.
+
+The files by which a run folder describes itself. docs/comparing.md gives their fields.
+
+Finds runs, and sorts them into arms: runs that differ only in their seed.
+"""
 
 import json
 import logging
 import math
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +19,87 @@ from typing import Any
 import numpy as np
 
 from trl_ext.errors import UsageError
-from trl_ext.runs import folder_shapes as shapes
+from trl_ext.utils.redaction import redact_secrets
+
+_COST_FIELDS = ("generated_tokens", "injected_tokens", "seconds")
+RUN_SCHEMA = {"seed": int, "plugins": dict, "recipe": dict}
+COMPARISON_SCHEMA = {"arms": [{"name": str, "runs": [str]}]}
+_NUMBER = int | float
+_FINDING_SCHEMA = dict.fromkeys(("plugin", "name", "evidence", "advice", "setting"), str) | {
+    "value": object,
+    "grave": bool,
+}
+OPTIONAL_RUN_SCHEMA = {
+    **dict.fromkeys(("settings", "rewards", "traits"), dict),
+    "steps": int,
+    "outcomes": [{"plugin": str, "idle_reason": str, "time_share": _NUMBER}],
+    "findings": [_FINDING_SCHEMA],
+}
+"""Further fields of `run.json`, which an older one may lack."""
+_ROLLOUT_SCHEMA = {"fate": str, "origin": str, "length": int, "tokens": [str], "notes": dict}
+_NULLABLE_ROLLOUT_SCHEMA = dict.fromkeys(("reward", "correct", "advantage_before", "advantage", "weights"), object)
+_TURN_SCHEMA = dict.fromkeys(("length", "head", "tail"), int) | dict.fromkeys(("reward", "advantage"), _NUMBER | None)
+_EPISODE_SCHEMA = {
+    "turns": [_TURN_SCHEMA | {"state": str | None}],
+    "results": [{"text": str, "more": int}],
+    "own_prompt": str,
+}
+
+
+def matches_schema(value: Any, shape: Any) -> bool:
+    """A shape is a type, a list of one shape for all items, or a dict of the fields that must be there."""
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(
+            name in value and matches_schema(value[name], shape[name]) for name in shape
+        )
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(matches_schema(item, shape[0]) for item in value)
+    return isinstance(value, shape)
+
+
+def is_metrics_record(record: dict[str, Any]) -> bool:
+    """It has its step, and all of the running totals or none."""
+    totals = dict.fromkeys(_COST_FIELDS, _NUMBER) if record.keys() & _COST_FIELDS else {}
+    return matches_schema(record, {"step": int, **totals})
+
+
+def is_group_record(record: dict[str, Any]) -> bool:
+    if not matches_schema(
+        record, {"step": int, "prompt_id": int, "prompt": str, "rows": [_ROLLOUT_SCHEMA | _NULLABLE_ROLLOUT_SCHEMA]}
+    ):
+        return False
+    return all(_is_valid_episode(row) for row in record["rows"] if row.keys() & _EPISODE_SCHEMA.keys())
+
+
+def _is_valid_episode(row: dict[str, Any]) -> bool:
+    """Its turns account for all of its tokens, and each has a result before and after it."""
+    if not matches_schema(row, _EPISODE_SCHEMA):
+        return False
+    shown = sum(turn["head"] + turn["tail"] for turn in row["turns"])
+    return shown == len(row["tokens"]) and len(row["results"]) == len(row["turns"]) + 1
+
+
+def has_evaluation_protocol(record: dict[str, Any]) -> bool:
+    """Whether an evaluation says what it was made on."""
+    return matches_schema(record, {"protocol": object, "samples": int, "overall": {"prompts": int}})
+
+
+def is_evaluation_record(record: dict[str, Any]) -> bool:
+    """Whether an evaluation has its step and all of its scores too."""
+    if not has_evaluation_protocol(record) or not matches_schema(record, {"step": int, "by": dict}):
+        return False
+    scores = {name: dict.fromkeys(("mean", "low", "high"), _NUMBER) for name in record["overall"]} | {"prompts": int}
+    columns = list(record["by"].values())
+    if not matches_schema(columns, [dict]):
+        return False
+    return matches_schema([record["overall"], *(part for column in columns for part in column.values())], [scores])
+
 
 RECORD_FORMAT = 1
 RUN_FILE, METRICS_FILE, EVALS_FILE, GROUPS_FILE = "run.json", "metrics.jsonl", "evals.jsonl", "groups.jsonl"
 PRIVATE_GROUPS_FILE = f"_{GROUPS_FILE}"
 """Where a run from Python keeps its sample of prompts and completions."""
-COST_FIELDS = shapes._COST_FIELDS
+COST_FIELDS = _COST_FIELDS
 NOT_FINITE = "not_finite"
 """A series that is 1 at each step whose loss or gradient norm was logged, and was no finite number."""
 Record = dict[str, Any]
@@ -106,7 +186,7 @@ class RunFolder:
         records = read_records(self.path / RUN_FILE)
         if not records:
             raise UsageError(f"{self.path} is not a run folder: it has no {RUN_FILE}. Name the output_dir of a run.")
-        if not shapes.matches_schema(records[0], shapes.RUN_SCHEMA):
+        if not matches_schema(records[0], RUN_SCHEMA):
             raise UsageError(
                 f"{self.path / RUN_FILE} is damaged: it lacks a seed, plugins or a recipe. Restore the file."
             )
@@ -118,20 +198,20 @@ class RunFolder:
 
     @cached_property
     def evals(self) -> list[Record]:
-        return read_records(self.path / EVALS_FILE, shapes.has_evaluation_protocol)
+        return read_records(self.path / EVALS_FILE, has_evaluation_protocol)
 
     @property
     def groups(self) -> list[Record]:
         return read_records(
             self.path / (PRIVATE_GROUPS_FILE if self.metadata.get("from_python") else GROUPS_FILE),
-            shapes.is_group_record,
+            is_group_record,
         )
 
     @cached_property
     def series(self) -> dict[str, dict[int, float]]:
         """Each metric's values, by step."""
-        series = defaultdict(dict, to_metric_series(read_records(self.path / METRICS_FILE, shapes.is_metrics_record)))
-        for summary in filter(shapes.is_evaluation_record, self.evals):  # in case its line of the metrics is lost
+        series = defaultdict(dict, to_metric_series(read_records(self.path / METRICS_FILE, is_metrics_record)))
+        for summary in filter(is_evaluation_record, self.evals):  # in case its line of the metrics is lost
             if "pass@1" in summary["overall"]:
                 series["held_out/pass@1"].setdefault(summary["step"], summary["overall"]["pass@1"]["mean"])
                 series["step"][summary["step"]] = summary["step"]
@@ -161,3 +241,88 @@ def _fill_missing_totals(totals: dict[int, float], steps: list[int]) -> dict[int
     last, end = max(known), max(steps)
     known.setdefault(end, known[last] * end / max(last, 1))
     return totals | dict(zip(lost, np.interp(lost, list(known), list(known.values())).tolist(), strict=True))
+
+
+COMPARISON_FILE = "comparison.json"
+INCIDENTAL_KEYS = ("seed", "data_seed", "output_dir", "run_name", "resume_from_checkpoint", "overwrite_output_dir")
+"""Keys that do not make a run another experiment."""
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    runs: list[RunFolder]
+
+
+def write_comparison_index(root: Path, arms: Sequence[Arm]) -> None:
+    listed = [{"name": arm.name, "runs": [run.path.relative_to(root).as_posix() for run in arm.runs]} for arm in arms]
+    write_records(root / COMPARISON_FILE, [{"arms": listed}])
+
+
+def find_arms(paths: Sequence[str]) -> list[Arm]:
+    """The arms under these folders, the baseline first. A comparison's folder gives the arms that it lists."""
+    found: dict[RunFolder, str | None] = {}
+    for path in map(Path, paths):
+        under = _find_runs(path.expanduser().resolve())
+        if not under:
+            raise UsageError(f"There is no run in {path}. Name an output_dir of trl-ext train or trl-ext compare.")
+        found |= under
+    alike: dict[str, list[RunFolder]] = {}
+    for run, name in found.items():
+        alike.setdefault(json.dumps([name, _experiment_settings(run)], sort_keys=True), []).append(run)
+    arms: list[Arm] = []
+    for unnamed in move_baseline_first([Arm("", runs) for runs in alike.values()]):
+        runs, seeds = unnamed.runs, dict[int, RunFolder]()
+        for run in runs:
+            if (twin := seeds.setdefault(run.seed, run)) is not run:
+                raise UsageError(f"{twin.path} and {run.path} have one recipe and one seed. Leave one of them out.")
+        arms.append(
+            Arm(_make_name_unique(redact_secrets(found[runs[0]]) or _default_arm_name(runs[0], arms), arms), runs)
+        )
+    return arms
+
+
+def move_baseline_first(arms: Sequence[Arm]) -> list[Arm]:
+    """Move the arm without plugins to the front. Of several, prefer one that another arm only adds plugins to."""
+    treated = [arm.runs[0] for arm in arms if arm.runs[0].metadata["plugins"]]
+    plain = [arm for arm in arms if arm.runs[0] not in treated]
+    controls = [arm for arm in plain if any(not _changed_keys(run, arm.runs[0]) for run in treated)]
+    return sorted(arms, key=lambda arm: arm is not (controls or plain or arms)[0])
+
+
+def _find_runs(path: Path) -> dict[RunFolder, str | None]:
+    found: dict[RunFolder, str | None] = {}
+    for parent, children, files in os.walk(path):
+        children.sort()
+        if COMPARISON_FILE in files:
+            for index in read_records(Path(parent, COMPARISON_FILE)):
+                if not matches_schema(index, COMPARISON_SCHEMA):
+                    raise UsageError(
+                        f"{Path(parent, COMPARISON_FILE)} is damaged. Delete it, and run trl-ext compare again."
+                    )
+                found |= {RunFolder(Path(parent, run)): arm["name"] for arm in index["arms"] for run in arm["runs"]}
+            children.clear()
+        elif RUN_FILE in files:
+            found[RunFolder(Path(parent))] = None
+    return {run: name for run, name in found.items() if (run.path / RUN_FILE).is_file()}
+
+
+def _experiment_settings(run: RunFolder) -> Mapping[str, Any]:
+    return {key: value for key, value in redact_secrets(run.metadata["recipe"]).items() if key not in INCIDENTAL_KEYS}
+
+
+def _changed_keys(run: RunFolder, other: RunFolder) -> list[str]:
+    """The keys in which two runs' recipes differ, other than `plugins`."""
+    ours, theirs = _experiment_settings(run), _experiment_settings(other)
+    return [key for key in {**ours, **theirs} if key != "plugins" and ours.get(key) != theirs.get(key)]
+
+
+def _default_arm_name(run: RunFolder, earlier: Sequence[Arm]) -> str:
+    """Its plugins, and the keys in which it differs from the first arm."""
+    keys = _changed_keys(run, earlier[0].runs[0]) if earlier else []
+    changed = [f"{key}={_experiment_settings(run).get(key)}" for key in keys]
+    return ", ".join([" + ".join(run.metadata["plugins"]) or "plain GRPO", *changed])[:80]
+
+
+def _make_name_unique(name: str, earlier: Sequence[Arm]) -> str:
+    return f"{name} ({len(earlier) + 1})" if any(arm.name == name for arm in earlier) else name

@@ -64,17 +64,16 @@ def build_tokenizer(name: str) -> Any:
 
 def _model(name: str) -> tuple[Callable[[], Path], Callable[[], Any]]:
     """What gives its folder, and its tokenizer."""
-    from trl_ext.tasks import routes_text_model, warm_start
-    from trl_ext.tasks import tiny_models as routes_model
+    from trl_ext.tasks import tiny_models
 
     models = {
-        f"{PREFIX}routes": (routes_model.routes_model_folder, routes_model.routes_tokenizer),
+        f"{PREFIX}routes": (tiny_models.routes_model_folder, tiny_models.routes_tokenizer),
         f"{PREFIX}routes-teacher": (
-            routes_text_model.routes_teacher_model_folder,
-            routes_text_model.routes_text_tokenizer,
+            tiny_models.routes_teacher_model_folder,
+            tiny_models.routes_text_tokenizer,
         ),
-        f"{PREFIX}routes-text": (routes_text_model.routes_text_model_folder, routes_text_model.routes_text_tokenizer),
-        f"{PREFIX}running-sums": (warm_start.running_sums_model_folder, warm_start.running_sums_tokenizer),
+        f"{PREFIX}routes-text": (tiny_models.routes_text_model_folder, tiny_models.routes_text_tokenizer),
+        f"{PREFIX}running-sums": (tiny_models.running_sums_model_folder, tiny_models.running_sums_tokenizer),
     }
     if name not in models:
         raise UsageError(f"There is no model {name!r}. The tasks have only {', '.join(models)}.")

@@ -1,13 +1,11 @@
 """Tools for testing a plugin through the real trainer, on a CPU and without a download."""
 
-from trl_ext.testing.agents import Tally, call
-from trl_ext.testing.builders import FakeRun, make_episodes, make_group, make_tokens
+from trl_ext.testing.advisories import check_pair
+from trl_ext.testing.agents import Tally, call, tiny_image
+from trl_ext.testing.builders import FakeRun, PlainPolicy, make_episodes, make_group, make_tokens, standardise
 from trl_ext.testing.conformance import check_plugin
 from trl_ext.testing.models import scripted, tiny_model, tiny_tokenizer
-from trl_ext.testing.pairs import check_pair
-from trl_ext.testing.plain import PlainPolicy, standardise
 from trl_ext.testing.training import Recorder, make_trainer, relative_error, weight_update, weights
-from trl_ext.testing.vision import tiny_image
 
 __all__ = [
     "FakeRun",

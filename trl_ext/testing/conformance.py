@@ -23,11 +23,10 @@ from trl_ext.api.host import MetricsTracker
 from trl_ext.api.plugin import Plugin
 from trl_ext.api.types import Tokens
 from trl_ext.errors import UsageError, describe_unknown
-from trl_ext.pipeline.hooks_discovery import PluginSpec, resolve_plugins
+from trl_ext.pipeline.hooks import PluginSpec, resolve_plugins
 from trl_ext.testing.advisories import ADVISORIES, Advisories
-from trl_ext.testing.ranks import run_on_two_ranks
 from trl_ext.testing.short_runs import SETTINGS, STEP_COUNTS, make_short_run, reward_settings
-from trl_ext.testing.training import get_pipeline, relative_error, weight_update, weights
+from trl_ext.testing.training import get_pipeline, relative_error, run_on_two_ranks, weight_update, weights
 from trl_ext.utils.patching import patch_attributes
 
 CHECKS = (

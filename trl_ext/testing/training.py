@@ -1,25 +1,43 @@
-"""A small trainer whose weight update is the gradient, and ways to look at what it did."""
+"""A small trainer whose weight update is the gradient, and ways to look at what it did.
+
+Runs a function on two CPU ranks, on loopback.
+"""
 
 import functools
+import gc
 import inspect
+import os
+import socket
+import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from pathlib import Path
+from typing import Any, TypeVar
 
+import cloudpickle
 import datasets
 import torch
 from pydantic import PrivateAttr
 from safetensors.torch import save_model
 from torch import Tensor
+from torch.multiprocessing.spawn import start_processes
 
 from trl_ext import Group, GRPOConfig, GRPOTrainer, Plugin, Run
 from trl_ext.api.episodes import AgentSetup
-from trl_ext.backend import trl_api_stock as stock
+from trl_ext.backend import trl_api
 from trl_ext.pipeline.pipeline import Pipeline
-from trl_ext.testing.agents import AgentScript, agent_tokenizer, script_agent, script_by_question
+from trl_ext.testing.agents import (
+    AgentScript,
+    agent_tokenizer,
+    script_agent,
+    script_by_question,
+    tiny_processor,
+    tiny_vision_model,
+)
 from trl_ext.testing.models import Script, scripted, tiny_model, tiny_tokenizer
-from trl_ext.testing.vision import tiny_processor, tiny_vision_model
 from trl_ext.trainer import get_session
+from trl_ext.utils import distributed
 from trl_ext.utils.images import has_images
 
 LEARNING_RATE = 0.1
@@ -108,11 +126,11 @@ def make_trainer(
         settings = {"per_device_train_batch_size": min(max(len(prompts), 1), 8)} | settings
     if isinstance(prompts, Sized) and len(prompts) == 1:
         settings = {"per_device_train_batch_size": settings.get("num_generations", 4)} | settings
-    names = {*inspect.signature(stock.TrlGRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
+    names = {*inspect.signature(trl_api.TrlGRPOTrainer).parameters, *inspect.signature(GRPOTrainer).parameters}
     defaults = {"reward_funcs": starts_with_answer, "processing_class": processor}
     keywords = defaults | {key: settings.pop(key) for key in names & set(settings)}
     scratch = tempfile.TemporaryDirectory()
-    kind = GRPOConfig if settings.get("num_generations") == 1 else stock.TrlGRPOConfig
+    kind = GRPOConfig if settings.get("num_generations") == 1 else trl_api.TrlGRPOConfig
     config = kind(**(_CONFIG | {"output_dir": scratch.name} | settings))
     trainer_class = trainer_class or GRPOTrainer
     trainer = trainer_class(model, args=config, train_dataset=prompts, **keywords)
@@ -147,7 +165,7 @@ def weights(model: Any) -> Tensor:
     return torch.cat([parameter.detach().cpu().double().flatten() for parameter in model.parameters()])
 
 
-def weight_update(trainer: stock.TrlGRPOTrainer, **train_arguments: Any) -> Tensor:
+def weight_update(trainer: trl_api.TrlGRPOTrainer, **train_arguments: Any) -> Tensor:
     """Train, and return how far the weights moved."""
     before = weights(trainer.model)
     trainer.train(**train_arguments)
@@ -175,3 +193,55 @@ class Recorder(Plugin):
     def end_step(self, drawn: list[Group], trained: list[Group], run: Run) -> None:
         self._batches.append((drawn, trained))
         run.count("batches_recorded", 1)
+
+
+T = TypeVar("T")
+_PATIENCE = 300  # seconds
+
+
+def run_on_two_ranks(function: Callable[[], T], pickle_by_value: Iterable[Any] = ()) -> list[T]:
+    """Each rank's result. The modules of the objects in `sent` travel by value: a test's may not be importable."""
+    modules = {sys.modules.get(getattr(item, "__module__", None) or "") for item in (function, *pickle_by_value)}
+    by_value = [module for module in modules if module and not _is_installed(module)]
+    for module in by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        job = cloudpickle.dumps(function)
+    finally:
+        for module in by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+    method = distributed.get_process_context(["trl_ext.testing"]).get_start_method()
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        start: Any = start_processes
+        ranks = start(_work, (job, port, folder), nprocs=2, join=False, start_method=method)
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            while not ranks.join(timeout=1):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"the ranks had not finished after {_PATIENCE} seconds")
+        finally:
+            for process in ranks.processes:
+                process.kill()
+        return [cloudpickle.loads(Path(folder, rank).read_bytes()) for rank in "01"]
+
+
+def _is_installed(module: Any) -> bool:
+    file = getattr(module, "__file__", None)
+    return not file or module.__name__.startswith("trl_ext") or file.startswith((sys.prefix, sys.base_prefix))
+
+
+def _work(rank: int, job: bytes, port: int, folder: str) -> None:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if sys.platform == "linux":  # gloo would take the interface of the machine's host name
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (for the life of the process)
+    gc.freeze()  # so that the trainer's collections skip the imported modules
+    tempfile.tempdir = folder
+    torch.set_num_threads(1)
+    Path(folder, str(rank)).write_bytes(cloudpickle.dumps(cloudpickle.loads(job)()))
+    torch.distributed.destroy_process_group()

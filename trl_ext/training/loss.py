@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trl_ext.api.host_shares import normalization_weights
+from trl_ext.api.host import normalization_weights
 from trl_ext.api.tensors import pad_advantages, pad_masks, pad_with_fallback
 from trl_ext.api.types import Tokens, count_loss_tokens
 from trl_ext.backend.records import Backend, ForwardOutput, Model

@@ -8,7 +8,6 @@ from pathlib import Path
 from trl_ext.checkpoint import manifest
 from trl_ext.errors import UsageError
 from trl_ext.runs import folder
-from trl_ext.runs import folder_shapes as shapes
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.locks import hold_lock
 
@@ -89,7 +88,7 @@ class OutputDir:
         if found != [self.path / folder.RUN_FILE]:
             return found
         took_a_step = any(
-            record["step"] for record in folder.read_records(self.path / folder.METRICS_FILE, shapes.is_metrics_record)
+            record["step"] for record in folder.read_records(self.path / folder.METRICS_FILE, folder.is_metrics_record)
         )
         return found if took_a_step and not self.has_own_records else []
 

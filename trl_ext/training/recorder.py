@@ -1,35 +1,200 @@
-"""Keeps a run folder up to date as training goes: costs, metrics, held-out accuracy and a sample of groups."""
+"""What `run.json` says of a run.
+
+Diagnoses a run as it trains. It says a grave finding once, as soon as that is sure, and all of them at the end.
+
+Keeps a run folder up to date as training goes: costs, metrics, held-out accuracy and a sample of groups.
+"""
 
 import math
+import platform
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import MISSING, asdict, fields
+from functools import cache
+from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import transformers
+from pydantic import BaseModel
 
-from trl_ext.api.plugin_findings import History
-from trl_ext.rollouts import metrics_batch_metrics as batch_metrics
-from trl_ext.runs import folder
-from trl_ext.runs import folder_shapes as shapes
-from trl_ext.runs import statistics_accuracy as accuracy
-from trl_ext.runs.folder import EVALS_FILE, GROUPS_FILE, METRICS_FILE, PRIVATE_GROUPS_FILE, RUN_FILE
-from trl_ext.runs.samples import sample_batch
-from trl_ext.runs.samples_shown import IMAGE_PLACEHOLDER, SampleDecoder
-from trl_ext.training import recorder_describing as describing
+from trl_ext import diagnosis
+from trl_ext.api.plugin import History
+from trl_ext.diagnosis.case import Case
+from trl_ext.errors import PluginError, UsageError
+from trl_ext.fast.paths import FAST_PATH_NAMES
+from trl_ext.pipeline import hook_results, hooks
+from trl_ext.rollouts import metrics
+from trl_ext.runs import folder, statistics
+from trl_ext.runs.folder import EVALS_FILE, GROUPS_FILE, METRICS_FILE, PRIVATE_GROUPS_FILE, RUN_FILE, to_json_safe
+from trl_ext.runs.samples import IMAGE_PLACEHOLDER, SampleDecoder, sample_batch
 from trl_ext.training.output_dir import OutputDir
-from trl_ext.training.recorder_monitor import DiagnosisMonitor
 from trl_ext.training.session import Session
 from trl_ext.training.step import StepRunner
 from trl_ext.utils.redaction import redact_secrets
 
+_PACKAGES = ("trl-ext", "trl", "transformers", "accelerate", "peft", "datasets", "torch")
+_OF_ONE_RUN = ("logging_dir", "local_rank")
+"""Settings that transformers fills in afresh each time."""
+
+
+def describe_setup(session: Session, recipe: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What is known before training. A run from Python has no recipe, and gets a likeness that tells runs apart."""
+    args: Any = session.backend.args
+    pipeline, scorer = session.pipeline, session.aggregator
+    plugins = pipeline.registry.plugins if pipeline else {}
+    settings = args.to_dict()
+    about = {
+        "seed": args.seed,
+        "plugins": {name: _named(dict(plugin)) for name, plugin in plugins.items()},
+        "recipe": _without_logins(_likeness(session, args, settings) if recipe is None else recipe),
+        "from_python": recipe is None,
+        "versions": _versions(tuple(plugins)),
+        "processes": args.world_size,
+        "settings": settings,
+        "columns": sorted(getattr(session.backend.trainer_info.train_dataset, "column_names", None) or ()),
+        "traits": {name: needs.traits for name, needs in pipeline.registry.needs.items()} if pipeline else {},
+        "chooses_prompts": bool(
+            pipeline and (pipeline.plugins_with("select_prompts") or pipeline.plugins_with("filter_prompts"))
+        ),
+    }
+    about |= {key: redact_secrets(to_json_safe(about[key])) for key in ("plugins", "recipe", "settings")}
+    rewards = {"rewards": scorer.weights, "correctness_reward": scorer.correctness_reward}
+    return dict(to_json_safe(about | rewards))
+
+
+def describe_progress(session: Session, finished: bool) -> dict[str, Any]:
+    return {
+        "finished": finished,
+        "steps": session.backend.loop.max_steps,
+        "fast_paths": [name for name in FAST_PATH_NAMES if name in session.forward.paths],
+        "outcomes": [asdict(outcome) for outcome in (session.outcomes if finished else session.outcomes_so_far())],
+    }
+
+
+def _without_logins(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """With no mark in their place: whoever uses the saved recipe has an environment and a Hub login of their own."""
+    kept = {key: value for key, value in recipe.items() if key not in ("env", "hub_token", "push_to_hub_token")}
+    if loading := kept.get("model_init_kwargs"):
+        kept["model_init_kwargs"] = {key: value for key, value in loading.items() if key != "token"}
+    return kept
+
+
+def _likeness(session: Session, args: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The model, the rewards and the plugins by name, and the settings that are not the defaults."""
+    defaults = {field.name: field.default for field in fields(args)}
+    changed = {key: value for key, value in settings.items() if defaults.get(key, MISSING) not in (value, MISSING)}
+    plugins = []
+    for name, plugin in (session.pipeline.registry.plugins if session.pipeline else {}).items():
+        options = {option: _named(value) for option, value in plugin if option in plugin.model_fields_set}
+        plugins.append({name: options} if options else name)
+    return {
+        "model_name_or_path": session.backend.policy.model.config.name_or_path,
+        "reward_funcs": list(session.aggregator.weights),
+        "plugins": plugins,
+    } | {key: value for key, value in changed.items() if key not in _OF_ONE_RUN}
+
+
+def _named(value: Any) -> Any:
+    """An option, with each function or other object as its name. What those print differs from run to run."""
+    if isinstance(value, Mapping):
+        return {key: _named(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_named(item) for item in value]
+    if isinstance(value, BaseModel):
+        return _named(dict(value))
+    if " at 0x" in str(value) and not isinstance(value, str):
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    return redact_secrets(value)  # a dataclass, before it becomes text
+
+
+@cache
+def _versions(plugins: tuple[str, ...]) -> dict[str, str]:
+    installed = hooks.installed_plugins()
+    homes = sorted({point.dist.name for name in plugins for point in installed.get_entry_points(name) if point.dist})
+    return {"python": platform.python_version()} | {name: _version(name) for name in (*_PACKAGES, *homes)}
+
+
+_version = cache(version)
+
+
+_GROWTH = 1.05
+"""A look reads the whole history, so the next one comes once that has grown by this factor."""
+
+
+class DiagnosisMonitor:
+    """Runs on the rank that writes the run folder."""
+
+    def __init__(self, session: Session, home: Path) -> None:
+        self._session, self._log, self._home = session, session.backend.log, home
+        self._series: dict[str, dict[int, float]] = {}
+        self._next_look = 0.0
+        self._said: set[tuple[str | None, str]] = set()
+        self._broken: set[str] = set()
+
+    def see(self, record: Mapping[str, Any]) -> None:
+        """Take in one line of the metrics."""
+        for name, values in folder.to_metric_series([record]).items():
+            self._series.setdefault(name, {}).update(values)
+
+    def is_due(self, step: int) -> bool:
+        return step >= self._next_look
+
+    def history(self) -> History:
+        """With what TRL has gathered since it last logged, so that `logging_steps` delays no finding."""
+        step, series = self._session.backend.loop.step, dict(self._series)
+        for name, values in folder.to_metric_series([{"step": step, **self._log.pending_metrics()}]).items():
+            series[name] = series.get(name, {}) | values
+        return History(series=series, step=step)
+
+    def plugins_findings(self, history: History) -> list[dict[str, Any]]:
+        """As `run.json` holds them. A fault in this hook is no reason to lose a run."""
+        pipeline, found = self._session.pipeline, []
+        if pipeline is None:
+            return []
+        for name in pipeline.plugins_with("diagnose"):
+            if name in self._broken:
+                continue
+            try:
+                findings = pipeline.registry.call(name, "diagnose", hook_results.check_findings, history=history)
+            except (PluginError, UsageError) as error:
+                self._broken.add(name)
+                self._log.warn(f"{str(error).rstrip('.')}. Training goes on without its findings.")
+            else:
+                found += [folder.to_json_safe(asdict(finding)) | {"plugin": name} for finding in findings]
+        return found
+
+    def look(self, about: Mapping[str, Any], history: History, evals: Sequence[Mapping[str, Any]]) -> None:
+        self._next_look = history.step * _GROWTH
+        with self._sparing_the_run():
+            for entry in diagnosis.diagnose(Case.from_run(about, history.series, evals), self._home):
+                if entry["grave"] and (key := (entry["plugin"], entry["name"])) not in self._said:
+                    self._said.add(key)
+                    self._log.warn(f"At step {history.step}, {diagnosis.format_finding(entry)}")
+
+    def conclude(self, about: Mapping[str, Any], evals: Sequence[Mapping[str, Any]]) -> None:
+        with self._sparing_the_run():
+            for entry in diagnosis.diagnose(Case.from_run(about, self.history().series, evals), self._home):
+                self._log.info(diagnosis.format_finding(entry))
+
+    @contextmanager
+    def _sparing_the_run(self) -> Iterator[None]:
+        """A diagnosis reads whatever rewards log, and every installed plugin's remedies. Neither may end a run."""
+        try:
+            yield
+        except Exception as error:
+            self._next_look = math.inf
+            self._log.warn(f"The run could not be diagnosed ({type(error).__name__}: {error}). It is not affected.")
+
+
 _SAMPLED_BATCHES = 12
 _CONTEXT = 4
 _LINE_FILES = {
-    METRICS_FILE: shapes.is_metrics_record,
-    EVALS_FILE: shapes.is_evaluation_record,
-    GROUPS_FILE: shapes.is_group_record,
+    METRICS_FILE: folder.is_metrics_record,
+    EVALS_FILE: folder.is_evaluation_record,
+    GROUPS_FILE: folder.is_group_record,
 }
 
 
@@ -73,7 +238,7 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
             )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._set_up = describing.describe_setup(self._session, self._recipe)
+        self._set_up = describe_setup(self._session, self._recipe)
         kept: dict[str, list[dict[str, Any]]] = {name: [] for name in _LINE_FILES}
         with self._ranks.propagate_errors():
             if self._earlier and self._writes:
@@ -156,7 +321,7 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
             ):
                 self._append(GROUPS_FILE, entry)
         has_groups = self._backend.args.num_generations > 1
-        return batch_metrics.compute_batch_metrics(
+        return metrics.compute_batch_metrics(
             driver.pipeline.sampled_groups, driver.groups, self._session.aggregator, has_groups
         )
 
@@ -182,7 +347,7 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
             return {}
         self.evals.append({"step": self._backend.loop.step} | self._evaluate())
         self._append(EVALS_FILE, self.evals[-1])
-        return accuracy.evaluation_metrics(self.evals[-1])
+        return statistics.evaluation_metrics(self.evals[-1])
 
     def _describe(self, finished: bool) -> None:
         if self._writes:
@@ -190,11 +355,7 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _write_about(self, history: History, finished: bool) -> None:
         findings = self._monitor.plugins_findings(history) if history.step else []
-        self._about = (
-            describing.describe_progress(self._session, finished)
-            | {"findings": redact_secrets(findings)}
-            | self._set_up
-        )
+        self._about = describe_progress(self._session, finished) | {"findings": redact_secrets(findings)} | self._set_up
         self._store(folder.write_records, RUN_FILE, [self._about])
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:

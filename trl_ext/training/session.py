@@ -1,25 +1,35 @@
-"""One trainer's run, outside its steps: what is checked and chosen before it, what is saved, and what is said after."""
+"""One trainer's run, outside its steps: what is checked and chosen before it, what is saved, and what is said after.
 
+Samples and scores prompts outside training, without disturbing it.
+"""
+
+import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
+
+from trl_ext.api.episodes import EpisodeStart
 from trl_ext.api.host import PluginSummary
+from trl_ext.api.types import Group
 from trl_ext.backend.records import Backend
-from trl_ext.checkpoint import state as checkpoint
-from trl_ext.checkpoint import state_resuming as resuming
+from trl_ext.checkpoint import state
 from trl_ext.fast import paths
-from trl_ext.models.auxiliary_other_models import AuxiliaryModels
+from trl_ext.models.auxiliary import AuxiliaryModels
 from trl_ext.models.forward import ForwardRunner
 from trl_ext.models.self_test import validate_fast_paths
-from trl_ext.pipeline import health_summary as summary
+from trl_ext.pipeline import health
 from trl_ext.pipeline.pipeline import Pipeline
-from trl_ext.preflight import lengths as fitting
-from trl_ext.rollouts.scorer_scores import RewardAggregator, describe_correctness
+from trl_ext.preflight import lengths
+from trl_ext.rollouts.scorer import RewardAggregator, describe_correctness
 from trl_ext.rollouts.services import Services
 from trl_ext.training.interrupts import InterruptHandler
 from trl_ext.training.step import StepRunner
+from trl_ext.utils.patching import without_dropout
 
 
 class Session:
@@ -56,7 +66,7 @@ class Session:
     def training_context(self, resume_from: str | Path | bool | None) -> Iterator[Path | None]:
         """Wraps the trainer's loop, and gives it the checkpoint to resume from."""
         self._follow_train_set()
-        self.services.once(lambda: fitting.check_run_lengths(self.backend, self.services.writer, self.pipeline))
+        self.services.once(lambda: lengths.check_run_lengths(self.backend, self.services.writer, self.pipeline))
         self._awaits_wrapped_model = self.pipeline is not None and self.backend.trainer_info.setup.is_sharded
         if not self._awaits_wrapped_model:
             self.choose_fast_paths()
@@ -105,7 +115,7 @@ class Session:
         position = self.backend.loop.trl_loop_state() if self.step_runner is None else self.step_runner.to_state()
         with self.backend.ranks.propagate_errors():
             if self.backend.args.should_save:
-                checkpoint.save_state(folder, self.pipeline, position)
+                state.save_state(folder, self.pipeline, position)
         self.services.auxiliary_models.copies.save(folder)
 
     def _follow_train_set(self) -> None:
@@ -123,7 +133,7 @@ class Session:
             )
 
     def _choose_checkpoint(self, wanted: str | Path | bool) -> Path:
-        folder, skipped = resuming.choose_checkpoint(wanted, self.backend.args.output_dir, self.backend.ranks)
+        folder, skipped = state.choose_checkpoint(wanted, self.backend.args.output_dir, self.backend.ranks)
         for line in skipped:
             self.backend.log.warn(f"{line} Resuming from {folder.name} instead.")
         return folder
@@ -136,8 +146,8 @@ class Session:
         if folder and self.backend.args.sync_ref_model:
             log.warn("A checkpoint does not hold the reference model, so sync_ref_model starts it afresh.")
         if self.step_runner is not None:
-            self.step_runner.restore(folder, resuming.read_global_step(folder) if folder else 0)
-        elif folder and (position := checkpoint.load_trl_loop_position(folder, log.warn)):
+            self.step_runner.restore(folder, state.read_global_step(folder) if folder else 0)
+        elif folder and (position := state.load_trl_loop_position(folder, log.warn)):
             self.backend.loop.restore_trl_loop_state(position)
 
     def _conclude(self) -> None:
@@ -146,4 +156,49 @@ class Session:
         self.pipeline.health.check_finished_run()
         self.outcomes = self.outcomes_so_far()
         if self.outcomes and self.backend.ranks.index == 0:
-            summary.print_plugin_summary(self.outcomes)
+            health.print_plugin_summary(self.outcomes)
+
+
+_FIRST_BATCH = 2**40
+"""The sampler's draws are keyed by a batch's number. No training run counts this far."""
+
+
+def sample_held_out_groups(
+    session: Session,
+    rows: Sequence[Mapping[str, Any]],
+    samples: int,
+    temperature: float | None,
+    at_once: int,
+    key: int = 0,
+) -> list[Group]:
+    """A scored group for each row, drawn `at_once` completions to a rank. A temperature of 0 is greedy.
+
+    The draws depend on the run's seed and on `key`, so that runs which share a seed meet the same luck.
+    """
+    services = Services(
+        session.backend, session.forward, session.aggregator, at_once
+    )  # which leave no trace in the run's
+    services.start_batch(_FIRST_BATCH + key)
+    # A rollout_func is used whatever it returns.
+    services.generator.generates_episodes = any(session.backend.generation.agent)
+    with _evaluating(session.backend, key), session.backend.generation.use_temperature(temperature):
+        groups = [Group(i, row, ()) for i, row in enumerate(rows)]
+        drawn = services.sample(groups, [[EpisodeStart()] * samples] * len(groups))
+        return [group.with_rollouts(rollouts) for group, rollouts in zip(groups, drawn, strict=True)]
+
+
+@contextmanager
+def _evaluating(backend: Backend, key: int) -> Iterator[None]:
+    """Put the model in evaluation mode and seed torch, and afterwards restore both and every other generator."""
+    device, model = backend.device, backend.trainer_info.setup.model
+    devices = [] if device.type == "cpu" else [device]
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # which a reward function may draw from
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"), without_dropout(model):
+        parts = [backend.args.seed % 2**32, key, backend.ranks.index]
+        seed = int(np.random.SeedSequence(parts).generate_state(1)[0])
+        (torch.get_device_module(device) if devices else torch.default_generator).manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

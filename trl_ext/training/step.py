@@ -13,16 +13,15 @@ from torch import Tensor
 from trl_ext.api.tensors import build_tokens, pad_with_fallback
 from trl_ext.api.types import Group
 from trl_ext.backend.records import Backend, Model
-from trl_ext.checkpoint import state as checkpoint
+from trl_ext.checkpoint.state import load_state
 from trl_ext.errors import PluginError
 from trl_ext.fast.packing import RolloutInput
 from trl_ext.models.forward import ForwardRunner
-from trl_ext.pipeline import hook_results as checks
+from trl_ext.pipeline import hook_results
 from trl_ext.pipeline.batch import Batch
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.rollouts.services import Services
-from trl_ext.training.batching import BatchBuilder
-from trl_ext.training.batching_updating import PassPlanner, flatten_micro_batches
+from trl_ext.training.batching import BatchBuilder, PassPlanner, flatten_micro_batches
 from trl_ext.training.loss import PassLoss, PassResult, TrainingPass
 from trl_ext.utils.packed import pack_floats
 
@@ -206,7 +205,7 @@ class StepRunner:
                 ref_logps = pad_with_fallback([batch.ref_logps[i] for i in rows], tokens.logps, tokens.mask)
                 tokens = replace(tokens, ref_logps=ref_logps)
         for name in owners:
-            pipeline.registry.call(name, "start_update", checks.ignore_result, tokens=tokens)
+            pipeline.registry.call(name, "start_update", hook_results.ignore_result, tokens=tokens)
 
     def _run_passes(self, passes: Sequence[TrainingPass], scale: float = 1.0) -> Tensor:
         """Run the passes forward and backward, and return the sum of their losses."""
@@ -319,7 +318,7 @@ class StepRunner:
         pipeline.reset()
         self._forget_batch()
         self._services.auxiliary_models.copies.restore(folder)
-        state = checkpoint.load_state(folder, pipeline) if folder else None
+        state = load_state(folder, pipeline) if folder else None
         if state is not None and state.get("episodes") is not None:
             self._services.generator.generates_episodes = state["episodes"]
         if state is not None and state["shape"] == self._shape():

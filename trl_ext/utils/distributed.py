@@ -1,12 +1,32 @@
-"""Sharing a list of work out over the ranks, and joining the results."""
+"""How to start a child process that trains on the CPU.
 
+Sharing a list of work out over the ranks, and joining the results.
+"""
+
+import multiprocessing
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from accelerate.utils import gather_object
 
 from trl_ext.errors import PluginError, UsageError, is_on_all_ranks, mark_on_all_ranks
+
+
+def get_process_context(modules: list[str]) -> Any:
+    """A context of `multiprocessing`. Where it is safe, children are forked from a server that has imported `modules`.
+
+    It is not safe on a machine with a GPU. Importing bitsandbytes starts CUDA there, which a forked child cannot use,
+    and even a run on the CPU asks CUDA for its state.
+    """
+    if sys.platform != "linux" or torch.accelerator.is_available():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(modules)
+    return context
+
 
 T = TypeVar("T")
 R = TypeVar("R")

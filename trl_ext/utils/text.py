@@ -1,10 +1,18 @@
-"""Tables and text for the terminal, without secrets. What goes into them stays text, never markup or control codes."""
+"""Tables and text for the terminal, without secrets. What goes into them stays text, never markup or control codes.
+
+Keeps text that spells a tokenizer's control token, such as an end of turn, from becoming that token.
+
+From places in a decoded text to the tokens that wrote them.
+"""
 
 import logging
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any
 
 from trl_ext.utils.redaction import redact_secrets
 
@@ -41,3 +49,37 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     if not console.is_terminal:
         console.width = 120 if len(headers) < 6 else 200
     console.print(table)
+
+
+def escape_control_tokens(text: str, tokenizer: Any, markup: bool = False) -> str:
+    """With a space after the first character of each control token that it spells.
+
+    With `markup`, so are the added tokens that decoding keeps, such as `</tool_response>`.
+    """
+    for token in tokenizer.added_tokens_decoder.values():
+        is_markup = markup and token.content.startswith(("<", "["))
+        if (token.special or is_markup) and len(token.content) > 1:
+            text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+    return text
+
+
+def token_spans(
+    ids: Sequence[int], spans: Sequence[tuple[int, int]], decode: Callable[[Sequence[int]], str]
+) -> list[slice]:
+    """For each (start, end) in `decode(ids)`, the tokens that overlap it.
+
+    It decodes prefixes, since the text may be tokenised otherwise than the policy sampled it.
+    """
+
+    @cache
+    def written(count: int) -> int:
+        """The number of characters in the first `count` tokens, less one that is half written."""
+        return len(decode(ids[:count]).rstrip("\ufffd"))
+
+    counts, result = range(len(ids) + 1), []
+    for start, end in spans:
+        first = bisect_left(counts, start, key=written)
+        if written(first) > start:  # the span starts within the token before
+            first -= 1
+        result.append(slice(first, bisect_left(counts, end, key=written)))
+    return result

@@ -4,7 +4,7 @@ import trl
 from datasets import Dataset
 
 from trl_ext.kernels import clipped_surrogate
-from trl_ext.pipeline.hooks_discovery import resolve_plugins
+from trl_ext.pipeline.hooks import resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, weight_update
 from trl_ext_objectives.humanline import Humanline, clamped_surrogate

@@ -1,3 +1,3 @@
 """Stored `training_args.bin` files pickle `GRPOConfig` under this module's name, so `torch.load` must find it here."""
 
-from trl_ext.backend.trl_api_config import GRPOConfig as GRPOConfig
+from trl_ext.backend.trl_api import GRPOConfig as GRPOConfig
