@@ -37,14 +37,14 @@ $(DEEPSPEED)/.installed: $(INSTALLED)
 	touch $@
 
 test-stacks: $(DEEPSPEED)/.installed
-	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks -m stacks tests/test_stacks.py tests/test_head.py $(ARGS)
+	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks -m stacks tests/distributed/test_stacks.py tests/fast/test_head.py $(ARGS)
 
 test-vllm: setup
-	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/test_real_vllm.py
+	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/rollouts/test_real_vllm.py
 
 # Each TRL goes into a folder of its own, ahead of the one in .venv.
 TRL ?= 1.15 1.16 1.17 1.18 1.19 1.20
-TESTS ?= tests/test_parity.py plugins
+TESTS ?= tests/training/test_parity.py plugins
 test-trl: setup
 	@failed=; missing=; ran=; for minor in $(TRL); do \
 		folder=.venv/trl-$$minor; \
@@ -60,9 +60,9 @@ test-trl: setup
 ON_ONE_GPU = visible=$${CUDA_VISIBLE_DEVICES:-0}; CUDA_VISIBLE_DEVICES=$${visible%%,*}
 test-gpu: $(DEEPSPEED)/.installed
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(ON_ONE_GPU) $(WITH_DEEPSPEED) $(BIN)/python -m pytest -q tests/test_triton.py tests/test_attention.py \
-		tests/test_gpu.py tests/test_gpu_plugins.py tests/test_gpu_commands.py
-	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks tests/test_stacks.py
+	$(ON_ONE_GPU) $(WITH_DEEPSPEED) $(BIN)/python -m pytest -q tests/kernels/test_triton.py tests/fast/test_attention.py \
+		tests/distributed/test_gpu.py tests/distributed/test_gpu_plugins.py tests/distributed/test_gpu_commands.py
+	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks tests/distributed/test_stacks.py
 
 # What `bash tools/gpu.sh OUT_DIR` needs on a machine without a network, for the Python of that machine.
 GPU_PYTHON ?= 3.12
@@ -74,7 +74,7 @@ bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
 reach: $(DEEPSPEED)/.installed
-	$(WITH_DEEPSPEED) $(BIN)/python -m benchmarks.reach
+	$(WITH_DEEPSPEED) $(BIN)/python -m benchmarks.reliability.reach
 
 results: setup
 	$(BIN)/python -m benchmarks.results $(ARGS)

@@ -54,37 +54,26 @@ def pytest_runtest_setup(item):
         pytest.skip("`make test-stacks` runs it")
 
 
-_TESTS_OF_THE_TRIAL = (
-    "adapters",
-    "architectures",
-    "fast_paths",
-    "gpu",
-    "head",
-    "hub_kernels",
-    "parity",
-    "sampler",
-    "triton",
-)
-_passed_trials = set()
+_passed_self_test = set()
 
 
 @pytest.fixture(autouse=True)
-def _one_trial_for_each_set_up(request, monkeypatch):
-    """The trial of the fast paths is a third of a tiny run. A set-up that has passed it is not tried again."""
-    if request.path.stem.removeprefix("test_") in _TESTS_OF_THE_TRIAL:
+def _one_self_test_for_each_set_up(request, monkeypatch):
+    """The fast paths' self-test takes a third of a tiny run, so skip it for a set-up that has already passed it."""
+    if request.node.get_closest_marker("self_test"):
         return
     from trl_ext.models import self_test
     from trl_ext.training import session
 
-    def tried(backend, forward, paths):
+    def validate_once(backend, forward, paths):
         model, precision = backend.policy.model, backend.args.mixed_precision
         set_up = type(model), model.config.to_json_string(), model.dtype, precision, tuple(paths.disabled)
-        result = paths if set_up in _passed_trials else self_test.validate_fast_paths(backend, forward, paths)
+        result = paths if set_up in _passed_self_test else self_test.validate_fast_paths(backend, forward, paths)
         if result == paths:
-            _passed_trials.add(set_up)
+            _passed_self_test.add(set_up)
         return result
 
-    monkeypatch.setattr(session, "validate_fast_paths", tried)
+    monkeypatch.setattr(session, "validate_fast_paths", validate_once)
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks import counted, divergence, head, overhead, scaling, timed
-from benchmarks.measuring import BF16, GPU
+from benchmarks.speed import divergence, head, overhead, scaling, timed
+from benchmarks.speed.measuring import BF16, GPU
+from benchmarks.work import counted
 
 PARTS = {
     "counted": counted,

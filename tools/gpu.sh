@@ -71,10 +71,11 @@ say "$(date -u '+%F %T') trl-ext, $title"
 stage install 30 "$python" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir \
     --disable-pip-version-check --target "$scratch/site" .gpu-kit/*.whl || exit 1
 # On an H100 each of this stage's nine steps takes about 11 s.
-stage step 160 "$python" -m benchmarks.gpu step "${options[@]}"
-stage update 80 "$python" -m benchmarks.gpu update "${options[@]}"
+stage step 160 "$python" -m benchmarks.speed.gpu step "${options[@]}"
+stage update 80 "$python" -m benchmarks.speed.gpu update "${options[@]}"
 stage tests 170 "$python" -m pytest -p xdist.plugin -p no:cacheprovider -n "$workers" -v --tb short \
-    --dist worksteal tests/test_{gpu_commands,gpu,attention,triton,gpu_plugins}.py
-stage kernels 45 "$python" -m benchmarks.gpu kernels "${options[@]}"
-stage memory 95 "$python" -m benchmarks.gpu memory "${options[@]}"
+    --dist worksteal tests/distributed/test_{gpu_commands,gpu}.py tests/fast/test_attention.py \
+    tests/kernels/test_triton.py tests/distributed/test_gpu_plugins.py
+stage kernels 45 "$python" -m benchmarks.speed.gpu kernels "${options[@]}"
+stage memory 95 "$python" -m benchmarks.speed.gpu memory "${options[@]}"
 exit "$failed"

@@ -48,7 +48,7 @@ def _methods() -> Iterator[str]:
         "Episodes are the rollouts of [tools, an environment or a `rollout_func`](agents.md). A plugin that cannot be "
         "right on them is refused, with the reason given here. That follows from its [traits](plugins.md#traits), "
         "which an option can change; its own page says so. No trait rules out images. "
-        "`tests/test_plugins_on_episodes.py` holds every plugin to both columns."
+        "`tests/all_plugins/test_plugins_on_episodes.py` holds every plugin to both columns."
     )
     known = installed_plugins()
     columns = ["plugin", "paper", "hooks", "extra cost", "needs a verdict", "on episodes", "on images", "verified by"]
@@ -104,7 +104,7 @@ def _hooks() -> Iterator[str]:
 
 
 def _api() -> Iterator[str]:
-    yield from ("# API", "These names are public, and [keep working](compatibility.md). All others may change.")
+    yield from ("# API", "These names are public, and [keep working](checkpoints.md). All others may change.")
     for module in MODULES:
         yield f"## {module}"
         if module != "trl_ext":

@@ -233,7 +233,7 @@ class Needs:
     reference: bool = False
     """Whether it reads `Tokens.ref_logps`. The reference model is then loaded even if `beta` is 0."""
     models: Mapping[str, AuxiliaryModel] | None = None
-    """The [other models](teachers.md) that it reads, by names of its own. The core loads, shards and saves them."""
+    """The [other models](plugins.md) that it reads, by names of its own. The core loads, shards and saves them."""
     comparison: Comparison | None = None
     """What its `objective` and `extra_loss` find in `Tokens` of one of those. Only one plugin can ask for that."""
     further_steps: bool = False

@@ -68,7 +68,7 @@ def split_launcher(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher 
 
 def _accelerate_launcher(keys: dict[str, Any], devices: int) -> Launcher:
     if name := keys.pop("accelerate_config", None):
-        homes = loader.shipped_recipes()["base"].parent / "accelerate", resources.files("trl") / "accelerate_configs"
+        homes = loader.shipped_recipes_folder() / "accelerate", resources.files("trl") / "accelerate_configs"
         keys["config_file"] = next((str(f) for home in homes if (f := home / f"{name}.yaml").is_file()), name)
     saved: dict[str, Any] = {}
     if "config_file" in keys or Path(default_config_file).is_file():

@@ -41,10 +41,17 @@ def format_one_line(value: Any) -> str:
     return " + ".join(map(format_one_line, value)) if isinstance(value, list) else str(value)
 
 
-def shipped_recipes() -> dict[str, Path]:
+def shipped_recipes_folder() -> Path:
+    """Return the folder of the recipes that come with trl-ext, in an installed wheel or in a checkout."""
     package = Path(__file__).parent.parent
-    folder = package / "_recipes" if (package / "_recipes").is_dir() else package.parent / "recipes"  # or a checkout
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return package / "_recipes" if (package / "_recipes").is_dir() else package.parent / "recipes"
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """Return the path of each shipped recipe, by name. A test checks that no two folders hold the same name."""
+    root = shipped_recipes_folder()
+    paths = [path for folder in ("examples", "methods", "paper") for path in (root / folder).glob("*.yaml")]
+    return {path.stem: path for path in sorted(paths, key=lambda path: path.name)}
 
 
 def read_recipe(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:

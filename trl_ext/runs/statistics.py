@@ -1,4 +1,4 @@
-"""Estimates with confidence intervals. tests/test_intervals.py checks their coverage by simulation.
+"""Estimates with confidence intervals. tests/runs/test_intervals.py checks their coverage by simulation.
 
 Splits the held-out prompts by the values of the columns in `eval_by`.
 

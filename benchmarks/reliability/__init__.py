@@ -1,0 +1,1 @@
+"""Long checks: killed runs, a soak test, and every architecture and distributed backend."""
