@@ -15,16 +15,13 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl_ext.api.episodes import AgentSetup
 from trl_ext.api.host import PluginSummary
 from trl_ext.backend import fallback, loop, policy, reward_funcs, tools, trl_api, uploads
-from trl_ext.backend.facade import TrainerInfo
-from trl_ext.backend.generation import TrlGeneration
-from trl_ext.backend.loop import PendingLoss, TrlLog, TrlLoop
+from trl_ext.backend.facade import Backend
+from trl_ext.backend.loop import PendingLoss
 from trl_ext.backend.multi_turn import TURN_PROMPTS
-from trl_ext.backend.policy import TrlLoss, TrlPolicy, with_stacked_pixels
-from trl_ext.backend.records import Backend
-from trl_ext.backend.reward_funcs import RewardGuard, TrlScoring, get_reward_names
+from trl_ext.backend.policy import with_stacked_pixels
+from trl_ext.backend.reward_funcs import RewardGuard, get_reward_names
 from trl_ext.backend.trl_api import default_config
 from trl_ext.backend.weights import (
-    TrlWeights,
     check_deepspeed_keeps_every_pass,
     keep_4bit_model_trainable,
     load_renamed_weights,
@@ -43,7 +40,6 @@ from trl_ext.rollouts.scorer import RewardAggregator, find_correctness_index
 from trl_ext.training.output_dir import OutputDir
 from trl_ext.training.recorder import RunRecorder
 from trl_ext.training.session import Session
-from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import has_images
 from trl_ext.utils.patching import patch_attributes, record_results
 from trl_ext.utils.redaction import redact_secrets, remember_secrets
@@ -113,7 +109,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         keep_4bit_model_trainable(self.model)
         self.beta = self.args.beta
 
-        backend = self._build_backend()
+        backend = Backend.from_trainer(self)
+        self._generation, self._loop = backend.generation, backend.loop
         weights = backend.scoring.weights
         decider = list(weights)[find_correctness_index(self.reward_func_names, correctness_reward)]
         scorer = RewardAggregator(weights, decider, correct_threshold, is_user_chosen=correctness_reward is not None)
@@ -137,23 +134,6 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self.plugins:
             check_deepspeed_keeps_every_pass(config)
         return _Plan(Pipeline(self.plugins, config, dataset, agent=AgentSetup.from_arguments(given)), None)
-
-    def _build_backend(self) -> Backend:
-        ranks, log = Ranks(self.accelerator), TrlLog(self)
-        self._generation, self._loop = TrlGeneration(self, ranks), TrlLoop(self, ranks, log)
-        return Backend(
-            args=self.args,
-            ranks=ranks,
-            device=self.accelerator.device,
-            generation=self._generation,
-            scoring=TrlScoring(self, ranks),
-            policy=TrlPolicy(self),
-            weights=TrlWeights(self),
-            loss=TrlLoss(self),
-            loop=self._loop,
-            log=log,
-            trainer_info=TrainerInfo(self),
-        )
 
     @property
     def fast_paths(self) -> paths.FastPaths:

@@ -1,13 +1,29 @@
-"""What is known of a TRL trainer's data and set-up at the moment that it is asked."""
+"""`Backend`, through which the layers above reach TRL's trainer without naming any of its internals.
+
+Unless a docstring says otherwise, a method of the backend takes this rank's shard of the work, and every rank must call
+it the same number of times.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from trl_ext.backend import fallback
+from trl_ext.backend.generation import TrlGeneration
+from trl_ext.backend.loop import TrlLog, TrlLoop
+from trl_ext.backend.policy import TrlLoss, TrlPolicy
+from trl_ext.backend.records import Settings
+from trl_ext.backend.reward_funcs import TrlScoring
+from trl_ext.backend.weights import TrlWeights
 from trl_ext.fast.paths import FastPathSetup
+from trl_ext.utils.distributed import Ranks
 
 
 class TrainerInfo:
+    """What may still change between building a trainer and training it."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
@@ -17,6 +33,7 @@ class TrainerInfo:
 
     @property
     def eval_datasets(self) -> Mapping[str, Any]:
+        """The sets that the trainer itself evaluates on, by name."""
         held_out = self._trainer.eval_dataset
         if held_out is None or self._trainer.args.eval_strategy == "no":
             return {}
@@ -24,6 +41,7 @@ class TrainerInfo:
 
     @property
     def setup(self) -> FastPathSetup:
+        """What the choice of fast paths rests on."""
         trainer, args = self._trainer, self._trainer.args
         elsewhere = trainer.use_vllm or args.use_transformers_continuous_batching or trainer.rollout_func
         return FastPathSetup(
@@ -35,4 +53,39 @@ class TrainerInfo:
             generation_config=None if elsewhere else trainer.generation_config,
             temperature=trainer.temperature,
             stop_ids=frozenset(trainer.eos_token_ids),
+        )
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One trainer's services, grouped by subject."""
+
+    args: Settings
+    ranks: Ranks
+    device: torch.device
+    generation: TrlGeneration
+    scoring: TrlScoring
+    policy: TrlPolicy
+    weights: TrlWeights
+    loss: TrlLoss
+    loop: TrlLoop
+    log: TrlLog
+    trainer_info: TrainerInfo
+
+    @classmethod
+    def from_trainer(cls, trainer: Any) -> "Backend":
+        """Build the backend of a trainer whose TRL constructor has run. Every rank must call this."""
+        ranks, log = Ranks(trainer.accelerator), TrlLog(trainer)
+        return cls(
+            args=trainer.args,
+            ranks=ranks,
+            device=trainer.accelerator.device,
+            generation=TrlGeneration(trainer, ranks),
+            scoring=TrlScoring(trainer, ranks),
+            policy=TrlPolicy(trainer),
+            weights=TrlWeights(trainer),
+            loss=TrlLoss(trainer),
+            loop=TrlLoop(trainer, ranks, log),
+            log=log,
+            trainer_info=TrainerInfo(trainer),
         )

@@ -201,6 +201,7 @@ class TrlGeneration:
 
     @property
     def processor(self) -> Any:
+        """What applies the chat template: the tokenizer, or a multimodal model's processor."""
         return self._trainer.processing_class
 
     @property
@@ -218,17 +219,22 @@ class TrlGeneration:
 
     @property
     def vllm_max_length(self) -> int | None:
+        """The most tokens that vLLM allows a prompt and its completion together. None without vLLM, or if unknown."""
         return self._vllm.max_length if self._vllm else None
 
     @property
     def reports_policy_logps(self) -> bool:
-        """vLLM reports those of the distribution that it samples from, after any filter or penalty."""
+        """Whether the log-probs that come with drawn rows are the policy's at its temperature, but for rounding.
+
+        vLLM reports those of the distribution that it samples from, after any filter or penalty.
+        """
         args = self._trainer.args
         is_filtered = args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or args.repetition_penalty != 1
         is_constrained = args.generation_kwargs or args.vllm_structured_outputs_regex
         return self._vllm is not None and not (self._trainer.rollout_func or is_filtered or is_constrained)
 
     def tokenize(self, prompt: Prompt, with_tools: bool = True) -> list[int]:
+        """The ids that the policy reads, chat template, tools and all. Any one rank may call it."""
         trainer = self._trainer
         with patch_attributes(trainer, environment_factories=None, tools=trainer.tools if with_tools else []):
             return list(trainer._tokenize_prompts([prompt])[0][0])
@@ -236,12 +242,14 @@ class TrlGeneration:
     def generate_and_score(
         self, rows: list[dict[str, Any]], sampler: Sampler | None, given: Completions | None
     ) -> GenerationOutput:
+        """Sample and score one completion of each dataset row. `given` completions take the place of the samples."""
         with self._sampling_with(sampler) if given is None else self._answering_with(given):
             return self._generate_and_score(rows, [EpisodeStart()] * len(rows))
 
     def roll_out_episodes(
         self, rows: list[dict[str, Any]], starts: Sequence[EpisodeStart], sampler: Sampler | None
     ) -> GenerationOutput:
+        """As `draw`, for episodes that begin as `starts` say. They need not come in groups, and nothing is logged."""
         trainer = self._trainer
         with (
             self._sampling_with(sampler),
@@ -302,6 +310,10 @@ class TrlGeneration:
     def generate(
         self, contexts: list[list[int]], images: Images, orders: Sequence[SamplingOptions], sampler: Sampler | None
     ) -> Completions:
+        """One turn after each context, which may run past its budget, up to the largest.
+
+        `orders` has one for each of the contexts of all ranks, in rank order. Ranks have equal shares.
+        """
         limits = [order.max_tokens for order in orders if order.max_tokens is not None]
         largest = max(limits) if len(limits) == len(orders) else None
         seen = [list(own) or None for own in images] if any(images) else None
@@ -363,9 +375,11 @@ class TrlGeneration:
         )
 
     def keep_vllm_awake(self) -> AbstractContextManager[None]:
+        """The weights do not change within it, so a sampler that sleeps between calls may stay awake."""
         return self._vllm.keep_awake() if self._vllm else nullcontext()
 
     def use_temperature(self, temperature: float | None) -> AbstractContextManager[None]:
+        """Within it, sample at this temperature, and greedily at 0. None keeps the run's."""
         trainer = self._trainer
         if temperature is None or trainer.use_vllm:
             return nullcontext()

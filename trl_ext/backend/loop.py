@@ -24,7 +24,7 @@ from torch import Tensor
 
 from trl_ext.api.types import Group
 from trl_ext.backend import trl_api
-from trl_ext.backend.records import Log, Model
+from trl_ext.backend.records import Model
 from trl_ext.checkpoint import changes
 from trl_ext.checkpoint.state import finalize_checkpoint
 from trl_ext.utils.distributed import Ranks
@@ -78,13 +78,19 @@ class TrlLog:
         return metrics
 
     def add(self, name: str, value: float) -> None:
+        """One more value of a metric. What is logged is the mean of those since the last time."""
         self._metrics[name].append(value)
 
     def set(self, name: str, value: float) -> None:
+        """The only value of a metric."""
         self._metrics[name] = [value]
 
     @contextmanager
     def merge_pass_metrics(self, shares: Sequence[float], partial: Sequence[str]) -> Iterator[None]:
+        """Join what the trainer logs for each of an update's passes within the block. `shares` are `Pass.share`.
+
+        A metric under one of the names in `partial` covers fewer rows than in TRL, and gets the suffix `/trained`.
+        """
         logged: defaultdict[str, list[float]] = defaultdict(list)
         with patch_attributes(self._trainer, _metrics={"train": logged}):
             yield
@@ -102,6 +108,7 @@ class TrlLog:
             self._metrics[f"{name}/trained" if name.partition("/")[0] in partial else name].extend(values)
 
     def pending_metrics(self) -> dict[str, float]:
+        """What would be logged now."""
         known = {name: [value for value in values if not math.isnan(value)] for name, values in self._metrics.items()}
         return {name: sum(values) / len(values) for name, values in known.items() if values}
 
@@ -111,9 +118,11 @@ class TrlLog:
                 del self._metrics[name]
 
     def set_completions_table(self, groups: Sequence[Group], log_columns: Sequence[Mapping[str, Any]]) -> None:
+        """Make these the rows of `log_completions`."""
         write_completions_table(self._trainer, groups, log_columns)
 
     def warn(self, message: str) -> None:
+        """Only the first rank's warning is shown, and so is only its note."""
         if self._trainer.accelerator.is_main_process:
             logger.warning(message)
 
@@ -179,15 +188,18 @@ class _AfterOptimizer(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 class TrlLoop:
+    """The training loop. It runs a fixed number of micro-steps for each batch, whatever the batch's size."""
+
     sorts_by_length = trl_api.SORTS_BY_LENGTH
 
-    def __init__(self, trainer: Any, ranks: Ranks, log: Log) -> None:
+    def __init__(self, trainer: Any, ranks: Ranks, log: TrlLog) -> None:
         self._trainer, self._ranks, self._log = trainer, ranks, log
         self._to_save: tuple[Model, Any] | None = None
         self._until_step_ends = ExitStack()
 
     @property
     def step(self) -> int:
+        """The optimiser steps that have been taken."""
         return int(self._trainer.state.global_step)
 
     @property
@@ -196,18 +208,22 @@ class TrlLoop:
 
     @property
     def micro_step(self) -> int:
+        """The micro-steps that have been taken."""
         return int(self._trainer._step)
 
     @property
     def accumulation_steps(self) -> int:
+        """The micro-steps of the current optimiser step. An epoch's last may have fewer than the others."""
         return int(self._trainer.current_gradient_accumulation_steps)
 
     @property
     def ends_optimizer_step(self) -> bool:
+        """Whether the optimiser steps after this micro-step."""
         return bool(self._trainer.accelerator.sync_gradients)
 
     @property
     def step_can_move_weights(self) -> bool:
+        """Whether the latest optimiser step had a learning rate above 0, and was not skipped for an overflow."""
         trainer = self._trainer
         if trainer.is_deepspeed_enabled:  # it has moved its schedule on already
             return True
@@ -215,6 +231,7 @@ class TrlLoop:
         return has_rate and not trainer.accelerator.optimizer_step_was_skipped
 
     def allow_step_without_gradients(self) -> None:
+        """Prepare this optimiser step for having had no backward pass. It then leaves the weights as they are."""
         if (scaler := self._trainer.accelerator.scaler) is not None:  # fp16's gradient scaler insists on gradients
             self._until_step_ends.enter_context(patch_attributes(scaler, _enabled=False))
 
@@ -222,7 +239,10 @@ class TrlLoop:
         self._trainer._step = micro_step
 
     def split_like_trl(self, rows: list[int], lengths: list[int]) -> list[list[int]]:
-        """TRL shuffles and splits a batch that holds only the rows' numbers and masks."""
+        """This rank's rows, with completions of these lengths, as the trainer would shuffle and split them.
+
+        TRL shuffles and splits a batch that holds only the rows' numbers and masks.
+        """
         trainer = self._trainer
         mask = torch.arange(max(*lengths, 1)) < torch.tensor(lengths)[:, None]
         batch = {"rows": torch.tensor(rows), "completion_ids": mask, "completion_mask": mask}
@@ -234,6 +254,7 @@ class TrlLoop:
             return [part["rows"].tolist() for part in trainer._buffered_inputs]
 
     def backward(self, model: Model, loss_of: Callable[[Model], Tensor], is_last: bool) -> Tensor:
+        """One forward and backward pass; returns its loss. Only a micro-step's last may end the optimiser step."""
         with nullcontext() if is_last else self._accumulating(model):
             loss: Tensor = transformers.Trainer.training_step(self._trainer, model, PendingLoss(loss_of))
         return loss
@@ -252,6 +273,10 @@ class TrlLoop:
 
     @contextmanager
     def extra_optimizer_step(self, model: Model) -> Iterator[None]:
+        """The passes within it make an optimiser step that the schedule, the callbacks and the metrics do not see.
+
+        It may begin in a micro-step that ends a step, before any pass of that step, or from `after_optimizer`.
+        """
         trainer = self._trainer
         model.zero_grad()
         # DeepSpeed clips, steps and moves its schedule within the last backward pass.
@@ -265,6 +290,8 @@ class TrlLoop:
 
     @contextmanager
     def call_after_optimizer_step(self, action: Callable[[], None]) -> Iterator[None]:
+        """Within it the loop calls `action` after each optimiser step, before it counts, logs or saves the step."""
+
         def end_step() -> None:
             self._until_step_ends.close()
             action()
@@ -279,6 +306,7 @@ class TrlLoop:
 
     @contextmanager
     def observe_steps(self, callback: Any, after_step: Callable[[], None]) -> Iterator[None]:
+        """Within it the loop has this callback, and calls `after_step` once a step is logged, evaluated and saved."""
         trainer, log_save_evaluate = self._trainer, self._trainer._maybe_log_save_evaluate
 
         def then_tell(loss: Any, norm: Any, model: Model, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -295,6 +323,7 @@ class TrlLoop:
             self._to_save = None
 
     def save_checkpoint(self) -> None:
+        """Call it from `after_step`."""
         assert self._to_save is not None
         self._trainer._save_checkpoint(*self._to_save)
 
@@ -315,6 +344,7 @@ class TrlLoop:
             trainer._push_from_checkpoint(path)
 
     def trl_loop_state(self) -> dict[str, Any]:
+        """Where the trainer's own loop stands, for a run that does not go through the engine."""
         return get_trl_loop_state(self._trainer)
 
     def restore_trl_loop_state(self, position: dict[str, Any]) -> None:

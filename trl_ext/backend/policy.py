@@ -138,11 +138,14 @@ def _chat_of(images: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 class TrlPolicy:
+    """The model. Beneath DDP's wrapper gradients would not be averaged, so each method takes the model to call."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     @property
     def model(self) -> Model:
+        """The policy, without any wrapper."""
         return self.unwrap(self._trainer.model)
 
     @property
@@ -151,6 +154,7 @@ class TrlPolicy:
 
     @property
     def has_aux_loss(self) -> bool:
+        """Whether the loss includes a mixture of experts' router loss."""
         return bool(self._trainer.aux_loss_enabled)
 
     def unwrap(self, model: Model) -> Model:
@@ -163,6 +167,7 @@ class TrlPolicy:
     def forward_padded(
         self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images
     ) -> ForwardOutput:
+        """The trainer's own forward pass, for the `last` tokens of each padded row."""
         is_reference = model is self._trainer.ref_model  # TRL gives that a head without entropy
         seen = self._image_arguments(ids, images) if any(images) else {}
         with gather_head_with_fsdp(self.unwrap(model)):
@@ -179,16 +184,19 @@ class TrlPolicy:
         return {**pixels, **inputs.marks(ids), "num_images": list(map(len, images)), "num_tiles": tiles}
 
     def forward_packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> ForwardOutput:
+        """The trainer's own head on one packed row, in the shape of `labels`: the tokens that are predicted."""
         with gather_head_with_fsdp(self.unwrap(model)), self.autocast():
             output = model(**inputs, shift_labels=labels, fused_lm_head=True)
         logps = output.log_probs
         return ForwardOutput(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
 
     def use_head_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
+        """Within it, the trainer's head leaves its work to this kernel, and passes it only the scored tokens."""
         return replace_head_kernel(kernel)
 
     @contextmanager
     def no_grad_model(self, reference: bool) -> Iterator[Model]:
+        """The policy, or the reference model, ready for forward passes without gradient."""
         trainer = self._trainer
         model, adapter = trainer.model, nullcontext()
         if reference and trainer.ref_model is not None:
@@ -201,7 +209,10 @@ class TrlPolicy:
 
     @contextmanager
     def use_temperature(self, temperature: float | None, model: Model) -> Iterator[None]:
-        """TRL's head has its temperature built in, so a second one stands in front of it for a while."""
+        """Within it, the model's log-probs and entropy are at this temperature. None is the run's.
+
+        TRL's head has its temperature built in, so a second one stands in front of it for a while.
+        """
         if temperature is None or temperature == self.temperature:
             yield
             return
@@ -224,6 +235,7 @@ class TrlLoss:
 
     @property
     def beta(self) -> float:
+        """The weight of the KL penalty."""
         return float(self._trainer.beta)
 
     def policy_loss(
@@ -236,6 +248,11 @@ class TrlLoss:
         level: str,
         batch_tokens: int,
     ) -> Tensor:
+        """The trainer's loss on a finished forward pass, without the KL penalty.
+
+        `level` is that of importance sampling, and `batch_tokens` the denominator of a token-level `loss_type`. A
+        sampler's log-prob of NaN gets no correction.
+        """
         trainer = self._trainer
         ids = torch.zeros_like(mask, dtype=torch.long)  # TRL only hands them to the forward pass
         inputs = {

@@ -377,16 +377,21 @@ class TrlScoring:
 
     @property
     def weights(self) -> dict[str, float]:
+        """Each reward function's weight, by a name that no other has."""
         names = deduplicate_names(self._trainer.reward_func_names)
         return dict(zip(names, self._trainer.reward_weights.tolist(), strict=True))
 
     @property
     def parameter_names(self) -> set[str]:
+        """The names of all the reward functions' parameters."""
         functions = [func for func in self._trainer.reward_funcs if not isinstance(func, torch.nn.Module)]
         return {name for func in functions for name in inspect.signature(func).parameters}
 
     def score(self, rows: list[dict[str, Any]], rollouts: Sequence[Rollout]) -> list[list[float]]:
-        """The rows pass as a `rollout_func`'s, so that they are decoded exactly as sampled ones are."""
+        """Each function's score, or NaN, for completions that the trainer did not draw. It logs nothing.
+
+        The rows pass as a `rollout_func`'s, so that they are decoded exactly as sampled ones are.
+        """
         trainer, prompts = self._trainer, [prompt_with_images(row) for row in rows]
         prompt_ids = [list(row.prompt_ids) for row in rollouts]
         completion_ids = [list(row.completion_ids) for row in rollouts]

@@ -185,6 +185,7 @@ class TrlWeights:
         self._trainer = trainer
 
     def check_snapshots_supported(self, plugin: str) -> None:
+        """Refuse a stack under which `shards` would not be all that the policy reads."""
         trainer, needs = self._trainer, f"Plugin {plugin!r} keeps a copy of the policy, which"
         if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
             raise UsageError(f"{needs} FSDP 1's flat weights do not allow. Use FSDP 2, or DeepSpeed.")
@@ -195,6 +196,7 @@ class TrlWeights:
                 raise UsageError(f"{needs} weights on NVMe and zero_hpz_partition_size do not allow. Do without them.")
 
     def trainable_shards(self) -> dict[str, Shard]:
+        """The policy's trained weights, by name. It drops what is gathered, so the next pass reads these."""
         trainer = self._trainer
         if trainer.accelerator.is_fsdp2:
             for module in trainer.model.modules():
@@ -206,6 +208,7 @@ class TrlWeights:
         return {_WRAPPERS.sub("", name): _shard_of(weight) for name, weight in weights if weight.requires_grad}
 
     def load_frozen_model(self, source: str) -> Model:
+        """A model or an adapter, sharded as the reference model is, for `Policy`'s passes."""
         trainer, accelerator = self._trainer, self._trainer.accelerator
         with torch.random.fork_rng(devices=[]):
             model = self._read(source)
