@@ -117,7 +117,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if plan.pipeline is not None:
             self.reward_func_names: list[str] = list(weights)
         self._reward_watch = RewardGuard(self, backend.log.warn)
-        self._tool_guard = tools.ToolGuard(self, tool_timeout)
+        self._tool_guard = tools.ToolGuard(self, backend.log, tool_timeout)
         self._session = Session(backend, scorer, fast, plan.pipeline, plan.obstacle)
 
     def _plan(self, config: Any, given: Mapping[str, Any], fast: bool) -> _Plan:

@@ -10,7 +10,7 @@ TRL's and transformers' training loop: its counts, its backward pass, and its ch
 import logging
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +71,7 @@ _CLIP_SHARES = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/regio
 class TrlLog:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._warned: set[Hashable] = set()
 
     @property
     def _metrics(self) -> dict[str, list[float]]:
@@ -125,6 +126,16 @@ class TrlLog:
         """Only the first rank's warning is shown, and so is only its note."""
         if self._trainer.accelerator.is_main_process:
             logger.warning(message)
+
+    def warn_once(self, key: Hashable, message: str, *, on_any_rank: bool = False) -> None:
+        """Show a warning, unless this trainer has already been given one with the same key.
+
+        Args:
+            on_any_rank: Show it on whichever rank calls this, for an event that the first rank may never see.
+        """
+        if key not in self._warned and (on_any_rank or self._trainer.accelerator.is_main_process):
+            logger.warning(message)
+        self._warned.add(key)
 
     def info(self, message: str) -> None:
         self._trainer.accelerator.print(sanitise_text(f"trl-ext: {message}"))

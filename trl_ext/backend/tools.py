@@ -17,6 +17,7 @@ from unittest import mock
 
 from trl import chat_template_utils
 
+from trl_ext.backend.loop import TrlLog
 from trl_ext.errors import UsageError
 from trl_ext.utils.patching import patch_attributes
 from trl_ext.utils.text import escape_control_tokens
@@ -111,11 +112,11 @@ def _accept_every_harmony_call(tokenizer: Any) -> None:
 class ToolGuard:
     """A `timeout` of None stands for the default."""
 
-    def __init__(self, trainer: Any, timeout: float | None) -> None:
+    def __init__(self, trainer: Any, log: TrlLog, timeout: float | None) -> None:
         self._trainer, self._timeout, self._is_timeout_given = trainer, timeout or DEFAULT_TOOL_TIMEOUT, bool(timeout)
         self._stuck: list[Any] = []
         """The environments of the current episodes in which a call was given up."""
-        self._late_tools: set[str] = set()
+        self._log = log
         pools = trainer._environment_pool.values() if trainer.environment_factories else ()
         self._environment_classes = {type(pool[0]) for pool in pools}
         _accept_every_harmony_call(trainer._tokenizer)
@@ -221,12 +222,12 @@ class ToolGuard:
             raise self._late(tool) from None
 
     def _late(self, tool: Tool) -> TimeoutError:
-        if tool.__name__ not in self._late_tools:
-            self._late_tools.add(tool.__name__)
-            logger.warning(  # on whichever rank it happens
-                f"The tool {tool.__name__!r} took longer than tool_timeout ({self._timeout:g} s), so its episode got "
-                "an error as the result. The metric tools/failure_frequency includes such calls."
-            )
+        self._log.warn_once(
+            ("tool_timeout", tool.__name__),
+            f"The tool {tool.__name__!r} took longer than tool_timeout ({self._timeout:g} s), so its episode got "
+            "an error as the result. The metric tools/failure_frequency includes such calls.",
+            on_any_rank=True,
+        )
         return TimeoutError(f"No result within {self._timeout:g} seconds.")
 
     @contextmanager
