@@ -57,7 +57,7 @@ def train_and_audit(trainer: GRPOTrainer) -> AuditResult:
         end_step(trained)
 
     with (
-        patch_attributes(pipeline, end_step=keep_batch, quiet=True),
+        patch_attributes(pipeline, end_step=keep_batch, warn=lambda message: None),
         record_results(services, "generate") as generated,
         record_results(services, "sample") as played,
         redirect_stdout(io.StringIO()),

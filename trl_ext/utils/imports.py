@@ -5,6 +5,7 @@ What installed distributions publish by entry point: plugins, rewards and critic
 
 import importlib
 import importlib.util
+import json
 import sys
 import zlib
 from collections.abc import Mapping
@@ -132,3 +133,26 @@ def _other_core(point: EntryPoint) -> Requirement | None:
             if applies and not wanted.specifier.contains(version("trl-ext"), prereleases=True):
                 return wanted
     return None
+
+
+def find_adapter_base(name: str, search_hub: bool = False) -> str | None:
+    """Return the base model of the PEFT adapter `name`, or None if `name` is not an adapter.
+
+    Args:
+        name: A local folder, or with `search_hub` also a hub id.
+        search_hub: Whether to ask the hub about a name that is not a local folder.
+
+    Raises:
+        UsageError: If the adapter's configuration does not name its base model.
+    """
+    path = Path(name, "adapter_config.json")
+    if search_hub:
+        from transformers.utils import find_adapter_config_file  # slow to import
+
+        path = Path(find_adapter_config_file(name) or path)
+    if not path.is_file():
+        return None
+    try:
+        return str(json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"])
+    except (ValueError, KeyError):
+        raise UsageError(f"{path} does not name its base_model_name_or_path. Restore the file.") from None
