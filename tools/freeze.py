@@ -69,6 +69,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "trl-loop": {"fast": False},
     "moving": {"plugins": [{"pipo": {"window": 1}}, {"humanline": {"sync_every": 2}}], "beta": 0.1, "seed": 1},
     "judging": {"plugins": ["greso", {"spark": {"reflection_template": "{question}{response}"}}]},
+    "single": {"plugins": ["a-star-po"], "num_generations": 1, "per_device_train_batch_size": 4},
     "depo": {"plugins": [{"depo": {"decay": 0.4}}]},
     "sdpo": {"plugins": [{"sdpo": {"solution_template": "{solution}", "top_k": 20, "rate": 0.5}}]},
     "episodes": {

@@ -1,18 +1,16 @@
 """Rewards that are not 0 or 1: each plugin trains soundly, or names the key to set after the first draw."""
 
 import functools
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
 import trl
 
+from tests.helpers.plugin_options import OPTIONS
 from trl_ext import Plugin
 from trl_ext.pipeline.hooks import installed_plugins
 from trl_ext.testing import PlainPolicy, Recorder, make_group, make_trainer, relative_error, standardise, weight_update
 
-OPTIONS = runpy.run_path(str(Path(__file__).with_name("test_matrix.py")))["OPTIONS"]
 NEED_VERDICTS = {
     *("ahpo", "clpo", "critique", "dcpo", "dynamic-sampling", "edge-correction", "golf", "hbpo", "history-resampling"),
     *("depo", "greso", "nft", "reflect-retry", "retrospective-sampling", "rise", "rltf", "sdpo", "sgpo", "spark"),

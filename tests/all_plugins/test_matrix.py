@@ -74,16 +74,22 @@ def test_another_mode_conforms(plugin, request):
     check_plugin(plugin, skip=() if request.config.getoption("all") else (*ADVISORIES, "two_ranks"))
 
 
+NEED_AN_INDEX = {
+    *("depo", "dynamic-sampling", "easy-to-hard", "greso", "history-resampling", "retrospective-sampling", "vade"),
+    *("a-star-po", "arpo", "remix", "replay", "spark", "spear", "tba", "vcrl"),
+}
+"""The plugins that choose prompts, or that remember something about each one."""
+
+
 @pytest.mark.parametrize("name", EVERY_THIRD)
 def test_it_works_on_a_stream_as_on_an_index_or_is_refused(name):
-    try:
-        streamed = trainer(name, prompts=datasets.Dataset.from_list(ROWS).to_iterable_dataset(), max_steps=4)
-    except UsageError as error:
-        refusal = str(error)
-    else:
-        assert relative_error(weight_update(streamed), weight_update(trainer(name, max_steps=4))) < 1e-4
+    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset()
+    if name in NEED_AN_INDEX:
+        with pytest.raises(UsageError, match="streamed dataset"):
+            trainer(name, prompts=stream, max_steps=4)
         return
-    assert "streamed dataset" in refusal
+    streamed, indexed = trainer(name, prompts=stream, max_steps=4), trainer(name, max_steps=4)
+    assert relative_error(weight_update(streamed), weight_update(indexed)) < 1e-4
 
 
 def test_marking_its_rows_does_not_keep_tba_from_plugins_that_shape_rewards():

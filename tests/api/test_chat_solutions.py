@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.helpers.chat_templates import CHAT, with_template
 from tests.helpers.episode_cases import double
-from tests.rollouts.test_injected_rollouts import CHAT, with_template
 from trl_ext import UsageError
 from trl_ext.api.episodes import encode_solution_turns
 from trl_ext.jobs import job

@@ -1,4 +1,4 @@
-"""The two promises of docs/compatibility.md."""
+"""Checkpoints and run folders that earlier releases stored still open, whole."""
 
 import json
 import shutil
@@ -7,9 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from tools.surface import SNAPSHOT, surface
+from trl_ext import GRPOConfig
 from trl_ext.checkpoint import state
 from trl_ext.checkpoint.serialization import StateDecoder
 from trl_ext.cli import main
@@ -22,7 +24,7 @@ from trl_ext.testing import relative_error, weights
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 RECIPES = sorted(FROZEN.glob("*/*.yaml"))
-RELEASES = sorted({recipe.parent for recipe in RECIPES})
+RELEASES = [recipe.parent for recipe in RECIPES if recipe.stem == "stateful"]
 
 
 def test_the_public_surface_has_only_grown_and_is_recorded():
@@ -46,6 +48,12 @@ def test_an_old_checkpoint_resumes_to_the_weights_that_it_reached_then(recipe, c
     assert relative_error(now - start, then - start) < 1e-3
 
 
+def test_stored_training_arguments_still_unpickle():
+    """Only a run with one rollout for each prompt stores our own config class, and it does so by module name."""
+    args = torch.load(FROZEN / "0.3-one-rollout/single/checkpoint-5/training_args.bin", weights_only=False)
+    assert (type(args), args.num_generations) == (GRPOConfig, 1)
+
+
 def plain(value):
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
@@ -57,7 +65,7 @@ def test_every_plugins_old_state_loads_whole(tmp_path):
     for recipe in RECIPES:
         folder = recipe.with_suffix("") / "checkpoint-5"
         pipeline = job.prepare_job(loader.read_recipe(str(recipe)) | {"output_dir": str(tmp_path)}).pipeline
-        pipeline.services = SimpleNamespace(together=nullcontext)
+        pipeline.services = SimpleNamespace(propagate_errors=nullcontext)
         state.load_state(folder, pipeline)
         decoder = StateDecoder(folder / "trl_ext" / "state")
         assert pipeline.registry.plugins.keys() == decoder.document.get("plugins", {}).keys()

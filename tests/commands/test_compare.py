@@ -79,7 +79,9 @@ def test_a_run_is_kept_only_while_all_that_it_rests_on_is_unchanged(recipe):
     assert len(set(seen)) == 7
 
 
-@pytest.mark.parametrize("source", ["types.py", "adapter/backend/loss.py", "fast/attention/routing.py"])
+@pytest.mark.parametrize(
+    "source", ["trainer.py", "api/types.py", "training/loss.py", "data/files.py", "utils/packed.py"]
+)
 def test_a_change_to_our_training_code_is_another_experiment(source, monkeypatch):
     before, read = compute_fingerprint({}), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"trl_ext/{source}"))

@@ -177,6 +177,7 @@ def test_a_launchers_echo_still_gives_the_checkpoint_though_it_is_handled_late(r
     assert manifest.verify_checkpoint(Path("out/checkpoint-1")) is None
 
 
+@pytest.mark.slow
 def test_a_stopped_comparison_saves_and_starts_a_damaged_run_afresh(recipe, waiting, monkeypatch, capsys):
     monkeypatch.setattr(multiprocessing, "get_context", lambda _: FORK)  # which saves importing TRL again
     work = runner._run_in_child  # a new interpreter would start without its parent's handler

@@ -1,8 +1,6 @@
 """Frozen teachers: what is checked of them before weights load, and a served one, against a stand-in on loopback."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 import datasets
@@ -12,6 +10,7 @@ import torch
 import transformers
 import trl
 
+from tests.helpers.http_stub import serving
 from tests.helpers.inline_plugins import ROLLOUTS, plugin, trainer_with
 from trl_ext import Frozen, GRPOTrainer, Needs, UsageError
 from trl_ext.cli import main
@@ -202,31 +201,19 @@ def server(monkeypatch):
         assert (path, body["prompt_logprobs"], body["max_tokens"]) == ("/v1/completions", 0, 1)
         return {"choices": [choice(index, ids) for index, ids in enumerate(body["prompt"])][::-1]}
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-            key = self.headers.get("Authorization")
-            stand_in.calls.append((self.path, body.get("model"), key))
-            status = stand_in.failures.pop(0) if stand_in.failures else 404 if self.path in stand_in.hidden else 200
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(answer(self.path, body) if status == 200 else {"error": key}).encode())
+    def respond(request):
+        key = request.headers.get("Authorization")
+        stand_in.calls.append((request.path, request.body.get("model"), key))
+        status = stand_in.failures.pop(0) if stand_in.failures else 404 if request.path in stand_in.hidden else 200
+        return status, answer(request.path, request.body) if status == 200 else {"error": key}
 
-        do_POST = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.delenv(remote.API_KEY_VARIABLE, raising=False)
     monkeypatch.setattr(remote, "_BACKOFF", 0.0)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stand_in:
+    with serving(respond) as stand_in:
         vars(stand_in).update(calls=[], failures=[], hidden=[], names=["big"], context=2048, is_vllm=True, model=model)
         stand_in.last = {}  # replaces what is said of a prompt's last token
-        stand_in.tokenizer, stand_in.url = tiny_tokenizer(), f"http://127.0.0.1:{stand_in.server_port}"
-        threading.Thread(target=stand_in.serve_forever, args=[0.01], daemon=True).start()
+        stand_in.tokenizer = tiny_tokenizer()
         yield stand_in
-        stand_in.shutdown()
 
 
 def true_logps(model, prompt, completion):

@@ -71,6 +71,7 @@ def test_plugins_run_on_it_without_the_fast_paths(on_device):
 
 
 @pytest.mark.parametrize("k", [0, 3])
+@pytest.mark.slow
 def test_other_models_and_further_steps_run_on_it(on_device, k):
     plugins = [Distils(model=MovingAverage(0.5), k=k), Trails(every=1), Revisits(when="after")]
     assert_trains_as_on_the_cpu(on_device, plugins, beta=0.1, max_steps=2)
@@ -107,6 +108,7 @@ def test_the_sampler_plays_the_same_episodes_on_it(process):
     assert process.submit(episodes, use_cpu=False).result() == episodes(use_cpu=True)
 
 
+@pytest.mark.slow
 def test_the_sampler_waits_for_it_once_in_eight_tokens_at_most():
     assert 0 < sampler_counts.waits_per_token() <= 1 / 8
 

@@ -9,7 +9,7 @@ from peft import LoraConfig
 from transformers import GenerationConfig
 
 from benchmarks.work import sampler_counts
-from tests.rollouts.test_episodes import caller
+from tests.helpers.rollout_funcs import caller
 from trl_ext import LogProbs, Plugin
 from trl_ext.backend.multi_turn import TurnSampler
 from trl_ext.fast import kv_cache, sampler

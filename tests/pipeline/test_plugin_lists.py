@@ -49,7 +49,7 @@ def test_a_bad_plugin_list_is_refused_before_the_model_loads(plugins, message):
 
 
 def test_only_the_named_plugins_are_imported_and_they_do_not_import_trl():
-    code = "import sys; from trl_ext.pipeline.hooks import resolve_plugins as resolve; resolve(['vade']); print(*sys.modules)"
+    code = "import sys; from trl_ext.pipeline import hooks; hooks.resolve_plugins(['vade']); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert [name for name in modules if name.startswith("trl_ext_") and "." in name] == ["trl_ext_curriculum.vade"]
     assert "trl" not in modules

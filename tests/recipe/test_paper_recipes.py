@@ -14,9 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import paper_cases, sharded_runs, stacks
+from tests.helpers import paper_cases, sharded_runs, stacks, vllm_engine
 from tests.helpers.paper_cases import MODELS, NAMES, SHAPES
-from tests.rollouts import test_vllm_colocated
 from trl_ext.backend import trl_api
 from trl_ext.cli import main
 from trl_ext.critics.local import FrozenCritic
@@ -108,7 +107,7 @@ def test_on_as_many_prompts_as_its_data_has_no_plugin_warns(name, hub, caplog, m
     assert [message[:40] for message in caplog.messages] == EXPECTED_WARNINGS.get(name, [])
 
 
-class Pupil(test_vllm_colocated.Engine):
+class Pupil(vllm_engine.Engine):
     """A vLLM that is right about half of the time."""
 
     def __init__(self, **settings):
@@ -152,7 +151,7 @@ def scaled_down(hub, tmp_path, monkeypatch):
     agent_tokenizer().save_pretrained("tiny")
     ruling = r"<verdict>yes</verdict><reason>So.</reason><reflection>Hm.</reflection><step>1</step> \boxed{2}"
     monkeypatch.setattr(FrozenCritic, "_write", lambda self, asked, *_: [ruling] * len(asked))
-    monkeypatch.setattr(test_vllm_colocated, "Engine", Pupil)
+    monkeypatch.setattr(vllm_engine, "Engine", Pupil)
 
     def arguments(name):
         values = loader.read_recipe(name)
@@ -178,7 +177,7 @@ def scaled_down(hub, tmp_path, monkeypatch):
         }
         return loader.write_recipe_as_arguments(json.loads(text) | small, tmp_path / f"small-{name}.yaml")
 
-    with test_vllm_colocated.faked():
+    with vllm_engine.faked():
         yield arguments
 
 

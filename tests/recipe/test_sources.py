@@ -180,10 +180,12 @@ def test_patterns_and_mixtures_are_found_beside_their_recipe():
     assert Path(second["datasets"][0]["data_files"][0]).parent == Path(second["datasets"][1]["path"])
 
 
-def test_a_run_on_a_mixture_can_be_evaluated(recipe):
+def test_a_run_on_a_mixture_can_be_evaluated(recipe, capsys):
     mixture = "datasets: [{path: data.jsonl}, {path: json, data_files: data.jsonl}]\ntest_split_size: 0.25"
     assert main(["train", recipe(f"{mixture}\nmax_steps: 1")]) == 0
-    assert main(["eval", "out", "--eval_samples", "2"]) == 0
+    capsys.readouterr()
+    assert main(["eval", "out", "--eval_samples", "2", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["overall"]["prompts"] == 2  # a quarter of twice four rows
 
 
 def test_a_sheets_numbers_read_as_they_were_typed(caplog):

@@ -3,12 +3,12 @@
 import json
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.helpers.http_stub import serving
 from trl_ext import Plugin, UsageError
 from trl_ext.cli import main
 from trl_ext.critics import AnyCritic, Attempt
@@ -42,31 +42,20 @@ def critiques(critic, steps=1, script=SCRIPT):
 def server(monkeypatch):
     """`server.reply(text)` gives a status, headers and the content. `server.calls` holds (time, text, key)."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
-            stand_in.calls.append((time.monotonic(), text, self.headers["Authorization"]))
-            status, headers, content = stand_in.reply(text) if self.path == "/v1/chat/completions" else (404, {}, "")
-            self.send_response(status)
-            for header in headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            choice = {"message": {"content": content}, "finish_reason": headers.get("Finish", "stop")}
-            self.wfile.write(json.dumps({"choices": [choice]}).encode())
-
-        def log_message(self, *_):
-            pass
+    def respond(request):
+        text = request.body["messages"][0]["content"]
+        stand_in.calls.append((time.monotonic(), text, request.headers["Authorization"]))
+        status, headers, content = stand_in.reply(text) if request.path == "/v1/chat/completions" else (404, {}, "")
+        choice = {"message": {"content": content}, "finish_reason": headers.get("Finish", "stop")}
+        return status, {"choices": [choice]}, headers
 
     monkeypatch.setenv("CRITIC_KEY", f"{KEY}\n")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stand_in:
+    with serving(respond) as stand_in:
         stand_in.calls, stand_in.reply = [], lambda text: (200, {}, f"on {text}")
         stand_in.handle_error = lambda *_: None  # a client that timed out has hung up
-        url = f"http://127.0.0.1:{stand_in.server_port}/v1/"
+        url = f"{stand_in.url}/v1/"
         stand_in.critic = {"type": "endpoint", "base_url": url, "model": "m", "request": "{response}", "backoff": 0}
-        threading.Thread(target=stand_in.serve_forever, args=[0.01], daemon=True).start()
         yield stand_in
-        stand_in.shutdown()
 
 
 def test_calls_overlap_and_none_is_made_twice(server):

@@ -7,13 +7,12 @@ reference: `max_completion_tokens` counts hidden reasoning too.
 
 import datetime
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from tests.helpers.http_stub import serving
 from trl_ext import UsageError
 from trl_ext.cli import main
 from trl_ext.pipeline.hooks import resolve_plugins
@@ -48,28 +47,20 @@ def answer(path, headers, body):
 def service(monkeypatch):
     """`service.calls` holds each request's headers and body. The first `service.busy` get status 429."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            mock.calls.append((self.headers, body))
-            status, text = (429, "Slow down") if len(mock.calls) <= mock.busy else answer(self.path, self.headers, body)
-            reply = {"choices": [{"message": {"content": text}}]} if status == 200 else {"error": {"message": text}}
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+    def respond(request):
+        mock.calls.append((request.headers, request.body))
+        if len(mock.calls) <= mock.busy:
+            return 429, {"error": {"message": "Slow down"}}
+        status, text = answer(request.path, request.headers, request.body)
+        return status, {"choices": [{"message": {"content": text}}]} if status == 200 else {"error": {"message": text}}
 
-        def log_message(self, *_):
-            pass
-
-    for name, value in {"CRITIC_KEY": f"{KEY}\n", "TEAM": "math", "NO_PROXY": "127.0.0.1"}.items():
+    for name, value in {"CRITIC_KEY": f"{KEY}\n", "TEAM": "math"}.items():
         monkeypatch.setenv(name, value)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
-        mock.calls, mock.busy, mock.url = [], 0, f"http://127.0.0.1:{mock.server_port}"
+    with serving(respond) as mock:
+        mock.calls, mock.busy = [], 0
         mock.openai = {"base_url": f"{mock.url}/v1", "api_key_env": "CRITIC_KEY"}
         mock.azure = {"base_url": mock.url + DEPLOYMENT + VERSION, "headers": {"api-key": "${CRITIC_KEY}"}}
-        threading.Thread(target=mock.serve_forever, args=[0.01], daemon=True).start()
         yield mock
-        mock.shutdown()
 
 
 def critique(**settings):

@@ -7,6 +7,8 @@ import pytest
 
 from trl_ext import UsageError
 from trl_ext.cli import main
+from trl_ext.jobs.job import prepare_job
+from trl_ext.recipe.loader import read_recipe
 from trl_ext.rewards import exact_answer, list_hits, make_reflection_reward, reflection_reward
 from trl_ext.testing import Recorder, make_trainer, tiny_tokenizer
 
@@ -82,10 +84,13 @@ def test_a_thought_that_the_chat_template_opened_counts():
 
 
 def test_a_recipe_names_them_or_one_with_another_table(recipe, tmp_path):
-    code = "from trl_ext.rewards import make_reflection_reward\nreward = make_reflection_reward(fixed=0.5)"
+    code = "from trl_ext.rewards import make_reflection_reward\nreward = make_reflection_reward(fixed=2)"
     (tmp_path / "project" / "mine.py").write_text(code)
     text = "reward_funcs: [list_hits, reflection_reward, mine.py:reward]\nplugins: [rank-grpo]"
     assert main(["check", recipe(text)]) == 0
+    *_, bundled, mine = prepare_job(read_recipe(recipe(text))).reward_funcs
+    corrected = {"completions": [reflected(3, 7)], "answer": ["7"]}
+    assert mine(**corrected)[0] - bundled(**corrected)[0] == pytest.approx(2 - 0.5)
 
 
 @pytest.mark.parametrize(

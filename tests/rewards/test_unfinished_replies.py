@@ -1,9 +1,6 @@
 """Only the finished part of a critic's reply, outside its reasoning, is read. The endpoint is a stub on loopback."""
 
-import json
 import random
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +8,7 @@ import torch
 import transformers
 import urllib3.util.retry
 
+from tests.helpers.http_stub import serving
 from trl_ext import UsageError
 from trl_ext.critics import Attempt, PolicyCritic
 from trl_ext.critics.endpoint import EndpointCritic
@@ -31,32 +29,20 @@ def run():
 def server(monkeypatch):
     """`server.answer()` gives a status, headers and a body. Waits are added up in `server.waited`, and take no time."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            stub.calls += 1
-            status, headers, body = stub.answer()
-            self.send_response(status)
-            for header in headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
+    def respond(_):
+        stub.calls += 1
+        status, headers, body = stub.answer()
+        return status, body, headers
 
     def sleep(seconds):
         stub.waited += seconds
 
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(urllib3.util.retry, "time", SimpleNamespace(sleep=sleep))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stub:
+    with serving(respond) as stub:
         stub.calls, stub.waited = 0, 0
-        url = f"http://127.0.0.1:{stub.server_port}/v1"
+        url = f"{stub.url}/v1"
         stub.critic = lambda **options: EndpointCritic(base_url=url, model="m", patience=1, **options)
-        threading.Thread(target=stub.serve_forever, args=[0.01], daemon=True).start()
         yield stub
-        stub.shutdown()
 
 
 def completion(content, reason="stop", **message):

@@ -6,8 +6,9 @@ import itertools
 import pytest
 import torch
 
-from tests.helpers.episode_cases import WITH_ENVIRONMENT, Nothing, add, double, doubled, trainer_for
+from tests.helpers.episode_cases import WITH_ENVIRONMENT, Nothing, add, doubled, trainer_for
 from tests.helpers.inline_plugins import each_rollout, plugin
+from tests.helpers.rollout_funcs import EPISODES, caller, decode, encode, memory, with_rollout_func
 from trl_ext import Needs, Request, UsageError, prompts
 from trl_ext.api.episodes import encode_solution_turns
 from trl_ext.testing import (
@@ -18,15 +19,9 @@ from trl_ext.testing import (
     make_trainer,
     relative_error,
     standardise,
-    tiny_model,
-    tiny_tokenizer,
     weight_update,
 )
-from trl_ext.testing.agents import agent_tokenizer
 from trl_ext.testing.training import run_on_two_ranks
-
-TOKENIZER = tiny_tokenizer()
-decode, encode = TOKENIZER.decode, TOKENIZER.encode
 
 
 def drawn(kind, **settings):
@@ -266,32 +261,6 @@ def test_an_environment_needs_no_dataset_unless_a_plugin_must_know_its_tasks():
 
 # A rollout_func
 
-EPISODES = [["go", "[1]", "yes"], ["stay", "[22]", "go", "[3]", "no"], ["y"], ["go", "[1]", "nah"]]
-
-
-def rollout_of(**fields):
-    def rollout(prompts, trainer):
-        episodes = [EPISODES[i % 4] for i in range(len(prompts))]
-        parts = [[encode(text if i % 2 else f"{text}<eos>") for i, text in enumerate(own)] for own in episodes]
-        return {
-            "prompt_ids": [encode(prompt) for prompt in prompts],
-            "completion_ids": [[token for ids in own for token in ids] for own in parts],
-            "env_mask": [[1 - i % 2 for i, ids in enumerate(own) for _ in ids] for own in parts],
-            "logprobs": None,
-        } | {name: [field(own) for own in episodes] for name, field in fields.items()}
-
-    return rollout
-
-
-def ends_well(completions, **_):
-    return [float(text.endswith(("yes", "y"))) for text in completions]
-
-
-def with_rollout_func(*plugins, **fields):
-    settings = {"reward_funcs": ends_well, "max_completion_length": 30, "fast": fields.pop("fast", True)}
-    settings |= fields.pop("settings", {})
-    return make_trainer(["a?"], rollout_func=rollout_of(**fields), plugins=plugins, **settings)
-
 
 def test_a_rollout_func_gives_each_turn_a_reward_and_a_state():
     @dataclasses.dataclass(frozen=True)
@@ -344,11 +313,6 @@ def test_sample_plays_through_a_rollout_func_that_returns_episodes_even_before_t
     assert [(texts(row), row.reward) for row in rows] == [(["go", "yes"], 1), (["stay", "go", "no"], 0)]
 
 
-def memory(episode):
-    """Each turn's prompt holds the last result alone."""
-    return ["a?", *(f"last {result}:" for result in episode[1::2])]
-
-
 @pytest.mark.parametrize("fast", [True, False])
 def test_each_turn_is_trained_under_its_own_prompt(fast):
     policy, start, terms = PlainPolicy(), PlainPolicy(), []
@@ -371,15 +335,6 @@ def test_each_turn_is_trained_under_its_own_prompt(fast):
 
 
 # Real sampling
-
-
-def caller():
-    """A tiny model whose tokens are those of whole calls, so that it makes some without any training."""
-    tokenizer, model = agent_tokenizer(), tiny_model(vocab_size=105)
-    tokenizer.add_tokens([doubled(1)[0], doubled(2)[0]])
-    likely = torch.zeros(105).index_fill(0, torch.tensor([1, 103, 104]), 7.0)
-    model.lm_head.bias = torch.nn.Parameter(likely)
-    return {"model": model, "processing_class": tokenizer, "tools": [double], "max_tool_calling_iterations": 4}
 
 
 def sampled_episodes(ranks=1):

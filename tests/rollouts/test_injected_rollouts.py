@@ -3,10 +3,10 @@
 from importlib import resources
 
 import pytest
-import tokenizers
 
+from tests.helpers.chat_templates import CHAT, with_template
 from trl_ext import Plugin, UsageError
-from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_model, tiny_tokenizer, weight_update
+from trl_ext.testing import Recorder, make_trainer, relative_error, tiny_tokenizer, weight_update
 
 WRONG = ["n", "no", "nah", "nix"]
 REPLACE = {"reflect": 0, "inject": 0, "replace": 1}
@@ -19,7 +19,6 @@ WRITERS = {
     "expo": {"answer_template": "{answer}"},
     "rltf": {"mode": "feedback_modelling", "critic": {"type": "template", "template": "{solution}"}},
 }
-CHAT = [{"role": "user", "content": "a"}]
 
 
 def wrong(prompt, sample, _):
@@ -29,17 +28,6 @@ def wrong(prompt, sample, _):
 def written_rows(recorder, name):
     rows = [row for group in recorder.trained[0] for row in group.rollouts if row.origin == name]
     return [row for row in rows if row.text not in WRONG]
-
-
-def with_template(template, control, stops):
-    """The tiny model and tokenizer with these control tokens, of which the model stops at `stops`."""
-    tokenizer = tiny_tokenizer()
-    tokenizer.add_special_tokens({"extra_special_tokens": list(control)})
-    tokenizer.add_tokens([tokenizers.AddedToken(tag, special=False) for tag in ("<think>", "</think>")])
-    tokenizer.chat_template, tokenizer.bos_token = template, "<unk>"
-    model = tiny_model(vocab_size=len(tokenizer))
-    model.generation_config.eos_token_id = [1, *tokenizer.convert_tokens_to_ids(list(stops))]
-    return {"model": model, "processing_class": tokenizer}
 
 
 def gemma():

@@ -3,17 +3,14 @@
 The transfer of weights needs NCCL, so it alone is replaced, by a copy within the process.
 """
 
-import json
 import math
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
-from trl.generation import vllm_client, vllm_generation
 
 from tests.helpers.episode_cases import double
 from tests.helpers.inline_plugins import Ladder
+from tests.helpers.vllm_server import SCRIPT, script, vllm_server  # noqa: F401 (the fixture `server`)
 from trl_ext import Plugin, Request, UsageError
 from trl_ext.backend.trl_api import CORRECTS_VLLM_IN_LOSS
 from trl_ext.testing import (
@@ -23,84 +20,10 @@ from trl_ext.testing import (
     make_trainer,
     relative_error,
     standardise,
-    tiny_model,
-    tiny_tokenizer,
     weight_update,
 )
 
 pytestmark = pytest.mark.skipif(not CORRECTS_VLLM_IN_LOSS, reason="plugins need a newer TRL with vLLM's correction")
-SCRIPT = {"a": ["yes", "no", "nah", "n"], "bb": ["n", "y", "nope", "yep"]}
-
-
-def script(prompt, sample, _=0):
-    return SCRIPT.get(prompt, ["yup"] * 99)[sample]
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """It writes what `server.script` says, and reports its model's true log-probs plus `server.drift`.
-
-    Those are at the request's temperature only if `server.mode` says so. It gives `server.first` for each first token.
-    Like vLLM it refuses over 1,024 prompts at once, and like older ones a `max_tokens` that passes `server.context`.
-    """
-    model, tokenizer = tiny_model(), tiny_tokenizer()
-
-    def choice(prompt, sample, body):
-        ids = tokenizer(stand_in.script(tokenizer.decode(prompt), sample) + "<eos>")["input_ids"][: body["max_tokens"]]
-        ids = ids[: stand_in.longest]
-        if body["logprobs"] is None:
-            return {"prompt_token_ids": prompt, "token_ids": ids, "logprobs": None}
-        logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
-        stage, _, kind = (stand_in.mode or "raw_logprobs").partition("_")
-        logits = logits / (body["temperature"] or 1) if stage == "processed" else logits
-        values = logits.log_softmax(1) if kind == "logprobs" else logits
-        logps = (values[range(len(ids)), ids] + stand_in.drift).tolist()
-        if stand_in.first is not None:
-            logps[0] = stand_in.first
-        reported = {"tokens": [f"token_id:{i}" for i in ids], "token_logprobs": logps, "top_logprobs": [{}] * len(ids)}
-        return {"prompt_token_ids": prompt, "token_ids": ids, "logprobs": reported}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            card = {"id": "tiny", "max_model_len": stand_in.context}
-            self.reply({"data": [card], "vllm_config": {"model_config": {"logprobs_mode": stand_in.mode}}})
-
-        def do_POST(self):
-            if self.path != "/v1/completions":
-                return self.reply({"success": True})
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            stand_in.temperatures += [body["temperature"]] * len(body["prompt"])
-            stand_in.calls.append(
-                ([tokenizer.decode(prompt) for prompt in body["prompt"]], body["n"], body["max_tokens"])
-            )
-            if len(body["prompt"]) > 1024 or max(map(len, body["prompt"])) + body["max_tokens"] > stand_in.context:
-                return self.reply({"error": "too many prompts, or too long"}, 400)
-            return self.reply({"choices": [choice(p, i, body) for p in body["prompt"] for i in range(body["n"])]})
-
-        def reply(self, body, status=200):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    for module in (vllm_client, vllm_generation):
-        monkeypatch.setattr(module, "is_vllm_available", lambda *_, **__: True)
-    monkeypatch.setattr(vllm_client.VLLMClient, "init_communicator", lambda *_, **__: None)
-    monkeypatch.setattr(
-        vllm_client.VLLMClient, "update_named_params", lambda _, __, named: model.load_state_dict(dict(named))
-    )
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Handler) as stand_in:
-        stand_in.calls, stand_in.drift, stand_in.longest, stand_in.context = [], 0.0, None, 2048
-        stand_in.script, stand_in.temperatures = script, []
-        stand_in.mode, stand_in.first = "processed_logprobs", None
-        url = f"http://127.0.0.1:{stand_in.server_port}"
-        stand_in.settings = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
-        threading.Thread(target=stand_in.serve_forever, args=[0.01], daemon=True).start()
-        yield stand_in
-        stand_in.shutdown()
 
 
 def test_what_was_sampled_at_another_temperature_gets_no_correction(server):

@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 from tests.helpers import episode_cases
+from tests.helpers.rollout_funcs import encode, memory, with_rollout_func
 from tests.helpers.taught_plugins import HINT, Distils, Trails
-from tests.rollouts.test_episodes import encode, memory, with_rollout_func
 from trl_ext import Divergence, Frozen, MovingAverage, Needs, Plugin, Rollout, Snapshot, UsageError
 from trl_ext.testing import (
     FakeRun,

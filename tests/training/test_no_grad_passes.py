@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.rollouts.test_vllm import server  # noqa: F401 (a fixture)
+from tests.helpers.vllm_server import vllm_server  # noqa: F401 (the fixture `server`)
 from trl_ext.backend.trl_api import CORRECTS_VLLM_IN_LOSS
 from trl_ext.models.forward import ForwardRunner
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, tiny_tokenizer, weight_update
@@ -56,7 +56,7 @@ def test_a_masked_row_that_is_not_read_stays_out_of_edges_mean():
         ([CLIP_COV], PENALISED, LIVE + FLAT),
     ],
 )
-def test_vllms_log_probs_serve_clip_cov_unless_a_filter_changed_them(server, rows_read, plugins, sampling, needed):  # noqa: F811
+def test_vllms_log_probs_serve_clip_cov_unless_a_filter_changed_them(server, rows_read, plugins, sampling, needed):
     server.script = lambda prompt, sample: SCRIPT[prompt][sample]
     settings = {"plugins": plugins, "temperature": 0.7, "mask_truncated_completions": True, **sampling}
     trainer = make_trainer(list(SCRIPT), **settings, **server.settings)
