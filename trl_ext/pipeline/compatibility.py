@@ -13,6 +13,7 @@ from trl_ext.api.plugin import NOT_ON_EPISODES, TRAITS, AuxiliaryModel, Comparis
 from trl_ext.api.types import Group
 from trl_ext.errors import UsageError, describe_unknown, require_columns
 from trl_ext.pipeline.hooks import HOOKS, PluginRegistry
+from trl_ext.pipeline.prompt_sampler import prompts_per_batch
 from trl_ext.pipeline.requirements import LEARNS_WITHOUT_REWARDS
 
 INITIAL_POLICY = "frozen: the initial policy"
@@ -100,7 +101,7 @@ def check_dataset_size(dataset: Any, args: Any) -> None:
 
     Of a stream, one batch is read. `args` may be None.
     """
-    prompts = 1 if args is None else args.generation_batch_size // args.num_generations
+    prompts = 1 if args is None else prompts_per_batch(args)
     if dataset is None:
         return
     size = len(dataset) if isinstance(dataset, Sized) else sum(1 for _ in islice(dataset, prompts))
@@ -270,7 +271,7 @@ def _check_settings(roster: PluginRegistry, name: str, args: Any) -> None:
             f"Plugin {name!r} works on the total reward, which normalize_then_sum ignores. "
             "Set multi_objective_aggregation to sum_then_normalize."
         )
-    prompts = args.generation_batch_size // args.num_generations
+    prompts = prompts_per_batch(args)
     steps = args.steps_per_generation // math.gcd(args.steps_per_generation, args.gradient_accumulation_steps)
     if needs.whole_groups and steps > prompts:
         raise UsageError(

@@ -21,7 +21,7 @@ from trl_ext.pipeline.advantages import apply_estimator, compute_advantages, mer
 from trl_ext.pipeline.compatibility import INITIAL_POLICY, ModelTable
 from trl_ext.pipeline.health import HealthChecks
 from trl_ext.pipeline.hooks import PluginRegistry
-from trl_ext.pipeline.prompt_sampler import PromptSampler, Schedule, warm_up_steps
+from trl_ext.pipeline.prompt_sampler import PromptSampler, Schedule, prompts_per_batch, warm_up_steps
 from trl_ext.pipeline.refill import BatchRefiller
 
 ExtraStepTiming = Literal["before", "after"]
@@ -70,10 +70,13 @@ class Pipeline:
         dataset: Any,
         quiet: bool = False,
         agent: AgentSetup | None = None,
+        on_warning: Callable[[str], None] | None = None,
     ) -> None:
+        self.on_warning = on_warning
+        """If set, it receives each warning in place of the logger. The preflight uses it to hold warnings back."""
         self.args, self.dataset, self.quiet, self.agent = args, dataset, quiet, agent or AgentSetup()
         self.dataset_size = len(dataset) if isinstance(dataset, Sized) else None
-        self.batch_prompts: int = args.generation_batch_size // args.num_generations
+        self.batch_prompts = prompts_per_batch(args)
         self.clock, self.metrics = Clock(), MetricsTracker()
         self.sampled_groups: list[Group] = []
         """Every group drawn for the current batch, unedited, dropped ones too."""
@@ -138,7 +141,9 @@ class Pipeline:
         return Schedule.from_args(self.args, self.dataset_size).describe_overrun(length, unit)
 
     def warn(self, message: str) -> None:
-        if self.args.process_index == 0 and not self.quiet:
+        if self.on_warning is not None:
+            self.on_warning(message)
+        elif self.args.process_index == 0 and not self.quiet:
             logger.warning(message)
 
     # One batch, from the top

@@ -12,6 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 
+def prompts_per_batch(args: Any) -> int:
+    """Return the number of prompts in one generation batch, over all ranks."""
+    return int(args.generation_batch_size // args.num_generations)
+
+
 class PromptSampler:
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self._size, self._shuffle = size, shuffle
@@ -67,7 +72,7 @@ class Schedule:
 
     @classmethod
     def from_args(cls, args: Any, size: int | None) -> "Schedule":
-        batch_prompts = args.generation_batch_size // args.num_generations
+        batch_prompts = prompts_per_batch(args)
         per_batch, per_step = args.steps_per_generation * args.num_iterations, args.gradient_accumulation_steps
         if size is None:
             steps, micro_steps = args.max_steps, args.max_steps * per_step

@@ -120,6 +120,11 @@ _USUAL_VERDICTS = (-1.0, 0.0, 1.0)
 _DEFAULT_THRESHOLD = 1.0
 
 
+def round_threshold(threshold: float) -> float:
+    """Round `correct_threshold` to float32, as TRL rounds rewards. Otherwise a score of 0.7 would be below 0.7."""
+    return float(np.float32(threshold))
+
+
 def describe_threshold_problem(reward: str, scores: Iterable[float | None], threshold: float) -> str | None:
     """Why these scores of the deciding reward give no usable verdicts, with the key to set. None if they may.
 
@@ -128,7 +133,7 @@ def describe_threshold_problem(reward: str, scores: Iterable[float | None], thre
     values = sorted({score for score in scores if score is not None})
     if not values or (len(values) == 1 and values[0] in _USUAL_VERDICTS):
         return None
-    low, high, reached = values[0], values[-1], float(np.float32(threshold))  # as the scores, in float32
+    low, high, reached = values[0], values[-1], round_threshold(threshold)
     if high < reached:
         outcome = "none reaches it, so every completion counts as wrong"
     elif low >= reached:
