@@ -42,19 +42,15 @@ test-stacks: $(DEEPSPEED)/.installed
 test-vllm: setup
 	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/rollouts/test_real_vllm.py
 
-# Each TRL goes into a folder of its own, ahead of the one in .venv.
-TRL ?= 1.15 1.16 1.17 1.18 1.19 1.20
-TESTS ?= tests/training/test_parity.py plugins
+# Try another release of TRL, by default the newest. It goes into a folder of its own, ahead of the one in .venv.
+TRL ?= trl
+TESTS ?= tests/training tests/rollouts plugins
+OTHER_TRL := .venv/other-trl
 test-trl: setup
-	@failed=; missing=; ran=; for minor in $(TRL); do \
-		folder=.venv/trl-$$minor; \
-		test -d $$folder || $(BIN)/python -m pip install --quiet --no-deps --target $$folder "trl==$$minor.*" \
-			|| { missing="$$missing $$minor"; continue; }; \
-		ran="$$ran $$minor"; export PYTHONPATH=$$PWD/$$folder; \
-		$(BIN)/python -c "from importlib.metadata import version; print('TRL', version('trl'))"; \
-		$(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS) || failed="$$failed $$minor"; \
-	done; echo "Ran:$$ran. Failed:$${failed:- none}. Could not be installed:$${missing:- none}."; \
-	test -n "$$ran" && test -z "$$failed"
+	rm -rf $(OTHER_TRL)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(OTHER_TRL) "$(TRL)"
+	ls -d $(OTHER_TRL)/trl-*
+	PYTHONPATH=$(CURDIR)/$(OTHER_TRL) $(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
 # With several GPUs in sight, `train` would replace the tests' process with a launcher.
 ON_ONE_GPU = visible=$${CUDA_VISIBLE_DEVICES:-0}; CUDA_VISIBLE_DEVICES=$${visible%%,*}

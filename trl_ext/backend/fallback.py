@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import trl
 
-from trl_ext.backend import trl_api
 from trl_ext.backend.reward_funcs import get_reward_names
 from trl_ext.errors import UsageError
 from trl_ext.pipeline import requirements
@@ -26,8 +25,6 @@ def find_unsupported_setting(args: Any) -> str | None:
     """What stands in the way, as far as can be told without the model."""
     if args.use_vllm and args.vllm_importance_sampling_correction:
         cure = "(set vllm_importance_sampling_correction to false)"
-        if not trl_api.CORRECTS_VLLM_IN_LOSS:
-            return f"the vLLM correction of this older TRL {cure}"
         if args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or _is_structured(args):
             return f"the vLLM correction under top_p, top_k, min_p or structured outputs {cure}"
     return None

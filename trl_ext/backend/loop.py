@@ -21,9 +21,9 @@ import transformers
 import trl
 from accelerate.utils import send_to_device
 from torch import Tensor
+from trl.trainer.utils import redact_secrets
 
 from trl_ext.api.types import Group
-from trl_ext.backend import trl_api
 from trl_ext.backend.records import Model
 from trl_ext.checkpoint import changes
 from trl_ext.checkpoint.state import finalize_checkpoint
@@ -50,11 +50,10 @@ def write_completions_table(trainer: Any, groups: Sequence[Group], extras: Seque
     clear_completions_table(trainer, max(len(rows), trainer.args.generation_batch_size))
     logs = trainer._logs
     if trainer.log_completions:  # else nothing reads the texts, and searching them for secrets is slow
-        redact = getattr(trl.trainer.utils, "redact_secrets", lambda value: value)  # only newer TRL has it
         prompts = [group.row.get("prompt", group.prompt) for group, _ in rows]  # without the pixels
         completions = [row.text if isinstance(group.prompt, str) else list(row.messages) for group, row in rows]
-        logs["prompt"].extend(redact(prompts))
-        logs["completion"].extend(redact(completions))
+        logs["prompt"].extend(redact_secrets(prompts))
+        logs["completion"].extend(redact_secrets(completions))
     for _, rollout in rows:
         logs["advantages"].append(rollout.mean_advantage)
         for name in trainer.reward_func_names:
@@ -201,7 +200,7 @@ class _AfterOptimizer(transformers.TrainerCallback):  # type: ignore[misc]
 class TrlLoop:
     """The training loop. It runs a fixed number of micro-steps for each batch, whatever the batch's size."""
 
-    sorts_by_length = trl_api.SORTS_BY_LENGTH
+    sorts_by_length = True
 
     def __init__(self, trainer: Any, ranks: Ranks, log: TrlLog) -> None:
         self._trainer, self._ranks, self._log = trainer, ranks, log

@@ -25,7 +25,6 @@ from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer import utils
 from trl.trainer.utils import use_adapter
 
-from trl_ext.backend import trl_api
 from trl_ext.backend.records import ForwardOutput, HeadKernel, Images, Model
 from trl_ext.backend.weights import add_head
 from trl_ext.kernels.head import LogitTransform
@@ -34,10 +33,9 @@ from trl_ext.utils.patching import patch_attributes
 
 @contextmanager
 def replace_head_kernel(kernel: HeadKernel) -> Iterator[None]:
-    changes: dict[str, object] = {"_ChunkedLogProbFunction": SimpleNamespace(apply=partial(_call, kernel))}
-    if trl_api.HEAD_SCORES_PADDING_WITHOUT_TRITON:
-        changes["_use_triton"] = lambda device: True
-    with patch_attributes(utils, **changes):
+    function = SimpleNamespace(apply=partial(_call, kernel))
+    # Unless `_use_triton` is true, the head hands its kernel every position, prompts and padding too.
+    with patch_attributes(utils, _ChunkedLogProbFunction=function, _use_triton=lambda device: True):
         yield
 
 
@@ -83,7 +81,7 @@ def _call(
         hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
     curve = LogitTransform(multiplier / temperature, None if cap is None else cap / multiplier)
     logps, entropy = kernel(hidden, weight, targets, bias, curve, utils.maybe_gather_lm_head_ctx)
-    return logps, entropy, *[None] * (trl_api.HEAD_RESULTS - 2)
+    return logps, entropy, None, None, None, None
 
 
 _PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
@@ -228,7 +226,7 @@ class TrlPolicy:
 
 
 class TrlLoss:
-    weighs_kl_by_sequence = trl_api.WEIGHS_KL_BY_SEQUENCE
+    weighs_kl_by_sequence = False
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer

@@ -9,7 +9,6 @@ import inspect
 from typing import Any
 
 import trl
-from packaging.version import Version
 from trl import (
     DatasetMixtureConfig,
     ModelConfig,
@@ -24,22 +23,7 @@ from trl.trainer.utils import get_callable_name
 
 from trl_ext.errors import UsageError
 
-SUPPORTED = "trl>=1.15,<1.21"
-
-# How the supported versions differ. 1.18 and 1.19 are untested, and taken to be like 1.17: see `make test-trl`.
-_VERSION = Version(trl.__version__).release[:2]
-RETURNS_SAMPLING_MASK = _VERSION >= (1, 17)
-"""Newer TRL's `_generate_single_turn` returns a third value: which tokens vLLM could sample from."""
-CORRECTS_VLLM_IN_LOSS = _VERSION >= (1, 20)
-"""Older TRL works out the vLLM correction while it generates, from rows that plugins have not edited yet."""
-WEIGHS_KL_BY_SEQUENCE = _VERSION < (1, 20)
-"""Under sequence-level importance sampling, older TRL corrects the KL penalty with the row's ratio."""
-SORTS_BY_LENGTH = _VERSION >= (1, 20)
-"""Newer TRL puts rows of similar lengths into one micro-batch, which changes any mean over a micro-batch."""
-HEAD_SCORES_PADDING_WITHOUT_TRITON = _VERSION >= (1, 16)
-"""Newer TRL's head hands its kernel every position, prompts and padding too, unless `utils._use_triton` is true."""
-HEAD_RESULTS = 6 if _VERSION >= (1, 17) else 5
-"""The tensors that the head's kernel, `utils._ChunkedLogProbFunction`, returns. Log-probs and entropy come first."""
+SUPPORTED = "trl>=1.20,<1.21"
 
 # Each method, with the parameters that it must start with.
 _METHODS = {
@@ -76,7 +60,7 @@ _ATTRIBUTES = (
 
 def as_generated(ids: Any, logps: Any) -> tuple[Any, ...]:
     """These completions and log-probs, as `_generate_single_turn` returns them."""
-    return (ids, logps, None) if RETURNS_SAMPLING_MASK else (ids, logps)
+    return (ids, logps, None)
 
 
 def check_trl_methods() -> None:
