@@ -17,10 +17,10 @@ from trl_ext.api.host import PluginSummary
 from trl_ext.backend import fallback, loop, policy, reward_funcs, tools, trl_api, uploads
 from trl_ext.backend.facade import Backend
 from trl_ext.backend.loop import PendingLoss
-from trl_ext.backend.multi_turn import TURN_PROMPTS
+from trl_ext.backend.multi_turn import TURN_PROMPTS_FIELD, guard_rollout_func
 from trl_ext.backend.policy import with_stacked_pixels
 from trl_ext.backend.reward_funcs import RewardGuard, get_reward_names
-from trl_ext.backend.trl_api import default_config
+from trl_ext.backend.trl_api import GenerateResult, TurnResult, default_config
 from trl_ext.backend.weights import (
     check_deepspeed_keeps_every_pass,
     keep_4bit_model_trainable,
@@ -41,7 +41,7 @@ from trl_ext.training.output_dir import OutputDir
 from trl_ext.training.recorder import RunRecorder
 from trl_ext.training.session import Session
 from trl_ext.utils.images import has_images
-from trl_ext.utils.patching import patch_attributes, record_results
+from trl_ext.utils.patching import patch_attributes
 from trl_ext.utils.redaction import redact_secrets, remember_secrets
 
 
@@ -300,50 +300,68 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         with patch_attributes(self, beta=0.0) if pipeline and pipeline.models.reference_key else nullcontext():
             return super().prediction_step(*args, **kwargs)
 
-    # Guards around generation and scoring, in TRL's own loop as well
+    # Generation and scoring. These run in TRL's own loop too. backend/generation.py shows how they call one another.
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         with (
             self._reward_watch.drawing(len(inputs)),
-            record_results(self, "_generate") as generated,
-            reward_funcs.checked_resets(self),
+            self._generation.open_context() as context,
+            context.guard_resets(),
         ):
             batch = super()._generate_and_score_completions(inputs)
-        if self._session.step_runner is None and self.model.training:
-            _, completion_ids, masks, *_, fields, _, _ = generated[0]
-            if TURN_PROMPTS in fields:
-                raise UsageError(f"TRL's own loop would ignore rollout_func's {TURN_PROMPTS}. Name a plugin.")
-            self._session.count_trl_loop_tokens(sum(map(len, completion_ids) if masks is None else map(sum, masks)))
-        return self._hand_to_subclass(batch)
-
-    def _hand_to_subclass(self, batch: Any) -> Any:
-        """TRL's batch, as it was before a subclass got it, passes through here."""
+        context.record_batch(batch)
+        if self._session.step_runner is None and self.model.training and context.generated is not None:
+            self._finish_trl_loop_generation(context.generated)
         return batch
 
-    def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        with reward_funcs.checked_rollouts(self, self._reward_watch.thoughts):
-            return self._generation.with_usable_logps(super()._generate(*args, **kwargs))
+    def _finish_trl_loop_generation(self, generated: GenerateResult) -> None:
+        """Check a batch of TRL's own loop, and count its tokens."""
+        if TURN_PROMPTS_FIELD in generated.extra_fields:
+            raise UsageError(f"TRL's own loop would ignore rollout_func's {TURN_PROMPTS_FIELD}. Name a plugin.")
+        masks = generated.tool_mask
+        lengths = map(len, generated.completion_ids) if masks is None else map(sum, masks)
+        self._session.count_trl_loop_tokens(sum(lengths))
+
+    def _generate(self, prompts: Any) -> GenerateResult:
+        context = self._generation.context_for("_generate")
+        prompts = context.start_generation(prompts)
+        with guard_rollout_func(self), context.cache_decoded_texts():
+            result = GenerateResult(*super()._generate(prompts))
+        self._reward_watch.thoughts.record_prompts(result.prompt_ids)
+        return context.finish_generation(self._generation.drop_unusable_logps(result))
 
     def _generate_single_turn(
         self, prompt_ids: Any, images: Any, multimodal_fields: Any, num_generations: int, **kwargs: Any
-    ) -> Any:
+    ) -> TurnResult:
+        context = self._generation.context_for("_generate_single_turn")
+        if context.given_turn is not None:
+            return context.given_turn
         if self.environment_factories:  # resets may differ within a group, and a vLLM server would get only the first
             num_generations = 1
-        generate = partial(super()._generate_single_turn, prompt_ids, images, multimodal_fields, num_generations)
-        return self._generation.one_turn(prompt_ids, partial(generate, **kwargs))
+        with context.start_turn(prompt_ids, images) as to_sample, self._generation.guard_turn(to_sample):
+            fields = multimodal_fields if images or to_sample is prompt_ids else {}
+            sampled = TurnResult(*super()._generate_single_turn(to_sample, images, fields, num_generations, **kwargs))
+        self._generation.check_turn(sampled)
+        return context.finish_turn(sampled)
 
     def _tool_call_loop(self, prompts: Any, prompt_ids: Any, *others: Any) -> Any:
         *so_far, images, multimodal_fields = others
         fields = with_stacked_pixels(multimodal_fields)
-        with self._generation.in_step(prompt_ids, images, fields), self._tool_guard.guarding():
+        with self._generation.guard_tool_loop(prompt_ids, images, fields), self._tool_guard.guard_calls():
             return super()._tool_call_loop(prompts, prompt_ids, *so_far, images, fields)
 
     def _get_tool_suffix_ids(self, tool_messages: Any) -> Any:
         return super()._get_tool_suffix_ids(self._tool_guard.as_text(tool_messages))
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
-        columns = inputs, prompts, completions, completion_ids_list
-        return reward_funcs.checked_rewards(self, self._reward_watch, super()._calculate_rewards, *columns)
+        context = self._generation.context_for("_calculate_rewards")
+        columns = inputs, prompts, *context.restore_completions(completions, completion_ids_list)
+        context.scores = reward_funcs.checked_rewards(self, self._reward_watch, super()._calculate_rewards, *columns)
+        return context.scores
+
+    def _is_replaced_by_user(self, method: str) -> bool:
+        """Return whether a subclass overrides this method of ours, or another function was set on the instance."""
+        return getattr(getattr(self, method), "__func__", None) is not getattr(GRPOTrainer, method)
 
 
 def _verify_models(given: Mapping[str, Any]) -> None:

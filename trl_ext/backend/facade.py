@@ -80,7 +80,7 @@ class Backend:
             args=trainer.args,
             ranks=ranks,
             device=trainer.accelerator.device,
-            generation=TrlGeneration(trainer, ranks),
+            generation=TrlGeneration(trainer, ranks, log),
             scoring=TrlScoring(trainer, ranks),
             policy=TrlPolicy(trainer),
             weights=TrlWeights(trainer),

@@ -5,8 +5,7 @@ Keeps what a subclass of the trainer changes in TRL's methods from being ignored
 Runs without a reward function. TRL insists on one, so it gets a stand-in, which is kept out of the logs.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ from trl_ext.errors import UsageError
 from trl_ext.pipeline import requirements
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.pipeline.requirements import NO_REWARD
-from trl_ext.utils.distributed import Ranks
-from trl_ext.utils.patching import patch_attributes
 
 
 def find_unsupported_setting(args: Any) -> str | None:
@@ -81,27 +78,7 @@ def find_unsupported_override(trainer: Any, ours: type) -> str | None:
     return None
 
 
-@contextmanager
-def refusing_changes(trainer: Any, ranks: Ranks) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Gives a check for the batch that is made within the block: that no subclass has changed TRL's."""
-    if GENERATION_METHOD not in trainer._overridden:
-        yield lambda _: None
-        return
-    as_made: list[dict[str, torch.Tensor]] = []
-
-    def remember(batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        as_made.append({key: value.clone() for key, value in batch.items() if isinstance(value, torch.Tensor)})
-        return batch
-
-    def check(batch: Mapping[str, Any]) -> None:
-        with ranks.propagate_errors():
-            _refuse_changes(as_made[-1] if as_made else None, batch)
-
-    with patch_attributes(trainer, _hand_to_subclass=remember):
-        yield check
-
-
-def _refuse_changes(before: Mapping[str, torch.Tensor] | None, after: Mapping[str, Any]) -> None:
+def check_batch_unchanged(before: Mapping[str, torch.Tensor] | None, after: Mapping[str, Any]) -> None:
     """The core builds its batch from the rollouts and their rewards, so a change to TRL's would be lost."""
     if before is None:
         change = "does not call the inherited one"

@@ -1,17 +1,23 @@
-"""A temperature for each row of one call of transformers' `generate`.
+"""Generation through TRL, whether transformers, vLLM or a `rollout_func` does the sampling.
 
-Spares one call of TRL's generation and scoring the work on each token that the engine has no use for.
+`TrlGeneration` is what the layers above call. It describes each call in a `GenerationContext`, and then runs TRL's
+unmodified methods, which call one another like this:
 
-Guards TRL's use of transformers' continuous batching.
+    _generate_and_score_completions      resets the environments
+        _generate                        tokenises the prompts, and decodes the completions
+            _generate_single_turn        samples the first turn
+            _tool_call_loop              calls the tools
+                _generate_single_turn    samples each later turn
+        _calculate_rewards               calls the reward functions
 
-Generation, by TRL: `generate`, vLLM or a `rollout_func`.
+`trl_ext.GRPOTrainer` overrides each of these once. Each override reads its instructions from the context, and leaves
+TRL's results there.
 """
 
 import dataclasses
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,21 +27,535 @@ from torch import Tensor
 
 from trl_ext.api.episodes import AgentSetup, EpisodeStart
 from trl_ext.api.types import Prompt
-from trl_ext.backend import fallback, loop, multi_turn, reward_funcs, trl_api, vllm
-from trl_ext.backend.fallback import GENERATION_METHOD
-from trl_ext.backend.multi_turn import TurnRecorder, TurnReplayer, TurnSampler, build_guided_prompt
+from trl_ext.backend import fallback
+from trl_ext.backend.loop import TrlLog
+from trl_ext.backend.multi_turn import (
+    TurnRecorder,
+    TurnReplayer,
+    TurnSampler,
+    any_rank_has_turn,
+    build_guided_prompt,
+    check_no_empty_completion,
+)
 from trl_ext.backend.policy import process_images
 from trl_ext.backend.records import Completions, GenerationOutput, Images, Sampler, SamplingOptions
-from trl_ext.backend.tokenization import decode_ids, find_context_limit
+from trl_ext.backend.tokenization import DecodeCache, find_context_limit
+from trl_ext.backend.trl_api import GenerateResult, TurnResult
+from trl_ext.backend.vllm import ColocatedVllm, VllmServer
 from trl_ext.errors import UsageError
 from trl_ext.fast.sampler import apply_temperatures
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import find_images
-from trl_ext.utils.patching import patch_attributes, record_results
+from trl_ext.utils.patching import patch_attributes
+
+_SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+"""The settings of `generate` that greedy decoding does not take."""
 
 
-def check_per_request_temperatures(trainer: Any) -> None:
-    """Without vLLM, only plain sampling lets rows differ in their temperatures."""
+class GenerationContext:
+    """What the trainer's overrides are to do during one call of TRL's generation, and what they have recorded.
+
+    With the default arguments the context changes nothing, and only records.
+
+    Args:
+        rows: The dataset rows, one for each completion. They are given only if the pipeline takes the results.
+        starts: How the episode of each of those rows begins.
+        sampler: Samples in place of the model's `generate`.
+        given: Completions that TRL takes for its first turn, so that nothing is sampled.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        rows: Sequence[dict[str, Any]] = (),
+        starts: Sequence[EpisodeStart] = (),
+        sampler: TurnSampler | None = None,
+        given: Completions | None = None,
+    ) -> None:
+        self._trainer, self._rows, self._starts = trainer, rows, starts
+        self.sampler = sampler
+        self.given_turn = None if given is None else TurnResult(given.ids, given.logps, None)
+        self._replayer = TurnReplayer(starts) if any(start.turns for start in starts) else None
+        self.turn_recorder = TurnRecorder(trainer)
+        self.decode_cache = DecodeCache(trainer._tokenizer)
+        self.in_tool_loop = False
+        self.syncs_turns = False
+        """Whether all ranks must meet before each turn."""
+        self.wrapped_overrides: set[str] = set()
+        """The methods for which `wrap_user_overrides` applies this context."""
+        self._reset_guards = ExitStack()
+
+        self.observed_prompts: list[Prompt] = []
+        """The dataset's prompts, with whatever the environments' `reset` added to them."""
+        self.prompts: list[Prompt] = []
+        """The prompts that were sampled from: the observed ones, except where a start has a prompt of its own."""
+        self.generated: GenerateResult | None = None
+        self._shortened: GenerateResult | None = None
+        self.scores: Tensor | None = None
+        """What `_calculate_rewards` returned: a column for each reward function, and the rows of all ranks."""
+        self.trl_batch: dict[str, Tensor] | None = None
+        """A copy of the tensors of TRL's batch, kept only if a user's override could go on to change them."""
+
+    @property
+    def _user_sees_batch(self) -> bool:
+        return fallback.GENERATION_METHOD in self._trainer._overridden
+
+    # For `_generate_and_score_completions`
+
+    @contextmanager
+    def guard_resets(self) -> Iterator[None]:
+        """Guard the environments' `reset` until generation starts, and raise any rank's error from it on all ranks."""
+        with self._reset_guards:
+            if self._trainer.environment_factories:
+                self._reset_guards.enter_context(Ranks(self._trainer.accelerator).propagate_errors())
+                self._reset_guards.enter_context(self._trainer._tool_guard.guard_resets())
+            yield
+
+    def record_batch(self, batch: Mapping[str, Any]) -> None:
+        """Copy TRL's batch if a user's override may change it, since the pipeline would ignore that change."""
+        if self._rows and self._user_sees_batch:
+            self.trl_batch = {key: value.clone() for key, value in batch.items() if isinstance(value, Tensor)}
+
+    # For `_generate` and `_calculate_rewards`
+
+    def start_generation(self, prompts: list[Prompt]) -> list[Prompt]:
+        """Note that the environments have been reset, and return the prompts to sample from."""
+        self._reset_guards.close()
+        if not self._rows:
+            return prompts
+        self.turn_recorder.read_environments()
+        self.observed_prompts = list(prompts)
+        self.prompts = list(map(build_guided_prompt, self._starts, self._rows, prompts))
+        return self.prompts
+
+    def cache_decoded_texts(self) -> AbstractContextManager[None]:
+        """Keep the texts that TRL decodes in the block, unless it runs a user's code, which may copy the tokenizer."""
+        runs_user_code = self._trainer.tools or self._trainer.rollout_func
+        return self.decode_cache.record() if self._rows and not runs_user_code else nullcontext()
+
+    def finish_generation(self, result: GenerateResult) -> GenerateResult:
+        """Record the result of `_generate`, and return what TRL is to go on with.
+
+        TRL pads the completions into tensors for its loss. The pipeline builds its own tensors, so TRL gets only each
+        completion's last token, which still shows whether it was truncated. With plugins TRL also gets no texts for its
+        completions table, which is rewritten later. A user's override that sees TRL's batch gets everything.
+        """
+        self.generated = result
+        if not self._rows or self._user_sees_batch:
+            return result
+        self._shortened = result._replace(
+            completion_ids=_last_entries(result.completion_ids),
+            tool_mask=_last_entries(result.tool_mask),
+            logprobs=_last_entries(result.logprobs),
+            completions=[""] * len(result.completions) if self._trainer.plugins else result.completions,
+        )
+        return self._shortened
+
+    def restore_completions(self, completions: list[Any], completion_ids: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Return the full completions and their ids, for the reward functions, if `finish_generation` cut them."""
+        if self.generated is None or self._shortened is None:
+            return completions, completion_ids
+        return self.generated.completions, self.generated.completion_ids
+
+    # For `_generate_single_turn`
+
+    @contextmanager
+    def start_turn(self, prompt_ids: list[list[int]], images: Any) -> Iterator[list[list[int]]]:
+        """Prepare for sampling one turn in the block, and yield those of the prompts that have to be sampled."""
+        if self.syncs_turns:
+            any_rank_has_turn(Ranks(self._trainer.accelerator), has_turn=True)
+        if self._rows and self.in_tool_loop:
+            self.turn_recorder.read_environments()
+        with ExitStack() as stack:
+            if self._replayer is not None:
+                prompt_ids = self._replayer.select_prompts(prompt_ids, has_images=bool(images))
+                # The samples would all be discarded. Under vLLM, though, one rank's limit may apply to all ranks.
+                if self._replayer.replays_every_row and not self._trainer.use_vllm:
+                    stack.enter_context(limit_new_tokens(self._trainer, 1))
+            if self.sampler is not None:
+                stack.enter_context(self.sampler.sample_turn(prompt_ids))
+            yield prompt_ids
+
+    def finish_turn(self, sampled: TurnResult) -> TurnResult:
+        """Return the turn of every prompt that `start_turn` was given: the sampled turns and any replayed ones."""
+        return sampled if self._replayer is None else self._replayer.merge(sampled)
+
+    # For a user's overrides
+
+    @contextmanager
+    def wrap_user_overrides(self) -> Iterator[None]:
+        """Apply this context around any of the methods that a subclass overrides, or that was set on the instance.
+
+        Such an override runs outside ours. It may change the inherited method's result, or never call that method. So
+        the context has to be applied around the user's override, and ours then leaves it alone.
+        """
+        trainer = self._trainer
+        wrappers: dict[str, Callable[..., Any]] = {
+            "_generate": self._wrap_generate,
+            "_generate_single_turn": self._wrap_single_turn,
+            "_tool_call_loop": self._wrap_tool_loop,
+            "_calculate_rewards": self._wrap_rewards,
+        }
+        self.wrapped_overrides = set(filter(trainer._is_replaced_by_user, wrappers))
+        wrapped = {name: partial(wrappers[name], getattr(trainer, name)) for name in self.wrapped_overrides}
+        with patch_attributes(trainer, **wrapped):
+            yield
+
+    def _wrap_generate(self, override: Callable[..., Any], prompts: list[Prompt]) -> GenerateResult:
+        return self.finish_generation(GenerateResult(*override(self.start_generation(prompts))))
+
+    def _wrap_single_turn(
+        self, override: Callable[..., Any], prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any
+    ) -> TurnResult:
+        if self.given_turn is not None:
+            return self.given_turn
+        with self.start_turn(prompt_ids, images) as to_sample:
+            sampled = TurnResult(*override(to_sample, images, *args, **kwargs))
+        return self.finish_turn(sampled)
+
+    def _wrap_tool_loop(self, override: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with patch_attributes(self, in_tool_loop=True):
+            return override(*args, **kwargs)
+
+    def _wrap_rewards(
+        self, override: Callable[..., Any], inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any
+    ) -> Any:
+        self.scores = override(inputs, prompts, *self.restore_completions(completions, completion_ids_list))
+        return self.scores
+
+
+class TrlGeneration:
+    """Tokenises prompts and samples completions, exactly as the trainer is configured to."""
+
+    def __init__(self, trainer: Any, ranks: Ranks, log: TrlLog) -> None:
+        self._trainer, self._ranks, self._log = trainer, ranks, log
+        self._context: GenerationContext | None = None
+        self._vllm: ColocatedVllm | VllmServer | None = None
+        if trainer.use_vllm:
+            vllm_class = VllmServer if trainer.args.vllm_mode == "server" else ColocatedVllm
+            self._vllm = vllm_class(trainer.vllm_generation, ranks)
+        if not self._has_usable_logps and trainer.args.vllm_importance_sampling_correction:
+            trainer.args.vllm_importance_sampling_correction = trainer.vllm_importance_sampling_correction = False
+            log.warn(
+                "The vLLM server does not report the log-probs that it samples from, so the trainer computes its "
+                "own, and vllm_importance_sampling_correction is off. To have the correction, start the server "
+                "with `--logprobs-mode processed_logprobs`."
+            )
+
+    # The trainer's configuration
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._trainer._tokenizer
+
+    @property
+    def processor(self) -> Any:
+        """What applies the chat template: the tokenizer, or a multimodal model's processor."""
+        return self._trainer.processing_class
+
+    @property
+    def template_kwargs(self) -> Mapping[str, Any]:
+        """The keyword arguments that the trainer passes to `apply_chat_template`."""
+        return {"chat_template": self._trainer.chat_template, **(self._trainer.chat_template_kwargs or {})}
+
+    @property
+    def stop_ids(self) -> Sequence[int]:
+        """The tokens that end a completion."""
+        return list(self._trainer.eos_token_ids)
+
+    @property
+    def agent(self) -> AgentSetup:
+        """Whether the trainer has tools, environments or a `rollout_func`."""
+        trainer = self._trainer
+        return AgentSetup(bool(trainer.tools), bool(trainer.environment_factories), bool(trainer.rollout_func))
+
+    @property
+    def vllm_max_length(self) -> int | None:
+        """The most tokens that vLLM allows a prompt and its completion together. None without vLLM, or if unknown."""
+        return self._vllm.max_length if self._vllm else None
+
+    @property
+    def reports_policy_logps(self) -> bool:
+        """Whether the sampler's log-probs equal the policy's at the run's temperature, apart from rounding.
+
+        vLLM reports the log-probs of the distribution that it samples from, which any filter or penalty changes.
+        """
+        args = self._trainer.args
+        is_filtered = args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or args.repetition_penalty != 1
+        is_constrained = args.generation_kwargs or args.vllm_structured_outputs_regex
+        return self._vllm is not None and not (self._trainer.rollout_func or is_filtered or is_constrained)
+
+    @property
+    def _has_usable_logps(self) -> bool:
+        """False for a vLLM server that reports logits, or log-probs from before a temperature other than 1."""
+        if self._vllm is None or self._vllm.logprobs_mode == "processed_logprobs":
+            return True
+        args = self._trainer.args
+        temperatures = {args.temperature, (args.generation_kwargs or {}).get("temperature", args.temperature)}
+        return self._vllm.logprobs_mode == "raw_logprobs" and temperatures == {1}
+
+    # For the layers above
+
+    def tokenize(self, prompt: Prompt, with_tools: bool = True) -> list[int]:
+        """Return the prompt's token ids, with the chat template applied. A rank may call this on its own."""
+        trainer = self._trainer
+        with patch_attributes(trainer, environment_factories=None, tools=trainer.tools if with_tools else []):
+            return list(trainer._tokenize_prompts([prompt])[0][0])
+
+    def generate_and_score(
+        self,
+        rows: list[dict[str, Any]],
+        sampler: Sampler | None,
+        given: Completions | None,
+        starts: Sequence[EpisodeStart] = (),
+    ) -> GenerationOutput:
+        """Have TRL sample one completion for each dataset row, and score it. Every rank must call this.
+
+        Args:
+            rows: This rank's dataset rows. TRL adds a `rollout_func`'s extra fields to them.
+            sampler: Samples in place of the model's `generate`.
+            given: Completions to score in place of sampled ones.
+            starts: How each row's episode begins. By default it begins with the row's prompt.
+        """
+        trainer, dataset_columns = self._trainer, set(rows[0])
+        starts = starts or [EpisodeStart()] * len(rows)
+        turn_sampler = TurnSampler(trainer, sampler) if sampler is not None and given is None else None
+        context = GenerationContext(trainer, rows, starts, turn_sampler, given)
+        self._log.clear_completions_table(len(rows) * self._ranks.count)
+        metrics: dict[str, list[float]] = defaultdict(list)
+        with (
+            self._use_context(context),
+            patch_attributes(trainer, _metrics={"train": metrics, "eval": metrics}),
+            # The old and reference log-probs are computed later, once it is known which rollouts are trained on.
+            patch_attributes(trainer, beta=0.0, _get_per_token_logps_and_entropies=lambda *_, **__: (None, None, None)),
+        ):
+            batch = trainer._generate_and_score_completions(rows)
+            if fallback.GENERATION_METHOD in trainer._overridden:
+                with self._ranks.propagate_errors():
+                    fallback.check_batch_unchanged(context.trl_batch, batch)
+
+        generated, scores = context.generated, context.scores
+        assert generated is not None
+        assert scores is not None
+        with self._ranks.propagate_errors():
+            episodes = context.turn_recorder.build_episodes(generated)
+        if episodes and trainer.environments and not trainer.rollout_func and any(start.prompt for start in starts):
+            pairs = zip(episodes, trainer._tokenize_prompts(context.observed_prompts)[0], strict=True)
+            episodes = [dataclasses.replace(episode, unguided_prompt_ids=tuple(ids)) for episode, ids in pairs]
+        return GenerationOutput(
+            prompt_ids=generated.prompt_ids,
+            completions=Completions(generated.completion_ids, generated.logprobs),
+            texts=context.decode_cache.decode(generated.completion_ids),
+            episodes=episodes,
+            turn_field_error=context.turn_recorder.field_error,
+            prompt_images=[find_images(prompt) for prompt in context.prompts],
+            tool_images=generated.tool_images or [[] for _ in rows],
+            scores=scores.tolist(),
+            log_columns=self._log.extra_columns(),
+            metrics=metrics,
+            rollout_fields=set(rows[0]) - dataset_columns,
+        )
+
+    def roll_out_episodes(
+        self, rows: list[dict[str, Any]], starts: Sequence[EpisodeStart], sampler: Sampler | None
+    ) -> GenerationOutput:
+        """Like `generate_and_score`, for episodes that a plugin asks for. They form no groups, and are not logged."""
+        trainer = self._trainer
+        with (
+            patch_attributes(trainer, num_generations=1, num_generations_eval=1, _logs=dict(trainer._logs)),
+            patch_attributes(trainer.state, num_input_tokens_seen=trainer.state.num_input_tokens_seen),
+        ):
+            return self.generate_and_score(rows, sampler, None, starts)
+
+    def generate(
+        self, contexts: list[list[int]], images: Images, options: Sequence[SamplingOptions], sampler: Sampler | None
+    ) -> Completions:
+        """Sample one turn after each context, without tools or rewards. Every rank must call this.
+
+        Args:
+            contexts: This rank's token ids to continue. Every rank must have the same number of contexts.
+            images: The images of each context.
+            options: The options for the contexts of all ranks, in rank order.
+            sampler: Samples in place of the model's `generate`.
+
+        Returns:
+            The completions. A completion may run past its own `max_tokens`, up to the largest in `options`.
+        """
+        trainer = self._trainer
+        limits = [option.max_tokens for option in options if option.max_tokens is not None]
+        largest_limit = max(limits) if len(limits) == len(options) else None
+        trl_images = [list(row_images) or None for row_images in images] if any(images) else None
+        fields = self._image_fields(contexts, images) if trl_images and not self._vllm else {}
+        with self._use_sampling_options(options, sampler), limit_new_tokens(trainer, largest_limit):
+            # With num_generations above 1, TRL would send a vLLM server only every nth prompt.
+            turn = TurnResult(*trainer._generate_single_turn(contexts, trl_images, fields, 1))
+        return Completions(turn.completion_ids, turn.logprobs)
+
+    def _image_fields(self, contexts: list[list[int]], images: Images) -> dict[str, Any]:
+        """What `generate` reads of the images. TRL pads the fields that are lists, as it pads the contexts."""
+        inputs = process_images(self._trainer, images)
+        marks = [inputs.marks(torch.tensor(context)) for context in contexts]
+        return inputs.pixels | {name: [own[name].tolist() for own in marks] for name in inputs.kinds}
+
+    def _use_sampling_options(
+        self, options: Sequence[SamplingOptions], sampler: Sampler | None
+    ) -> AbstractContextManager[Any]:
+        """Sample each context at its own temperature in the block, and under vLLM with its own `max_tokens` too."""
+        trainer = self._trainer
+        if self._vllm:
+            for option in options:
+                fallback.check_vllm_temperature(option.temperature, "A plugin's request")
+            return self._vllm.use_sampling_options(options)
+        temperatures: list[float | None] = []
+        if any(option.temperature is not None for option in options):
+            _check_per_row_temperatures_supported(trainer)
+            temperatures = [option.temperature for option in self._ranks.shard(options)]
+        if sampler is not None:
+            return self._use_context(GenerationContext(trainer, sampler=TurnSampler(trainer, sampler, temperatures)))
+        return _use_per_row_temperatures(trainer, temperatures) if temperatures else nullcontext()
+
+    def keep_vllm_awake(self) -> AbstractContextManager[None]:
+        """Keep a colocated vLLM from sleeping between the calls in the block. The weights must not change in it."""
+        return self._vllm.keep_awake() if self._vllm else nullcontext()
+
+    def use_temperature(self, temperature: float | None) -> AbstractContextManager[None]:
+        """Have transformers sample at this temperature in the block: greedily at 0, and at the run's for None."""
+        trainer = self._trainer
+        if temperature is None or trainer.use_vllm:
+            return nullcontext()
+        if temperature:
+            settings = trainer.generation_kwargs | {"temperature": temperature}
+        else:
+            settings = {key: value for key, value in trainer.generation_kwargs.items() if key not in _SAMPLING_SETTINGS}
+            settings["do_sample"] = False
+        config = type(trainer.generation_config)(**settings)
+        return patch_attributes(trainer, generation_kwargs=settings, generation_config=config)
+
+    # For the trainer's overrides
+
+    def context_for(self, method: str) -> GenerationContext:
+        """Return the context that our override of this method must apply.
+
+        That is a blank one if no context is open, or if the open one is applied around a user's override.
+        """
+        if self._context is None or method in self._context.wrapped_overrides:
+            return GenerationContext(self._trainer)
+        return self._context
+
+    def open_context(self) -> AbstractContextManager[GenerationContext]:
+        """Yield the open context. In TRL's own loop there is none yet, so one is opened for the block."""
+        if self._context is None:
+            return self._use_context(GenerationContext(self._trainer))
+        return nullcontext(self._context)
+
+    @contextmanager
+    def _use_context(self, context: GenerationContext) -> Iterator[GenerationContext]:
+        with (
+            patch_attributes(self, _context=context),
+            context.wrap_user_overrides(),
+            nullcontext() if context.sampler is None else context.sampler.replace_generate(),
+        ):
+            yield context
+
+    def drop_unusable_logps(self, result: GenerateResult) -> GenerateResult:
+        """Remove the log-probs of a vLLM server that reports the wrong kind. The policy's own are then used."""
+        return result if self._has_usable_logps else result._replace(logprobs=None)
+
+    @contextmanager
+    def guard_turn(self, prompt_ids: list[list[int]]) -> Iterator[None]:
+        """Wrap TRL's `_generate_single_turn` on these prompts, to keep it within the model's positions and dtypes."""
+        trainer = self._trainer
+        with self._limit_to_position_table(prompt_ids):
+            if trainer.args.use_transformers_continuous_batching and not trainer.use_vllm:
+                with self._propagate_turn_errors(), _guard_continuous_batching(trainer):
+                    yield
+            else:
+                yield
+
+    def check_turn(self, turn: TurnResult) -> None:
+        """Raise if vLLM returned a completion without tokens."""
+        if self._trainer.use_vllm and not self._trainer.tools:
+            with self._ranks.propagate_errors():
+                fix = "The prompt may fill its context: raise the maximum length."
+                check_no_empty_completion(turn.completion_ids, "vLLM", fix)
+
+    def _propagate_turn_errors(self) -> AbstractContextManager[None]:
+        """With tools the ranks differ in their numbers of turns, so `guard_tool_loop` propagates the errors instead."""
+        return nullcontext() if self._trainer.tools else self._ranks.propagate_errors()
+
+    def _limit_to_position_table(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
+        """Stop sampling when the longest prompt reaches the model's last position, if the model would fail past it."""
+        trainer = self._trainer
+        limit = find_context_limit(trainer.accelerator.unwrap_model(trainer.model).config, trainer.args)
+        if limit is None or not limit.is_hard or trainer.use_vllm:
+            return nullcontext()
+        longest = max(map(len, prompt_ids))
+        with self._propagate_turn_errors():
+            if longest >= limit.tokens:  # the preflight sees neither a stream's later prompts nor a plugin's
+                raise UsageError(
+                    f"At step {trainer.state.global_step} a prompt has {longest:,} tokens, which fills "
+                    f"{limit.description}. Shorten or remove such rows, or {limit.fix}."
+                )
+        room, max_new_tokens = limit.tokens - longest, trainer.generation_config.max_new_tokens
+        return limit_new_tokens(trainer, room) if max_new_tokens and room < max_new_tokens else nullcontext()
+
+    @contextmanager
+    def guard_tool_loop(self, prompt_ids: list[list[int]], images: Any, fields: Any) -> Iterator[None]:
+        """Wrap TRL's `_tool_call_loop`, whose first turn had these prompts and images. Every rank must call this.
+
+        Each rank has as many turns as its longest episode. But the group sampler and sharded weights need all ranks in
+        every turn, so a rank whose episodes have ended samples dummy turns. Under vLLM, TRL takes care of this itself.
+        """
+        trainer = self._trainer
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        with self.open_context() as context, self._ranks.propagate_errors(), self._limit_to_server_length():
+            sampler = context.sampler
+            syncs_turns = sampler is not None or (is_sharded and not trainer.use_vllm)
+            with (
+                patch_attributes(context, in_tool_loop=True, syncs_turns=syncs_turns),
+                nullcontext() if sampler is None else sampler.later_turns(prompt_ids),
+            ):
+                yield
+            while syncs_turns and any_rank_has_turn(self._ranks, has_turn=False):
+                if sampler is None:
+                    self._sample_dummy_turn(prompt_ids, images, fields)
+                else:
+                    sampler.generate_dummy()
+
+    def _sample_dummy_turn(self, prompt_ids: list[list[int]], images: Any, fields: Any) -> None:
+        """Sample one token, only to take part in gathering the sharded weights, the vision layers' included."""
+        trainer = self._trainer
+        # Calling the class's method, with no context open, keeps this turn from being recorded or replayed.
+        with patch_attributes(self, _context=None), limit_new_tokens(trainer, 1):
+            if images:
+                type(trainer)._generate_single_turn(trainer, prompt_ids, images, fields, 1)
+            else:
+                type(trainer)._generate_single_turn(trainer, prompt_ids[:1], None, {}, 1)
+
+    def _limit_to_server_length(self) -> AbstractContextManager[None]:
+        """Have TRL drop a tool result that would pass a vLLM server's maximum length, and not only the model's."""
+        config = self._trainer.model.config.get_text_config()
+        if not isinstance(self._vllm, VllmServer) or self._vllm.max_length is None:
+            return nullcontext()
+        max_length = min(config.max_position_embeddings, self._vllm.max_length)
+        return patch_attributes(config, max_position_embeddings=max_length)
+
+
+def limit_new_tokens(trainer: Any, max_tokens: int | None) -> AbstractContextManager[None]:
+    """Sample at most this many tokens in the block, in place of `max_completion_length`. None changes nothing."""
+    if max_tokens is None:
+        return nullcontext()
+    if trainer.use_vllm:
+        return patch_attributes(trainer.vllm_generation, max_completion_length=max_tokens)
+    return patch_attributes(trainer.generation_config, max_new_tokens=max_tokens)
+
+
+def _last_entries(rows: list[Any] | None) -> Any:
+    return None if rows is None else [row[-1:] for row in rows]
+
+
+def _check_per_row_temperatures_supported(trainer: Any) -> None:
+    """Without vLLM, only plain sampling lets the rows of one call differ in their temperatures."""
     config = trainer.generation_config
     if trainer.args.use_transformers_continuous_batching:
         raise UsageError(
@@ -47,97 +567,31 @@ def check_per_request_temperatures(trainer: Any) -> None:
         )
 
 
-def use_per_row_temperatures(trainer: Any, temperatures: Sequence[float | None]) -> AbstractContextManager[None]:
-    """Within it, the model's `generate` samples each of this rank's rows at its own. None keeps the run's."""
-    model, usual = trainer.accelerator.unwrap_model(trainer.model), trainer.generation_config.temperature or 1.0
-    own = [usual if temperature is None else temperature for temperature in temperatures]
+def _use_per_row_temperatures(trainer: Any, temperatures: Sequence[float | None]) -> AbstractContextManager[None]:
+    """Have the model's `generate` sample each row at its own temperature in the block. None keeps the run's."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    run_temperature = trainer.generation_config.temperature or 1.0
+    row_temperatures = [run_temperature if temperature is None else temperature for temperature in temperatures]
 
-    def temper(_: Tensor, scores: Tensor) -> Tensor:
-        """`generate` calls it after its penalties, and goes on to divide by the run's temperature and to filter."""
-        return apply_temperatures(scores, scores.new_tensor(own)) * usual
+    def rescale(_: Tensor, scores: Tensor) -> Tensor:
+        # `generate` calls this after its penalties. It then divides by the run's temperature, and applies its filters.
+        return apply_temperatures(scores, scores.new_tensor(row_temperatures)) * run_temperature
 
-    return patch_attributes(
-        model, generate=partial(model.generate, logits_processor=transformers.LogitsProcessorList([temper]))
-    )
-
-
-_PER_TOKEN = (1, 2, 4)
-"""The places, in what `_generate` returns, of the completions' ids, their masks of tools' results, and log-probs."""
-_TEXTS = 3
-
-
-class LeanDraw:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._decoded: list[tuple[list[int], str]] = []
-        """The ids that TRL has decoded, and their texts."""
-
-    @contextmanager
-    def lightened(self) -> Iterator[None]:
-        """Enter it after any other patch of `_generate`, since it hands on less than that returns.
-
-        TRL pads the completions into tensors for its own loss. The engine builds its own, so TRL gets only each row's
-        last token for that. With plugins it also gets no texts for its table, which is then written afresh. The reward
-        functions get the whole rows, and so does a subclass that sees TRL's batch.
-        """
-        trainer, generate, calculate = self._trainer, self._trainer._generate, self._trainer._calculate_rewards
-        swaps: list[tuple[Any, Any]] = []  # what TRL is given, and what that stands for
-
-        def generate_ends(prompts: Any) -> Any:
-            whole = generate(prompts)
-            lean = list(whole)
-            for place in _PER_TOKEN:
-                if whole[place] is not None:
-                    lean[place] = [row[-1:] for row in whole[place]]
-            if trainer.plugins:
-                lean[_TEXTS] = [""] * len(whole[_TEXTS])
-            swaps.extend(zip(lean, whole, strict=True))
-            return tuple(lean)
-
-        def calculate_on_whole_rows(*args: Any, **kwargs: Any) -> Any:
-            restored = [next((whole for lean, whole in swaps if lean is given), given) for given in args]
-            return calculate(*restored, **kwargs)
-
-        patch = patch_attributes(trainer, _generate=generate_ends, _calculate_rewards=calculate_on_whole_rows)
-        with nullcontext() if GENERATION_METHOD in trainer._overridden else patch:
-            yield
-
-    def keeping_texts(self) -> AbstractContextManager[None]:
-        """Wraps `_generate`, and notes what it decodes, unless it runs a user's code that may copy the tokenizer."""
-        trainer, tokenizer = self._trainer, self._trainer._tokenizer
-        decodes_row_by_row = type(tokenizer).batch_decode is transformers.PreTrainedTokenizerBase.batch_decode
-        if trainer.tools or trainer.rollout_func or not decodes_row_by_row:
-            return nullcontext()
-        original = tokenizer.batch_decode
-
-        def batch_decode(sequences: Any, *args: Any, **kwargs: Any) -> Any:
-            is_ragged = isinstance(sequences, list) and all(isinstance(ids, list) for ids in sequences)
-            if not is_ragged or args or kwargs != {"skip_special_tokens": True}:
-                return original(sequences, *args, **kwargs)
-            texts = [decode_ids(tokenizer, ids) for ids in sequences]
-            self._decoded = list(zip(map(list, sequences), texts, strict=True))
-            return texts
-
-        return patch_attributes(tokenizer, batch_decode=batch_decode)
-
-    def texts(self, completion_ids: Sequence[Sequence[int]]) -> list[str]:
-        """The completions without special tokens. Those that TRL has decoded are not decoded again."""
-        if self._decoded and [ids for ids, _ in self._decoded] == completion_ids:  # a subclass may have changed them
-            return [text for _, text in self._decoded]
-        return [decode_ids(self._trainer._tokenizer, ids) for ids in completion_ids]
+    processors = transformers.LogitsProcessorList([rescale])
+    return patch_attributes(model, generate=partial(model.generate, logits_processor=processors))
 
 
 @contextmanager
-def guard_continuous_batching(trainer: Any) -> Iterator[None]:
-    """Within it the model generates in the types that it has, and a request that fails is an error.
+def _guard_continuous_batching(trainer: Any) -> Iterator[None]:
+    """Keep the model's dtypes and mode during continuous batching, and raise if a request fails.
 
-    Under mixed precision TRL would cast the whole model to half precision for good. It also leaves the model in
-    training mode, even during an evaluation.
+    Under mixed precision TRL would cast the whole model to half precision, and never cast it back. It also leaves the
+    model in training mode, even during an evaluation.
     """
     model = trainer.accelerator.unwrap_model(trainer.model)
     generate_batch, was_training = model.generate_batch, model.training
 
-    def generate_all(prompts: list[list[int]], **settings: Any) -> Any:
+    def generate_or_raise(prompts: list[list[int]], **settings: Any) -> Any:
         outputs = generate_batch(prompts, **settings)
         errors = [output.error for output in outputs.values() if output.error is not None]
         if errors or len(outputs) < len(prompts):
@@ -152,304 +606,7 @@ def guard_continuous_batching(trainer: Any) -> Iterator[None]:
     forward = vars(model).get("_original_forward", model.forward)
     with (
         patch_attributes(trainer.args, bf16=False, fp16=False),
-        patch_attributes(model, generate_batch=generate_all, forward=forward),
+        patch_attributes(model, generate_batch=generate_or_raise, forward=forward),
     ):
         yield
     model.train(was_training)
-
-
-_FILTERS = ("temperature", "top_k", "top_p", "min_p")
-_LOGPS = 4
-"""The place of the log-probs in what TRL's `_generate` returns."""
-logger = logging.getLogger("trl_ext")
-
-
-class TrlGeneration:
-    def __init__(self, trainer: Any, ranks: Ranks) -> None:
-        self._trainer, self._ranks = trainer, ranks
-        self._sampler: TurnSampler | None = None
-        """Set while a sampler stands in for `model.generate`."""
-        self._vllm: vllm.ColocatedVllm | vllm.VllmServer | None = None
-        if trainer.use_vllm:
-            mode = vllm.VllmServer if trainer.args.vllm_mode == "server" else vllm.ColocatedVllm
-            self._vllm = mode(trainer.vllm_generation, ranks)
-        if not self._has_usable_logps and trainer.args.vllm_importance_sampling_correction:
-            trainer.args.vllm_importance_sampling_correction = trainer.vllm_importance_sampling_correction = False
-            if ranks.index == 0:
-                logger.warning(
-                    "The vLLM server does not report the log-probs that it samples from, so the trainer computes its "
-                    "own, and vllm_importance_sampling_correction is off. To have the correction, start the server "
-                    "with `--logprobs-mode processed_logprobs`."
-                )
-
-    @property
-    def _has_usable_logps(self) -> bool:
-        """A server reports raw log-probs by default. They are from before the temperature, which cannot be undone."""
-        if self._vllm is None or self._vllm.logprobs_mode == "processed_logprobs":
-            return True
-        args = self._trainer.args
-        used = {args.temperature, (args.generation_kwargs or {}).get("temperature", args.temperature)}
-        return self._vllm.logprobs_mode == "raw_logprobs" and used == {1}
-
-    def with_usable_logps(self, generated: tuple[Any, ...]) -> tuple[Any, ...]:
-        """What TRL's `_generate` returned, less any unusable log-probs. The policy's own then stand in for them."""
-        return generated if self._has_usable_logps else (*generated[:_LOGPS], None, *generated[_LOGPS + 1 :])
-
-    @property
-    def tokenizer(self) -> Any:
-        return self._trainer._tokenizer
-
-    @property
-    def processor(self) -> Any:
-        """What applies the chat template: the tokenizer, or a multimodal model's processor."""
-        return self._trainer.processing_class
-
-    @property
-    def template_kwargs(self) -> Mapping[str, Any]:
-        return {"chat_template": self._trainer.chat_template, **(self._trainer.chat_template_kwargs or {})}
-
-    @property
-    def stop_ids(self) -> Sequence[int]:
-        return list(self._trainer.eos_token_ids)
-
-    @property
-    def agent(self) -> AgentSetup:
-        trainer = self._trainer
-        return AgentSetup(bool(trainer.tools), bool(trainer.environment_factories), bool(trainer.rollout_func))
-
-    @property
-    def vllm_max_length(self) -> int | None:
-        """The most tokens that vLLM allows a prompt and its completion together. None without vLLM, or if unknown."""
-        return self._vllm.max_length if self._vllm else None
-
-    @property
-    def reports_policy_logps(self) -> bool:
-        """Whether the log-probs that come with drawn rows are the policy's at its temperature, but for rounding.
-
-        vLLM reports those of the distribution that it samples from, after any filter or penalty.
-        """
-        args = self._trainer.args
-        is_filtered = args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or args.repetition_penalty != 1
-        is_constrained = args.generation_kwargs or args.vllm_structured_outputs_regex
-        return self._vllm is not None and not (self._trainer.rollout_func or is_filtered or is_constrained)
-
-    def tokenize(self, prompt: Prompt, with_tools: bool = True) -> list[int]:
-        """The ids that the policy reads, chat template, tools and all. Any one rank may call it."""
-        trainer = self._trainer
-        with patch_attributes(trainer, environment_factories=None, tools=trainer.tools if with_tools else []):
-            return list(trainer._tokenize_prompts([prompt])[0][0])
-
-    def generate_and_score(
-        self, rows: list[dict[str, Any]], sampler: Sampler | None, given: Completions | None
-    ) -> GenerationOutput:
-        """Sample and score one completion of each dataset row. `given` completions take the place of the samples."""
-        with self._sampling_with(sampler) if given is None else self._answering_with(given):
-            return self._generate_and_score(rows, [EpisodeStart()] * len(rows))
-
-    def roll_out_episodes(
-        self, rows: list[dict[str, Any]], starts: Sequence[EpisodeStart], sampler: Sampler | None
-    ) -> GenerationOutput:
-        """As `draw`, for episodes that begin as `starts` say. They need not come in groups, and nothing is logged."""
-        trainer = self._trainer
-        with (
-            self._sampling_with(sampler),
-            self._replaying(starts) if any(start.turns for start in starts) else nullcontext(),
-            patch_attributes(trainer, num_generations=1, num_generations_eval=1, _logs=dict(trainer._logs)),
-            patch_attributes(trainer.state, num_input_tokens_seen=trainer.state.num_input_tokens_seen),
-        ):
-            return self._generate_and_score(rows, starts)
-
-    def _generate_and_score(self, rows: list[dict[str, Any]], starts: Sequence[EpisodeStart]) -> GenerationOutput:
-        trainer, columns, turns = self._trainer, set(rows[0]), TurnRecorder(self._trainer)
-        loop.clear_completions_table(trainer, len(rows) * self._ranks.count)
-        metrics: dict[str, list[float]] = defaultdict(list)
-        generate, lean = trainer._generate, LeanDraw(trainer)
-        observed: list[Prompt] = []
-        played: list[Prompt] = []
-
-        def generate_from_starts(prompts: list[Prompt]) -> Any:
-            turns.read_environments()
-            observed[:], played[:] = prompts, map(build_guided_prompt, starts, rows, prompts)
-            with lean.keeping_texts():
-                return generate(played)
-
-        with (
-            patch_attributes(trainer, _generate=generate_from_starts),
-            record_results(trainer, "_generate") as generated,
-            record_results(trainer, "_calculate_rewards") as rewards,
-            lean.lightened(),
-            turns.between_turns(),
-            patch_attributes(trainer, _metrics={"train": metrics, "eval": metrics}),
-            fallback.refusing_changes(trainer, self._ranks) as check,
-            # Old and reference log-probs wait until it is known which rows are trained on.
-            patch_attributes(
-                trainer, _get_per_token_logps_and_entropies=lambda *args, **kwargs: (None, None, None), beta=0.0
-            ),
-        ):
-            check(trainer._generate_and_score_completions(rows))
-        prompt_ids, completion_ids, _, _, logps, *_, fields, _, tool_images = generated[0]
-        with self._ranks.propagate_errors():
-            episodes = turns.episodes(generated[0], fields)
-        if episodes and trainer.environments and not trainer.rollout_func and any(start.prompt for start in starts):
-            pairs = zip(episodes, trainer._tokenize_prompts(observed)[0], strict=True)
-            episodes = [dataclasses.replace(episode, unguided_prompt_ids=tuple(ids)) for episode, ids in pairs]
-        return GenerationOutput(
-            prompt_ids=prompt_ids,
-            completions=Completions(completion_ids, logps),
-            texts=lean.texts(completion_ids),
-            episodes=episodes,
-            turn_field_error=turns.fault,
-            prompt_images=[find_images(prompt) for prompt in played],
-            tool_images=tool_images or [[] for _ in rows],
-            scores=rewards[0].tolist(),
-            log_columns=loop.get_extra_log_columns(trainer),
-            metrics=metrics,
-            rollout_fields=set(rows[0]) - columns,  # TRL has added them to the rows
-        )
-
-    def generate(
-        self, contexts: list[list[int]], images: Images, orders: Sequence[SamplingOptions], sampler: Sampler | None
-    ) -> Completions:
-        """One turn after each context, which may run past its budget, up to the largest.
-
-        `orders` has one for each of the contexts of all ranks, in rank order. Ranks have equal shares.
-        """
-        limits = [order.max_tokens for order in orders if order.max_tokens is not None]
-        largest = max(limits) if len(limits) == len(orders) else None
-        seen = [list(own) or None for own in images] if any(images) else None
-        fields = self._image_fields(contexts, images) if seen and not self._vllm else {}
-        # One generation each: asked for more, vLLM's server mode would send only every nth prompt.
-        with self._as_ordered(orders, sampler), self._with_budget(largest):
-            ids, logps, *_ = self._trainer._generate_single_turn(contexts, seen, fields, 1)
-        return Completions(ids, logps)
-
-    def _as_ordered(self, orders: Sequence[SamplingOptions], sampler: Sampler | None) -> AbstractContextManager[None]:
-        """Sample each context at its own temperature, and under vLLM with its own budget too."""
-        if self._vllm:
-            for order in orders:
-                fallback.check_vllm_temperature(order.temperature, "A plugin's request")
-            return self._vllm.use_sampling_options(orders)
-        if all(order.temperature is None for order in orders):
-            return self._sampling_with(sampler)
-        check_per_request_temperatures(self._trainer)
-        own = [order.temperature for order in self._ranks.shard(orders)]
-        return use_per_row_temperatures(self._trainer, own) if sampler is None else self._sampling_with(sampler, own)
-
-    def _image_fields(self, contexts: list[list[int]], images: Images) -> dict[str, Any]:
-        """What `generate` reads of the images. TRL pads the fields that are lists, as it pads the contexts."""
-        inputs = process_images(self._trainer, images)
-        marks = [inputs.marks(torch.tensor(context)) for context in contexts]
-        return inputs.pixels | {name: [own[name].tolist() for own in marks] for name in inputs.kinds}
-
-    @contextmanager
-    def in_step(self, prompt_ids: list[list[int]], images: Any, fields: Any) -> Iterator[None]:
-        """Wraps TRL's loop of tool calls, whose first turn had these arguments. Under vLLM, TRL sees to this itself."""
-        trainer = self._trainer
-        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-
-        def generate_for_nothing() -> None:
-            """Sharded weights are gathered by all ranks together. With images, so are those of the vision layers."""
-            own_generate = partial(type(trainer)._generate_single_turn, trainer)  # past any patch of this draw
-            with self._with_budget(1):
-                if images:
-                    own_generate(prompt_ids, images, fields, 1)
-                else:
-                    own_generate(prompt_ids[:1], None, {}, 1)
-
-        with self._ranks.propagate_errors(), self._within_servers_context():
-            if self._sampler is None and (trainer.use_vllm or not is_sharded):
-                yield
-                return
-            sit_out = generate_for_nothing if self._sampler is None else self._sampler.generate_dummy
-            later_turns = nullcontext() if self._sampler is None else self._sampler.later_turns(prompt_ids)
-            with multi_turn.turn_by_turn(trainer, self._ranks, sit_out), later_turns:
-                yield
-
-    def _within_servers_context(self) -> AbstractContextManager[None]:
-        """TRL drops a tool's result that would pass the model's context. A vLLM server may have a shorter one."""
-        config = self._trainer.model.config.get_text_config()
-        if not isinstance(self._vllm, vllm.VllmServer) or self._vllm.max_length is None:
-            return nullcontext()
-        return patch_attributes(
-            config, max_position_embeddings=min(config.max_position_embeddings, self._vllm.max_length)
-        )
-
-    def keep_vllm_awake(self) -> AbstractContextManager[None]:
-        """The weights do not change within it, so a sampler that sleeps between calls may stay awake."""
-        return self._vllm.keep_awake() if self._vllm else nullcontext()
-
-    def use_temperature(self, temperature: float | None) -> AbstractContextManager[None]:
-        """Within it, sample at this temperature, and greedily at 0. None keeps the run's."""
-        trainer = self._trainer
-        if temperature is None or trainer.use_vllm:
-            return nullcontext()
-        if temperature:
-            settings = trainer.generation_kwargs | {"temperature": temperature}
-        else:
-            settings = {name: value for name, value in trainer.generation_kwargs.items() if name not in _FILTERS}
-            settings["do_sample"] = False
-        config = type(trainer.generation_config)(**settings)
-        return patch_attributes(trainer, generation_kwargs=settings, generation_config=config)
-
-    def one_turn(self, prompt_ids: list[list[int]], generate: Callable[[], Any]) -> Any:
-        """Guard one call of TRL's `_generate_single_turn` on these prompts, and return its result."""
-        trainer = self._trainer
-        is_continuous = trainer.args.use_transformers_continuous_batching and not trainer.use_vllm
-        # With tools the ranks differ in their calls, and `in_step` passes the errors of later turns on.
-        together = nullcontext if trainer.tools else self._ranks.propagate_errors
-        with self._within_positions(prompt_ids):
-            if is_continuous:
-                with together(), guard_continuous_batching(trainer):
-                    return generate()
-            result = generate()
-        if trainer.use_vllm and not trainer.tools:
-            with together():
-                reward_funcs.refuse_empty(
-                    result[0], "vLLM", "The prompt may fill its context: raise the maximum length."
-                )
-        return result
-
-    def _within_positions(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
-        """Stop sampling where the longest of these prompts reaches the end of a table of positions."""
-        trainer = self._trainer
-        context = find_context_limit(trainer.accelerator.unwrap_model(trainer.model).config, trainer.args)
-        if context is None or not context.is_hard or trainer.use_vllm:
-            return nullcontext()
-        longest = max(map(len, prompt_ids))
-        with (
-            nullcontext() if trainer.tools else self._ranks.propagate_errors()
-        ):  # with tools, ranks differ in their calls
-            if longest >= context.tokens:  # one from far into a stream, or one that a plugin has written
-                raise UsageError(
-                    f"At step {trainer.state.global_step} a prompt has {longest:,} tokens, which fills {context.description}. "
-                    f"Shorten or remove such rows, or {context.fix}."
-                )
-        room, limit = context.tokens - longest, trainer.generation_config.max_new_tokens
-        return self._with_budget(room) if limit and room < limit else nullcontext()
-
-    @contextmanager
-    def _sampling_with(self, sampler: Sampler | None, row_temperatures: Sequence[float | None] = ()) -> Iterator[None]:
-        """Put the sampler in the place of `model.generate`, so that TRL does all else around it as usual."""
-        turns = None if sampler is None else TurnSampler(self._trainer, sampler, row_temperatures)
-        with nullcontext() if turns is None else turns.in_place(), patch_attributes(self, _sampler=turns):
-            yield
-
-    def _answering_with(self, given: Completions) -> AbstractContextManager[None]:
-        """Have TRL take these completions for its own samples."""
-        return patch_attributes(self._trainer, _generate_single_turn=lambda *_: trl_api.as_generated(*given))
-
-    def _replaying(self, starts: Sequence[EpisodeStart]) -> AbstractContextManager[None]:
-        trainer = self._trainer
-        # Under vLLM one rank's budget may be that of all.
-        briefly = nullcontext if trainer.use_vllm else partial(self._with_budget, 1)
-        return patch_attributes(
-            trainer, _generate_single_turn=TurnReplayer(trainer._generate_single_turn, starts, briefly)
-        )
-
-    def _with_budget(self, tokens: int | None) -> AbstractContextManager[None]:
-        """Sample this many new tokens at most, in place of `max_completion_length`."""
-        if tokens is None:
-            return nullcontext()
-        if self._trainer.use_vllm:
-            return patch_attributes(self._trainer.vllm_generation, max_completion_length=tokens)
-        return patch_attributes(self._trainer.generation_config, max_new_tokens=tokens)

@@ -31,38 +31,6 @@ from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.patching import patch_attributes
 from trl_ext.utils.text import sanitise_text
 
-
-def clear_completions_table(trainer: Any, capacity: int) -> None:
-    for key, column in trainer._logs.items():
-        is_table = isinstance(column, dict)
-        trainer._logs[key] = defaultdict(lambda: deque(maxlen=capacity)) if is_table else deque(maxlen=capacity)
-
-
-def get_extra_log_columns(trainer: Any) -> dict[str, list[Any]]:
-    """What the reward functions gave to `log_extra`, where it has one value for each row."""
-    rows = len(trainer._logs["prompt"])
-    return {name: list(values) for name, values in trainer._logs["extra"].items() if len(values) == rows}
-
-
-def write_completions_table(trainer: Any, groups: Sequence[Group], extras: Sequence[Mapping[str, Any]]) -> None:
-    """Replace the table with these groups. `extras` holds each row's extra columns."""
-    rows = [(group, rollout) for group in groups for rollout in group.rollouts]
-    clear_completions_table(trainer, max(len(rows), trainer.args.generation_batch_size))
-    logs = trainer._logs
-    if trainer.log_completions:  # else nothing reads the texts, and searching them for secrets is slow
-        prompts = [group.row.get("prompt", group.prompt) for group, _ in rows]  # without the pixels
-        completions = [row.text if isinstance(group.prompt, str) else list(row.messages) for group, row in rows]
-        logs["prompt"].extend(redact_secrets(prompts))
-        logs["completion"].extend(redact_secrets(completions))
-    for _, rollout in rows:
-        logs["advantages"].append(rollout.mean_advantage)
-        for name in trainer.reward_func_names:
-            score = rollout.rewards.get(name)
-            logs["rewards"][name].append(math.nan if score is None else score)
-    for name in sorted({name for extra in extras for name in extra}):
-        logs["extra"][name].extend(extra.get(name) for extra in extras)
-
-
 logger = logging.getLogger("trl_ext")
 _CLIP_SHARES = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
 
@@ -117,9 +85,36 @@ class TrlLog:
             if name.startswith(("clip_ratio/", "cispo_")):
                 del self._metrics[name]
 
+    def clear_completions_table(self, capacity: int) -> None:
+        """Empty the table that `log_completions` shows, and give it room for this many rows."""
+        table = self._trainer._logs
+        for key, column in table.items():
+            is_nested = isinstance(column, dict)
+            table[key] = defaultdict(lambda: deque(maxlen=capacity)) if is_nested else deque(maxlen=capacity)
+
+    def extra_columns(self) -> dict[str, list[Any]]:
+        """Return the columns that reward functions passed to `log_extra`, if they have one value for each row."""
+        table = self._trainer._logs
+        return {name: list(values) for name, values in table["extra"].items() if len(values) == len(table["prompt"])}
+
     def set_completions_table(self, groups: Sequence[Group], log_columns: Sequence[Mapping[str, Any]]) -> None:
-        """Make these the rows of `log_completions`."""
-        write_completions_table(self._trainer, groups, log_columns)
+        """Have `log_completions` show these groups. `log_columns` holds each rollout's extra columns."""
+        trainer = self._trainer
+        rows = [(group, rollout) for group in groups for rollout in group.rollouts]
+        self.clear_completions_table(max(len(rows), trainer.args.generation_batch_size))
+        table = trainer._logs
+        if trainer.log_completions:  # otherwise nothing reads the texts, and searching them for secrets is slow
+            prompts = [group.row.get("prompt", group.prompt) for group, _ in rows]  # the row's prompt has no pixels
+            completions = [row.text if isinstance(group.prompt, str) else list(row.messages) for group, row in rows]
+            table["prompt"].extend(redact_secrets(prompts))
+            table["completion"].extend(redact_secrets(completions))
+        for _, rollout in rows:
+            table["advantages"].append(rollout.mean_advantage)
+            for name in trainer.reward_func_names:
+                score = rollout.rewards.get(name)
+                table["rewards"][name].append(math.nan if score is None else score)
+        for name in sorted({name for columns in log_columns for name in columns}):
+            table["extra"][name].extend(columns.get(name) for columns in log_columns)
 
     def warn(self, message: str) -> None:
         """Only the first rank's warning is shown, and so is only its note."""

@@ -1,192 +1,217 @@
-"""Keeps the ranks in step through TRL's loop of tool calls, in which each has as many turns as its longest episode.
+"""Episodes of several turns, as TRL's tool loop or a `rollout_func` produces them.
 
-Follows one call of TRL's generation, and says what each of its episodes consisted of.
+- `TurnRecorder` finds each turn's span, reward and state.
+- `TurnReplayer` and `build_guided_prompt` let an episode begin with given turns, or with a plugin's prompt.
+- `TurnSampler` runs the group sampler on the turns, with one KV cache for all of them.
 
-Has TRL's loop play episodes that begin otherwise: under a plugin's prompt, or with turns that are given.
-
-Has a sampler draw TRL's turns: with one cache for all of an episode's turns, and a budget for each row.
+TRL samples the nth turn of all its unfinished episodes in one call of `_generate_single_turn`.
 """
 
 import math
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 from trl_ext.api.episodes import Episode, EpisodeStart, Ids, find_spans
 from trl_ext.api.types import Prompt
-from trl_ext.backend import trl_api
 from trl_ext.backend.records import Sampler
+from trl_ext.backend.trl_api import GenerateResult, TurnResult
 from trl_ext.errors import UsageError
 from trl_ext.fast.kv_cache import KVCache
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import as_content_parts, prompt_with_images
 from trl_ext.utils.patching import patch_attributes
 
-
-@contextmanager
-def turn_by_turn(trainer: Any, ranks: Ranks, sit_out: Callable[[], None]) -> Iterator[None]:
-    """The ranks meet before each turn. One whose episodes have ended calls `sit_out` for each turn of the others."""
-    generate = trainer._generate_single_turn
-
-    def any_goes_on(own: bool) -> bool:
-        ranks.sync_errors()
-        return any(ranks.gather([own]))
-
-    def generate_in_step(*args: Any, **kwargs: Any) -> Any:
-        any_goes_on(True)
-        return generate(*args, **kwargs)
-
-    with patch_attributes(trainer, _generate_single_turn=generate_in_step):
-        yield
-    while any_goes_on(False):
-        sit_out()
+_STATE_ATTRIBUTE, _REWARD_ATTRIBUTE = "turn_state", "reward_so_far"
+"""The attributes through which an environment gives each turn a state and a reward."""
+TURN_PROMPTS_FIELD = "turn_prompt_ids"
+_TURN_FIELDS = ("turn_rewards", "turn_states", TURN_PROMPTS_FIELD)
+"""The fields in which a `rollout_func` describes its turns."""
 
 
-STATE, REWARD = "turn_state", "reward_so_far"
-"""The attributes by which an environment gives each turn a state and a reward."""
-TURN_PROMPTS = "turn_prompt_ids"
-_TURN_FIELDS = ("turn_rewards", "turn_states", TURN_PROMPTS)
+def any_rank_has_turn(ranks: Ranks, has_turn: bool) -> bool:
+    """Wait for all ranks, and return whether any has another turn to sample. Every rank must call this."""
+    ranks.sync_errors()
+    return any(ranks.gather([has_turn]))
 
 
-class _Reading(NamedTuple):
-    """An environment at one moment. Each field is None if it lacks that attribute."""
+# Checking a rollout_func's output
+
+
+def guard_rollout_func(trainer: Any) -> AbstractContextManager[None]:
+    """Check what the trainer's `rollout_func` returns in the block, and raise any rank's error on all ranks."""
+    rollout_func = trainer.rollout_func
+
+    def call_and_check(*args: Any, **kwargs: Any) -> Any:
+        with Ranks(trainer.accelerator).propagate_errors():
+            output = rollout_func(*args, **kwargs)
+            fix = "Give it an end token at least."
+            check_no_empty_completion(output.get("completion_ids", ()), "rollout_func", fix)
+            _check_env_mask(output)
+        return output
+
+    return patch_attributes(trainer, rollout_func=call_and_check if rollout_func else None)
+
+
+def check_no_empty_completion(completion_ids: Sequence[Sequence[int]], source: str, fix: str) -> None:
+    """Raise if a completion has no tokens. `source` names what produced the completions."""
+    if not all(map(len, completion_ids)):
+        raise UsageError(f"{source} gave a completion without any token, which cannot be trained on. {fix}")
+
+
+def _check_env_mask(output: Mapping[str, Any]) -> None:
+    if output.get("env_mask") is None:
+        return
+    if list(map(len, output["env_mask"])) != list(map(len, output.get("completion_ids", ()))):
+        raise UsageError(
+            "rollout_func's env_mask does not have the lengths of its completion_ids. Give one entry for each token: "
+            "1 if the policy wrote it, and 0 if not."
+        )
+
+
+# Recording turns
+
+
+class _EnvironmentReading(NamedTuple):
+    """An environment's state and running reward at one moment. A field is None if it lacks that attribute."""
 
     state: tuple[Hashable] | None
+    """Wrapped in a tuple, since the state itself may be None."""
     reward: float | None
 
 
 class TurnRecorder:
+    """Follows one call of TRL's generation, and describes each completion as an `Episode`."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._readings: list[list[_Reading]] = []
-        """For each turn, for each row: its environment as the turn began. TRL plays all rows' nth turns together."""
-        self.fault: str | None = None
-        """What is wrong with a `rollout_func`'s `turn_rewards` or `turn_states`, which were then passed over."""
+        self._readings: list[list[_EnvironmentReading]] = []
+        """For each turn and each row, the row's environment as the turn began."""
+        self.field_error: str | None = None
+        """What is wrong with a `rollout_func`'s `turn_rewards` or `turn_states`, which were then ignored."""
 
     def read_environments(self) -> None:
-        self._readings.append([_read(environment) for environment in self._trainer.environments or ()])
+        """Record every environment's state and running reward. Call this just before each turn is sampled."""
+        self._readings.append(self._read_all())
 
-    @contextmanager
-    def between_turns(self) -> Iterator[None]:
-        """Read the environments before each turn of TRL's loop of tool calls."""
-        trainer, loop = self._trainer, self._trainer._tool_call_loop
+    def _read_all(self) -> list[_EnvironmentReading]:
+        return [_read_environment(environment) for environment in self._trainer.environments or ()]
 
-        def watched_loop(*args: Any, **kwargs: Any) -> Any:
-            generate = trainer._generate_single_turn
+    def build_episodes(self, generated: GenerateResult) -> list[Episode] | None:
+        """Return an episode for each completion, or None if these are plain single-turn completions.
 
-            def read_and_generate(*args: Any, **kwargs: Any) -> Any:
-                self.read_environments()
-                return generate(*args, **kwargs)
-
-            with patch_attributes(trainer, _generate_single_turn=read_and_generate):
-                return loop(*args, **kwargs)
-
-        with patch_attributes(trainer, _tool_call_loop=watched_loop):
-            yield
-
-    def episodes(self, generated: Any, fields: Mapping[str, Any]) -> list[Episode] | None:
-        """Call it once the rows are scored. `generated` is what `_generate` returned. None if they are no episodes."""
-        _, completion_ids, masks, completions = generated[:4]
+        Call this after scoring, since an environment's `get_reward` may still add to its running reward.
+        """
+        fields, masks = generated.extra_fields, generated.tool_mask
         if masks is None and not self._trainer.environments and fields.keys().isdisjoint(_TURN_FIELDS):
             return None
-        at_the_end = [_read(environment) for environment in self._trainer.environments or ()]
+        final_readings = self._read_all()
         episodes = []
-        for row, ids in enumerate(completion_ids):
+        for row, ids in enumerate(generated.completion_ids):
             spans = find_spans([1] * len(ids) if masks is None else masks[row])
             rewards, states = None, None
-            if at_the_end and len(spans) <= len(self._readings):
-                rewards, states = _from_readings([turn[row] for turn in self._readings[: len(spans)]], at_the_end[row])
+            if final_readings and len(spans) <= len(self._readings):
+                readings = [turn[row] for turn in self._readings[: len(spans)]]
+                rewards, states = _turn_rewards_and_states(readings, final_readings[row])
             try:
-                rewards = _per_turn(fields, "turn_rewards", row, len(spans), _number) or rewards
-                states = _per_turn(fields, "turn_states", row, len(spans), _key) or states
+                rewards = _read_turn_field(fields, "turn_rewards", row, len(spans), _to_reward) or rewards
+                states = _read_turn_field(fields, "turn_states", row, len(spans), _to_state_key) or states
             except UsageError as error:
-                self.fault = str(error)
+                self.field_error = str(error)
             episode = Episode(
                 spans=spans,
                 rewards=rewards,
                 states=states,
-                prompts=_per_turn(fields, TURN_PROMPTS, row, len(spans), _ids),
-                messages=_without_pixels(completions[row]),
+                prompts=_read_turn_field(fields, TURN_PROMPTS_FIELD, row, len(spans), _to_prompt_ids),
+                messages=_strip_images(generated.completions[row]),
             )
             episodes.append(episode)
         return episodes
 
 
-def _read(environment: Any) -> _Reading:
+def _read_environment(environment: Any) -> _EnvironmentReading:
+    state, reward = None, None
     try:
-        state = (_key(getattr(environment, STATE)),) if hasattr(environment, STATE) else None
-        return _Reading(state, _number(getattr(environment, REWARD)) if hasattr(environment, REWARD) else None)
+        if hasattr(environment, _STATE_ATTRIBUTE):
+            state = (_to_state_key(getattr(environment, _STATE_ATTRIBUTE)),)
+        if hasattr(environment, _REWARD_ATTRIBUTE):
+            reward = _to_reward(getattr(environment, _REWARD_ATTRIBUTE))
     except ValueError as error:
-        name = type(environment).__name__
-        raise UsageError(f"Of the attributes {STATE} and {REWARD} of the environment {name}, one {error}.") from None
+        raise UsageError(
+            f"Of the attributes {_STATE_ATTRIBUTE} and {_REWARD_ATTRIBUTE} of the environment "
+            f"{type(environment).__name__}, one {error}."
+        ) from None
+    return _EnvironmentReading(state, reward)
 
 
-def _from_readings(
-    before: Sequence[_Reading], at_the_end: _Reading
+def _turn_rewards_and_states(
+    before_turns: Sequence[_EnvironmentReading], final: _EnvironmentReading
 ) -> tuple[tuple[float, ...] | None, tuple[Hashable, ...] | None]:
-    """The turns' rewards and states. A turn earns what the running total gains until the next one begins."""
+    """Return one episode's turn rewards and states. A turn earns what the running total gains until the next turn."""
     rewards, states = None, None
-    if at_the_end.reward is not None:
-        totals = [reading.reward or 0.0 for reading in (*before, at_the_end)]
-        rewards = tuple(totals[i + 1] - totals[i] for i in range(len(before)))
-    if any(reading.state for reading in before):
-        states = tuple(reading.state[0] if reading.state else None for reading in before)
+    if final.reward is not None:
+        totals = [reading.reward or 0.0 for reading in (*before_turns, final)]
+        rewards = tuple(totals[i + 1] - totals[i] for i in range(len(before_turns)))
+    if any(reading.state for reading in before_turns):
+        states = tuple(reading.state[0] if reading.state else None for reading in before_turns)
     return rewards, states
 
 
-def _per_turn(fields: Mapping[str, Any], name: str, row: int, turns: int, convert: Any) -> tuple[Any, ...] | None:
-    """One row's entry in a field of a `rollout_func`."""
+def _read_turn_field(
+    fields: Mapping[str, Any], name: str, row: int, turn_count: int, convert: Any
+) -> tuple[Any, ...] | None:
+    """Return one row's values in a per-turn field of a `rollout_func`, converted. None if the field is absent."""
     if fields.get(name) is None:
         return None
-    cure = "Give each row a list with one entry for each run of 1s in its env_mask."
+    fix = "Give each row a list with one entry for each run of 1s in its env_mask."
     try:
         values = list(fields[name][row])
     except (TypeError, LookupError):
-        raise UsageError(f"rollout_func's {name} has no list for row {row}. {cure}") from None
-    if len(values) != turns:
-        raise UsageError(f"rollout_func's {name} has {len(values)} entries for row {row}, of {turns} turns. {cure}")
+        raise UsageError(f"rollout_func's {name} has no list for row {row}. {fix}") from None
+    if len(values) != turn_count:
+        raise UsageError(f"rollout_func's {name} has {len(values)} entries for row {row}, of {turn_count} turns. {fix}")
     try:
         return tuple(map(convert, values))
     except ValueError as error:
         raise UsageError(f"In row {row} of rollout_func's {name}, an entry {error}.") from None
 
 
-def _number(value: Any) -> float:
+def _to_reward(value: Any) -> float:
     number = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(number, Real) or not math.isfinite(number):
         raise ValueError(f"is {value!r:.60}, but a reward must be a finite number")
     return float(number)
 
 
-def _ids(value: Any) -> Ids:
+def _to_prompt_ids(value: Any) -> Ids:
     ids = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(ids, list | tuple) or not ids or not all(isinstance(token, int) for token in ids):
         raise ValueError(f"is {value!r:.60}, but a prompt must be a list of one or more token ids")
     return tuple(ids)
 
 
-def _key(state: Any) -> Hashable:
-    """A copy of the state that cannot change, is equal on every rank, and can be saved."""
+def _to_state_key(state: Any) -> Hashable:
+    """Return an immutable copy of a state, which compares equal on every rank and can be saved in a checkpoint."""
     if hasattr(state, "tolist"):  # tensors and arrays
         state = state.tolist()
     if state is None or type(state) in (bool, int, float, str, bytes):
         return state  # type: ignore[no-any-return]
     if isinstance(state, list | tuple):
-        return tuple(map(_key, state))
+        return tuple(map(_to_state_key, state))
     if isinstance(state, set | frozenset):
-        return frozenset(map(_key, state))
+        return frozenset(map(_to_state_key, state))
     if isinstance(state, Mapping):
-        return frozenset((_key(name), _key(value)) for name, value in state.items())
-    if " at 0x" in repr(state):
+        return frozenset((_to_state_key(name), _to_state_key(value)) for name, value in state.items())
+    if " at 0x" in repr(state):  # a memory address, which no other environment would share
         raise ValueError(f"is a {type(state).__name__}, but a state must be a text, a number or a tuple of such")
-    return repr(state)  # of an enum or a dataclass, say
+    return repr(state)  # an enum or a dataclass, for example
 
 
-def _without_pixels(completion: Any) -> tuple[dict[str, Any], ...] | None:
-    """The messages, in which a tool's image has left only its place."""
+def _strip_images(completion: Any) -> tuple[dict[str, Any], ...] | None:
+    """Return a completion's messages with a placeholder for each image. None for a plain-text completion."""
     if isinstance(completion, str):
         return None
     messages = []
@@ -198,120 +223,148 @@ def _without_pixels(completion: Any) -> tuple[dict[str, Any], ...] | None:
     return tuple(messages)
 
 
+# Episodes that begin with a plugin's prompt, or with given turns
+
+
 def build_guided_prompt(start: EpisodeStart, row: dict[str, Any], observed: Prompt) -> Prompt:
-    """The prompt to play under. `observed` is the row's own, to which TRL has added what `reset` returned."""
+    """Return the prompt that an episode is sampled from: the start's prompt, plus the environment's first observation.
+
+    Args:
+        start: If it has no prompt, `observed` is returned.
+        row: The dataset row.
+        observed: The row's prompt, to which TRL has appended whatever the environment's `reset` returned.
+    """
     if start.prompt is None:
         return observed
-    own = prompt_with_images(row)
-    if isinstance(start.prompt, str) or isinstance(own, str) or isinstance(observed, str):
+    original = prompt_with_images(row)
+    if isinstance(start.prompt, str) or isinstance(original, str) or isinstance(observed, str):
         return start.prompt
-    observation = _added(as_content_parts(own[-1]["content"]), as_content_parts(observed[-1]["content"]))
+    observation = _appended_parts(as_content_parts(original[-1]["content"]), as_content_parts(observed[-1]["content"]))
     *earlier, last = start.prompt
     if isinstance(last["content"], str) and all(part["type"] == "text" for part in observation):
         return [*earlier, last | {"content": last["content"] + "".join(part["text"] for part in observation)}]
     return [*earlier, last | {"content": as_content_parts(last["content"]) + observation}]
 
 
-def _added(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """What a message has gained: text at the end of its last part, and further parts."""
+def _appended_parts(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return what a message's content has gained: text at the end of its last part, and any further parts."""
     last = len(before) - 1
     text = (after[last].get("text") or "")[len(before[last].get("text") or "") :]
-    grown = as_content_parts(text) if text else []
-    return grown + after[last + 1 :]
+    return (as_content_parts(text) if text else []) + after[last + 1 :]
 
 
 class TurnReplayer:
-    """Stands in for `_generate_single_turn`. The nth call is the nth turn of every episode that still goes on.
+    """Substitutes the given turns of `EpisodeStart`s for sampled ones. TRL then runs their tool calls as usual.
 
-    Args:
-        briefly: Within it, sampling may stop early, since all that it gives will be thrown away.
+    For each turn, call `select_prompts`, sample what it returns, and pass the result to `merge`.
     """
 
-    def __init__(
-        self,
-        generate: Callable[..., Any],
-        starts: Sequence[EpisodeStart],
-        briefly: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self._generate, self._starts, self._briefly = generate, starts, briefly
+    def __init__(self, starts: Sequence[EpisodeStart]) -> None:
+        self._starts = starts
         self._turn = 0
-        self._so_far: dict[int, list[int]] = {row: [] for row in range(len(starts))}
-        """The tokens of each episode that had the previous turn."""
+        self._tokens_so_far: dict[int, list[int]] = {row: [] for row in range(len(starts))}
+        """For each episode that took part in the previous turn, its tokens up to the end of that turn."""
+        # These describe the current turn. An index is a position in that turn's prompts.
+        self._prompt_ids: list[list[int]] = []
+        self._rows: list[int] = []
+        self._replayed: dict[int, list[int]] = {}
+        self._sampled_indices: list[int] = []
 
-    def __call__(self, contexts: list[list[int]], images: Any, fields: Any, *args: Any, **kwargs: Any) -> Any:
-        rows = self._rows_of(contexts)
-        scripts = [self._starts[row].turns for row in rows]
-        given = {i: list(script[self._turn]) for i, script in enumerate(scripts) if self._turn < len(script)}
-        places = list(range(len(contexts)))
-        if not images:  # which TRL has already turned into tensors for all the rows
-            places = [i for i in places if i not in given] or places[:1]  # other ranks may need this one's call
-            fields = {}
-        with self._briefly() if len(given) == len(contexts) else nullcontext():
-            sampled, sampled_logps, *_ = self._generate([contexts[i] for i in places], images, fields, *args, **kwargs)
+    @property
+    def replays_every_row(self) -> bool:
+        """Whether nothing that is sampled for the current turn will be used."""
+        return len(self._replayed) == len(self._prompt_ids)
 
-        by_place = dict(zip(places, sampled, strict=True)) | given
-        ids = [by_place[i] for i in range(len(contexts))]
-        logps = None if sampled_logps is None else [[math.nan] * len(turn) for turn in ids]
-        self._so_far = {row: [*context, *turn] for row, context, turn in zip(rows, contexts, ids, strict=True)}
+    def select_prompts(self, prompt_ids: list[list[int]], has_images: bool) -> list[list[int]]:
+        """Begin a turn, and return those of its prompts that must be sampled.
+
+        At least one is, since other ranks may need this rank in their call. With images all are, so that the prompts
+        still line up with their images.
+        """
+        self._prompt_ids, self._rows = prompt_ids, self._match_rows(prompt_ids)
+        given_turns = [self._starts[row].turns for row in self._rows]
+        self._replayed = {i: list(turns[self._turn]) for i, turns in enumerate(given_turns) if self._turn < len(turns)}
+        indices = list(range(len(prompt_ids)))
+        self._sampled_indices = (
+            indices if has_images else [i for i in indices if i not in self._replayed] or indices[:1]
+        )
+        return [prompt_ids[i] for i in self._sampled_indices]
+
+    def merge(self, sampled: TurnResult) -> TurnResult:
+        """End the turn, and return a completion for each of its prompts. The sampler's log-probs all become NaN."""
+        by_index = dict(zip(self._sampled_indices, sampled.completion_ids, strict=True)) | self._replayed
+        turns = [by_index[i] for i in range(len(self._prompt_ids))]
+        logps = None if sampled.logprobs is None else [[math.nan] * len(turn) for turn in turns]
+        episodes = zip(self._rows, self._prompt_ids, turns, strict=True)
+        self._tokens_so_far = {row: [*prompt, *turn] for row, prompt, turn in episodes}
         self._turn += 1
-        return trl_api.as_generated(ids, logps)
+        return TurnResult(turns, logps, None)
 
-    def _rows_of(self, contexts: Sequence[list[int]]) -> list[int]:
-        """TRL keeps the episodes in order, and leaves out those that have ended."""
-        candidates = iter(self._so_far.items())
-        return [next(row for row, ids in candidates if context[: len(ids)] == ids) for context in contexts]
+    def _match_rows(self, prompt_ids: Sequence[list[int]]) -> list[int]:
+        """Find the episode that each prompt continues. TRL keeps the episodes in order, and omits finished ones."""
+        candidates = iter(self._tokens_so_far.items())
+        return [next(row for row, tokens in candidates if prompt[: len(tokens)] == tokens) for prompt in prompt_ids]
+
+
+# Sampling turns with the group sampler
 
 
 class TurnSampler:
-    """For one call of TRL's generation, within which the weights do not change."""
+    """Puts a sampler in the place of the model's `generate`, for one call of TRL's generation.
+
+    An episode's turns share one KV cache, so the weights must not change during the call.
+
+    Args:
+        temperatures: A temperature for each row, or None for the run's. Only a single turn may have these.
+    """
 
     def __init__(self, trainer: Any, sampler: Sampler, temperatures: Sequence[float | None] = ()) -> None:
-        """`temperatures` has one for each row, if there is only one turn and some row has its own."""
         self._trainer, self._sampler, self._temperatures = trainer, sampler, temperatures
+        self._model = trainer.accelerator.unwrap_model(trainer.model)
         self._cache = KVCache(persistent=True)
-        self._prompts: dict[bytes, int] = {}
-        """The episodes' prompts and their lengths, once the first turn is over."""
+        self._prompt_lengths: dict[bytes, int] = {}
+        """The length of each episode's prompt, by the prompt's ids. It is empty during the first turn."""
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Only TRL's own turns get the cache. A tool may call `generate` too, and with another adapter."""
-        trainer, generate = self._trainer, self._trainer._generate_single_turn
-        model = trainer.accelerator.unwrap_model(trainer.model)
-
-        def generate_turn(contexts: list[list[int]], *args: Any, **kwargs: Any) -> Any:
-            budgets = [self._remaining_tokens(context) for context in contexts] if self._prompts else None
-            cache = self._cache if trainer.tools else None
-            sample = partial(self._sampler, budgets=budgets, cache=cache, temperatures=self._temperatures)
-            with patch_attributes(model, generate=sample):
-                return generate(contexts, *args, **kwargs)
-
+    def replace_generate(self) -> Iterator[None]:
+        """Make the sampler the model's `generate` in the block, and free the cache afterwards."""
         try:
-            with (
-                patch_attributes(model, generate=self._sampler),
-                patch_attributes(trainer, _generate_single_turn=generate_turn),
-            ):
+            with patch_attributes(self._model, generate=self._sampler):
                 yield
         finally:
             self._cache.clear()
 
+    def sample_turn(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
+        """Give the sampler the cache, and each row's remaining tokens and temperature, for one of TRL's turns.
+
+        Other calls of `generate` get no cache: a tool may make one too, and with another adapter.
+        """
+        budgets = [self._remaining_tokens(ids) for ids in prompt_ids] if self._prompt_lengths else None
+        cache = self._cache if self._trainer.tools else None
+        sample = partial(self._sampler, budgets=budgets, cache=cache, temperatures=self._temperatures)
+        return patch_attributes(self._model, generate=sample)
+
     @contextmanager
     def later_turns(self, prompt_ids: Sequence[Sequence[int]]) -> Iterator[None]:
-        """Wraps TRL's loop of tool calls. The cache is freed after it, since a reward model may need the memory."""
-        with patch_attributes(self, _prompts={_as_bytes(ids): len(ids) for ids in prompt_ids}):
+        """Wrap TRL's tool loop for these prompts. The cache is freed after it, since a reward model may need room."""
+        with patch_attributes(self, _prompt_lengths={_as_bytes(ids): len(ids) for ids in prompt_ids}):
             yield
         self._cache.clear()
 
     def generate_dummy(self) -> None:
+        """Take part in a turn for which this rank has no rows."""
         self._sampler.generate_dummy()
 
     def _remaining_tokens(self, context: list[int]) -> int:
-        """The most tokens that TRL would keep of the turn after this context, but at least one.
+        """Return the most tokens that TRL would keep of the turn after this context, but at least one.
 
-        If the context begins with several of the prompts, the longest leaves the most, so no turn is cut too soon.
+        If several of the prompts are prefixes of the context, the longest is assumed. It leaves the most tokens, so no
+        turn is cut too soon.
         """
-        text = _as_bytes(context)
-        prompt = max((size for own, size in self._prompts.items() if text.startswith(own)), default=len(context))
-        return max(int(self._trainer.max_completion_length) - (len(context) - prompt), 1)
+        context_bytes = _as_bytes(context)
+        lengths = [length for prompt, length in self._prompt_lengths.items() if context_bytes.startswith(prompt)]
+        used = len(context) - max(lengths, default=len(context))
+        return max(int(self._trainer.max_completion_length) - used, 1)
 
 
 def _as_bytes(ids: Sequence[int]) -> bytes:

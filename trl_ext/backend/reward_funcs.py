@@ -16,7 +16,7 @@ import pickle
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from trl.trainer.utils import get_callable_name
 
 from trl_ext.api.types import Rollout
 from trl_ext.backend.tokenization import ReasoningRestorer
+from trl_ext.backend.trl_api import GenerateResult
 from trl_ext.errors import UsageError
 from trl_ext.pipeline.requirements import NO_REWARD
 from trl_ext.rewards.reasoning import (
@@ -39,7 +40,7 @@ from trl_ext.rewards.reasoning import (
 )
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import prompt_with_images
-from trl_ext.utils.patching import patch_attributes, record_results
+from trl_ext.utils.patching import patch_attributes
 
 _CURE = "Return a list with one number for each completion, or None in place of one that it cannot score."
 
@@ -308,59 +309,6 @@ def _calculate_together(trainer: Any, watch: RewardGuard, calculate: Callable[..
             raise
 
 
-@contextmanager
-def checked_rollouts(trainer: Any, thoughts: ReasoningRestorer) -> Iterator[None]:
-    """A `rollout_func` may fail on one rank, or give an empty completion. The prompts are noted for the graders."""
-    function = trainer.rollout_func
-
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        with Ranks(trainer.accelerator).propagate_errors():
-            output = function(*args, **kwargs)
-            refuse_empty(output.get("completion_ids", ()), "rollout_func", "Give it an end token at least.")
-            _check_env_mask(output)
-        thoughts.record_prompts(output.get("prompt_ids", ()))
-        return output
-
-    replacement = checked if function else None
-    with patch_attributes(trainer, rollout_func=replacement), record_results(trainer, "_tokenize_prompts") as tokenized:
-        yield
-    if tokenized and not function:
-        thoughts.record_prompts(tokenized[0][0])
-
-
-@contextmanager
-def checked_resets(trainer: Any) -> Iterator[None]:
-    """Wraps TRL's generation and scoring. An environment may fail on one rank, before the ranks first meet."""
-    if not trainer.environment_factories:
-        yield
-        return
-    generate = trainer._generate
-
-    def generate_once_all_are_reset(prompts: Any) -> Any:
-        resetting.close()
-        return generate(prompts)
-
-    with patch_attributes(trainer, _generate=generate_once_all_are_reset), ExitStack() as resetting:
-        resetting.enter_context(Ranks(trainer.accelerator).propagate_errors())
-        resetting.enter_context(trainer._tool_guard.guarding_resets())
-        yield
-
-
-def _check_env_mask(output: Mapping[str, Any]) -> None:
-    if output.get("env_mask") is None:
-        return
-    if list(map(len, output["env_mask"])) != list(map(len, output.get("completion_ids", ()))):
-        raise UsageError(
-            "rollout_func's env_mask does not have the lengths of its completion_ids. Give one entry for each token: "
-            "1 if the policy wrote it, and 0 if not."
-        )
-
-
-def refuse_empty(completions: Sequence[Sequence[int]], source: str, cure: str) -> None:
-    if not all(map(len, completions)):
-        raise UsageError(f"{source} gave a completion without any token, which cannot be trained on. {cure}")
-
-
 def get_reward_names(reward_funcs: Any) -> list[str]:
     """The names that TRL will give the reward functions, found without loading a reward model."""
     names = []
@@ -407,7 +355,7 @@ class TrlScoring:
             ),
             patch_attributes(trainer.state, num_input_tokens_seen=trainer.state.num_input_tokens_seen),
         ):
-            completions = trainer._generate(prompts)[3]
+            completions = GenerateResult(*trainer._generate(prompts)).completions
             for i, rollout in enumerate(rollouts):
                 if rollout.episode is not None and rollout.episode.messages is not None:
                     completions[i] = copy.deepcopy(list(rollout.messages))

@@ -14,6 +14,7 @@ What the trainer does with prompts and completions, for a model whose weights ar
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -37,12 +38,45 @@ from trl_ext.rewards.reasoning import (
     unclosed_marker,
 )
 from trl_ext.utils.packed import as_array
+from trl_ext.utils.patching import patch_attributes
 from trl_ext.utils.text import escape_control_tokens
 
 
 def decode_ids(tokenizer: Any, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
     """The tokenizer gets an array. In a list it would check each id's type, which takes longer than decoding it."""
     return str(tokenizer.decode(as_array(ids, np.int64), skip_special_tokens=skip_special_tokens))
+
+
+class DecodeCache:
+    """Keeps the texts that TRL decodes from one batch's completions, so that each completion is decoded only once."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._ids: list[list[int]] = []
+        self._texts: list[str] = []
+
+    def record(self) -> AbstractContextManager[None]:
+        """Keep the result of the tokenizer's `batch_decode` in the block, unless its class overrides that method."""
+        tokenizer = self._tokenizer
+        if type(tokenizer).batch_decode is not transformers.PreTrainedTokenizerBase.batch_decode:
+            return nullcontext()
+        original = tokenizer.batch_decode
+
+        def batch_decode(sequences: Any, *args: Any, **kwargs: Any) -> Any:
+            is_list_of_lists = isinstance(sequences, list) and all(isinstance(ids, list) for ids in sequences)
+            if not is_list_of_lists or args or kwargs != {"skip_special_tokens": True}:
+                return original(sequences, *args, **kwargs)
+            self._ids = [list(ids) for ids in sequences]
+            self._texts = [decode_ids(tokenizer, ids) for ids in sequences]
+            return list(self._texts)
+
+        return patch_attributes(tokenizer, batch_decode=batch_decode)
+
+    def decode(self, completion_ids: Sequence[Sequence[int]]) -> list[str]:
+        """Return the completions' texts, without special tokens."""
+        if self._ids == completion_ids:  # a user's override may have changed the ids since they were decoded
+            return self._texts
+        return [decode_ids(self._tokenizer, ids) for ids in completion_ids]
 
 
 _POSITION_TABLES = {

@@ -122,7 +122,7 @@ class ToolGuard:
         _accept_every_harmony_call(trainer._tokenizer)
 
     @contextmanager
-    def guarding_resets(self) -> Iterator[None]:
+    def guard_resets(self) -> Iterator[None]:
         """Within it, an environment's `reset` has the time limit, and what it returns spells no control token."""
         with ExitStack() as patches:
             for kind in self._environment_classes:  # TRL makes further instances as it needs them
@@ -146,7 +146,7 @@ class ToolGuard:
         return guarded
 
     @contextmanager
-    def guarding(self) -> Iterator[None]:
+    def guard_calls(self) -> Iterator[None]:
         """Within it, TRL's loop calls each tool through this guard."""
         trainer, self._stuck = self._trainer, []
         plain = [{name: partial(self._call, tool) for name, tool in own.items()} for own in trainer._sync_tool_dicts]

@@ -6,7 +6,7 @@ TRL's settings, with one rollout a prompt allowed.
 """
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import trl
 from trl import (
@@ -58,9 +58,34 @@ _ATTRIBUTES = (
 )
 
 
-def as_generated(ids: Any, logps: Any) -> tuple[Any, ...]:
-    """These completions and log-probs, as `_generate_single_turn` returns them."""
-    return (ids, logps, None)
+class GenerateResult(NamedTuple):
+    """What TRL's `_generate` returns. Each list has an entry for each of this rank's rows.
+
+    Build it as `GenerateResult(*result)`, which raises if TRL returns another number of values.
+    """
+
+    prompt_ids: list[list[int]]
+    completion_ids: list[list[int]]
+    tool_mask: list[list[int]] | None
+    """1 for a token that the policy wrote, and 0 for a token of a tool's result."""
+    completions: list[Any]
+    """Texts, or lists of messages, as the reward functions get them."""
+    logprobs: list[list[float | None]] | None
+    sampling_mask: Any
+    """The tokens that vLLM could sample from at each position, under `top_k`."""
+    extra_fields: dict[str, Any]
+    """Whatever else a `rollout_func` returned."""
+    images: list[list[Any] | None] | None
+    """The prompt's images, followed by those that tools returned."""
+    tool_images: list[list[Any]]
+
+
+class TurnResult(NamedTuple):
+    """What TRL's `_generate_single_turn` returns. The fields mean the same as in `GenerateResult`."""
+
+    completion_ids: Any
+    logprobs: Any
+    sampling_mask: Any
 
 
 def check_trl_methods() -> None:
