@@ -32,7 +32,7 @@ class Recorder:
     def __call__(self, input_ids, generation_config, **_):
         return self._stub.generate(input_ids, generation_config)
 
-    def take_records(self, rollouts):
+    def pop_records(self, rollouts):
         return [LogProbs(*map(tuple, torch.rand(2, len(row.completion_ids)).tolist())) for row in rollouts]
 
 

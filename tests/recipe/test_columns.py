@@ -42,7 +42,7 @@ def prepare(rows=None, **keys):
     base = {"model_name_or_path": "none", "dataset_name": "rows.jsonl", "reward_funcs": ["answer_format"]}
     sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_steps": 1, "bf16": False}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job.data, "needs_download", lambda *_: False)
+        patch.setattr(job.sources, "needs_download", lambda *_: False)
         return job.prepare_job(base | sizes | keys, offline=True)
 
 
@@ -71,29 +71,29 @@ def test_dotted_names_reach_into_structs(tmp_path, keys):
     pd.json_normalize(VERL).to_parquet("flat.parquet")
     names = {"answer_column": "reward_model.ground_truth", "solution_column": "extra_info.answer"}
     ready = prepare(**keys, **names, eval_dataset_name="verl/train.parquet", eval_accuracy=True)
-    for dataset in (ready.train_dataset, ready.held_out):
+    for dataset in (ready.train_set, ready.held_out):
         assert column(dataset, "prompt") == column(VERL, "prompt")
         assert column(dataset, "answer") == GOLDS
         assert column(dataset, "solution")[3] == "Doubled. #### 6"
-    assert column(prepare(**keys, prompt_column="extra_info.question").train_dataset, "prompt")[1] == "Twice 1?"
+    assert column(prepare(**keys, prompt_column="extra_info.question").train_set, "prompt")[1] == "Twice 1?"
 
 
 def test_a_column_with_a_dot_in_its_name_comes_before_a_field():
     rows = [{"prompt": "a", "x": {"y": "field"}, "x.y": "column", "v1.0": {"z": "deep"}}]
-    first = prepare(rows, answer_column="x.y", solution_column="v1.0.z").train_dataset[0]
+    first = prepare(rows, answer_column="x.y", solution_column="v1.0.z").train_set[0]
     assert (first["answer"], first["solution"]) == ("column", "deep")
 
 
 @pytest.mark.parametrize("old", [1.5, ["a"], {"b": 1}])
 def test_the_column_that_is_replaced_does_not_retype_the_answer(old):
     rows = [{"prompt": "a", "answer": old, "x": {"gold": "007"}}]
-    assert prepare(rows, answer_column="x.gold").train_dataset[0]["answer"] == "007"
+    assert prepare(rows, answer_column="x.gold").train_set[0]["answer"] == "007"
 
 
 def test_a_field_may_mix_numbers_with_text_and_start_late():
     golds = [None] * 1100 + [7, "1/2"]
     rows = [{"prompt": "a", "x": {"gold": gold}} for gold in golds]
-    assert column(prepare(rows, answer_column="x.gold").train_dataset, "answer")[-3:] == [None, "7", "1/2"]
+    assert column(prepare(rows, answer_column="x.gold").train_set, "answer")[-3:] == [None, "7", "1/2"]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_an_answer_that_would_always_score_0_is_refused_with_the_cure(rows, keys
 def test_a_reward_of_the_users_own_still_gets_the_whole_answer(tmp_path, answer):
     (tmp_path / "own.py").write_text("def reward(answer, **_): ...")
     ready = prepare([{"prompt": "a", "answer": answer}], reward_funcs=["own.py:reward"])
-    assert ready.train_dataset[0]["answer"] == answer
+    assert ready.train_set[0]["answer"] == answer
 
 
 def test_a_verl_file_trains_on_its_ground_truth(recipe, tmp_path):
@@ -136,7 +136,7 @@ def test_the_reply_that_ends_a_chat_leaves_the_prompt_and_can_be_the_solution(tm
     (tmp_path / "chats").mkdir()
     pd.DataFrame(CHATS).to_parquet("chats/train.parquet")
     names = dict.fromkeys(("prompt_column", "answer_column", "solution_column"), "messages")
-    last = list(prepare(dataset_name="chats", dataset_streaming=streamed, **names).train_dataset)[3]
+    last = list(prepare(dataset_name="chats", dataset_streaming=streamed, **names).train_set)[3]
     assert last == CHATS[3] | {"prompt": [says("user", "3+3=")], "answer": "It is 6.", "solution": "It is 6."}
     assert "4 rows, 'messages' ends with the assistant's reply, which is dropped" in caplog.text
 
@@ -145,7 +145,7 @@ def test_only_the_last_turn_is_dropped_and_in_any_row():
     earlier = [says("user", "a"), says("assistant", "b"), says("user", "c")]
     with_tool = [*earlier, says("assistant", ""), says("tool", "5"), says("assistant", "5")]
     rows = [{"messages": earlier}] * 150 + [{"messages": with_tool}]
-    assert column(prepare(rows, prompt_column="messages").train_dataset, "prompt") == [earlier] * 151
+    assert column(prepare(rows, prompt_column="messages").train_set, "prompt") == [earlier] * 151
 
 
 @pytest.mark.parametrize(
@@ -164,16 +164,14 @@ def test_only_the_last_turn_is_dropped_and_in_any_row():
 def test_a_begun_reply_stays(caplog, name, reply, drop_last_reply, stays):
     chat = [says("user", "1+1="), says("assistant", reply)]
     keys = {} if drop_last_reply is None else {"drop_last_reply": drop_last_reply}
-    assert prepare([{name: chat}], prompt_column=name, **keys).train_dataset[0]["prompt"] == (
-        chat if stays else chat[:1]
-    )
+    assert prepare([{name: chat}], prompt_column=name, **keys).train_set[0]["prompt"] == (chat if stays else chat[:1])
     assert ("drop_last_reply" in caplog.text) == (drop_last_reply is not False)
 
 
 def test_an_answer_and_solutions_that_are_chats_become_text():
     chat = CHATS[1]["messages"]
     rows = [{"prompt": "a", "answer": chat[1:], "solution": [chat, chat]}]
-    first = prepare(rows, reward_funcs=["math_answer"], plugins=["luffy"]).train_dataset[0]
+    first = prepare(rows, reward_funcs=["math_answer"], plugins=["luffy"]).train_set[0]
     assert (first["answer"], first["solution"]) == ("It is 2.", ["It is 2.", "It is 2."])
 
 

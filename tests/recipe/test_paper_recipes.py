@@ -50,7 +50,7 @@ def as_launched(name):
 def size_of(model, adapter=None):
     shape, context = MODELS[model]
     size = ModelSize.from_config(paper_cases.config_of(shape), adapter) if adapter else paper_cases.size_of_shape(shape)
-    return dataclasses.replace(size, max_length=context)
+    return dataclasses.replace(size, context=context)
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_it_fits_its_hardware(name):
 def test_on_as_many_prompts_as_its_data_has_no_plugin_warns(name, hub, caplog, monkeypatch):
     monkeypatch.setattr("transformers.AutoConfig.from_pretrained", lambda name: MODELS[name])
     ready, _ = as_launched(name)
-    rows = ready.train_dataset
+    rows = ready.train_set
     if rows is None:
         mixture = schema.build_section(trl_api.DatasetMixtureConfig, ready.values)
         rows, _ = sources.load_datasets(ready.script_args, mixture, ready.extras, held_out=False)

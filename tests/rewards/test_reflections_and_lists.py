@@ -90,7 +90,7 @@ def test_a_recipe_names_them_or_one_with_another_table(recipe, tmp_path):
     assert main(["check", recipe(text)]) == 0
     *_, bundled, mine = prepare_job(read_recipe(recipe(text))).reward_funcs
     corrected = {"completions": [reflected(3, 7)], "answer": ["7"]}
-    assert mine(**corrected)[0] - bundled(**corrected)[0] == pytest.approx(2 - 0.5)
+    assert mine(**corrected)[0] - bundled(**corrected)[0] == pytest.approx(2 - 1)
 
 
 @pytest.mark.parametrize(

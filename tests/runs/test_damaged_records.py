@@ -69,7 +69,7 @@ def test_a_comparison_outlives_the_lines_that_hold_its_accuracy(runs):
         if b"held_out/pass@1" in line:
             damage("tba/metrics.jsonl", index, DAMAGE["bad JSON"])
     assert (row().final_score, row().differences["step"]) == (before.final_score, before.differences["step"])
-    assert row().token_counts["generated_tokens"] == pytest.approx(before.token_counts["generated_tokens"], rel=0.25)
+    assert row().costs["generated_tokens"] == pytest.approx(before.costs["generated_tokens"], rel=0.25)
 
 
 @pytest.mark.parametrize(("name", "field"), [("tba/run.json", "seed"), ("comparison.json", "runs")])
