@@ -109,6 +109,6 @@ def test_each_of_a_pair_does_its_job_in_either_order_or_it_is_refused_with_both_
     build = functools.partial(make_short_run, **settings)
     fault = find_pair_problem(first, second, build, lambda plugin, case: alone(*plugin, case, **settings))
     if pair == ("bapo", "text2grad"):  # this annotator only praises, which leaves no negative advantage to balance
-        assert "bapo has no effect (positive advantages always carried their share" in fault
+        assert "bapo has no effect (positive advantages always reached positive_share" in fault
     else:
         assert fault is None

@@ -41,7 +41,7 @@ def test_each_budget_has_its_prefix_its_reward_and_its_own_baseline(options, wei
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"num_generations": 3, "per_device_train_batch_size": 6}, "cannot share"),
+        ({"num_generations": 3, "per_device_train_batch_size": 6}, "cannot be split evenly"),
         ({"max_completion_length": 8}, "below max_completion_length"),
         ({"rollout_func": print}, "rollout_func"),
     ],

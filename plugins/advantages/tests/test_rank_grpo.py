@@ -130,7 +130,7 @@ def test_the_authors_outputs(case, assert_matches):
     ids = dict(zip((1, 3, 2), make_group([0], ["\nx"]).rollouts[0].completion_ids, strict=True))
     rows = [Rollout((0,), [ids[k] for k in kinds if k], finished=2 in kinds) for kinds in inputs["token_kinds"]]
     rewards, groups = np.array(inputs["rank_rewards"]), np.array(inputs["group_ids"])
-    by_rank = np.concatenate([plugin._compared(rewards[groups == group], run) for group in np.unique(groups)])
+    by_rank = np.concatenate([plugin._rank_advantages(rewards[groups == group], run) for group in np.unique(groups)])
     advantages = [plugin._per_token(row, of_row, run) for row, of_row in zip(rows, by_rank, strict=True)]
 
     def cut(padded):

@@ -1,1 +1,1 @@
-"""Other ways from rewards to advantages."""
+"""Advantage estimators for trl-ext."""

@@ -1,4 +1,4 @@
-"""A*-PO: regress the log-ratio to the reference onto the reward less a value that is estimated once."""
+"""A*-PO: regress the log-ratio to the reference model onto the reward minus a value that is estimated once."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from trl_ext.kernels import masked_row_mean
 
 
 def optimal_value(rewards: Sequence[float], temperature: float) -> float:
-    """V* = β₁ · ln mean exp(r / β₁), or at β₁ = 0 the mean. NaN without rewards."""
+    """Return V* = β₁ · ln mean exp(r / β₁), the plain mean if β₁ is 0, or NaN if there are no rewards."""
     if not rewards:
         return math.nan
     if temperature == 0:
@@ -26,12 +26,12 @@ def optimal_value(rewards: Sequence[float], temperature: float) -> float:
 
 
 def regression_loss(log_ratios: Tensor, advantages: Tensor, mask: Tensor, temperature: float) -> Tensor:
-    """(β₂ · Σ_t log(π / π_ref) − (r − V*))² for each row."""
+    """Return (β₂ · Σ_t log(π / π_ref) − (r − V*))² for each rollout."""
     return (temperature * torch.where(mask, log_ratios, 0.0).sum(dim=1) - advantages) ** 2
 
 
 def _has_a_new_task(group: Group, run: Run) -> bool:
-    """Whether another plugin made this group, under a prompt that is not the dataset's."""
+    """Return whether another plugin made this group, with a prompt that is not the dataset's."""
     if group.drawn:
         return False
     row = group.rollouts[0]
@@ -51,18 +51,18 @@ class AStarPo(Plugin):
     departures = ("The authors' entropy bonus is TRL's `entropy_coef`, which the recipe sets.",)
 
     column: str | None = None
-    """Holds each prompt's V*, or a list of the reference policy's rewards. Without one, they are sampled first."""
+    """The column with each prompt's V*, or a list of the reference policy's rewards. By default they are sampled."""
     samples: int = Field(8, ge=1)
-    """N: the rollouts of each prompt for that."""
+    """N: how many rollouts of each prompt are sampled to estimate V*, if there is no `column`."""
     value_temperature: float = Field(0.5, ge=0)
-    """β₁: V* tends to the best reward as it falls, but 0 means the plain mean."""
+    """β₁. As it approaches 0, V* approaches the best reward, but exactly 0 means the plain mean."""
     kl_temperature: float = Field(1e-3, gt=0)
-    """β₂. The gradient carries a factor of 2β₂, so it is small."""
+    """β₂, which multiplies the log-ratio. The gradient has a factor of 2β₂, so expect a small gradient norm."""
     drop_unsolved: bool = False
     """Leave out prompts whose rewards, or V*, were all 0."""
 
     _table: NDArray[np.float64] | None = PrivateAttr()
-    """`(prompts, 2)`: V*, and the largest reward in size."""
+    """Shape `(prompts, 2)`: each prompt's V*, and its largest absolute reward."""
 
     def setup(self, run: Run) -> Needs:
         self._table = None
@@ -81,9 +81,9 @@ class AStarPo(Plugin):
             token_scope="row",
             traits=("acts on first attempts", "learns from single rows"),
             conflicts={
-                "shape_rewards": "V* is a value of the plain rewards, which {other} changes. Remove one.",
-                "masks tokens": "the loss is of whole rows, and {other} trains on parts of them. Remove one.",
-                "rewards spans": "the loss takes one advantage for a row, and {other} rewards parts of it. Remove one.",
+                "shape_rewards": "V* is estimated from the raw rewards, and {other} changes them. Remove one.",
+                "masks tokens": "the loss needs whole rollouts, and {other} masks some tokens. Remove one.",
+                "rewards spans": "the loss needs one advantage per rollout, and {other} rewards spans. Remove one.",
             },
             cautions={"keep_group": loses_groups, "drops flat groups": loses_groups},
             cost=cost,
@@ -116,9 +116,12 @@ class AStarPo(Plugin):
         self._table = self._table if self.column else state
 
     def _sample_rewards(self, run: Run) -> list[list[float]]:
-        """The paper's offline stage: the rewards of N rollouts of each prompt, drawn a batch of prompts at a time."""
+        """Run the paper's offline stage: sample N rollouts of every prompt, and return their rewards."""
         if run.step:
-            run.warn("it joins a run late, so V* comes from the current policy and not from the reference.")
+            run.warn(
+                "it was added to a run that is already under way, so V* comes from the current policy instead of the "
+                "reference model."
+            )
         rewards: list[list[float]] = []
         for start in range(0, run.dataset_size, run.batch_prompts):
             end = min(start + run.batch_prompts, run.dataset_size)
@@ -127,12 +130,15 @@ class AStarPo(Plugin):
         return rewards
 
     def _value(self, group: Group, run: Run) -> float:
-        """A group's V*: from the table, or from its own rewards if the table has none for its task."""
+        """Return a group's V* from the table, or from its own rewards if the table has none for its task."""
         assert self._table is not None
         value = float(self._table[group.prompt_id, 0])
         if _has_a_new_task(group, run) or math.isnan(value):
             if run.args.num_generations == 1 == len(group.rollouts):
-                run.warn("a lone row without a V* takes its own reward for one, so it is only drawn to the reference.")
+                run.warn(
+                    "a group of one rollout has no stored V*, so its own reward is used. Its advantage is then 0, "
+                    "and the loss only pulls it towards the reference model."
+                )
             return optimal_value(group.total_rewards, self.value_temperature)
         return value
 
@@ -144,7 +150,7 @@ class AStarPo(Plugin):
         return np.array(table)
 
     def _read(self, cell: Any, number: int) -> list[float]:
-        """The numbers in one cell of `column`. `number` is that of its row, for the message."""
+        """Parse one cell of `column` as a list of numbers. `number` is the dataset row, for the error message."""
         try:
             values = np.asarray(json.loads(cell) if isinstance(cell, str) else cell, dtype=np.float64).ravel()
         except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""D³S: train on the rows of most varied advantage, and on their tokens of highest |A| · H."""
+"""D³S: train on the rollouts whose advantages vary most, and on their tokens with the highest |A| · entropy."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,18 +10,21 @@ from pydantic import Field
 from trl_ext import Group, Needs, Plugin, Rollout, Run
 
 _Place = tuple[int, int]
-"""The index of a row's group, and the row's index in that group."""
+"""The index of a rollout's group, and the rollout's index in that group."""
 
 
 def most_varied(values: Sequence[float], size: int) -> list[int]:
-    """The positions of the subset with the largest variance: the a lowest and the size − a highest, for the best a."""
+    """Return the indices of the `size` values that have the largest variance.
+
+    That subset consists of the a lowest values and the size − a highest, for some a.
+    """
     size = min(size, len(values))
     order = np.argsort(values, kind="stable")
     ascending = np.asarray(values)[order]
     lows = np.arange(size + 1)
 
     def subset_sums(terms: NDArray[np.float64]) -> NDArray[np.float64]:
-        """For each a, the sum of the first a terms and the last size − a."""
+        """Return, for each a, the sum of the first a terms and the last size − a."""
         running = np.concatenate([[0.0], terms.cumsum()])
         return np.asarray(running[lows] + running[-1] - running[len(values) - size + lows])
 
@@ -32,9 +35,10 @@ def most_varied(values: Sequence[float], size: int) -> list[int]:
 
 
 def top_tokens(scores: NDArray[np.float64], mask: NDArray[np.bool_], share: float) -> NDArray[np.bool_]:
-    """The `share` of the tokens under the mask that score highest, and one at least.
+    """Return a mask of the highest-scoring `share` of the tokens under `mask`, with at least one token.
 
-    Ties go to earlier tokens. Tokens that follow the same text tie but for rounding, so that counts as a tie too.
+    Ties go to earlier tokens. Tokens that follow the same text differ only by rounding, so near-equal scores count as
+    ties too.
     """
     count = max(round(share * mask.sum()), 1)
     scores = np.where(mask, scores, -np.inf)
@@ -46,35 +50,42 @@ def top_tokens(scores: NDArray[np.float64], mask: NDArray[np.bool_], share: floa
 
 
 def scheduled(initial: float, final: float, progress: float) -> float:
-    """(1 − p) · initial + p · final: the schedule of both n and K."""
+    """Interpolate linearly from `initial` to `final`. This is the schedule of both n and K."""
     return (1 - progress) * initial + progress * final
 
 
 class D3s(Plugin):
-    """Trains on a high-signal subset of the rows and of their tokens, which widens over the run."""
+    """Trains on the most informative rollouts and tokens, and keeps more of them as the run goes on."""
 
     paper = "D³S, arXiv 2509.22115"
     sourcing = "second-hand: a third party's notes; not a verified reproduction"
     departures = (
-        "The defaults are unverified, and the subset's size, the ties and the normaliser are our own reading.",
-        "Tokens are chosen once for a batch, from the entropy at generation. Rows with another's objective are kept.",
+        "The defaults are unverified. The subset's size, tie-breaking and the loss normalisation are our "
+        "interpretation.",
+        "Tokens are chosen once per batch, from the entropy at generation. Rollouts that have another plugin's "
+        "objective are kept whole.",
     )
 
     initial_rows: int | None = Field(None, ge=2)
-    """n_init: the rows kept for each prompt at first. By default a quarter of num_generations, and 2 at least."""
+    """n_init: the rollouts kept per prompt at the start. By default a quarter of num_generations, and at least 2."""
     final_rows: int | None = Field(None, ge=2)
-    """n_final: the same at the end. By default all."""
+    """n_final: the rollouts kept per prompt at the end of the run. By default all."""
     initial_tokens: float = Field(0.05, gt=0, le=1)
-    """K_init: the share of those rows' tokens kept at first."""
+    """K_init: the fraction of those rollouts' tokens that is kept at the start."""
     final_tokens: float = Field(0.2, gt=0, le=1)
-    """K_final: the same at the end."""
+    """K_final: the fraction of their tokens that is kept at the end of the run."""
     scope: Literal["batch", "group"] = "batch"
-    """Where the variance is maximised."""
+    """Whether the variance is maximised over the whole batch or within each group."""
 
     def setup(self, run: Run) -> Needs:
         if run.args.loss_type not in ("dapo", "cispo", "vespo"):
-            run.warn(f"under {run.args.loss_type} dropped rows still count in the normaliser; under dapo they do not.")
-        keeps_rows = "it keeps the rows of {other} whole, so they weigh far more than without it."
+            run.warn(
+                f"with `loss_type: {run.args.loss_type}`, dropped rollouts still count in the loss's denominator. "
+                "With `loss_type: dapo` they do not."
+            )
+        keeps_rows = (
+            "it keeps all tokens of the rollouts that {other} adds, so those rollouts get far more weight than usual."
+        )
         return Needs(
             traits=("compares rows", "masks tokens"),
             cautions={"gives rows their own loss": keeps_rows},
@@ -94,7 +105,7 @@ class D3s(Plugin):
         rows = [list(group.rollouts) for group in groups]
         tokens_dropped = 0
         for (i, j), row in candidates.items():
-            no_tokens = [False] * len(row.mask)  # a row that was not chosen stays, with nothing to train on
+            no_tokens = [False] * len(row.mask)  # an unchosen rollout stays in its group, fully masked
             rows[i][j] = row.replace(mask=masks.get((i, j), no_tokens))
             tokens_dropped += sum(row.mask) - sum(rows[i][j].mask)
         run.count("rows_dropped", len(candidates) - len(chosen))
@@ -102,7 +113,7 @@ class D3s(Plugin):
         return [group.with_rollouts(own) for group, own in zip(groups, rows, strict=True)]
 
     def _choose_rows(self, candidates: dict[_Place, Rollout], run: Run) -> list[_Place]:
-        """The sample level: n rows for each prompt, whose advantages vary most within `scope`."""
+        """Choose n rollouts per prompt, so that their advantages vary most within `scope`."""
         size = int(run.args.num_generations)
         initial = self.initial_rows or max(size // 4, 2)
         final = self.final_rows or size
@@ -110,7 +121,7 @@ class D3s(Plugin):
 
         pools: dict[int, list[_Place]] = {}
         for i, j in candidates:
-            pool_number = i if self.scope == "group" else 0  # in batch scope all the rows are in one pool
+            pool_number = i if self.scope == "group" else 0  # with batch scope there is a single pool
             pools.setdefault(pool_number, []).append((i, j))
         chosen = []
         for pool in pools.values():
@@ -120,7 +131,7 @@ class D3s(Plugin):
         return chosen
 
     def _choose_tokens(self, rows: Sequence[Rollout], run: Run) -> list[NDArray[np.bool_]]:
-        """The token level: a mask for each row, which keeps the top share K of all these rows' tokens by |A| · H."""
+        """Return a mask for each rollout, keeping the top fraction K of all these rollouts' tokens by |A| · H."""
         if not rows:
             return []
         scores = [

@@ -12,22 +12,22 @@ from pydantic import Field, PositiveInt
 from trl_ext import Group, Needs, Plugin, Remedy, Request, Rollout, Run, UsageError, prompts
 
 _SAFE_PUSH = 0.05
-"""The size of intra-budget advantage, beside standardised ones of about 1, up to which there is no warning."""
+"""The largest intra-budget advantage that gives no warning. Standardised advantages are about 1."""
 
 
 class Curve(NamedTuple):
-    """f(x) = β · cos(πx / 2L), with the slope α for missing a budget."""
+    """The reward curve f(x) = β · cos(πx / 2L), and the penalty α for each token over the budget."""
 
     longest: int
     beta: float
     alpha: float
 
     def at(self, tokens: int) -> float:
-        """f(x), for x tokens."""
+        """Return f(x) for a length of x tokens."""
         return self.beta * math.cos(math.pi * tokens / (2 * self.longest))
 
     def reward(self, correct: bool, length: int, budget: int) -> float:
-        """For a correct completion of n tokens: f(b) within its budget b, and f(n) − α · (n − b) past it."""
+        """Return f(b) for a correct completion of n ≤ b tokens, f(n) − α · (n − b) if n > b, and 0 if it is wrong."""
         if not correct or length > self.longest:
             return 0.0
         if length <= budget:
@@ -36,7 +36,7 @@ class Curve(NamedTuple):
 
 
 def intra_advantages(rewards: Sequence[float], budgets: Sequence[int | None], curve: Curve) -> list[float]:
-    """A_intra: the mean reward under a row's budget, less f of that budget. A row without a budget gets 0."""
+    """Return A_intra: the mean reward under each rollout's budget b, minus f(b). Rollouts without a budget get 0."""
     subgroups: dict[int | None, list[float]] = {}
     for reward, budget in zip(rewards, budgets, strict=True):
         subgroups.setdefault(budget, []).append(reward)
@@ -44,7 +44,7 @@ def intra_advantages(rewards: Sequence[float], budgets: Sequence[int | None], cu
 
 
 def _with_intra_advantage(row: Rollout) -> Rollout:
-    """A = A_inter + A_intra, where A_inter is the advantage that the row already has."""
+    """Add A_intra to the advantage that the rollout already has, which the paper calls A_inter."""
     return row.replace(advantage=np.add(row.advantage or 0, row.meta.get("intra_advantage", 0.0)))
 
 
@@ -61,9 +61,9 @@ class Hbpo(Plugin):
     remedies = (Remedy("runaway-length", needs="token budgets that a right answer can meet"),)
 
     budgets: Annotated[tuple[PositiveInt, ...], Field(min_length=2)] | None = None
-    """By default 1/8, 1/4, 1/2 and 5/8 of max_completion_length, which at 4096 are the paper's."""
+    """The token budgets. By default 1/8, 1/4, 1/2 and 5/8 of max_completion_length, as in the paper for 4096."""
     prefix: Annotated[str, prompts.fields(optional=("budget",))] = "<think>\nI will finish within {budget} tokens.\n"
-    """What each completion is made to start with. It is trained on, and counts in the length."""
+    """The text that each completion is prefilled with. It is trained on, and counts towards the length."""
     beta: float = Field(4.0, gt=0)
     """β: the scale of the reward."""
     alpha: float | None = Field(None, ge=0)
@@ -76,17 +76,21 @@ class Hbpo(Plugin):
         if not longest or max(self._budgets(run)) >= longest:
             raise UsageError("every budget must be below max_completion_length. Raise that, or set `budgets`.")
         if size % len(self._budgets(run)):
-            raise UsageError(f"{len(self._budgets(run))} budgets cannot share {size} rollouts. Change num_generations.")
+            raise UsageError(
+                f"{size} rollouts cannot be split evenly among {len(self._budgets(run))} budgets. Change "
+                "num_generations."
+            )
         push = self.intra_weight * self.beta
         if push > _SAFE_PUSH:
             run.warn(
-                f"its intra-budget term pushes every row of a failed group down, by up to {push:g}. Unless the model "
-                "solves most prompts, it will collapse. `intra_weight: 0` is safe, and so is a tiny `beta`."
+                "its intra-budget term pushes every rollout of an all-wrong group down, with a negative advantage of "
+                f"up to {push:g}. Unless the model solves most prompts, it will collapse. `intra_weight: 0` is safe, "
+                "and so is a tiny `beta`."
             )
         traits = ["acts on first attempts", "scores subgroups"]
         if self.intra_weight:
             traits.append("reweights advantages")
-        loses_groups = "all-correct and all-wrong groups carry its signal too, and {other} drops them."
+        loses_groups = "it also learns from all-correct and all-wrong groups, and {other} drops them."
         return Needs(
             verdicts=True,
             total_reward=True,
@@ -97,7 +101,7 @@ class Hbpo(Plugin):
 
     def shape_requests(self, requests: list[Request], group: Group, run: Run) -> list[Request]:
         budgets = self._budgets(run)
-        starts = {budget: self._start(budget, group, run) for budget in budgets}
+        starts = {budget: self._prefix_ids(budget, group, run) for budget in budgets}
         rows_per_budget = len(requests) // len(budgets)
         shaped = []
         for position, request in enumerate(requests):
@@ -110,13 +114,13 @@ class Hbpo(Plugin):
         longest = run.args.max_completion_length
         alpha = 1 / longest if self.alpha is None else self.alpha
         curve = Curve(longest, self.beta, alpha)
-        return [self._rewarded(group, curve, run) for group in groups]
+        return [self._apply_budget_rewards(group, curve, run) for group in groups]
 
     def shape_advantages(self, groups: list[Group]) -> list[Group]:
         return [group.with_rollouts([_with_intra_advantage(row) for row in group.rollouts]) for group in groups]
 
-    def _start(self, budget: int, group: Group, run: Run) -> tuple[int, ...]:
-        """The tokens that a completion under this budget starts with."""
+    def _prefix_ids(self, budget: int, group: Group, run: Run) -> tuple[int, ...]:
+        """Return the token ids that a completion under this budget is prefilled with."""
         text = self.prefix.format(budget=budget)
         if not text:
             return ()
@@ -125,8 +129,8 @@ class Hbpo(Plugin):
             raise UsageError("the prefix fills max_completion_length. Raise that, or shorten `prefix`.")
         return start
 
-    def _rewarded(self, group: Group, curve: Curve, run: Run) -> Group:
-        """The group with the curve's rewards, and with each row's A_intra noted for `shape_advantages`."""
+    def _apply_budget_rewards(self, group: Group, curve: Curve, run: Run) -> Group:
+        """Give the group the curve's rewards, and store each rollout's A_intra in `meta` for `shape_advantages`."""
         rows = list(group.rollouts)
         judged, budgets, rewards = [], [], []
         for i, row in enumerate(group.rollouts):

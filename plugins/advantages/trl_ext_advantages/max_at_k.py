@@ -11,10 +11,10 @@ from trl_ext import Group, Needs, Plugin, Run, Surrogate, Tokens, UsageError
 
 
 def best_of_k_rewards(rewards: Sequence[float], k: int, drifts: Sequence[float] | None = None) -> list[float]:
-    """r̃_i = Σ (1 + Σ_I δ) · max_I r / C(n, k), over the subsets I of size k that hold i.
+    """Return r̃_i = Σ (1 + Σ_I δ) · max_I r / C(n, k), summed over the subsets I of size k that contain i.
 
     In closed form, with the rewards in ascending order, r̃_i = Σ_{j ≥ i} w_ij · r_j / C(n, k). Ranks count from 0 here,
-    and from 1 in the paper. `drifts` are the δ, which on-policy are 0.
+    and from 1 in the paper. `drifts` are the δ: each rollout's importance ratio minus 1, which is 0 on-policy.
     """
     n = len(rewards)
     k = min(k, n)
@@ -23,11 +23,11 @@ def best_of_k_rewards(rewards: Sequence[float], k: int, drifts: Sequence[float] 
     below = [math.fsum(deltas[:j]) for j in range(n)]  # Σ_{l < j} δ_l
 
     def share(a: int, b: int) -> float:
-        """C(a, b) / C(n, k)."""
+        """Return C(a, b) / C(n, k)."""
         return math.comb(a, b) / math.comb(n, k) if 0 <= b <= a else 0.0
 
     def weight(i: int, j: int) -> float:
-        """w_ij / C(n, k): the weight of the subsets that hold the row of rank i, and whose best has rank j."""
+        """Return w_ij / C(n, k): the weight of the subsets that contain rank i, and whose best has rank j."""
         if i == j:
             return share(i, k - 1) * (1 + deltas[i]) + share(i - 1, k - 2) * below[i]
         return share(j - 1, k - 2) * (1 + deltas[i] + deltas[j]) + share(j - 2, k - 3) * (below[j] - deltas[i])
@@ -38,7 +38,7 @@ def best_of_k_rewards(rewards: Sequence[float], k: int, drifts: Sequence[float] 
     if drifts and any(drifts):
         return shaped
 
-    # Equal rewards tie in the formula, and so do the k lowest. Rounding must not part them.
+    # Equal rewards tie in the formula, and so do the k lowest. Keep them exactly equal despite rounding.
     by_reward = {rewards[row]: shaped[row] for row in order}
     kth_lowest = rewards[order[k - 1]]
     return [by_reward[max(reward, kth_lowest)] for reward in rewards]
@@ -51,12 +51,13 @@ class MaxAtK(Plugin):
     sourcing = "the paper's formula; the authors publish no code"
     departures = (
         "The paper's k and δ_max are unknown. By default k is half the group, and the on-policy form is used.",
-        "The off-policy form keeps PPO's ratio and clip on top, on which the paper is silent.",
-        "That form leaves alone a group that is flat at δ = 0. The formula would blow its drift up to full advantages.",
+        "The off-policy form also applies PPO's ratio and clipping, which the paper does not mention.",
+        "The off-policy form skips a group that has zero variance at δ = 0. Standardising would otherwise turn its "
+        "tiny differences in δ into full-size advantages.",
     )
 
     k: int | None = Field(None, ge=2)
-    """The subset size. By default half of num_generations, and 2 at least."""
+    """The k of max@k. By default half of num_generations, and at least 2."""
     max_drift: float | None = Field(None, gt=0, le=1)
     """δ_max. Setting it picks the off-policy form, which recomputes the advantages at every update."""
 
@@ -64,12 +65,17 @@ class MaxAtK(Plugin):
 
     def setup(self, run: Run) -> Needs:
         if self._k(run) >= run.args.num_generations:
-            raise UsageError(f"with k = {self._k(run)} all rows of a group would tie. Raise num_generations above k.")
-        run.explain_idle("every group was flat")
+            raise UsageError(
+                f"with k = {self._k(run)} all rollouts of a group would tie. Raise num_generations above k."
+            )
+        run.explain_idle("every group had zero variance")
         if self.max_drift is None:
             return Needs(total_reward=True, traits=("ranks rewards",), unused_hooks=("start_update", "objective"))
         if run.on_policy:
-            raise UsageError("with one update for each generation δ is 0. Raise num_iterations, or drop max_drift.")
+            raise UsageError(
+                "with one update per generation batch δ is 0, so max_drift has no effect. Raise num_iterations, or "
+                "drop max_drift."
+            )
         if run.args.scale_rewards != "group":
             raise UsageError("the off-policy form standardises each group. Set `scale_rewards: group`.")
         return Needs(
@@ -84,19 +90,19 @@ class MaxAtK(Plugin):
         )
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
-        """The on-policy form: put r̃ in the place of each reward. The core then takes advantages from those."""
+        """Replace each reward with r̃, from which the core computes advantages. This is the on-policy form."""
         two_valued = max((len(set(group.total_rewards)) for group in groups), default=0) == 2
         if two_valued and run.args.scale_rewards == "group" and self.max_drift is None:
             run.warn(
-                "no group of a batch had over two reward values, and then standardising undoes most of the method. "
-                "If your rewards are 0 or 1, set `scale_rewards: none`."
+                "no group in a batch had more than two distinct rewards, and in that case standardising undoes most "
+                "of the method. If your rewards are 0 or 1, set `scale_rewards: none`."
             )
         for group in groups:
             run.count("groups_reshaped", not group.flat)
-        return [self._reshaped(group, run) for group in groups]
+        return [self._reshape_rewards(group, run) for group in groups]
 
     def start_update(self, tokens: Tokens, run: Run) -> None:
-        """The off-policy form: each group's z-scores of r̃, under δ = π(y) / π_old(y) − 1."""
+        """For the off-policy form, recompute r̃ with δ = π(y) / π_old(y) − 1, and standardise it in each group."""
         limit = self.max_drift or 0.0
         log_ratios = torch.where(tokens.mask, tokens.logps - tokens.old_logps, 0.0).sum(dim=1)
         drifts = log_ratios.expm1().clamp(-limit, limit).tolist()
@@ -107,9 +113,9 @@ class MaxAtK(Plugin):
                 members.setdefault(group, []).append(i)
 
         rows = tokens.rows.tolist()
-        advantages = torch.full((max(rows) + 1, 1), math.nan)  # a row that stays NaN keeps its own advantage
+        advantages = torch.full((max(rows) + 1, 1), math.nan)  # NaN means: keep the existing advantage
         for part in members.values():
-            if len({tokens.rollouts[i].reward for i in part}) < 2:  # as shaped, when the k lowest rewards tie
+            if len({tokens.rollouts[i].reward for i in part}) < 2:  # the shaped rewards are all equal
                 continue
             raw = [tokens.rollouts[i].meta["raw_reward"] for i in part]
             shaped = torch.tensor(best_of_k_rewards(raw, self._k(run), [drifts[i] for i in part]), dtype=torch.float64)
@@ -118,14 +124,14 @@ class MaxAtK(Plugin):
         self._advantages = advantages.to(tokens.mask.device)
 
     def objective(self, tokens: Tokens, run: Run) -> Surrogate:
-        """The off-policy form: PPO's clipped loss, with the advantages from `start_update`."""
+        """Return PPO's clipped loss with the advantages from `start_update`. This is the off-policy form."""
         recomputed = self._advantages[tokens.rows]
         advantages = torch.where(recomputed.isnan(), tokens.advantages, recomputed)
         low, high = run.epsilons
         return Surrogate(tokens.logps - tokens.old_logps, advantages, 1 - low, 1 + high)
 
-    def _reshaped(self, group: Group, run: Run) -> Group:
-        """The group with r̃ as its rewards. Each row notes its plain reward, for the off-policy form."""
+    def _reshape_rewards(self, group: Group, run: Run) -> Group:
+        """Replace the group's rewards with r̃, and keep the raw rewards in `meta` for the off-policy form."""
         rows = list(group.rollouts)
         raw = {i: row.reward or 0.0 for i, row in enumerate(rows) if row.awaits_advantage}
         if not raw:

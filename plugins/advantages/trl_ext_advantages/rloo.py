@@ -8,7 +8,7 @@ from trl_ext import Group, Plugin, Run
 
 
 def leave_one_out(rewards: Sequence[float]) -> list[float]:
-    """r_i less the mean of the others. It needs two rewards at least."""
+    """Return each reward minus the mean of the others. It needs at least two rewards."""
     total = math.fsum(rewards)
     return [reward - (total - reward) / (len(rewards) - 1) for reward in rewards]
 
@@ -19,18 +19,19 @@ class Rloo(Plugin):
     paper = "Back to Basics, arXiv 2402.14740"
     sourcing = "TRL's RLOOTrainer; matches its outputs"
     departures = (
-        "Only the baseline is RLOO's. The ratio, the normaliser and the KL penalty stay GRPO's; see the recipe.",
+        "Only the baseline is RLOO's. The ratio, the loss normalisation and the KL penalty stay GRPO's; see the "
+        "recipe.",
     )
 
     normalize_advantages: bool = False
     """Standardise the advantages over the batch. `scale_rewards` does not apply."""
 
     def setup(self, run: Run) -> None:
-        run.explain_idle("every group was flat")
+        run.explain_idle("every group had zero variance")
 
     def estimate_advantages(self, groups: list[Group], run: Run) -> list[list[float]]:
         advantages = []
-        with_peers: list[float] = []  # the advantages of all rows that are not alone in their group
+        with_peers: list[float] = []  # the advantages from groups of more than one rollout
         for group in groups:
             values = [0.0] * len(group.rollouts) if group.flat else leave_one_out(group.total_rewards)
             advantages.append(values)

@@ -14,9 +14,10 @@ from trl_ext.rewards import marked_answer
 
 
 def uncertainty(answers: Sequence[str | None], mean_logps: Sequence[float]) -> float:
-    """u = −Σ_c p_c ln p_c / ln G, where p_c ∝ Σ_{i ∈ c} exp(mean log π_i) over the clusters c of equal answers.
+    """Return the normalised semantic entropy of a group's answers.
 
-    A missing answer is a cluster of its own.
+    It is u = −Σ_c p_c ln p_c / ln G, where p_c ∝ Σ_{i ∈ c} exp(mean log π_i) over the clusters c of equal answers. A
+    missing answer is a cluster of its own.
     """
     top = max(mean_logps)
     masses: defaultdict[str | int, float] = defaultdict(float)
@@ -44,14 +45,14 @@ class SeedGrpo(Plugin):
     form: Literal["linear", "inverse", "exponential", "focal"] = "linear"
     """f(u): 1 − αu, the paper's best; 1 / (1 + αu), the released code's; exp(−αu); or (1 − u)^γ."""
     alpha: float | None = Field(None, gt=0)
-    """α: by default 0.02, or 0.0417 for `inverse`. Those change an advantage by 4% at most."""
+    """α. By default 0.02, or 0.0417 for `inverse`. The defaults change an advantage by at most 4%."""
     gamma: float = Field(2.0, gt=0)
     """γ, for `focal`."""
     answer_pattern: re.Pattern[str] | None = None
     """A regular expression whose last match is the answer. By default, what \\boxed{}, #### or <answer> marks."""
 
     def setup(self, run: Run) -> Needs:
-        run.explain_idle("every group was flat, or gave one answer throughout")
+        run.explain_idle("every group had zero variance, or gave the same answer in every rollout")
         return Needs(traits=("compares rows", "reweights advantages"))
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
@@ -76,7 +77,7 @@ class SeedGrpo(Plugin):
         return matches[-1].group().strip() if matches else None
 
     def _factor(self, u: float) -> float:
-        """f(u), which multiplies the group's advantages."""
+        """Return f(u), which multiplies the group's advantages."""
         alpha = self.alpha or (0.0417 if self.form == "inverse" else 0.02)
         if self.form == "linear":
             return max(1 - alpha * u, 0.0)

@@ -85,7 +85,7 @@ def test_equal_returns_give_exactly_0_and_a_batch_of_flat_groups_no_huge_advanta
 
 def test_it_says_when_it_lacks_what_it_reads(caplog):
     make_trainer({"a": ["yes", "no", "n", "y"]}, plugins=["gigpo"]).train()
-    assert "the rows are no episodes" in caplog.text
+    assert "the rollouts are not episodes" in caplog.text
     script = {"q": [[call("add", n=n), "yes"] for n in range(4)]}
     make_trainer(script, plugins=["gigpo"], environment_factory=Tally).train()
     assert "do not add up" in caplog.text

@@ -1,1 +1,1 @@
-"""Credit for the turns of an episode."""
+"""Turn-level credit assignment plugins for trl-ext."""

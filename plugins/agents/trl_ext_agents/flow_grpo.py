@@ -10,9 +10,9 @@ from trl_ext_agents.spread import EpisodeMean, episode_advantages
 
 
 def nested_weights(row: Rollout) -> tuple[float, ...]:
-    """n / (T · n_t) on each token of turn t, which turns a mean over the row's n tokens into one over its T turns.
+    """Return token weights that turn a mean over the rollout's n tokens into a mean over its T turns.
 
-    Only the tokens under the row's mask count, and only the turns that have any.
+    Each token of turn t gets n / (T · n_t). Only unmasked tokens count, and only the turns that have any.
     """
     lengths = [sum(row.mask[turn.start : turn.end]) for turn in row.turns]
     turns = sum(length > 0 for length in lengths)
@@ -20,7 +20,7 @@ def nested_weights(row: Rollout) -> tuple[float, ...]:
 
 
 class FlowGrpo(Plugin):
-    """Standardises the episodes' rewards over all their turns, each of which may have had a prompt of its own."""
+    """Treats each turn as a sample that carries its episode's reward, and standardises over all turns."""
 
     paper = "Flow-GRPO (AgentFlow), arXiv 2510.05592"
     sourcing = "authors' code; matches their outputs. The paper's form, which the options give, is second-hand"
@@ -31,9 +31,9 @@ class FlowGrpo(Plugin):
     )
 
     episode_mean: EpisodeMean = "turns"
-    """What μ and σ count: an episode once for each of its turns, as in the code, or once, as in the paper."""
+    """Whether μ and σ count an episode once per turn, as in the authors' code, or once, as in the paper."""
     loss_mean: Literal["tokens", "nested"] = "tokens"
-    """The loss's mean: that of `loss_type`; or the paper's, over each turn's tokens, then turns, then episodes."""
+    """`tokens` averages as `loss_type` does. `nested`, the paper's, averages over tokens, turns, then episodes."""
 
     def setup(self, run: Run) -> Needs:
         unused_hooks = []

@@ -1,4 +1,4 @@
-"""GiGPO: compare the episodes of a group, and also those of its turns that began in the same state."""
+"""GiGPO: compare the episodes of a group, and also compare turns that began in the same state."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -12,7 +12,7 @@ from trl_ext_agents.turn_rewards import all_add_up
 
 
 def discounted_returns(rewards: Sequence[float], gamma: float) -> list[float]:
-    """Q_t = r_t + γ · Q_t+1 for each turn, with Q = 0 after the last."""
+    """Return Q_t = r_t + γ · Q_t+1 for each turn, with Q = 0 after the last."""
     returns, future = [], 0.0
     for reward in reversed(rewards):
         future = reward + gamma * future
@@ -21,7 +21,7 @@ def discounted_returns(rewards: Sequence[float], gamma: float) -> list[float]:
 
 
 def step_groups(states: Sequence[Hashable], similarity: float | None = None) -> list[list[int]]:
-    """The indices of the states, in sets of equal ones, or with `similarity` of those that are like a set's first."""
+    """Group the indices of equal states. With `similarity`, a state joins the first set whose first state is alike."""
     members: defaultdict[Hashable, list[int]] = defaultdict(list)
     first_of: dict[Hashable, Hashable] = {}
     for i, state in enumerate(states):
@@ -50,18 +50,18 @@ class Gigpo(Plugin):
     sourcing = "authors' code; matches their outputs"
     departures = (
         "The divisors follow `scale_rewards`, with TRL's ε of 1e-4. The authors' ε is 1e-6, and they have no `batch`.",
-        "There is no penalty for an invalid action. One in a turn's reward also reaches the turns before it.",
-        "Equal values, and a step group or a group of one, give exactly 0.",
+        "There is no penalty for an invalid action. If you add one to a turn's reward, it also reaches earlier turns.",
+        "Equal values give an advantage of exactly 0, as does a group or step group with one member.",
     )
 
     gamma: float = Field(0.95, ge=0, le=1)
-    """γ: the discount for each turn."""
+    """γ: the discount per turn."""
     omega: float = Field(1.0, ge=0)
-    """ω: the weight of the step term."""
+    """ω: the weight of the step term, which compares turns that began in the same state."""
     episode_mean: EpisodeMean = "turns"
-    """What the episode term's mean and spread count: an episode once for each of its turns, or once as in GRPO."""
+    """Whether the episode term's mean and standard deviation count an episode once per turn, or once as in GRPO."""
     similarity: float | None = Field(None, gt=0, lt=1)
-    """Also pool states whose difflib ratio is at least this. The authors use 0.95, or 0.9 for search."""
+    """Also group states whose difflib similarity is at least this. The authors use 0.95, or 0.9 for search."""
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no two turns began in the same state and had different returns")
@@ -70,7 +70,7 @@ class Gigpo(Plugin):
         return Needs(traits=("credits turns",), cautions=cautions)
 
     def estimate_advantages(self, groups: list[Group], run: Run) -> list[list[tuple[float, ...]]]:
-        """A = E + ω · S on every token of a turn."""
+        """Give every token of a turn A = E + ω · S, the episode term plus the step term."""
         self._check_rows(groups, run)
         episode_terms = episode_advantages(groups, self.episode_mean, run.args.scale_rewards)
         step_terms = [self._step_terms(group, run) for group in groups]
@@ -89,7 +89,7 @@ class Gigpo(Plugin):
         return advantages
 
     def _step_terms(self, group: Group, run: Run) -> list[float]:
-        """S for each turn of each row, as one list: its return, measured against those of its step group."""
+        """Return the step term S of every turn in the group: its return, relative to turns from the same state."""
         states: list[Hashable] = []
         returns: list[float] = []
         for row in group.rollouts:
@@ -109,12 +109,12 @@ class Gigpo(Plugin):
     def _check_rows(self, groups: list[Group], run: Run) -> None:
         if groups and all(row.episode is None for group in groups for row in group.rollouts):
             run.warn(
-                "the rows are no episodes, so it only multiplies GRPO's advantage by 1 + omega. Give the run tools, "
-                "an environment_factory, or a rollout_func that returns env_mask."
+                "the rollouts are not episodes, so it only multiplies GRPO's advantage by 1 + omega. Give the run "
+                "tools, an environment_factory, or a rollout_func that returns env_mask."
             )
         if not all_add_up(groups):
             run.warn(
-                "an episode's turn rewards do not add up to its reward. The episode term reads the reward, and the "
-                "step term only the turns' rewards. If that is not meant, make reward_so_far or turn_rewards agree "
-                "with the reward functions."
+                "an episode's turn rewards do not add up to its reward. The episode term uses the episode's reward, "
+                "and the step term uses only the turn rewards. If that is not intended, make reward_so_far or "
+                "turn_rewards agree with the reward functions."
             )

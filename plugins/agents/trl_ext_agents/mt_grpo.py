@@ -1,4 +1,4 @@
-"""MT-GRPO: standardise the turn-level and the outcome reward apart, and credit the first only to the tool call."""
+"""MT-GRPO: standardise turn-level and outcome rewards separately, and credit the former only to the tool call."""
 
 import math
 
@@ -9,30 +9,31 @@ from trl_ext_agents.spread import centred, divided, std
 from trl_ext_agents.turn_rewards import all_add_up
 
 _FLOAT32_ERROR = 2.0**-22
-"""About the most by which rounding moves a sum of a few float32 scores, as a share of their size."""
+"""The approximate relative rounding error of a sum of a few float32 scores."""
 
 
 def standardised(rewards: list[float], noise: float = 1e-12) -> list[float]:
-    """z(x) = (x − mean) / (std + ε). It is 0 for rewards that are within `noise` of one another."""
+    """Return z(x) = (x − mean) / (std + ε), or 0 if the rewards are within `noise` of one another."""
     deviations = centred(rewards, noise=noise)
     return divided(deviations, std(deviations))
 
 
 class MtGrpo(Plugin):
-    """Gives the turn that calls a tool the advantage of its own reward, on top of the outcome's."""
+    """Adds the advantage of a turn-level reward to the turn that calls a tool, on top of the outcome's."""
 
     paper = "MT-GRPO, arXiv 2505.11821"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "By default the turn-level reward is that of all turns but the last. The authors' is `turn_reward_funcs`.",
-        "Any reply to the first turn counts as a tool's result. The authors pass over a complaint about its format.",
+        "By default the turn-level reward is the sum over all turns but the last. The authors use reward functions, "
+        "as `turn_reward_funcs` does.",
+        "Any reply to the first turn counts as a tool result. The authors ignore replies that report a malformed call.",
         "The later form for more than two turns, with a tree of rollouts, is left out: the authors' code lacks it.",
     )
 
     turn_advantage_coef: float = Field(1.0, ge=0)
     """c: the weight of the turn-level advantage."""
     turn_reward_funcs: tuple[str, ...] = ()
-    """The names of the reward functions that are turn-level. Without any, the turns' own rewards are read."""
+    """The names of the turn-level reward functions. By default, the turns' own rewards are used."""
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no group had both an episode of several turns and turn-level rewards that differed")
@@ -47,11 +48,11 @@ class MtGrpo(Plugin):
         return [self._advantages(group, run) for group in groups]
 
     def _advantages(self, group: Group, run: Run) -> list[float | tuple[float, ...]]:
-        """A^O + c · A^T on the first turn, and A^O on the others. An episode of one turn gets A^M."""
+        """Give the first turn A^O + c · A^T and later turns A^O. A one-turn episode gets its standardised total."""
         totals = group.total_rewards
         turn_level = [self._turn_level_reward(row, run) for row in group.rollouts]
         outcomes = [total - part for total, part in zip(totals, turn_level, strict=True)]
-        noise = _FLOAT32_ERROR * max(map(abs, [*totals, *turn_level]))  # the subtraction leaves the total's rounding
+        noise = _FLOAT32_ERROR * max(map(abs, [*totals, *turn_level]))  # subtracting keeps the total's rounding error
         terms = zip(standardised(turn_level, noise), standardised(outcomes, noise), standardised(totals), strict=True)
 
         advantages: list[float | tuple[float, ...]] = []
@@ -66,7 +67,7 @@ class MtGrpo(Plugin):
         return advantages
 
     def _turn_level_reward(self, row: Rollout, run: Run) -> float:
-        """R^T. The rest of the row's reward is the outcome's, R^O."""
+        """Return the turn-level reward R^T. The rest of the rollout's reward is the outcome reward R^O."""
         if not self.turn_reward_funcs:
             return math.fsum(turn.reward for turn in row.turns[:-1])
         weights = run.reward_weights
@@ -80,8 +81,8 @@ class MtGrpo(Plugin):
         episodes = [row.episode for group in groups for row in group.rollouts if row.episode is not None]
         if groups and not episodes:
             run.warn(
-                "the rows are no episodes, so none has a turn-level reward, and this is plain GRPO. Give the run "
-                "tools, an environment_factory, or a rollout_func that returns env_mask."
+                "the rollouts are not episodes, so none has a turn-level reward, and this is plain GRPO. Give the "
+                "run tools, an environment_factory, or a rollout_func that returns env_mask."
             )
         elif groups and not self.turn_reward_funcs:
             if all(episode.rewards is None for episode in episodes):
@@ -91,8 +92,9 @@ class MtGrpo(Plugin):
                 )
             elif not all_add_up(groups):
                 run.warn(
-                    "an episode's turn rewards do not add up to its reward. The outcome is taken to be the reward "
-                    "less those of the turns before the last, so the reward functions must include those."
+                    "an episode's turn rewards do not add up to its reward. The outcome reward is computed as the "
+                    "episode's reward minus the rewards of all turns but the last, so the reward functions must "
+                    "include those turn rewards."
                 )
             if any(turn.reward for group in groups for row in group.rollouts for turn in row.turns[1:-1]):
                 run.warn(

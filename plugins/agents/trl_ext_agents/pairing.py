@@ -1,4 +1,4 @@
-"""Forms forks: the rows of a group that are the same up to some turn, and were sampled apart from there on."""
+"""Builds forks: sets of rollouts that are identical up to some turn, and were sampled independently from there."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -10,15 +10,15 @@ from trl_ext import Group, Rollout, Run
 class Fork(NamedTuple):
     rows: Sequence[Rollout]
     turn: int
-    """The first turn that they do not share, counted from 0."""
+    """The first turn that the rollouts do not share, counted from 0."""
     choices: int
-    """The number of turns from which that one was drawn."""
+    """The number of turns from which the branching turn was chosen."""
 
 
 def by_branching(groups: Sequence[Group], run: Run) -> list[list[Fork]]:
-    """For each group, each of its rows with a branch of its own, from a turn that is drawn uniformly.
+    """Branch every rollout at a uniformly chosen turn, and return each group's (rollout, branch) pairs.
 
-    A row is left out if its branch is lost, cannot be scored, or has no token to train on.
+    A rollout is left out if its branch fails, cannot be scored, or has no token to train on.
     """
     points, places = [], []
     for i, group in enumerate(groups):
@@ -35,7 +35,7 @@ def by_branching(groups: Sequence[Group], run: Run) -> list[list[Fork]]:
 
 
 def at_first_turn(group: Group) -> list[Fork]:
-    """The group's own rows, in sets of two or more whose first turns read the same."""
+    """Split the group into forks of two or more rollouts whose first turns have the same context."""
     by_context: defaultdict[Hashable, list[Rollout]] = defaultdict(list)
     for row in group.rollouts:
         if 0 in _trainable_turns(row):
@@ -44,13 +44,13 @@ def at_first_turn(group: Group) -> list[Fork]:
 
 
 def narrowed(row: Rollout, turn: int) -> Rollout:
-    """The row with its mask cut down to that turn."""
+    """Return the rollout with all tokens outside this turn masked."""
     span = row.turns[turn]
     return row.replace(mask=[covered and span.start <= i < span.end for i, covered in enumerate(row.mask)])
 
 
 def _trainable_turns(row: Rollout) -> list[int]:
-    """The turns that the mask reaches. A row without a reward has none."""
+    """Return the turns that have unmasked tokens. A rollout without a reward has none."""
     if row.reward is None:
         return []
     return [i for i, turn in enumerate(row.turns) if any(row.mask[turn.start : turn.end])]

@@ -13,10 +13,10 @@ from trl_ext_agents.pairing import Fork, at_first_turn, by_branching, narrowed
 from trl_ext_agents.spread import centred
 
 _FORK, _CHOICES = "refuel_fork", "refuel_choices"
-"""Keys of `Rollout.meta`: the number of the row's fork within its group, or None; and that fork's `choices`."""
+"""Keys of `Rollout.meta`: the index of the rollout's fork within its group (or None), and that fork's `choices`."""
 
 
-def _summed(per_token: Tensor, mask: Tensor) -> Tensor:
+def _masked_sum(per_token: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, per_token, 0.0).sum(dim=1)
 
 
@@ -24,8 +24,8 @@ def _has_other_loss(row: Rollout, run: Run) -> bool:
     return row.objective not in (None, run.name)
 
 
-def _stands_apart(row: Rollout, run: Run) -> bool:
-    """Whether another plugin has given the row its advantage or its loss, so that it joins no pair."""
+def _is_set_by_another_plugin(row: Rollout, run: Run) -> bool:
+    """Return whether another plugin has set the rollout's advantage or loss, so that it cannot be paired."""
     return row.advantage is not None or _has_other_loss(row, run)
 
 
@@ -35,7 +35,7 @@ def _members(fork: Fork, number: int) -> list[Rollout]:
 
 
 def _centred_in_forks(group: Group) -> list[float]:
-    """Each reward less the mean of its fork. That of a row in no fork is less the mean of the group."""
+    """Return each reward minus the mean of its fork, or minus the group's mean if the rollout is in no fork."""
     members: defaultdict[int, list[int]] = defaultdict(list)
     for i, row in enumerate(group.rollouts):
         if row.meta[_FORK] is not None:
@@ -54,8 +54,8 @@ class Refuel(Plugin):
     paper = "REFUEL, arXiv 2410.04612"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "Each of a prompt's `num_generations` episodes gets a branch, where the authors make one pair for a prompt.",
-        "A pair is weighted by the turns of the episode that was branched. The authors fix that number in advance.",
+        "Each of a prompt's `num_generations` episodes gets a branch, where the authors make one pair per prompt.",
+        "A pair is weighted by the number of turns in the branched episode. The authors fix that number in advance.",
         "Where episodes cannot be branched, the loss is the mean over all pairs of a group's first turns.",
         "A reply that is cut off keeps its reward. For the authors' fixed penalty, use a reward function.",
     )
@@ -68,20 +68,20 @@ class Refuel(Plugin):
     """Divide the rewards by their standard deviation over each update."""
 
     _targets: Tensor = PrivateAttr()
-    """What each row's d is fitted to in the current update, by its index in the generation batch."""
+    """The regression target of each rollout's d in the current update, by its index in the generation batch."""
     _factors: Tensor = PrivateAttr()
-    """Likewise, the factor on its squared error."""
+    """The factor on each rollout's squared error, indexed in the same way."""
 
     def setup(self, run: Run) -> Needs:
         cost = "a forward pass before each update"
         if run.can_branch:
-            cost = f"a second episode, from a random turn, for each one drawn, and {cost}"
+            cost = f"a second episode, branched at a random turn, for each one sampled, and {cost}"
         else:
             run.warn(
                 "it pairs first turns only, and any later turn gets no loss. To branch at any turn, it needs tools or "
                 "an environment_factory, and no rollout_func."
             )
-        run.explain_idle("no two scored episodes began alike")
+        run.explain_idle("no two scored episodes began with the same context")
         return Needs(
             reference=self.kl_coef > 0,
             all_rows=True,
@@ -92,18 +92,22 @@ class Refuel(Plugin):
                 "masks tokens": "the loss needs all of a turn's tokens, and {other} masks some. Remove one.",
                 "rewards spans": "the loss takes one reward for an episode, and {other} rewards spans. Remove one.",
             },
-            after=("edit_groups",),  # a later editor would break pairs up
+            after=("edit_groups",),  # a later plugin could break up the pairs
             cost=cost,
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        """Pair the rows, and narrow each to the turn at which its pair parts. A row with no partner is dropped."""
-        free = [g.with_rollouts([row for row in g.rollouts if not _stands_apart(row, run)]) for g in groups]
+        """Pair the rollouts, and mask each outside the turn where its pair diverges. Drop unpaired rollouts."""
+        free = [g.with_rollouts([row for row in g.rollouts if not _is_set_by_another_plugin(row, run)]) for g in groups]
         forks = by_branching(free, run) if run.can_branch else [at_first_turn(group) for group in free]
         edited = []
         for group, unpaired, of_group in zip(groups, free, forks, strict=True):
             paired = [row for number, fork in enumerate(of_group) for row in _members(fork, number)]
-            apart = [row.replace(meta={**row.meta, _FORK: None}) for row in group.rollouts if _stands_apart(row, run)]
+            apart = [
+                row.replace(meta={**row.meta, _FORK: None})
+                for row in group.rollouts
+                if _is_set_by_another_plugin(row, run)
+            ]
             edited.append(group.with_rollouts(paired + apart))
             branches = len(of_group) if run.can_branch else 0
             run.count("rows_paired", len(paired))
@@ -111,14 +115,14 @@ class Refuel(Plugin):
         return edited
 
     def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
-        """Only differences of rewards enter the loss, so each may lose its fork's mean."""
+        """Subtract each fork's mean reward. The loss uses only differences of rewards, so this does not change it."""
         return [_centred_in_forks(group) for group in groups]
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        """Weight each pair by the number of turns that it was drawn from, over the batch's mean of that.
+        """Weight each pair by the number of turns at which it could have branched, relative to the batch's mean.
 
-        A turn of a short episode is the likelier to be drawn. Unweighted, a reply would be judged mostly by those of
-        its futures that end soon.
+        Each turn of a short episode is more likely to be chosen. Without the weight, a reply would be judged mostly by
+        the continuations that end early.
         """
         choices = [row.meta[_CHOICES] for group in groups for row in group.rollouts if row.meta[_FORK] is not None]
         mean = fmean(choices or [1])
@@ -131,10 +135,10 @@ class Refuel(Plugin):
         return run.rebalanced(groups, gain=4 * self.eta * size / (size - 1))
 
     def start_update(self, tokens: Tokens, run: Run) -> None:
-        """Find each row's target from the current policy, while every fork can be seen whole.
+        """Compute each rollout's regression target from the current policy, while whole forks are available.
 
-        With u = d − η · R, a pair's residual is u_a − u_b. Its square, averaged over the pairs of n rows, is the mean
-        of 2n / (n − 1) · (u − ū)² over those rows. That has the same gradient if ū is held fixed.
+        With u = d − η · R, a pair's residual is u_a − u_b. Its square, averaged over the pairs of n rollouts, equals
+        the mean of 2n / (n − 1) · (u − ū)² over those rollouts. The gradient is the same if ū is held fixed.
         """
         numbers = [None if _has_other_loss(row, run) else row.meta[_FORK] for row in tokens.rollouts]
         forks = tokens.groups.new_tensor([-1 if number is None else number for number in numbers])
@@ -143,10 +147,10 @@ class Refuel(Plugin):
         sizes = torch.where(is_paired, peers.sum(dim=1), self._usual_size(run))
 
         advantages = masked_row_mean(tokens.advantages, tokens.mask)
-        shifts = _summed(tokens.logps - tokens.old_logps, tokens.mask)
+        shifts = _masked_sum(tokens.logps - tokens.old_logps, tokens.mask)
         scaled_rewards = self.eta * self._rewards(tokens, advantages, is_paired)
         fork_means = masked_row_mean((shifts - scaled_rewards).expand_as(peers), peers)
-        # A row that stands alone keeps the advantage that another plugin gave it, as in REINFORCE.
+        # An unpaired rollout keeps the advantage that another plugin gave it, as in REINFORCE.
         targets = torch.where(is_paired, scaled_rewards + fork_means, shifts + self.eta * advantages)
 
         blank = targets.new_zeros(int(tokens.rows.max()) + 1)
@@ -154,16 +158,16 @@ class Refuel(Plugin):
         self._factors = blank.index_put((tokens.rows,), (2 * sizes / (sizes - 1).clamp(min=1)).to(blank.dtype))
 
     def objective(self, tokens: Tokens) -> Tensor:
-        """For each row of a pair, e² = ((d_a − d_b) − η · (R_a − R_b))², with d = Σ log(π / π_old) over the turn."""
-        shifts = _summed(tokens.logps - tokens.old_logps, tokens.mask)
+        """Return ((d_a − d_b) − η · (R_a − R_b))² for each paired rollout, with d = Σ log(π / π_old) over the turn."""
+        shifts = _masked_sum(tokens.logps - tokens.old_logps, tokens.mask)
         return self._factors[tokens.rows] * (shifts - self._targets[tokens.rows]) ** 2
 
     def _rewards(self, tokens: Tokens, advantages: Tensor, is_paired: Tensor) -> Tensor:
-        """R for each row, but for a constant in each fork."""
+        """Return each rollout's reward R, up to a constant in each fork."""
         penalties = torch.zeros_like(advantages)
         if self.kl_coef:
             assert tokens.ref_logps is not None
-            penalties = self.kl_coef * _summed(tokens.old_logps - tokens.ref_logps, tokens.mask)
+            penalties = self.kl_coef * _masked_sum(tokens.old_logps - tokens.ref_logps, tokens.mask)
         if not self.whiten_rewards:
             return advantages - penalties
         whole = (advantages.new_tensor([row.reward or 0.0 for row in tokens.rollouts]) - penalties)[None]
@@ -172,5 +176,5 @@ class Refuel(Plugin):
         return (advantages - penalties) / (variance + 1e-8).sqrt()
 
     def _usual_size(self, run: Run) -> int:
-        """The rows of a fork that has lost none."""
+        """Return the number of rollouts in a complete fork."""
         return 2 if run.can_branch else max(int(run.args.num_generations), 2)

@@ -1,4 +1,4 @@
-"""Means and spreads in which a value may count several times, as an episode does for each of its turns."""
+"""Weighted means and standard deviations, so that an episode can count once for each of its turns."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ EpisodeMean = Literal["turns", "episodes"]
 
 
 def centred(values: Sequence[float], counts: Sequence[int] | None = None, noise: float = 1e-12) -> list[float]:
-    """Each value less their mean. All are exactly 0 if the values differ only by rounding, or by `noise` at most."""
+    """Subtract the mean from each value. Return zeros if the values differ only by rounding, or by at most `noise`."""
     counts = counts or [1] * len(values)
     counted = [value for value, count in zip(values, counts, strict=True) if count]
     if not counted or math.isclose(min(counted), max(counted), rel_tol=5e-8, abs_tol=noise):
@@ -23,24 +23,24 @@ def centred(values: Sequence[float], counts: Sequence[int] | None = None, noise:
 
 
 def std(deviations: Sequence[float], counts: Sequence[int] | None = None) -> float:
-    """The sample standard deviation, with N − 1, of values that are centred already."""
+    """Return the sample standard deviation (with N − 1) of values that are already centred."""
     counts = counts or [1] * len(deviations)
     squares = math.fsum(value**2 * count for value, count in zip(deviations, counts, strict=True))
     return math.sqrt(squares / max(sum(counts) - 1, 1))
 
 
 def divided(deviations: Sequence[float], spread: float) -> list[float]:
-    """Each deviation over (spread + ε)."""
+    """Divide each deviation by (spread + ε)."""
     return [value / (spread + EPSILON) for value in deviations]
 
 
 def batch_std(groups: Sequence[Group]) -> float:
-    """TRL's divisor under `scale_rewards: batch`, without its ε. Each episode counts once."""
+    """Return TRL's divisor under `scale_rewards: batch`, without its ε. Each episode counts once."""
     return std(centred([reward for group in groups for reward in group.total_rewards]))
 
 
 def episode_advantages(groups: Sequence[Group], episode_mean: EpisodeMean, scale_rewards: str) -> list[list[float]]:
-    """(R − μ) / (σ + ε) for each row. With "turns", an episode counts in μ and σ once for each of its turns."""
+    """Return (R − μ) / (σ + ε) for each rollout. With "turns", an episode counts in μ and σ once per turn."""
     of_batch, advantages = batch_std(groups), []
     for group in groups:
         counts = [len(row.turns) if episode_mean == "turns" else 1 for row in group.rollouts]

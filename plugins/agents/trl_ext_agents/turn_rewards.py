@@ -1,4 +1,4 @@
-"""What the plugins that read turns' rewards check of them."""
+"""A check for the plugins that use per-turn rewards."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from trl_ext import Group, Rollout
 
 
 def all_add_up(groups: Sequence[Group]) -> bool:
-    """Whether each row's reward is the sum of its turns' rewards, but for float32's rounding."""
+    """Return whether each rollout's reward is the sum of its turn rewards, up to float32 rounding."""
     return all(_adds_up(row) for group in groups for row in group.rollouts if row.turns)
 
 

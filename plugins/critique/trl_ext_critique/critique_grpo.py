@@ -10,7 +10,7 @@ from trl_ext.critics import REVISION, AnyCritic, Attempt, RevisionTemplate, Temp
 
 
 def best_refinement(scores: Sequence[float], correct: Sequence[bool]) -> int:
-    """The position of the first rewrite that is correct, or else of the first with the highest score."""
+    """Return the index of the first correct rewrite, or else of the first with the highest score."""
     if True in correct:
         return correct.index(True)
     return scores.index(max(scores))
@@ -23,17 +23,17 @@ class Critique(Plugin):
     sourcing = "authors' code, which does not run as released, so its evident intent; loss matches their outputs"
     departures = (
         "The requests to the critic and to the policy are our own wording. A chat keeps its earlier turns.",
-        "The other rows keep the loss_type's clipping, which the authors switch off; the recipe does the same as they.",
+        "The other rollouts keep the loss_type's clipping. The authors switch it off, and so does the recipe.",
     )
 
     critique_type: Literal["simple", "simple_gt"] = "simple_gt"
-    """The verdict. `simple` says whether the attempt was correct; `simple_gt` also gives the final answer."""
+    """What the critique reveals. `simple` says whether the attempt was correct; `simple_gt` adds the answer."""
     critic: AnyCritic = TemplateCritic()
     """Writes the critiques of wrong attempts; any but the default gives the authors' `text` type."""
     gamma: float = Field(0.1, gt=0)
     """γ in the rewrite's loss, −A · p / (p + γ)."""
     shaping: bool = True
-    """Whether the rewrite has that loss, which hardly moves very unlikely tokens. If not, it is trained as any row."""
+    """Whether the rewrite uses that loss, which barely moves very unlikely tokens, instead of the usual loss."""
     template: RevisionTemplate = REVISION
     """The request to rewrite, with {question}, {response} and {critique}."""
 
@@ -63,7 +63,7 @@ class Critique(Plugin):
         return Surrogate.saturating(tokens.logps, tokens.advantages, self.gamma)
 
     def _inject(self, group: Group, rewrites: Sequence[Rollout], run: Run) -> Group:
-        """Put the best rewrite in place of the group's first fresh row, whatever that row scored."""
+        """Replace the group's first fresh rollout with the best rewrite, whatever that rollout scored."""
         usable = [rewrite for rewrite in rewrites if rewrite.reward is not None]
         run.count("rows_replaced", bool(usable))
         if not usable:
@@ -73,7 +73,7 @@ class Critique(Plugin):
         best = usable[best_refinement(scores, correct)]
         run.log("rewrite_accuracy", sum(correct) / len(usable))
         run.count("groups_rescued", bool(best.correct) and not any(rollout.correct for rollout in group.rollouts))
-        # Under the original prompt, so that the critique is never trained on.
+        # Train it under the original prompt, so that the critique is not in the training input.
         first = group.fresh[0]
         injected = best.under(first).replace(objective=run.name if self.shaping else None)
         return group.replacing([first], [injected])

@@ -24,21 +24,21 @@ class Golf(Plugin):
     sourcing = "authors' code; the paper's objective differs, and is known only second-hand"
     departures = (
         "The request is our own wording, and uses the task's chat settings. All-correct groups generate nothing.",
-        "An injected row is the whole refinement. For code, the authors inject only its code block.",
+        "An injected rollout is the whole refinement. For code, the authors inject only its code block.",
     )
 
     critic: AnyCritic = TemplateCritic()
-    """Writes the feedback. The default is a verdict with the final answer, if there is an `answer` column."""
+    """Writes the feedback. The default says that the attempt is wrong, and adds the `answer` if there is one."""
     success_threshold: float = Field(0.125, gt=0, le=1)
-    """τ: a refinement is injected while fewer than ⌈τ · n⌉ of a group's n rows are correct."""
+    """τ: a refinement is injected if fewer than ⌈τ · n⌉ of a group's n rollouts are correct."""
     num_injected: int = Field(1, ge=1)
-    """k: the most failed rows to replace."""
+    """k: the maximum number of failed rollouts to replace."""
     gamma: float = Field(0.1, gt=0)
-    """γ in an injected row's loss, −A · p / (p + γ)."""
+    """γ in an injected rollout's loss, −A · p / (p + γ)."""
     shaping: bool = True
-    """Whether that row has that loss, which hardly moves very unlikely tokens. If not, it is trained as any row."""
+    """Whether injected rollouts use that loss, which barely moves very unlikely tokens, instead of the usual one."""
     max_prompt_tokens: int = Field(8192, ge=1)
-    """Failures are added to the request, shortest first, for as long as it fits in this."""
+    """The longest request to refine. Failures are added to it, shortest first, while they fit."""
     template: Annotated[str, prompts.fields("failures", optional=("question",))] = _REQUEST
     """The request to refine, with {question} and {failures}."""
     failure_template: Annotated[str, prompts.fields(optional=("response", "critique", "reward"))] = _FAILURE
@@ -79,11 +79,11 @@ class Golf(Plugin):
         return groups + refined
 
     def objective(self, tokens: Tokens) -> Surrogate:
-        """−A · p / (p + γ) on each token of an injected row."""
+        """Return −A · p / (p + γ) for each token of an injected rollout."""
         return Surrogate.saturating(tokens.logps, tokens.advantages, self.gamma)
 
     def _request(self, attempts: Sequence[Attempt], critiques: Sequence[str], run: Run) -> Prompt | None:
-        """The request to refine one group's failures, with as many of them as fit. None if none does."""
+        """Build the request to refine a group's failures, with as many as fit. Return None if none fits."""
         reviewed = list(zip(attempts, critiques, strict=True))
         reviewed.sort(key=lambda pair: pair[0].rollout.length)
         request = None
@@ -99,9 +99,9 @@ class Golf(Plugin):
         return request
 
     def _inject(self, group: Group, successes: Sequence[Rollout], run: Run) -> Group:
-        """Put successful refinements in place of failed rows, if fewer than ⌈τ · n⌉ of the group's rows are correct."""
+        """Replace failed rollouts with successful refinements, if fewer than ⌈τ · n⌉ of the group are correct."""
         run.log("refinement_accuracy", len(successes) / run.args.num_generations)
-        needed = math.ceil(self.success_threshold * len(group.rollouts) - 1e-9)  # rounding must not lift a whole number
+        needed = math.ceil(self.success_threshold * len(group.rollouts) - 1e-9)  # 1e-9 absorbs rounding error
         if sum(group.verdicts) >= needed:
             return group
         failed = [row for row in group.fresh if row.correct is False]
@@ -114,5 +114,5 @@ class Golf(Plugin):
         return group.replacing(leaving, injected)
 
     def _pick(self, rows: Sequence[Rollout], run: Run) -> list[Rollout]:
-        """Up to k of the rows, at random."""
+        """Pick up to k of the rollouts at random."""
         return [rows[i] for i in run.rng.permutation(len(rows))[: self.num_injected]]

@@ -18,7 +18,7 @@ class _Failure(NamedTuple):
 
 
 def rewarded_by_retry(reflection: Rollout, retry: Rollout) -> Rollout:
-    """The reflection, with the rewards of the retry that followed it. The retry itself is not trained on."""
+    """Give the reflection the rewards of the retry that followed it. The retry itself is not trained on."""
     notes = {"retry": retry.text}
     return reflection.replace(rewards=retry.rewards, reward=retry.reward, correct=retry.correct, meta=notes)
 
@@ -30,12 +30,13 @@ class ReflectRetry(Plugin):
     sourcing = "second-hand: the abstract, the authors' blog and a third party's notes; not a verified reproduction"
     departures = (
         "Failures come from each step's own rollouts. The authors build a fixed set of them before training.",
-        "That a group is several reflections on one failure, each with one retry, is inferred and not stated.",
+        "We inferred that a group is several reflections on one failure, each with one retry. The sources do not say "
+        "so.",
         "By default the first attempts are trained on too. The paper trains on the reflections alone.",
     )
 
     train_attempts: bool = True
-    """Also train on the first attempts, as plain GRPO would. Without that, nothing keeps them from decaying."""
+    """Also train on the first attempts, as plain GRPO would. Otherwise first-attempt accuracy can decay."""
     max_tokens: int | None = Field(None, ge=1)
     """The longest reflection. By default, max_completion_length."""
     reflect_template: _Template = "That attempt failed. In a few sentences, say what went wrong and what would help."
@@ -76,7 +77,7 @@ class ReflectRetry(Plugin):
         return [group for group in groups if not group.drawn] + added
 
     def _pick_failures(self, groups: list[Group], run: Run) -> list[_Failure]:
-        """One wrong attempt, at random, from each group that has any."""
+        """Pick one wrong attempt at random from each group that has any."""
         failures = []
         for group in groups:
             wrong = [row for row in group.fresh if row.correct is False]
@@ -87,7 +88,7 @@ class ReflectRetry(Plugin):
         return failures
 
     def _retry(self, failures: list[_Failure], reflections: list[Rollout], run: Run) -> list[Rollout]:
-        """A scored second try after each reflection."""
+        """Sample and score a retry after each reflection."""
         requests = []
         for failure, reflection in zip(failures, reflections, strict=True):
             prompt = self._follow(failure.group, failure.context, reflection.text, self.retry_template, run)
@@ -95,6 +96,6 @@ class ReflectRetry(Plugin):
         return [group.rollouts[0] for group in run.sample([failure.group for failure in failures], 1, requests)]
 
     def _follow(self, group: Group, prompt: Prompt, response: str, template: str, run: Run) -> Prompt:
-        """The conversation so far, then the policy's response, and then the request in `template`."""
+        """Extend the conversation with the policy's response, and then with the request in `template`."""
         reply = prompts.fill(run, template, question=prompts.question_of(group.prompt))
         return prompts.with_turns(prompt, run.quote(response), reply)

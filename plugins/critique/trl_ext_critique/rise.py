@@ -17,14 +17,14 @@ _REQUEST = (
 
 
 def label(solution: Rollout, run: Run) -> float:
-    """The true rating of a solution."""
+    """Return the true rating of a solution."""
     if solution.correct:
         return RIGHT
     return WRONG if marked_answer(prompts.last_turn(run, solution)) else UNMARKED
 
 
 def rating_reward(text: str, expected: float) -> float:
-    """A verification's reward: 1 for the true rating, −0.5 for another, and −1 if it marks none."""
+    """Return a verification's reward: 1 for the true rating, −0.5 for another, and −1 if it marks none."""
     rating = marked_answer(text)
     if not rating:
         return UNMARKED
@@ -46,22 +46,22 @@ class Rise(Plugin):
     )
 
     share: float = Field(0.125, gt=0)
-    """M / B: the solutions to verify for each prompt of the batch. One is verified at least."""
+    """M / B: the number of solutions to verify, per prompt in the batch. At least one is verified."""
     min_characters: int = Field(0, ge=0)
-    """A shorter verification earns −1. The authors' optional limit is 800."""
+    """A verification with fewer characters than this earns −1. The authors' optional limit is 800."""
     max_prompt_tokens: int = Field(8192, ge=1)
-    """A longer request is skipped."""
+    """A request to verify is skipped if it has more tokens than this."""
     template: Annotated[str, prompts.fields("response", optional=("question",))] = _REQUEST
     """The request to verify, with {question} and {response}."""
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no solution could be scored, or none fitted in max_prompt_tokens")
-        due = self._due(run.batch_prompts)
+        due = self._count_to_verify(run.batch_prompts)
         share = due / run.batch_prompts
         if share > 1.5 * self.share:
             run.warn(
-                f"it verifies one solution at least, so on a batch of {run.batch_prompts} its `share` is {share:.1%}, "
-                f"and not {self.share:.1%}. Raise generation_batch_size, or expect that cost."
+                f"it verifies at least one solution, so with {run.batch_prompts} prompts per batch its `share` is "
+                f"{share:.1%} instead of {self.share:.1%}. Raise generation_batch_size, or accept the extra cost."
             )
         return Needs(verdicts=True, total_reward=True, cost=f"a group of verifications for {share:.1%} of the prompts")
 
@@ -70,7 +70,7 @@ class Rise(Plugin):
         for group, solution in self._pick_solutions(groups, run):
             response = prompts.transcript(run, group, solution)
             text = prompts.fill(run, self.template, question=prompts.question_of(group.prompt), response=response)
-            prompt = prompts.with_question(group.prompt[-1:], text)  # the task's system message asks for an answer
+            prompt = prompts.with_question(group.prompt[-1:], text)  # without the task's system message
             if len(run.tokenize(prompt)) <= self.max_prompt_tokens:
                 tasks.append((group, label(solution, run), prompt))
 
@@ -79,11 +79,13 @@ class Rise(Plugin):
         run.count("groups_added", len(tasks))
         added = []
         for group, true_rating, _ in tasks:
-            added.append(group.sibling([self._scored(next(verifications), true_rating, run) for _ in range(size)]))
+            added.append(
+                group.sibling([self._score_verification(next(verifications), true_rating, run) for _ in range(size)])
+            )
         return groups + added
 
     def _pick_solutions(self, groups: list[Group], run: Run) -> list[tuple[Group, Rollout]]:
-        """The solutions to verify: a random one of each prompt in turn, before a second of any."""
+        """Pick random solutions to verify, taking one from every prompt before a second from any."""
         drawn = [group for group in groups if group.drawn]
         shuffled = [[group.drawn[i] for i in run.rng.permutation(len(group.drawn))] for group in drawn]
         picked = []
@@ -91,14 +93,14 @@ class Rise(Plugin):
             for group, solution in zip(drawn, turn, strict=True):
                 if solution is not None and solution.correct is not None:
                     picked.append((group, solution))
-        return picked[: self._due(len(drawn))]
+        return picked[: self._count_to_verify(len(drawn))]
 
-    def _due(self, prompts: int) -> int:
-        """M: how many solutions to verify in a batch of this many prompts."""
+    def _count_to_verify(self, prompts: int) -> int:
+        """Return M, the number of solutions to verify in a batch of this many prompts."""
         return max(round(self.share * prompts), 1)
 
-    def _scored(self, row: Rollout, expected: float, run: Run) -> Rollout:
-        """A verification, with the reward for its rating. In one that was cut off, a rating may be only a guess."""
+    def _score_verification(self, row: Rollout, expected: float, run: Run) -> Rollout:
+        """Score a verification's rating. A truncated one counts as unmarked, since its rating may be a guess."""
         if row.rewards:  # the request was skipped
             return row
         is_complete = row.finished and len(row.text) >= self.min_characters

@@ -14,15 +14,15 @@ _FEEDBACK = "{question}\n\nAn attempt at this question:\n{response}\n\nSay what 
 
 
 def distilled_advantages(reward: float, baseline: float, logps: Sequence[float], floor: float) -> list[float]:
-    """A^SD = r¹ − mean r⁰, on the tokens of a revision that the policy could plausibly have chosen at first."""
+    """Return A^SD = r¹ − mean r⁰ for each token of a revision, or 0 if its log-prob is below `floor`."""
     return [reward - baseline if logp >= floor else 0.0 for logp in logps]
 
 
 def unscaled_credit(group: Group) -> Group:
-    """The group with unstandardised advantages, if its first answers differ mainly by their revisions.
+    """Undo the standardisation of a group's advantages, if its rewards differ mainly by the credit for revisions.
 
-    There, standardising cancels γ: one of four wrong answers would get the advantage of a right one, for a lucky
-    revision.
+    In such a group, standardising cancels γ: one of four wrong answers would get the advantage of a right answer, just
+    because its revision was lucky.
     """
     rows = [row for row in group.rollouts if row.reward is not None]
     if len(rows) < 2:
@@ -43,7 +43,8 @@ class Rltf(Plugin):
     sourcing = "authors' code; the paper's formulas are known only second-hand"
     departures = (
         "The default critic is the policy itself. The authors' is a frozen 235B model.",
-        "The requests are our own wording, and all rows keep the loss_type's clipping, idle at one update a batch.",
+        "The requests are our own wording. All rollouts keep the loss_type's clipping, which has no effect with one "
+        "update per batch.",
     )
 
     mode: Literal["self_distillation", "feedback_modelling"] = "self_distillation"
@@ -51,13 +52,13 @@ class Rltf(Plugin):
     critic: AnyCritic = PolicyCritic()
     """Writes the critiques. It sees the answer, and is told not to give it away."""
     coefficient: float = Field(0.1, gt=0)
-    """α or λ: the weight of the distilled or the critique rows."""
+    """α or λ: the loss weight of the distilled revisions, or of the critiques."""
     ramp: bool = False
-    """Raise that weight in a line from 0 over the run, as the authors do on maths."""
+    """Raise `coefficient` linearly from 0 over the run, as the authors do on maths."""
     gamma: float = Field(0.1, ge=0)
-    """The share of a revision's reward that is credited to the first turn."""
+    """The fraction of a revision's reward that is credited to the first turn."""
     min_logp: float = Field(-5.0, lt=0)
-    """Distilled tokens that are less likely than this, as a first answer, get no gradient."""
+    """A distilled token gets no gradient if its log-prob under the original prompt is below this."""
     template: RevisionTemplate = REVISION
     """The request to revise, with {question}, {response} and {critique}."""
     feedback_template: Annotated[str, prompts.fields("response", optional=("question",))] = _FEEDBACK
@@ -74,7 +75,7 @@ class Rltf(Plugin):
             traits=tuple(traits),
             unused_hooks=() if self.gamma > 0 and is_scaled else ("shape_advantages",),
             unused_beside={
-                "estimate_advantages": "shape_advantages",  # only the default baseline divides by a group's spread
+                "estimate_advantages": "shape_advantages",  # only the default estimator divides by the std
                 "ranks rewards": "shape_advantages",  # a rank no longer shows the revision's credit
             },
             verdicts=True,
@@ -96,12 +97,16 @@ class Rltf(Plugin):
             credited = []
             for attempt, revision in zip(own_attempts, own_revisions, strict=True):
                 pairs.append((attempt, revision))
-                credited.append(self._credited(attempt.rollout, revision))
+                credited.append(self._add_revision_credit(attempt.rollout, revision))
                 run.log("revision_accuracy", bool(revision.correct))
             first_turns.append(group.replacing([attempt.rollout for attempt in own_attempts], credited))
             second_turns.append(group.sibling(own_revisions))
 
-        extra = self._distilled(pairs, run) if self.mode == "self_distillation" else self._critiques(pairs, run)
+        extra = (
+            self._distillation_rollouts(pairs, run)
+            if self.mode == "self_distillation"
+            else self._critique_rollouts(pairs, run)
+        )
         weight = self.coefficient * run.progress if self.ramp else self.coefficient
         run.count("rows_added", len(pairs) + len(extra))
         return first_turns + second_turns + [group.sibling([row.replace(weight=weight)]) for group, row in extra]
@@ -112,13 +117,13 @@ class Rltf(Plugin):
     def objective(self, tokens: Tokens) -> Tensor:
         return -tokens.logps
 
-    def _credited(self, first: Rollout, revision: Rollout) -> Rollout:
-        """The first turn, with the return r⁰ + γ · r¹ as its reward."""
+    def _add_revision_credit(self, first: Rollout, revision: Rollout) -> Rollout:
+        """Give the first turn the return r⁰ + γ · r¹ as its reward."""
         credit = self.gamma * (revision.reward or 0.0)
         return first.replace(reward=(first.reward or 0.0) + credit, meta={**first.meta, "revision_credit": credit})
 
-    def _distilled(self, pairs: Sequence[tuple[Attempt, Rollout]], run: Run) -> list[tuple[Group, Rollout]]:
-        """Self-distillation: each revision as a first answer to its group's prompt."""
+    def _distillation_rollouts(self, pairs: Sequence[tuple[Attempt, Rollout]], run: Run) -> list[tuple[Group, Rollout]]:
+        """Build the self-distillation rollouts: each revision as a first answer to its group's prompt."""
         rows = [(attempt.group, row.under(attempt.rollout)) for attempt, row in pairs if row.reward is not None]
         result = []
         for (group, row), own in zip(rows, run.logprobs([row for _, row in rows]), strict=True):
@@ -127,8 +132,8 @@ class Rltf(Plugin):
             result.append((group, row.replace(advantage=advantages)))
         return result
 
-    def _critiques(self, pairs: Sequence[tuple[Attempt, Rollout]], run: Run) -> list[tuple[Group, Rollout]]:
-        """Feedback modelling: each critique as a supervised row, under a request to write it."""
+    def _critique_rollouts(self, pairs: Sequence[tuple[Attempt, Rollout]], run: Run) -> list[tuple[Group, Rollout]]:
+        """Build the feedback-modelling rollouts: each critique as a supervised target, after a request to write it."""
         result = []
         for attempt, row in pairs:
             if row.meta["critique"] == attempt.fields["verdict"]:  # the critic failed, so there is nothing to learn

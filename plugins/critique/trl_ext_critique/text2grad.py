@@ -18,7 +18,7 @@ _REQUEST = (
     '"good_spans" and "poor_spans", list the short passages that you mean, quoted from it exactly.'
 )
 _VALUES = {"good_spans": 1.0, "poor_spans": -1.0}
-# Critics quote LaTeX without doubling its backslashes, so that \( is no JSON, and \frac begins with a form feed.
+# Critics quote LaTeX without escaping backslashes, so \( is invalid JSON, and \frac starts with a form feed.
 _BACKSLASH = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
 _ESCAPE_LETTERS = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _MOST_OBJECTS = 200
@@ -26,7 +26,7 @@ _MOST_OBJECTS = 200
 
 
 def parse_spans(critique: str) -> list[tuple[str, float]] | None:
-    """The quotes and their values, from the last JSON object that has either list. None if there is none."""
+    """Return (quote, ±1) pairs from the last JSON object that has either list, or None if there is no such object."""
     critique = _BACKSLASH.sub(lambda match: match[1] or "\\\\", critique)
     starts = [i for i, character in enumerate(critique) if character == "{"]
     for start in reversed(starts[-_MOST_OBJECTS:]):
@@ -38,7 +38,7 @@ def parse_spans(critique: str) -> list[tuple[str, float]] | None:
 
 
 def _object_at(text: str, start: int) -> Any:
-    """The JSON object that opens at `start`, or an empty one if none does."""
+    """Return the JSON object that starts at `start`, or an empty dict if none does."""
     try:
         return json.JSONDecoder(strict=False).raw_decode(text, start)[0]
     except (ValueError, RecursionError):
@@ -46,7 +46,7 @@ def _object_at(text: str, start: int) -> Any:
 
 
 def _pattern(quote: str) -> str:
-    """A regular expression for a quote, in which a control character also matches the escape that it came from."""
+    """Build a regex for a quote, in which a control character also matches the escape that it came from."""
     parts = []
     for character in quote:
         if character in _ESCAPE_LETTERS:
@@ -57,7 +57,7 @@ def _pattern(quote: str) -> str:
 
 
 def token_rewards(row: Rollout, spans: Sequence[tuple[str, float]], run: Run) -> NDArray[np.float64]:
-    """δ: each span's value on the tokens that overlap its first occurrence. Later spans win."""
+    """Return δ: each span's value on the tokens that overlap its first occurrence. Later spans win."""
     places, values = [], []
     for quote, value in spans:
         found = re.search(_pattern(quote), row.text)
@@ -71,7 +71,7 @@ def token_rewards(row: Rollout, spans: Sequence[tuple[str, float]], run: Run) ->
 
 
 def _without_results(row: Rollout, run: Run) -> Rollout:
-    """Only what the policy wrote, as one completion. A quote from a tool's result then marks nothing."""
+    """Return only the policy's tokens, as one completion, so that a quote from a tool result marks nothing."""
     if row.episode is None:
         return row
     ids = row.own(row.completion_ids)
@@ -79,7 +79,7 @@ def _without_results(row: Rollout, run: Run) -> Rollout:
 
 
 def discounted_returns(rewards: NDArray[np.float64], decay: float) -> NDArray[np.float64]:
-    """A_t = Σ_l (γλ)^l · r_{t+l}: the paper's estimate, with a value of 0 throughout."""
+    """Return A_t = Σ_l (γλ)^l · r_{t+l}, which is the paper's estimate with a value function of 0."""
     returns = np.zeros(len(rewards))
     later = 0.0
     for t in reversed(range(len(rewards))):
@@ -89,7 +89,7 @@ def discounted_returns(rewards: NDArray[np.float64], decay: float) -> NDArray[np
 
 
 class Text2Grad(Plugin):
-    """Turns the spans that a critic praises or faults into per-token advantages."""
+    """Turns the spans that a critic marks as good or poor into per-token advantages."""
 
     paper = "Text2Grad, arXiv 2505.22338"
     sourcing = "authors' code, adapted; the paper's formulas are known only second-hand"
@@ -106,23 +106,24 @@ class Text2Grad(Plugin):
     outcome_weight: float = Field(1.0, ge=0)
     """The weight of the group's advantage. At 0, as in the paper, a response without an annotation is dropped."""
     decay: float = Field(0.0, ge=0, le=1)
-    """γλ: a token also gets later ones' rewards, times this for each step. The authors' is 0.95."""
+    """γλ: a token also gets later tokens' rewards, discounted by this per token. The authors use 0.95."""
     whiten: bool = False
     """Standardise the spans' advantages over the batch, as the authors do."""
     kl_weight: float = Field(0.0, ge=0)
-    """β: each token's reward is δ − β · KL, from the initial policy over the whole vocabulary. It needs `decay`."""
+    """β: each token's reward is δ − β · KL, with the full-vocabulary KL from the initial policy. It needs `decay`."""
 
     def setup(self, run: Run) -> Needs:
         if self.kl_weight and not self.decay:
             raise UsageError(
-                "the KL at a position does not depend on the token chosen there, so it teaches only the tokens before "
-                "it. Set `decay`, such as to 0.95, or use `beta` in place of kl_weight."
+                "the KL at a position does not depend on the token chosen there, so kl_weight can only affect "
+                "earlier tokens, through `decay`. Set `decay`, for instance to 0.95, or use `beta` instead of "
+                "kl_weight."
             )
         if self.kl_weight and run.args.beta:
-            run.warn("with both kl_weight and `beta`, the KL is paid twice. Set `beta: 0`.")
+            run.warn("with both kl_weight and `beta`, the KL penalty is applied twice. Set `beta: 0`.")
         self.critic.check(run)
         run.explain_idle("the critic never quoted a span in the JSON that was asked for")
-        loses_groups = "spans teach in all-correct and all-wrong groups too, and {other} drops those."
+        loses_groups = "it also learns from spans in all-correct and all-wrong groups, and {other} drops those groups."
         return Needs(
             traits=(
                 "acts on first attempts",
@@ -141,12 +142,12 @@ class Text2Grad(Plugin):
         critiques = self.critic.critiques(attempts, run)
         returns = self._span_returns(attempts, critiques, run)
         edited = iter(
-            self._annotated(attempt.rollout, critiques[i], returns.get(i)) for i, attempt in enumerate(attempts)
+            self._apply_annotation(attempt.rollout, critiques[i], returns.get(i)) for i, attempt in enumerate(attempts)
         )
         return [group.with_rollouts([next(edited) if row.fresh else row for row in group.rollouts]) for group in groups]
 
     def _span_returns(self, attempts: list[Attempt], critiques: list[str], run: Run) -> dict[int, NDArray[np.float64]]:
-        """The spans' advantage on the policy's tokens, by the attempt's position, if its critique parses."""
+        """Return the per-token span advantages of each attempt whose critique parses, by the attempt's index."""
         rewards = {}
         for i, (attempt, critique) in enumerate(zip(attempts, critiques, strict=True)):
             spans = parse_spans(critique)
@@ -155,7 +156,7 @@ class Text2Grad(Plugin):
                 rewards[i] = token_rewards(_without_results(attempt.rollout, run), spans, run)
                 run.count("tokens_marked", int(np.count_nonzero(rewards[i])))
         if attempts and not rewards:
-            run.warn("in some batch no annotation could be read, so spans taught nothing. Check `critic`.")
+            run.warn("no annotation in a batch could be parsed, so that batch got no span rewards. Check `critic`.")
         if self.kl_weight and rewards:
             rows = [attempts[i].rollout for i in rewards]
             for i, row, kl in zip(rewards, rows, run.divergences(rows, Divergence("reference")), strict=True):
@@ -170,8 +171,8 @@ class Text2Grad(Plugin):
         spread = np.sqrt(pooled.var() + 1e-8)  # at least 1e-4, so that a KL of rounding errors stays small
         return {i: (values - pooled.mean()) / spread for i, values in returns.items()}
 
-    def _annotated(self, row: Rollout, critique: str, returns: NDArray[np.float64] | None) -> Rollout:
-        """The row with its critique, and with the weighted sum of the group's and the spans' advantages."""
+    def _apply_annotation(self, row: Rollout, critique: str, returns: NDArray[np.float64] | None) -> Rollout:
+        """Attach the critique, and set the advantage to the weighted sum of the group's and the spans' advantages."""
         advantage = self.outcome_weight * np.asarray(row.advantage)
         mask = row.mask
         if returns is not None:

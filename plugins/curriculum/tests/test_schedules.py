@@ -88,7 +88,7 @@ def test_easy_to_hard_by_success_waits_for_the_newest_stage(with_columns):
     ("plugin", "difficulty", "message"),
     [
         ("easy-to-hard", ["1", "x"], "row 2 of the dataset, 'difficulty' is 'x'"),
-        ("easy-to-hard", [1, 1], "Set `column`"),
+        ("easy-to-hard", [1, 1], "Choose another `column`"),
         ({"easy-to-hard": {"column": "level"}}, [1, 2], "needs the column 'level'"),
         ({"retrospective-sampling": {"length_column": "difficulty", "length_limits": [5, 9]}}, [1, 2], "length_limits"),
         ({"retrospective-sampling": {"carry_up_to": 0.5, "accuracy_floor": 0.1}}, [1, 2], "Remove one"),

@@ -32,7 +32,7 @@ class _Problem(NamedTuple):
 
 
 def rewritten(text: str) -> str | None:
-    """The problem in a reply: the last fenced block after any thoughts, if it has 11 to 1,999 characters."""
+    """Return the last fenced block after any reasoning, or None unless it has 11 to 1,999 characters."""
     after_thoughts = text.rpartition("</think>")[2]
     blocks: list[str] = re.findall(r"(?s)```(?:\w*\n)?(.*?)```", after_thoughts)
     if not blocks:
@@ -52,9 +52,9 @@ class Clpo(Plugin):
     )
 
     hard_up_to: float = Field(0.3, ge=0, lt=1)
-    """τ_h: a problem is hard up to this accuracy, ..."""
+    """τ_h: a problem is hard if its accuracy is at most this."""
     medium_up_to: float = Field(0.7, ge=0, lt=1)
-    """τ_m: ... and medium up to this one."""
+    """τ_m: a problem that is not hard is medium if its accuracy is at most this."""
     rewrite: Literal["both", "hard", "medium"] = "both"
     """Which problems are rewritten."""
     hard_kl_weight: float = Field(0.5, ge=0)
@@ -64,7 +64,7 @@ class Clpo(Plugin):
     hard_template: _Template = _PLAINER
     """The request for a hard problem, with {question} and {answer}."""
     medium_template: _Template = _VARIED
-    """The request for a medium one."""
+    """The request for a medium problem, with {question} and {answer}."""
 
     @model_validator(mode="after")
     def _bounds_rise(self) -> Self:
@@ -83,7 +83,7 @@ class Clpo(Plugin):
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
-        originals = [self._assessed(group) for group in groups if group.drawn]
+        originals = [self._classify(group) for group in groups if group.drawn]
         rewrites = self._rewrites([problem for problem in originals if self._needs_rewrite(problem)], run)
         mixed = [problem for problem in originals + rewrites if len(set(problem.group.verdicts)) == 2]
         kept = mixed or originals
@@ -91,8 +91,8 @@ class Clpo(Plugin):
         run.count("groups_dropped", len(originals) + len(rewrites) - len(kept))
         return [self._with_kl_weight(problem) for problem in kept] + [group for group in groups if not group.drawn]
 
-    def _assessed(self, group: Group) -> _Problem:
-        """The group with its level, by the accuracy of what the policy drew."""
+    def _classify(self, group: Group) -> _Problem:
+        """Classify a problem as hard, medium or easy, by the accuracy of the policy's own rollouts."""
         verdicts = [row.correct for row in group.drawn if row.correct is not None]
         accuracy = fmean(verdicts) if verdicts else 1.0
         if accuracy <= self.hard_up_to:
@@ -113,15 +113,15 @@ class Clpo(Plugin):
         replies = run.generate([self._request(problem.group, problem.level, run) for problem in problems])
         usable = []
         for problem, reply in zip(problems, replies, strict=True):
-            question = rewritten(reply.text) if reply.finished else None  # a cut reply may hold only a draft
+            question = rewritten(reply.text) if reply.finished else None  # a truncated reply may hold a draft
             if question:
-                usable.append(_Problem(self._asking(problem.group, run.quote(question)), problem.level))
+                usable.append(_Problem(self._with_question(problem.group, run.quote(question)), problem.level))
         sampled = run.sample([problem.group for problem in usable], run.args.num_generations)
         run.log("rewrites_discarded", len(problems) - len(usable), total=True)
         return [_Problem(group, problem.level) for group, problem in zip(sampled, usable, strict=True)]
 
     def _with_kl_weight(self, problem: _Problem) -> Group:
-        """The problem's group, with λ_hard on its KL penalty if it is hard."""
+        """Return the problem's group, with its KL penalty multiplied by λ_hard if the problem is hard."""
         if problem.level != "hard":
             return problem.group
         rows = [row.replace(kl_weight=row.kl_weight * self.hard_kl_weight) for row in problem.group.rollouts]
@@ -133,7 +133,7 @@ class Clpo(Plugin):
         asked = prompts.fill(run, template, **values)
         return Request(prompts.with_question(group.prompt[-1:], asked), max_tokens=self.max_tokens)
 
-    def _asking(self, group: Group, question: str) -> Group:
-        """An empty group with the same answer, and another question."""
+    def _with_question(self, group: Group, question: str) -> Group:
+        """Return an empty group that has the same answer and a new question."""
         prompt = prompts.with_question(group.row["prompt"], question)  # the images stay in their own column
         return Group(group.prompt_id, {**group.row, "prompt": prompt}, ())

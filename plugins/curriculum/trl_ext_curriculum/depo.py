@@ -1,4 +1,4 @@
-"""DEPO's online filter: of each batch of candidates, generate only for those with most left to explore."""
+"""DEPO's online filter: in each batch of candidate prompts, generate only for the most explorable ones."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,11 @@ from trl_ext import Group, Needs, Plugin, Rollout, Run, UsageError
 
 
 def explorability(rows: Sequence[Rollout], entropies: Sequence[float], entropy_limit: float | None) -> float:
-    """The mean of |A_i| · e_i · I_i over a group's scored rows. `entropies` has each row's mean, e_i."""
+    """Return the mean of |A_i| · e_i · I_i over a group's scored rollouts.
+
+    e_i is rollout i's mean entropy, from `entropies`. I_i is 0 for a wrong rollout whose entropy is above the limit,
+    and otherwise 1.
+    """
     rewards = [row.reward or 0.0 for row in rows]
     mean, spread = fmean(rewards), stdev(rewards) + 1e-4
     of_correct = [entropy for row, entropy in zip(rows, entropies, strict=True) if row.correct]
@@ -33,7 +37,8 @@ class Depo(Plugin):
         "Only the online filter is built. The offline selection of a subset of the data is not.",
         "All defaults are unverified, as are the mean token entropy and the form of the limit on wrong rollouts.",
         "The window holds a prompt's last visits, not epochs, and replayed prompts come on top of the best ones.",
-        "The first epoch is whole, prompts without a history rank first, and the share has a floor. These are our own.",
+        "Nothing is skipped in the first epoch, prompts without a history rank first, and the share has a floor. "
+        "These choices are our own.",
     )
 
     window: int = Field(5, ge=1, le=100)
@@ -41,21 +46,21 @@ class Depo(Plugin):
     initial_share: float = Field(1.0, gt=0, le=1)
     """α₀ in α = α₀ − d · epoch, the share of the candidates that is kept for its explorability."""
     decay: float = Field(0.05, ge=0, le=1)
-    """d."""
+    """d: how much the share α falls in each epoch."""
     min_share: float = Field(0.1, gt=0, le=1)
-    """The floor under α."""
+    """The lower bound on α."""
     replay_share: float = Field(0.05, ge=0, lt=1)
-    """ρ: the further share that is kept for having been rolled out least."""
+    """ρ: an extra share of the candidates that is kept because those prompts have been sampled least."""
     entropy_limit: float | None = Field(1.5, gt=0)
     """λ: a wrong rollout counts if its entropy is at most λ times the correct ones' mean. With None, all count."""
 
     _scores: NDArray[np.float32] = PrivateAttr()
-    """`(prompts, window)`: the explorability at each of the last visits, in a ring."""
+    """Shape `(prompts, window)`: a ring buffer of each prompt's explorability at its last visits."""
     _visits: NDArray[np.int32] = PrivateAttr()
     _waiting: NDArray[np.bool_] = PrivateAttr()
     """For each prompt, whether it has yet to be a candidate in this pass over the data."""
     _offered: int = PrivateAttr()
-    """The candidates up to this batch, which tell the epoch."""
+    """The number of candidates before this batch, which determines the epoch."""
     _offered_now: int = PrivateAttr()
 
     def setup(self, run: Run) -> Needs:
@@ -63,12 +68,15 @@ class Depo(Plugin):
         self._visits, self._waiting = np.zeros(run.dataset_size, np.int32), np.ones(run.dataset_size, np.bool_)
         self._offered = self._offered_now = 0
         run.explain_idle("the run ended before the epoch in which the batch first shrinks")
-        if self._kept(run.batch_prompts, epoch=2**31) == run.batch_prompts:
+        if self._count_kept(run.batch_prompts, epoch=2**31) == run.batch_prompts:
             raise UsageError(
                 f"it would always keep all {run.batch_prompts} prompts of a batch. Raise decay or "
                 "generation_batch_size, or lower min_share or replay_share."
             )
-        if run.epochs is not None and self._kept(run.batch_prompts, math.ceil(run.epochs) - 1) == run.batch_prompts:
+        if (
+            run.epochs is not None
+            and self._count_kept(run.batch_prompts, math.ceil(run.epochs) - 1) == run.batch_prompts
+        ):
             run.warn(
                 f"this run lasts {run.epochs:.3g} epochs, and ends before the first prompt is skipped. That is in the "
                 "second epoch at the earliest. Raise max_steps, num_train_epochs or decay, or use fewer prompts."
@@ -78,15 +86,17 @@ class Depo(Plugin):
             graded_form="entropy_limit: null",
             indexed_data=True,
             traits=("compares rows",),
-            cost="the entropy of the groups that are not flat, which may take a forward pass",
+            cost="the entropy of groups whose rewards differ, which may take a forward pass",
         )
 
     def count_prompts(self, count: int, run: Run) -> int:
-        return self._kept(count, self._epoch(run))
+        return self._count_kept(count, self._epoch(run))
 
     def select_prompts(self, count: int, candidates: NDArray[np.int64], run: Run) -> list[int]:
         epoch, whole = self._epoch(run), run.batch_prompts
-        offered = self._offer(min(round(count * whole / self._kept(whole, epoch)), len(candidates)), candidates, run)
+        offered = self._offer(
+            min(round(count * whole / self._count_kept(whole, epoch)), len(candidates)), candidates, run
+        )
         visits = self._visits[offered]
         means = self._scores[offered].sum(axis=1) / visits.clip(1, self.window)
         ranked = np.argsort(-np.where(visits > 0, means, np.inf), kind="stable")
@@ -117,23 +127,23 @@ class Depo(Plugin):
         self._waiting, self._offered = state["waiting"], state["offered"]
 
     def _epoch(self, run: Run) -> int:
-        """Counted from 0. As in TRL, an epoch is the whole batches that the data fills."""
+        """Return the epoch, counted from 0. As in TRL, an epoch consists only of full batches."""
         return self._offered // (run.dataset_size - run.dataset_size % run.batch_prompts)
 
     def _share(self, epoch: int) -> float:
-        """α + ρ."""
+        """Return α + ρ, the share of the candidates that is kept in this epoch."""
         alpha = max(self.initial_share - self.decay * epoch, self.min_share)
         return min(alpha + self.replay_share, 1.0) if epoch else 1.0
 
-    def _kept(self, candidates: int, epoch: int) -> int:
+    def _count_kept(self, candidates: int, epoch: int) -> int:
         return max(round(self._share(epoch) * candidates), 1)
 
     def _replays(self, count: int, epoch: int, run: Run) -> int:
-        """ρ's part of `count` places. It is rounded at random, or a small batch would never replay."""
+        """Return how many of `count` prompts are replays. Rounding is random, or a small batch would never replay."""
         return math.floor(count * self.replay_share / self._share(epoch) + run.rng.random())
 
     def _offer(self, count: int, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
-        """The next `count` candidates of this pass over the data, or of a new pass if it has too few left."""
+        """Take the next `count` candidates of this pass over the data, or start a new pass if too few are left."""
         waiting = candidates[self._waiting[candidates]]
         if len(waiting) < count:
             self._waiting[:], waiting = True, candidates

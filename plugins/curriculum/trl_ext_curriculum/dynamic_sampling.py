@@ -7,22 +7,22 @@ from pydantic import Field
 
 from trl_ext import Group, Needs, Plugin, Remedy, Run
 
-_SHOWN = "It clearly beat plain GRPO on a tiny task for each step, at over seven times the tokens."
+_SHOWN = "On a tiny task it clearly beat plain GRPO per step, at over seven times the tokens."
 
 
 def is_informative(scores: Sequence[float | None]) -> bool:
-    """Whether the known scores differ. A group of one row is kept, as in the authors' code."""
+    """Return whether the known scores differ. A group of one rollout is kept, as in the authors' code."""
     return len(scores) == 1 or len(set(scores) - {None}) > 1
 
 
 class DynamicSampling(Plugin):
-    """Drops groups that are all right or all wrong, and draws new prompts until the batch is full."""
+    """Drops groups that are all right or all wrong, and samples new prompts until the batch is full."""
 
     paper = "DAPO, arXiv 2503.14476"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "At the cap it warns and trains on what it has, where the authors' code ends the run.",
-        "A round draws one batch of prompts by default, as in the authors' config; their 32B script draws three.",
+        "At `max_rounds` it warns and trains on what it has, where the authors' code ends the run.",
+        "A round samples one batch of prompts by default, as in the authors' config; their 32B script samples three.",
     )
     remedies = (
         Remedy("all-wrong", shown=_SHOWN),
@@ -33,9 +33,9 @@ class DynamicSampling(Plugin):
     metric: Literal["correct", "reward"] = "correct"
     """What must vary within a group: correctness, or the total reward."""
     max_rounds: int = Field(10, ge=0)
-    """The most rounds of generation for one batch, the first included. 0 means no cap."""
+    """The maximum number of generation rounds per batch, including the first. 0 means no limit."""
     prompts_per_round: int | None = Field(None, ge=1)
-    """The prompts that each round draws. By default, one batch's worth."""
+    """The number of prompts that each round samples. By default, one batch's worth."""
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("no group was all right or all wrong")
@@ -44,7 +44,7 @@ class DynamicSampling(Plugin):
             verdicts=self.metric == "correct",
             graded_form="metric: reward",
             traits=("drops flat groups",),
-            cautions={"drops flat groups": "{other} drops flat groups too, so it may only refill the batch."},
+            cautions={"drops flat groups": "{other} also drops zero-variance groups, so this may only refill batches."},
             cost=f"{rounds} rounds of prompts for each batch",
             max_rounds=self.max_rounds,
             prompts_per_round=self.prompts_per_round,

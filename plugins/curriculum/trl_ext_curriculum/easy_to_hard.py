@@ -11,7 +11,11 @@ from trl_ext import Group, Needs, Plugin, Run, UsageError
 
 
 def stages_of(difficulty: NDArray[np.float64], most: int) -> NDArray[np.int64]:
-    """Each prompt's stage, from 0: one for each value, or `most` of about equal size. Equal values share a stage."""
+    """Return each prompt's stage, counted from 0.
+
+    There is one stage per distinct difficulty, or `most` stages of about equal size if there are more values than that.
+    Equal values share a stage.
+    """
     if len(np.unique(difficulty)) > most:
         easier_prompts = np.searchsorted(np.sort(difficulty), difficulty)
         difficulty = (easier_prompts * most // len(difficulty)).astype(float)
@@ -19,29 +23,29 @@ def stages_of(difficulty: NDArray[np.float64], most: int) -> NDArray[np.int64]:
 
 
 class EasyToHard(Plugin):
-    """Starts on the easiest prompts, and lets harder ones in by steps or as the policy succeeds."""
+    """Starts on the easiest prompts, and adds harder ones on a schedule or as the policy succeeds."""
 
     paper = "no single paper: a plain curriculum"
     sourcing = "our own design"
 
     column: str = "difficulty"
-    """Holds a number that rises with difficulty, or one of the names in `order`."""
+    """The column that holds the difficulty: a number, or one of the names in `order`."""
     order: tuple[str, ...] = ()
     """The column's values from easy to hard, if they are names."""
     stages: int = Field(10, ge=2)
-    """The most stages. A column with more values is cut into this many, of about equal size."""
+    """The maximum number of stages. A column with more values is cut into this many, of about equal size."""
     pace: Literal["steps", "success"] = "steps"
-    """What lets the next stage in. Earlier stages stay."""
+    """Whether the next stage is added on a schedule of steps, or on success. Earlier stages stay."""
     ramp: float = Field(0.5, gt=0, lt=1)
-    """With `steps`: the share of the run after which every stage is in."""
+    """With `pace: steps`, the fraction of the run after which every stage has been added."""
     success_threshold: float = Field(0.6, gt=0, le=1)
-    """With `success`: the accuracy that the newest stage must reach ..."""
+    """With `pace: success`, the accuracy that the newest stage must reach before the next is added."""
     window: int = Field(32, ge=1)
-    """... over its latest groups, this many."""
+    """With `pace: success`, the number of recent groups over which that accuracy is measured."""
 
     _stages: NDArray[np.int64] = PrivateAttr()
     _newest: int = PrivateAttr()
-    """The hardest stage that has been let in."""
+    """The hardest stage that has been added."""
     _recent: list[float] = PrivateAttr()
     """The accuracies of that stage's latest groups."""
 
@@ -53,8 +57,8 @@ class EasyToHard(Plugin):
             self._newest = int(np.partition(self._stages, run.batch_prompts - 1)[run.batch_prompts - 1])
             if self._newest == self._stages.max():
                 raise UsageError(
-                    f"the first batch already needs the hardest prompts by {self.column!r}. "
-                    "Set `column` to another, or lower generation_batch_size."
+                    f"the first batch already needs the hardest prompts by {self.column!r}, so there is no "
+                    "curriculum. Choose another `column`, or lower generation_batch_size."
                 )
         return Needs(verdicts=self.pace == "success", graded_form="pace: steps", indexed_data=True)
 

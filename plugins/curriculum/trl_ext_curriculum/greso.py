@@ -15,7 +15,7 @@ _REFILL_MARGIN = 1.25
 
 
 def kind_of(group: Group) -> int:
-    """Whether a visit was all right, all wrong, or neither. One that could not be scored is neither."""
+    """Return EASY for an all-right group, HARD for an all-wrong one, and MIXED for any other or an unscored one."""
     verdicts = set(group.verdicts)
     if len(verdicts) != 1:
         return MIXED
@@ -23,7 +23,7 @@ def kind_of(group: Group) -> int:
 
 
 class Greso(Plugin):
-    """Skips a prompt with a chance that grows with its streak of flat groups, and refills the batch sparingly."""
+    """Skips prompts that keep giving zero-variance groups, before generating, and refills the batch sparingly."""
 
     paper = "GRESO, arXiv 2506.02177"
     sourcing = "authors' code, read but not run"
@@ -31,32 +31,32 @@ class Greso(Plugin):
         "Easy and hard mean all and none correct. The authors' thresholds fit only their rewards and groups of 8.",
         "Refills go on until the batch is full or `max_rounds` is reached. The authors have no cap, and stop after the "
         "first round that they expect to fill it.",
-        "If less than a batch of prompts escapes skipping, those that came closest are drawn too.",
+        "If skipping would leave less than a batch of prompts, those that came closest to being kept are used too.",
     )
     remedies = (Remedy("all-right"),)
 
     p_easy: float = Field(0.5, ge=_LOWEST_P, le=_HIGHEST_P)
-    """At first, the chance of keeping a prompt after one visit that was all right. After z in a row it is p^z."""
+    """The initial probability of keeping a prompt after one all-right visit. After z in a row it is p^z."""
     p_hard: float = Field(0.5, ge=_LOWEST_P, le=_HIGHEST_P)
-    """The same for visits that were all wrong."""
+    """The initial probability of keeping a prompt after one all-wrong visit. After z in a row it is p^z."""
     flat_share: float = Field(0.25, gt=0, lt=1)
-    """ρ: the share of flat groups that both p are steered towards. A third of it is easy, and the rest hard."""
+    """ρ: the target share of zero-variance groups. A third of it is for easy groups, and the rest for hard ones."""
     p_step: float = Field(0.01, ge=0, le=1)
     """How far each p moves after a batch."""
     keep_floor: float = Field(0.01, gt=0, le=1)
-    """The least chance of keeping a prompt."""
+    """The minimum probability of keeping a prompt."""
     first_round: float = Field(1.5, ge=1, le=100)
-    """B₀ / B: the prompts of the first round, and the most of any later one, in batches."""
+    """B₀ / B: the size of the first generation round, in batches. No later round is larger."""
     smallest_round: float = Field(0.25, gt=0, le=1)
-    """The fewest prompts of a refill, in batches."""
+    """The minimum size of a refill round, in batches."""
     max_rounds: int = Field(10, ge=0)
-    """The most rounds of generation for one batch, the first included. 0 means no cap."""
+    """The maximum number of generation rounds per batch, including the first. 0 means no limit."""
 
     _streaks: NDArray[np.int32] = PrivateAttr()
-    """For each prompt, z times the kind of its last visit."""
+    """Each prompt's streak length z: positive for all-right visits, and negative for all-wrong ones."""
     _visited: NDArray[np.bool_] = PrivateAttr()
     _p: dict[int, float] = PrivateAttr()
-    """For `EASY` and for `HARD`."""
+    """The current keep probability p for `EASY` and for `HARD`."""
 
     def setup(self, run: Run) -> Needs:
         self._streaks, self._visited = np.zeros(run.dataset_size, np.int32), np.zeros(run.dataset_size, np.bool_)
@@ -64,8 +64,8 @@ class Greso(Plugin):
         run.explain_idle("no group was all right or all wrong")
         if run.epochs is not None and run.epochs * self.first_round <= 1:
             run.warn(
-                f"it skips a prompt only from its second visit on, but without refills this run draws just "
-                f"{run.epochs * self.first_round:.3g} of an epoch. Until then it only drops flat groups. "
+                "it skips a prompt only from its second visit on, but without refills this run samples just "
+                f"{run.epochs * self.first_round:.3g} of an epoch. Until then it only drops zero-variance groups. "
                 "Raise max_steps or num_train_epochs, or use fewer prompts."
             )
         return Needs(
@@ -73,7 +73,7 @@ class Greso(Plugin):
             indexed_data=True,
             traits=("drops flat groups",),
             cautions={"count_prompts": "{other} may shrink the batch, but first_round counts in whole batches."},
-            cost=f"{self.first_round:g} batches of prompts for each batch, and refills for what those leave empty",
+            cost=f"{self.first_round:g} batches of prompts for each batch, and refills if too few groups remain",
             max_rounds=self.max_rounds,
             prompts_per_round=math.ceil(self.first_round * run.batch_prompts),
             refill_margin=_REFILL_MARGIN,
@@ -81,12 +81,12 @@ class Greso(Plugin):
         )
 
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
-        """The core walks on past a prompt that is barred, so that prompt comes up again in the next epoch."""
+        """Skip prompts at random. The sampler moves past a skipped prompt, so it comes up again in the next epoch."""
         streaks = self._streaks[candidates]
         if not streaks.any():
             return candidates
         chances = np.maximum(np.where(streaks > 0, self._p[EASY], self._p[HARD]) ** np.abs(streaks), self.keep_floor)
-        draws = run.rng.random(len(candidates)) / chances  # below 1 with just that chance
+        draws = run.rng.random(len(candidates)) / chances  # below 1 with probability `chances`
         is_kept: NDArray[np.bool_] = draws < 1
         if is_kept.sum() < run.batch_prompts:
             is_kept[np.argsort(draws)[: run.batch_prompts]] = True
@@ -117,6 +117,6 @@ class Greso(Plugin):
         self._streaks, self._visited, self._p = state["streaks"], state["visited"], state["p"]
 
     def _steer(self, kind: int, share: float, target: float) -> None:
-        """Keep fewer prompts of this kind if they made up their target share of the groups, and else more."""
+        """Lower this kind's keep probability if it reached its target share of the groups, and otherwise raise it."""
         moved = self._p[kind] - self.p_step if share >= target else self._p[kind] + self.p_step
         self._p[kind] = min(max(moved, _LOWEST_P), _HIGHEST_P)

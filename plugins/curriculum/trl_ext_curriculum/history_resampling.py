@@ -10,7 +10,7 @@ from trl_ext import Group, Needs, Plugin, Remedy, Run
 
 
 class HistoryResampling(Plugin):
-    """Drops for good, at the end of each epoch, the prompts whose rollouts were all correct in it."""
+    """At the end of each epoch, permanently drops the prompts whose rollouts were all correct in that epoch."""
 
     paper = "SRPO, arXiv 2504.14286"
     sourcing = "second-hand: the abstract and third parties' articles; not a verified reproduction"
@@ -21,17 +21,20 @@ class HistoryResampling(Plugin):
     remedies = (Remedy("all-right"),)
 
     _active: NDArray[np.bool_] = PrivateAttr()
-    """For each prompt of the training set, whether it may still be drawn."""
+    """For each prompt of the training set, whether it may still be sampled."""
     _mastered: dict[int, bool] = PrivateAttr()
     """For each prompt that this epoch has visited, whether all its rollouts were correct."""
     _drawn: int = PrivateAttr()
-    """The groups that this epoch has drawn."""
+    """The number of groups sampled in this epoch."""
 
     def setup(self, run: Run) -> Needs:
         self.load_state_dict({"active": np.ones(run.dataset_size, dtype=np.bool_), "mastered": {}, "drawn": 0})
         run.explain_idle("no epoch ended with a prompt that every rollout had solved")
         if run.epochs is not None and run.epochs <= 1:
-            run.warn(f"it acts between epochs, but this run lasts {run.epochs:.3g}.")
+            run.warn(
+                f"it acts between epochs, but this run lasts {run.epochs:.3g} epochs. Raise max_steps or "
+                "num_train_epochs, or use fewer prompts."
+            )
         return Needs(verdicts=True, indexed_data=True)
 
     def filter_prompts(self, candidates: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -42,7 +45,7 @@ class HistoryResampling(Plugin):
             solved = all(rollout.correct for rollout in group.rollouts)
             self._mastered[group.prompt_id] = solved and self._mastered.get(group.prompt_id, True)
         self._drawn += len(drawn)
-        # An epoch is the whole batches that the active prompts fill.
+        # An epoch consists only of the full batches that the active prompts fill.
         if self._drawn + run.batch_prompts > self._active.sum():
             self._end_epoch(run)
         run.log("active_prompts", int(self._active.sum()))
@@ -54,7 +57,7 @@ class HistoryResampling(Plugin):
         self._active, self._mastered, self._drawn = state["active"], state["mastered"], state["drawn"]
 
     def _end_epoch(self, run: Run) -> None:
-        """Drop the prompts that the epoch mastered, as far as one batch of prompts is left."""
+        """Drop the prompts that were always solved in this epoch, but keep at least one batch of prompts."""
         mastered = [prompt_id for prompt_id, solved in self._mastered.items() if solved and self._active[prompt_id]]
         spare = max(int(self._active.sum()) - run.batch_prompts, 0)
         dropped = mastered[:spare]

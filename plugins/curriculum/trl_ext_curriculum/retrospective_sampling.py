@@ -11,7 +11,7 @@ from trl_ext import Group, Needs, Plugin, Run, UsageError
 
 
 def pool(phases: NDArray[np.int64], phase: int, counts: NDArray[np.int64], carry_up_to: float) -> NDArray[np.bool_]:
-    """A phase's own prompts, and earlier ones whose accuracy so far is at most `carry_up_to`."""
+    """Return a mask of this phase's prompts, and of earlier ones whose accuracy so far is at most `carry_up_to`."""
     correct, scored = counts.T
     is_unsolved = (scored > 0) & (correct <= carry_up_to * scored)
     is_carried = (phases < phase) & is_unsolved
@@ -20,7 +20,7 @@ def pool(phases: NDArray[np.int64], phase: int, counts: NDArray[np.int64], carry
 
 
 def carry_chances(counts: NDArray[np.int64], floor: float) -> NDArray[np.float64]:
-    """Each prompt's difficulty, 1 / max(accuracy, floor), as a share of the greatest. It is 0 without a score."""
+    """Return each prompt's probability of being carried, floor / max(accuracy, floor), or 0 if it has no score."""
     correct, scored = counts.T
     return np.where(scored > 0, floor / np.maximum(correct / np.maximum(scored, 1), floor), 0.0)
 
@@ -32,7 +32,8 @@ class RetrospectiveSampling(Plugin):
     sourcing = "the paper's text; the authors publish no code for it"
     departures = (
         "Accuracy is as seen in training, and not the base model's. A prompt that was never drawn is not carried.",
-        "The default is the experiments' rule. The method's weights need `accuracy_floor`, for which it has no value.",
+        "The default rule is that of the paper's experiments. Its method's weights need `accuracy_floor`, for which "
+        "the paper gives no value.",
         "Phases share the run's steps equally, and prompts past the last limit join the last phase.",
     )
 
@@ -43,10 +44,10 @@ class RetrospectiveSampling(Plugin):
     carry_up_to: float = Field(0.0, ge=0, le=1)
     """The highest accuracy at which a prompt is carried forward."""
     accuracy_floor: float | None = Field(None, gt=0, le=1)
-    """Setting it draws earlier prompts in proportion to 1 / max(accuracy, this), in place of `carry_up_to`."""
+    """If set, earlier prompts are sampled in proportion to 1 / max(accuracy, this), instead of by `carry_up_to`."""
 
     _counts: NDArray[np.int64] = PrivateAttr()
-    """`(prompts, 2)`: the rollouts so far that were correct, and those that could be scored."""
+    """Shape `(prompts, 2)`: the number of correct rollouts so far, and the number of scored ones."""
     _phases: NDArray[np.int64] | None = PrivateAttr()
 
     def setup(self, run: Run) -> Needs:
@@ -65,7 +66,7 @@ class RetrospectiveSampling(Plugin):
             self._phases = self._assign(np.array(lengths, dtype=float))
         phase = int(run.progress * (self._phases.max() + 1))
         allowed = pool(self._phases, phase, self._counts, self.carry_up_to)
-        if self.accuracy_floor is not None:  # the core walks on past a barred prompt, so a chance acts as a weight
+        if self.accuracy_floor is not None:  # the sampler moves past a skipped prompt, so this acts as a weight
             is_lucky = run.rng.random(len(allowed)) < carry_chances(self._counts, self.accuracy_floor)
             allowed |= (self._phases < phase) & is_lucky
         run.log("phase", phase + 1)
@@ -84,7 +85,7 @@ class RetrospectiveSampling(Plugin):
         self._counts = state
 
     def _assign(self, lengths: NDArray[np.float64]) -> NDArray[np.int64]:
-        """Each prompt's phase, counted from 0 over the phases that have any."""
+        """Return each prompt's phase, counted from 0. Empty phases are not counted."""
         used, phases = np.unique(np.searchsorted(self._limits(lengths), lengths), return_inverse=True)
         if len(used) < 2:
             raise UsageError(
@@ -94,7 +95,7 @@ class RetrospectiveSampling(Plugin):
         return phases
 
     def _limits(self, lengths: NDArray[np.float64]) -> list[float]:
-        """The longest prompt of each phase but the last. By default the median, unless no prompt is longer."""
+        """Return the length limit of each phase but the last. The default is the median, kept below the maximum."""
         if self.length_limits is not None:
             return list(self.length_limits[:-1])
         shorter = lengths[lengths < lengths.max()]

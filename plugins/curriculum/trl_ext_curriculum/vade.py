@@ -9,20 +9,20 @@ from pydantic import Field, PrivateAttr, model_validator
 from trl_ext import Group, Needs, Plugin, Remedy, Run
 
 Counts = NDArray[np.float64]
-"""`(prompts, 2)`: decayed successes and failures."""
+"""Shape `(prompts, 2)`: decayed counts of successes and failures."""
 _BATCHES_IN_A_POOL = 32
 """On a dataset of more batches than this, prompts without a history crowd out those that are known to be useful."""
 
 
 def most_informative(rates: NDArray[np.float64], count: int) -> NDArray[np.intp]:
-    """The positions of the `count` highest p(1 − p)², best first. The score peaks at a success rate of 1/3."""
+    """Return the indices of the `count` highest p(1 − p)², best first. The score peaks at a success rate of 1/3."""
     gain = rates * (1 - rates) ** 2
     best = np.argpartition(-gain, count - 1)[:count]
     return best[np.lexsort((best, -gain[best]))]
 
 
 def decayed(counts: Counts, seen: dict[int, tuple[int, int]], decay_selected: float, decay_idle: float) -> Counts:
-    """The counts after a step. `seen` holds the successes and failures of each prompt that it sampled."""
+    """Return the counts after a step. `seen` holds the successes and failures of each prompt that was sampled."""
     result = counts * decay_idle
     for prompt_id, outcome in seen.items():
         result[prompt_id] = decay_selected * counts[prompt_id] + outcome
@@ -42,7 +42,7 @@ class Vade(Plugin):
     decay_idle: float = Field(0.999, ge=0, le=1)
     """λ2: the share that every other prompt keeps at each step."""
     max_unseen: int | None = Field(None, ge=1)
-    """The most prompts without a history that compete in one draw. By default all, which on a large dataset win it."""
+    """The maximum number of unseen prompts that compete in one selection. By default all; set it on large datasets."""
 
     _counts: Counts = PrivateAttr()
 
@@ -61,8 +61,8 @@ class Vade(Plugin):
         is_large = run.dataset_size > _BATCHES_IN_A_POOL * run.batch_prompts
         if self.max_unseen is None and is_large and (run.epochs or 0) < 3:
             run.warn(
-                f"among {run.dataset_size:,} prompts, those that it has never seen win nearly every draw of so short a "
-                f"run, and its choice is close to uniform. Set `max_unseen: {run.batch_prompts * 2}`."
+                f"with {run.dataset_size:,} prompts and so short a run, it will almost always choose prompts that it "
+                f"has never seen, which is close to uniform sampling. Set `max_unseen: {run.batch_prompts * 2}`."
             )
         return Needs(verdicts=True, indexed_data=True)
 
@@ -91,7 +91,7 @@ class Vade(Plugin):
         self._counts = state
 
     def _contenders(self, count: int, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
-        """All the candidates that have a history, and a random few of the others."""
+        """Return all seen candidates, plus `max_unseen` random unseen ones, or more if needed to reach `count`."""
         if self.max_unseen is None:
             return candidates
         is_seen = self._counts[candidates].any(axis=1)

@@ -13,13 +13,13 @@ _SMALLEST_SAFE_BATCH = 16
 
 
 def variance_score(verdicts: Sequence[bool]) -> float:
-    """k(G − k) / (⌊G/2⌋ · ⌈G/2⌉): the variance of correctness, as a share of the most that it can be."""
+    """Return k(G − k) / (⌊G/2⌋ · ⌈G/2⌉): the variance of correctness, as a fraction of its maximum."""
     size, correct = len(verdicts), sum(verdicts)
     return correct * (size - correct) / max(size**2 // 4, 1)
 
 
 def graded_score(rewards: Sequence[float], low: float, high: float) -> float:
-    """σ² / σ²_max, for rewards from `low` to `high`. If they take only those two values, it is `variance_score`."""
+    """Return σ² / σ²_max for rewards from `low` to `high`. With only those two values, it equals `variance_score`."""
     size = len(rewards)
     if size < 2:
         return 0.0
@@ -27,18 +27,19 @@ def graded_score(rewards: Sequence[float], low: float, high: float) -> float:
 
 
 class Vcrl(Plugin):
-    """Replaces groups of low variance with prompts from a bank of those that recently had a high one."""
+    """Replaces low-variance groups with prompts from a bank of recent high-variance ones."""
 
     paper = "VCRL, arXiv 2509.19803"
     sourcing = "second-hand: the abstract, summaries and reviews; not a verified reproduction"
     departures = (
-        "The bank's order, its update and its size are unverified or our own. If it runs short, so does the batch.",
-        "A refill that falls short of the threshold is dropped, and so leaves the normaliser too.",
-        "Where the bank runs short, groups without a success are dropped only if no later editor rescues them.",
+        "The bank's order, update rule and size are unverified or our own. If the bank runs short, the batch is "
+        "smaller.",
+        "A replacement group below the threshold is dropped, and does not count in the loss's denominator.",
+        "If the bank runs short, all-wrong groups are dropped only if no later plugin adds a correct rollout to them.",
     )
 
     threshold: float = Field(0.8, gt=0, le=1)
-    """κ: the least score that a group needs."""
+    """κ: the minimum normalised variance that a group needs to be trained on."""
     early_threshold: float = Field(0.3, ge=0, le=1)
     """κ during the first `early_steps`."""
     early_steps: int = Field(20, ge=0)
@@ -49,7 +50,7 @@ class Vcrl(Plugin):
     bank_size: int = Field(10_000, ge=1)
     """Past this many prompts, those of lowest priority leave the bank."""
     reward_range: tuple[float, float] | None = None
-    """For graded rewards: the lowest and the highest total, whose variance then counts. Lower both thresholds too."""
+    """For graded rewards: the lowest and highest total. The totals' variance is then used; lower both thresholds."""
 
     _bank: dict[int, tuple[float, int]] = PrivateAttr()
     """For each prompt in the bank, its priority P and the batches that it has waited."""
@@ -64,8 +65,8 @@ class Vcrl(Plugin):
     def setup(self, run: Run) -> Needs:
         if run.batch_prompts < _SMALLEST_SAFE_BATCH:
             run.warn(
-                f"in a batch of {run.batch_prompts} prompts often no group reaches the threshold, and that step has no "
-                "row to train on. Raise generation_batch_size, or lower `threshold`."
+                f"in a batch of {run.batch_prompts} prompts often no group reaches the threshold, and that step has "
+                "no rollout to train on. Raise generation_batch_size, or lower `threshold`."
             )
         if self.early_threshold != self.threshold:
             run.warn_if_shorter(self.early_steps + 1, "steps", "`threshold` never takes over. Lower early_steps.")
@@ -90,7 +91,7 @@ class Vcrl(Plugin):
         replayed = self._take_from_bank(len(dropped), run)
         refills = [group for group in run.draw(replayed) if self._qualifies(group, run)]
 
-        # A later editor may put a solution into a failed group, which is worth more than an empty place.
+        # A later plugin may inject a solution into an all-wrong group, so keep such groups where the batch has room.
         failed = [group for group in dropped if group.verdicts and not any(group.verdicts)]
         spared = failed[: len(dropped) - len(refills)]
         for group in spared:
@@ -106,7 +107,7 @@ class Vcrl(Plugin):
         for group in drawn:
             if self._qualifies(group, run) and self._replays[group.prompt_id] < self.max_replays:
                 self._bank[group.prompt_id] = self._score(group), 0
-        for prompt_id in self._ranked()[self.bank_size :]:
+        for prompt_id in self._prompts_by_priority()[self.bank_size :]:
             del self._bank[prompt_id]
         run.log("bank_size", len(self._bank))
 
@@ -122,19 +123,19 @@ class Vcrl(Plugin):
         return graded_score(group.total_rewards, *self.reward_range)
 
     def _qualifies(self, group: Group, run: Run) -> bool:
-        """Whether the group's score p reaches κ."""
+        """Return whether the group's score p reaches κ."""
         threshold = self.early_threshold if run.step < self.early_steps else self.threshold
         return self._score(group) >= threshold
 
     def _take_from_bank(self, count: int, run: Run) -> list[int]:
-        """Take out up to `count` prompts of the highest priority, of those that the batch does not hold yet."""
+        """Remove and return up to `count` prompts of the highest priority that are not already in the batch."""
         present = {group.prompt_id for group in run.drawn}
-        taken = [prompt_id for prompt_id in self._ranked() if prompt_id not in present][:count]
+        taken = [prompt_id for prompt_id in self._prompts_by_priority() if prompt_id not in present][:count]
         for prompt_id in taken:
             del self._bank[prompt_id]
         self._replays.update(taken)
         return taken
 
-    def _ranked(self) -> list[int]:
-        """The bank's prompts, from the highest priority down."""
+    def _prompts_by_priority(self) -> list[int]:
+        """Return the bank's prompts, highest priority first."""
         return sorted(self._bank, key=lambda prompt_id: -self._bank[prompt_id][0])

@@ -11,7 +11,10 @@ _LARGEST_SCALE = 50
 
 
 def confidence_scales(entropy: Tensor, mask: Tensor, floor: float = 1e-8) -> Tensor:
-    """P̄ / P_i for one group: P_i is row i's mean entropy, and P̄ their mean. A row without tokens keeps a scale of 1."""
+    """Return the scale P̄ / P_i for each rollout of one group.
+
+    P_i is rollout i's mean entropy, and P̄ is the mean of the P_i. A rollout without tokens gets a scale of 1.
+    """
     has_tokens = mask.any(dim=1)
     per_row = masked_row_mean(entropy.detach(), mask).clamp(min=floor)
     group_mean = masked_row_mean(per_row[None], has_tokens[None])
@@ -25,14 +28,14 @@ class EdgeAdvantage(Plugin):
     sourcing = "authors' code; matches their outputs"
     departures = (
         "The entropy is detached. The authors' divisor is not, which adds a gradient that their paper does not show.",
-        "Padding is left out of a row's mean entropy, and the mean of those is always taken over the group.",
+        "Padding is left out of a rollout's mean entropy, and those means are always averaged over the group.",
     )
 
     floor: float = Field(1e-8, gt=0)
-    """The least that a row's mean entropy counts as. The default only guards against division by zero."""
+    """A lower bound on a rollout's mean entropy. The default only guards against division by zero."""
 
     def setup(self, run: Run) -> Needs:
-        run.explain_idle("every group was flat, so there was no advantage to scale")
+        run.explain_idle("every group had zero variance, so there was no advantage to scale")
         return Needs(traits=("compares rows", "reweights advantages"))
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
@@ -48,8 +51,8 @@ class EdgeAdvantage(Plugin):
             run.log("largest_scale", max(scales))
             if max(scales) > _LARGEST_SCALE:
                 run.warn(
-                    f"a row with next to no entropy had its advantage scaled up over {_LARGEST_SCALE} times, so it "
-                    "drowns the others. Raise `floor`, for instance to 0.01."
+                    f"a rollout with almost no entropy had its advantage scaled up over {_LARGEST_SCALE} times, so it "
+                    "dominates the update. Raise `floor`, for instance to 0.01."
                 )
         run.count("rows_rescaled", sum(row.has_advantage for i in to_scale for row in groups[i].rollouts))
         return groups

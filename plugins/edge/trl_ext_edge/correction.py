@@ -11,7 +11,7 @@ BRANCHES = ("reflect", "inject", "replace", "leave")
 
 
 class EdgeCorrection(Plugin):
-    """Has each wrong response reflect and go on, or gives it the answer, or replaces it with the solution."""
+    """Makes each wrong response reflect and continue, gives it the answer, or replaces it with the solution."""
 
     paper = "EDGE-GRPO, arXiv 2507.21848"
     sourcing = "authors' code"
@@ -19,7 +19,7 @@ class EdgeCorrection(Plugin):
         "A response is wrong when the correctness reward says so; the authors ask for the maximum of the total reward.",
         "Responses keep their token ids and end with an end token. The authors' code loses both, by accident.",
         "The interjection is our own wording, and no batch is skipped for the length of its prompts.",
-        "With `reflect: 0`, which the paper never uses, each group keeps a wrong response, and so a gradient.",
+        "With `reflect: 0`, which the paper never uses, each group keeps one wrong response so that it has a gradient.",
     )
     remedies = (
         Remedy(
@@ -32,18 +32,19 @@ class EdgeCorrection(Plugin):
     )
 
     reflect: float = Field(0.5, ge=0)
-    """The chance that a wrong response gets the interjection, and the policy goes on from there."""
+    """The probability that a wrong response gets the interjection, and the policy continues from there."""
     inject: float = Field(0.25, ge=0)
-    """The chance that it gets the interjection and then the answer."""
+    """The probability that a wrong response gets the interjection, followed by the reference answer."""
     replace: float = Field(0.25, ge=0)
-    """The chance that the `solution` column takes its place. If none fits, `inject` acts, unless that is 0.
+    """The probability that a wrong response is replaced with the `solution` column.
 
-    If the three chances add up to less than 1, the other wrong responses stay as they are.
+    If no solution fits, the answer is injected instead, unless `inject` is 0. If the three probabilities add up to less
+    than 1, the remaining wrong responses stay as they are.
     """
     max_tokens: int = Field(256, ge=1)
     """The most tokens after the interjection. An edited response may exceed max_completion_length."""
     interjection: str = Field("\nWait, there is a mistake in this. ", min_length=1)
-    """What follows the wrong response."""
+    """The text that is appended to the wrong response, before the continuation or the answer."""
     answer_template: Annotated[str, prompts.fields("answer")] = "The right answer is \\boxed{{{answer}}}"
     """How `inject` states the answer. It must be in a form that the reward reads."""
 
@@ -70,7 +71,7 @@ class EdgeCorrection(Plugin):
             solutions=("solution",) if self.replace else (),
             cost=f"up to {self.max_tokens} more tokens of some wrong responses" if self.reflect else "",
             traits=tuple(traits),
-            after=("retries or replaces rows",),  # it leaves no wrong response for such a plugin to pick
+            after=("retries or replaces rows",),  # otherwise such a plugin would find no wrong response
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
@@ -80,14 +81,14 @@ class EdgeCorrection(Plugin):
         requests = []
         for (i, row), branch in zip(wrong, branches, strict=True):
             if branch == "reflect":
-                start = self._extended(groups[i], row, "", run).completion_ids
+                start = self._extend_response(groups[i], row, "", run).completion_ids
                 requests.append(Request(groups[i].prompt, start, self.max_tokens))
         continuations = iter(run.generate(requests))
 
         for (i, row), branch in zip(wrong, branches, strict=True):
             edited = None
             if branch == "reflect":
-                edited = _masked_as(row, next(continuations))
+                edited = _copy_mask(row, next(continuations))
             if branch == "replace":
                 solutions = run.solutions(groups[i], "solution", 1)
                 if solutions:
@@ -114,15 +115,15 @@ class EdgeCorrection(Plugin):
         return branches
 
     def _with_answer(self, group: Group, row: Rollout, run: Run) -> Rollout | None:
-        """The response, the interjection and the answer. None if there is no answer, or if it does not fit."""
+        """Append the interjection and the answer to the response. Return None if the answer is missing or too long."""
         answer = gold_answer(group.row.get("answer"))
         if not answer:
             return None
-        extended = self._extended(group, row, self.answer_template.format(answer=answer), run)
-        return _masked_as(row, extended) if extended.finished else None
+        extended = self._extend_response(group, row, self.answer_template.format(answer=answer), run)
+        return _copy_mask(row, extended) if extended.finished else None
 
-    def _extended(self, group: Group, row: Rollout, ending: str, run: Run) -> Rollout:
-        """The response without its end token, the interjection, and any ending."""
+    def _extend_response(self, group: Group, row: Rollout, ending: str, run: Run) -> Rollout:
+        """Return the response without its end token, followed by the interjection and `ending`."""
         response = row.completion_ids[:-1] if row.finished else row.completion_ids
         # No text has more tokens than bytes, so the interjection is never cut.
         room = len(self.interjection.encode()) + max(self.max_tokens, run.args.max_completion_length or 0)
@@ -130,8 +131,8 @@ class EdgeCorrection(Plugin):
         return run.rollout_from_text(group.prompt, text, finished=bool(ending), prefix=response, max_tokens=room)
 
 
-def _masked_as(original: Rollout, edited: Rollout) -> Rollout:
-    """The edited row under the original's mask, so that tokens which another plugin took out stay out."""
+def _copy_mask(original: Rollout, edited: Rollout) -> Rollout:
+    """Copy the original's mask onto the edited rollout, so that tokens which another plugin masked stay masked."""
     if all(original.mask) or not any(original.mask) or not any(edited.mask):
         return edited
     kept = original.mask[:-1] if original.finished else original.mask

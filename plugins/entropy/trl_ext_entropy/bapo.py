@@ -1,4 +1,4 @@
-"""BAPO: widen the clipping range until positive advantages carry their share of the loss."""
+"""BAPO: raise the clipping bounds until positive advantages make up a target share of the loss."""
 
 import math
 from typing import Literal, NamedTuple, Self
@@ -11,7 +11,7 @@ from trl_ext import Needs, Plugin, Remedy, Run, Tokens, UsageError
 
 
 class Search(NamedTuple):
-    """The bounds to try in turn, and the P / N at which to stop."""
+    """The clipping bounds to try in order, and the ratio of positive to negative loss at which to stop."""
 
     bounds: list[tuple[float, float]]
     target: float
@@ -19,14 +19,14 @@ class Search(NamedTuple):
 
 
 class Ladder(NamedTuple):
-    """The values that one bound takes in turn."""
+    """The range of values to try for one clipping bound."""
 
     start: float
     end: float
     step: float
 
     def rungs(self) -> list[float]:
-        """The values from `start` up to `end`, both included."""
+        """Return the values from `start` up to `end`, both included."""
         count = math.ceil((self.end - self.start) / self.step - 1e-9) + 1
         return [min(self.start + i * self.step, self.end) for i in range(count)]
 
@@ -39,7 +39,7 @@ _MOST_RUNGS = 1000
 
 
 def code_search(target: float, lower: Ladder, upper: Ladder) -> Search:
-    """The search of the authors' code: the lower bound rises first, and then the upper."""
+    """Build the search of the authors' code: the lower bound rises first, and then the upper."""
     lows, highs = lower.rungs(), upper.rungs()
     lower_rises = [(low, highs[0]) for low in lows]
     upper_rises = [(lows[-1], high) for high in highs[1:]]
@@ -47,7 +47,7 @@ def code_search(target: float, lower: Ladder, upper: Ladder) -> Search:
 
 
 def paper_search(target: float, lower: Ladder, upper: Ladder) -> Search:
-    """The paper's search: the upper bound rises first, and each token counts by its probability when it was sampled."""
+    """Build the paper's search: the upper bound rises first, and tokens are weighted by their sampling probability."""
     lows, highs = lower.rungs(), upper.rungs()
     upper_rises = [(lows[0], high) for high in highs]
     lower_rises = [(low, highs[-1]) for low in lows[1:]]
@@ -55,7 +55,7 @@ def paper_search(target: float, lower: Ladder, upper: Ladder) -> Search:
 
 
 def balanced_bounds(logps: Tensor, old_logps: Tensor, advantages: Tensor, mask: Tensor, search: Search) -> Tensor:
-    """The first (low, high) with Σ₊ min(ρ, high) · A ≥ target · Σ₋ max(ρ, low) · |A|, or else the last."""
+    """Return the first (low, high) with Σ₊ min(ρ, high) · A ≥ target · Σ₋ max(ρ, low) · |A|, or else the last."""
     ratio = torch.where(mask, logps - old_logps, 0.0).clamp(-20, 20).exp()
     if search.by_probability:
         advantages = advantages * old_logps.exp()
@@ -66,13 +66,13 @@ def balanced_bounds(logps: Tensor, old_logps: Tensor, advantages: Tensor, mask: 
     positive = {high: (ratio.clamp(max=high) * gains).sum() for high in highs}
     negative = {low: (ratio.clamp(min=low) * losses).sum() for low in lows}
     met = torch.stack([positive[high] >= search.target * negative[low] for low, high in search.bounds])
-    # The bounds that fail before the first success are counted on the device, so that nothing waits for it.
+    # Count the failures before the first success on the device, to avoid a host sync.
     first = (met.cumsum(0) == 0).sum().clamp(max=len(met) - 1)
     return ratio.new_tensor(search.bounds).index_select(0, first[None])[0]
 
 
 def clipped_loss(log_ratio: Tensor, advantages: Tensor, bounds: Tensor, dual_clip: float) -> Tensor:
-    """−A · min(ρ, high) where A > 0, and elsewhere −A · min(max(ρ, low), dual_clip)."""
+    """Return −A · min(ρ, high) where A > 0, and −A · min(max(ρ, low), dual_clip) elsewhere."""
     ratio = log_ratio.clamp(-20, 20).exp()
     floored = ratio.clamp(min=bounds[0]).clamp(max=dual_clip)
     return -advantages * torch.where(advantages > 0, ratio.clamp(max=bounds[1]), floored)
@@ -90,21 +90,21 @@ class Bapo(Plugin):
     remedies = (Remedy("heavy-clipping"),)
 
     variant: Literal["code", "paper"] = "code"
-    """The search of the authors' code, with its dual clip of 3, or that of the paper, which differs in all details."""
+    """Whether to search as the authors' code does, with its dual clip of 3, or as the paper describes."""
     positive_share: float | None = Field(None, gt=0, lt=1)
-    """The share of the loss that positive advantages should carry: 0.5 in the code, and 0.4 in the paper."""
+    """The target share of the loss for positive advantages. By default 0.5 for `code`, and 0.4 for `paper`."""
     lower_start: float = Field(0.6, gt=0, le=1)
-    """The first lower bound on the ratio that the search tries, ..."""
+    """The first lower bound on the importance ratio that the search tries."""
     lower_max: float | None = Field(None, gt=0, le=1)
-    """... the last: 0.8 in the code, and 0.9 in the paper, ..."""
+    """The last lower bound that the search tries. By default 0.8 for `code`, and 0.9 for `paper`."""
     lower_step: float | None = Field(None, gt=0)
-    """... and the step between them: 0.05 in the code, and 0.02 in the paper."""
+    """The step between lower bounds. By default 0.05 for `code`, and 0.02 for `paper`."""
     upper_start: float = Field(1.2, ge=1)
-    """The first upper bound that it tries, ..."""
+    """The first upper bound on the importance ratio that the search tries."""
     upper_max: float | None = Field(None, ge=1)
-    """... the last: 2 in the code, and 3 in the paper, ..."""
+    """The last upper bound that the search tries. By default 2 for `code`, and 3 for `paper`."""
     upper_step: float = Field(0.05, gt=0)
-    """... and the step between them."""
+    """The step between upper bounds."""
 
     _bounds: Tensor = PrivateAttr(default_factory=lambda: torch.tensor([0.6, 1.2]))
 
@@ -120,10 +120,10 @@ class Bapo(Plugin):
     def setup(self, run: Run) -> Needs:
         if run.on_policy:
             raise UsageError(
-                "with one update for each generation every ratio is 1, so no bound is ever reached. "
-                "Set num_iterations to 2 or more, or steps_per_generation above gradient_accumulation_steps."
+                "with one update per generation batch every ratio is 1, so nothing is ever clipped. Set "
+                "num_iterations to 2 or more, or steps_per_generation above gradient_accumulation_steps."
             )
-        run.explain_idle("positive advantages always carried their share at the first bounds")
+        run.explain_idle("positive advantages always reached positive_share at the starting bounds")
         return Needs(all_rows=True, token_scope="row", cost="a forward pass before each update")
 
     def start_update(self, tokens: Tokens, run: Run) -> None:
@@ -141,7 +141,7 @@ class Bapo(Plugin):
         return clipped_loss(tokens.logps - tokens.old_logps, tokens.advantages, bounds, dual_clip)
 
     def _search(self) -> Search:
-        """The variant's search. A positive share s is a P / N of s / (1 − s)."""
+        """Build the variant's search. A positive share s means a positive-to-negative ratio of s / (1 − s)."""
         if self.variant == "code":
             share = self.positive_share or 0.5
             return code_search(share / (1 - share), *self._ladders())
@@ -149,7 +149,7 @@ class Bapo(Plugin):
         return paper_search(share / (1 - share), *self._ladders())
 
     def _ladders(self) -> tuple[Ladder, Ladder]:
-        """The ladders of the lower and the upper bound, with the variant's values for options that are not set."""
+        """Return the ranges of the lower and the upper bound, with the variant's defaults for unset options."""
         lower, upper = _LADDERS[self.variant]
         return (
             Ladder(self.lower_start, self.lower_max or lower.end, self.lower_step or lower.step),

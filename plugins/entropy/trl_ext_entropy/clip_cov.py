@@ -14,7 +14,7 @@ _CLIPPING_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
 
 def already_clipped(log_ratio: Tensor, advantages: Tensor, epsilon_low: float, epsilon_high: float) -> Tensor:
-    """The tokens whose gradient the PPO clip has removed."""
+    """Return a mask of the tokens whose gradient PPO's clipping has already removed."""
     ratio = log_ratio.exp()
     return ((advantages > 0) & (ratio > 1 + epsilon_high)) | ((advantages < 0) & (ratio < 1 - epsilon_low))
 
@@ -29,7 +29,7 @@ def tokens_to_drop(
     lower: float,
     upper: float,
 ) -> Tensor:
-    """A random max(1, floor(ratio · N)) of the unclipped tokens with lower < (A − Ā)(l − l̄) < upper."""
+    """Pick max(1, floor(ratio · N)) random unclipped tokens with lower < (A − Ā)(l − l̄) < upper."""
     covariance = token_covariance(advantages, logps, mask)
     return select_in_window(covariance, mask, noise, lower, upper, ratio, allowed=~clipped)
 
@@ -40,19 +40,19 @@ class ClipCov(Plugin):
     paper = "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models, arXiv 2505.22617"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "By default the means and the quota span the generation batch, and tokens are drawn once for it, from the "
-        "log-probs at generation. `scope: micro_batch` is the authors' rule.",
+        "By default the means and the number of tokens to drop are computed over the generation batch, and tokens "
+        "are chosen once, from the log-probs at generation. `scope: micro_batch` is the authors' rule.",
     )
     remedies = (Remedy("entropy-collapse"),)
 
     ratio: float = Field(2e-4, gt=0, le=1)
-    """The share of all tokens to drop. At least one is dropped, if any lies in the window."""
+    """The fraction of all tokens to drop. At least one is dropped, if any lies between `lower` and `upper`."""
     lower: float = Field(1.0, allow_inf_nan=True)
-    """The covariance above which a token may be dropped."""
+    """A token may be dropped only if its covariance is above this."""
     upper: float = Field(5.0, allow_inf_nan=True)
-    """The covariance from which a token is left alone again."""
+    """A token may be dropped only if its covariance is below this."""
     scope: Literal["batch", "micro_batch"] = "batch"
-    """The tokens that the means and the quota span: the generation batch, or one micro-batch on one rank."""
+    """Where the means and `ratio` apply: over the generation batch, or over one micro-batch on one rank."""
 
     @model_validator(mode="after")
     def _window_is_open(self) -> Self:
@@ -63,10 +63,13 @@ class ClipCov(Plugin):
     def setup(self, run: Run) -> Needs:
         if self.scope == "micro_batch" and run.args.per_device_train_batch_size == 1 and self.lower >= 0:
             raise UsageError(
-                "on a micro-batch of one row every covariance is 0, so no token would ever be dropped. "
-                "Raise per_device_train_batch_size, or set `scope: batch`."
+                "in a micro-batch of one rollout every covariance is 0, so no token would ever be dropped. Raise "
+                "per_device_train_batch_size, or set `scope: batch`."
             )
-        moves_window = "the window is meant for standardised advantages, and {other} changes which tokens fall in it."
+        moves_window = (
+            "the window is meant for standardised advantages, and {other} changes which tokens fall between `lower` "
+            "and `upper`."
+        )
         if run.args.scale_rewards == "none":
             run.warn(moves_window.format(other="scale_rewards: none"))
         run.explain_idle(f"no token's covariance lay between {self.lower:g} and {self.upper:g}")
@@ -89,14 +92,14 @@ class ClipCov(Plugin):
         return (~dropped).float()
 
     def diagnose(self, history: History, run: Run) -> list[Finding]:
-        """The window was chosen for a large vocabulary. If few tokens lie in it, `ratio` has no say."""
+        """Report if too few tokens lie in the window to reach `ratio`. The default window suits a large vocabulary."""
         dropped = history.mean(f"{run.name}/dropped_share")
         if dropped is None or not 0 < dropped < self.ratio / 4:  # the core reports a plugin that drops none
             return []
         finding = Finding(
             name="narrow-window",
             evidence=f"{run.name} dropped {dropped:.2g} of the tokens, where `ratio` asks for {self.ratio:g}.",
-            advice=f"Too few covariances lie between {self.lower:g} and {self.upper:g}. Lower `lower`.",
+            advice=f"Too few covariances lie between {self.lower:g} and {self.upper:g}. Reduce `lower`.",
             setting="lower",
             value=self.lower / 10 if self.lower > 0 else None,
         )

@@ -10,13 +10,13 @@ from trl_ext import Group, Needs, Plugin, Remedy, Run
 
 
 def strength(entropy: float, target: float, cap: float, success_rate: float) -> float:
-    """α = d / (d + p), where d is the capped distance from the target. It is 0 when nothing succeeded."""
+    """Return α = d / (d + p), where d is the capped distance from the target, or 0 if the success rate p is 0."""
     distance = min(abs(target - entropy), cap)
     return distance / (distance + success_rate) if success_rate else 0.0
 
 
 def mixed_advantages(advantage: ArrayLike, alpha: float, logps: ArrayLike, tempered: ArrayLike) -> NDArray[np.float64]:
-    """(1 − α) · A + α · π_T / π, for the tokens of a correct completion."""
+    """Return (1 − α) · A + α · π_T / π for the tokens of a correct completion."""
     ratio: NDArray[np.float64] = np.exp(np.subtract(tempered, logps))
     return (1 - alpha) * np.asarray(advantage, dtype=np.float64) + alpha * ratio
 
@@ -27,8 +27,9 @@ class Dcpo(Plugin):
     paper = "Distribution-Centric Policy Optimization, arXiv 2601.12730"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "The entropy estimate comes from the log-probs at generation, not from those during the updates, and is saved.",
-        "Success is the correctness reward's verdict, and a batch without any gets no regulariser instead of NaN.",
+        "The entropy estimate comes from the log-probs at generation, not from those during the updates, and is "
+        "saved in checkpoints.",
+        "The correctness reward decides success, and a batch without a success gets no regulariser instead of NaN.",
         "The virtual temperatures multiply the sampling temperature, which the authors keep at 1.",
     )
     remedies = (Remedy("entropy-collapse", needs="a target for the entropy"),)
@@ -38,7 +39,7 @@ class Dcpo(Plugin):
     hot: float = Field(1.2, gt=1)
     """The virtual temperature while entropy is at or below the target."""
     cold: float = Field(0.8, gt=0, lt=1)
-    """The virtual temperature above it."""
+    """The virtual temperature while entropy is above the target."""
     max_distance: float = Field(0.1, gt=0)
     """The cap on |H₀ − H|, which limits the term's strength."""
 
@@ -47,12 +48,12 @@ class Dcpo(Plugin):
     def setup(self, run: Run) -> Needs:
         self._entropy = 0.0
         run.explain_idle("no rollout was correct")
-        loses_groups = "all-correct groups carry its term too, and {other} drops them."
+        loses_groups = "it also learns from all-correct groups, and {other} drops them."
         return Needs(
             verdicts=True,
             traits=("acts on first attempts", "reweights advantages"),
             cautions={"keep_group": loses_groups, "drops flat groups": loses_groups},
-            cost="a forward pass over the correct rows, at another temperature",
+            cost="a forward pass over the correct rollouts, at another temperature",
         )
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:

@@ -1,4 +1,7 @@
-"""KL-Cov: hold the tokens whose log-prob and advantage covary most to the policy that sampled them."""
+"""KL-Cov: add a KL penalty on the tokens whose log-prob and advantage covary most.
+
+These tokens are called "held", because the penalty holds them close to the policy that sampled them.
+"""
 
 from typing import Literal
 
@@ -14,13 +17,13 @@ _HELD = "kl-cov/held"
 
 
 def tokens_to_hold(logps: Tensor, advantages: Tensor, mask: Tensor, ratio: float) -> Tensor:
-    """The max(1, floor(ratio · N)) tokens with the largest (A − Ā)(l − l̄)."""
+    """Return a mask of the max(1, floor(ratio · N)) tokens with the largest (A − Ā)(l − l̄)."""
     covariance = token_covariance(advantages, logps.detach(), mask)
     return select_in_window(covariance, mask, -covariance, -torch.inf, torch.inf, ratio)
 
 
 def held_loss(log_ratio: Tensor, advantages: Tensor, held: Tensor, coefficient: float) -> Tensor:
-    """−A · ρ, unclipped, plus β · |log ρ| on the held tokens."""
+    """Return the unclipped loss −A · ρ, plus β · |log ρ| on the held tokens."""
     return -advantages * log_ratio.exp() + coefficient * held * log_ratio.abs()
 
 
@@ -30,33 +33,34 @@ class KlCov(Plugin):
     paper = "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models, arXiv 2505.22617"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "By default the means and the quota span the generation batch, and tokens are chosen once for it, from the "
-        "log-probs at generation. `scope: micro_batch` is the authors' rule.",
-        "If no token has an advantage, none is held. The authors' code holds an arbitrary one.",
+        "By default the means and the number of tokens to penalise are computed over the generation batch, and "
+        "tokens are chosen once, from the log-probs at generation. `scope: micro_batch` is the authors' rule.",
+        "If no token has an advantage, none is penalised. The authors' code penalises an arbitrary one.",
         "`ratio` is a fraction, as in verl. The authors' option is in percent: their 0.2 is 0.002.",
     )
     remedies = (Remedy("entropy-collapse", needs="several steps on each batch"),)
 
     ratio: float = Field(2e-3, gt=0, le=1)
-    """The share of all tokens to hold, and one at least."""
+    """The fraction of all tokens to penalise. At least one token is chosen."""
     coefficient: float = Field(1.0, gt=0)
     """β: the weight of the penalty."""
     scope: Literal["batch", "micro_batch"] = "batch"
-    """The tokens that the means and the quota span: the generation batch, or one micro-batch on one rank."""
+    """Where the means and `ratio` apply: over the generation batch, or over one micro-batch on one rank."""
 
     _held_in_checkpoint: Tensor | None = PrivateAttr(None)
-    """A checkpoint of release 0.1 has the held tokens of its unfinished batch here, and not on the rows."""
+    """Checkpoints of release 0.1 store the held tokens of an unfinished batch here, instead of on the rollouts."""
 
     def setup(self, run: Run) -> Needs:
         if run.on_policy:
             raise UsageError(
-                "with one update for each generation the policy has not moved, so the penalty is always 0. "
-                "Set num_iterations to 2 or more, or steps_per_generation above gradient_accumulation_steps."
+                "with one update per generation batch the policy has not changed since sampling, so the penalty is "
+                "always 0. Set num_iterations to 2 or more, or steps_per_generation above "
+                "gradient_accumulation_steps."
             )
         if self.scope == "micro_batch" and run.args.per_device_train_batch_size == 1:
             raise UsageError(
-                "on a micro-batch of one row every covariance is 0. "
-                "Raise per_device_train_batch_size, or set `scope: batch`."
+                "in a micro-batch of one rollout every covariance is 0. Raise per_device_train_batch_size, or set "
+                "`scope: batch`."
             )
         warn_if_below_one_token(self.ratio, self.scope, run)
         if self.scope == "micro_batch":
@@ -73,7 +77,7 @@ class KlCov(Plugin):
         if self.scope == "micro_batch":
             held = self._choose(tokens, tokens.mask, run)
         else:
-            held = tokens.values(_HELD, missing=self._restored(tokens)) > 0
+            held = tokens.values(_HELD, missing=self._held_from_checkpoint(tokens)) > 0
         log_ratio = torch.where(tokens.mask, tokens.logps - tokens.old_logps, 0.0)
         run.log("drift", log_ratio.abs().sum() / tokens.mask.sum().clamp(min=1), weight=tokens.mask.sum())
         return held_loss(log_ratio, tokens.advantages, held, self.coefficient)
@@ -85,14 +89,14 @@ class KlCov(Plugin):
         self._held_in_checkpoint = state
 
     def _choose(self, tokens: Tokens, mask: Tensor, run: Run) -> Tensor:
-        """The tokens to hold. Without any advantage all the covariances are 0, and none stands out."""
+        """Choose the tokens to hold. If no token has an advantage, all covariances are 0 and none is chosen."""
         has_advantage = (mask & (tokens.advantages != 0)).any()
         held = tokens_to_hold(tokens.logps, tokens.advantages, mask, self.ratio) & has_advantage
         run.count("tokens_held", held.sum())
         return held
 
-    def _restored(self, tokens: Tokens) -> Tensor | float:
-        """These rows of `_held_in_checkpoint`, or 0 if it does not cover them."""
+    def _held_from_checkpoint(self, tokens: Tokens) -> Tensor | float:
+        """Return these rollouts' rows of `_held_in_checkpoint`, or 0 if it does not cover them."""
         table, width = self._held_in_checkpoint, tokens.mask.shape[1]
         if table is None or width > table.shape[1] or int(tokens.rows.max()) >= len(table):
             return 0.0
