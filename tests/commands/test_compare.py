@@ -121,7 +121,7 @@ def test_compare_runs_what_is_missing_and_no_more(recipe):
     first = subprocess.run(command, capture_output=True, text=True, check=True)
     words = " ".join(first.stdout.split())
     assert words.count("+0.000 ") >= 2  # it drops no token, so paired runs are the same
-    assert words.startswith("plain GRPO ends level with clip-cov")
+    assert words.startswith("plain GRPO ties with clip-cov")
     assert "[4/4]" in first.stderr
     plain, other = folder.find_arms(["out"])
     assert [run.seed for run in plain.runs] == [run.seed for run in other.runs] == [42, 43]

@@ -23,7 +23,7 @@ def compared(root):
     [
         ([0], [0.785], "edge leads plain GRPO, but you cannot tell from one seed which", "Run 3 seeds"),
         ([0, 0, 0], [0.785], "edge leads plain GRPO, but you cannot tell from one seed which", "Run 3 seeds"),
-        ([0], [0], "plain GRPO ends level with edge, but you cannot tell from one seed", "0.000 against 0.000"),
+        ([0], [0], "plain GRPO ties with edge, but you cannot tell from one seed", "0.000 against 0.000"),
         ([0, 0], [0.7, 0.8], "edge leads plain GRPO, but you cannot tell from 2 seeds", "[-1.000, +1.000]. Run 3 "),
         ([0.5, 0], [0.1, 0.8], "edge leads plain GRPO, but you cannot tell from 2 seeds", "Run 5 seeds of each or"),
         ([0] * 3, [0.7, 0.8, 0.75], "edge leads plain GRPO, and at equal steps it is better with 95%", "+0.750 ±"),

@@ -1,1 +1,1 @@
-"""Run folders, and statistics on them."""
+"""The records that a training run writes to its `output_dir`, and the statistics that are computed from them."""

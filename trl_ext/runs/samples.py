@@ -1,6 +1,6 @@
-"""Prompts and episodes as a run folder keeps them: readable, and bounded in size.
+"""Choose a few groups of a batch for `groups.jsonl`, so that the report can show what the plugins did to them.
 
-A few groups of a batch, beside what plain GRPO would have made of them, for people to look at.
+Each rollout is stored as text, beside the advantage that plain GRPO would have given it. Long texts are truncated.
 """
 
 import os
@@ -15,23 +15,137 @@ from trl_ext.api.types import Group, Rollout
 from trl_ext.pipeline.requirements import NO_REWARD
 from trl_ext.utils.images import as_content_parts
 
+_MAX_GROUPS, _MAX_ROLLOUTS = 4, 32
+"""The most groups that are stored of a batch, and the most rollouts of a group."""
 _MAX_TOKENS, _MAX_CHARACTERS = 1024, 4000
-"""The most tokens of the policy in a row; and characters of a prompt, of a note, or of all a row's tools' results."""
-IMAGE_PLACEHOLDER = "[image]"
+"""The most policy tokens stored of a rollout, and the most characters of a prompt, a note or all its tool results."""
 _MIN_TURN_TOKENS, _MIN_RESULT_CHARACTERS = 4, 16
-"""What a turn and a tool's result keep, however many there are."""
+"""The least that is stored of each turn and each tool result, however many an episode has."""
 _MAX_STATE_CHARACTERS = 80
+IMAGE_PLACEHOLDER = "[image]"
+
+TokenWeights = Sequence[float] | None
+"""The loss weight of each completion token of a rollout, or None if all are 1."""
 
 
 class SampleDecoder(NamedTuple):
+    """The two ways in which token ids are decoded for storage."""
+
     pieces: Callable[[Sequence[int]], list[str]]
-    """The text of each token."""
+    """Returns the text of each token."""
     text: Callable[[Sequence[int]], str]
-    """The text of them all, with `IMAGE_PLACEHOLDER` for the tokens of an image."""
+    """Returns one text for all the tokens, with `IMAGE_PLACEHOLDER` in place of an image's tokens."""
+
+
+class _TrackedRollout(NamedTuple):
+    """A rollout, and what the plugins did to it."""
+
+    fate: str
+    """One of "trained", "replaced" (other rollouts of its prompt were trained on) and "dropped" (none were)."""
+    rollout: Rollout
+    plain_advantage: float | None
+    """The advantage under plain GRPO. None for a rollout that a plugin added."""
+    weights: TokenWeights
+
+
+def sample_batch(
+    plain_groups: Sequence[Group],
+    trained_groups: Sequence[Group],
+    weights: Sequence[TokenWeights],
+    decoder: SampleDecoder,
+) -> list[dict[str, Any]]:
+    """Return a record for each of a few prompts of a batch, chosen to show as many kinds of change as possible.
+
+    Args:
+        plain_groups: The groups as the policy sampled them, with plain GRPO's advantages.
+        trained_groups: The groups that are trained on, after the plugins' edits.
+        weights: The token weights of each rollout in `trained_groups`, in order.
+        decoder: Turns token ids into text.
+    """
+    groups = {group.prompt_id: group for group in (*trained_groups, *plain_groups)}
+    by_prompt = _track_rollouts(plain_groups, trained_groups, weights)
+    changes = {prompt_id: _kinds_of_change(by_prompt[prompt_id]) for prompt_id in groups}
+    has_rewards = _has_rewards([tracked.rollout for tracked in chain(*by_prompt.values())])
+    records = []
+    for prompt_id in _choose_varied_prompts(changes):
+        prompt = _prompt_text(groups[prompt_id], decoder)
+        rollouts = [_rollout_record(tracked, prompt, decoder) for tracked in _limit_rollouts(by_prompt[prompt_id])]
+        if not has_rewards:
+            rollouts = [record | {"reward": None} for record in rollouts]
+        records.append({"prompt_id": prompt_id, "prompt": prompt[-_MAX_CHARACTERS:], "rows": rollouts})
+    return records
+
+
+def _has_rewards(rollouts: Sequence[Rollout]) -> bool:
+    """Return whether there are rewards to show. Without reward functions all are 0, unless a plugin has set some."""
+    return any(rollout.reward for rollout in rollouts) or not any(NO_REWARD in rollout.rewards for rollout in rollouts)
+
+
+def _track_rollouts(
+    plain_groups: Sequence[Group], trained_groups: Sequence[Group], weights: Sequence[TokenWeights]
+) -> dict[int, list[_TrackedRollout]]:
+    """List each prompt's trained rollouts, followed by the rollouts that were sampled but not trained on."""
+    unmatched: dict[int, list[Rollout]] = defaultdict(list)
+    for group in plain_groups:
+        unmatched[group.prompt_id] += group.rollouts
+    by_prompt: dict[int, list[_TrackedRollout]] = defaultdict(list)
+    trained_rollouts = [(group.prompt_id, rollout) for group in trained_groups for rollout in group.rollouts]
+    for (prompt_id, rollout), token_weights in zip(trained_rollouts, weights, strict=True):
+        original = _pop_original(rollout, unmatched[prompt_id])
+        plain_advantage = None if original is None else original.mean_advantage
+        by_prompt[prompt_id].append(_TrackedRollout("trained", rollout, plain_advantage, token_weights))
+    for prompt_id, untrained in unmatched.items():
+        fate = "replaced" if by_prompt[prompt_id] else "dropped"
+        by_prompt[prompt_id] += [_TrackedRollout(fate, rollout, rollout.mean_advantage, None) for rollout in untrained]
+    return by_prompt
+
+
+def _pop_original(rollout: Rollout, sampled: list[Rollout]) -> Rollout | None:
+    """Find the unedited version of `rollout` in `sampled`, remove it and return it. Return None if there is none."""
+    if rollout.fresh:
+        for i, candidate in enumerate(sampled):
+            if candidate.completion_ids == rollout.completion_ids and rollout.id in (None, candidate.id):
+                return sampled.pop(i)
+    return None
+
+
+def _kinds_of_change(rollouts: Sequence[_TrackedRollout]) -> set[str]:
+    """Return a label for each kind of thing that happened to these rollouts. Labels are only compared, never shown."""
+    changes = set()
+    for tracked in rollouts:
+        changes.add(f"{tracked.fate} {tracked.rollout.origin} {tracked.rollout.has_advantage}")
+        if tracked.weights and any(weight != 1 for weight in tracked.rollout.own(tracked.weights)):
+            changes.add("weights")
+        if tracked.plain_advantage not in (None, tracked.rollout.mean_advantage):
+            changes.add("advantage")
+        if len(tracked.rollout.turns) > 1:
+            changes.add("turns")
+    return changes
+
+
+def _choose_varied_prompts(changes: Mapping[int, set[str]]) -> list[int]:
+    """Choose prompt ids greedily: each next prompt is the one that adds the most new kinds of change."""
+    remaining = dict(changes)
+    chosen: list[int] = []
+    covered: set[str] = set()
+    while remaining and len(chosen) < _MAX_GROUPS:
+        best = max(remaining, key=lambda prompt_id: len(remaining[prompt_id] - covered))
+        chosen.append(best)
+        covered |= remaining.pop(best)
+    return chosen
+
+
+def _limit_rollouts(rollouts: Sequence[_TrackedRollout]) -> list[_TrackedRollout]:
+    """Keep at most `_MAX_ROLLOUTS` rollouts, in order. Rollouts that a plugin added are kept first."""
+    kept = sorted(range(len(rollouts)), key=lambda i: rollouts[i].rollout.fresh)[:_MAX_ROLLOUTS]
+    return [rollouts[i] for i in sorted(kept)]
 
 
 def _prompt_text(group: Group, decoder: SampleDecoder) -> str:
-    """An episode's prompt is decoded from its first row, since the dataset lacks what an environment's reset adds."""
+    """Return a group's prompt as text.
+
+    An episode's prompt is decoded from its first rollout, because the dataset lacks what the environment's reset adds.
+    """
     if group.rollouts and group.rollouts[0].episode is not None:
         return decoder.text(group.rollouts[0].prompt_ids)
     if isinstance(group.prompt, str):
@@ -40,14 +154,37 @@ def _prompt_text(group: Group, decoder: SampleDecoder) -> str:
 
 
 def _content_text(content: Any) -> str:
-    """A part that is not text, such as an image, leaves only its type."""
+    """Return a message's content as text. A part that is not text, such as an image, is shown by its type."""
     return "".join(
         str(part["text"]) if "text" in part else f"[{part.get('type')}]" for part in as_content_parts(content)
     )
 
 
+def _rollout_record(tracked: _TrackedRollout, group_prompt: str, decoder: SampleDecoder) -> dict[str, Any]:
+    """Return the stored form of one rollout. `tokens` and `weights` cover the policy's tokens, and no tool result."""
+    rollout, is_trained, spans = tracked.rollout, tracked.fate == "trained", _spans_to_store(tracked.rollout)
+    weights = tracked.weights or [1.0] * len(rollout.mask)
+    applied = [weight * kept for weight, kept in zip(weights, rollout.mask, strict=True)]
+    is_weighted = any(weight != 1 for weight in rollout.own(applied))
+    return {
+        "fate": tracked.fate,
+        "origin": rollout.origin,
+        "reward": rollout.reward,
+        "correct": rollout.correct,
+        "advantage_before": tracked.plain_advantage,
+        "advantage": rollout.mean_advantage if is_trained else None,
+        "length": rollout.length,
+        "tokens": [piece for span in spans for piece in decoder.pieces([rollout.completion_ids[i] for i in span])],
+        "weights": [round(applied[i], 4) for span in spans for i in span] if is_weighted else None,
+        "notes": {name: note[:_MAX_CHARACTERS] for name, note in rollout.meta.items() if isinstance(note, str)},
+    } | _episode_fields(rollout, is_trained, group_prompt, decoder)
+
+
 def _spans_to_store(rollout: Rollout) -> list[range]:
-    """The positions of the tokens to show. An episode has two spans for each turn, since a call is at a turn's end."""
+    """Return the positions of the completion tokens to store.
+
+    An episode has two spans for each turn. A long turn keeps its start and its end, because tool calls come at the end.
+    """
     if rollout.episode is None:
         return [range(min(rollout.length, _MAX_TOKENS))]
     spans = []
@@ -61,7 +198,11 @@ def _spans_to_store(rollout: Rollout) -> list[range]:
 
 
 def _episode_fields(rollout: Rollout, is_trained: bool, group_prompt: str, decoder: SampleDecoder) -> dict[str, Any]:
-    """What an episode has beyond any other row. `results` holds what came before each turn, and after the last."""
+    """Return the record fields that only an episode has, or no fields for a single-turn rollout.
+
+    `results` holds the text before each turn, and after the last turn. `own_prompt` holds the rollout's prompt from the
+    line at which it differs from the group's.
+    """
     if rollout.episode is None:
         return {}
     spans, states = _spans_to_store(rollout), rollout.episode.states
@@ -72,7 +213,7 @@ def _episode_fields(rollout: Rollout, is_trained: bool, group_prompt: str, decod
             "tail": len(spans[2 * i + 1]),
             "reward": turn.reward,
             "advantage": _turn_advantage(rollout, turn) if is_trained else None,
-            "state": _state_text(turn.state) if states else None,  # the default one is the result above the turn
+            "state": _state_text(turn.state) if states else None,  # the default state repeats the previous result
         }
         for i, turn in enumerate(rollout.turns)
     ]
@@ -81,12 +222,14 @@ def _episode_fields(rollout: Rollout, is_trained: bool, group_prompt: str, decod
 
 
 def _turn_advantage(rollout: Rollout, turn: Turn) -> float:
+    """Return the mean advantage of a turn's tokens."""
     if not isinstance(rollout.advantage, tuple):
         return rollout.advantage or 0.0
     return fmean(rollout.advantage[turn.start : turn.end])
 
 
 def _tool_results(rollout: Rollout, decoder: SampleDecoder) -> list[dict[str, Any]]:
+    """Return the truncated text around the policy's turns. `more` is the number of characters that were cut."""
     starts = [0, *(turn.end for turn in rollout.turns)]
     ends = [*(turn.start for turn in rollout.turns), len(rollout.completion_ids)]
     texts = [decoder.text(rollout.completion_ids[start:end]) for start, end in zip(starts, ends, strict=True)]
@@ -94,18 +237,21 @@ def _tool_results(rollout: Rollout, decoder: SampleDecoder) -> list[dict[str, An
     return [{"text": text[:limit], "more": max(len(text) - limit, 0)} for text in texts]
 
 
-def _truncation_length(lengths: Sequence[int], budget: int, least: int) -> int:
-    """The length at which to cut parts so that together they fit the budget. The short ones leave more to the long."""
+def _truncation_length(lengths: Sequence[int], budget: int, minimum: int) -> int:
+    """Return the length at which to cut parts so that together they fit the budget, but at least `minimum`.
+
+    What the short parts do not use of the budget goes to the long ones.
+    """
     for i, length in enumerate(sorted(lengths)):
         share = budget // (len(lengths) - i)
         if length > share:
-            return max(share, least)
+            return max(share, minimum)
         budget -= length
     return max(lengths, default=0)
 
 
 def _state_text(state: Hashable) -> str | None:
-    """None unless the state is short, and made of texts and numbers."""
+    """Return a turn's state as text, or None unless the state is short and consists of strings and numbers."""
     if not _is_readable(state):
         return None
     return text if len(text := str(state)) <= _MAX_STATE_CHARACTERS else None
@@ -116,132 +262,8 @@ def _is_readable(state: Hashable) -> bool:
 
 
 def _from_first_difference(text: str, other: str) -> str:
-    """The text from the first line in which it differs from the other. Empty if the two are equal."""
+    """Return `text` from the first line in which it differs from `other`, or "" if the two are equal."""
     if text == other:
         return ""
     shared = os.path.commonprefix([text, other])  # noqa: RUF071, since these are texts and not paths
     return text[shared.rfind("\n") + 1 :]
-
-
-_MAX_GROUPS, _MAX_ROLLOUTS = 4, 32
-"""The most groups of a batch, and rows of a group."""
-
-TokenWeights = Sequence[float] | None
-
-
-class _TrackedRollout(NamedTuple):
-    fate: str
-    """Whether it was trained, replaced or dropped."""
-    rollout: Rollout
-    plain_advantage: float | None
-    """What plain GRPO gives the row. None for one that a plugin added."""
-    weights: TokenWeights
-
-
-def sample_batch(
-    plain: Sequence[Group],
-    trained: Sequence[Group],
-    weights: Sequence[TokenWeights],
-    decoder: SampleDecoder,
-) -> list[dict[str, Any]]:
-    """One entry for each of a few prompts, chosen to show as many kinds of change as possible.
-
-    `plain` holds the fresh groups with their default advantages, and `weights` each trained row's token weights.
-    """
-    sources = {group.prompt_id: group for group in (*trained, *plain)}
-    rows = _track_rollouts(plain, trained, weights)
-    changes = {prompt_id: _kinds_of_change(rows[prompt_id]) for prompt_id in sources}
-    has_rewards = _has_rewards([row.rollout for row in chain(*rows.values())])
-    entries = []
-    for prompt_id in _choose_varied_prompts(changes):
-        prompt = _prompt_text(sources[prompt_id], decoder)
-        shown = [_rollout_record(row, prompt, decoder) for row in _limit_rollouts(rows[prompt_id])]
-        if not has_rewards:
-            shown = [entry | {"reward": None} for entry in shown]
-        entries.append({"prompt_id": prompt_id, "prompt": prompt[-_MAX_CHARACTERS:], "rows": shown})
-    return entries
-
-
-def _has_rewards(rollouts: Sequence[Rollout]) -> bool:
-    """Without reward functions every reward is 0, unless a plugin has set some."""
-    return any(row.reward for row in rollouts) or not any(NO_REWARD in row.rewards for row in rollouts)
-
-
-def _track_rollouts(
-    plain: Sequence[Group], trained: Sequence[Group], weights: Sequence[TokenWeights]
-) -> dict[int, list[_TrackedRollout]]:
-    """Each prompt's trained rows, and then those that were drawn and not trained on."""
-    unmatched: dict[int, list[Rollout]] = defaultdict(list)
-    for group in plain:
-        unmatched[group.prompt_id] += group.rollouts
-    rows: dict[int, list[_TrackedRollout]] = defaultdict(list)
-    trained_rows = [(group.prompt_id, rollout) for group in trained for rollout in group.rollouts]
-    for (prompt_id, rollout), row_weights in zip(trained_rows, weights, strict=True):
-        original = _pop_original(rollout, unmatched[prompt_id])
-        plain_advantage = None if original is None else original.mean_advantage
-        rows[prompt_id].append(_TrackedRollout("trained", rollout, plain_advantage, row_weights))
-    for prompt_id, left in unmatched.items():
-        fate = "replaced" if rows[prompt_id] else "dropped"
-        rows[prompt_id] += [_TrackedRollout(fate, rollout, rollout.mean_advantage, None) for rollout in left]
-    return rows
-
-
-def _pop_original(rollout: Rollout, drawn: list[Rollout]) -> Rollout | None:
-    """Remove from `drawn` the row that this one was before any edit, and return it."""
-    if rollout.fresh:
-        for i, candidate in enumerate(drawn):
-            if candidate.completion_ids == rollout.completion_ids and rollout.id in (None, candidate.id):
-                return drawn.pop(i)
-    return None
-
-
-def _kinds_of_change(rows: Sequence[_TrackedRollout]) -> set[str]:
-    """A label for each kind of thing that happened to these rows."""
-    changes = set()
-    for row in rows:
-        changes.add(f"{row.fate} {row.rollout.origin} {row.rollout.has_advantage}")
-        if row.weights and any(weight != 1 for weight in row.rollout.own(row.weights)):
-            changes.add("weights")
-        if row.plain_advantage not in (None, row.rollout.mean_advantage):
-            changes.add("advantage")
-        if len(row.rollout.turns) > 1:
-            changes.add("turns")
-    return changes
-
-
-def _choose_varied_prompts(changes: Mapping[int, set[str]]) -> list[int]:
-    """A few prompts, each the one that adds the most kinds of change to those before it."""
-    left = dict(changes)
-    chosen: list[int] = []
-    shown: set[str] = set()
-    while left and len(chosen) < _MAX_GROUPS:
-        best = max(left, key=lambda prompt_id: len(left[prompt_id] - shown))
-        chosen.append(best)
-        shown |= left.pop(best)
-    return chosen
-
-
-def _limit_rollouts(rows: Sequence[_TrackedRollout]) -> list[_TrackedRollout]:
-    """At most `_MAX_ROLLOUTS` of the rows, in order. The policy's own are the first to go."""
-    kept = sorted(range(len(rows)), key=lambda i: rows[i].rollout.fresh)[:_MAX_ROLLOUTS]
-    return [rows[i] for i in sorted(kept)]
-
-
-def _rollout_record(row: _TrackedRollout, group_prompt: str, decoder: SampleDecoder) -> dict[str, Any]:
-    """`tokens` and `weights` are of the policy's tokens alone, so a reader that knows no turns shows no tool's."""
-    rollout, is_trained, spans = row.rollout, row.fate == "trained", _spans_to_store(row.rollout)
-    weights = row.weights or [1.0] * len(rollout.mask)
-    applied = [weight * kept for weight, kept in zip(weights, rollout.mask, strict=True)]
-    is_weighted = any(weight != 1 for weight in rollout.own(applied))
-    return {
-        "fate": row.fate,
-        "origin": rollout.origin,
-        "reward": rollout.reward,
-        "correct": rollout.correct,
-        "advantage_before": row.plain_advantage,
-        "advantage": rollout.mean_advantage if is_trained else None,
-        "length": rollout.length,
-        "tokens": [piece for span in spans for piece in decoder.pieces([rollout.completion_ids[i] for i in span])],
-        "weights": [round(applied[i], 4) for span in spans for i in span] if is_weighted else None,
-        "notes": {name: note[:_MAX_CHARACTERS] for name, note in rollout.meta.items() if isinstance(note, str)},
-    } | _episode_fields(rollout, is_trained, group_prompt, decoder)
