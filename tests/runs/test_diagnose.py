@@ -63,7 +63,7 @@ def test_a_checkpoints_state_is_verified_before_it_is_read(tmp_path, capsys):
     state = tmp_path / "checkpoint-1" / "trainer_state.json"
     state.write_text(state.read_text().replace('"step": 1', '"step": 7'))
     assert main(["diagnose", str(state.parent)]) == 2
-    assert "is not whole" in capsys.readouterr().err
+    assert "is incomplete or damaged" in capsys.readouterr().err
 
 
 def test_a_live_run_is_read(tmp_path, findings):

@@ -88,9 +88,8 @@ def test_the_page_works_offline_and_text_stays_text(recipe, browser):
     )
     assert page.inner_text(".finding.grave dd.test").endswith("runs/b1 --against seed=0")
     captions = page.locator("#curves figcaption").all_inner_texts()
-    assert {"Tokens in a completion", "Share of completions that were cut off", "Mean of the reward first_token"} < {
-        *captions
-    }
+    lengths = {"Mean completion length in tokens", "Fraction of completions that were cut off"}
+    assert lengths | {"Mean of the reward first_token"} < set(captions)
     assert "<b>planter" in page.inner_text("#comparison")
     assert "cannot tell from 2 seeds" in page.inner_text("#comparison")
     assert (len(traces()), traces()[2]["x"]) == (6, [0, 1, 2, 3])

@@ -1,6 +1,7 @@
-"""From a finding to the plugins that treat it, and to the command that tests a fix.
+"""Find what is wrong with a run, and suggest settings and plugins that may fix it.
 
-What is wrong with a run, and what to try. docs/diagnose.md gives each finding's rule.
+`diagnose` applies the rules in `reward_rules` and `training_rules` to a `Case`. A finding is "grave" if the run is
+certainly being wasted. docs/diagnose.md lists the findings.
 """
 
 import math
@@ -17,89 +18,221 @@ import yaml
 from trl_ext.api.plugin import Finding, Remedy
 from trl_ext.diagnosis import reward_rules, training_rules
 from trl_ext.diagnosis.case import TRAINER_STATE_FILE, Case, case_from_trainer_state, find_trainer_state
-from trl_ext.diagnosis.reward_rules import is_hopeless
 from trl_ext.errors import UsageError
 from trl_ext.pipeline import hooks
 from trl_ext.pipeline.requirements import LEARNS_FROM_SINGLE_ROWS
-from trl_ext.runs import folder
-from trl_ext.runs.folder import RUN_FILE, RunFolder
+from trl_ext.runs.folder import OPTIONAL_RUN_SCHEMA, RUN_FILE, RunFolder, is_evaluation_record, matches_schema
 from trl_ext.utils.redaction import redact_secrets
 from trl_ext.utils.text import sanitise_text
 
+_RULES = (
+    training_rules.check_learning_rate,
+    training_rules.check_sampler_mismatch,
+    training_rules.check_non_finite_gradient,
+    training_rules.check_kl,
+    training_rules.check_tools,
+    reward_rules.check_flattened_groups,
+    reward_rules.check_swamping_reward,
+    reward_rules.check_reward_trade_off,
+    reward_rules.check_held_out_gain,
+    training_rules.check_clipping,
+    training_rules.check_entropy_explosion,
+    reward_rules.check_falling_reward,
+    training_rules.check_runaway_length,
+    training_rules.check_truncation,
+    training_rules.check_zero_gradient,
+    reward_rules.check_constant_rewards,
+    training_rules.check_entropy_collapse,
+    reward_rules.check_zero_variance_groups,
+)
+"""The rules in the order in which they run. A cause must come before its symptoms."""
+_DECLINE_SYMPTOMS = {"falling-reward", "runaway-length", "truncation", "entropy-collapse", "all-wrong", "flat-groups"}
+_DIVERGENCE_SYMPTOMS = _DECLINE_SYMPTOMS | {"reward-hacking", "heavy-clipping", "entropy-explosion", "zero-gradient"}
+_SYMPTOMS = {
+    "high-learning-rate": _DIVERGENCE_SYMPTOMS | {"non-finite-gradient", "huge-kl"},
+    "sampler-mismatch": _DIVERGENCE_SYMPTOMS | {"non-finite-gradient", "huge-kl"},
+    "non-finite-gradient": _DIVERGENCE_SYMPTOMS | {"huge-kl"},
+    "huge-kl": _DIVERGENCE_SYMPTOMS,
+    "failing-tools": {"constant-reward", "all-wrong", "flat-groups"},
+    "swamping-reward": _DECLINE_SYMPTOMS | {"reward-hacking"},
+    "reward-hacking": _DECLINE_SYMPTOMS,
+    "heavy-clipping": _DECLINE_SYMPTOMS | {"entropy-explosion"},
+    "entropy-explosion": _DECLINE_SYMPTOMS,
+    "falling-reward": _DECLINE_SYMPTOMS,
+    "runaway-length": {"truncation"},
+    "truncation": {"zero-gradient", "constant-reward"},
+}
+"""For each finding, the later findings that it explains if it is grave."""
 _ZERO_VARIANCE_FINDINGS = ("all-wrong", "all-right", "flat-groups")
+_MAX_SUGGESTIONS = 5
+"""The most plugins that are printed for one finding."""
+
+
+def open_run(path: Path) -> tuple[Case, Path]:
+    """Load the run in a run folder, a checkpoint or a `trainer_state.json`. Return it, and the path that was read.
+
+    Raises:
+        UsageError: If there is no run at `path`, or its files are damaged.
+    """
+    if (path / RUN_FILE).is_file():
+        return case_from_folder(RunFolder(path)), path
+    state_file = find_trainer_state(path) if path.is_dir() else path if path.is_file() else None
+    if state_file is None:
+        raise UsageError(
+            f"There is no run in {path}: it has neither {RUN_FILE} nor {TRAINER_STATE_FILE}. "
+            "Give the output_dir of one run. TRL's own trainer writes its state with each checkpoint, and on "
+            "trainer.save_state()."
+        )
+    return case_from_trainer_state(state_file), state_file
+
+
+def case_from_folder(run: RunFolder) -> Case:
+    """Build the case of a run folder. Raise a UsageError if its `run.json` is damaged."""
+    for name, schema in OPTIONAL_RUN_SCHEMA.items():
+        if name in run.metadata and not matches_schema(run.metadata[name], schema):
+            raise UsageError(f"{run.path / RUN_FILE} is damaged: its field {name!r} is not valid. Restore the file.")
+    return Case.from_run(run.metadata, run.series, [summary for summary in run.evals if is_evaluation_record(summary)])
+
+
+def diagnose(case: Case, run_dir: Path) -> list[dict[str, Any]]:
+    """Return the run's findings as `diagnose --json` prints them, with the grave ones first.
+
+    A finding that a grave finding explains has that one's name as its `cause`. It is then not grave itself, and gets no
+    fix of its own. `run_dir` is the path to use in the suggested commands.
+    """
+    entries: list[dict[str, Any]] = []
+    for plugin, finding in collect_findings(case):
+        causes = (entry["name"] for entry in entries if entry["grave"] and finding.name != entry["name"])
+        cause = next((name for name in causes if finding.name in _SYMPTOMS.get(name, ())), None)
+        if cause:
+            finding = replace(
+                finding, advice=f"Fix {cause} first: this may be a symptom of it.", value=None, grave=False
+            )
+        suggestions = [] if cause else _suggest_plugins(case, finding)
+        command = "" if cause else _build_compare_command(case, str(run_dir), finding, plugin, suggestions)
+        entries.append(
+            asdict(finding) | {"plugin": plugin, "cause": cause, "remedies": suggestions, "command": command}
+        )
+    return sorted(entries, key=lambda entry: (not entry["grave"], not entry["cause"]))
+
+
+def collect_findings(case: Case) -> Iterator[tuple[str | None, Finding]]:
+    """Yield each finding, with the name of the plugin that it is about or None.
+
+    The findings of the plugins' own `diagnose` hooks are not recomputed: they were saved during training.
+    """
+    found = [finding for rule in _RULES for finding in rule(case)]
+    # A high learning rate is reported only if it appears to have done harm.
+    if not any(finding.grave and finding.name in _SYMPTOMS["high-learning-rate"] for finding in found):
+        found = [finding for finding in found if finding.name != "high-learning-rate"]
+    yield from ((None, finding) for finding in found)
+    for saved in case.metadata.get("findings", ()):
+        yield saved["plugin"], Finding(**{field.name: saved[field.name] for field in fields(Finding)})
+    yield from training_rules.check_idle_plugins(case)
+    yield from training_rules.check_costly_plugins(case)
+
+
+def format_finding(entry: Mapping[str, Any]) -> str:
+    """Format one entry of `diagnose` for the terminal."""
+    heading = f"{entry['name']}{' (grave)' if entry['grave'] else ''}: {entry['evidence']}"
+    return sanitise_text("\n".join([heading, *(f"  {label + ':':<8}{text}" for label, text in advice_lines(entry))]))
+
+
+def advice_lines(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return the advice for one entry of `diagnose`, as pairs of a label and a text."""
+    value = "" if entry["value"] is None else f" Start with {entry['setting']}: {_to_inline_yaml(entry['value'])}"
+    lines = [("try", entry["advice"] + value)]
+    for suggestion in entry["remedies"][:_MAX_SUGGESTIONS]:
+        needs = f", if you have {suggestion['needs']}" if suggestion["needs"] else ""
+        name = (
+            f"{suggestion['name']}: {_to_inline_yaml(suggestion['options'])}"
+            if suggestion["options"]
+            else suggestion["name"]
+        )
+        lines.append(("or add", f"{name}{needs}. {suggestion['shown'] or 'No gain from it has been measured.'}"))
+    return [*lines, ("test", entry["command"])] if entry["command"] else lines
 
 
 def _suggest_plugins(case: Case, finding: Finding) -> list[dict[str, Any]]:
-    """List the installed plugins for a finding that the run lacks.
+    """List the installed plugins that are a `Remedy` for this finding, and that the run does not use yet.
 
-    Those with a measured gain come first, and then those for which the run has all that they need.
+    Plugins with a measured gain come first. Among equals, plugins that need nothing more from the user come first.
     """
-    # Where no group has unequal rewards, only a plugin that brings something from outside can help.
-    must_bring = finding.name in _ZERO_VARIANCE_FINDINGS and is_hopeless(case)
-    columns, offers = set(case.metadata.get("columns", ())), []
+    # If almost no group has unequal rewards, only a plugin that needs something, such as solutions, can help.
+    needs_outside_help = finding.name in _ZERO_VARIANCE_FINDINGS and reward_rules.has_no_reward_signal(case)
+    columns, suggestions = set(case.metadata.get("columns", ())), []
     for name, remedy in _installed_remedies():
         if (
             remedy.finding != finding.name
             or name in case.metadata.get("plugins", ())
-            or (must_bring and not remedy.needs)
+            or (needs_outside_help and not remedy.needs)
         ):
             continue
         needs = "" if remedy.columns and columns.issuperset(remedy.columns) else remedy.needs
-        offers.append({"name": name, "options": dict(remedy.options or {}), "needs": needs, "shown": remedy.shown})
-    return sorted(offers, key=lambda offer: (not offer["shown"], bool(offer["needs"])))
+        suggestions.append({"name": name, "options": dict(remedy.options or {}), "needs": needs, "shown": remedy.shown})
+    return sorted(suggestions, key=lambda suggestion: (not suggestion["shown"], bool(suggestion["needs"])))
 
 
 @cache
 def _installed_remedies() -> list[tuple[str, Remedy]]:
-    known, found = hooks.installed_plugins(), []
-    for name in known.names:
-        with suppress(UsageError):  # `trl-ext plugins` reports a broken one
-            offered = hooks.load_plugin_class(name, known).remedies
+    """Return each remedy that an installed plugin declares, with the plugin's name."""
+    catalogue, found = hooks.installed_plugins(), []
+    for name in catalogue.names:
+        with suppress(UsageError):  # a plugin that cannot be loaded is reported by `trl-ext plugins`
+            offered = hooks.load_plugin_class(name, catalogue).remedies
             found += [(name, remedy) for remedy in offered if isinstance(remedy, Remedy)]
     return found
 
 
 def _build_compare_command(
-    case: Case, recipe: str, finding: Finding, plugin: str | None, offers: Sequence[Mapping[str, Any]]
+    case: Case, recipe: str, finding: Finding, plugin: str | None, suggestions: Sequence[Mapping[str, Any]]
 ) -> str:
-    """Return a command that compares the run with its fixes, or "" if none would run as it is printed.
+    """Return a `trl-ext compare` command that tests the suggested fixes, or "" if no such command would run as it is.
 
-    `plugin` is the one that the finding is about, if any.
+    Args:
+        case: The run.
+        recipe: The run's folder, which `compare` takes as a recipe.
+        finding: The finding to fix.
+        plugin: The plugin that the finding is about, if any.
+        suggestions: The result of `_suggest_plugins`. The first two that need nothing more are tested.
     """
     if not case.evals or case.metadata.get("from_python"):  # a comparison needs held-out prompts and a recipe
         return ""
     entries = _plugin_entries(case)
-    sets = []
+    alternatives = []
     if plugin is not None and finding.setting in case.metadata["plugins"].get(plugin, ()) and finding.value is not None:
         name, options = entries[plugin]
-        sets.append(_format_plugin_set(entries | {plugin: (name, options | {finding.setting: finding.value})}))
+        alternatives.append(_format_plugin_set(entries | {plugin: (name, options | {finding.setting: finding.value})}))
     elif finding.value is not None:
-        sets.append(f"{finding.setting}={_to_inline_yaml(finding.value)}")
+        alternatives.append(f"{finding.setting}={_to_inline_yaml(finding.value)}")
     elif plugin is not None and not _is_indispensable(case, plugin):
-        sets.append(_format_plugin_set({name: entry for name, entry in entries.items() if name != plugin}))
-    for offer in [offer for offer in offers if not offer["needs"]][:2]:
-        sets.append(_format_plugin_set(entries | {offer["name"]: (offer["name"], offer["options"])}))
-    return shlex.join(["trl-ext", "compare", recipe, "--against", *sets]) if sets else ""
+        alternatives.append(_format_plugin_set({name: entry for name, entry in entries.items() if name != plugin}))
+    for suggestion in [suggestion for suggestion in suggestions if not suggestion["needs"]][:2]:
+        alternatives.append(
+            _format_plugin_set(entries | {suggestion["name"]: (suggestion["name"], suggestion["options"])})
+        )
+    return shlex.join(["trl-ext", "compare", recipe, "--against", *alternatives]) if alternatives else ""
 
 
 def _is_indispensable(case: Case, plugin: str) -> bool:
-    """Whether a run without the plugin would be refused, since its groups have one rollout each."""
+    """Return whether the run would be refused without this plugin, because its groups have only one rollout each."""
     return case.settings.get("num_generations") == 1 and LEARNS_FROM_SINGLE_ROWS in case.metadata.get("traits", {}).get(
         plugin, ()
     )
 
 
 def _plugin_entries(case: Case) -> dict[str, tuple[str, dict[str, Any]]]:
-    """Each plugin of the run, as its recipe names it, with the options that were given."""
-    listed = redact_secrets(case.metadata.get("recipe", {}).get("plugins") or [])  # an older folder may hold keys
+    """Map the name of each of the run's plugins to the name and the options with which the recipe lists it."""
+    listed = redact_secrets(case.metadata.get("recipe", {}).get("plugins") or [])  # an older run may have saved secrets
     given = [next(iter(entry.items())) if isinstance(entry, Mapping) else (entry, None) for entry in listed]
     return {
-        name: (spelt, dict(options or {}))
-        for name, (spelt, options) in zip(case.metadata.get("plugins", ()), given, strict=False)
+        name: (recipe_name, dict(options or {}))
+        for name, (recipe_name, options) in zip(case.metadata.get("plugins", ()), given, strict=False)
     }
 
 
 def _format_plugin_set(entries: Mapping[str, tuple[str, dict[str, Any]]]) -> str:
+    """Format plugins as one argument of `compare --against`."""
     listed = [
         f"{_to_inline_yaml(name)}: {_to_inline_yaml(options)}" if options else _to_inline_yaml(name)
         for name, options in entries.values()
@@ -108,113 +241,5 @@ def _format_plugin_set(entries: Mapping[str, tuple[str, dict[str, Any]]]) -> str
 
 
 def _to_inline_yaml(value: Any) -> str:
-    """As YAML on one line."""
+    """Format a value as YAML on one line."""
     return str(yaml.safe_dump([value], default_flow_style=True, width=math.inf, sort_keys=False)).strip()[1:-1]
-
-
-_RULES = (
-    training_rules.high_learning_rate,
-    training_rules.sampler_mismatch,
-    training_rules.non_finite_gradient,
-    training_rules.huge_kl,
-    training_rules.failing_tools,
-    reward_rules.flattened_groups,
-    reward_rules.swamping_reward,
-    reward_rules.traded_accuracy,
-    reward_rules.reward_without_accuracy,
-    training_rules.heavy_clipping,
-    training_rules.entropy_explosion,
-    reward_rules.falling_reward,
-    training_rules.runaway_length,
-    training_rules.truncation,
-    training_rules.zero_gradient,
-    reward_rules.constant_rewards,
-    training_rules.entropy_collapse,
-    reward_rules.flat_groups,
-)
-"""Causes come before their symptoms."""
-_DECAY = {"falling-reward", "runaway-length", "truncation", "entropy-collapse", "all-wrong", "flat-groups"}
-_RUIN = _DECAY | {"reward-hacking", "heavy-clipping", "entropy-explosion", "zero-gradient"}
-_SYMPTOMS = {
-    "high-learning-rate": _RUIN | {"non-finite-gradient", "huge-kl"},
-    "sampler-mismatch": _RUIN | {"non-finite-gradient", "huge-kl"},
-    "non-finite-gradient": _RUIN | {"huge-kl"},
-    "huge-kl": _RUIN,
-    "failing-tools": {"constant-reward", "all-wrong", "flat-groups"},
-    "swamping-reward": _DECAY | {"reward-hacking"},
-    "reward-hacking": _DECAY,
-    "heavy-clipping": _DECAY | {"entropy-explosion"},
-    "entropy-explosion": _DECAY,
-    "falling-reward": _DECAY,
-    "runaway-length": {"truncation"},
-    "truncation": {"zero-gradient", "constant-reward"},
-}
-"""For a grave finding, the later ones that it would explain."""
-_MAX_SUGGESTIONS = 5
-
-
-def open_run(path: Path) -> tuple[Case, Path]:
-    """The run in a run folder, or else in a trainer's state, and where it was found."""
-    if (path / RUN_FILE).is_file():
-        return case_from_folder(RunFolder(path)), path
-    state = find_trainer_state(path) if path.is_dir() else path if path.is_file() else None
-    if state is None:
-        raise UsageError(
-            f"There is no run in {path}: it has neither {RUN_FILE} nor {TRAINER_STATE_FILE}. Name the output_dir of one run. "
-            "TRL's own trainer writes its state with each checkpoint, and on trainer.save_state()."
-        )
-    return case_from_trainer_state(state), state
-
-
-def case_from_folder(run: RunFolder) -> Case:
-    for name, shape in folder.OPTIONAL_RUN_SCHEMA.items():
-        if name in run.metadata and not folder.matches_schema(run.metadata[name], shape):
-            raise UsageError(f"{run.path / RUN_FILE} is damaged in its {name!r}. Restore the file.")
-    return Case.from_run(
-        run.metadata, run.series, [summary for summary in run.evals if folder.is_evaluation_record(summary)]
-    )
-
-
-def collect_findings(case: Case) -> Iterator[tuple[str | None, Finding]]:
-    """Yield each finding, and the plugin that it is about. Those of the plugins themselves were saved in training."""
-    found = [finding for check in _RULES for finding in check(case)]
-    if not any(finding.grave and finding.name in _SYMPTOMS["high-learning-rate"] for finding in found):
-        found = [finding for finding in found if finding.name != "high-learning-rate"]
-    yield from ((None, finding) for finding in found)
-    for saved in case.metadata.get("findings", ()):
-        yield saved["plugin"], Finding(**{field.name: saved[field.name] for field in fields(Finding)})
-    yield from training_rules.idle_plugins(case)
-    yield from training_rules.costly_plugins(case)
-
-
-def diagnose(case: Case, home: Path) -> list[dict[str, Any]]:
-    """Return all findings as `diagnose --json` prints them, the grave ones first. `home` is the run's folder.
-
-    A finding that a grave one explains names that as its `cause`. It is not grave itself, and gets no fix of its own.
-    """
-    entries: list[dict[str, Any]] = []
-    for plugin, finding in collect_findings(case):
-        causes = (entry["name"] for entry in entries if entry["grave"] and finding.name != entry["name"])
-        cause = next((name for name in causes if finding.name in _SYMPTOMS.get(name, ())), None)
-        if cause:
-            finding = replace(finding, advice=f"Fix {cause} first: this may follow from it.", value=None, grave=False)
-        offers = [] if cause else _suggest_plugins(case, finding)
-        command = "" if cause else _build_compare_command(case, str(home), finding, plugin, offers)
-        entries.append(asdict(finding) | {"plugin": plugin, "cause": cause, "remedies": offers, "command": command})
-    return sorted(entries, key=lambda entry: (not entry["grave"], not entry["cause"]))
-
-
-def advice_lines(entry: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """What follows a finding's evidence, as labels and texts."""
-    value = "" if entry["value"] is None else f" Start with {entry['setting']}: {_to_inline_yaml(entry['value'])}"
-    result = [("try", entry["advice"] + value)]
-    for offer in entry["remedies"][:_MAX_SUGGESTIONS]:
-        needs = f", if you have {offer['needs']}" if offer["needs"] else ""
-        name = f"{offer['name']}: {_to_inline_yaml(offer['options'])}" if offer["options"] else offer["name"]
-        result.append(("or add", f"{name}{needs}. {offer['shown'] or 'No gain from it has been measured.'}"))
-    return [*result, ("test", entry["command"])] if entry["command"] else result
-
-
-def format_finding(entry: Mapping[str, Any]) -> str:
-    heading = f"{entry['name']}{' (grave)' if entry['grave'] else ''}: {entry['evidence']}"
-    return sanitise_text("\n".join([heading, *(f"  {label + ':':<8}{text}" for label, text in advice_lines(entry))]))

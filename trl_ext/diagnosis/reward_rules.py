@@ -1,6 +1,6 @@
-"""Checks of what the rewards teach.
+"""Diagnosis rules about rewards: whether they give a learning signal, and whether they move in the right direction.
 
-Checks of whether the rewards go the right way, and whether a rise in training is a real gain.
+Each `check_*` function takes a `Case` and yields its findings. docs/diagnose.md lists the findings.
 """
 
 import math
@@ -8,134 +8,162 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trl_ext.api.plugin import Finding
-from trl_ext.diagnosis.case import Case, is_side_reward
+from trl_ext.diagnosis.case import Case, is_format_reward
 from trl_ext.pipeline.requirements import LEARNS_FROM_SINGLE_ROWS, LEARNS_WITHOUT_REWARDS
 
-_FLAT, _GRAVELY_FLAT = 0.6, 0.85
-_SWAMPING = 10
-_GROUPS_TO_BE_SURE = 50
-_HOPELESS = 0.98
-"""From this share of zero-variance groups on, more sampling finds next to nothing to learn from."""
+_ZERO_VARIANCE_LIMIT, _GRAVE_ZERO_VARIANCE_LIMIT = 0.6, 0.85
+"""The fraction of zero-variance groups at which there is a finding, and at which it is grave."""
+_SWAMPING_RATIO = 10
+"""A reward swamps the correctness reward if its weighted standard deviation is this many times as large."""
+_MIN_GROUPS_FOR_CONSTANT = 50
+"""A constant reward is grave only after this many groups."""
+_NO_SIGNAL_LIMIT = 0.98
+"""At this fraction of zero-variance groups, more sampling finds almost nothing to learn from."""
+_CLEAR_ACCURACY_GAIN = 0.15
+_CLEAR_REWARD_CHANGE = 0.5
+"""In units of the reward's standard deviation within a batch."""
+_MIN_FALL_STEPS = 5
+_MIN_WINDOW_GROUPS = 12
+"""A window with fewer groups may by chance hold only hard prompts, or only easy ones."""
 
 
-def constant_rewards(case: Case) -> Iterator[Finding]:
-    """A reward that is always won, or a penalty that is never given, is no problem beside a reward that varies."""
+def check_constant_rewards(case: Case) -> Iterator[Finding]:
+    """Find rewards that never vary, and so give no advantages.
+
+    A reward that is always earned, or a penalty that is never given, is not reported if another reward varies.
+    """
     if "completions/mean_length" not in case.series:  # nothing has been logged yet
         return
     weighted = [name for name, weight in case.weights.items() if weight]
     constant = [name for name in weighted if not _ever_varied(case, name)]
     for name in constant:
         mean = case.mean(f"rewards/{name}/mean")
-        is_needed = name == case.correctness_reward or constant == weighted
+        is_essential = name == case.correctness_reward or constant == weighted
         if mean is not None:
-            is_met = mean > 0 or "penal" in name.lower() or "punish" in name.lower()
-            if constant == weighted and name == case.correctness_reward and mean in (0, 1) and any(flat_groups(case)):
-                continue  # all-wrong or all-right says this, with advice that fits
-            if is_met and constant != weighted:
+            is_satisfied = mean > 0 or "penal" in name.lower() or "punish" in name.lower()
+            is_all_or_nothing = name == case.correctness_reward and mean in (0, 1)
+            if constant == weighted and is_all_or_nothing and any(check_zero_variance_groups(case)):
+                continue  # the finding all-wrong or all-right covers this, with better advice
+            if is_satisfied and constant != weighted:
                 continue
-        did = "could score no completion" if mean is None else f"never varied within a batch (mean {mean:.3g})"
-        is_waiting = case.has_trait(LEARNS_WITHOUT_REWARDS) or (case.is_guided and not case.metadata.get("finished"))
+        problem = "gave no completion a score" if mean is None else f"never varied within a batch (mean {mean:.3g})"
+        may_improve = case.learns_from_injected_rollouts and not case.metadata.get("finished")
+        has_other_signal = may_improve or case.has_trait(LEARNS_WITHOUT_REWARDS)
         yield Finding(
             name="constant-reward",
-            evidence=f"The reward {name!r} {did} in {case.step} steps, so it teaches nothing.",
-            advice="Read some completions (log_completions), and check that it finds their answers and the dataset's. "
-            "If it is right and the model never earns it, give the model an example, easier prompts or solutions.",
+            evidence=f"The reward {name!r} {problem} in {case.step} steps, so the model cannot learn from it.",
+            advice="Read some completions (log_completions), and check that the reward finds both the model's answer "
+            "and the dataset's. If the reward works but the model never earns it, add an example to the prompt, use "
+            "easier prompts, or train on solutions.",
             setting="reward_funcs",
-            grave=is_needed and not is_waiting and case.groups_seen >= _GROUPS_TO_BE_SURE,
+            grave=is_essential and not has_other_signal and case.groups_seen >= _MIN_GROUPS_FOR_CONSTANT,
         )
 
 
 def _ever_varied(case: Case, name: str) -> bool:
-    means, spreads = case.series.get(f"rewards/{name}/mean", {}), case.series.get(f"rewards/{name}/std")
-    if spreads is None:  # a batch has one rollout, or TRL is older than 0.17
+    means, stds = case.series.get(f"rewards/{name}/mean", {}), case.series.get(f"rewards/{name}/std")
+    if stds is None:  # a batch has one rollout, or TRL is older than 0.17
         return len(set(means.values())) > 1 or 0 < len(means) < 3
     scale = max(map(abs, means.values()), default=0)
-    return any(spread > 1e-6 * scale for spread in spreads.values())
+    return any(std > 1e-6 * scale for std in stds.values())
 
 
-def swamping_reward(case: Case) -> Iterator[Finding]:
-    """A large reward may be the task's real score, so it counts only while accuracy is low and nothing gets better.
+def check_swamping_reward(case: Case) -> Iterator[Finding]:
+    """Find a reward that varies so much more than the correctness reward that it decides the advantages alone.
 
-    Advantages come from the spread within groups. Where that was not recorded, the batch's stands in. It is taken
-    from the start of the run, before the model has learnt to win the large reward.
+    A large reward may be the task's real score, so it is reported only while accuracy is low and neither reward
+    improves. Advantages depend on the standard deviation within groups; where that was not recorded, the batch's is
+    used. It is measured at the start of the run, before the model has learnt to earn the large reward.
     """
-    accuracy = case.trend(case.accuracy)
-    if accuracy is None or accuracy.late > 0.8 or accuracy.gain > CLEAR_GAIN or not case.draws_evenly:
+    accuracy = case.trend(case.accuracy_metric)
+    if accuracy is None or not case.samples_prompts_evenly:
+        return
+    if accuracy.late > 0.8 or accuracy.gain > _CLEAR_ACCURACY_GAIN:
         return
     if case.settings.get("multi_objective_aggregation") == "normalize_then_sum":
         return
-    spreads = {}
+    stds = {}
     for name, weight in case.weights.items():
         metric = f"rewards/{name}/group_std"
-        spread = abs(weight) * (case.mean(metric if metric in case.series else f"rewards/{name}/std", 0, 0.2) or 0)
-        if spread > 0:  # and so not NaN
-            spreads[name] = spread
-    if case.correctness_reward not in spreads:
+        std = abs(weight) * (case.mean(metric if metric in case.series else f"rewards/{name}/std", 0, 0.2) or 0)
+        if std > 0:  # this also excludes NaN
+            stds[name] = std
+    if case.correctness_reward not in stds:
         return
-    largest = max(spreads, key=spreads.__getitem__)
-    # A reward that is seldom won has a small spread too, and no weight mends that. So its widest spread counts.
-    ratio = spreads[largest] / max(spreads[case.correctness_reward], abs(case.weights[case.correctness_reward]) / 2)
-    if ratio < _SWAMPING:
+    largest = max(stds, key=stds.__getitem__)
+    # A reward that is rarely earned also has a small standard deviation, which reweighting would not fix. So for the
+    # correctness reward, use at least half its weight: the largest standard deviation that a 0-or-1 reward can have.
+    ratio = stds[largest] / max(stds[case.correctness_reward], abs(case.weights[case.correctness_reward]) / 2)
+    if ratio < _SWAMPING_RATIO:
         return
-    has_fallen = find_fall(case, f"rewards/{case.correctness_reward}/mean") is not None
-    if not has_fallen and not is_side_reward(largest) and has_surely_risen(case, f"rewards/{largest}/mean"):
+    has_fallen = _find_fall(case, f"rewards/{case.correctness_reward}/mean") is not None
+    if not has_fallen and not is_format_reward(largest) and _has_significantly_risen(case, f"rewards/{largest}/mean"):
         return
-    weights = {**case.weights, largest: float(f"{case.weights[largest] / ratio / 2:.2g}")}
+    suggested_weights = {**case.weights, largest: float(f"{case.weights[largest] / ratio / 2:.2g}")}
     yield Finding(
         name="swamping-reward",
-        evidence=f"With their weights, the reward {largest!r} varies far more than {case.correctness_reward!r} "
-        f"({spreads[largest]:.3g} against {spreads[case.correctness_reward]:.3g}), so it decides the advantages almost alone. "
-        f"Accuracy went from {accuracy.early:.2f} to {accuracy.late:.2f}.",
-        advice=f"If {case.correctness_reward!r} is what you care for, give {largest!r} about {weights[largest]:g} in "
-        "reward_weights.",
+        evidence=f"After weighting, the reward {largest!r} varies far more than {case.correctness_reward!r} "
+        f"(standard deviation {stds[largest]:.3g} against {stds[case.correctness_reward]:.3g}), so it dominates the "
+        f"advantages. Accuracy went from {accuracy.early:.2f} to {accuracy.late:.2f}.",
+        advice=f"If {case.correctness_reward!r} is what you want to improve, lower the weight of {largest!r} to about "
+        f"{suggested_weights[largest]:g} in reward_weights.",
         setting="reward_weights",
-        value=list(weights.values()) if case.metadata else None,  # a stock run does not show their order
+        value=list(suggested_weights.values()) if case.metadata else None,  # a stock run's order is unknown
         grave=has_fallen,
     )
 
 
-def flattened_groups(case: Case) -> Iterator[Finding]:
-    share = case.lately("flattened")
-    if share and share >= _FLAT and case.metadata.get("plugins") and not case.has_trait(LEARNS_WITHOUT_REWARDS):
+def check_flattened_groups(case: Case) -> Iterator[Finding]:
+    """Find that the plugins' edits leave most groups with equal rewards, as when every wrong rollout is corrected."""
+    if not case.metadata.get("plugins") or case.has_trait(LEARNS_WITHOUT_REWARDS):
+        return
+    fraction = case.recent_mean("flattened")
+    if fraction and fraction >= _ZERO_VARIANCE_LIMIT:
         yield Finding(
             name="flattened-groups",
-            evidence=f"After the plugins' edits, {share:.0%} of the groups had equal rewards {case.in_recent_steps}, "
-            "although the model did not always solve their prompts. Such groups give no gradient.",
-            advice="Have the plugins leave some wrong rollouts in a group, to compare the right ones with.",
+            evidence=f"After the plugins' edits, {fraction:.0%} of the groups had equal rewards "
+            f"{case.in_recent_steps}, although the model did not always solve their prompts. Such groups give no "
+            "gradient.",
+            advice="Configure the plugins to leave some wrong rollouts in each group. Correct rollouts get an "
+            "advantage only by comparison with wrong ones.",
             setting="plugins",
             value=[],
-            grave=case.is_surely_above(share, _GRAVELY_FLAT),
+            grave=case.is_significantly_above(fraction, _GRAVE_ZERO_VARIANCE_LIMIT),
         )
 
 
-def flat_groups(case: Case) -> Iterator[Finding]:
+def check_zero_variance_groups(case: Case) -> Iterator[Finding]:
+    """Find that most groups have equal rewards, and say whether they are all wrong or all right if the run shows it."""
     if case.has_trait(LEARNS_WITHOUT_REWARDS) or case.has_trait(LEARNS_FROM_SINGLE_ROWS):
         return
-    wrong, right = case.lately("all_wrong"), case.lately("all_right")
+    wrong, right = case.recent_mean("all_wrong"), case.recent_mean("all_right")
     if wrong is not None and right is not None:
-        flat, at_first = wrong + right, case.mean("all_right", 0, 0.1)
-        shares = f"{wrong:.0%} of the groups were all wrong and {right:.0%} all right"
-        accuracy: float | None = right / flat if flat else None
+        zero_variance, at_first = wrong + right, case.mean("all_right", 0, 0.1)
+        observed = f"{wrong:.0%} of the groups were all wrong and {right:.0%} all right"
+        accuracy: float | None = right / zero_variance if zero_variance else None
     else:
-        metric = _flat_metric(case)
-        flat, at_first, accuracy = case.lately(metric) or 0, case.mean(metric, 0, 0.1), case.lately(case.accuracy)
-        shares = f"{flat:.0%} of the groups had equal rewards"
-        shares += "" if accuracy is None else f", at a mean of {accuracy:.2f} for {case.correctness_reward!r}"
-    if flat < _FLAT:
+        metric = _zero_variance_metric(case)
+        zero_variance, at_first = case.recent_mean(metric) or 0, case.mean(metric, 0, 0.1)
+        accuracy = case.recent_mean(case.accuracy_metric)
+        observed = f"{zero_variance:.0%} of the groups had equal rewards"
+        observed += "" if accuracy is None else f", at a mean of {accuracy:.2f} for {case.correctness_reward!r}"
+    if zero_variance < _ZERO_VARIANCE_LIMIT:
         return
-    evidence = f"{shares} {case.in_recent_steps}. Such groups give no gradient."
-    is_sure = case.is_surely_above(flat, _GRAVELY_FLAT)
-    # Where the run shows both kinds, the lesser counts too if it is large: hard prompts hide among those outgrown.
+    evidence = f"{observed} {case.in_recent_steps}. Such groups give no gradient."
+    is_significant = case.is_significantly_above(zero_variance, _GRAVE_ZERO_VARIANCE_LIMIT)
+    # If the run has both kinds, the rarer one is reported too when it is common enough: prompts that are too hard
+    # can hide among prompts that are too easy.
     is_mostly_right = accuracy is not None and accuracy >= 0.5
-    if not is_mostly_right or (wrong or 0) >= _FLAT / 2:
-        size, rows = case.settings.get("num_generations"), case.settings.get("generation_batch_size")
-        advice = "Raise num_generations, so that more groups hold a better completion, or mix in easier prompts."
-        setting, value = "num_generations", 2 * size if size and rows and rows % (2 * size) == 0 else None
-        if is_hopeless(case):
+    if not is_mostly_right or (wrong or 0) >= _ZERO_VARIANCE_LIMIT / 2:
+        size, batch_size = case.settings.get("num_generations"), case.settings.get("generation_batch_size")
+        advice = "Raise num_generations, so that more groups include a better completion, or add easier prompts."
+        setting, value = "num_generations", 2 * size if size and batch_size and batch_size % (2 * size) == 0 else None
+        if has_no_reward_signal(case):
             setting, value = "dataset_name", None
             advice = (
-                "Read some completions (log_completions), and check that the reward can tell a right one. If none is "
-                "right, more sampling will not help: add solutions with a plugin, an example, or easier prompts."
+                "Read some completions (log_completions), and check that the reward recognises a correct one. If none "
+                "is correct, more sampling will not help. Use a plugin that trains on solutions, add an example to "
+                "the prompt, or use easier prompts."
             )
         yield Finding(
             name="flat-groups" if accuracy is None else "all-wrong",
@@ -143,45 +171,147 @@ def flat_groups(case: Case) -> Iterator[Finding]:
             advice=advice,
             setting=setting,
             value=value,
-            grave=is_sure and accuracy is not None and accuracy < 1 - _GRAVELY_FLAT,
+            grave=is_significant and accuracy is not None and accuracy < 1 - _GRAVE_ZERO_VARIANCE_LIMIT,
         )
-    if is_mostly_right or (right or 0) >= _FLAT / 2:
-        was_always_right = min(accuracy or 0, at_first or 0) > _GRAVELY_FLAT  # else it has just learnt
+    if is_mostly_right or (right or 0) >= _ZERO_VARIANCE_LIMIT / 2:
+        # It is not grave if the model got here by learning the task.
+        was_always_right = min(accuracy or 0, at_first or 0) > _GRAVE_ZERO_VARIANCE_LIMIT
         yield Finding(
             name="all-right",
             evidence=evidence,
-            advice="The model has outgrown the prompts that it always solves. Give it harder ones in dataset_name.",
+            advice="The model learns nothing from prompts that it always solves. Use harder prompts (dataset_name).",
             setting="dataset_name",
-            grave=is_sure and was_always_right,
+            grave=is_significant and was_always_right,
         )
 
 
-def is_hopeless(case: Case) -> bool:
-    """Whether hardly any group has unequal rewards, so that no way of choosing or weighting groups can help."""
-    return (case.lately(_flat_metric(case)) or 0) >= _HOPELESS
+def has_no_reward_signal(case: Case) -> bool:
+    """Return whether almost every group has equal rewards, so that choosing or weighting groups cannot help."""
+    return (case.recent_mean(_zero_variance_metric(case)) or 0) >= _NO_SIGNAL_LIMIT
 
 
-def _flat_metric(case: Case) -> str:
+def _zero_variance_metric(case: Case) -> str:
+    """Return the name of the run's best metric for the fraction of zero-variance groups."""
     return next((name for name in ("flat_trained", "flat_steps") if name in case.series), "frac_reward_zero_std")
 
 
-CLEAR_GAIN = 0.15
-"""Of accuracy."""
-_CLEAR_CHANGE = 0.5
-"""Of a reward, in its standard deviations over a batch."""
-_SHORTEST_FALL = 5
-"""In steps."""
-_FEW_GROUPS = 12
-"""Fewer than these may well be all hard prompts, or all easy ones."""
+def check_reward_trade_off(case: Case) -> Iterator[Finding]:
+    """Find that the correctness reward fell while another rose, as when a length penalty pays for giving up."""
+    task_rewards = [name for name in case.weights if not is_format_reward(name)]
+    for name in [case.correctness_reward] if case.correctness_reward else task_rewards:
+        if (fall := _find_fall(case, f"rewards/{name}/mean")) is None:
+            continue
+        for other, weight in case.weights.items():
+            metric = f"rewards/{other}/mean"
+            if other == name or weight == 0 or case.trend(metric) is None:
+                continue
+            before, after = (_measure_window(case, metric, window.start, window.end) for window in fall)
+            gain = before.mean - after.mean if weight < 0 else after.mean - before.mean
+            if case.std_metric(metric) == "reward_std":  # the total's, which says nothing of this reward's scale
+                needed = case.noise_margin(metric, 0, before.steps, after.steps)
+            else:
+                needed = _CLEAR_REWARD_CHANGE * before.std
+            if gain > max(needed, 1e-6):
+                yield Finding(
+                    name="reward-hacking",
+                    evidence=f"The reward {name!r} fell from {fall[0]} to {fall[1]}, while {other!r} went from "
+                    f"{before.mean:.3g} to {after.mean:.3g}. The model is giving up the first for the second.",
+                    advice=f"Give {other!r} only to correct completions, or lower its weight in reward_weights.",
+                    setting="reward_weights",
+                    value=list({**case.weights, other: 0}.values()) if case.metadata else None,
+                    grave=fall[1].mean < fall[0].mean / 2,
+                )
+                return
 
 
-class Stretch(NamedTuple):
-    """A reward in the steps after `start`, up to `end`."""
+def check_falling_reward(case: Case) -> Iterator[Finding]:
+    """Find a fall in the total reward, or in the correctness reward, whose fall the total can hide."""
+    metrics = {"The mean reward": "reward"}
+    if case.correctness_reward and not any(check_reward_trade_off(case)):
+        metrics[f"The mean of {case.correctness_reward!r}"] = f"rewards/{case.correctness_reward}/mean"
+    for label, metric in metrics.items():
+        if fall := _find_fall(case, metric):
+            yield Finding(
+                name="falling-reward",
+                evidence=f"{label} fell from {fall[0]} to {fall[1]}.",
+                advice="Lower learning_rate, and resume from a checkpoint before the fall.",
+                setting="learning_rate",
+                value=case.suggested_learning_rate,
+                grave=True,
+            )
+            return
+
+
+def check_held_out_gain(case: Case) -> Iterator[Finding]:
+    """Find that the training reward rose but the held-out score did not, which is reward hacking or overfitting."""
+    reward, accuracy = case.trend("reward"), case.trend(case.accuracy_metric)
+    metric = next((name for name in _held_out_metrics(case) if len(case.series.get(name, ())) > 1), None)
+    if reward is None or metric is None or not case.samples_prompts_evenly or any(check_reward_trade_off(case)):
+        return
+    scores = case.series[metric]
+    if max(scores) < 0.8 * case.step:  # the last evaluation is out of date
+        return
+    before, after = scores[min(scores)], scores[max(scores)]
+    if min(scores) > 0.2 * case.step:  # the first evaluation came too late to see an early gain
+        return
+    has_learnt_prompts = accuracy is not None and accuracy.gain > _CLEAR_ACCURACY_GAIN
+    has_risen = reward.gain > _CLEAR_REWARD_CHANGE * (case.mean("reward_std", 0, 0.1) or math.inf)
+    expected = max(accuracy.gain if accuracy else 0, _CLEAR_ACCURACY_GAIN) if metric != "eval_reward" else reward.gain
+    if not (has_learnt_prompts or has_risen) or after - before > expected / 3:
+        return
+    evidence = (
+        f"The training reward rose from {reward.early:.3g} to {reward.late:.3g}, while {metric} went from "
+        f"{before:.3g} to {after:.3g}."
+    )
+    is_significant = _has_significantly_risen(case, "reward") and after - before + _held_out_margin(case) < expected / 2
+    if accuracy is not None and not has_learnt_prompts and len(case.weights) > 1:
+        correctness_only = [weight if name == case.correctness_reward else 0 for name, weight in case.weights.items()]
+        yield Finding(
+            name="reward-hacking",
+            evidence=f"{evidence} Training accuracy went from {accuracy.early:.2f} to {accuracy.late:.2f}.",
+            advice=f"The gain comes from rewards other than {case.correctness_reward!r}. Check that they cannot be "
+            "earned by a bad completion, or lower their reward_weights.",
+            setting="reward_weights",
+            value=correctness_only if case.metadata else None,
+            grave=is_significant and after < before,  # otherwise it may just be learning a format first
+        )
+    else:
+        yield Finding(
+            name="overfitting",
+            evidence=evidence,
+            advice="The model may be memorising the training prompts, or exploiting a flaw in the reward. Use more "
+            "prompts (dataset_name), and read some completions.",
+            setting="dataset_name",
+            grave=is_significant,
+        )
+
+
+def _held_out_metrics(case: Case) -> list[str]:
+    """Return the held-out metrics that can track the correctness reward, best first.
+
+    For a graded reward, its mean comes before pass@1, which may stay at 0.
+    """
+    name = case.correctness_reward
+    if case.accuracy_metric == "correct":
+        return ["held_out/pass@1", f"eval_rewards/{name}/mean"]
+    if case.accuracy_metric:
+        return [f"held_out/rewards/{name}", "held_out/pass@1", f"eval_rewards/{name}/mean"]
+    return ["eval_reward"]
+
+
+def _held_out_margin(case: Case) -> float:
+    """Return half the width of the last held-out pass@1 interval, or infinity: TRL's own evaluation has no interval."""
+    interval = case.evals[-1]["overall"].get("pass@1") if case.evals else None
+    return (interval["high"] - interval["low"]) / 2 if interval else math.inf
+
+
+class _Window(NamedTuple):
+    """A reward's mean and standard deviation over the steps after `start`, up to and including `end`."""
 
     start: int
     end: int
     mean: float
-    spread: float
+    std: float
 
     @property
     def steps(self) -> int:
@@ -192,171 +322,61 @@ class Stretch(NamedTuple):
         return f"{self.mean:.3g} in {steps}"
 
 
-def _stretch(case: Case, metric: str, start: int, end: int) -> Stretch:
+def _measure_window(case: Case, metric: str, start: int, end: int) -> _Window:
     last = max(case.series[metric])
-    mean, spread = (case.mean(name, start / last, end / last) or 0 for name in (metric, case.spread_of(metric)))
-    return Stretch(start, end, mean, spread)
+    mean, std = (case.mean(name, start / last, end / last) or 0 for name in (metric, case.std_metric(metric)))
+    return _Window(start, end, mean, std)
 
 
-def find_fall(case: Case, metric: str) -> tuple[Stretch, Stretch] | None:
-    """Return a reward before a fall and at the end of the run, if luck cannot explain the fall.
+def _find_fall(case: Case, metric: str) -> tuple[_Window, _Window] | None:
+    """Return the windows before and after a significant fall of the reward, or None. The second ends with the run.
 
-    A collapse may come in the first steps or in the last, so the stretches at both ends are halved again and again.
+    A collapse can come in the first steps or in the last. So windows at both ends of the run are tried at a fifth of
+    its length, at half of that, and so on.
     """
-    if case.trend(metric) is None or not case.draws_evenly:
+    if case.trend(metric) is None or not case.samples_prompts_evenly:
         return None
     last = max(case.series[metric])
     fifth = last // 5
     sizes = [fifth >> halvings for halvings in range(fifth.bit_length())]
-    first = [_stretch(case, metric, 0, size) for size in [*sizes, min(case.series[metric])] if 0 < size <= last / 2]
-    middle = [_stretch(case, metric, part * fifth, (part + 1) * fifth) for part in (1, 2, 3)]
-    sureness = {}
-    for size in (size for size in sizes if size >= min(_SHORTEST_FALL, fifth)):
-        after = _stretch(case, metric, last - size, last)
-        for before in (*first, *middle, _stretch(case, metric, after.start - fifth, after.start)):
+    first = [
+        _measure_window(case, metric, 0, size) for size in [*sizes, min(case.series[metric])] if 0 < size <= last / 2
+    ]
+    middle = [_measure_window(case, metric, part * fifth, (part + 1) * fifth) for part in (1, 2, 3)]
+    significance = {}
+    for size in (size for size in sizes if size >= min(_MIN_FALL_STEPS, fifth)):
+        after = _measure_window(case, metric, last - size, last)
+        for before in (*first, *middle, _measure_window(case, metric, after.start - fifth, after.start)):
             if _is_clear_fall(case, before, after):
-                luck = case.luck(metric, max(before.spread, after.spread), before.steps, after.steps)
-                sureness[before, after] = (before.mean - after.mean) / max(luck, 1e-9)
-    if sureness and max(sureness.values()) > 4 / 3:  # four standard errors, since this is the surest of many pairs
-        return max(sureness, key=sureness.__getitem__)
-    after = _stretch(case, metric, last // 2, last)
-    return next(((before, after) for before in first if _has_died(case, metric, before, after)), None)
+                margin = case.noise_margin(metric, max(before.std, after.std), before.steps, after.steps)
+                significance[before, after] = (before.mean - after.mean) / max(margin, 1e-9)
+    if significance and max(significance.values()) > 4 / 3:  # four standard errors, because many pairs were tried
+        return max(significance, key=significance.__getitem__)
+    after = _measure_window(case, metric, last // 2, last)
+    return next(((before, after) for before in first if _has_collapsed_early(case, metric, before, after)), None)
 
 
-def _is_clear_fall(case: Case, before: Stretch, after: Stretch) -> bool:
-    """Whether the reward lost half a standard deviation, or, where it was low already, most of what it had."""
+def _is_clear_fall(case: Case, before: _Window, after: _Window) -> bool:
+    """Return whether the reward lost half a standard deviation or, over many groups, three quarters of its value."""
     groups = min(before.steps, after.steps) * case.groups_per_step
-    if groups >= 4 * _FEW_GROUPS and 0 <= after.mean < before.mean / 4:
+    if groups >= 4 * _MIN_WINDOW_GROUPS and 0 <= after.mean < before.mean / 4:
         return True
-    spread = math.hypot(before.spread, after.spread) / math.sqrt(2)
-    return groups >= _FEW_GROUPS and before.mean - after.mean > max(_CLEAR_CHANGE * spread, 1e-4)
+    std = math.hypot(before.std, after.std) / math.sqrt(2)
+    return groups >= _MIN_WINDOW_GROUPS and before.mean - after.mean > max(_CLEAR_REWARD_CHANGE * std, 1e-4)
 
 
-def _has_died(case: Case, metric: str, before: Stretch, after: Stretch) -> bool:
-    """Whether a reward was lost for good after the first steps, which are too few for a test of their mean."""
-    if after.steps * case.groups_per_step < _FEW_GROUPS or after.mean >= min(before.mean, before.mean / 10):
+def _has_collapsed_early(case: Case, metric: str, before: _Window, after: _Window) -> bool:
+    """Return whether nine tenths of a reward were lost for good after the first steps, which are too few for a test."""
+    if after.steps * case.groups_per_step < _MIN_WINDOW_GROUPS or after.mean >= min(before.mean, before.mean / 10):
         return False
-    cut = "completions/clipped_ratio"
-    if (case.mean(cut, 0.8) or 0) - (case.mean(cut, 0, before.end / after.end) or 0) > 0.3:
-        return before.mean - after.mean > before.spread / 4  # the model has also stopped ending its completions
-    # It must have had two groups' worth of right answers to lose, and not one lucky group.
-    share = min(before.mean, (before.mean / before.spread) ** 2 if before.spread else 1, 1)
-    return after.mean >= 0 and share * before.steps * case.groups_per_step >= 2
+    truncated = "completions/clipped_ratio"
+    if (case.mean(truncated, 0.8) or 0) - (case.mean(truncated, 0, before.end / after.end) or 0) > 0.3:
+        return before.mean - after.mean > before.std / 4  # the model has also stopped ending its completions
+    # The first steps must have had two groups' worth of correct answers, so that they were not one lucky group.
+    accuracy = min(before.mean, (before.mean / before.std) ** 2 if before.std else 1, 1)
+    return after.mean >= 0 and accuracy * before.steps * case.groups_per_step >= 2
 
 
-def has_surely_risen(case: Case, metric: str) -> bool:
-    trend, spread = case.trend(metric), case.mean(case.spread_of(metric)) or math.inf
-    return trend is not None and trend.gain > case.luck(metric, spread, case.step / 10, case.step / 5)
-
-
-def traded_accuracy(case: Case) -> Iterator[Finding]:
-    """The task's reward has fallen while another has risen, as when a length penalty pays for giving up."""
-    for name in (
-        [case.correctness_reward]
-        if case.correctness_reward
-        else [name for name in case.weights if not is_side_reward(name)]
-    ):
-        if (fall := find_fall(case, f"rewards/{name}/mean")) is None:
-            continue
-        for other, weight in case.weights.items():
-            metric = f"rewards/{other}/mean"
-            if other == name or weight == 0 or case.trend(metric) is None:
-                continue
-            before, after = (_stretch(case, metric, stretch.start, stretch.end) for stretch in fall)
-            gain = before.mean - after.mean if weight < 0 else after.mean - before.mean
-            if case.spread_of(metric) == "reward_std":  # which says nothing of this reward's scale
-                needed = case.luck(metric, 0, before.steps, after.steps)
-            else:
-                needed = _CLEAR_CHANGE * before.spread
-            if gain > max(needed, 1e-6):
-                yield Finding(
-                    name="reward-hacking",
-                    evidence=f"The reward {name!r} fell from {fall[0]} to {fall[1]}, while {other!r} went from "
-                    f"{before.mean:.3g} to {after.mean:.3g}. The model is giving up the first for the second.",
-                    advice=f"Give {other!r} only to correct completions, or lower it in reward_weights.",
-                    setting="reward_weights",
-                    value=list({**case.weights, other: 0}.values()) if case.metadata else None,
-                    grave=fall[1].mean < fall[0].mean / 2,
-                )
-                return
-
-
-def falling_reward(case: Case) -> Iterator[Finding]:
-    """Watch the total, and the deciding reward too, whose fall the other rewards or a weight of 0 may hide."""
-    watched = {"The mean reward": "reward"}
-    if case.correctness_reward and not any(traded_accuracy(case)):
-        watched[f"The mean of {case.correctness_reward!r}"] = f"rewards/{case.correctness_reward}/mean"
-    for words, metric in watched.items():
-        if fall := find_fall(case, metric):
-            yield Finding(
-                name="falling-reward",
-                evidence=f"{words} fell from {fall[0]} to {fall[1]}.",
-                advice="Lower learning_rate, and go on from a checkpoint before the fall.",
-                setting="learning_rate",
-                value=case.lower_learning_rate,
-                grave=True,
-            )
-            return
-
-
-def reward_without_accuracy(case: Case) -> Iterator[Finding]:
-    """The training reward rises, and the held-out score does not."""
-    reward, accuracy = case.trend("reward"), case.trend(case.accuracy)
-    metric = next((name for name in _held_out_metrics(case) if len(case.series.get(name, ())) > 1), None)
-    if reward is None or metric is None or not case.draws_evenly or any(traded_accuracy(case)):
-        return
-    scores = case.series[metric]
-    if max(scores) < 0.8 * case.step:  # the last evaluation is out of date
-        return
-    before, after = scores[min(scores)], scores[max(scores)]
-    if min(scores) > 0.2 * case.step:  # it would miss the early gain
-        return
-    has_learnt_prompts = accuracy is not None and accuracy.gain > CLEAR_GAIN
-    has_risen = reward.gain > _CLEAR_CHANGE * (case.mean("reward_std", 0, 0.1) or math.inf)
-    expected = max(accuracy.gain if accuracy else 0, CLEAR_GAIN) if metric != "eval_reward" else reward.gain
-    if not (has_learnt_prompts or has_risen) or after - before > expected / 3:
-        return
-    evidence = (
-        f"The training reward rose from {reward.early:.3g} to {reward.late:.3g}, while {metric} went from "
-        f"{before:.3g} to {after:.3g}."
-    )
-    is_sure = has_surely_risen(case, "reward") and after - before + _margin(case) < expected / 2
-    if accuracy is not None and not has_learnt_prompts and len(case.weights) > 1:
-        yield Finding(
-            name="reward-hacking",
-            evidence=f"{evidence} Training accuracy went from {accuracy.early:.2f} to {accuracy.late:.2f}.",
-            advice=f"It is earning other rewards than {case.correctness_reward!r}. Mend them, or lower their reward_weights.",
-            setting="reward_weights",
-            value=[w if name == case.correctness_reward else 0 for name, w in case.weights.items()]
-            if case.metadata
-            else None,
-            grave=is_sure and after < before,  # or it may be learning a format first
-        )
-    else:
-        yield Finding(
-            name="overfitting",
-            evidence=evidence,
-            advice="The model is learning its prompts, or a gap in the reward. Give it more prompts in dataset_name, "
-            "and read some completions.",
-            setting="dataset_name",
-            grave=is_sure,
-        )
-
-
-def _held_out_metrics(case: Case) -> list[str]:
-    """The deciding reward's held-out scores, best first. Under a graded one, pass@1 may stay at 0."""
-    if case.accuracy == "correct":
-        return ["held_out/pass@1", f"eval_rewards/{case.correctness_reward}/mean"]
-    if case.accuracy:
-        return [
-            f"held_out/rewards/{case.correctness_reward}",
-            "held_out/pass@1",
-            f"eval_rewards/{case.correctness_reward}/mean",
-        ]
-    return ["eval_reward"]
-
-
-def _margin(case: Case) -> float:
-    """Half the width of the last held-out interval. TRL's own evaluation has none."""
-    interval = case.evals[-1]["overall"].get("pass@1") if case.evals else None
-    return (interval["high"] - interval["low"]) / 2 if interval else math.inf
+def _has_significantly_risen(case: Case, metric: str) -> bool:
+    trend, std = case.trend(metric), case.mean(case.std_metric(metric)) or math.inf
+    return trend is not None and trend.gain > case.noise_margin(metric, std, case.step / 10, case.step / 5)

@@ -1,5 +1,6 @@
 "use strict";
-// Text from the data goes into the page as text nodes only. Plotly reads markup, so it gets none but by `hoverName`.
+// Draws the data that `page_data` in __init__.py collected. Text from that data enters the page only as text nodes.
+// Plotly interprets markup, so any such text that it gets must first be escaped by `hoverName`.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const COLOURS = 8, DASHES = ["solid", "dash", "dot", "dashdot"];
@@ -50,7 +51,7 @@ function showFindings() {
         element("span", { className: "note" }, where)),
       element("dl", {}, ...lines.flatMap(line)));
   const findings = [...data.findings].sort((a, b) => b.grave - a.grave).map(finding);
-  byId("findings").append(...(findings.length ? findings : [element("p", {}, "None.")]));
+  byId("findings").append(...(findings.length ? findings : [element("p", {}, "No problems were found.")]));
 }
 
 function showComparison() {
@@ -151,12 +152,13 @@ function showGroup() {
   const index = byId("group").selectedIndex, group = groups[index];
   byId("previous").disabled = index <= 0;
   byId("next").disabled = index >= groups.length - 1;
-  byId("prompt").textContent = group?.prompt ?? "This run has no such group.";
+  byId("prompt").textContent = group?.prompt ?? "This run has no saved group to show.";
   const headers = ["from", "reward", "advantage before", "after", "completion"];
   byId("rows").replaceChildren(group ? table(headers, group.rows.map(groupRow)) : "");
 }
 
-// A browser restores controls after Back, but not what they chose. So the page keeps both in its entry of the history.
+// After Back, a browser restores the controls but not the content that they selected. So the page saves their state in
+// its history entry, and restores both itself.
 const controls = () => [...document.querySelectorAll("select, input")];
 const key = (control) => control.id || control.parentNode.textContent;
 const setting = (control) => (control.options ? control.selectedOptions[0]?.text : control.checked);
