@@ -150,7 +150,7 @@ def scaled_down(hub, tmp_path, monkeypatch):
     tiny_model().save_pretrained("tiny")
     agent_tokenizer().save_pretrained("tiny")
     ruling = r"<verdict>yes</verdict><reason>So.</reason><reflection>Hm.</reflection><step>1</step> \boxed{2}"
-    monkeypatch.setattr(FrozenCritic, "_write", lambda self, asked, *_: [ruling] * len(asked))
+    monkeypatch.setattr(FrozenCritic, "_generate", lambda self, requests, *_: [ruling] * len(requests))
     monkeypatch.setattr(vllm_engine, "Engine", Pupil)
 
     def arguments(name):

@@ -1,7 +1,7 @@
-"""Sources of written feedback on an attempt, for any plugin that needs it.
+"""Critics write feedback on a rollout, or judge it. Any plugin can use one.
 
-A plugin declares an option of the type `AnyCritic`, calls its `check` in `setup`, and then its `critiques`, its
-`rulings`, or `revisions`.
+Declare an option of the type `AnyCritic`, and call its `check` in the plugin's `setup`. Then call `Critic.critiques`
+for written feedback, `Critic.rulings` for parsed judgements, or `revisions` to have the policy try again.
 """
 
 import inspect
@@ -39,8 +39,8 @@ _TYPES: dict[str, type[Critic]] = {
 }
 
 
-def _build(spec: object) -> object:
-    """The critic that a recipe describes. Anything else, such as a `Critic`, is left for pydantic to check."""
+def _build_critic(spec: object) -> object:
+    """Build the critic that a recipe describes. Anything else, such as a `Critic`, is left for pydantic to check."""
     if callable(spec) or (isinstance(spec, str) and referenced_file(spec)):
         spec = {"type": "function", "function": spec}
     elif isinstance(spec, str):
@@ -49,34 +49,36 @@ def _build(spec: object) -> object:
         return spec
     options: dict[str, Any] = dict(spec)
     name = str(options.pop("type", ""))
-    known = EntryPointCatalogue("critic", _TYPES)
-    if name not in known.names:
-        raise ValueError(describe_unknown("critic `type`", name, known.names).rstrip("."))
-    kind = _load(name, known)
+    catalogue = EntryPointCatalogue("critic", _TYPES)
+    if name not in catalogue.names:
+        raise ValueError(describe_unknown("critic `type`", name, catalogue.names).rstrip("."))
+    critic_class = _load_critic_class(name, catalogue)
     try:
-        return kind.model_validate(options)
+        return critic_class.model_validate(options)
     except ValidationError as error:
         raise ValueError(
-            " ".join(describe_option_errors(error, kind.model_fields, f"option of the {name} critic"))
+            " ".join(describe_option_errors(error, critic_class.model_fields, f"option of the {name} critic"))
         ) from None
 
 
-def _load(name: str, known: EntryPointCatalogue) -> type[Critic]:
-    kind = known.load(name)
-    if not (isinstance(kind, type) and issubclass(kind, Critic)) or inspect.isabstract(kind):
-        raise known.make_error(name, "it must be a subclass of trl_ext.critics.Critic that implements `review`.")
-    return kind
+def _load_critic_class(name: str, catalogue: EntryPointCatalogue) -> type[Critic]:
+    critic_class = catalogue.load(name)
+    if not (isinstance(critic_class, type) and issubclass(critic_class, Critic)) or inspect.isabstract(critic_class):
+        raise catalogue.make_error(name, "it must be a subclass of trl_ext.critics.Critic that implements `review`.")
+    return critic_class
 
 
-class _AsWritten:
-    """The JSON Schema of a critic as a recipe writes it."""
+class _RecipeSchema:
+    """Gives `AnyCritic` the JSON Schema of the forms that a recipe may use."""
 
     def __get_pydantic_json_schema__(self, _: object, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        known = EntryPointCatalogue("critic", _TYPES)
+        catalogue = EntryPointCatalogue("critic", _TYPES)
         forms: list[dict[str, Any]] = [{"type": "string", "pattern": r"\.py:"}]
-        for name in known.names:
+        for name in catalogue.names:
             with suppress(UsageError):
-                schema = handler.resolve_ref_schema(handler(_load(name, known).__pydantic_core_schema__))
+                schema = handler.resolve_ref_schema(
+                    handler(_load_critic_class(name, catalogue).__pydantic_core_schema__)
+                )
                 properties = {"type": {"const": name}, **schema["properties"]}
                 required = ["type", *schema.get("required", ())]
                 forms.append({"const": name})
@@ -84,5 +86,8 @@ class _AsWritten:
         return {"anyOf": forms}
 
 
-AnyCritic = Annotated[SerializeAsAny[Critic], BeforeValidator(_build), _AsWritten()]
-"""A Critic; a function or `file.py:function`; a type's name; or `{type: name, option: value, ...}`."""
+AnyCritic = Annotated[SerializeAsAny[Critic], BeforeValidator(_build_critic), _RecipeSchema()]
+"""The type of a plugin option that holds a critic.
+
+It accepts a `Critic`, a function or `file.py:function`, the name of a critic type, or `{type: name, option: value}`.
+"""

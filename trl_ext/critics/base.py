@@ -1,7 +1,4 @@
-"""What all critics share: what they are shown, how their replies are read, and the count of their failures.
-
-Has the policy try again after a critique.
-"""
+"""What all critics share: the `Attempt` that they see, how their replies are read, and how failures are counted."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -22,48 +19,66 @@ from trl_ext.rewards.reasoning import unclosed_marker, without_reasoning
 
 T = TypeVar("T")
 Review = str | Exception
-"""A critique, or what went wrong."""
+"""A critic's reply to one attempt, or the exception that says why there is none."""
+RevisionTemplate = Annotated[str, prompts.fields("critique", optional=("question", "response"))]
+"""The type of a plugin option that holds the `template` for `revisions`. The template must use `{critique}`."""
+
 ATTEMPT_FIELDS = ("question", "response", "answer", "solution", "verdict")
 CRITIQUE_TOKENS = 512
-"""Room for a critique of the usual length, without any reasoning before it."""
+"""Enough tokens for a critique of the usual length, not counting any reasoning before it."""
 CUT_OFF_MESSAGE = "its reply was cut off at the length limit; raise its max_tokens"
 
-_REQUEST = (
+REVISION = (
+    "{question}\n\n"
+    "An earlier attempt at this question:\n{response}\n\n"
+    "Feedback on that attempt:\n{critique}\n\n"
+    "Write a new solution, step by step, that fixes any fault in the attempt. Do not mention the attempt or the "
+    "feedback. End with the final answer, in the form that the question asks for."
+)
+"""A default value for a `RevisionTemplate` option."""
+_DEFAULT_REQUEST = (
     "A student answered this question wrongly.\n\nQuestion:\n{question}\n\nThe student's attempt:\n{response}\n\n"
     "A reference, which the student has not seen:\n{solution}\n\nIn under 200 words, say where the attempt goes wrong "
     "and what to do instead. Close with a verdict on it. "
 )
-_SECRECY = "Do not give the final answer away."
-_VERDICTS = {True: "The attempt is correct.", False: "The attempt is wrong.", None: "The attempt was not graded."}
+_HIDE_ANSWER = "Do not give the final answer away."
+_VERDICT_TEXTS = {True: "The attempt is correct.", False: "The attempt is wrong.", None: "The attempt was not graded."}
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """What a critic is shown."""
+    """A rollout as a critic is shown it, with its question and the dataset's answer."""
 
     group: Group
     rollout: Rollout
     reveal: bool
     """Whether the critique may give the final answer."""
     request: str | None = None
-    """A plugin's own template for asking a language model. With one, a correct attempt is reviewed too."""
+    """The plugin's own prompt template for a language-model critic. If it is set, correct attempts are reviewed too."""
     response: str | None = None
-    """The attempt as it is shown. By default the rollout's text."""
+    """The text to show as the attempt. By default, the rollout's text."""
     extra: Mapping[str, str] | None = None
-    """Further `fields`, for the plugin's request and for a function. They replace those of the same name."""
+    """More `fields`, for the `request` template and for a function critic. They override fields of the same name."""
 
     def transcribed(self, run: Run) -> "Attempt":
-        """With an episode's `prompts.transcript` as its response. `critiques` and `revisions` see to this."""
+        """Return the attempt with its episode's `prompts.transcript` as the `response`.
+
+        An attempt that is not an episode, or that has a `response`, is returned unchanged. `critiques`, `rulings` and
+        `revisions` call this for you.
+        """
         if self.response is not None or self.rollout.episode is None:
             return self
         return replace(self, response=prompts.transcript(run, self.group, self.rollout))
 
     @cached_property
     def fields(self) -> Mapping[str, str]:
-        """Question, response, answer, solution and verdict. A missing solution is the answer, which may be empty."""
+        """The values for templates: `question`, `response`, `answer`, `solution`, `verdict` and those in `extra`.
+
+        Without a `solution` column, `solution` is the whole `answer` cell. Both may be empty.
+        """
         answer = gold_answer(self.group.row.get("answer")) or ""
         solutions = self.group.texts("solution") or self.group.texts("answer")
-        verdict = _VERDICTS[self.rollout.correct]
+        verdict = _VERDICT_TEXTS[self.rollout.correct]
         if self.reveal and answer:
             verdict += f" The right final answer is {answer}."
         return {
@@ -77,103 +92,128 @@ class Attempt:
 
 
 class Critic(BaseModel, ABC):
-    """Subclass it, and implement `review`, for a source of your own."""
+    """The base class of critics. To write your own, subclass it and implement `review`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     patience: int = Field(default=3, ge=1)
-    """The run stops once more than half of the reviews have failed, this many times in a row."""
+    """The run stops after this many calls in a row in which more than half of the reviews failed."""
 
-    _bad_rounds: dict[str | None, int] = PrivateAttr(default_factory=dict)
-    """For each request, so that good replies to one do not hide failures at another."""
+    _failure_streaks: dict[str | None, int] = PrivateAttr(default_factory=dict)
+    """Counted for each request template, so that good replies to one template do not hide failures with another."""
     _warned: bool = PrivateAttr(False)
 
     @abstractmethod
     def review(self, attempts: Sequence[Attempt], run: Run) -> Sequence[Review]:
-        """For each attempt, a critique or what went wrong. It runs on all ranks: use `run.once`."""
+        """Return a reply for each attempt, or an exception in its place if that review failed.
+
+        Every rank calls this with the same attempts. Use `run.once` for work that only one rank should do.
+        """
 
     def check(self, run: Run) -> None:
-        """Refuse what cannot work, before any weights load."""
+        """Raise a `UsageError` if the critic cannot work in this run. Call it in `setup`, before any weights load."""
 
     def critiques(self, attempts: Sequence[Attempt], run: Run) -> list[str]:
-        """A critique of each attempt. One that is not reviewed, or whose review fails, gets the plain verdict."""
+        """Return a critique of each attempt. Every rank must call this.
+
+        A correct attempt is reviewed only if it has a `request`. An attempt that is not reviewed, or whose review
+        fails, gets its `verdict` field as the critique.
+        """
         critiques = [attempt.fields["verdict"] for attempt in attempts]
-        due = [i for i, attempt in enumerate(attempts) if _is_due(attempt)]
-        if not due:
+        to_review = [i for i, attempt in enumerate(attempts) if _needs_review(attempt)]
+        if not to_review:
             return critiques
-        reviews = [_cleaned(reply) for reply in self._replies([attempts[i] for i in due], run)]
-        self._report_failures(reviews, attempts[due[0]].request, "a plain verdict stands in", run)
-        for i, review in zip(due, reviews, strict=True):
+        reviews = [_clean_reply(reply) for reply in self._collect_replies([attempts[i] for i in to_review], run)]
+        self._report_failures(reviews, attempts[to_review[0]].request, "the plain verdict is used as the critique", run)
+        for i, review in zip(to_review, reviews, strict=True):
             if isinstance(review, str):
                 critiques[i] = review
         return critiques
 
     def rulings(self, attempts: Sequence[Attempt], read: Callable[[str, Attempt], T], run: Run) -> list[T | None]:
-        """What `read` makes of the reply to each attempt, or None where there is nothing to go by.
+        """Review each attempt, and parse the reply with `read`. Every rank must call this.
 
-        That is where the review fails, the reply did not finish, or `read` raises a ValueError. All count as failures.
-        A function may give a number or a boolean, which `read` gets as text.
+        The result is None, and counts as a failure, if the review fails, the reply is unfinished, or `read` raises a
+        `ValueError`. If a function critic returns a number or a boolean, `read` gets it as text.
         """
         if not attempts:
             return []
-        replies = self._replies(attempts, run)
-        results = [_ruling(reply, attempt, read) for reply, attempt in zip(replies, attempts, strict=True)]
+        replies = self._collect_replies(attempts, run)
+        results = [_parse_ruling(reply, attempt, read) for reply, attempt in zip(replies, attempts, strict=True)]
         self._report_failures(results, attempts[0].request, "that ruling is left out", run)
         return [None if isinstance(result, Exception) else result for result in results]
 
-    def _replies(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
+    def _collect_replies(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
         replies = list(self.review([attempt.transcribed(run) for attempt in attempts], run))
         if len(replies) != len(attempts):
             raise ValueError(f"the critic gave {len(replies)} reviews for {len(attempts)} attempts")
         return replies
 
-    def _report_failures(self, reviews: Sequence[object], request: str | None, outcome: str, run: Run) -> None:
-        """Log the failed reviews, warn of the first, and stop the run when `patience` is used up."""
+    def _report_failures(self, reviews: Sequence[object], request: str | None, consequence: str, run: Run) -> None:
+        """Log the number of failed reviews, warn of the first failure, and stop the run when `patience` is used up."""
         failures = [review for review in reviews if isinstance(review, Exception)]
         run.log("critic_failures", len(failures), total=True)
         if 2 * len(failures) > len(reviews):
-            self._bad_rounds[request] = self._bad_rounds.get(request, 0) + 1
+            self._failure_streaks[request] = self._failure_streaks.get(request, 0) + 1
         else:
-            self._bad_rounds[request] = 0
-        if self._bad_rounds[request] >= self.patience:
+            self._failure_streaks[request] = 0
+        if self._failure_streaks[request] >= self.patience:
             raise UsageError(
                 f"the critic keeps failing: {len(failures)} of {len(reviews)} reviews at step {run.step}, the first "
-                f"with: {failures[0]}. Mend it and resume, or raise its `patience`."
+                f"with: {failures[0]}. Fix the critic and resume, or raise its `patience`."
             )
         if failures and not self._warned:
-            run.warn(f"the critic failed ({failures[0]}), so {outcome}. See {run.name}/critic_failures.")
+            run.warn(f"the critic failed ({failures[0]}), so {consequence}. See the metric {run.name}/critic_failures.")
             self._warned = True
 
 
 class PromptedCritic(Critic):
-    """A critic that is a language model."""
+    """The base class of critics that prompt a language model."""
 
     request: (
         Annotated[str, prompts.fields("response", optional=("question", "answer", "solution", "verdict"))] | None
     ) = None
-    """What it is asked. By default the plugin's request, or to say where the attempt goes wrong."""
+    """The prompt template. By default the plugin's, or else one that asks where the attempt goes wrong."""
     max_tokens: int | None = Field(default=None, ge=1)
-    """The longest reply, with its reasoning. By default each kind of critic leaves room to reason."""
+    """The most tokens in a reply, including its reasoning. The default depends on the critic, and allows reasoning."""
 
     _sees_images: bool = PrivateAttr(False)
 
-    def _ask(self, attempt: Attempt, run: Run) -> str:
-        """The text that asks the model for a critique of this attempt."""
-        default = _REQUEST if attempt.reveal else _REQUEST + _SECRECY
+    def _build_request(self, attempt: Attempt, run: Run) -> str:
+        """Return the text that asks the model to review this attempt."""
+        default = _DEFAULT_REQUEST if attempt.reveal else _DEFAULT_REQUEST + _HIDE_ANSWER
         template = self.request or attempt.request or default
         if attempt.rollout.images and "{question}" in template and not self._sees_images:
             run.warn("the critic reads the question without its images. A `policy` or `function` critic gets them.")
         return prompts.fill(run, template, **attempt.fields).rstrip()
 
 
-def _is_due(attempt: Attempt) -> bool:
-    """Whether an attempt is reviewed: if it is not correct, or if the plugin has a request of its own."""
+def revisions(attempts: Sequence[Sequence[Attempt]], critic: Critic, template: str, run: Run) -> list[list[Rollout]]:
+    """Critique each attempt, and have the policy try again with the critique in its prompt. Every rank must call this.
+
+    Returns one new, scored rollout for each attempt, nested like `attempts`. Each rollout has the revision prompt as
+    its prompt, and its critique in `meta["critique"]`. In a run with episodes, it is a whole episode.
+    """
+    all_attempts = [attempt.transcribed(run) for sublist in attempts for attempt in sublist]
+    critiques = critic.critiques(all_attempts, run)
+    requests = []
+    for attempt, critique in zip(all_attempts, critiques, strict=True):
+        question = prompts.fill(run, template, **attempt.fields, critique=critique)
+        requests.append(prompts.with_question(attempt.group.prompt, question))
+
+    sampled = zip(run.sample([attempt.group for attempt in all_attempts], 1, requests), critiques, strict=True)
+    rollouts = iter([group.rollouts[0].replace(meta={"critique": critique}) for group, critique in sampled])
+    return [[next(rollouts) for _ in sublist] for sublist in attempts]
+
+
+def _needs_review(attempt: Attempt) -> bool:
+    """Return whether `critiques` reviews an attempt: if it is not correct, or if the plugin has its own request."""
     return attempt.request is not None or not attempt.rollout.correct
 
 
-def _ruling(reply: Any, attempt: Attempt, read: Callable[[str, Attempt], T]) -> T | Exception:
-    """What `read` makes of a reply, or what is wrong with it."""
-    text = _cleaned(str(reply) if isinstance(reply, Real | np.bool_) else reply)
+def _parse_ruling(reply: Any, attempt: Attempt, read: Callable[[str, Attempt], T]) -> T | Exception:
+    """Return the result of `read` on a reply, or an exception that says why there is none."""
+    text = _clean_reply(str(reply) if isinstance(reply, Real | np.bool_) else reply)
     if isinstance(text, Exception):
         return text
     try:
@@ -182,8 +222,8 @@ def _ruling(reply: Any, attempt: Attempt, read: Callable[[str, Attempt], T]) -> 
         return ValueError(f"{error}; its reply ends {text[-80:]!r}")
 
 
-def _cleaned(review: Any) -> Review:
-    """What a critic gave, as text without a reasoning model's private thoughts, or as an error."""
+def _clean_reply(review: Any) -> Review:
+    """Return a critic's reply without its reasoning, or an exception if the reply cannot be used."""
     if isinstance(review, Exception):
         return review
     if not isinstance(review, str):
@@ -192,32 +232,3 @@ def _cleaned(review: Any) -> Review:
     if unclosed_marker(reply):
         return ValueError("its reply ended within its reasoning")
     return without_reasoning(reply).strip() or ValueError("its reply was empty, apart from any reasoning")
-
-
-RevisionTemplate = Annotated[str, prompts.fields("critique", optional=("question", "response"))]
-"""The type of a plugin's option for the `template` of `revisions`."""
-REVISION = (
-    "{question}\n\n"
-    "An earlier attempt at this question:\n{response}\n\n"
-    "Feedback on that attempt:\n{critique}\n\n"
-    "Write a new solution, step by step, that fixes any fault in the attempt. Do not mention the attempt or the "
-    "feedback. End with the final answer, in the form that the question asks for."
-)
-"""A default for such an option."""
-
-
-def revisions(attempts: Sequence[Sequence[Attempt]], critic: Critic, template: str, run: Run) -> list[list[Rollout]]:
-    """A scored second try at each attempt, in the same nesting, under the prompt that asked for it.
-
-    Each has its critique in `meta`. Where the run plays episodes, it is a whole episode.
-    """
-    flat = [attempt.transcribed(run) for part in attempts for attempt in part]
-    critiques = critic.critiques(flat, run)
-    requests = []
-    for attempt, critique in zip(flat, critiques, strict=True):
-        question = prompts.fill(run, template, **attempt.fields, critique=critique)
-        requests.append(prompts.with_question(attempt.group.prompt, question))
-
-    sampled = zip(run.sample([attempt.group for attempt in flat], 1, requests), critiques, strict=True)
-    rows = iter([group.rollouts[0].replace(meta={"critique": critique}) for group, critique in sampled])
-    return [[next(rows) for _ in part] for part in attempts]

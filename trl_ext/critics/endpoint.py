@@ -20,10 +20,12 @@ _VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 _FIXED_FIELDS = ("model", "messages", "stream")
 _FOR_REASONING_MODELS = "extra_body: {max_tokens: null, temperature: null}"
 _FINISHED = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
-"""OpenAI's finish_reason for a complete reply, and other servers' words for it. Any other reply is incomplete."""
+"""The values of `finish_reason` that mean a complete reply, for OpenAI and for other servers."""
 
 
 class EndpointCritic(PromptedCritic):
+    """Asks a model behind an OpenAI-compatible chat API, from the first rank. docs/critics.md describes the options."""
+
     base_url: str
     model: str
     api_key_env: str | None = None
@@ -35,37 +37,38 @@ class EndpointCritic(PromptedCritic):
     backoff: float = Field(1.0, ge=0)
     cache_size: int = Field(10_000, ge=0)
     headers: dict[str, str] = Field(default_factory=dict)
-    """Further HTTP headers. In a value, `${NAME}` stands for that environment variable, which is never saved."""
+    """Extra HTTP headers. In a value, `${NAME}` is replaced by that environment variable, which is never saved."""
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
-    """Further fields of each request. They replace the usual ones, and one that is null is left out."""
+    """Extra fields for each request. They override the default fields, and a null value removes a field."""
 
     _cache: OrderedDict[bytes, str] = PrivateAttr(default_factory=OrderedDict)
 
     @field_validator("base_url")
     @classmethod
-    def _is_an_address_without_a_key(cls, url: str) -> str:
+    def _validate_base_url(cls, url: str) -> str:
         parts = http.parse_server_url(url, "api_key_env or headers")
         return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions")).geturl()
 
     @field_validator("api_key_env")
     @classmethod
-    def _is_a_name(cls, name: str | None) -> str | None:
+    def _validate_api_key_env(cls, name: str | None) -> str | None:
         if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
             raise ValueError("It must be the name of an environment variable, such as CRITIC_KEY, and not the key")
         return name
 
-    @model_validator(mode="before")  # the message of a field's own validator may repeat the value
+    @model_validator(mode="before")  # a field validator's error message could repeat the secret
     @classmethod
-    def _headers_hold_no_secret(cls, options: Any) -> Any:
+    def _validate_headers(cls, options: Any) -> Any:
         if not isinstance(options, dict) or "headers" not in options:
             return options
         if not isinstance(options["headers"], Mapping):
             raise ValueError("headers must map names to values, as in {api-key: '${CRITIC_KEY}'}")
-        return options | {"headers": {name: _header(name, value) for name, value in options["headers"].items()}}
+        headers = {name: _validate_header(name, value) for name, value in options["headers"].items()}
+        return options | {"headers": headers}
 
     @field_validator("extra_body")
     @classmethod
-    def _leaves_the_request_alone(cls, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _validate_extra_body(cls, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if fixed := [name for name in _FIXED_FIELDS if name in fields]:
             raise ValueError(f"The critic decides {fixed[0]!r} itself. Remove it")
         if "api_key" in fields:
@@ -86,38 +89,43 @@ class EndpointCritic(PromptedCritic):
                     )
 
     def review(self, attempts: Sequence[Attempt], run: Run) -> list[Review]:
-        asked = [self._ask(attempt, run) for attempt in attempts]
-        return run.once(lambda: self._review(asked))
+        requests = [self._build_request(attempt, run) for attempt in attempts]
+        return run.once(lambda: self._request_reviews(requests))
 
-    def _review(self, asked: Sequence[str]) -> list[Review]:
-        keys = {text: hashlib.sha256(text.encode(errors="replace")).digest() for text in asked}
-        known: dict[str, Review] = {text: self._cache[key] for text, key in keys.items() if key in self._cache}
-        missing, streak = [text for text in keys if text not in known], list[Review]()
+    def _request_reviews(self, requests: Sequence[str]) -> list[Review]:
+        """Return a review for each request. Requests that are not in the cache are sent concurrently, once each."""
+        keys = {text: hashlib.sha256(text.encode(errors="replace")).digest() for text in requests}
+        reviews: dict[str, Review] = {text: self._cache[key] for text, key in keys.items() if key in self._cache}
+        missing, server_errors = [text for text in keys if text not in reviews], list[Review]()
 
         def call(text: str) -> Review:
-            if len(streak) >= max(2 * self.concurrency, 16):  # it is down: do not wait out every time-out
-                return streak[0]
+            if len(server_errors) >= max(2 * self.concurrency, 16):  # the server is down: fail without waiting
+                return server_errors[0]
             review = self._post(session, text)
-            streak.append(review) if isinstance(review, RuntimeError) else streak.clear()
+            if isinstance(review, RuntimeError):
+                server_errors.append(review)
+            else:
+                server_errors.clear()  # only errors in a row count
             return review
 
-        with self._session() as session, ThreadPoolExecutor(self.concurrency) as pool:
-            known |= zip(missing, pool.map(call, missing), strict=True)
-        for text, review in known.items():
+        with self._make_session() as session, ThreadPoolExecutor(self.concurrency) as pool:
+            reviews |= zip(missing, pool.map(call, missing), strict=True)
+        for text, review in reviews.items():
             if isinstance(review, str) and review.strip():
                 self._cache[keys[text]] = review
                 self._cache.move_to_end(keys[text])
         while len(self._cache) > self.cache_size:
             self._cache.popitem(last=False)
-        return [known[text] for text in asked]
+        return [reviews[text] for text in requests]
 
-    def _session(self) -> Any:
+    def _make_session(self) -> Any:
         session = http.make_session(self.base_url, self.api_key_env, self.retries, self.backoff, self.concurrency)
         for name, value in self.headers.items():
             session.headers[name] = _VARIABLE.sub(lambda match: http.read_variable(match[1]), value)
         return session
 
     def _post(self, session: Any, text: str) -> Review:
+        """Send one request. A failure is returned, not raised: as a RuntimeError if the server gave no completion."""
         fields = {
             "model": self.model,
             "messages": [{"role": "user", "content": text}],
@@ -134,42 +142,42 @@ class EndpointCritic(PromptedCritic):
                 allow_redirects=False,  # the prompts go to the address that was given, and nowhere else
             )
             if response.status_code != 200:
-                return self._refusal(response)
-            return self._reply(response.json()["choices"][0])
+                return self._http_error(response)
+            return self._read_choice(response.json()["choices"][0])
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            said = self._hidden(str(error), self.headers)
-            return RuntimeError(f"{self.base_url} gave no chat completion: {type(error).__name__}: {said}")
+            detail = self._hide_secrets(str(error), self.headers)
+            return RuntimeError(f"{self.base_url} gave no chat completion: {type(error).__name__}: {detail}")
 
-    def _reply(self, choice: Mapping[str, Any]) -> Review:
-        """Return the text of a complete reply, or a ValueError. A RuntimeError would mean that the server is down."""
+    def _read_choice(self, choice: Mapping[str, Any]) -> Review:
+        """Return the text of a complete reply, or else a ValueError. A RuntimeError would count as a server failure."""
         message, reason = choice["message"], str(choice.get("finish_reason", "stop")).lower()
         parts = message["content"] if isinstance(message.get("content"), list) else []
         if refusal := next(filter(None, (part.get("refusal") for part in (message, *parts))), None):
-            return ValueError(f"the model refused: {self._hidden(refusal, self.headers)[:200]!r}")
+            return ValueError(f"the model refused: {self._hide_secrets(refusal, self.headers)[:200]!r}")
         if reason in ("length", "model_length"):
             return ValueError(f"{CUT_OFF_MESSAGE}, or the server's context")
         if reason not in _FINISHED:
             return ValueError(f"its reply did not finish: the finish_reason is {reason[:40]!r}")
-        # A variable that is no secret, such as a team's name, may well be a word of the critique.
-        return self._hidden(extract_text(message), filter(http.NAME_OF_A_SECRET.search, self.headers))
+        # Hide only secret headers here. The value of another header, such as a team's name, may be a word of the reply.
+        return self._hide_secrets(extract_text(message), filter(http.NAME_OF_A_SECRET.search, self.headers))
 
-    def _refusal(self, response: Any) -> RuntimeError:
-        said = " ".join(self._hidden(response.text, self.headers).split())
-        message = f"{self.base_url} answered {response.status_code} {said[:200]}"
-        if response.status_code == 400 and re.search(r"Unsupported \w+: '(max_tokens|temperature)'", said):
+    def _http_error(self, response: Any) -> RuntimeError:
+        detail = " ".join(self._hide_secrets(response.text, self.headers).split())
+        message = f"{self.base_url} answered {response.status_code} {detail[:200]}"
+        if response.status_code == 400 and re.search(r"Unsupported \w+: '(max_tokens|temperature)'", detail):
             message += f". For a reasoning model, give the critic `{_FOR_REASONING_MODELS}`"
         return RuntimeError(message)
 
-    def _hidden(self, text: str, headers: Iterable[str]) -> str:
-        """The text without the key, and without what these headers take from the environment."""
+    def _hide_secrets(self, text: str, headers: Iterable[str]) -> str:
+        """Return the text without the API key, and without the environment variables' values that these headers use."""
         variables = [name for header in headers for name in _VARIABLE.findall(self.headers[header])]
         if self.api_key_env:
             variables.append(self.api_key_env)
         return http.hide_variable_values(text, variables)
 
 
-def _header(name: object, value: object) -> str:
-    """A header's value as text. YAML reads `true`, `2` and `2025-01-31` as other things."""
+def _validate_header(name: object, value: object) -> str:
+    """Check a header, and return its value as text. YAML reads `true`, `2` and `2025-01-31` as other types."""
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name, re.ASCII):
         raise ValueError("The name of a header may hold only letters, digits, dots, hyphens and underscores")
     text = str(value).lower() if isinstance(value, bool) else str(value).strip()

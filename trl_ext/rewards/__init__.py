@@ -1,4 +1,4 @@
-"""Reward functions in TRL's form. A recipe names them in `reward_funcs`."""
+"""Built-in reward functions, with the signature that TRL expects. A recipe names them in `reward_funcs`."""
 
 from trl_ext.rewards.extraction import gold_answer, marked_answer
 from trl_ext.rewards.graders import (

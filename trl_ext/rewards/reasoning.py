@@ -1,4 +1,4 @@
-"""Tells a model's reasoning from its reply. A guess that it makes while it reasons is no final answer."""
+"""Separate a model's reasoning from its reply, so that a guess made while reasoning is not graded as its answer."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,22 +19,25 @@ REASONING_MARKERS = {
     "<|content_thinking|>": "<|content_text|>",
     "to=self<|message|>": "to=user<|message|>",
 }
-"""What opens reasoning, and what closes it."""
+"""Maps each marker that opens reasoning to the marker that closes it."""
 _MARKER = re.compile("|".join(map(re.escape, [*REASONING_MARKERS, *REASONING_MARKERS.values()])))
 
 
 class DecodedText(str):
-    """A completion's text, exactly as TRL decoded it. It carries `whole` through any wrapper to the graders."""
+    """A completion's text exactly as TRL decoded it, which also carries the text with its reasoning markers.
+
+    It is a `str`, so the markers reach the built-in rewards even through a user's wrapper function.
+    """
 
     full_text: str
-    """The text with the markers of its reasoning, which were in the prompt or were lost in decoding."""
+    """The text with the reasoning markers that were in the prompt, or that decoding dropped."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)  # a reward's worker process should not have to import this package
 
 
 def extract_text(completion: Any) -> str:
-    """A plain text, or the content of a chat's last message that is not a tool's."""
+    """Return the text of a string, of a message, or of a chat's last message that is not from a tool."""
     if isinstance(completion, str):
         return completion
     messages = [completion] if isinstance(completion, Mapping) else completion
@@ -46,12 +49,12 @@ def extract_text(completion: Any) -> str:
 
 
 def extract_replies(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
-    """What each completion says outside its reasoning."""
+    """Return each completion's text outside its reasoning."""
     return [without_reasoning(text) for text in restore_markers(completions, prompts)]
 
 
 def restore_markers(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
-    """Each completion's text, with the markers of reasoning that were in its prompt or were lost in decoding."""
+    """Return each completion's text with the reasoning markers that were in its prompt, or that decoding dropped."""
     pairs = zip(map(extract_text, completions), matching_prompts(completions, prompts), strict=True)
     return [
         text.full_text if isinstance(text, DecodedText) else marker_opened_by_prompt(prompt) + text
@@ -60,14 +63,15 @@ def restore_markers(completions: Sequence[Any], prompts: Sequence[Any] | None) -
 
 
 def matching_prompts(completions: Sequence[Any], prompts: Sequence[Any] | None) -> Sequence[Any]:
-    """Each completion's prompt, or None for each if a caller grades only some of its rows."""
+    """Return each completion's prompt. All are None if the numbers differ, as when a wrapper grades only a subset."""
     return prompts if prompts is not None and len(prompts) == len(completions) else [None] * len(completions)
 
 
 def marker_opened_by_prompt(prompt: Any) -> str:
-    """The marker that a prompt ends with, or has left open in a reply that it begins; or else "".
+    """Return the reasoning marker that the prompt leaves open for the completion, or "".
 
-    A marker further up is only part of an instruction.
+    That is a marker at the end of a text prompt, or an unclosed one in a chat's final assistant message. A marker
+    anywhere else is only part of an instruction.
     """
     if isinstance(prompt, str):
         ending = prompt.rstrip()
@@ -79,16 +83,17 @@ def marker_opened_by_prompt(prompt: Any) -> str:
 
 
 def unclosed_marker(text: str) -> str:
-    """The marker of the reasoning within which a text ends, or ""."""
+    """Return the opening marker of the reasoning in which the text ends, or "" if it ends outside reasoning."""
     return _scan(text)[1]
 
 
 def without_reasoning(text: str) -> str:
+    """Return the text outside reasoning. Reasoning that is never closed runs to the end of the text."""
     return _scan(text)[0]
 
 
 def _scan(text: str) -> tuple[str, str]:
-    """The text outside reasoning, and the marker that is still open at its end."""
+    """Return the text outside reasoning, and the marker that is still open at its end."""
     outside: list[str] = []
     opener, start = "", 0
     for marker in _MARKER.finditer(text):
@@ -98,7 +103,7 @@ def _scan(text: str) -> tuple[str, str]:
         elif marker[0] in REASONING_MARKERS:
             outside.append(text[start : marker.start()])
             opener = marker[0]
-        else:  # the prompt opened it, so all before was reasoning
+        else:  # a closing marker alone: the prompt opened it, so everything before it was reasoning
             outside, start = [], marker.end()
     if not opener:
         outside.append(text[start:])

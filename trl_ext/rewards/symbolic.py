@@ -1,6 +1,7 @@
-"""Compares two expressions with math-verify, in a child process that dies if it takes too long.
+"""Compare two expressions with math-verify, in a child process that exits if a comparison takes too long.
 
-math-verify's own time limit rests on signals. They work only on the main thread, and cannot interrupt one huge power.
+math-verify's own time limit uses signals, which work only on the main thread and cannot interrupt one huge power. The
+child process runs this file as a script.
 """
 
 import atexit
@@ -15,8 +16,8 @@ import sys
 import threading
 from itertools import accumulate
 
-SECONDS = 3.0
-"""An answer that takes longer than this to compare is wrong."""
+TIME_LIMIT_SECONDS = 3.0
+"""An answer that takes longer than this to compare counts as wrong."""
 _COMMAND = re.compile(
     r"\\(?:frac|sqrt|binom|cdot|times|div|pm|infty|cup|[lgn]eq?|[lg]t|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp"
     r"|[lr](?:floor|ceil)|pi|alpha|beta|gamma|delta|(?:var)?epsilon|theta|lambda|mu|nu|rho|sigma|tau|phi|omega|hbar"
@@ -30,18 +31,21 @@ _NOT_MATHS = re.compile(
 
 
 class _Worker:
+    """The child process. It starts on first use, and again after it has exited."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         atexit.register(self._stop)
 
-    def ask(self, gold: str, given: str) -> bool:
+    def ask(self, reference: str, given: str) -> bool:
+        """Return whether the two expressions are equal. The result is False if the child exits, as on a time-out."""
         with self._lock:
             process = self._process = self._process or self._start()
             assert process.stdin
             assert process.stdout
             with contextlib.suppress(BrokenPipeError):
-                print(json.dumps([gold, given]), file=process.stdin, flush=True)
+                print(json.dumps([reference, given]), file=process.stdin, flush=True)
             reply = process.stdout.readline()
             if not reply:
                 self._stop()
@@ -49,13 +53,12 @@ class _Worker:
 
     def _start(self) -> "subprocess.Popen[str]":
         # -P keeps this folder off the import path. The worker needs nothing from trl_ext.
-        pipe = subprocess.PIPE
-        # In a session of its own, or a Ctrl-C would kill it and spoil the scores of the step that is then saved.
-        command = [sys.executable, "-P", __file__]
+        command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
+        # A new session keeps Ctrl-C from killing the worker, which would spoil the scores of the last saved step.
         process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
         assert process.stdout
         if process.stdout.readline() != "ready\n":
-            raise RuntimeError("math_answer could not start math-verify; see the error above, and reinstall it")
+            raise RuntimeError("math_answer could not start math-verify. See the error above, and reinstall it.")
         return process
 
     def _stop(self) -> None:
@@ -70,48 +73,51 @@ _worker = _Worker()
 
 
 @functools.lru_cache(maxsize=4096)
-def equivalent(gold: str, given: str) -> bool:
-    """Whether two texts are plain expressions, and exactly equal."""
-    if not re.search(r"[a-zA-Z^!]|^(?!.*\d ?-).*,", gold) or not (_is_expression(gold) and _is_expression(given)):
-        return False  # a gold answer such as 2024-01-02 or 3-5 is a date or a range, and no sum
-    if _outline(gold) != _outline(given) and not (re.search(r"[<>]|\\[lg]e", gold) and "," in given):
-        return False  # but an inequality may be given as an interval
-    return _worker.ask(*(re.sub(r"(\d*)\.(\d+)", _as_fraction, text) for text in (gold, given)))
+def equivalent(reference: str, given: str) -> bool:
+    """Return whether both texts are plain mathematical expressions, and are exactly equal."""
+    if not re.search(r"[a-zA-Z^!]|^(?!.*\d ?-).*,", reference) or not (
+        _is_expression(reference) and _is_expression(given)
+    ):
+        return False  # a reference such as 2024-01-02 or 3-5 is a date or a range, and not a subtraction
+    if _structure(reference) != _structure(given) and not (re.search(r"[<>]|\\[lg]e", reference) and "," in given):
+        return False  # the structures must match, except that an inequality may be given as an interval
+    return _worker.ask(*(re.sub(r"(\d*)\.(\d+)", _as_fraction, text) for text in (reference, given)))
 
 
 def _is_expression(text: str) -> bool:
-    """math-verify guesses at other text: it takes `10_2` for 10, `1 2` for 3 and a word for a product."""
+    """Return whether math-verify can read the text reliably. It takes `10_2` for 10, and a word for a product."""
     text = _COMMAND.sub("*", text)
     depths = [0, *accumulate({"{": 1, "}": -1}.get(character, 0) for character in text)]
     return not _NOT_MATHS.search(text) and min(depths) == depths[-1] == 0
 
 
-def _outline(text: str) -> tuple[object, ...]:
-    """What math-verify overlooks: the number of items, their brackets, capitals, and several unknowns."""
+def _structure(text: str) -> tuple[object, ...]:
+    """Return what math-verify ignores: the number of items, their brackets, capitals, and having several unknowns."""
     unknowns = set(re.findall(r"(?:^|, ?)([a-z]) ?=", text))
     brackets = text[0] + text[-1] if re.fullmatch(r"(?!.*\\cup)[(\[].*,.*[)\]]", text) else ""
     return text.count(",") + text.count("\\pm"), brackets, set(re.findall("[A-Z]", text)), len(unknowns) > 1
 
 
 def _as_fraction(decimal: re.Match[str]) -> str:
-    """math-verify would round a decimal."""
+    """Rewrite a decimal as an exact fraction, because math-verify would round it."""
     return f"(\\frac{{{int(decimal[1] + decimal[2])}}}{{{10 ** len(decimal[2])}}})"
 
 
 def _serve() -> None:
+    """Run the child process: read one JSON pair of expressions per line, and print whether they are equal."""
     import logging
     import signal
     from dataclasses import replace
 
     from math_verify import LatexExtractionConfig, parse, verify
 
-    # Units are gone by now. math-verify would take the end of `2ab` or `x + 2h` for one.
+    # Units have been removed already. math-verify would mistake the end of `2ab` or `x + 2h` for a unit.
     latex = LatexExtractionConfig()
     latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
 
-    def compare(gold: str, given: str) -> bool:
+    def compare(reference: str, given: str) -> bool:
         # Boxed, so that each is read as one whole expression, or not at all.
-        texts = [f"\\boxed{{{text}}}" for text in (gold, given)]
+        texts = [f"\\boxed{{{text}}}" for text in (reference, given)]
         parsed = [parse(text, [latex], "no_fallback", "first_match", parsing_timeout=None) for text in texts]
         # The tolerance is absolute, and by default takes 1/2^99 for 1/2^98.
         if not verify(*parsed, numeric_precision=400, timeout_seconds=None):
@@ -128,7 +134,8 @@ def _serve() -> None:
     print("ready", flush=True)
     with open(os.devnull, "w") as nowhere:
         for line in sys.stdin:
-            faulthandler.dump_traceback_later(SECONDS, exit=True, file=nowhere)  # a thread that needs no interpreter
+            # faulthandler's timer thread does not need the GIL, so it can end even a computation that never yields.
+            faulthandler.dump_traceback_later(TIME_LIMIT_SECONDS, exit=True, file=nowhere)
             result = compare(*json.loads(line))
             faulthandler.cancel_dump_traceback_later()
             print(result, flush=True)
