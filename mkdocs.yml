@@ -8,19 +8,16 @@ markdown_extensions: [pymdownx.superfences]
 nav:
   - README.md
   - Using:
-      - docs/diagnose.md
-      - docs/choosing.md
       - docs/recipes.md
-      - docs/paper-recipes.md
+      - docs/data.md
       - docs/check.md
+      - docs/diagnose.md
       - docs/rewards.md
       - docs/critics.md
       - docs/agents.md
       - docs/comparing.md
-      - docs/long-runs.md
-      - docs/fast-paths.md
+      - docs/checkpoints.md
       - docs/scaling.md
-      - docs/vllm.md
   - Methods:
       - docs/methods.md
       - plugins/advantages/README.md
@@ -37,13 +34,15 @@ nav:
   - Figures:
       - docs/results.md
       - docs/performance.md
+      - benchmarks/results/README.md
+      - benchmarks/README.md
   - Extending:
       - docs/tutorial.md
       - docs/plugins.md
-      - docs/teachers.md
       - docs/porting.md
       - docs/hooks.md
       - docs/api.md
-      - docs/compatibility.md
+  - Contributing:
       - docs/architecture.md
+      - docs/testing.md
   - CHANGELOG.md

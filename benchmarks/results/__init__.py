@@ -1,1 +1,1 @@
-"""Regenerates the tables and the picture of docs/results.md."""
+"""Regenerates the tables in README.md here, and the summary tables and the picture in docs/results.md."""

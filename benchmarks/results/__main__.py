@@ -1,30 +1,38 @@
 import argparse
 import os
-import re
-from pathlib import Path
 
-from benchmarks.results import claim_runs, controls, defaults, parts
+from benchmarks.results import defaults, parts, tuned_runs
 from benchmarks.results.forms import ROOT
+from benchmarks.results.summary import FULL_TABLES, SUMMARY_PAGE, replace_block, summary_page
 
-PAGE = Path("docs/results.md")
 PARTS = {
-    "claims": claim_runs.first_round,
-    "second-claims": claim_runs.second_round,
-    "controls": controls.blocks,
+    "first-round": tuned_runs.first_round,
+    "second-round": tuned_runs.second_round,
+    "controls": tuned_runs.controls,
     "tuning": parts.tuning,
-    "ground": parts.ground,
+    "running-sums": parts.running_sums,
     "follow-ups": parts.follow_ups,
     "defaults": defaults.blocks,
     "agent-tuning": parts.agent_tuning,
     "agents": parts.agents,
 }
 
+
+def save_table(name: str, text: str) -> None:
+    """Put a table into the pages. The tuning tables are not published, and are saved beside the runs instead."""
+    if name.endswith("-tuning"):
+        (ROOT / "tables").mkdir(parents=True, exist_ok=True)
+        (ROOT / "tables" / f"{name}.md").write_text(f"{text}\n", encoding="utf-8")
+        return
+    FULL_TABLES.write_text(replace_block(FULL_TABLES.read_text(encoding="utf-8"), name, text), encoding="utf-8")
+    SUMMARY_PAGE.write_text(summary_page(), encoding="utf-8")
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=f"Regenerate {PAGE}. Finished runs are kept in {ROOT}.")
+    parser = argparse.ArgumentParser(description=f"Regenerate the tables of results. Finished runs are kept in {ROOT}.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    for name in options.only:
-        for block, text in PARTS[name](options.jobs).items():
-            before, _, after = re.split(rf"(?s)(<!-- {block} -->.*?<!-- end -->)", PAGE.read_text(encoding="utf-8"))
-            PAGE.write_text(f"{before}<!-- {block} -->\n{text}\n<!-- end -->{after}", encoding="utf-8")
+    for part in options.only:
+        for name, text in PARTS[part](options.jobs).items():
+            save_table(name, text)

@@ -12,8 +12,8 @@ from typing import Any
 
 from benchmarks.results import forms, taught_models
 from benchmarks.results.critics import CRITICS, PRAISE
-from benchmarks.results.parts import table
 from benchmarks.results.protocol import ACCURACY, COPIED, LENGTH, PLAIN
+from benchmarks.results.summary import table
 from trl_ext.experiment.runner import ArmPlan, run_comparison
 from trl_ext.recipe import loader
 from trl_ext.runs.comparison import estimate_difference, format_difference
@@ -57,7 +57,14 @@ _UNLIMITED, _REFLECTIONS_ALONE = {"max_drift": None}, {"train_attempts": False}
 CASES = [
     Case("hbpo", SUMS, {"prefix": ""}, "no prefix", {"intra_weight": 1}),
     Case("hbpo", "routes", {"prefix": ""}, "no prefix"),
-    Case("opsd", SUMS, {"template": COPIED}, "a note that it can read", {"mix": 0, "cap": 0.05}, is_unrewarded=True),
+    Case(
+        "opsd",
+        SUMS,
+        {"template": COPIED},
+        "a template that the model can read",
+        {"mix": 0, "cap": 0.05},
+        is_unrewarded=True,
+    ),
     Case("humanline", SUMS, harmful={"sync_every": 12}),
     Case("humanline", "16 steps a batch"),
     Case("reflect-retry", SUMS, harmful=_REFLECTIONS_ALONE),

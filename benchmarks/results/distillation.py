@@ -1,7 +1,8 @@
 """Runs the recipe `distil-smollm2`, and measures KL(student ‖ teacher) on held-out prompts before and after.
 
 The measurement uses plain transformers. The student samples one completion of each prompt, and at each of its
-positions the KL is exact over the vocabulary. Run it as `python -m benchmarks.results.distillation [--recipe_key value ...]`.
+positions the KL is exact over the vocabulary.
+Run it as `python -m benchmarks.results.distillation [--recipe_key value ...]`.
 """
 
 import sys

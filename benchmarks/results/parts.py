@@ -1,4 +1,4 @@
-"""Each part runs its experiments, and returns the blocks of the page that it fills."""
+"""Runs the experiments of protocol.py. Each public function returns its tables, by the names of their markers."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.results import picture, protocol
 from benchmarks.results.forms import ROOT
 from benchmarks.results.protocol import PLAIN
+from benchmarks.results.summary import bold_if, table
 from trl_ext.experiment.runner import ArmPlan, run_comparison
 from trl_ext.recipe import loader
 from trl_ext.runs import comparison, statistics
@@ -25,12 +26,12 @@ def tuning(jobs: int) -> dict[str, str]:
     baselines = [[f"`{row.name}`", f"{row.final_score:.3f}"] for row in compare_arms(arms)]
     combinations = [[f"`{row.name}`", f"{row.final_score:.3f}", format_ratio(row.tokens_to_match)] for row in rows]
     return {
-        "baselines": table([PLAIN, "pass@1"], baselines),
-        "combinations": table(["plugins", "pass@1", "tokens to match"], combinations),
+        "grpo-tuning": table([PLAIN, "pass@1"], baselines),
+        "combination-tuning": table(["plugins", "pass@1", "tokens to match"], combinations),
     }
 
 
-def ground(jobs: int) -> dict[str, str]:
+def running_sums(jobs: int) -> dict[str, str]:
     seeds = protocol.SEEDS
     plans = {base: [ArmPlan(base, _base(base), seeds)] for base in protocol.BASES}
     for name, trial in protocol.TRIALS.items():
@@ -76,8 +77,8 @@ def agent_tuning(jobs: int) -> dict[str, str]:
         rates, seeds = protocol.AGENT_RATES, protocol.AGENT_TUNING_SEEDS
         plans = [ArmPlan(f"{name} at {rate}", values | {"learning_rate": rate}, seeds) for rate in rates]
         accuracies = [row.final_score for row in compare_arms(run_comparison(plans, ROOT / "agent-tuning", jobs))]
-        rows.append([name, *(marked(f"{accuracy:.3f}", accuracy == max(accuracies)) for accuracy in accuracies)])
-    return {"agent-rates": table(["pass@1 at the learning rate", *map(str, protocol.AGENT_RATES)], rows)}
+        rows.append([name, *(bold_if(f"{accuracy:.3f}", accuracy == max(accuracies)) for accuracy in accuracies)])
+    return {"agent-tuning": table(["pass@1 at the learning rate", *map(str, protocol.AGENT_RATES)], rows)}
 
 
 def agents(jobs: int) -> dict[str, str]:
@@ -99,7 +100,7 @@ def _base(name: str) -> dict[str, Any]:
 def _comparison(rows: Sequence[comparison.ArmResult]) -> str:
     def cells(row: comparison.ArmResult) -> list[str]:
         differences = [
-            marked(format_difference(d), judge_difference(d) in ("better", "worse")) for d in row.differences.values()
+            bold_if(format_difference(d), judge_difference(d) in ("better", "worse")) for d in row.differences.values()
         ]
         words = judge_difference(row.differences["step"]) if differences else "baseline"
         generated, injected, seconds = row.costs.values()
@@ -141,11 +142,3 @@ def _levels(arm: Arm) -> str:
         return [words, *(f"{mean:.2f}" for mean in (*means, entropy))]
 
     return table(["pass@1 at level", *levels, "entropy"], [row("at the start", 0), row(f"after {PLAIN}", -1)])
-
-
-def marked(text: str, clear: bool) -> str:
-    return f"**{text}**" if clear else text
-
-
-def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headers, ["---"] * len(headers), *rows))

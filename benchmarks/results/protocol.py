@@ -74,9 +74,9 @@ def _unsolved_levels(run: RunFolder) -> float:
 
 
 ENTROPY = Measure("entropy in the last quarter", _mean("entropy", 0.25), rises=True)
-FLAT_DRAWN = Measure("flat share of the groups drawn", _mean("frac_reward_zero_std"), rises=False)
-FLAT_TRAINED = Measure("flat share of the groups trained on", _mean("flat_trained"), rises=False)
-LIVE_ROWS = Measure("rows with an advantage, per step", _mean("live_rows"), rises=True)
+FLAT_DRAWN = Measure("zero-variance share of the sampled groups", _mean("frac_reward_zero_std"), rises=False)
+FLAT_TRAINED = Measure("zero-variance share of the trained groups", _mean("flat_trained"), rises=False)
+LIVE_ROWS = Measure("rollouts with a non-zero advantage, per step", _mean("live_rows"), rises=True)
 UNSOLVED = Measure("held-out pass@1 on levels 7 and 8", _unsolved_levels, rises=True)
 RATINGS = _rising("the ratings' accuracy", "rise/rating_accuracy")
 CORRECTIONS = _rising("the corrections' accuracy", "spark/correction_accuracy")

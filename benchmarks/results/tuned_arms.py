@@ -4,16 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks.results import claims
-from benchmarks.results.claims import Trial
 from benchmarks.results.forms import ROOT
 from benchmarks.results.protocol import PLAIN
+from benchmarks.results.tuned_protocol import TUNING_SEEDS, Claim
 from trl_ext.experiment.runner import ArmPlan, run_comparison
 from trl_ext.recipe import loader
 from trl_ext.runs.comparison import compare_arms
 from trl_ext.runs.folder import Arm
 
-PASS_AT_1 = Trial("")
+PASS_AT_1 = Claim("")
+RUNS = ROOT / "tuned"
 
 
 class TunedArms:
@@ -33,30 +33,30 @@ class TunedArms:
         self.recipes[name] = {**self._values, **keys}
         return name
 
-    def add_trial(self, name: str, trial: Trial, rate: float) -> list[str]:
-        """An arm for each of its settings, about this starting rate."""
-        return [self.add({name: s.options}, rate * s.rate, s.schedule, **trial.keys) for s in trial.settings]
+    def add_settings(self, name: str, claim: Claim, rate: float) -> list[str]:
+        """Add an arm for each of the claim's settings, around this starting rate, and return their names."""
+        return [self.add({name: s.options}, rate * s.rate_factor, s.schedule, **claim.keys) for s in claim.settings]
 
     def options(self, name: str) -> dict[str, Any]:
-        """Those of the arm's one plugin."""
+        """Return the options of the arm's only plugin."""
         return next(iter(self.recipes[name]["plugins"][0].values()))
 
     def tune(self) -> None:
-        self.tuned = self.run(list(self.recipes), claims.TUNING_SEEDS)
+        self.tuned = self.run(list(self.recipes), TUNING_SEEDS)
 
     def run(self, names: Sequence[str], seeds: Sequence[int]) -> dict[str, Arm]:
         plans = [ArmPlan(name, self.recipes[name], seeds) for name in dict.fromkeys(names)]
-        return {arm.name: arm for arm in run_comparison(plans, ROOT / "claims", self._jobs)}
+        return {arm.name: arm for arm in run_comparison(plans, RUNS, self._jobs)}
 
-    def best(self, names: Sequence[str], trial: Trial, against: str) -> str:
+    def best(self, names: Sequence[str], claim: Claim, against: str) -> str:
         def gain(name: str) -> float:
-            row = compare_arms([self.tuned[against], Arm(name, self.tuned[name].runs)], measure=trial.measure)[1]
-            difference = row.differences[trial.budget]  # None if it spent too little to lie near an evaluation
+            row = compare_arms([self.tuned[against], Arm(name, self.tuned[name].runs)], measure=claim.measure)[1]
+            difference = row.differences[claim.budget]  # None if it spent too little to lie near an evaluation
             return -math.inf if difference is None else difference.mean
 
         return max(names, key=gain)
 
     def soonest(self, names: Sequence[str], against: str) -> str:
-        """The arm that reaches the other's pass@1 on the fewest tokens."""
+        """Return the arm that reaches the pass@1 of `against` on the fewest tokens."""
         rows = compare_arms([self.tuned[name] for name in (against, *names)])[1:]
         return min(rows, key=lambda row: (row.tokens_to_match, -row.final_score)).name

@@ -60,5 +60,5 @@ def test_the_tutorial_from_top_to_bottom(shell):
         if language in ("python", "sh")
     ]
     output = shell("\n".join(steps))
-    for expected in ("rows rescaled", "Favours the shorter", "3 passed", "report.html"):
+    for expected in ("rollouts rescaled", "Favours the shorter", "3 passed", "report.html"):
         assert expected in output

@@ -1,9 +1,9 @@
 import re
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 
+from benchmarks.results import summary
 from trl_ext import tasks
 from trl_ext.cli import main
 from trl_ext.pipeline.hooks import installed_plugins
@@ -34,15 +34,19 @@ def test_plain_grpo_learns_and_meets_the_troubles_that_plugins_treat(tmp_path):
 
 
 def test_every_plugin_has_its_rows_in_the_results():
-    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text(encoding="utf-8")
+    page = summary.FULL_TABLES.read_text(encoding="utf-8")
 
     def names(block, pattern=r"^\| (\S+)"):
         text = page.partition(f"<!-- {block} -->")[2].partition("<!-- end -->")[0]
         return set(re.findall(pattern, text, re.MULTILINE))
 
-    measured = (names("accuracy") & names("mechanisms")) | names("agents") | names("claims", r"`(.+?)`")
+    measured = (names("accuracy") & names("mechanisms")) | names("agents") | names("second-round", r"`(.+?)`")
     measured |= names("defaults", r"^\| `(.+?)`")
     assert set(installed_plugins().names) - measured == set()
+
+
+def test_the_summary_of_the_results_agrees_with_the_full_tables():
+    assert summary.SUMMARY_PAGE.read_text(encoding="utf-8") == summary.summary_page()
 
 
 def test_the_reversed_words_are_right_and_none_is_in_two_splits():
