@@ -1,1 +1,1 @@
-"""Plugins that put reference solutions beside the policy's own rollouts."""
+"""Plugins that train on reference solutions as well as the policy's own rollouts."""

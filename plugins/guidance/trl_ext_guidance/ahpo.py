@@ -7,7 +7,7 @@ from trl_ext import Group, Needs, Plugin, Remedy, Run, Tokens
 
 
 def needs_expert(group: Group, threshold: int) -> bool:
-    """ξ: whether fewer than `threshold` of the policy's own rollouts are correct. An unscorable group says nothing."""
+    """Return ξ: whether fewer than `threshold` sampled rollouts are correct. False if none could be scored."""
     verdicts = [rollout.correct for rollout in group.drawn if rollout.correct is not None]
     return bool(verdicts) and sum(verdicts) < threshold
 
@@ -18,7 +18,8 @@ class Ahpo(Plugin):
     paper = "MM-HELIX, arXiv 2510.08540"
     sourcing = "the paper's formula; the authors publish no trainer"
     departures = (
-        "The paper leaves its normaliser undefined. Here expert rows share that of loss_type, and count only when on.",
+        "The paper does not define its loss normalisation. Here loss_type normalises added solutions together with "
+        "the sampled rollouts.",
     )
     remedies = (
         Remedy(
@@ -30,16 +31,19 @@ class Ahpo(Plugin):
     )
 
     column: str = "solution"
-    """Holds an expert's solution, or a list of them. A prompt without one gets plain GRPO."""
+    """The column with an expert's solution, or a list of solutions. A prompt without one gets plain GRPO."""
     success_threshold: int = Field(2, ge=1)
-    """R̂: the expert's term is on while a group has fewer successes than this."""
+    """R̂: a solution is added while a group has fewer correct rollouts than this."""
     num_experts: int = Field(1, ge=1)
-    """The most solutions to add for a prompt."""
+    """The maximum number of solutions to add for a prompt."""
 
     def setup(self, run: Run) -> Needs:
         if self.success_threshold > run.args.num_generations:
-            run.warn("success_threshold exceeds num_generations, so the expert's term never switches off.")
-        loses_rows = "a prompt that {other} drops loses its expert's row too, unless the batch cannot be filled."
+            run.warn("success_threshold exceeds num_generations, so the expert loss never switches off.")
+        loses_rows = (
+            "when {other} drops a prompt, its expert solution is dropped too, unless the batch cannot be filled "
+            "without it."
+        )
         run.explain_idle(f"no prompt with a solution had fewer than {self.success_threshold} successes")
         return Needs(
             verdicts=True,
@@ -62,5 +66,5 @@ class Ahpo(Plugin):
         return groups + experts
 
     def objective(self, tokens: Tokens) -> Tensor:
-        """The expert's term, −log π, on each token of a solution."""
+        """Return the imitation loss, −log π, for each token of a solution."""
         return -tokens.logps

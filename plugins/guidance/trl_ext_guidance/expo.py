@@ -21,28 +21,30 @@ class _Task(NamedTuple):
 
 
 class Expo(Plugin):
-    """Adds the likelihood of the policy's own explanation of the gold answer to the loss."""
+    """Trains the policy on its own explanation of the reference answer."""
 
     paper = "ExPO, arXiv 2507.02834"
     sourcing = "second-hand: two third parties' notes; not a verified reproduction"
     departures = (
-        "The request is our own wording, and explanations are sampled at every step; the sources disagree on that.",
-        "An explanation shares the normaliser of loss_type, and counts as β times a whole group. The paper's "
-        "normaliser is not known.",
+        "The request is our own wording. Explanations are sampled for every batch; the sources disagree on this.",
+        "An explanation is normalised by loss_type, and weighs β times as much as a whole group. The paper's "
+        "normalisation is not known.",
     )
 
     coefficient: float = Field(0.04, gt=0)
     """β: the weight of an explanation's likelihood. The paper found 0.5 worse than plain GRPO."""
     anneal: bool = False
-    """Lower β in a line to 0 over the run."""
+    """Whether β decays linearly to 0 over the run."""
     template: Annotated[str, prompts.fields("answer", optional=("question",))] = _REQUEST
     """The request to explain, with {question} and {answer}."""
     answer_template: Annotated[str, prompts.fields("answer")] = "\n\nThe final answer is \\boxed{{{answer}}}"
-    """What follows the explanation. It should be in the form that the reward reads."""
+    """The text that follows the explanation. It should state the answer in the format that the reward expects."""
 
     def setup(self, run: Run) -> Needs:
-        run.explain_idle("no prompt that was drawn had an answer")
-        loses_rows = "a prompt that {other} drops loses its explanation too, unless the batch cannot be filled."
+        run.explain_idle("no sampled prompt had an answer")
+        loses_rows = (
+            "when {other} drops a prompt, its explanation is dropped too, unless the batch cannot be filled without it."
+        )
         return Needs(
             columns=("answer",),
             token_scope="row",
@@ -64,9 +66,9 @@ class Expo(Plugin):
             run.log("explanations_cut", not explanation.finished, total=True)
             if not explanation.finished:
                 run.explain_idle("no explanation ended within max_completion_length")
-                run.warn("an explanation that does not end in time is not trained on. Raise max_completion_length.")
+                run.warn("an explanation was truncated, so it is not trained on. Raise max_completion_length.")
                 continue
-            reasoning = explanation.completion_ids[:-1]  # without its end token
+            reasoning = explanation.completion_ids[:-1]  # without its EOS token
             row = run.rollout_from_text(task.group.prompt, task.ending, prefix=reasoning)
             if row.finished:
                 target = row.replace(advantage=1.0, weight=weight, kl_weight=0.0, objective=run.name)
@@ -75,11 +77,11 @@ class Expo(Plugin):
         return groups + added
 
     def objective(self, tokens: Tokens) -> Tensor:
-        """−log π on each token of an explanation. β is in the row's weight."""
+        """Return −log π for each token of an explanation. β is already in the rollout's weight."""
         return -tokens.logps
 
     def _task(self, group: Group, run: Run) -> _Task | None:
-        """The task of explaining a group's answer. None if it has no answer, or none that fits."""
+        """Build the request to explain a group's answer. Return None if the answer is missing or too long."""
         answer = gold_answer(group.row.get("answer"))
         if not answer:
             return None

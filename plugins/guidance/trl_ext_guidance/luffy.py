@@ -1,4 +1,4 @@
-"""LUFFY: a teacher's solution takes the place of one rollout, under a loss that favours its unlikely tokens."""
+"""LUFFY: a reference solution replaces one rollout, with a loss that emphasises its unlikely tokens."""
 
 import math
 from typing import Self
@@ -11,31 +11,31 @@ from trl_ext import Group, Needs, Plugin, Request, Rollout, Run, Surrogate, Toke
 
 
 def guided_loss(logps: Tensor, old_logps: Tensor, advantages: Tensor, guided: Tensor, gamma: float) -> Surrogate:
-    """−A · p / (p + γ) on the teacher's tokens, and −A · ρ on any that the policy added. Neither is clipped."""
+    """Return −A · p / (p + γ) on the solution's tokens, and −A · ρ on any that the policy added, without clipping."""
     shaped = Surrogate.saturating(logps, advantages, gamma).log_ratio
     return Surrogate(torch.where(guided, shaped, logps - old_logps), advantages)
 
 
 class Luffy(Plugin):
-    """Replaces one row of each group with a reference solution, and learns most from its unlikely tokens."""
+    """Replaces one rollout of each group with a reference solution, and learns most from its unlikely tokens."""
 
     paper = "LUFFY, arXiv 2504.14945"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "The sampled rows keep the loss_type's clipping, which the authors switch off; the recipe does as they do.",
-        "Of the authors' shaping functions, only the paper's p / (p + γ) is offered, or none.",
+        "The sampled rollouts keep loss_type's clipping. The authors switch clipping off, and so does the recipe.",
+        "The authors' code has several shaping functions. Only the paper's, p / (p + γ), is implemented.",
     )
 
     column: str = "solution"
-    """Holds a solution, or a list to draw one from at each visit. A prompt without one keeps its own rows."""
+    """The column with a solution, or a list to sample from. A prompt without one keeps all its rollouts."""
     gamma: float = Field(0.1, gt=0)
     """γ in the solution's loss, −A · p / (p + γ)."""
     shaping: bool = True
-    """Whether the solution has that loss, which hardly moves very unlikely tokens. If not, it is trained as any row."""
+    """Whether the solution gets that loss, which hardly moves very unlikely tokens, or the ordinary loss."""
     min_prefix_ratio: float = Field(1.0, ge=0, le=1)
-    """The least share of the solution to give. The policy finishes a solution that is cut short."""
+    """The smallest fraction of the solution to use as a prefix. The policy generates the rest."""
     max_prefix_ratio: float = Field(1.0, gt=0, le=1)
-    """The largest share. Each row draws its own, uniformly between the two."""
+    """The largest such fraction. Each rollout's fraction is sampled uniformly between the two."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
@@ -45,8 +45,8 @@ class Luffy(Plugin):
 
     def setup(self, run: Run) -> Needs:
         if math.floor(self.max_prefix_ratio * (run.args.max_completion_length or 2**31)) < 1:
-            raise UsageError("no prefix would hold a token. Raise max_prefix_ratio.")
-        run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
+            raise UsageError("every prefix would be empty. Raise max_prefix_ratio.")
+        run.explain_idle(f"no sampled prompt had anything in {self.column!r}")
         generation = "the rest of one solution for each prompt" if self.min_prefix_ratio < 1 else ""
         traits = ["acts on first attempts", "retries or replaces rows"]
         if self.shaping:
@@ -80,7 +80,7 @@ class Luffy(Plugin):
         return guided_loss(tokens.logps, tokens.old_logps, tokens.advantages, guided, self.gamma)
 
     def _whole_solutions(self, groups: dict[int, Group], run: Run) -> dict[int, Rollout]:
-        """For each group with a solution that fits, that solution as a row."""
+        """Return a solution as a rollout for each group that has one within the length limit."""
         rows = {}
         for i, group in groups.items():
             solutions = run.solutions(group, self.column, 1)
@@ -89,7 +89,7 @@ class Luffy(Plugin):
         return rows
 
     def _finished_by_policy(self, groups: dict[int, Group], count: int, run: Run) -> dict[int, Rollout]:
-        """For each group with a solution, a row that starts with a share of it. Only that share has to fit."""
+        """Sample a continuation of a prefix of each group's solution. Only the prefix has to fit the length limit."""
         starts = {}
         for i, group in groups.items():
             texts = run.solution_texts(group, self.column)
@@ -99,7 +99,7 @@ class Luffy(Plugin):
         shares = run.rng.uniform(self.min_prefix_ratio, self.max_prefix_ratio, count)
         requests = {}
         for i, ids in starts.items():
-            length = min(len(ids) + 1, run.args.max_completion_length or math.inf)  # with its end token, if that fits
+            length = min(len(ids) + 1, run.args.max_completion_length or math.inf)  # including EOS
             given = math.floor(shares[i] * length)
             requests[i] = Request(groups[i].prompt, ids[:given], meta={"guided_tokens": given})
         return dict(zip(requests, run.generate(list(requests.values())), strict=True))

@@ -1,4 +1,4 @@
-"""PolicyRollout: half of each group is sampled with a document that it is then trained without."""
+"""PolicyRollout: half of each group is sampled with a document in the prompt, and trained without it."""
 
 from typing import Annotated
 
@@ -8,26 +8,26 @@ from trl_ext import Group, Needs, Plugin, Run, prompts
 
 
 class PolicyRollout(Plugin):
-    """Doubles each group with rollouts that saw a rule document or a hint, and trains them under the plain prompt."""
+    """Doubles each group with rollouts that were sampled with a hint, and trains them without the hint."""
 
     paper = "Multimodal Policy Internalization, arXiv 2510.09474"
     sourcing = "the paper's formula; no code could be read"
     departures = (
-        "The pretraining and fine-tuning stages that come first in the paper are left out.",
-        "A prompt may have images, but the document is text alone.",
+        "The paper's earlier pretraining and fine-tuning stages are not implemented.",
+        "A prompt may have images, but the document must be text.",
     )
 
     column: str = "solution"
-    """Holds each prompt's privileged text. A prompt without one keeps its own rows."""
+    """The column with each prompt's document. A prompt without one gets no guided rollouts."""
     document: str | None = Field(None, min_length=1)
-    """One text for all prompts, in place of the column."""
+    """One document for all prompts, used instead of the column."""
     num_guided: int | None = Field(None, ge=1)
-    """The guided rollouts of a prompt. By default, num_generations."""
+    """The number of guided rollouts for each prompt. The default is num_generations."""
     template: Annotated[str, prompts.fields("document", optional=("question",))] = "{document}\n\n{question}"
     """The guided prompt, with {document} and {question}."""
 
     def setup(self, run: Run) -> Needs:
-        run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
+        run.explain_idle(f"no sampled prompt had anything in {self.column!r}")
         cost = f"{self.num_guided or run.args.num_generations} more rollouts of each prompt, which are trained on"
         return Needs(columns=() if self.document else (self.column,), traits=("acts on first attempts",), cost=cost)
 

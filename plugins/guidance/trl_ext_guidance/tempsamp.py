@@ -1,4 +1,4 @@
-"""TempSamp-R1: the ground truth joins each group, under a reward that keeps it from swamping the rest."""
+"""TempSamp-R1: the solution joins each group, and rewards are transformed so that it does not dominate."""
 
 import math
 from typing import Self
@@ -9,14 +9,14 @@ from trl_ext import Group, Needs, Plugin, Remedy, Rollout, Run
 
 
 def softened(reward: float, threshold: float, slope: float, curvature: float) -> float:
-    """τ + a · ln(1 + r − τ) from τ up, and τ − (exp(b(τ − r)) − 1) / (exp(b) − 1) below it."""
+    """Return τ + a · ln(1 + r − τ) if r ≥ τ, and otherwise τ − (exp(b(τ − r)) − 1) / (exp(b) − 1)."""
     if reward >= threshold:
         return threshold + slope * math.log1p(reward - threshold)
     return threshold - math.expm1(curvature * (threshold - reward)) / math.expm1(curvature)
 
 
 class TempSamp(Plugin):
-    """Replaces the last row of each group with the solution, and flattens the task's reward near its top."""
+    """Replaces the last rollout of each group with the solution, and compresses the highest rewards."""
 
     paper = "TempSamp-R1, arXiv 2509.18056"
     sourcing = "authors' code, read through a fork; matches its outputs"
@@ -31,15 +31,15 @@ class TempSamp(Plugin):
     )
 
     column: str = "solution"
-    """Holds the ground truth, in the answer's format. A prompt without one keeps its own rows."""
+    """The column with the solution, formatted as a completion. A prompt without one keeps all its rollouts."""
     threshold: float = Field(0.8, gt=0, le=1)
-    """τ: where the plateau starts. It applies to the correctness reward, as a share of `score_range`."""
+    """τ: the correctness reward above which the curve is nearly flat, as a fraction of `score_range`."""
     slope: float = Field(0.01, ge=0)
-    """a: the plateau's slope."""
+    """a: the curve's slope above τ."""
     curvature: float = Field(1.0, gt=0, le=100)
     """b: how sharply the reward falls below τ."""
     score_range: tuple[float, float] = (0.0, 1.0)
-    """The lowest and the highest score of that reward, which the curve takes as its 0 and its 1."""
+    """The lowest and highest scores of the correctness reward. They are mapped to 0 and 1 for the curve."""
 
     @model_validator(mode="after")
     def _range_rises(self) -> Self:
@@ -48,7 +48,7 @@ class TempSamp(Plugin):
         return self
 
     def setup(self, run: Run) -> Needs:
-        run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
+        run.explain_idle(f"no sampled prompt had anything in {self.column!r}")
         return Needs(
             columns=(self.column,),
             solutions=(self.column,),
@@ -70,7 +70,7 @@ class TempSamp(Plugin):
         return [group.with_rollouts([self._shaped(row, run) for row in group.rollouts]) for group in groups]
 
     def _shaped(self, row: Rollout, run: Run) -> Rollout:
-        """The row with its correctness reward softened, and its total moved to match."""
+        """Return the rollout with its correctness reward transformed, and its total reward updated to match."""
         name = run.correctness_reward
         raw = row.rewards.get(name)
         if raw is None or row.reward is None or row.advantage is not None:
@@ -78,10 +78,11 @@ class TempSamp(Plugin):
         low, high = self.score_range
         if not low <= raw <= high:
             run.warn(
-                f"its curve is meant for scores from {low:g} to {high:g}, but {name!r} gives others. Set score_range."
+                f"its reward curve expects scores from {low:g} to {high:g}, but {name!r} gave one outside that range. "
+                "Set score_range."
             )
         share = (raw - low) / (high - low)
-        # Far below the range the curve's exponential would swamp every group, so there it goes on in a line.
+        # Far below the range, the exponential would dominate every group, so the curve continues linearly there.
         curved = softened(max(share, -1.0), self.threshold, self.slope, self.curvature) + min(share + 1, 0.0)
         soft = low + (high - low) * curved
         return row.replace(

@@ -1,4 +1,4 @@
-"""Compute as Teacher: a frozen model reconciles a group's rollouts into one reference, which then rewards them."""
+"""Compute as Teacher: a frozen model merges a group's rollouts into a reference that they are scored against."""
 
 from itertools import islice
 from statistics import fmean
@@ -28,7 +28,7 @@ _RULING = (
 )
 _Scores = list[float | None]
 _DRIFTED_SCORE = -1.0
-"""Below every other score, so that a group in which the synthesis has drifted too still pulls the policy back."""
+"""Lower than any other score, so that drifted rollouts are penalised even if they agree with the synthesis."""
 
 
 class ComputeAsTeacher(Plugin):
@@ -37,20 +37,22 @@ class ComputeAsTeacher(Plugin):
     paper = "Compute as Teacher, arXiv 2509.14234"
     sourcing = "second-hand: the abstract and a third party's notes. No code of the authors was found"
     departures = (
-        "The requests are our own wording. The default anchor decodes greedily, and is the judge too, not GPT-4o.",
-        "A group without a usable synthesis or rubric is not trained on. What the authors do there is not published.",
+        "The requests are our own wording. The default anchor decodes greedily, and is also the judge. The authors' "
+        "judge is GPT-4o.",
+        "A group without a usable synthesis or rubric is not trained on. The authors do not cover that case.",
         "If the run has reward functions, their total is added.",
-        "A rollout that has drifted from the initial policy by more than max_drift earns −1. The paper has only a KL.",
+        "A rollout that has drifted from the initial policy by more than max_drift gets −1. The paper has only a KL "
+        "penalty.",
     )
 
     mode: Literal["answer", "rubric"] = "answer"
-    """Reward the synthesis's final answer, or the share of the criteria drawn from it that a rollout meets."""
+    """Whether to reward matching the synthesis's final answer, or meeting the criteria derived from it."""
     anchor: AnyCritic = Field("initial", validate_default=True)
-    """Writes the syntheses and the rubrics. By default the policy as the run began."""
+    """The model that writes the syntheses and the rubrics. The default is the initial policy."""
     judge: AnyCritic | None = None
-    """Says whether a `response` meets a `criterion`. By default the anchor."""
+    """The model that decides whether a `response` meets a `criterion`. The default is the anchor."""
     min_criteria: int = Field(5, ge=1)
-    """m: a rubric with fewer counts as a failure."""
+    """m: a rubric with fewer criteria than this counts as a failure."""
     template: Annotated[str, prompts.fields("response", optional=("question",))] = _SYNTHESIS
     """The request for a synthesis, with all the rollouts as {response}. The paper leaves {question} out."""
     rubric_template: Annotated[str, prompts.fields("response", optional=("question", "count"))] = _RUBRIC
@@ -58,19 +60,21 @@ class ComputeAsTeacher(Plugin):
     judge_template: Annotated[str, prompts.fields("response", "criterion", optional=("question",))] = _RULING
     """The request to the judge."""
     max_drift: float | None = Field(0.5, gt=0)
-    """A rollout earns −1 if its token mean of log π − log π₀ is above this. The paper has None."""
+    """A rollout gets −1 if its token mean of log π − log π₀ is above this. None follows the paper."""
 
     def setup(self, run: Run) -> Needs:
         check_judge(self.anchor, run)
         if self.judge is not None:
             if self.mode == "answer":
-                raise UsageError("only rubrics have a judge. Set `mode: rubric`, or remove `judge`.")
+                raise UsageError("`judge` is only used for rubrics. Set `mode: rubric`, or remove `judge`.")
             check_judge(self.judge, run)
         run.explain_idle("the anchor never wrote a usable synthesis")
-        too_early = "{other} would drop groups as flat before a synthesis has rewarded them. Remove one."
+        too_early = (
+            "{other} would drop groups for having equal rewards before the synthesis has scored them. Remove one."
+        )
         cost = "a synthesis of each group"
         if self.mode == "rubric":
-            cost += ", a rubric, and a judge's ruling on each rollout for each criterion"
+            cost += ", a rubric, and a judge call for each rollout and criterion"
         return Needs(
             traits=("acts on first attempts", "compares rows", "learns without rewards"),
             conflicts={"keep_group": too_early, "drops flat groups": too_early},
@@ -96,7 +100,7 @@ class ComputeAsTeacher(Plugin):
         return Attempt(group, group.drawn[0], False, self.template, response="\n\n".join(texts))
 
     def _by_answers(self, groups: list[Group], run: Run) -> list[_Scores]:
-        """For each row, 1 if its final answer equals that of its group's synthesis."""
+        """Score each rollout 1 if its final answer equals the one in its group's synthesis, and otherwise 0."""
         answers = self.anchor.rulings([self._synthesis_request(group, run) for group in groups], _read_answer, run)
 
         def compare() -> list[_Scores]:
@@ -106,7 +110,7 @@ class ComputeAsTeacher(Plugin):
         return run.once(compare)  # a comparison can time out, and all ranks need the same result
 
     def _by_rubrics(self, groups: list[Group], run: Run) -> list[_Scores]:
-        """For each row, the share of its group's criteria that it meets. None unless the judge ruled on all."""
+        """Score each rollout by the fraction of criteria that it meets, or None if the judge failed on any."""
         rubrics = self._rubrics(groups, run)
         attempts = [
             Attempt(group, row, False, self.judge_template, extra={"criterion": criterion})
@@ -123,7 +127,7 @@ class ComputeAsTeacher(Plugin):
         return [[share_met(rubric) for _ in group.rollouts] for group, rubric in zip(groups, rubrics, strict=True)]
 
     def _rubrics(self, groups: list[Group], run: Run) -> list[list[str]]:
-        """Each group's criteria, or none if its synthesis or its rubric failed."""
+        """Return each group's criteria. The list is empty if its synthesis or rubric failed."""
         requests = [self._synthesis_request(group, run) for group in groups]
         syntheses = self.anchor.rulings(requests, lambda reply, _: reply, run)
         extra = {"count": str(self.min_criteria)}
@@ -152,12 +156,12 @@ def _read_answer(reply: str, _: Attempt) -> str:
 def _agreement(row: Rollout, answer: str | None, run: Run) -> float | None:
     if answer is None:
         return None
-    end_of_prompt = run.decode(row.prompt_ids[-8:])  # it may open the reasoning, in which a guess does not count
+    end_of_prompt = run.decode(row.prompt_ids[-8:])  # it may open <think>, where answers do not count
     return math_answer([prompts.last_turn(run, row)], [answer], prompts=[end_of_prompt])[0]
 
 
 def _rewarded(group: Group, scores: _Scores, run: Run) -> Group:
-    """The group with the scores added to its rewards. A row without a score leaves the baseline, and is not trained."""
+    """Add the scores to the group's rewards. A rollout without a score is left out of the baseline and the loss."""
     is_labelled, rows = bool(group.total_rewards), []
     for row, score in zip(group.rollouts, scores, strict=True):
         if row.advantage is not None or (is_labelled and row.reward is None):

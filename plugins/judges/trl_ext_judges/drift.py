@@ -1,6 +1,6 @@
-"""Finds the rollouts in which a policy that learns from its own samples has strayed from the initial policy.
+"""Finds rollouts on which the policy has drifted far from the initial policy.
 
-With no reward to hold it, such a policy takes its own errors for targets, and so makes more of them.
+A policy that trains on its own samples without a reward treats its errors as targets, and so makes more of them.
 """
 
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ from statistics import fmean
 from trl_ext import Frozen, Rollout, Run
 
 _INITIAL = "initial"
-DRIFT_COST = ", and a pass of the policy and of the initial policy over every rollout"
+DRIFT_COST = ", and forward passes of the policy and the initial policy over every rollout"
 
 
 def drift_models(limit: float | None) -> dict[str, Frozen] | None:
-    """Return the `Needs.models` that `find_drifted` reads under this limit."""
+    """Return the `Needs.models` that `find_drifted` needs for this limit."""
     return None if limit is None else {_INITIAL: Frozen()}
 
 

@@ -1,4 +1,4 @@
-"""FCP: the policy learns to write each response given the feedback that it got, and is then asked for good feedback."""
+"""FCP: the policy learns to generate each response given its feedback, and is then prompted with praise."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -21,42 +21,46 @@ _READS_ADVANTAGES = ("shape_rewards", "estimate_advantages", "shape_advantages")
 
 
 class Fcp(Plugin):
-    """Samples under praise, and trains on each response by likelihood under the feedback that a critic really gave."""
+    """Samples with praise in the prompt, then trains on each response with the critic's real feedback instead."""
 
     paper = "Feedback-conditional policy, arXiv 2509.22638"
     sourcing = "authors' code; the paper's body was not seen"
     departures = (
-        "This is the online stage. The offline one is plain SFT, and the model should have had it.",
+        "This is only the online stage. Run the offline stage, which is plain SFT, first.",
         "The request and the default praise are our own wording. The default critic is the initial policy.",
         "A response on which the critic fails is dropped.",
-        "So is one that has drifted from the initial policy by more than max_drift. The authors keep every response.",
+        "A response that has drifted from the initial policy by more than max_drift is dropped. The authors keep "
+        "every response.",
     )
 
     critic: AnyCritic = Field("initial", validate_default=True)
-    """Writes the feedback on every response. It sees the `answer` column."""
+    """The model that writes feedback on every response. It sees the `answer` column."""
     praise: str = Field(_PRAISE, min_length=1)
-    """c⁺: the feedback to sample under, unless the prompt begins with its own or `column` has one."""
+    """c⁺: the feedback to sample with, unless the prompt begins with its own or `column` supplies it."""
     column: str | None = None
-    """Holds each prompt's c⁺, or a list from which one is drawn for each rollout."""
+    """The column with each prompt's c⁺, or a list to sample from for each rollout."""
     opening: str = Field("<EF>", min_length=1)
-    """Stands before the feedback, as in the offline stage."""
+    """The text before the feedback. It must match the offline stage."""
     closing: str = Field("</EF>", min_length=1)
-    """Stands between the feedback and the question."""
+    """The text between the feedback and the question."""
     template: Annotated[str, prompts.fields("response", optional=("question", "answer", "solution"))] = _REQUEST
     """The request to the critic."""
     max_drift: float | None = Field(0.5, gt=0)
-    """A response is dropped if its token mean of log π − log π₀ under the praise is above this. The paper has None."""
+    """A response is dropped if its token mean of log π − log π₀ is above this. None follows the paper."""
 
     def setup(self, run: Run) -> Needs:
         check_judge(self.critic, run)
         run.explain_idle("the critic never gave feedback")
         conflicts = dict.fromkeys(
-            _READS_ADVANTAGES, "a likelihood takes no reward or advantage, so the work of {other} is lost. Remove one."
+            _READS_ADVANTAGES,
+            "its likelihood loss ignores rewards and advantages, so {other} would have no effect. Remove one.",
         )
         conflicts["edit_groups"] = (
-            "it trains on the drawn rows under other prompts, and {other} edits them. Remove one."
+            "it trains on the sampled rollouts with different prompts, and {other} edits those rollouts. Remove one."
         )
-        conflicts["objective"] = "it gives every row its own loss, which leaves none to {other}. Remove one."
+        conflicts["objective"] = (
+            "it gives every rollout its own loss, so the loss of {other} would never be used. Remove one."
+        )
         return Needs(
             columns=(self.column,) if self.column else (),
             models=drift_models(self.max_drift),
@@ -67,15 +71,13 @@ class Fcp(Plugin):
                 "learns from single rows",
             ),
             conflicts=conflicts,
-            cautions={
-                "keep_group": "feedback teaches in all-correct and all-wrong groups too, and {other} drops those."
-            },
+            cautions={"keep_group": "it also learns from all-correct and all-wrong groups, and {other} drops those."},
             cost="a critic's feedback on every rollout" + (DRIFT_COST if self.max_drift else ""),
             token_scope="row",
         )
 
     def shape_requests(self, requests: list[Request], group: Group, run: Run) -> list[Request]:
-        if self._question(group.prompt) != prompts.question_of(group.prompt):  # it carries its own feedback
+        if self._question(group.prompt) != prompts.question_of(group.prompt):  # it already begins with feedback
             return requests
         choices = (group.texts(self.column) if self.column else []) or [self.praise]
         praises = [choices[i] for i in run.rng.integers(len(choices), size=len(requests))]
@@ -108,25 +110,25 @@ class Fcp(Plugin):
         return -tokens.logps
 
     def _praised_ids(self, group: Group, row: Rollout, run: Run) -> list[int] | None:
-        """The ids of the prompt that the response was sampled under, or None if that is the group's own."""
+        """Return the ids of the prompt that the response was sampled from, or None if that is the group's own."""
         praise = row.meta.get("praise")
         return None if praise is None else run.tokenize(self._conditioned(group.prompt, praise, run))
 
     def _relabelled(self, group: Group, row: Rollout, feedback: str, run: Run) -> Rollout:
-        """The response, as an answer to the question with its own feedback in front."""
+        """Return the response with a new prompt: its feedback, followed by the question."""
         prompt_ids = run.tokenize(self._conditioned(group.prompt, feedback, run))
         moved = row.under(row.replace(prompt_ids=prompt_ids))
         return moved.replace(advantage=1.0, objective=run.name, meta={**row.meta, "feedback": feedback})
 
     def _question(self, prompt: Prompt) -> str:
-        """x: the prompt's question, without any feedback in front."""
+        """Return x: the prompt's question, without any feedback in front."""
         question = prompts.question_of(prompt)
         if question.startswith(self.opening) and self.closing in question[len(self.opening) :]:
             return question[len(self.opening) :].partition(self.closing)[2]
         return question
 
     def _conditioned(self, prompt: Prompt, feedback: str, run: Run) -> Prompt:
-        """[c]x. A delimiter within the feedback is blanked, so that it cannot end the feedback early."""
+        """Put the feedback before the question. Delimiters inside the feedback are removed, so it cannot end early."""
         for delimiter in (self.opening.strip(), self.closing.strip()):
             if delimiter:
                 feedback = feedback.replace(delimiter, " ")

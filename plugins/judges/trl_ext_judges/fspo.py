@@ -17,13 +17,13 @@ _REQUEST = (
 )
 _SENTENCE_END = re.compile(r"""[.!?]["'”’)\]]*(?=\s+[^\sa-z])|[。！？]|\n""")
 _NO_END = re.compile(r"(?:\b(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|No|vs|e\.g|i\.e)|^\s*\d+)\.\Z")
-"""An initial, a title, or the number of an item in a list."""
+"""Matches a full stop that ends no sentence: after an initial, a title or a list item's number."""
 
 _Tag = Annotated[str, Field(min_length=1)]
 
 
 def sentences(text: str, start: int, end: int) -> list[tuple[int, int]]:
-    """Where each sentence of `text[start:end]` starts and ends, without the space around it."""
+    """Return the start and end of each sentence in `text[start:end]`, without surrounding whitespace."""
     spans = []
     for stop in [*(match.end() for match in _SENTENCE_END.finditer(text, start, end)), end]:
         piece = text[start:stop]
@@ -42,30 +42,35 @@ class Fspo(Plugin):
     sourcing = "authors' code"
     departures = (
         "Tokens outside the judged sentences keep their advantage. The authors' code reinforces a wrong final answer.",
-        "Sentences are found by a simple rule, not by NLTK, and placed by their offsets. The authors' labels drift.",
+        "Sentences are split by a simple rule instead of NLTK, and mapped to tokens by character offsets. The "
+        "authors' labels drift out of alignment.",
         "The default verifier is the initial policy, asked for yes or no. The authors' is the entailment model HHEM.",
-        "A supported sentence that the response has already said keeps its advantage. The authors reinforce it again.",
-        "Without reasoning_tags the answer is judged too, so a supported sentence of a below-average row only gets 0.",
+        "A repeat of a supported sentence keeps its advantage. The authors reinforce it again.",
+        "Without reasoning_tags the answer is judged too, so a supported sentence in a below-average rollout only "
+        "gets an advantage of 0.",
     )
 
     verifier: AnyCritic = Field("initial", validate_default=True)
-    """Says whether `evidence` supports the sentence in `response`: yes or no, or a score from 0 to 1."""
+    """The model that says whether `evidence` supports the sentence `response`: yes, no, or a score from 0 to 1."""
     column: str = "evidence"
-    """Holds a text, or a list of them. A prompt without any is trained as by plain GRPO."""
+    """The column with the evidence: a text or a list of texts. A prompt without evidence gets plain GRPO."""
     threshold: float = Field(0.5, ge=0, lt=1)
     """A sentence is supported if its score is above this."""
     reasoning_tags: tuple[_Tag, _Tag] | None = ("<think>", "</think>")
-    """What opens and closes the reasoning. With None, the whole response is judged, and no bad one is reinforced."""
+    """The tags around the reasoning.
+
+    With None, the whole response is judged, and no part of a below-average response is reinforced.
+    """
     template: Annotated[str, prompts.fields("evidence", "response", optional=("question",))] = _REQUEST
     """The request to the verifier, with {evidence}, and the sentence as {response}."""
 
     def setup(self, run: Run) -> Needs:
         check_judge(self.verifier, run)
-        run.explain_idle("no row with evidence and an advantage had a sentence within reasoning_tags")
+        run.explain_idle("no rollout with evidence and a non-zero advantage had a sentence within reasoning_tags")
         return Needs(
             columns=(self.column,),
             traits=("acts on first attempts", "reweights advantages", "rewards spans"),
-            cost="a verifier's ruling on each sentence of reasoning, in groups that are not flat",
+            cost="a verifier call for each sentence of reasoning, in groups whose rewards differ",
         )
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
@@ -99,7 +104,7 @@ class Fspo(Plugin):
         ]
 
     def _sentences(self, row: Rollout, run: Run) -> list[tuple[str, slice]]:
-        """Each sentence of each turn's reasoning, with its tokens in the completion."""
+        """Return each sentence of each turn's reasoning, with its slice of the completion's tokens."""
         found = []
         for turn in row.turns:
             ids = row.completion_ids[turn.start : turn.end]
@@ -112,7 +117,7 @@ class Fspo(Plugin):
         return found
 
     def _reasoning(self, text: str) -> tuple[int, int]:
-        """Where the last block of reasoning starts and ends. One that is never closed is empty."""
+        """Return the start and end of the last reasoning block. A block that is never closed is empty."""
         if self.reasoning_tags is None:
             return 0, len(text)
         opening, closing = self.reasoning_tags
@@ -121,12 +126,12 @@ class Fspo(Plugin):
         return len(until_closed) - len(inside), len(until_closed)
 
     def _signed(self, row: Rollout, signs: NDArray[np.float64] | None, run: Run) -> Rollout:
-        """The row with −A in place of A wherever a sentence's sign is the opposite of A's."""
+        """Flip the rollout's advantage on each sentence whose sign disagrees with it."""
         if signs is None:
             return row
         advantages = np.broadcast_to(np.asarray(row.advantage), signs.shape)
         flipped = -advantages
-        if self.reasoning_tags is None:  # any sentence may be the wrong answer, and the reward must keep a say
+        if self.reasoning_tags is None:  # the sentence may be the wrong answer itself, so never reinforce it
             flipped = np.minimum(flipped, 0.0)
         is_flipped = signs * advantages < 0
         run.log("tokens_flipped", int(is_flipped.sum()), total=True)

@@ -1,4 +1,4 @@
-"""What the plugins with a judge share: its check, and readers of its replies. A reader raises a ValueError."""
+"""Validates a judge, and parses its replies. Each parser raises ValueError if it cannot read the reply."""
 
 import re
 
@@ -9,22 +9,22 @@ _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
 
 def check_judge(judge: Critic, run: Run) -> None:
-    """Refuse a judge that cannot work, or whose own request would take the place of the plugin's."""
+    """Raise UsageError if the judge cannot work, or has a `request` that would override the plugin's."""
     if getattr(judge, "request", None) is not None:
         raise UsageError(
-            "it words the requests itself. Remove the critic's `request`, and set the plugin's `template`."
+            "it writes its own requests to the critic. Remove the critic's `request`, and set the plugin's `template`."
         )
     judge.check(run)
 
 
 def all_tagged(reply: str, tag: str) -> list[str]:
-    """The text between each `<tag>` and its `</tag>`, unless it is blank."""
+    """Return the text between each `<tag>` and `</tag>`, skipping blank ones."""
     found = re.findall(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", reply, re.DOTALL | re.IGNORECASE)
     return [text.strip() for text in found if text.strip()]
 
 
 def tagged(reply: str, tag: str) -> str:
-    """The last of those, since a judge may quote or think aloud before it rules."""
+    """Return the text in the last `<tag>`, because a judge may quote the tag before giving its decision."""
     found = all_tagged(reply, tag)
     if not found:
         raise ValueError(f"it wrote nothing between <{tag}> and </{tag}>")
@@ -32,13 +32,13 @@ def tagged(reply: str, tag: str) -> str:
 
 
 def short_ruling(reply: str, tag: str) -> str:
-    """A word or a number, in lower case: what the tag holds, or else the whole reply."""
+    """Return the tag's content, or the whole reply if it has no tag, in lower case and without decoration."""
     *_, ruling = reply, *all_tagged(reply, tag)
     return ruling.strip(" *").removesuffix(".").casefold()
 
 
 def approval(reply: str) -> float:
-    """1 for yes and 0 for no, or a score between them."""
+    """Parse a verdict: 1 for yes, 0 for no, or a score between them."""
     ruling = short_ruling(reply, "verdict")
     if ruling in _WORDS:
         return _WORDS[ruling]

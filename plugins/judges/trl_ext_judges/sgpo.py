@@ -18,7 +18,7 @@ _REQUEST = (
 
 
 def read_progress(reply: str, attempt: Attempt) -> float:
-    """RTS: the share of the steps that come before the one which the judge names."""
+    """Return RTS: the fraction of steps that come before the one that the judge names."""
     steps, named = int(attempt.fields["steps"]), short_ruling(reply, "step").removeprefix("step").strip()
     if not named.isdecimal() or not 1 <= int(named) <= steps:
         raise ValueError(f"it names no step from 1 to {steps}")
@@ -26,26 +26,26 @@ def read_progress(reply: str, attempt: Attempt) -> float:
 
 
 class Sgpo(Plugin):
-    """Has a judge find each wrong answer's first mistake, and rewards the share of the steps before it."""
+    """Has a judge find each wrong answer's first mistake, and rewards the fraction of steps before it."""
 
     paper = "SGPO, arXiv 2505.11595"
     sourcing = "second-hand: abstracts, survey notes and a third party's code. No code of the authors was found"
     departures = (
-        "The reward rises with the correct prefix, as the paper intends. The third party's formula falls.",
-        "β, γ and the scope are unverified. Length is counted in steps, and one ruling decides, without a vote.",
+        "The reward rises with the correct prefix, as the paper intends. In the third party's formula it falls.",
+        "β, γ and the scope are unverified. Length is counted in steps, and the judge is asked once, without voting.",
         "The request is our own wording, and the default judge is the initial policy.",
     )
 
     judge: AnyCritic = Field("initial", validate_default=True)
-    """Gives the number of the first wrong step. It sees the `solution` column, or else `answer`."""
+    """The model that gives the number of the first wrong step. It sees the `solution` column, or else `answer`."""
     steepness: float = Field(10.0, gt=0, le=500)
     """β in σ(β · (RTS − γ))."""
     midpoint: float = Field(0.5, ge=0, le=1)
-    """γ: the share of correct steps that earns half of a right answer's reward."""
+    """γ: the fraction of correct steps that earns half of a correct answer's reward."""
     scope: Literal["all_wrong", "every_group"] = "all_wrong"
     """The groups whose wrong answers are judged."""
     separator: re.Pattern[str] = Field(r"\n", validate_default=True)
-    """A regular expression for what ends a step. In an episode, each line that the policy wrote is one."""
+    """A regular expression that ends a step. In an episode, each line that the policy wrote is a step."""
     template: Annotated[str, prompts.fields("response", optional=("question", "answer", "solution", "steps"))] = (
         _REQUEST
     )
@@ -55,19 +55,19 @@ class Sgpo(Plugin):
     @classmethod
     def _captures_nothing(cls, pattern: re.Pattern[str]) -> re.Pattern[str]:
         if pattern.groups:
-            raise ValueError("What it captures would count as a step. Write a group as (?:...)")
+            raise ValueError("A capturing group would count as a step. Write the group as (?:...)")
         return pattern
 
     def setup(self, run: Run) -> Needs:
         check_judge(self.judge, run)
         run.explain_idle("no group was all wrong" if self.scope == "all_wrong" else "no answer was wrong")
-        loses_groups = "it teaches in all-wrong groups, and {other} drops those before they are judged."
+        loses_groups = "it learns from all-wrong groups, and {other} drops those before they are judged."
         return Needs(
             verdicts=True,
             total_reward=True,
             traits=("acts on first attempts", "compares rows"),
             cautions={"keep_group": loses_groups, "drops flat groups": loses_groups},
-            cost="a judge's ruling on each wrong answer" + " of an all-wrong group" * (self.scope == "all_wrong"),
+            cost="a judge call for each wrong answer" + " of an all-wrong group" * (self.scope == "all_wrong"),
         )
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
@@ -84,13 +84,13 @@ class Sgpo(Plugin):
         return groups
 
     def _due(self, group: Group) -> list[int]:
-        """The positions of the rows to judge."""
+        """Return the indices of the rollouts to judge."""
         if not group.drawn or (self.scope == "all_wrong" and any(group.verdicts)):
             return []
         return [j for j, row in enumerate(group.rollouts) if row.correct is False and row.awaits_advantage]
 
     def _attempt(self, group: Group, row: Rollout, run: Run) -> Attempt:
-        """The row with its steps numbered. A tool's result is shown, and is no step."""
+        """Build the judge's request, with the steps numbered. Tool results are shown, but are not steps."""
         text, is_episode = prompts.transcript(run, group, row), row.episode is not None
         lines, steps = [], 0
         for part in text.splitlines() if is_episode else self.separator.split(text):
@@ -103,7 +103,7 @@ class Sgpo(Plugin):
         return Attempt(group, row, True, self.template, response=shown, extra={"steps": str(steps)})
 
     def _rewarded(self, row: Rollout, progress: float | None, group: Group, run: Run) -> Rollout:
-        """The row, lifted by σ of the way to a right answer. Without a ruling it has no rank, and is left out."""
+        """Raise the reward by σ times the gap to a correct answer. If the judge failed, remove the reward."""
         if progress is None:
             return row.replace(reward=None)
         name = run.correctness_reward

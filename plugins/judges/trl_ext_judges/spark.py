@@ -1,4 +1,4 @@
-"""SPARK: scored rollouts become tasks of judging and of self-correction, which get optimiser steps of their own."""
+"""SPARK: scored rollouts become judging and self-correction tasks, which are trained in extra optimiser steps."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, TypeVar
@@ -27,43 +27,44 @@ class Task(NamedTuple):
     prompt_id: int
     request: str
     label: str | None
-    """The right judgement. None for a correction, which the run's rewards score."""
+    """The correct judgement. None for a correction task, which the run's reward functions score."""
 
 
 class Spark(Plugin):
-    """Has the policy judge its own final answers and correct its wrong ones, in further GRPO steps."""
+    """Trains the policy to judge its own final answers and to correct its wrong ones, in extra GRPO steps."""
 
     paper = "SPARK, arXiv 2509.22624"
     sourcing = "authors' code; the paper's body was not seen"
     departures = (
-        "The tasks are answered before the ordinary step, not after it. The importance ratio covers that step.",
+        "The tasks are sampled before the ordinary step instead of after it. The importance ratio corrects for that.",
         "Each kind of task has one request, in our own wording. Corrections are scored by your rewards.",
-        "The queue outlives an epoch. A wrong attempt that marks no answer is shown whole, and not dropped.",
+        "The queue carries over between epochs. A wrong attempt without a marked answer is shown in full instead of "
+        "being dropped.",
     )
 
     pointwise_share: float = Field(0.3, ge=0, le=1)
-    """How often a group with right and wrong answers gives a task on one answer, and not on a pair."""
+    """How often a group with correct and wrong answers yields a task about one answer instead of a pair."""
     max_prompt_tokens: int = Field(8192, ge=1)
-    """A longer task is skipped."""
+    """A task with more prompt tokens than this is skipped."""
     pointwise_template: Annotated[str, prompts.fields("response", optional=("question",))] = _POINTWISE
-    """Asks for yes or no on the final answer {response}."""
+    """The request to judge one final answer, {response}, with yes or no."""
     pairwise_template: Annotated[str, prompts.fields("first", "second", optional=("question",))] = _PAIRWISE
-    """Asks for A or B, of the final answers {first} and {second}."""
+    """The request to choose between the final answers {first} and {second}, with A or B."""
     reflection_template: Annotated[str, prompts.fields("response", optional=("question",))] = _REFLECTION
-    """Asks to correct the wrong attempt {response}."""
+    """The request to correct the wrong attempt {response}."""
 
     _queue: list[Task] = PrivateAttr(default_factory=list)
 
     def setup(self, run: Run) -> Needs:
         self._queue = []
-        run.explain_idle("too few rollouts were wrong, or marked an answer, to fill a batch of tasks")
+        run.explain_idle("too few rollouts were wrong, or had a marked answer, to fill a batch of tasks")
         return Needs(
             traits=("compares rows",),
             further_steps=True,
             verdicts=True,
             indexed_data=True,
             total_reward=True,
-            cost="up to one further batch, and its optimiser step, for each ordinary one",
+            cost="up to one extra batch and optimiser step for each ordinary one",
         )
 
     def end_step(self, drawn: list[Group], run: Run) -> None:
@@ -73,7 +74,7 @@ class Spark(Plugin):
         for made in (judgements, corrections):
             tasks = [task for task in made if task is not None]
             self._queue += [tasks[i] for i in sorted(run.rng.permutation(len(tasks))[: max(size // 2, 1)])]
-        self._queue = self._queue[-2 * size :]  # only a batch of one prompt makes more tasks than it takes
+        self._queue = self._queue[-2 * size :]  # the queue only grows if a batch has a single prompt
         if len(self._queue) >= size:
             due, self._queue = self._queue[:size], self._queue[size:]
             run.further_step(self._judged(due, run) + self._corrected(due, run))
@@ -86,7 +87,7 @@ class Spark(Plugin):
         self._queue = [Task(*saved) for saved in state]
 
     def _judgement(self, group: Group, run: Run) -> Task | None:
-        """A task on one or two of the group's final answers, if any is marked."""
+        """Build a task that judges one or two of the group's final answers. Return None if none is marked."""
         answers = [(answer, row.correct) for row in group.rollouts if (answer := _final_answer(row, run))]
         right = [answer for answer, correct in answers if correct]
         wrong = [answer for answer, correct in answers if correct is False and answer not in right]
@@ -101,7 +102,7 @@ class Spark(Plugin):
         return self._task(group, self.pointwise_template, label, run, response=_any_of(side, run))
 
     def _correction(self, group: Group, shows_reasoning: bool, run: Run) -> Task | None:
-        """A task on one of the group's failures, if it has any."""
+        """Build a task that corrects one of the group's wrong rollouts. Return None if there are none."""
         failures = [row for row in group.rollouts if row.correct is False]
         if not failures:
             return None
@@ -118,7 +119,7 @@ class Spark(Plugin):
         return Task(group.prompt_id, request, label)
 
     def _judged(self, due: Sequence[Task], run: Run) -> list[Group]:
-        """A scored group for each task of judging. It has no system message, since that asks for an answer."""
+        """Sample and score a group for each judging task, without the system message, which asks for an answer."""
         tasks = [(run.group(task.prompt_id), task.request, task.label) for task in due if task.label is not None]
         asked = [Request(prompts.with_question(group.prompt[-1:], request)) for group, request, _ in tasks]
         size = run.args.num_generations
@@ -126,7 +127,7 @@ class Spark(Plugin):
         return [group.sibling([_scored(next(rows), label, run) for _ in range(size)]) for group, _, label in tasks]
 
     def _corrected(self, due: Sequence[Task], run: Run) -> list[Group]:
-        """A scored group for each task of correcting. Where the run plays episodes, these are episodes too."""
+        """Sample and score a group for each correction task. In a run with episodes, these are episodes too."""
         tasks = [(run.group(task.prompt_id), task.request) for task in due if task.label is None]
         asked = [prompts.with_question(group.prompt, request) for group, request in tasks]
         groups = run.sample([group for group, _ in tasks], run.args.num_generations, asked)
@@ -141,12 +142,12 @@ def _any_of(choices: Sequence[T], run: Run) -> T:
 
 
 def _final_answer(row: Rollout, run: Run) -> str | None:
-    """What the row marks as its answer. In one that was cut off, a mark may be only a guess."""
+    """Return the marked answer, or None if the rollout was truncated and its mark may be only a guess."""
     return marked_answer(prompts.last_turn(run, row)) if row.finished else None
 
 
 def _scored(row: Rollout, label: str, run: Run) -> Rollout:
-    """A judgement, with the reward 1 if it marks the label."""
+    """Score a judgement: 1 if its marked answer equals the label, and otherwise 0."""
     if row.rewards:  # the request was skipped
         return row
     is_right = exact_answer([(_final_answer(row, run) or "").casefold()], [label]) == [1.0]

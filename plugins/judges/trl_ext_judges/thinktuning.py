@@ -11,7 +11,7 @@ from trl_ext.critics import AnyCritic, Attempt
 from trl_ext_judges.judging import check_judge, tagged
 
 _LARGEST_ADVANTAGE = 4.0
-"""A_max, and −A_min."""
+"""A_max in the paper. A_min is its negative."""
 _UNLIKELY = 0.01
 """A token that is less likely than this, and has a negative advantage, keeps the clipped surrogate."""
 _REQUEST = (
@@ -23,7 +23,7 @@ _REQUEST = (
 
 
 def read_guidance(reply: str, _: Attempt) -> tuple[str, str]:
-    """The teacher's justification and its reflection. Its verdict must be there, and is not used."""
+    """Parse the teacher's reason and reflection. The verdict must be present, but is not used."""
     if tagged(reply, "verdict").strip(" *.").casefold() not in ("correct", "incorrect"):
         raise ValueError("its verdict is neither correct nor incorrect")
     return tagged(reply, "reason"), tagged(reply, "reflection")
@@ -35,28 +35,28 @@ class ThinkTuning(Plugin):
     paper = "ThinkTuning, arXiv 2508.07616"
     sourcing = "authors' code"
     departures = (
-        "c follows the advantage, as the formula says. The authors' code swaps its bounds, so its c is always −0.001.",
+        "c depends on the advantage, as in the formula. The authors' code swaps its bounds, so its c is always −0.001.",
         "The request is our own wording, without examples.",
-        "A guided row may exceed max_completion_length by the teacher's text. The authors cut it there.",
+        "The teacher's text may take a rollout beyond max_completion_length, where the authors truncate it.",
         "The schedule counts optimiser steps, and there is no dual clip.",
     )
 
     teacher: AnyCritic = Field("initial", validate_default=True)
-    """Writes the reflections, without the answer. By default the policy as the run began."""
+    """The model that writes the reflections, without seeing the answer. The default is the initial policy."""
     share: float = Field(0.1, gt=0, le=1)
-    """f₀: the share of each group's finished rollouts that is guided at first. One is guided at least."""
+    """f₀: the initial fraction of each group's finished rollouts to guide. At least one is always guided."""
     final_share: float = Field(0.01, ge=0, le=1)
-    """f_min: what the share falls to, in a line."""
+    """f_min: the value that the fraction decays to, linearly."""
     decay_steps: int = Field(16, ge=1)
-    """The steps that it takes to get there."""
+    """The number of optimiser steps that the decay takes."""
     stop_share: float = Field(0.06, ge=0)
-    """Guidance ends once the share is no more than this."""
+    """Guidance ends when the fraction has fallen to this value."""
     shaping: float = Field(0.001, ge=0, lt=_UNLIKELY)
     """c₁ = −c₂: the value of c at an advantage of 4."""
     finished_only: bool = True
-    """Whether only rollouts that ended by themselves are guided."""
+    """Whether to guide only rollouts that were not truncated."""
     separator: str = "\n\n"
-    """Stands before the justification, and before the reflection."""
+    """The text inserted before the teacher's reason, and before its reflection."""
     template: Annotated[str, prompts.fields("response", optional=("question",))] = _REQUEST
     """The request to the teacher, with {question} and {response}."""
 
@@ -64,7 +64,7 @@ class ThinkTuning(Plugin):
         if self.share <= self.stop_share:
             raise UsageError("guidance would end before it began. Raise `share` above stop_share.")
         if self.final_share > self.share:
-            raise UsageError("the share can only fall. Lower final_share to `share` at most.")
+            raise UsageError("the guided fraction can only decay. Lower final_share to `share` at most.")
         if self.final_share <= self.stop_share:
             guided = math.ceil(self.decay_steps * (self.share - self.stop_share) / (self.share - self.final_share))
             run.warn_if_shorter(guided + 1, "steps", "Guidance never ends. Lower decay_steps.")
@@ -97,7 +97,7 @@ class ThinkTuning(Plugin):
         return groups
 
     def objective(self, tokens: Tokens, run: Run) -> Surrogate:
-        """−A · p / (sg(p) + c), written as a surrogate whose ratio is 1 and whose advantage is A · p / (p + c)."""
+        """Return −A · p / (sg(p) + c), as a surrogate whose ratio is 1 and whose advantage is A · p / (p + c)."""
         logps, advantages = tokens.logps, tokens.advantages
         p = logps.detach().exp()
         denominator = p + self.shaping * (advantages / _LARGEST_ADVANTAGE).clamp(-1, 1)
@@ -108,13 +108,13 @@ class ThinkTuning(Plugin):
         return Surrogate(log_ratio, torch.where(is_clipped, advantages, advantages * weights), 1 - low, 1 + high)
 
     def _choose(self, group: Group, share: float, run: Run) -> list[Rollout]:
-        """The rows to guide, right and wrong alike."""
+        """Choose the rollouts to guide at random, whether they are correct or not."""
         eligible = [row for row in group.fresh if row.finished or (any(row.mask) and not self.finished_only)]
         count = max(math.floor(share * len(eligible) + 1e-9), 1)
         return [eligible[i] for i in run.rng.permutation(len(eligible))[:count]]
 
     def _extended(self, group: Group, row: Rollout, guidance: tuple[str, str], run: Run) -> Rollout:
-        """The row's own tokens without their end, and then the teacher's text. The core scores it afresh."""
+        """Replace the rollout's EOS token with the teacher's text. The result is unscored, so the core scores it."""
         own = row.completion_ids[:-1] if row.finished else row.completion_ids
         text = "".join(self.separator + part for part in guidance)
         extended = run.rollout_from_text(group.prompt, text, prefix=own)

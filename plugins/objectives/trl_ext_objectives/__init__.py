@@ -1,1 +1,1 @@
-"""Losses in place of the clipped surrogate."""
+"""Plugins that replace GRPO's clipped policy loss."""

@@ -1,4 +1,4 @@
-"""DPPO: a token leaves the trust region by how much probability has moved, and not by its ratio."""
+"""DPPO: the trust region limits the change in a token's probability, instead of its importance ratio."""
 
 from typing import Literal
 
@@ -13,7 +13,7 @@ _DEFAULT_DELTAS = {"tv": 0.15, "kl": 0.05}
 
 
 def binary_divergence(logps: Tensor, sampler_logps: Tensor, measure: Measure) -> Tensor:
-    """D between the sampler's μ and the policy's π, on two outcomes: this token, or any other."""
+    """Return the divergence D between the sampler μ and the policy π, over two outcomes: this token, or any other."""
     pi, mu = logps.exp(), sampler_logps.exp()
     if measure == "tv":
         return (pi - mu).abs()
@@ -24,7 +24,7 @@ def binary_divergence(logps: Tensor, sampler_logps: Tensor, measure: Measure) ->
 def in_trust_region(
     logps: Tensor, sampler_logps: Tensor, advantages: Tensor, measure: Measure, low: float, high: float
 ) -> Tensor:
-    """M: false where a token has moved further than δ from the sampler, and its advantage would move it on."""
+    """Return the mask M: False where a token has moved more than δ from the sampler, in its advantage's direction."""
     divergence = binary_divergence(logps.detach(), sampler_logps, measure)
     too_high = (advantages > 0) & (logps > sampler_logps) & (divergence > high)
     too_low = (advantages <= 0) & (logps < sampler_logps) & (divergence > low)
@@ -32,17 +32,17 @@ def in_trust_region(
 
 
 def masked_loss(logps: Tensor, sampler_logps: Tensor, advantages: Tensor, kept: Tensor, cap: float) -> Tensor:
-    """−A · M · w · log π for each token, with w = min(π / μ, C) as a constant."""
+    """Return −A · M · w · log π for each token, where w = min(π / μ, C) has no gradient."""
     weights = (logps.detach() - sampler_logps).clamp(max=20).exp().clamp(max=cap)
     return -torch.where(kept, advantages * weights, 0.0) * logps
 
 
 class Dppo(Plugin):
-    """Masks a token once its probability has moved too far from the sampler's, in place of PPO's clip."""
+    """Masks a token once its probability has moved too far from the sampler's, instead of clipping its ratio."""
 
     paper = "Rethinking the Trust Region in LLM Reinforcement Learning, arXiv 2602.04879"
     sourcing = "authors' code; matches their outputs. The defaults are those of verl's example"
-    departures = ("The divergences over the sampler's top k tokens are left out.",)
+    departures = ("The divergences over the sampler's top k tokens are not implemented.",)
     remedies = (Remedy("sampler-mismatch"),)
 
     divergence: Measure = "tv"
@@ -52,15 +52,15 @@ class Dppo(Plugin):
     delta_high: float | None = Field(None, gt=0)
     """δ for a token whose probability rises, with the same default."""
     ratio_cap: float = Field(10_000.0, ge=1)
-    """C: the most that the weight π / μ can be. A token above it keeps a gradient."""
+    """C: the cap on the weight π / μ. A token whose weight is capped still gets a gradient."""
 
     def setup(self, run: Run) -> Needs:
         if run.on_policy and not run.args.use_vllm:
             run.warn(
-                "with one update for each generation and no vLLM, no fresh token is ever masked, and the update is "
-                "plain GRPO's. Raise num_iterations or steps_per_generation."
+                "with one update for each generation batch and no vLLM, no sampled token is ever masked, and the "
+                "update is plain GRPO's. Raise num_iterations or steps_per_generation."
             )
-        run.explain_idle("no row had an advantage")
+        run.explain_idle("no rollout had a non-zero advantage")
         return Needs(all_rows=True, token_scope="row", traits=("corrects for the sampler",))
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:

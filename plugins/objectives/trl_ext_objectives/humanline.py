@@ -12,7 +12,7 @@ _SYNC_SHARE = 12 / 64
 def clamped_surrogate(
     log_ratio: Tensor, advantages: Tensor, clamp: tuple[float, float], epsilons: tuple[float, float]
 ) -> Surrogate:
-    """PPO's loss with ρ = exp(clamp(d, L, U)), where d = log π − log π_ref. Outside [L, U] there is no gradient."""
+    """Return PPO's loss with ρ = exp(clamp(d, L, U)) and d = log π − log π_ref. Outside [L, U] it has no gradient."""
     low, high = epsilons
     return Surrogate(log_ratio.clamp(*clamp), advantages, 1 - low, 1 + high)
 
@@ -23,37 +23,38 @@ class Humanline(Plugin):
     paper = "Humanline: Online Alignment as Perceptual Loss, arXiv 2509.24207"
     sourcing = "authors' code; matches their outputs. The paper's values are from a third party's notes"
     departures = (
-        "Advantages and the normaliser are TRL's. The authors take a group's statistics within one micro-batch, and "
-        "divide by the population's standard deviation plus 0.01.",
-        "Samples come from the policy, as rarely as steps_per_generation says. There is no dataset of scored ones.",
-        "By default sync_every is 12/64 of a batch's steps, which is the paper's 12 only at its 64 steps a batch.",
+        "Advantages and loss normalisation are TRL's. The authors compute a group's statistics within one "
+        "micro-batch, and divide by the population standard deviation plus 0.01.",
+        "Samples come from the policy, once every steps_per_generation steps. Training on a dataset of scored samples "
+        "is not supported.",
+        "By default, sync_every is 12/64 of the steps on a batch. That equals the paper's 12 only at 64 steps.",
     )
 
     log_ratio_low: float = Field(-1.5, lt=0)
     """L: a token whose log-prob is further than this below the reference's gets no gradient from the policy loss."""
     log_ratio_high: float = Field(1.5, gt=0)
-    """U: likewise, above the reference's."""
+    """U: a token whose log-prob is further than this above the reference's gets no gradient from the policy loss."""
     sync_every: int | None = Field(None, ge=1)
-    """k: the policy is copied into the reference just before every so many optimiser steps.
+    """k: the policy is copied into the reference just before every k-th optimiser step.
 
-    By default it is 12/64 of the steps that are taken on one batch, as in the paper, and at least 1.
+    The default is 12/64 of the steps on one batch, as in the paper, and at least 1.
     """
 
     def setup(self, run: Run) -> Needs:
         steps_per_batch = run.args.steps_per_generation * run.args.num_iterations / run.args.gradient_accumulation_steps
         every = self.sync_every or max(round(_SYNC_SHARE * steps_per_batch), 1)
         run.warn_if_shorter(every + 1, "steps", f"The reference first moves after {every} steps. Lower sync_every.")
-        run.explain_idle("no row had an advantage")
+        run.explain_idle("no rollout had a non-zero advantage")
         return Needs(
             reference=True,
             models={"reference": Snapshot(every=every, reference=True)},
             all_rows=True,
             token_scope="row",
-            cost="a copy of the trained weights, and a pass of it for each update",
+            cost="a copy of the trainable weights, and a forward pass with it for each update",
         )
 
     def objective(self, tokens: Tokens, run: Run) -> Surrogate:
-        """The policy loss alone. The core adds the KL penalty, against the same reference and without the clamp."""
+        """Return the policy loss. The core adds the KL penalty, against the same reference and without the clamp."""
         assert tokens.ref_logps is not None
         log_ratio = tokens.logps - tokens.ref_logps
         advantaged = tokens.mask & (tokens.advantages != 0)

@@ -16,12 +16,12 @@ Weighting = Literal["failure_rate", "grpo", "none"]
 
 
 def success_rate(verdicts: Sequence[bool]) -> float:
-    """q: the share of a group that is correct, kept away from 0 and 1."""
+    """Return q: the fraction of a group that is correct, clamped away from 0 and 1."""
     return min(max(fmean(verdicts), 0.02), 0.98) if verdicts else 0.5
 
 
 def row_weight(correct: bool, q: float, weighting: Weighting, negative_weight: float) -> float:
-    """The row's on-policy gradient, which serves as its advantage: ω, or −λ · ω · q / (1 − q)."""
+    """Return the rollout's on-policy gradient weight, which serves as its advantage: ω, or −λ · ω · q / (1 − q)."""
     if weighting == "failure_rate":
         omega = 1 - q
     elif weighting == "grpo":
@@ -32,7 +32,10 @@ def row_weight(correct: bool, q: float, weighting: Weighting, negative_weight: f
 
 
 def likelihood_loss(log_ratio: Tensor, advantages: Tensor, q: Tensor, floor: float) -> Tensor:
-    """−ω · ln ρ if correct, else −λ · ω · ln z with z = (1 − qρ) / (1 − q). The floor on z passes its gradient on."""
+    """Return −ω · ln ρ if correct, and otherwise −λ · ω · ln z, with z = (1 − qρ) / (1 − q).
+
+    z is clamped from below at `floor`, and the gradient passes straight through the clamp.
+    """
     log_ratio = log_ratio.clamp(max=10)
     z = (1 - q * log_ratio.exp()) / (1 - q)
     floored = z.detach().clamp(min=floor) + (z - z.detach())
@@ -40,27 +43,30 @@ def likelihood_loss(log_ratio: Tensor, advantages: Tensor, q: Tensor, floor: flo
 
 
 class Nft(Plugin):
-    """Fine-tunes on right and wrong answers alike, by likelihood, in place of PPO's clip."""
+    """Trains on both correct and wrong answers with a likelihood loss, instead of PPO's clipped loss."""
 
     paper = "NFT, arXiv 2505.18116"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "The normaliser is loss_type's, or the rows at the sequence level. The authors divide a sum by a constant.",
-        "Groups that are all right or all wrong are skipped. The recipe refills the batch with mixed ones.",
+        "The loss is normalised by loss_type, or by the number of rollouts at the sequence level. The authors divide "
+        "a sum by a constant.",
+        "Groups that are all correct or all wrong are skipped. The recipe refills the batch with mixed groups.",
     )
 
     floor: float = Field(1.0, gt=0)
-    """ε: the least that z counts as."""
+    """ε: the lower bound on the negative policy's ratio, (1 − qρ) / (1 − q)."""
     negative_weight: float = Field(1.0, ge=0)
     """λ: the weight of wrong answers. 0 is rejection fine-tuning."""
     weighting: Weighting = "failure_rate"
-    """ω: 1 − q, which on-policy is Dr. GRPO's gradient; √((1 − q) / q), which is GRPO's; or 1."""
+    """ω: 1 − q for `failure_rate` (Dr. GRPO's weight), √((1 − q) / q) for `grpo`, or 1 for `none`."""
     level: Literal["token", "sequence"] = "token"
     """Whether ρ is each token's ratio, or the whole completion's."""
 
     def setup(self, run: Run) -> Needs:
         run.explain_idle("every group was all right or all wrong")
-        conflicts = {"shape_rewards": "the loss reads only `correct`, so the rewards of {other} are lost. Remove one."}
+        conflicts = {
+            "shape_rewards": "the loss reads only `correct`, so it ignores the rewards of {other}. Remove one."
+        }
         if self.level == "sequence":
             conflicts["masks tokens"] = (
                 "a sequence's loss needs all tokens, and {other} masks some. Set `level: token`."
@@ -72,7 +78,7 @@ class Nft(Plugin):
         return [[self._advantage(row, group.verdicts) for row in group.rollouts] for group in groups]
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        """Note q on each row, for `objective`, and take the weight from rows that have nothing to teach."""
+        """Store q on each rollout for `objective`, and give zero-advantage rollouts a weight of 0."""
         for i, group in enumerate(groups):
             q = success_rate(group.verdicts)
             rows = []
@@ -91,7 +97,7 @@ class Nft(Plugin):
         return likelihood_loss(log_ratio, tokens.advantages, q[:, None], self.floor)
 
     def _advantage(self, row: Rollout, verdicts: Sequence[bool]) -> float:
-        """A row's weight, or 0 if it has no verdict or its group's `verdicts` are all alike."""
+        """Return the rollout's weight, or 0 if it is unscored or its group is all correct or all wrong."""
         if row.correct is None or len(set(verdicts)) < 2:
             return 0.0
         return row_weight(row.correct, success_rate(verdicts), self.weighting, self.negative_weight)

@@ -18,7 +18,7 @@ _LARGEST_WEIGHT = 50
 
 
 def unclipped(ratio: Tensor, advantages: Tensor, mode: Clip, inner: Band, outer: Band) -> Tensor:
-    """M: the tokens that keep their gradient. A band (low, high) spans the ratios from 1 − low to 1 + high."""
+    """Return the mask M of tokens that keep their gradient. A band (low, high) spans ratios 1 − low to 1 + high."""
     gains, loses = advantages >= 0, advantages <= 0
     if mode == "none":
         return torch.ones_like(gains)
@@ -33,13 +33,13 @@ def unclipped(ratio: Tensor, advantages: Tensor, mode: Clip, inner: Band, outer:
 
 
 def reinforce_loss(logps: Tensor, advantages: Tensor, kept: Tensor, weights: Tensor | float) -> Tensor:
-    """−M · w · A · log π for each token. The regulariser R comes on top."""
+    """Return −M · w · A · log π for each token, without the regulariser R."""
     return -torch.where(kept, advantages * weights, 0.0) * logps
 
 
 def soft_advantages(group: Group, tau: float) -> list[float]:
-    """(r − τ · ln mean exp(r / τ)) / (1 + τ) for each row."""
-    if group.flat:  # the logarithms would leave their rounding
+    """Return (r − τ · ln mean exp(r / τ)) / (1 + τ) for each rollout."""
+    if group.flat:  # the formula would give rounding noise instead of 0
         return [0.0] * len(group.rollouts)
     scaled = np.divide(group.total_rewards, tau)
     return list((scaled - np.logaddexp.reduce(scaled) + math.log(len(scaled))) * tau / (1 + tau))
@@ -49,48 +49,51 @@ class Rec(Plugin):
     """REINFORCE with a group baseline, whose clip, importance weight and regulariser are separate choices."""
 
     paper = "Group-Relative REINFORCE Is Secretly an Off-Policy Algorithm, arXiv 2509.24203"
-    sourcing = "authors' code; matches their outputs. OPMD and AsymRE are as they restate them, so second-hand"
+    sourcing = "authors' code; matches their outputs. OPMD and AsymRE follow their description, so are second-hand"
     departures = (
-        "Advantages and the normaliser are TRL's. The authors' are `scale_rewards: none` and bnpo, as in the recipe; "
-        "their optional scaling uses the population's standard deviation.",
+        "Advantages and loss normalisation follow your TRL settings. The authors use `scale_rewards: none` and bnpo, "
+        "as the recipe does. Their optional scaling uses the population standard deviation.",
     )
 
     clip_mode: Clip = "none"
     """Which tokens lose their gradient once the ratio has moved."""
     epsilon_low: float = Field(0.2, ge=0)
-    """The inner band reaches down to 1 less this, ..."""
+    """The inner band's lowest ratio is 1 minus this. The paper's wide band uses 0.6."""
     epsilon_high: float = Field(0.2, ge=0)
-    """... and up to 1 plus this. The paper's wide band is 0.6 and 2."""
+    """The inner band's highest ratio is 1 plus this. The paper's wide band uses 2."""
     epsilon_low_prime: float = Field(0.6, ge=0)
-    """Likewise for the outer band of `ring`, beyond which a token may come back."""
+    """For `ring`: the outer band's lowest ratio is 1 minus this. Beyond that band, a token can regain its gradient."""
     epsilon_high_prime: float = Field(2.0, ge=0)
-    """The outer band's upper end."""
+    """For `ring`: the outer band's highest ratio is 1 plus this."""
     weight: Literal["none", "importance_sampling", "advantage"] = "none"
     """w: 1, the ratio, or exp(A / temperature), which is RED-Weight."""
     temperature: float = Field(1.0, gt=0)
-    """For `weight: advantage`."""
+    """The scale in exp(A / temperature), for `weight: advantage`."""
     level: Literal["token", "sequence"] = "token"
-    """With `sequence`, the clip and the weight use the geometric mean of a row's ratios."""
+    """With `sequence`, the clip and the weight use the geometric mean of a rollout's ratios."""
     regularizer: Literal["none", "k2", "sequence-k2", "forward-kl"] = "none"
-    """τ · (log ρ)² is OPMD by token, τ/2 · (Σ log ρ)² is OPMD by sequence, and −τ · log π is AsymRE."""
+    """`k2` is τ · (log ρ)² and `sequence-k2` is τ/2 · (Σ log ρ)² (both OPMD). `forward-kl` is −τ · log π (AsymRE)."""
     regularizer_coef: float = Field(0.1, gt=0)
-    """τ."""
+    """τ: the regulariser's weight."""
     drop: bool = False
-    """RED-Drop: leave out random rows below their group's mean, until they are no more than the others."""
+    """RED-Drop: drop random below-average rollouts, until they no longer outnumber the others."""
     soft_baseline: float | None = Field(None, gt=0)
     """If set to τ, the advantage is (r − τ · ln mean exp(r / τ)) / (1 + τ), as in Trinity's stand-alone OPMD."""
 
     def setup(self, run: Run) -> Needs:
         acts = self.drop or self.soft_baseline or self.weight == "advantage" or self.regularizer == "forward-kl"
         if run.on_policy and not acts:
-            run.warn("with one update for each generation, fresh rows get plain GRPO's gradient. Raise num_iterations.")
+            run.warn(
+                "with one update for each generation batch, sampled rollouts get plain GRPO's gradient. Raise "
+                "num_iterations."
+            )
         cautions = {}
         if self.regularizer == "forward-kl":
-            loses_groups = "AsymRE learns from flat groups too, and {other} drops them."
+            loses_groups = "AsymRE also learns from zero-variance groups, and {other} drops them."
             cautions = {"keep_group": loses_groups, "drops flat groups": loses_groups}
         conflicts = {}
         if self.drop:
-            conflicts["scores subgroups"] = "{other} would give dropped rows an advantage again. Set `drop: false`."
+            conflicts["scores subgroups"] = "{other} would give dropped rollouts an advantage again. Set `drop: false`."
         if self.regularizer == "sequence-k2":
             conflicts["masks tokens"] = "sequence-k2 needs all tokens, and {other} masks some. Set `regularizer: k2`."
         used = {
@@ -103,7 +106,7 @@ class Rec(Plugin):
         return Needs(all_rows=True, token_scope="row", unused_hooks=unused, conflicts=conflicts, cautions=cautions)
 
     def shape_rewards(self, groups: list[Group], run: Run) -> list[Group]:
-        """RED-Drop. A dropped row gets an advantage of 0, which also keeps it out of the baseline."""
+        """Apply RED-Drop. A dropped rollout gets an advantage of 0, which also keeps it out of the baseline."""
         for number, group in enumerate(groups):
             dropped = self._surplus_negatives(group, run)
             rows = [row.replace(advantage=0.0) if i in dropped else row for i, row in enumerate(group.rollouts)]
@@ -121,8 +124,8 @@ class Rec(Plugin):
         largest = max((row.mean_advantage for group in trained for row in group.rollouts), default=0.0)
         if largest / self.temperature > math.log(_LARGEST_WEIGHT):
             run.warn(
-                f"exp(A / temperature) gives a row a weight of over {_LARGEST_WEIGHT}, so it drowns the others. "
-                "Raise `temperature` to the size of the advantages."
+                f"exp(A / temperature) gives a rollout a weight of over {_LARGEST_WEIGHT}, so it dominates the "
+                "others. Raise `temperature` to the size of the advantages."
             )
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:
@@ -150,7 +153,7 @@ class Rec(Plugin):
         return loss
 
     def _weights(self, ratio: Tensor, advantages: Tensor) -> Tensor | float:
-        """w, for each token."""
+        """Return the weight w for each token."""
         if self.weight == "importance_sampling":
             return ratio
         if self.weight == "advantage":
@@ -158,7 +161,7 @@ class Rec(Plugin):
         return 1.0
 
     def _surplus_negatives(self, group: Group, run: Run) -> set[int]:
-        """The positions of random rows below the group's mean, as many as those outnumber the others by."""
+        """Return the indices of random below-average rollouts, as many as they outnumber the others by."""
         rewards = {i: row.reward or 0.0 for i, row in enumerate(group.rollouts) if row.awaits_advantage}
         if group.flat or not rewards:
             return set()

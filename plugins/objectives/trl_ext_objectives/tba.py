@@ -1,4 +1,4 @@
-"""TBA: the trajectory-balance regression, which holds for samples of any policy, and its replay buffer."""
+"""TBA: the trajectory-balance loss, which is valid for samples from any policy, and its replay buffer."""
 
 from collections.abc import Iterator
 from itertools import cycle
@@ -16,14 +16,15 @@ from trl_ext.kernels import masked_row_mean
 
 
 def imbalance(log_ratios: Tensor, rewards: Tensor, mask: Tensor, beta: float) -> Tensor:
-    """Σ_t log(π / π_ref) − r / β for each row. Its mean over a group is −log Z, and the loss is (it + log Z)²."""
+    """Return Σ_t log(π / π_ref) − r / β for each rollout. The group mean of this imbalance is −log Z."""
     return torch.where(mask, log_ratios, 0.0).sum(dim=1) - rewards / beta
 
 
 def log_partition(imbalances: Tensor, groups: Tensor, counts: Tensor, fallback: Tensor) -> Tensor:
-    """log Z = mean_j (r_j / β − Σ_t log(π / π_ref)) for each row, over the rows j of its group that count.
+    """Return log Z = mean_j (r_j / β − Σ_t log(π / π_ref)) for each rollout.
 
-    A row that does not count, or is the only one of its group that does, gets its `fallback`.
+    j ranges over the rollouts of its group for which `counts` is True. A rollout gets its `fallback` if it does not
+    count, or is the only one in its group that does.
     """
     same_group = groups[:, None] == groups
     both_count = counts[:, None] & counts
@@ -33,13 +34,13 @@ def log_partition(imbalances: Tensor, groups: Tensor, counts: Tensor, fallback: 
 
 
 def _centred(group: Group) -> list[float]:
-    """Each reward less the group's mean."""
+    """Return each reward minus the group's mean."""
     mean = fmean(group.total_rewards)
     return [0.0 if group.flat else reward - mean for reward in group.total_rewards]
 
 
 def _key(row: Rollout) -> tuple[object, ...]:
-    """What tells a row from others between two hooks. `Rollout.id` will not do: a row built by hand has none."""
+    """Return a key that identifies a rollout across hooks. `Rollout.id` is None on rollouts built by hand."""
     return row.prompt_ids, row.completion_ids, row.origin
 
 
@@ -49,7 +50,7 @@ class Tba(Plugin):
     paper = "TBA, arXiv 2503.18929"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "There are no asynchronous generators: a stored group takes the place of one that was just sampled.",
+        "Generation is not asynchronous: a stored group replaces one that was just sampled.",
         "`beta_per_step` and `without_repeats` are off by default. The recipe sets them.",
     )
     state_version = 2
@@ -57,33 +58,33 @@ class Tba(Plugin):
     initial_beta: float = Field(0.012, gt=0)
     """β at the start. The loss grows as 1 / β², so keep max_grad_norm on."""
     final_beta: float = Field(0.004, gt=0)
-    """β at the end of its slope."""
+    """β at the end of its linear schedule."""
     slope_steps: int = Field(500, ge=1)
-    """U: the optimiser steps of that slope."""
+    """U: the length of that schedule, in optimiser steps."""
     cut_over: int | None = Field(None, ge=1)
-    """U_stop: the update from which β is final. By default, slope_steps."""
+    """U_stop: the step at which β jumps to final_beta. The default is slope_steps."""
     beta_per_step: bool = False
-    """β moves at each optimiser step, and not only with each generation batch."""
+    """Whether β is updated at each optimiser step instead of each generation batch."""
     recent_share: float = Field(0.95, ge=0, le=1)
-    """m: the chance that a fresh group is trained on, and not a stored one. At 1 there is no buffer."""
+    """m: the probability of training on a newly sampled group instead of a stored one. At 1 there is no buffer."""
     without_repeats: bool = False
-    """No stored prompt is drawn again until all have been. Otherwise that holds only within a batch."""
+    """Whether to replay every stored prompt before repeating any. Otherwise, only a batch avoids repeats."""
     reward_priority: float = Field(0.0, ge=0)
-    """η: stored rollouts are drawn in proportion to exp(η · r)."""
+    """η: stored rollouts are sampled in proportion to exp(η · r)."""
     group_size: int | None = Field(None, ge=2)
-    """K: the rows of a group that are trained on. By default, num_generations."""
+    """K: how many rollouts of a group are trained on. The default is num_generations."""
     buffer_size: int = Field(100, ge=2)
-    """The newest distinct rollouts kept for each prompt."""
+    """How many distinct rollouts are kept for each prompt. The oldest are evicted first."""
     max_buffer_tokens: BufferSize = 20_000_000
     earlier_runs: EarlierRuns = ()
 
     _buffer: Buffer = PrivateAttr()
     _replayed: set[int] = PrivateAttr()
-    """With `without_repeats`, the stored prompts that have had their turn."""
+    """With `without_repeats`, the stored prompts that have already been replayed in this cycle."""
     _log_z: Tensor = PrivateAttr()
-    """For each row of the current update, by its index in the generation batch."""
+    """log Z for each rollout of the current update, by its index in the generation batch."""
     _estimated: set[tuple[object, ...]] = PrivateAttr()
-    """The keys of the batch's rows whose advantage came from their reward."""
+    """The keys of the batch's rollouts whose advantage was computed from their reward."""
 
     def setup(self, run: Run) -> Needs:
         if self.cut_over and self.cut_over > self.slope_steps:
@@ -100,11 +101,11 @@ class Tba(Plugin):
         edits_groups = has_buffer or self.group_size is not None
 
         conflicts = {
-            "masks tokens": "trajectory balance needs all of a row's tokens, and {other} masks some. Remove one.",
-            "rewards spans": "trajectory balance takes one reward for a row, and {other} rewards spans. Remove one.",
+            "masks tokens": "trajectory balance needs all of a rollout's tokens, and {other} masks some. Remove one.",
+            "rewards spans": "trajectory balance needs one reward per rollout, and {other} rewards spans. Remove one.",
         }
         if has_buffer:
-            conflicts["keep_group"] = "{other} would refill the place of each stored group. Set `recent_share: 1`."
+            conflicts["keep_group"] = "{other} would sample a replacement for each stored group. Set `recent_share: 1`."
         unused_hooks = []
         if not self.earlier_runs:
             unused_hooks.append("filter_prompts")
@@ -122,7 +123,7 @@ class Tba(Plugin):
             conflicts=conflicts,
             before=("edit_groups",) if edits_groups else (),
             unused_hooks=tuple(unused_hooks),
-            cost="a pass of the reference model, and a forward pass before each update",
+            cost="a forward pass of the reference model, and one of the policy before each update",
         )
 
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
@@ -142,12 +143,12 @@ class Tba(Plugin):
         return groups
 
     def estimate_advantages(self, groups: list[Group]) -> list[list[float]]:
-        """Centre the rewards. Their mean only moves log Z, and taking it out spares float32 the large r / β."""
+        """Centre the rewards. This only shifts log Z, and keeps r / β small enough for float32."""
         self._estimated = {_key(row) for group in groups for row in group.rollouts}
         return [_centred(group) for group in groups]
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        """Mark the rows whose advantage was preset. It is no reward, so it must stay out of log Z."""
+        """Mark the rollouts whose advantage was preset. That value is not a reward, so log Z must exclude it."""
         marked = []
         for group in groups:
             rows = [
@@ -160,19 +161,19 @@ class Tba(Plugin):
         for group in drawn:
             stored = self._buffer.remove(group.prompt_id)
             scored = [row for row in group.rollouts if row.reward is not None]
-            newest = {_key(row): row for row in stored + scored}  # one for each distinct row
+            newest = {_key(row): row for row in stored + scored}  # removes duplicates
             self._buffer.add(group.prompt_id, sorted(newest.values(), key=lambda row: row.step))
         self._buffer.report(run)
 
     def start_update(self, tokens: Tokens, run: Run) -> None:
-        """Estimate log Z from the current policy, while every group can be seen whole."""
+        """Estimate log Z with the current policy, before the groups are split into micro-batches."""
         beta = self._beta(run)
         has_objective = tokens.mask.new_tensor([bool(row.objective) for row in tokens.rollouts])
         is_preset = tokens.mask.new_tensor([row.meta.get("preset", False) for row in tokens.rollouts])
         is_regressed = tokens.mask.any(dim=1) & has_objective
 
         imbalances = self._imbalance(tokens, run)
-        # A row that stands alone has no log Z. It keeps any advantage that another plugin gave it, as in REINFORCE.
+        # A lone rollout has no log Z. It keeps any advantage that another plugin gave it, as in REINFORCE.
         alone = -(imbalances + masked_row_mean(tokens.advantages, tokens.mask) / beta)
         log_z = log_partition(imbalances, tokens.groups, is_regressed & ~is_preset, fallback=alone)
         self._log_z = log_z.new_zeros(int(tokens.rows.max()) + 1).index_put((tokens.rows,), log_z)
@@ -180,7 +181,7 @@ class Tba(Plugin):
         run.count("rows_regressed", is_regressed.sum())
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:
-        """δ² for each row, where δ = log Z + Σ_t log(π / π_ref) − r / β."""
+        """Return δ² for each rollout, where δ = log Z + Σ_t log(π / π_ref) − r / β."""
         return (self._imbalance(tokens, run) + self._log_z[tokens.rows]) ** 2
 
     def state_dict(self) -> dict[str, Any]:
@@ -193,7 +194,7 @@ class Tba(Plugin):
         self._replayed = state["replayed"]
 
     def _in_turns(self, run: Run) -> Iterator[int]:
-        """Stored prompts at random: first those that have not had their turn, and then all of them again."""
+        """Yield stored prompts in random order, without repeating any until all have been replayed."""
         while True:
             for prompt_id in run.rng.permutation(sorted(self._buffer.keys() - self._replayed)).tolist():
                 self._replayed.add(prompt_id)
@@ -201,7 +202,7 @@ class Tba(Plugin):
             self._replayed = set()
 
     def _stored_group(self, prompt_id: int, size: int, run: Run) -> Group:
-        """A group of a prompt's stored rollouts, drawn in proportion to exp(η · r)."""
+        """Sample a group from a prompt's stored rollouts, in proportion to exp(η · r)."""
         rows = self._buffer[prompt_id]
         scores = self.reward_priority * np.array([row.reward for row in rows])
         odds = np.exp(np.maximum(scores - scores.max(), -700))  # none may round to 0
@@ -209,13 +210,13 @@ class Tba(Plugin):
         return run.group(prompt_id, [rows[j].replace(origin=run.name) for j in chosen])
 
     def _imbalance(self, tokens: Tokens, run: Run) -> Tensor:
-        """Each row's `imbalance`. Its r is the centred reward, which `estimate_advantages` made its advantage."""
+        """Return each rollout's `imbalance`. r is the centred reward, which is stored as the advantage."""
         assert tokens.ref_logps is not None
         rewards = masked_row_mean(tokens.advantages, tokens.mask)
         return imbalance(tokens.logps - tokens.ref_logps, rewards, tokens.mask, self._beta(run))
 
     def _beta(self, run: Run) -> float:
-        """β = β₀ + (β_end − β₀) · (u − 1) / U at optimiser step u, counted from 1, and β_end from U_stop on."""
+        """Return β = β₀ + (β_end − β₀) · (u − 1) / U at optimiser step u, counted from 1, or β_end from U_stop on."""
         step = run.current_step if self.beta_per_step else run.step
         if step + 1 >= (self.cut_over or self.slope_steps):
             return self.final_beta

@@ -1,4 +1,4 @@
-"""ARPO's replay: a group that wholly failed gets one earlier success."""
+"""ARPO's replay: a group in which every rollout failed gets one earlier success."""
 
 from collections.abc import Sequence
 from statistics import fmean, pstdev
@@ -14,7 +14,7 @@ def has_failed(scores: Sequence[float], std_below: float, mean_below: float) -> 
 
 
 def _scores(rows: Sequence[Rollout], run: Run) -> list[float]:
-    """The correctness reward of each row that has one."""
+    """Return the correctness reward of each rollout that has one."""
     scores = [row.rewards.get(run.correctness_reward) for row in rows]
     return [score for score in scores if score is not None]
 
@@ -26,17 +26,17 @@ class Arpo(Plugin):
     sourcing = "authors' code; matches their outputs"
     departures = (
         "The buffer has a token limit, and is saved with checkpoints.",
-        "The paper's filter of unsolvable tasks is a separate step: `trl-ext collect --drop_unsolved`.",
+        "The paper filters out unsolvable tasks. Do that beforehand, with `trl-ext collect --drop_unsolved`.",
     )
 
     buffer_size: int = Field(8, ge=1)
-    """The successes kept for each prompt; the oldest go first."""
+    """How many successes are kept for each prompt. The oldest are evicted first."""
     success_threshold: float = 0.1
     """A rollout is stored if the correctness reward gave it more than this."""
     std_below: float = Field(0.05, gt=0)
-    """A group has failed if the standard deviation of that reward is below this, ..."""
+    """A group counts as failed only if the standard deviation of its correctness reward is below this."""
     mean_below: float = 0.2
-    """... and its mean is below this."""
+    """A group counts as failed only if the mean of its correctness reward is below this."""
     max_buffer_tokens: BufferSize = 20_000_000
 
     _buffer: Buffer = PrivateAttr()
@@ -44,7 +44,7 @@ class Arpo(Plugin):
 
     def setup(self, run: Run) -> Needs:
         self.load_state_dict({})
-        run.explain_idle("no prompt that had once been solved came up again and wholly failed")
+        run.explain_idle("no previously solved prompt came up again with every rollout failing")
         if run.epochs is not None and run.epochs <= 1:
             run.warn(f"replay starts at a prompt's second visit, but this run lasts {run.epochs:.3g} epochs.")
         return Needs(indexed_data=True, traits=("acts on first attempts", "retries or replaces rows"))
@@ -77,7 +77,7 @@ class Arpo(Plugin):
         return score is not None and score > self.success_threshold
 
     def _check_thresholds(self, drawn: list[Group], run: Run) -> None:
-        """Warn if the thresholds, which are meant for scores of 0 and 1, do not fit the first batch of others."""
+        """Warn if the thresholds do not suit the first batch that has scores other than 0 and 1."""
         name = run.correctness_reward
         scores = {score for group in drawn for score in _scores(group.rollouts, run)}
         if self._checked or scores <= {0.0, 1.0}:
@@ -90,6 +90,6 @@ class Arpo(Plugin):
         else:
             return
         run.warn(
-            f"{name!r} gave scores from {min(scores):g} to {max(scores):g}, so {fault}. It does not read "
+            f"{name!r} gave scores from {min(scores):g} to {max(scores):g}, so {fault}. This plugin ignores "
             "correct_threshold: set its own success_threshold, mean_below and std_below."
         )

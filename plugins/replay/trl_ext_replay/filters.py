@@ -1,4 +1,4 @@
-"""SPEAR's tests for the fresh groups and rows that are not worth training on."""
+"""SPEAR's filters, which find the sampled groups and rollouts that are not worth training on."""
 
 import math
 from collections import Counter
@@ -11,12 +11,12 @@ from trl_ext.rewards import marked_answer
 
 
 def kept_count(groups: int, share: float) -> int:
-    """⌊share · groups⌋, and one at least."""
+    """Return ⌊share · groups⌋, or at least 1."""
     return max(math.floor(share * groups + 1e-9), 1)
 
 
 def least_varied(groups: Sequence[Group], keep_share: float) -> list[Group]:
-    """The groups that are left over once those whose rewards vary most have been kept. Ties keep the earlier."""
+    """Return the groups to drop, keeping those whose rewards vary most. Earlier groups win ties."""
 
     def spread(group: Group) -> float:
         rewards = group.total_rewards
@@ -26,18 +26,18 @@ def least_varied(groups: Sequence[Group], keep_share: float) -> list[Group]:
 
 
 def most_repeats(ids: Sequence[int], length: int) -> int:
-    """How often the commonest run of `length` tokens occurs. Runs may overlap."""
+    """Count the occurrences of the most frequent n-gram of `length` tokens. Occurrences may overlap."""
     runs = Counter(tuple(ids[start : start + length]) for start in range(len(ids) - length + 1))
     return max(runs.values(), default=0)
 
 
 def is_unanswered(row: Rollout, run: Run) -> bool:
-    """Whether the policy's last turn marks no final answer. A correct row has given one, in whatever form."""
+    """Whether the last turn has no marked final answer. A correct rollout always counts as answered."""
     return not row.correct and not marked_answer(last_turn(run, row))
 
 
 def is_unreadable(row: Rollout, run: Run) -> bool:
-    """Whether the policy wrote tokens that make up no character. A tool's result may hold any."""
+    """Whether the policy wrote tokens that decode to invalid UTF-8. Tool results are not checked."""
     turns = [run.decode(row.completion_ids[turn.start : turn.end]) for turn in row.turns]
     text = "".join(turns)
     if not row.finished:  # the length limit may have cut a character in two

@@ -1,4 +1,4 @@
-"""SPEAR's memory: the recent rows that beat their group, and the baseline that they are measured against again."""
+"""SPEAR's buffer of recent above-average rollouts, and the baseline that they are compared with on replay."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median, stdev
@@ -10,16 +10,17 @@ Moments = list[tuple[float, float]]
 
 
 def replay_scale(spreads: Sequence[float], span: float) -> float:
-    """The divisor of replayed advantages: the groups' median standard deviation, unless that is next to nothing.
+    """Return the divisor for replayed advantages: the groups' median standard deviation, or `span` if that is tiny.
 
-    Most groups may be flat, or differ only by a small length penalty. A success divided by that would drown the batch.
+    Most groups may have equal rewards, or differ only by a small length penalty. A success divided by such a small
+    standard deviation would dominate the batch.
     """
     typical = median(spreads)
     return typical if typical >= span / 10 else span
 
 
 class GoodRows:
-    """`buffer` holds the rows, by the batch that they came from, and `history` the moments of the recent batches."""
+    """`buffer` holds the rollouts by batch number, and `history` holds the reward moments of recent batches."""
 
     def __init__(self, max_tokens: int, buffer: Mapping[int, Sequence[Rollout]], history: list[Moments]) -> None:
         self._max_tokens = max_tokens
@@ -43,10 +44,10 @@ class GoodRows:
             self.history.append(moments)
 
     def store(self, batch: int, good: Sequence[tuple[int, Rollout]], drawn: Sequence[Group], run: Run) -> None:
-        """Store rows, each given with its prompt's id, with their log-probs.
+        """Store rollouts with their log-probs. Each is given with its prompt's id.
 
-        What other plugins have noted on a row was meant for this batch, and is left behind. So is any change to its
-        reward, since the baseline is of the rewards as drawn.
+        Other plugins' annotations apply only to this batch, so they are discarded. The reward is reset to its sampled
+        value, because the baseline is computed from those values.
         """
         as_drawn = {row.id: row.reward for group in drawn for row in group.rollouts}
         stored = []
@@ -56,9 +57,9 @@ class GoodRows:
         self.buffer.add(batch, stored)
 
     def recalibrated(self, decay: float | None, standardise: bool) -> list[Rollout]:
-        """The stored rows with Ã = r − b as their advantage, where b is the median group mean and Ã > 0.
+        """Return the stored rollouts whose reward r exceeds the median group mean b, with r − b as their advantage.
 
-        With a `decay`, it is every stored row, with its advantage times that.
+        With `decay`, return every stored rollout instead, with its stored advantage multiplied by `decay`.
         """
         if not self.history:
             return []

@@ -11,22 +11,22 @@ from trl_ext import Group, Needs, Plugin, Rollout, Run, Snapshot, Tokens, UsageE
 from trl_ext.kernels import pad_rows
 
 _START, _ANCHOR = "start_logps", "anchor_logps"
-"""The names, in `Rollout.values`, of a row's log-probs under π_k and under π_(k−1)."""
+"""The keys in `Rollout.values` of a rollout's log-probs under π_k and under π_(k−1)."""
 
 
 def shifted_clip_loss(logps: Tensor, start: Tensor, old: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """−min(ρA, clip(ρ, c − ε, c + ε) · A), with ρ = π / μ and c = π_k / μ."""
+    """Return −min(ρA, clip(ρ, c − ε, c + ε) · A), with ρ = π / μ and c = π_k / μ."""
     ratio, centre = (logps - old).exp(), (start - old).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(centre - low, centre + high) * advantages)
 
 
 def base_share(batch: int, start: int) -> float:
-    """λ: 1 up to `start`, then a tenth less every ten batches, down to a half."""
+    """Return λ: 1 up to batch `start`, then 0.1 less every ten batches, down to 0.5."""
     return max(1 - 0.1 * math.ceil(max(batch - start, 0) / 10), 0.5)
 
 
 def _start_logps(tokens: Tokens) -> Tensor:
-    """log π_k: as noted on a replayed row. A fresh row was sampled by π_k, so there it is the old log-prob."""
+    """Return log π_k. Replayed rollouts store it. Fresh ones were sampled by π_k, so it is their old log-prob."""
     start = tokens.values(_START, missing=tokens.old_logps)
     in_meta = [row.meta.get(_START, ()) for row in tokens.rollouts]  # in a batch that an earlier release saved
     if not any(in_meta):
@@ -36,46 +36,49 @@ def _start_logps(tokens: Tokens) -> Tensor:
 
 
 def _kl(logps: Tensor, anchor: Tensor) -> Tensor:
-    """TRL's estimate of KL(π‖anchor), for each token."""
+    """Return TRL's estimate of KL(π‖anchor) for each token."""
     gap = anchor - logps
     return gap.exp() - gap - 1
 
 
 class Remix(Plugin):
-    """Generates fewer prompts early in the run, and makes up each batch with groups from the last few."""
+    """Generates fewer groups early in the run, and fills each batch with groups from the last few batches."""
 
     paper = "ReMix, arXiv 2507.06892"
     sourcing = "second-hand: a third party's notes; not a verified reproduction"
     departures = (
         "`new_reference` and `lagged_anchor` are off by default, and the entropy term is TRL's `entropy_coef`. The "
         "recipe sets all three.",
-        "Whole groups are replayed, chosen uniformly, with their own baselines. The notes do not say how it is done.",
+        "Whole groups are replayed, chosen uniformly, with their own baselines. The notes do not give these details.",
     )
 
     share: float = Field(0.4, gt=0, lt=1)
-    """p: the share of a batch's groups that are replayed."""
+    """p: the fraction of a batch's groups that are replayed."""
     window: int = Field(2, ge=1, le=1000)
-    """N: the earlier batches that they come from."""
+    """N: how many earlier batches are kept for replay."""
     mixing_batches: int = Field(50, ge=0)
-    """T: the generation batches after which all groups are fresh."""
+    """T: replay stops after this many generation batches."""
     convex_from: int = Field(50, ge=0)
     """The batch after which the KL penalty, if `beta` is above 0, shifts from the reference to the recent policy."""
     new_reference: bool = False
-    """When mixing ends, the policy becomes the KL penalty's reference. It costs a copy of the trained weights."""
+    """Whether the policy becomes the KL reference when replay stops. This keeps a copy of the trainable weights."""
     lagged_anchor: bool = False
-    """The recent policy is π_(k−1), from the start of the batch before, and not π_k. It costs another such copy."""
+    """Whether the recent policy is π_(k−1) instead of π_k. This keeps another copy of the trainable weights."""
 
     _batch: int = PrivateAttr()
     _history: list[list[tuple[int, list[Rollout]]]] = PrivateAttr()
     """For each of the last N batches, its groups as prompt ids and rollouts."""
     _due: int = PrivateAttr(0)
-    """The groups that the current batch has still to take from the history."""
+    """How many groups the current batch still has to take from the history."""
 
     def setup(self, run: Run) -> Needs:
         if self.mixing_batches and not self._wanted(run.batch_prompts):
-            raise UsageError(f"no group of a batch of {run.batch_prompts} would be replayed. Raise that, or `share`.")
+            raise UsageError(
+                f"no group would be replayed in a batch of {run.batch_prompts} prompts. Raise the batch size, or "
+                "`share`."
+            )
         self.load_state_dict({"batch": 0, "history": []})
-        run.explain_idle("no batch came after another while mixing lasted")
+        run.explain_idle("no batch had an earlier batch to replay within mixing_batches")
         if not run.args.beta and (self.new_reference or self.lagged_anchor):
             run.warn("new_reference and lagged_anchor act on the KL penalty, so they do nothing. Raise `beta` above 0.")
         run.warn_if_shorter(self.mixing_batches + 1, "batches", "Mixing never ends. Lower mixing_batches.")
@@ -85,14 +88,14 @@ class Remix(Plugin):
             )
 
         models, unused = {}, []
-        cost = "a forward pass over replayed rows, which saves generating them"
+        cost = "a forward pass over replayed rollouts, instead of generating them"
         if not run.args.beta:
             unused.append("shape_advantages")
         if run.args.beta and self.new_reference:
             models["reference"] = Snapshot(reference=True)
         if run.args.beta and self.lagged_anchor:
             models["previous"] = Snapshot()
-            cost += "; later, a pass of the previous batch's policy"
+            cost += "; later, a forward pass of the previous batch's policy"
         else:
             unused.append("extra_loss")
         return Needs(
@@ -158,7 +161,7 @@ class Remix(Plugin):
         return loss + self._anchor_weights(tokens, run) * _kl(tokens.logps, start)
 
     def extra_loss(self, tokens: Tokens, run: Run) -> Tensor:
-        """β · (1 − λ) · KL(π‖π_(k−1)), estimated as TRL's own penalty is. It is 0 on a row without an anchor."""
+        """Return β · (1 − λ) · KL(π‖π_(k−1)), estimated as in TRL. It is 0 on a rollout without stored log π_(k−1)."""
         kl = _kl(tokens.logps, tokens.values(_ANCHOR, missing=tokens.logps.detach()))
         if run.args.use_bias_correction_kl:
             kl = kl * (tokens.logps - tokens.old_logps).exp()
@@ -171,11 +174,11 @@ class Remix(Plugin):
         self._batch, self._history = state["batch"], state["history"]
 
     def _anchor_weights(self, tokens: Tokens, run: Run) -> Tensor:
-        """β · (1 − λ) for each row. Its kl_weight already holds a factor of λ, which is divided out."""
+        """Return β · (1 − λ) for each rollout. Its kl_weight already includes a factor of λ, which is divided out."""
         share = base_share(self._batch, self.convex_from)
         weight = run.args.beta * (1 - share) / share
         return tokens.logps.new_tensor([[row.kl_weight * weight] for row in tokens.rollouts])
 
     def _wanted(self, count: int) -> int:
-        """How many of a batch's `count` groups to replay. One at least stays fresh."""
+        """Return how many of a batch's `count` groups to replay. At least one stays fresh."""
         return min(round(self.share * count), count - 1)

@@ -1,4 +1,4 @@
-"""RePO: train on earlier rollouts of the same prompt, beside the fresh ones."""
+"""RePO: train on earlier rollouts of the same prompt, as well as newly sampled ones."""
 
 import math
 from typing import Literal, Self
@@ -12,28 +12,28 @@ from trl_ext_replay.selection import Strategy, select
 
 
 class Replay(Plugin):
-    """Adds stored rollouts of each prompt to its update, weighed against the policy that wrote them."""
+    """Adds stored rollouts of each prompt to its update, with an importance ratio to the policy that sampled them."""
 
     paper = "RePO: Replay-Enhanced Policy Optimization, arXiv 2506.09340"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "Fresh and replayed rows share the normaliser of loss_type. Under bnpo the authors give each part its own.",
-        "The KL penalty, on fresh rows only, has that normaliser too. The authors always take its token mean.",
-        "Selection uses the weighted total reward, unscorable rows are not stored, and the buffer has a token limit.",
+        "Fresh and replayed rollouts are normalised together. Under bnpo, the authors normalise them separately.",
+        "The KL penalty, on fresh rollouts only, is also normalised by loss_type. The authors take its token mean.",
+        "Selection uses the weighted total reward. Unscorable rollouts are not stored. The buffer has a token limit.",
     )
 
     replay_strategy: Strategy = "highest_k"
     """How stored rollouts are chosen. `all` ignores num_replays."""
     num_replays: int = Field(8, ge=1)
-    """K: the most rollouts to replay for a prompt."""
+    """K: the maximum number of rollouts to replay for a prompt."""
     min_cache_to_replay: int = Field(16, ge=1)
-    """The rollouts that a prompt must have in store before any is replayed."""
+    """How many stored rollouts a prompt needs before any is replayed."""
     max_cache_size: int = Field(16, ge=1)
-    """The rollouts kept for each prompt; the oldest go first."""
+    """How many rollouts are kept for each prompt. The oldest are evicted first."""
     adv_norm_mode: Literal["split", "mixed"] = "split"
-    """Whether replayed rows have a baseline of their own, or share the fresh rows'."""
+    """Whether replayed rollouts have their own baseline (`split`), or share one with the fresh rollouts (`mixed`)."""
     off_policy_loss_coef: float = Field(1.0, ge=0)
-    """λ: the weight of the replayed rows' loss."""
+    """λ: the weight of the replayed rollouts' loss."""
     max_buffer_tokens: BufferSize = 20_000_000
     earlier_runs: EarlierRuns = ()
 
@@ -49,7 +49,8 @@ class Replay(Plugin):
         most = self.max_cache_size if self.replay_strategy == "all" else min(self.num_replays, self.max_cache_size)
         if self.adv_norm_mode == "split" and most == 1:
             raise ValueError(
-                "one replayed row has no baseline of its own; raise num_replays, or use `adv_norm_mode: mixed`"
+                "a single replayed rollout cannot have its own baseline; raise num_replays, or use `adv_norm_mode: "
+                "mixed`"
             )
         return self
 
@@ -67,7 +68,7 @@ class Replay(Plugin):
         return Needs(
             indexed_data=True,
             unused_hooks=() if self.earlier_runs else ("filter_prompts",),
-            cost=f"training on up to {self.num_replays} stored rows for each prompt",
+            cost=f"training on up to {self.num_replays} stored rollouts for each prompt",
         )
 
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
@@ -90,7 +91,7 @@ class Replay(Plugin):
         return result
 
     def end_step(self, drawn: list[Group], run: Run) -> None:
-        """Store the scored rows with their log-probs."""
+        """Store the scored rollouts with their log-probs."""
         scored = [[row for row in group.rollouts if row.reward is not None] for group in drawn]
         stamped = iter(run.stamped([row for rows in scored for row in rows]))
         for group, rows in zip(drawn, scored, strict=True):
@@ -104,7 +105,7 @@ class Replay(Plugin):
         self._buffer = Buffer(self.max_buffer_tokens, self.max_cache_size, state)
 
     def _choose(self, group: Group, run: Run) -> list[Rollout]:
-        """The stored rows to replay beside a group, each with the weight λ and no KL penalty."""
+        """Choose the stored rollouts to replay with a group, and give each the weight λ and no KL penalty."""
         queue = self._buffer.get(group.prompt_id, [])
         if len(queue) < self.min_cache_to_replay or not group.drawn:
             return []

@@ -10,7 +10,9 @@ class Rlep(Plugin):
 
     paper = "RLEP, arXiv 2507.07451"
     sourcing = "authors' code; matches their outputs"
-    departures = ("A prompt with too few solutions gets a smaller group. The authors' code pads it with empty rows.",)
+    departures = (
+        "A prompt with too few solutions gets a smaller group. The authors' code pads it with empty rollouts.",
+    )
     remedies = (
         Remedy(
             "all-wrong",
@@ -21,12 +23,12 @@ class Rlep(Plugin):
     )
 
     column: str = "solution"
-    """Holds a list of verified solutions, as `trl-ext collect` writes it."""
+    """The column with a list of verified solutions, as `trl-ext collect` writes it."""
     num_replays: int = Field(2, ge=1)
-    """M: how many are drawn at each visit."""
+    """M: how many solutions are added each time a prompt is sampled."""
 
     def setup(self, run: Run) -> Needs:
-        run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
+        run.explain_idle(f"no sampled prompt had anything in {self.column!r}")
         return Needs(
             columns=(self.column,),
             solutions=(self.column,),

@@ -11,7 +11,7 @@ Strategy = Literal["highest_k", "max_variance_k", "recent_k", "random_k", "all"]
 
 
 def select(strategy: Strategy, scores: Sequence[float], k: int, rng: np.random.Generator) -> list[int]:
-    """The positions of the rollouts to replay, in a queue whose oldest comes first. Ties go to older ones."""
+    """Return the indices of the rollouts to replay. `scores` is ordered oldest first, and older rollouts win ties."""
     positions = list(range(len(scores)))
     k = min(k, len(scores))
     match strategy:
@@ -28,11 +28,11 @@ def select(strategy: Strategy, scores: Sequence[float], k: int, rng: np.random.G
 
 
 def _max_variance(scores: Sequence[float], k: int) -> list[int]:
-    """The positions of the k scores of largest variance: the j lowest and the k − j highest, for some j."""
+    """Return the indices of the k scores with the largest variance: the j lowest and k − j highest, for some j."""
 
     def rank(subset: list[int]) -> tuple[Fraction, Fraction, list[int]]:
-        """Sorts the larger variance first, then the larger sum, and then the older entries."""
-        values = [Fraction(scores[position]) for position in subset]  # exact, so that ties are ties
+        """Return a sort key that prefers larger variance, then a larger sum, and then older entries."""
+        values = [Fraction(scores[position]) for position in subset]  # exact, so rounding cannot break ties
         total = sum(values, Fraction(0))
         variance = k * sum(value**2 for value in values) - total**2  # times k²
         return -variance, -total, subset
@@ -46,7 +46,7 @@ def _max_variance(scores: Sequence[float], k: int) -> list[int]:
 
 
 def _oldest_with(values: Sequence[float], scores: Sequence[float]) -> list[int]:
-    """The positions of the oldest entries whose scores are these values."""
+    """Return the indices of the oldest entries whose scores are these values."""
     wanted, positions = Counter(values), []
     for position, score in enumerate(scores):
         if wanted[score] > 0:

@@ -1,4 +1,4 @@
-"""SPEAR: a bonus for tool calls fades out, while bursts of good rollouts of any prompt fade in."""
+"""SPEAR: self-imitation of good past rollouts is phased in, while a bonus for tool calls is phased out."""
 
 import math
 from typing import Any, Literal
@@ -12,14 +12,14 @@ from trl_ext_replay.tool_bonus import bonus_weight, call_bonus, calling_turns
 
 
 def replay_weight(step: int, warmup: int, final: float) -> float:
-    """w(t) = λ · (1 − cos(π · t / T_warm)) / 2 up to T_warm, and then λ."""
+    """Return w(t) = λ · (1 − cos(π · t / T_warm)) / 2 up to T_warm, and then λ."""
     if warmup == 0:
         return final
     return final * (1 - math.cos(math.pi * min(step / warmup, 1))) / 2
 
 
 def draw_size(survivors: int, most: int) -> int:
-    """The largest power of two that there are rows for, and `most` at most."""
+    """Return the largest power of two that does not exceed `survivors`, capped at `most`."""
     return min(most, 1 << (survivors.bit_length() - 1))
 
 
@@ -29,45 +29,47 @@ class Spear(Plugin):
     paper = "SPEAR, arXiv 2509.22601"
     sourcing = "authors' code; matches their outputs"
     departures = (
-        "Separate steps, the bonus for tool calls, the store's need of one, and the filters are off by default. The "
-        "recipe sets them.",
-        "If the groups' median standard deviation is under a tenth of the rewards' range, the range takes its place.",
-        "What counts as unanswered or unreadable is our own rule: no marked answer, or bytes that make no character.",
+        "separate_steps, tool_bonus, require_tool_call and the filters are off by default. The recipe sets them.",
+        "If the groups' median standard deviation is under a tenth of the rewards' range, the range is used instead.",
+        "The definitions of unanswered (no marked answer) and unreadable (invalid UTF-8) are our own.",
     )
 
     replay_size: int | None = Field(None, ge=1)
-    """N: the most rows of one replay, which starts once over 1.5 N qualify. By default a generation batch's rows."""
+    """N: the maximum number of rollouts in one replay, which starts when more than 1.5 N qualify.
+
+    The default is the size of a generation batch.
+    """
     baseline_size: int = Field(10_240, ge=1)
-    """The group means that the median is taken over."""
+    """How many recent group means the baseline's median is taken over."""
     max_age: int = Field(5, ge=0)
-    """τ: rows expire when they are this many batches older than the newest in store."""
+    """τ: a rollout expires when it is this many batches older than the newest stored one."""
     decay: float | None = Field(None, gt=0, le=1)
-    """If set, a replayed advantage is the stored one times this, in place of the reward less the median."""
+    """If set, a replayed advantage is the stored advantage times this, instead of the reward minus the median."""
     coefficient: float = Field(1.0, gt=0)
-    """λ: the final weight of the replayed rows."""
+    """λ: the final weight of the replayed rollouts."""
     warmup_batches: int = Field(300, ge=0)
-    """The weight rises from 0 on a cosine, over this many generation batches."""
+    """The weight rises from 0 on a cosine schedule, over this many generation batches."""
     max_buffer_tokens: BufferSize = 20_000_000
     separate_steps: bool = False
-    """Replayed rows get optimiser steps of their own, after the batch's. Otherwise they join the batch."""
+    """Whether replayed rollouts are trained in extra optimiser steps after the batch, instead of joining it."""
     tool_bonus: Literal["none", "cosine", "constant"] = "none"
-    """Add μ · min(1, 0.1 · the turns that call a tool) to each reward. μ falls from 1 to 0 on a cosine, or stays 1."""
+    """Adds μ · min(1, 0.1 · the turns that call a tool) to each reward. μ decays from 1 to 0, or stays at 1."""
     tool_bonus_batches: int = Field(200, ge=1)
     """T_tool: the generation batch at which the cosine reaches 0."""
     full_bonus_if_correct: bool = False
-    """A correct row gets all of μ for any call, as in the authors' Qwen3 script."""
+    """Whether a correct episode with any tool call gets the full bonus μ, as in the authors' Qwen3 script."""
     require_tool_call: bool = False
-    """Store an episode only if it calls a tool. Rows that are no episodes are stored regardless."""
+    """Whether to store an episode only if it calls a tool. Rollouts that are not episodes are unaffected."""
     keep_share: float = Field(1.0, gt=0, le=1)
-    """The share of the drawn groups to train on: those whose rewards vary most. The authors' is 0.75."""
+    """The fraction of sampled groups to train on, choosing those whose rewards vary most. The authors use 0.75."""
     mask_repeats: int | None = Field(None, ge=2)
-    """A row is not trained on if the policy wrote one run of tokens this often in it. The authors' is 10."""
+    """Masks a rollout that contains the same `repeat_length` tokens this many times. The authors use 10."""
     repeat_length: int = Field(20, ge=1)
-    """The tokens of such a run."""
+    """The length of the token sequences that `mask_repeats` counts."""
     mask_unanswered: bool = False
-    """A row that is not correct is not trained on if its last turn marks no final answer, such as with `\\boxed{}`."""
+    """Whether to mask a wrong rollout whose last turn marks no final answer, such as with `\\boxed{}`."""
     mask_unreadable: bool = False
-    """A row is not trained on if the policy wrote tokens that decode to no character."""
+    """Whether to mask a rollout in which the policy wrote invalid UTF-8."""
 
     _batch: int = PrivateAttr()
     _good: GoodRows = PrivateAttr()
@@ -79,18 +81,18 @@ class Spear(Plugin):
         needed = 1.5 * self._size(run)
         kept_groups = kept_count(run.batch_prompts, self.keep_share)
         most_stored = (self.max_age + 2) * kept_groups * (run.args.num_generations - 1)
-        if 0 < most_stored <= needed:  # the core refuses groups of one row
+        if 0 < most_stored <= needed:  # the core refuses groups of one rollout
             raise UsageError(
-                f"the store can never hold over {needed:g} good rows. Lower replay_size, or raise max_age."
+                f"the buffer can never hold over {needed:g} good rollouts. Lower replay_size, or raise max_age."
             )
         run.warn_if_shorter(
-            self.warmup_batches, "batches", "Replayed rows never reach their full weight. Lower warmup_batches."
+            self.warmup_batches, "batches", "Replayed rollouts never reach their full weight. Lower warmup_batches."
         )
         if self.tool_bonus == "cosine":
             run.warn_if_shorter(
                 self.tool_bonus_batches, "batches", "The bonus for tools never fades out. Lower tool_bonus_batches."
             )
-        run.explain_idle(f"the store never held over {needed:g} rows that beat the median; lower replay_size")
+        run.explain_idle(f"the buffer never held over {needed:g} rollouts that beat the median; lower replay_size")
         has_bonus = self.tool_bonus != "none"
         traits = ["acts on first attempts", "compares rows"]
         if self.keep_share < 1:
@@ -102,7 +104,7 @@ class Spear(Plugin):
             total_reward=has_bonus,
             unused_hooks=() if has_bonus else ("shape_rewards",),
             traits=tuple(traits),
-            cost="training on a burst of stored rows",
+            cost="occasional training on stored rollouts",
         )
 
     def edit_groups(self, groups: list[Group], run: Run) -> list[Group]:
@@ -140,16 +142,16 @@ class Spear(Plugin):
         self._good = GoodRows(self.max_buffer_tokens, state["buffer"], state["history"])
 
     def _size(self, run: Run) -> int:
-        """N: the most rows of one replay."""
+        """Return N, the maximum number of rollouts in one replay."""
         return self.replay_size or int(run.args.generation_batch_size)
 
     def _is_good(self, row: Rollout) -> bool:
-        """Whether a fresh row is to be stored."""
+        """Whether a newly sampled rollout should be stored."""
         lacks_a_call = self.require_tool_call and row.episode is not None and not calling_turns(row)
         return row.mean_advantage > 0 and any(row.mask) and not lacks_a_call
 
     def _burst(self, run: Run) -> list[Group]:
-        """Once enough stored rows qualify, a group for each of a draw of them. That empties the store."""
+        """If enough stored rollouts qualify, empty the buffer and return a sample of them, each in its own group."""
         survivors = self._good.recalibrated(self.decay, standardise=run.args.scale_rewards != "none")
         if len(survivors) <= 1.5 * self._size(run):
             return []
@@ -162,7 +164,7 @@ class Spear(Plugin):
         return [run.group(row.meta["prompt_id"], [row]) for row in rows]
 
     def _bonus(self, row: Rollout) -> float:
-        """What the row's tool calls earn in the current batch."""
+        """Return the bonus that the rollout's tool calls earn in the current batch."""
         if self.tool_bonus == "none":
             return 0.0
         weight = 1.0 if self.tool_bonus == "constant" else bonus_weight(self._batch, self.tool_bonus_batches)
@@ -172,7 +174,7 @@ class Spear(Plugin):
         return weight * call_bonus(turns)
 
     def _with_bonus(self, group: Group) -> Group:
-        """The group with the bonus in its rewards. A row that is replayed from the store has had its own."""
+        """Add the bonus to the group's rewards. A replayed rollout already includes its bonus."""
         rows = list(group.rollouts)
         for i, row in enumerate(rows):
             if row.awaits_advantage and (bonus := self._bonus(row)):
@@ -180,17 +182,17 @@ class Spear(Plugin):
         return group.with_rollouts(rows)
 
     def _most_varied(self, groups: list[Group], run: Run) -> list[Group]:
-        """The groups, less the drawn ones whose rewards vary least, bonus included. Ties keep the earlier."""
+        """Drop the sampled groups whose rewards, including the bonus, vary least. Earlier groups win ties."""
         if self.keep_share == 1:
             return groups
         dropped = least_varied([self._with_bonus(group) for group in groups if group.drawn], self.keep_share)
         self._dropped |= {group.prompt_id for group in dropped}
         run.count("groups_dropped", len(dropped))
-        # A sibling, which another plugin has added, shares the dataset row of its group and goes with it.
+        # A sibling group from another plugin shares its group's dataset row, and is dropped with it.
         return [group for group in groups if not any(group.row is other.row for other in dropped)]
 
     def _without_bad_rows(self, groups: list[Group], run: Run) -> list[Group]:
-        """The groups with an empty mask on each fresh row that a filter rejects. Its reward stays in the baseline."""
+        """Fully mask each sampled rollout that a filter rejects. Its reward still counts in the baseline."""
         if not (self.mask_repeats or self.mask_unanswered or self.mask_unreadable):
             return groups
         for i, group in enumerate(groups):
@@ -200,8 +202,8 @@ class Spear(Plugin):
         wrong = [row for group in groups for row in group.fresh if not row.correct]
         if self.mask_unanswered and len(wrong) >= run.args.num_generations and not any(any(r.mask) for r in wrong):
             run.warn(
-                "every wrong row of a batch was masked, so none is trained on. If your task's answers are not marked "
-                "with \\boxed{}, #### or <answer>, set `mask_unanswered: false`."
+                "every wrong rollout of a batch was masked, so none is trained on. If your task's answers are not "
+                "marked with \\boxed{}, #### or <answer>, set `mask_unanswered: false`."
             )
         return groups
 

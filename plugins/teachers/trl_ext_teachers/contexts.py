@@ -1,4 +1,4 @@
-"""The prompt of a teacher that knows more: the row's own, with a note at the end of its last message."""
+"""Builds the teacher's prompt: the rollout's own prompt, with a note appended to its last message."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from trl_ext import Group, Prompt, Rollout, Run, UsageError, prompts
 Ids = tuple[int, ...]
 
 _LEAST_OF_A_NOTE = 16
-"""The tokens below which a note that has been cut no longer tells the teacher anything."""
+"""A note that would have to be shortened to fewer tokens than this is useless to the teacher."""
 
 
 class _Parts(NamedTuple):
@@ -20,9 +20,10 @@ class _Parts(NamedTuple):
 
 
 def teacher_context(run: Run, group: Group, row: Rollout, note: str, limit: int) -> Ids | None:
-    """The row's prompt with the note, in `limit` tokens at most. None if the prompt leaves the note no room.
+    """Return the rollout's prompt with the note, in at most `limit` tokens, or None if the note has no room.
 
-    A note that is too long loses its middle, so its label, its final answer and the assistant's header remain.
+    A note that is too long is shortened in the middle, which keeps its label, its final answer and the assistant's
+    header.
     """
     opening, added, closing = _parts(run, group.prompt, row.prompt_ids, note)
     room = limit - len(row.prompt_ids)
@@ -31,8 +32,8 @@ def teacher_context(run: Run, group: Group, row: Rollout, note: str, limit: int)
         whole = _tokenized_whole(run, group.prompt, row, note)
         return whole if whole and len(whole) <= limit else opening + added + closing
     run.warn(
-        f"a teacher's prompt is longer than max_prompt_tokens ({limit}), so it is shown less, or the row is left out. "
-        f"Raise that limit. The metric {run.name}/notes_cut counts them."
+        f"a teacher's prompt is longer than max_prompt_tokens ({limit}), so its note is shortened, or the rollout is "
+        f"skipped. Raise that limit. The metric {run.name}/notes_cut counts these prompts."
     )
     if room < _LEAST_OF_A_NOTE:
         run.explain_idle(f"the prompts left the teacher's note no room within max_prompt_tokens ({limit})")
@@ -42,7 +43,10 @@ def teacher_context(run: Run, group: Group, row: Rollout, note: str, limit: int)
 
 
 def _tokenized_whole(run: Run, prompt: Prompt, row: Rollout, note: str) -> Ids | None:
-    """The dataset's prompt and the note as one text, since a token may span both. None if the row read more."""
+    """Tokenize the dataset's prompt and the note together, since a token may span both.
+
+    Return None if the rollout's prompt cannot be rebuilt from the dataset's, as with images or an environment.
+    """
     is_rendered = isinstance(prompt, str) and run.quote(prompt) != prompt
     if row.images or is_rendered or tuple(run.tokenize(prompt)) != row.prompt_ids:
         return None
@@ -50,7 +54,7 @@ def _tokenized_whole(run: Run, prompt: Prompt, row: Rollout, note: str) -> Ids |
 
 
 def _parts(run: Run, prompt: Prompt, ids: Ids, note: str) -> _Parts:
-    """The note within a row's own ids. They alone have its first observation, its tools and its images' tokens."""
+    """Insert the note into the rollout's prompt ids, which include any observation, tools and image tokens."""
     try:
         added, closing = _ending_a_message(run, [{"role": "user", "content": ""}], note)
     except ValueError:  # the tokenizer has no chat template
@@ -61,21 +65,21 @@ def _parts(run: Run, prompt: Prompt, ids: Ids, note: str) -> _Parts:
         start = len(run.tokenize("a"))
         return _Parts(ids, tuple(run.tokenize(f"a\n\n{note}\n\n")[start:]), ())
     raise UsageError(
-        f"a row's prompt ends in {run.decode(ids[-8:])!r}, which is not how the chat template ends a user's message, "
-        "so there is no place for the teacher's note. End each prompt with a user's message, and have any rollout_func "
-        "use the trainer's chat template and chat_template_kwargs."
+        f"a rollout's prompt ends in {run.decode(ids[-8:])!r}, which is not how the chat template ends a user "
+        "message, so there is no place for the teacher's note. End each prompt with a user message, and have any "
+        "rollout_func use the trainer's chat template and chat_template_kwargs."
     )
 
 
 def _ending_a_message(run: Run, chat: Prompt, note: str) -> tuple[Ids, Ids]:
-    """The ids of the note at the end of a user's message, and those that the chat template puts after it."""
+    """Return the ids of the note at the end of a user message, and the ids that the chat template adds after it."""
     one, other, noted = (run.tokenize(prompts.with_question(chat, text)) for text in ("a", "b", f"a\n\n{note}"))
     closing = _shared_end(one, other)
     return tuple(noted[len(one) - closing : len(noted) - closing]), tuple(one[len(one) - closing :])
 
 
 def _shared_end(one: Sequence[int], other: Sequence[int]) -> int:
-    """The number of tokens in which both end."""
+    """Return the length of the two sequences' common suffix."""
     length = 0
     while length < min(len(one), len(other)) and one[-1 - length] == other[-1 - length]:
         length += 1

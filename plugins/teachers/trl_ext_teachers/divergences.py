@@ -1,4 +1,4 @@
-"""Divergences between the student's and the teacher's log-probs of a few tokens, which lie along the last axis."""
+"""Divergences between the student's and the teacher's top-k log-probs, which lie along the last axis."""
 
 import math
 
@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 _MOST_LOG_MASS = -1e-7
-"""Keeps a tail above 0 where the top k hold all the probability, or by rounding more."""
+"""Keeps the tail's probability above 0 when the top k sum to 1, or to slightly more through rounding."""
 
 
 def with_tail(top_logps: Tensor) -> Tensor:
-    """The log-probs with one more entry, for all the other tokens together."""
+    """Append one more log-prob, for all the other tokens together."""
     log_mass = top_logps.logsumexp(dim=-1, keepdim=True).clamp(max=_MOST_LOG_MASS)
     return torch.cat([top_logps, (-log_mass.expm1()).log()], dim=-1)
 
 
 def divergence(student: Tensor, teacher: Tensor, mix: float, cap: float | None) -> Tensor:
-    """What `trl_ext.Divergence` describes, over these entries."""
+    """Compute the divergence that `trl_ext.Divergence` defines, over only these entries."""
     if mix == 1:
         terms = _kl_terms(student, teacher)
     elif mix == 0:
@@ -30,5 +30,5 @@ def divergence(student: Tensor, teacher: Tensor, mix: float, cap: float | None) 
 
 
 def _kl_terms(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """Each entry's part of KL(p‖q)."""
+    """Return each entry's term of KL(p‖q)."""
     return log_p.exp() * (log_p - log_q)

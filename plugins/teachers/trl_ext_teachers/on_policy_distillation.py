@@ -7,7 +7,7 @@ from trl_ext import Frozen, Group, LogProbs, Needs, Plugin, Remedy, Rollout, Run
 
 
 def _is_graded(row: Rollout) -> bool:
-    """Whether the teacher reads the row. Under another plugin's objective, its advantage has another meaning."""
+    """Whether the teacher scores this rollout. It skips other plugins' losses, where advantages mean other things."""
     return row.objective is None and row.weight > 0 and any(row.mask)
 
 
@@ -17,9 +17,9 @@ class OnPolicyDistillation(Plugin):
     paper = "On-Policy Distillation, Thinking Machines Lab"
     sourcing = "authors' code, and two other implementations"
     departures = (
-        "Both models are read at the sampling temperature. The authors read the teacher at 1.",
+        "Both models are evaluated at the sampling temperature. The authors evaluate the teacher at temperature 1.",
         "The task advantage follows scale_rewards. The authors only subtract the group's mean.",
-        "A token gets its own gap alone. The authors' discounted sum of later gaps, off by default, is not built.",
+        "Each token gets only its own log-prob gap. The authors' optional discounted sum of later gaps is omitted.",
     )
     remedies = (
         Remedy(
@@ -30,22 +30,22 @@ class OnPolicyDistillation(Plugin):
     )
 
     teacher: str = Field(min_length=1)
-    """A model's folder or hub id, an adapter's, or the URL of a vLLM server. It must have the student's vocabulary."""
+    """A model or adapter (a folder or Hub id), or a vLLM server's URL. It must have the student's vocabulary."""
     coefficient: float = Field(1.0, gt=0)
     """c in: A = task advantage + c · (log p_teacher − log p_old)."""
 
     def setup(self, run: Run) -> Needs:
-        run.explain_idle("every row was masked, or had another plugin's objective")
+        run.explain_idle("every rollout was masked, or had another plugin's objective")
         return Needs(
             models={"teacher": Frozen(self.teacher)},
             traits=("learns without rewards", "learns from single rows", "reweights advantages", "rewards spans"),
             cautions={"keep_group": "it learns from groups whose rewards are all equal too, and {other} drops them."},
             after=("shape_advantages",),  # a later one would rescale or replace the teacher's term
-            cost="a pass of the teacher",
+            cost="a forward pass of the teacher",
         )
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
-        """Add the gaps. p_old is the policy at the batch's start, even on a replayed row, whose old gap is stale."""
+        """Add the log-prob gaps to the advantages. p_old is the current policy, even for a replayed rollout."""
         rows = [row for group in groups for row in group.rollouts if _is_graded(row)]
         readings = zip(rows, run.logprobs(rows, model="teacher"), run.logprobs(rows), strict=True)
         graded = iter([self._with_gaps(row, teacher, student, run) for row, teacher, student in readings])

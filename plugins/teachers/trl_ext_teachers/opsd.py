@@ -21,14 +21,15 @@ class Opsd(SelfDistillation):
     paper = "Self-Distilled Reasoner, arXiv 2601.18734"
     sourcing = "authors' code of the first release; the cap and the settings of their revision are second-hand"
     departures = (
-        "The student's prompt keeps its chat template, and padding reaches no prediction, unlike in the first release.",
-        "The note is our own wording. The teacher writes no analysis of the solution first, which is an option there.",
-        "The normaliser is loss_type's. The authors take a token mean in each micro-batch, which is bnpo's.",
+        "Unlike in the first release, the student's prompt keeps its chat template, and padding does not affect "
+        "predictions.",
+        "The note is our own wording. The option of having the teacher analyse the solution first is not implemented.",
+        "The loss is normalised by loss_type. The authors take each micro-batch's token mean, as bnpo does.",
         "The default loss is the first release's. The revision's, `mix: 0` with `cap: 0.05`, can unlearn the task.",
     )
 
     column: str = "solution"
-    """The dataset's reference solutions. Of a list the first is shown, and a prompt without one is not trained on."""
+    """The column with the reference solution; of a list, the first is used. A prompt without one is not trained on."""
     template: Annotated[str, prompts.fields("solution")] = _NOTE
     """The note that follows the question in the teacher's prompt, with {solution}."""
     form: Form = "full"
@@ -36,20 +37,20 @@ class Opsd(SelfDistillation):
     mix: float = Field(0.5, ge=0, le=1)
     """The paper's β: 0 is KL(teacher ‖ student), 1 the reverse, and between is Jensen-Shannon. The revision has 0."""
     cap: float | None = Field(None, gt=0)
-    """κ: the most that one entry of the vocabulary adds to a position's loss. The revision has 0.05."""
+    """κ: the maximum that one vocabulary entry adds to a position's loss. The revision uses 0.05."""
     top_k: int = Field(50, ge=2)
-    """The tokens that `form: top_k` compares."""
+    """The number of tokens that `form: top_k` compares."""
     tail: bool = False
-    """Whether all other tokens count as one more entry there. If not, the k are renormalised."""
+    """With `form: top_k`, whether all other tokens count as one extra outcome. If not, the top k are renormalised."""
     ratio_cap: float | None = Field(None, gt=0)
-    """If set, each token's loss is weighted by π / π_old, up to this. It suits `form: sampled` on replayed rows."""
+    """If set, each token's loss is weighted by min(π / π_old, this). Use it with `form: sampled` and replay."""
     teacher: Teacher = "frozen"
-    """The policy as the run began, a moving average of it, or its current weights."""
+    """The initial policy (`frozen`), a moving average of the policy (`moving`), or its current weights (`live`)."""
     rate: float = Field(0.001, gt=0, le=1)
-    """The share of the way to the policy that a moving teacher goes after each optimiser step."""
+    """The moving average's update rate, applied after each optimiser step."""
 
     def setup(self, run: Run) -> Needs:
-        run.explain_idle(f"no prompt that was drawn had anything in {self.column!r}")
+        run.explain_idle(f"no sampled prompt had anything in {self.column!r}")
         needs = self._needs(run, top_of="other", moves_per="step")
         return replace(needs, columns=(self.column,), traits=WITHOUT_REWARDS)
 

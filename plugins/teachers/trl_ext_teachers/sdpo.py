@@ -18,14 +18,14 @@ _THOUGHT = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
 
 
 def without_thoughts(text: str) -> str:
-    """The text less its reasoning. If the chat template opened that, the text has only the closing tag."""
+    """Remove the reasoning from a text. If the chat template opened it, the text has only the closing tag."""
     if "<think>" not in text.partition("</think>")[0] and "</think>" in text:
         text = f"<think>{text}"
     return _THOUGHT.sub("", text)
 
 
 def tool_output(row: Rollout, run: Run) -> str:
-    """All that the tools or the environment answered in an episode, without the policy's own turns."""
+    """Return everything that the tools or the environment replied in an episode, without the policy's turns."""
     results = [prompts.question_of([dict(message)]) for message in row.messages if message["role"] == "tool"]
     if not results:  # a rollout_func reports no such messages
         ends = [*(turn.start for turn in row.turns[1:]), len(row.completion_ids)]
@@ -34,48 +34,49 @@ def tool_output(row: Rollout, run: Run) -> str:
 
 
 class Sdpo(SelfDistillation):
-    """Matches each next-token distribution to that of the policy's average, which is shown a success or feedback."""
+    """Distils a moving average of the policy, which is shown a correct attempt or feedback, into the policy."""
 
     paper = "Reinforcement Learning via Self-Distillation, arXiv 2601.20802"
     sourcing = "authors' code; matches their outputs, and TRL's SDPOTrainer"
     departures = (
-        "A note that is too long loses its middle. The authors cut the prompt's end, and so the assistant's header.",
-        "The notes are our own wording. Success is `correct`, and a correct row is given no feedback.",
-        "Their other teacher, which mixes the initial and the current logits, is not built.",
+        "A note that is too long is shortened in the middle. The authors truncate the end of the prompt, which "
+        "removes the assistant's header.",
+        "The notes are our own wording. A success is a rollout that is `correct`. Correct rollouts get no feedback.",
+        "The authors' other teacher, which mixes the initial and the current logits, is not implemented.",
     )
 
     critic: AnyCritic | None = None
-    """Writes feedback on each row that is not correct and has no solution to be shown."""
+    """The critic that writes feedback on each wrong rollout for which there is no correct attempt to show."""
     tool_feedback: bool = True
-    """Without a critic, whether the tools' results in an episode are its feedback."""
+    """Whether an episode's tool results are used as its feedback when there is no critic."""
     solution_template: Annotated[str, prompts.fields("solution")] = _SOLUTION
     """The note that follows the question in the teacher's prompt, with {solution}."""
     feedback_template: Annotated[str, prompts.fields("feedback")] = _FEEDBACK
-    """The same for a row that has only {feedback}."""
+    """The note for a rollout that has only {feedback}."""
     form: Form = "top_k"
     """What is compared: the student's likeliest tokens, the whole vocabulary, or the sampled token alone."""
     mix: float = Field(0.5, ge=0, le=1)
     """α: 1 is KL(student ‖ teacher), 0 the reverse, and between is Jensen-Shannon. The authors use 1 on code."""
     top_k: int = Field(100, ge=2)
-    """The tokens that `form: top_k` compares."""
+    """The number of tokens that `form: top_k` compares."""
     tail: bool = True
-    """Whether all other tokens count as one more entry there. If not, the k are renormalised."""
+    """With `form: top_k`, whether all other tokens count as one extra outcome. If not, the top k are renormalised."""
     cap: float | None = Field(None, gt=0)
-    """If set, the most that one entry adds to a position's loss."""
+    """If set, the maximum that one vocabulary entry adds to a position's loss."""
     ratio_cap: float | None = Field(2.0, gt=0)
-    """Each token's loss is weighted by π / π_old, up to this. None leaves the ratio out."""
+    """Each token's loss is weighted by min(π / π_old, this). None removes that weight."""
     sampler_cap: float | None = Field(2.0, gt=0)
-    """Under vLLM, it is also weighted by π_old / π_vLLM, up to this, in place of TRL's correction."""
+    """With vLLM, the loss is also weighted by min(π_old / π_vLLM, this), instead of TRL's correction."""
     teacher: Teacher = "moving"
-    """A moving average of the policy, the policy as the run began, or its current weights."""
+    """A moving average of the policy (`moving`), the initial policy (`frozen`), or its current weights (`live`)."""
     rate: float = Field(0.05, gt=0, le=1)
-    """τ: the share of the way to the policy that a moving teacher goes after each batch."""
+    """τ: the moving average's update rate, applied after each batch."""
 
     def setup(self, run: Run) -> Needs:
         if self.critic:
             self.critic.check(run)
         run.explain_idle(
-            "no row had a correct attempt beside it, or feedback. Check correct_threshold, or set `critic`"
+            "no rollout had a correct attempt in its group, or feedback. Check correct_threshold, or set `critic`"
         )
         has_feedback = self.critic is not None or (self.tool_feedback and run.can_branch)
         needs = self._needs(run, top_of="policy", moves_per="batch")
@@ -106,9 +107,9 @@ class Sdpo(SelfDistillation):
         return loss * capped_ratio(tokens.old_logps, tokens.sampler_logps, self.sampler_cap)
 
     def _solution_notes(self, group: Group, relatives: Sequence[Group], run: Run) -> list[str]:
-        """For each row, the note of its group's first success other than itself, or "".
+        """Return each rollout's note, made from the first other correct rollout in its group, or "" if there is none.
 
-        Failing that, it is shown a success on the very same prompt from another group, such as one that is replayed.
+        If the group has none, a correct rollout for the same prompt in another group is used, such as a replayed one.
         """
         successes = [(place, row) for place, row in enumerate(group.rollouts) if row.correct]
         elsewhere = [row for other in relatives if other is not group for row in other.rollouts if row.correct]
@@ -121,12 +122,12 @@ class Sdpo(SelfDistillation):
         return notes
 
     def _feedback(self, attempts: Sequence[Attempt], run: Run) -> list[str]:
-        """The feedback on each attempt, or "" where there is none."""
+        """Return the feedback on each attempt, or "" where there is none."""
         if self.critic is None:
             return [tool_output(attempt.rollout, run) if self.tool_feedback else "" for attempt in attempts]
         feedback = []
         for attempt, critique in zip(attempts, self.critic.critiques(attempts, run), strict=True):
-            # A review that fails leaves the verdict "wrong", which is not known of a row without a score.
+            # A failed critic falls back on "wrong", which would only be a guess for an unscored rollout.
             is_a_guess = attempt.rollout.correct is None and critique == attempt.fields["verdict"]
             feedback.append("" if is_a_guess else critique)
         return feedback

@@ -1,4 +1,4 @@
-"""What SDPO and OPSD share: the policy is drawn towards a copy of itself that has read a note."""
+"""The code that SDPO and OPSD share: the teacher is a copy of the policy with a note in its prompt."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -16,21 +16,21 @@ Teacher = Literal["moving", "frozen", "live"]
 WITHOUT_REWARDS = ("learns without rewards", "learns from single rows")
 _LARGEST_LOG_RATIO = 20.0
 _UNREAD = {"top_k": (), "full": ("top_k", "tail"), "sampled": ("top_k", "tail", "cap")}
-"""The options that each form does not read."""
+"""The options that each form ignores."""
 
 
 def is_free(row: Rollout) -> bool:
-    """Whether the row can be distilled: it is trained on, and no other plugin has given it a loss."""
+    """Whether the rollout can be distilled: it is trained on, and no other plugin has given it a loss."""
     return row.objective is None and row.weight > 0 and any(row.mask)
 
 
 def capped_ratio(logps: Tensor, other_logps: Tensor, cap: float) -> Tensor:
-    """An importance weight, without gradient."""
+    """Return a capped importance weight, without gradient."""
     return (logps - other_logps).detach().clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO).exp().clamp(max=cap)
 
 
 class SelfDistillation(Plugin):
-    """The options and the loss. A subclass gives the defaults, and writes each row's note."""
+    """The shared options and loss. A subclass sets the defaults, and writes each rollout's note."""
 
     form: Form
     mix: float
@@ -41,7 +41,7 @@ class SelfDistillation(Plugin):
     teacher: Teacher
     rate: float
     max_prompt_tokens: int = Field(10240, ge=1)
-    """The longest prompt of the teacher. A note that does not fit loses its middle."""
+    """The maximum length of the teacher's prompt. A note that does not fit is shortened in the middle."""
 
     def objective(self, tokens: Tokens, run: Run) -> Tensor:
         loss = self._divergence(tokens)
@@ -54,7 +54,7 @@ class SelfDistillation(Plugin):
         return loss * capped_ratio(tokens.logps, tokens.old_logps, self.ratio_cap)
 
     def _divergence(self, tokens: Tokens) -> Tensor:
-        """D at each position. In the sampled form it is the estimate log p − log q, which has no gradient."""
+        """Return D at each position. With `form: sampled`, return the estimate log p − log q, without gradient."""
         if self.form == "full":
             assert tokens.divergence is not None
             return tokens.divergence
@@ -69,7 +69,7 @@ class SelfDistillation(Plugin):
         return divergence(student.log_softmax(dim=-1), teacher.log_softmax(dim=-1), self.mix, self.cap)
 
     def _needs(self, run: Run, top_of: Literal["policy", "other"], moves_per: Literal["batch", "step"]) -> Needs:
-        """What both methods need. They differ in whose top k they compare, and in how often a teacher moves."""
+        """Return the shared `Needs`. The methods differ in whose top k they use, and when the teacher is updated."""
         self._warn_of_unread_options(run)
         teachers: dict[Teacher, Frozen | MovingAverage] = {
             "moving": MovingAverage(self.rate, per=moves_per),
@@ -81,7 +81,7 @@ class SelfDistillation(Plugin):
             "full": Divergence("teacher", self.mix, cap=self.cap),
             "sampled": TopK("teacher", 1),  # the cheapest that gives `Tokens.other_logps`
         }
-        lost = "the loss reads no advantage, so those of {other} are lost. Remove one."
+        lost = "the loss ignores advantages, so {other} would have no effect. Remove one."
         changes_advantages = ("estimate_advantages", "reweights advantages", "rewards spans", "scores subgroups")
         loses_groups = "it learns from groups whose rewards are all equal too, and {other} drops them."
         return Needs(
@@ -91,12 +91,12 @@ class SelfDistillation(Plugin):
             token_scope="row",
             conflicts=dict.fromkeys((*changes_advantages, "ranks rewards"), lost),
             cautions={
-                "shape_rewards": "the loss reads no total reward, so the changes of {other} to it have no effect.",
+                "shape_rewards": "the loss ignores the total reward, so it ignores the changes that {other} makes.",
                 "keep_group": loses_groups,
                 "drops flat groups": loses_groups,
             },
-            after=("masks tokens",),  # such a plugin may pass over rows that have an objective
-            cost="a pass of the teacher, on a longer prompt, in each update",
+            after=("masks tokens",),  # such a plugin may skip rollouts that have an objective
+            cost="a forward pass of the teacher, on a longer prompt, in each update",
         )
 
     def _warn_of_unread_options(self, run: Run) -> None:
@@ -109,7 +109,7 @@ class SelfDistillation(Plugin):
             run.warn(f"`rate` has no effect with `teacher: {self.teacher}`.")
 
     def _taught(self, group: Group, notes: Sequence[str], run: Run) -> Group:
-        """The group with each free row under this loss, and its teacher's context. Without a note it is masked."""
+        """Give each distillable rollout this loss and its teacher's prompt. Mask those that have no note."""
         contexts: dict[tuple[Ids, str], Ids | None] = {}
         rows = []
         for row, note in zip(group.rollouts, notes, strict=True):
