@@ -54,9 +54,7 @@ def _methods() -> Iterator[str]:
     columns = ["plugin", "paper", "hooks", "extra cost", "needs a verdict", "on episodes", "on images", "verified by"]
     rows = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for name in known.names:
-        pipeline = job.prepare_job(
-            loader.read_recipe(name) | {"use_cpu": True, "bf16": False}, offline=True, quiet=True
-        ).pipeline
+        pipeline = job.prepare_job(loader.read_recipe(name) | {"use_cpu": True, "bf16": False}, offline=True).pipeline
         kind, family = (
             type(pipeline.registry.plugins[name]),
             known.get_entry_points(name)[0].module.partition(".")[0].rpartition("_")[2],

@@ -31,11 +31,9 @@ def run_train(options: Namespace) -> None:
 
     values, launcher = launch.split_launcher(values)
     if launcher:
-        job.prepare_job(
-            values, quiet=True, processes=launcher.processes
-        )  # a launcher would bury the message and status
+        job.prepare_job(values, processes=launcher.processes)  # a launcher would bury the message and status
         launcher.run(["train", options.recipe, *options.overrides])
-    train_job(job.prepare_job(values, quiet=True))  # the trainer will give the plugins' warnings
+    train_job(job.prepare_job(values))
 
 
 def run_check(options: Namespace) -> None:
@@ -50,6 +48,10 @@ def run_check(options: Namespace) -> None:
 
     values, launcher = launch.split_launcher(values)
     prepared = job.prepare_job(values, options.offline, processes=launcher.processes if launcher else None)
+    prepared.plan.log_warnings()
+    if not options.offline:
+        prepared.verify_checkpoint_to_resume()
+    prepared.log_length_warnings()
     preview.print_preview(prepared)
     memory_estimate.print_memory_estimate(prepared, launcher.settings if launcher else {})
     print("The recipe is valid" + (", as far as can be told without its model and data." if options.offline else "."))

@@ -48,6 +48,7 @@ def load_for_sampling(values: Mapping[str, Any], held_out: bool) -> Iterator[tup
         idle |= {"num_generations": 2, "per_device_train_batch_size": 2, "eval_accuracy": held_out}
         at_once = values.get("eval_batch_size") or 64
         ready = job.prepare_job(kept | idle | {"eval_batch_size": at_once}, training=False)
+        ready.log_length_warnings()
         # TRL gives a colocated vLLM room for per_device_train_batch_size × steps_per_generation rows of each rank.
         # A batch of that size would need as many prompts, so the steps are raised only while the trainer is built.
         rows = min(at_once, _MAX_VLLM_SEQUENCES // ready.args.vllm_tensor_parallel_size)

@@ -47,7 +47,9 @@ def estimate_context_needs(job: Job, policy: TokenizerOnlyTrainer) -> dict[str, 
         dataset = datasets.Dataset.from_list(rows * max(shown, job.pipeline.batch_prompts))
         services = _WorstCaseServices(job, policy)
         try:
-            pipeline = Pipeline({name: _with_offline_critics(plugin, services)}, job.args, dataset, quiet=True)
+            pipeline = Pipeline(
+                {name: _with_offline_critics(plugin, services)}, job.args, dataset, on_warning=lambda _: None
+            )
             pipeline.services = services
             pipeline.clock.start_batch(0, 0.0)
             pipeline.edit_groups(pipeline.generate_groups(range(shown)))

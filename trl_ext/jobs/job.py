@@ -8,7 +8,7 @@ Trains a job, and leaves a run folder that describes itself.
 import logging
 import re
 import timeit
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Container, Mapping, Sized
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from trl_ext.backend import fallback, trl_api
+from trl_ext.backend import trl_api
 from trl_ext.backend.reward_funcs import deduplicate_names, get_reward_names
 from trl_ext.backend.tokenization import TokenizerOnlyTrainer
 from trl_ext.backend.trl_api import GRPOConfig
@@ -36,6 +36,7 @@ from trl_ext.pipeline import compatibility, requirements
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.preflight import lengths, teachers
 from trl_ext.preflight.lengths import LengthChecker
+from trl_ext.preflight.plan import Plan, plan_run
 from trl_ext.recipe import agents, loader, reward_specs, schema, validation
 from trl_ext.rollouts import scorer
 from trl_ext.runs import statistics
@@ -93,14 +94,18 @@ class Job:
     """False if the environment makes up its tasks. `train_set` then holds one batch of empty prompts."""
     held_out: Any
     evaluation: Evaluation | None
-    pipeline: Pipeline
-    """The plugins, set up. The trainer builds its own."""
+    plan: Plan
+    """The outcome of the preflight. The trainer makes a plan of its own, and logs the same warnings."""
     policy: TokenizerOnlyTrainer | None
     """None if the job was prepared offline."""
-    length_reports: list[lengths.LengthReport]
-    """Of each set that the job samples."""
+    length_reports: dict[str, lengths.LengthReport]
+    """Whether the prompts fit the context, for each set that the job samples: `TRAINING` and `HELD_OUT`."""
     teachers: dict[str, teachers.TeacherInfo]
     """The plugins' frozen models, by source. Empty if the job was prepared offline."""
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.plan.pipeline
 
     @property
     def _reward_names(self) -> list[str]:
@@ -108,7 +113,7 @@ class Job:
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.reward_funcs or self.agent_parts.reward_names)
+        return self.plan.has_rewards
 
     @property
     def reward_weights(self) -> dict[str, float]:
@@ -125,6 +130,22 @@ class Job:
         """Which reward decides what is correct, and from what score."""
         by_default = len(self.reward_weights) > 1 and self.extras.correctness_reward is None
         return scorer.describe_correctness(self.correctness_reward, self.extras.correct_threshold, by_default)
+
+    def log_length_warnings(self, sets: Container[str] = (lengths.TRAINING, lengths.HELD_OUT)) -> None:
+        """Warn of the prompts in `sets` that leave no room for a whole completion. Only the first rank logs."""
+        for name, report in self.length_reports.items():
+            if name in sets and report.warning and self.args.process_index == 0:
+                logger.warning(report.warning)
+
+    def verify_checkpoint_to_resume(self) -> None:
+        """Compare all checksums of the checkpoint that the run would resume from, and warn of any that it would skip.
+
+        This is for `trl-ext check`. A trainer makes the same comparison, and shares the work among its ranks.
+        """
+        if resume := self.args.resume_from_checkpoint:
+            _, problems = state.choose_checkpoint(resume, self.args.output_dir, checksum_shard=slice(None))
+            for problem in problems:
+                logger.warning(f"{problem} An earlier checkpoint will be resumed from.")
 
     def build_trainer(self) -> GRPOTrainer:
         try:
@@ -148,14 +169,12 @@ class Job:
 def prepare_job(
     values: Mapping[str, Any],
     offline: bool = False,
-    quiet: bool = False,
     processes: int | None = None,
     training: bool = True,
 ) -> Job:
     """The quickest checks come first.
 
-    `offline` skips those that need the model, the data or the machine, and `quiet` holds back the warnings
-    that the trainer will give.
+    `offline` skips those that need the model, the data or the machine.
     `processes` checks for a launch of that size which has not happened yet; the result is then not for training.
     Without `training`, a job that evaluates needs no training data.
     """
@@ -208,14 +227,13 @@ def prepare_job(
             reward_specs.check_reward_signatures(funcs, next(iter(dataset)), parts.agent)
             parts.check_data(dataset)
 
-    fallback.check_plugins_supported(plugins, fallback.find_unsupported_setting(args))
     # Data that was not read must not pass for no data, with which an environment rules more plugins out.
     agent = (
         parts.agent._replace(tools=parts.agent.always_episodes, environment=False) if train_set is None else parts.agent
     )
-    pipeline = Pipeline(plugins, args, train_set, quiet, agent)
+    plan = plan_run(plugins, args, train_set, agent, find_rewards=lambda _: has_rewards, fast=bool(extras.fast))
+    pipeline = plan.pipeline
     compatibility.check_agent(pipeline.registry, parts.agent, has_data)
-    requirements.check_learning_signal(pipeline.registry, args, has_rewards)
     check_reference(args, model, pipeline.uses_reference)
     evaluation = Evaluation(extras, args, held_out, reward_specs.saved_arguments(script)) if evaluates else None
     policy, fits = None, {}
@@ -226,9 +244,6 @@ def prepare_job(
         output.check(is_first_rank=args.process_index == 0)
         for name in (model.model_name_or_path, script.reward_model_name_or_path):
             manifest.verify_model(name)
-        if resume and not quiet:  # a trainer compares the checksums itself, and shares that out among its ranks
-            for line in state.choose_checkpoint(resume, args.output_dir, checksum_shard=slice(None))[1]:
-                logger.warning(f"{line} An earlier checkpoint will be resumed from.")
         policy = _load_and_check_policy(args, model, parts, next(iter(train_set or ())))
     found = teachers.check_teachers(pipeline, policy and policy.processing_class)
     if policy and not (agent.environment or agent.rollout_func):  # which make their own prompts
@@ -240,11 +255,6 @@ def prepare_job(
             fits[lengths.HELD_OUT] = LengthChecker.from_policy(policy).check_prompts(
                 _held_out_in_use(held_out, args, extras), lengths.HELD_OUT
             )
-    for role, fit in fits.items():
-        trainer_will_warn = role == lengths.TRAINING or args.eval_strategy != "no"
-        warns_later = quiet and (trainer_will_warn or processes is not None)
-        if fit.warning and args.process_index == 0 and not warns_later:
-            logger.warning(fit.warning)
     return Job(
         values=values,
         args=args,
@@ -258,9 +268,9 @@ def prepare_job(
         has_data=has_data,
         held_out=held_out,
         evaluation=evaluation,
-        pipeline=pipeline,
+        plan=plan,
         policy=policy,
-        length_reports=list(fits.values()),
+        length_reports=fits,
         teachers=found,
     )
 
@@ -328,6 +338,8 @@ def _build_grpo_config(values: Mapping[str, Any], processes: int | None) -> Any:
 
 
 def train_job(job: Job) -> None:
+    if job.args.eval_strategy == "no":  # the trainer gives every other warning, but it does not get the held-out set
+        job.log_length_warnings([lengths.HELD_OUT])
     with job.output.claim(Ranks(job.args.distributed_state)) as make_room:
         _train(job, make_room)
 

@@ -261,7 +261,7 @@ def _show_prompts(job: Job, policy: TokenizerOnlyTrainer) -> None:
     ):
         _print_line(f"  | {line}")
     print()
-    for fit in job.length_reports:
+    for fit in job.length_reports.values():
         _print_line(fit.summary)
 
 

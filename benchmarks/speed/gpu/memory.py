@@ -58,7 +58,7 @@ def run(size):
             if settings.get("load_in_4bit") and not find_spec("bitsandbytes"):
                 print(f"{name} is left out, since bitsandbytes is not installed")
                 continue
-            ready = job.prepare_job(shared | settings, quiet=True)
+            ready = job.prepare_job(shared | settings)
             estimated, measured = _estimated(ready, prompt_tokens + new_tokens), _measured(ready)
             figures = [f"{ours:.1f}, {real:.1f}" for ours, real in zip(estimated, measured, strict=True)]
             print(name, *figures, sep=" | ")
