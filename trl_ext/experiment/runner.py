@@ -33,7 +33,7 @@ from trl_ext.recipe.loader import AGENT_KEYS, names_a_file, names_a_model
 from trl_ext.recipe.parsing import parse_override
 from trl_ext.runs import folder
 from trl_ext.runs.folder import INCIDENTAL_KEYS, Arm, RunFolder, write_comparison_index
-from trl_ext.utils.imports import ENTRY_POINT_GROUPS, EntryPointCatalogue, referenced_file
+from trl_ext.utils.imports import ENTRY_POINT_GROUPS, EntryPointCatalogue, find_adapter_base, referenced_file
 from trl_ext.utils.locks import hold_lock
 from trl_ext.utils.redaction import remember_secrets
 from trl_ext.utils.text import sanitise_text
@@ -94,10 +94,9 @@ def _local_files(name: str) -> Iterator[Path]:
         for parent, children, files in os.walk(match):
             children[:] = sorted(c for c in children if not c.startswith((".", "checkpoint-")) and c != "compare")
             yield from (Path(parent, file) for file in sorted(files) if _is_input(file))
-        with suppress(OSError, ValueError, KeyError):
-            yield from _local_files(
-                json.loads(Path(match, "adapter_config.json").read_bytes())["base_model_name_or_path"]
-            )
+        with suppress(OSError, UsageError):  # the run itself reports a damaged adapter
+            if base := find_adapter_base(match):
+                yield from _local_files(base)
 
 
 def _is_input(file: str) -> bool:

@@ -49,15 +49,14 @@ class Evaluation:
             raise UsageError("With vLLM, held-out prompts are sampled at `temperature`. Remove eval_temperature.")
         self._rows = [] if held_out is None else list(itertools.islice(held_out, extras.eval_limit))
         self._columns = {name: self._column(name) for name in extras.eval_by or () if self._rows}
-        self._arguments, self._warned = arguments, False
+        self._arguments = arguments
 
     def __call__(self, session: Session) -> dict[str, Any]:
         prompts, scorer = self._sample(session), session.aggregator
         reward, threshold = scorer.correctness_reward, self._extras.correct_threshold
         scores = [sample.scores[reward] for samples in prompts for sample in samples]
-        if not self._warned and (fault := describe_threshold_problem(reward, scores, threshold)):
-            self._warned = True
-            session.backend.log.warn(f"The held-out accuracy may mean nothing. {fault}")
+        if fault := describe_threshold_problem(reward, scores, threshold):
+            session.backend.log.warn_once("held-out threshold", f"The held-out accuracy may mean nothing. {fault}")
         pairs = zip(self._rows, prompts, strict=True)
         verdicts = [count_unscorable_as_wrong(row, [sample.correct for sample in samples]) for row, samples in pairs]
         summary = statistics.summarise_accuracy(verdicts, self._ks, self._columns)

@@ -24,11 +24,12 @@ from trl_ext.backend.tokenization import TokenizerOnlyTrainer
 from trl_ext.critics.local import FrozenCritic, ModelCritic
 from trl_ext.errors import UsageError
 from trl_ext.jobs.job import Job
-from trl_ext.jobs.model import ModelSize, adapter_base
+from trl_ext.jobs.model import ModelSize
 from trl_ext.preflight import lengths
 from trl_ext.preflight.lengths import LengthChecker
 from trl_ext.recipe.parsing import parse_override
 from trl_ext.utils.images import has_images
+from trl_ext.utils.imports import find_adapter_base
 from trl_ext.utils.text import print_table, sanitise_text
 
 _FSDP_STAGES = {"no_shard": 0, "shard_grad_op": 2, "hybrid_shard_zero2": 2, "false": 2}
@@ -363,7 +364,7 @@ def _gpu_capacity(job: Job) -> tuple[float, str] | None:
 
 def _adapter_config(model: Any) -> Any:
     """PEFT's configuration of the adapter that is trained, if there is one."""
-    if not adapter_base(model.model_name_or_path):
+    if not find_adapter_base(model.model_name_or_path):
         return trl_api.get_peft_config(model)
     adapter = peft.PeftConfig.from_pretrained(model.model_name_or_path)
     adapter.inference_mode = False
@@ -371,7 +372,7 @@ def _adapter_config(model: Any) -> Any:
 
 
 def _load_config(source: str, args: Any) -> Any:
-    name = adapter_base(source) or source
+    name = find_adapter_base(source) or source
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
     except (OSError, ValueError) as error:

@@ -6,7 +6,6 @@ A model's parameters and widths, from its configuration alone.
 """
 
 import copy
-import json
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -23,25 +22,35 @@ from trl_ext.backend import fallback, trl_api, weights
 from trl_ext.backend.tokenization import TokenizerOnlyTrainer
 from trl_ext.checkpoint import state
 from trl_ext.errors import UsageError
+from trl_ext.utils.imports import find_adapter_base
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "rope_parameters", "rope_scaling")
 """Those of `model_init_kwargs` that change the model's context."""
 
 
-def adapter_base(name: str) -> str | None:
-    """The model beneath, if `name` is the folder of an adapter."""
-    path = Path(name, "adapter_config.json")
-    if not path.is_file():
+def find_model_class(config: Any) -> Any:
+    """Return the transformers class that a model's config names, or None if transformers does not ship it."""
+    return getattr(transformers, (getattr(config, "architectures", None) or [""])[0], None)
+
+
+def build_meta_model(config: Any) -> Any:
+    """Build the model on the meta device, where its weights take no memory. None if its class is not known."""
+    model_class = find_model_class(config)
+    if model_class is None:
         return None
-    try:
-        return str(json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"])
-    except (ValueError, KeyError):
-        raise UsageError(f"{path} does not name its base_model_name_or_path. Restore the file.") from None
+    with torch.device("meta"):
+        return model_class(copy.deepcopy(config))
+
+
+def count_parameters(config: Any) -> int | None:
+    """Return the number of parameters of the model with this config, or None if its class is not known."""
+    model = build_meta_model(config)
+    return None if model is None else int(model.num_parameters())
 
 
 def load_without_weights(args: Any, model: Any) -> TokenizerOnlyTrainer:
     """The configuration, and the tokenizer or processor, that the trainer will load."""
-    base = adapter_base(model.model_name_or_path)
+    base = find_adapter_base(model.model_name_or_path)
     name = base or model.model_name_or_path
     if name.startswith(tasks.PREFIX):  # its folder may not be built yet, and building it means training it
         return TokenizerOnlyTrainer(transformers.LlamaConfig(), tasks.build_tokenizer(name), args)
@@ -59,7 +68,7 @@ def load_without_weights(args: Any, model: Any) -> TokenizerOnlyTrainer:
 
 def _takes_images(config: Any, beneath_adapter: bool) -> bool:
     """A multimodal checkpoint that is loaded as a language model alone does not."""
-    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    architecture = find_model_class(config)
     if beneath_adapter:
         architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return "vision_config" in getattr(architecture, "config_class", config).sub_configs
@@ -68,7 +77,7 @@ def _takes_images(config: Any, beneath_adapter: bool) -> bool:
 def trainer_model_arguments(args: Any, model: Any) -> dict[str, Any]:
     """The trainer's arguments that describe the model. An adapter is loaded here, and goes on training."""
     name, quantization = model.model_name_or_path, trl_api.get_quantization_config(model)
-    base = adapter_base(name)
+    base = find_adapter_base(name)
     if base is None:
         name = tasks.resolve_model_path(name)
         return {"model": name, "quantization_config": quantization, "peft_config": trl_api.get_peft_config(model)}
@@ -106,7 +115,7 @@ def check_reference(args: Any, model: Any, uses_reference: bool) -> None:
 
 
 def trains_adapter(model: Any) -> bool:
-    return bool(model.use_peft or adapter_base(model.model_name_or_path or ""))
+    return bool(model.use_peft or find_adapter_base(model.model_name_or_path or ""))
 
 
 def check_machine(args: Any, model: Any) -> None:
@@ -132,17 +141,16 @@ def check_machine(args: Any, model: Any) -> None:
 
 def check_model(model: Any, policy: TokenizerOnlyTrainer, first_prompt: Any) -> None:
     """Refuses chats for a model without a template, and tries any adapter on a model without storage."""
-    name, config = adapter_base(model.model_name_or_path) or model.model_name_or_path, policy.config
+    name, config = find_adapter_base(model.model_name_or_path) or model.model_name_or_path, policy.config
     if not isinstance(first_prompt, str) and not policy.processing_class.chat_template:
         raise UsageError(
             f"The prompts are chat messages, but {name!r} has no chat template. "
             "Use an instruction-tuned model, or plain-text prompts without system_prompt."
         )
-    architecture = getattr(transformers, (config.architectures or [""])[0], None)
-    if model.use_peft and name == model.model_name_or_path and architecture is not None:
+    if model.use_peft and name == model.model_name_or_path and find_model_class(config) is not None:
         try:
             with torch.device("meta"):
-                peft.get_peft_model(architecture(copy.deepcopy(config)), trl_api.get_peft_config(model))
+                peft.get_peft_model(build_meta_model(config), trl_api.get_peft_config(model))
         except ValueError as error:
             raise UsageError(f"LoRA does not fit {name!r}. Check lora_target_modules. {error}") from None
 
@@ -174,11 +182,10 @@ class ModelSize:
     @classmethod
     def from_config(cls, config: Any, adapter: Any = None) -> "ModelSize | None":
         """None if transformers does not ship the architecture. `adapter` is a PEFT configuration."""
-        architecture = getattr(transformers, (getattr(config, "architectures", None) or [""])[0], None)
-        if architecture is None:
+        model = build_meta_model(config)
+        if model is None:
             return None
         with torch.device("meta"):
-            model = architecture(copy.deepcopy(config))
             parameters, head = model.num_parameters(), model.get_output_embeddings()
             linear = (part for part in model.modules() if isinstance(part, torch.nn.Linear) and part is not head)
             quantisable = sum(part.weight.numel() for part in linear)

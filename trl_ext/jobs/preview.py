@@ -28,7 +28,7 @@ from trl_ext.backend.tools import DEFAULT_TOOL_TIMEOUT
 from trl_ext.errors import UsageError
 from trl_ext.jobs import context_estimate
 from trl_ext.jobs.job import Job
-from trl_ext.jobs.model import trains_adapter
+from trl_ext.jobs.model import count_parameters, trains_adapter
 from trl_ext.pipeline.hooks import HOOKS
 from trl_ext.pipeline.prompt_sampler import Schedule
 from trl_ext.preflight import lengths
@@ -154,13 +154,9 @@ def _describe_model_cost(model: AuxiliaryModel, job: Job) -> str:
 
 
 def _describe_size(config: Any) -> str:
-    """The size of the model with this configuration, if that can be told."""
-    architecture = getattr(transformers, (getattr(config, "architectures", None) or [""])[0], None)
-    if architecture is None:
-        return ""
-    with torch.device("meta"):
-        count = architecture(copy.deepcopy(config)).num_parameters()
-    return f" ({count:,} parameters, {2 * count / 1e9:.3g} GB in 16 bits)"
+    """Return the model's size in brackets, or an empty string if `config` is None or names an unknown class."""
+    count = count_parameters(config)
+    return "" if count is None else f" ({count:,} parameters, {2 * count / 1e9:.3g} GB in 16 bits)"
 
 
 logger = logging.getLogger("trl_ext")

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from trl_ext.api.solutions import read_solutions
 from trl_ext.api.types import Group, Prompt
-from trl_ext.backend.records import Backend
+from trl_ext.backend.facade import Backend
 from trl_ext.backend.tokenization import CompletionEncoder, ContextLimit, TokenizerOnlyTrainer, find_context_limit
 from trl_ext.errors import UsageError
 from trl_ext.pipeline.pipeline import Pipeline

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import cached_file
 
 from trl_ext import tasks
 from trl_ext.api.plugin import Frozen
@@ -19,6 +19,7 @@ from trl_ext.fast.packing import RolloutInput
 from trl_ext.models.remote import ServedModel, ServerError
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.utils.images import has_images
+from trl_ext.utils.imports import find_adapter_base
 
 _SAMPLE_CHAT = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "the reply"}]
 _IDS_AT_ONCE = 4096
@@ -231,10 +232,8 @@ def _load_config_and_tokenizer(source: str, trust_remote_code: bool) -> tuple[An
     manifest.verify_model(source)
     homes = [source]
     try:
-        if find_adapter_config_file(source):
-            import peft
-
-            homes.append(str(peft.PeftConfig.from_pretrained(source).base_model_name_or_path))
+        if base := find_adapter_base(source, search_hub=True):
+            homes.append(base)
         config = transformers.AutoConfig.from_pretrained(homes[-1], trust_remote_code=trust_remote_code)
         tokenizer = None
         if home := next(filter(_has_tokenizer, homes), None):
