@@ -1,6 +1,7 @@
-"""Finds the splits behind a dataset's name: a task, a file, a pattern, a folder, a hub id, or a mixture of those.
+"""Loads the training and held-out sets that a recipe names, with the standard columns.
 
-Loads the training and held-out sets, with the columns `prompt`, `answer` and `solution`.
+A dataset's name may be a generated task, a file, a glob pattern, a folder or a hub id. TRL's `datasets` key lists a
+mixture of those. Local tables are read by `files.py` wherever the `datasets` library would guess their types.
 """
 
 import dataclasses
@@ -25,60 +26,118 @@ from trl_ext.recipe import parsing
 from trl_ext.recipe.loader import FORMAT_LOADERS
 from trl_ext.recipe.schema import ExtraKeys
 
-Splits = Mapping[str, Callable[[], Any]]
-"""For each split, the function that reads it."""
-
-_LARGE_JSON_BYTES = 2**30
-_UTF8_FIX = "Save it as UTF-8. Or name a table's file itself, to see the line or to use `dataset_encoding: cp1252`."
 logger = logging.getLogger("trl_ext")
 
 
-def find_splits(name: str, script: Any, extras: ExtraKeys) -> Splits:
-    """Of `dataset_name` or `eval_dataset_name`. Data that names no split is the training split."""
+Splits = Mapping[str, Callable[[], Any]]
+"""For the name of each split, a function that loads it. Only the splits that are used are ever read."""
+
+_LARGE_JSON_BYTES = 2**30
+"""From this total size on, a folder's JSON files are left to `datasets`, which does not hold them in memory."""
+_UTF8_FIX = "Save it as UTF-8. Or name the file directly, to see the bad line or to use `dataset_encoding: cp1252`."
+
+_STANDARD_COLUMNS: Final = ("prompt", "answer", "solution")
+
+
+def load_datasets(script_args: Any, mixture: Any, extras: ExtraKeys, held_out: bool) -> tuple[Any, Any]:
+    """Return the training set, and the held-out set if `held_out` is true or else None."""
+    splits = _find_training_splits(script_args, mixture, extras)
+    train = _standardize(
+        _read_split(splits, script_args.dataset_train_split, "dataset_train_split"), script_args, extras
+    )
+    return train, load_held_out(script_args, mixture, extras, splits) if held_out else None
+
+
+def load_held_out(script_args: Any, mixture: Any, extras: ExtraKeys, splits: Splits | None = None) -> Any:
+    """Return the held-out set. Pass the training data's `splits` if they are at hand, to avoid finding them again."""
+    if extras.eval_columns is None:
+        return _read_held_out(script_args, mixture, extras, splits)
+    names: dict[str, Any] = {f"{name}_column": extras.eval_columns.get(name, name) for name in _STANDARD_COLUMNS}
+    try:
+        return _read_held_out(script_args, mixture, dataclasses.replace(extras, **names), splits)
+    except UsageError as error:
+        raise UsageError(f"In the held-out set, whose columns eval_columns names: {error}") from None
+
+
+def make_blank_prompts(size: int, extras: ExtraKeys) -> Any:
+    """Return a training set of empty prompts, for an environment whose `reset` generates each task."""
+    return columns.standardize_columns(datasets.Dataset.from_dict({"prompt": [""] * size}), extras, ())
+
+
+def needs_download(script_args: Any, mixture: Any) -> bool:
+    """Return whether loading the data may need files or the network. Only a generated task needs neither."""
+    return bool(mixture.datasets) or not script_args.dataset_name.startswith(tasks.PREFIX)
+
+
+def _read_held_out(script_args: Any, mixture: Any, extras: ExtraKeys, splits: Splits | None) -> Any:
+    """Read `eval_dataset_name`, or else the training data's test split. If the former has one split, that is used."""
+    if extras.eval_dataset_name:
+        splits = find_splits(extras.eval_dataset_name, script_args, extras)
+        if len(splits) == 1:
+            (read,) = splits.values()
+            return _standardize(read(), script_args, extras)
+    elif splits is None:
+        splits = _find_training_splits(script_args, mixture, extras)
+    return _standardize(
+        _read_split(splits, script_args.dataset_test_split, "eval_dataset_name or dataset_test_split"),
+        script_args,
+        extras,
+    )
+
+
+def _find_training_splits(script_args: Any, mixture: Any, extras: ExtraKeys) -> Splits:
+    if mixture.datasets:
+        return load_mixture(mixture, extras)
+    return find_splits(script_args.dataset_name, script_args, extras)
+
+
+def _read_split(splits: Splits, name: str, key: str) -> Any:
+    """Load the split `name`. `key` is the recipe key that chose it, for error messages."""
+    if "[" in name:  # a single file would treat it as the name of its one split, and give all its rows
+        raise UsageError(f"{key} is {name!r}, but takes no slice. List the data under `datasets`, with that `split`.")
+    if name not in splits:
+        raise UsageError(f"{describe_unknown('dataset split', name, splits)} Set {key}.")
+    return splits[name]()
+
+
+def _standardize(dataset: Any, script_args: Any, extras: ExtraKeys) -> Any:
+    entries = parsing.parse_reward_entries(getattr(script_args, "reward_funcs", None))
+    return columns.standardize_columns(dataset, extras, [entry.name for entry in entries])
+
+
+# One named dataset
+
+
+def find_splits(name: str, script_args: Any, extras: ExtraKeys) -> Splits:
+    """Return the splits of `dataset_name` or `eval_dataset_name`. Data without named splits is the training split."""
     if name.startswith(tasks.PREFIX):
         return {split: partial(datasets.Dataset.from_list, rows) for split, rows in tasks.build_splits(name).items()}
     path = os.path.expanduser(name)
     if paths := _find_data_files(path):
-        return {script.dataset_train_split: partial(files.load_files, paths, extras)}
+        return {script_args.dataset_train_split: partial(files.load_files, paths, extras)}
     with _explain_load_errors(name):
-        local = _find_saved_splits(Path(path), script.dataset_train_split) or _find_table_splits(
-            path, extras, name=script.dataset_config
-        )
+        saved = _find_saved_splits(Path(path), script_args.dataset_train_split)
+        local = saved or _find_table_splits(path, extras, name=script_args.dataset_config)
         if not local:
             return _wrap_loaded_splits(
-                datasets.load_dataset(path, name=script.dataset_config, streaming=script.dataset_streaming)
+                datasets.load_dataset(path, name=script_args.dataset_config, streaming=script_args.dataset_streaming)
             )
-    if script.dataset_streaming:
+    if script_args.dataset_streaming:
         return {split: partial(_read_as_stream, read) for split, read in local.items()}
     return local
 
 
-def load_mixture(mixture: Any, extras: ExtraKeys) -> Splits:
-    """Of TRL's `datasets` key."""
-    parts = [_load_mixture_entry(entry, mixture.streaming, extras) for entry in mixture.datasets]
-    fractions = [entry.fraction for entry in mixture.datasets]
-    if any(fraction is not None for fraction in fractions):
-        if mixture.streaming:
-            raise UsageError("A streamed mixture cannot have a `fraction`. Remove it, or `streaming`.")
-        parts = _apply_fractions(parts, fractions)
-    names = [f"{entry.path} (entry {number})" for number, entry in enumerate(mixture.datasets, 1)]
-    whole = files.concatenate(dict(zip(names, parts, strict=True)), extras)
-    if mixture.test_split_size is None:
-        return _wrap_loaded_splits({"train": whole})
-    with _explain_load_errors("mixture"):  # seeded, so that every rank, a resumed run and `eval` hold the same rows out
-        return _wrap_loaded_splits(whole.train_test_split(test_size=mixture.test_split_size, seed=0))
-
-
 @contextmanager
 def _explain_load_errors(name: str) -> Iterator[None]:
+    """Turn any error in the block into a UsageError that names the dataset."""
     try:
         yield
     except UsageError:
         raise
-    except Exception as error:  # the hub, the network and each format have errors of their own
+    except Exception as error:  # the hub, the network and each format raise different types
         cause = (error.__cause__ or error) if isinstance(error, DatasetGenerationError) else error
-        cure = f". {_UTF8_FIX}" if "utf-8" in str(cause).lower() else ""
-        raise UsageError(f"Cannot load the dataset {name}: {type(cause).__name__}: {cause}{cure}") from None
+        fix = f". {_UTF8_FIX}" if "utf-8" in str(cause).lower() else ""
+        raise UsageError(f"Cannot load the dataset {name}: {type(cause).__name__}: {cause}{fix}") from None
 
 
 def _wrap_loaded_splits(splits: Mapping[str, Any]) -> Splits:
@@ -90,7 +149,7 @@ def _read_as_stream(read: Callable[[], Any]) -> Any:
 
 
 def _find_data_files(name: str) -> list[Path]:
-    """The data files that a file's name or a pattern stands for. A folder or a hub id stands for none."""
+    """Return the data files that a file name or a glob pattern refers to. A folder or a hub id gives an empty list."""
     path, formats = Path(name), ", ".join(FORMATS)
     if path.is_dir():
         return []
@@ -110,13 +169,16 @@ def _find_data_files(name: str) -> list[Path]:
 
 
 def _find_saved_splits(folder: Path, only_split: str) -> Splits:
-    """Of a folder that `save_to_disk` wrote, or that holds one such folder for each split."""
+    """Return the splits of a folder written by `save_to_disk`, or of a folder with one such subfolder for each split.
+
+    A single saved dataset becomes the split `only_split`. Any other folder gives no splits.
+    """
     if _is_saved_dataset(folder):
         return {only_split: partial(_load_from_disk, folder)}
     children = sorted(folder.iterdir()) if folder.is_dir() else []
     saved = [child for child in children if _is_saved_dataset(child)]
     if any(detect_format(child) and child.name != "dataset_dict.json" for child in children):
-        saved = saved if (folder / "dataset_dict.json").is_file() else []  # a saved copy beside the data files
+        saved = saved if (folder / "dataset_dict.json").is_file() else []  # data files win over a saved copy
     return {child.name: partial(_load_from_disk, child) for child in saved}
 
 
@@ -125,14 +187,16 @@ def _is_saved_dataset(folder: Path) -> bool:
 
 
 def _load_from_disk(folder: Path) -> Any:
-    with _explain_load_errors(
-        str(folder)
-    ):  # in memory, or each change of columns would leave a cache file in the folder
+    # Unless the data is in memory, each change of columns leaves a cache file in the user's folder.
+    with _explain_load_errors(str(folder)):
         return datasets.load_from_disk(str(folder), keep_in_memory=True).with_format(None)
 
 
 def _find_table_splits(path: str, extras: ExtraKeys, **options: Any) -> Splits:
-    """Of a folder of data files, or a loader's local `data_files`. Empty for what `datasets` reads as typed."""
+    """Return the splits of a folder of data files, or of local `data_files`, to be read by `files.load_files`.
+
+    The result is empty if the data should be left to `datasets.load_dataset`. `options` are that function's.
+    """
     is_folder = os.path.isdir(path) and path not in FORMAT_LOADERS
     if not is_folder and path not in FORMAT_LOADERS:
         return {}
@@ -140,38 +204,46 @@ def _find_table_splits(path: str, extras: ExtraKeys, **options: Any) -> Splits:
     listed = _list_files_by_split(Path(path)) if is_plain_folder else {}
     if not _is_unreadable_by_datasets(listed):
         builder = datasets.load_dataset_builder(path, **options)
-        chosen = {str(split): [Path(file) for file in own] for split, own in builder.config.data_files.items()}
+        chosen = {
+            str(split): [Path(file) for file in split_files] for split, split_files in builder.config.data_files.items()
+        }
         _warn_of_other_formats(path, listed, chosen)
-        if not _would_guess_types(builder, [file for own in chosen.values() for file in own]):
+        if not _would_guess_types(builder, [file for split_files in chosen.values() for file in split_files]):
             return {}
         listed = chosen
     return {split: partial(files.load_files, paths, extras, fills_structs=False) for split, paths in listed.items()}
 
 
 def _has_dataset_card(folder: Path) -> bool:
-    """Whether a dataset card may say which files make which split."""
+    """Return whether the folder has a dataset card with metadata, which may assign files to splits."""
     readme = folder / "README.md"
     return (folder / ".huggingface.yaml").is_file() or (readme.is_file() and readme.read_bytes().startswith(b"---"))
 
 
 def _list_files_by_split(folder: Path) -> dict[str, list[Path]]:
-    """A folder's data files, in the splits that `datasets` infers from their names."""
+    """Return a folder's data files, grouped into the splits that `datasets` infers from their names."""
     base = folder.resolve().as_posix()
     found = DataFilesDict.from_patterns(get_data_patterns(base), base_path=base)
-    listed = {str(split): [path for path in map(Path, own) if detect_format(path)] for split, own in found.items()}
+    listed = {
+        str(split): [path for path in map(Path, split_files) if detect_format(path)]
+        for split, split_files in found.items()
+    }
     return {split: paths for split, paths in listed.items() if paths}
 
 
 def _is_unreadable_by_datasets(listed: Mapping[str, list[Path]]) -> bool:
-    """Whether each split has one format, yet they are workbooks or differ, which `datasets` refuses."""
+    """Return whether each split has one format, but `datasets` would reject them: formats differ, or one is Excel."""
     formats = [{detect_format(path) for path in paths} for paths in listed.values()]
-    together = {suffix for own in formats for suffix in own}
-    return all(len(own) == 1 for own in formats) and (len(together) > 1 or ".xlsx" in together)
+    all_formats = {suffix for split_formats in formats for suffix in split_formats}
+    return all(len(split_formats) == 1 for split_formats in formats) and (
+        len(all_formats) > 1 or ".xlsx" in all_formats
+    )
 
 
 def _warn_of_other_formats(path: str, listed: Mapping[str, list[Path]], chosen: Mapping[str, list[Path]]) -> None:
-    read = {file.resolve() for own in chosen.values() for file in own}
-    left_out = [file.name for own in listed.values() for file in own if file.resolve() not in read]
+    """Warn of the `listed` files that `datasets` has not `chosen`, since it reads only one format in a folder."""
+    read = {file.resolve() for split_files in chosen.values() for file in split_files}
+    left_out = [file.name for split_files in listed.values() for file in split_files if file.resolve() not in read]
     if left_out:
         logger.warning(
             f"{path} holds files of several formats, and only one format is read. Left out: {', '.join(left_out[:5])}. "
@@ -180,18 +252,42 @@ def _warn_of_other_formats(path: str, listed: Mapping[str, list[Path]], chosen: 
 
 
 def _would_guess_types(builder: Any, paths: list[Path]) -> bool:
-    """Whether these are local tables whose types `datasets` would guess, making 7 of `007`."""
+    """Return whether `datasets` would guess the column types of these local files, and so turn `007` into 7."""
     if builder.name not in ("csv", "json") or builder.info.features:
         return False
-    if any(getattr(builder.config, option, None) for option in ("field", "names", "column_names")):  # from a card
+    if any(
+        getattr(builder.config, option, None) for option in ("field", "names", "column_names")
+    ):  # set by a dataset card
         return False
     if not all(path.is_file() and detect_format(path) for path in paths):
         return False
     return builder.name == "csv" or sum(path.stat().st_size for path in paths) < _LARGE_JSON_BYTES
 
 
+# Mixtures
+
+
+def load_mixture(mixture: Any, extras: ExtraKeys) -> Splits:
+    """Load the entries of TRL's `datasets` key into a training split, and a test split if `test_split_size` is set."""
+    parts = [_load_mixture_entry(entry, mixture.streaming, extras) for entry in mixture.datasets]
+    fractions = [entry.fraction for entry in mixture.datasets]
+    if any(fraction is not None for fraction in fractions):
+        if mixture.streaming:
+            raise UsageError(
+                "A streamed mixture cannot have a `fraction`. Remove the `fraction`, or turn `streaming` off."
+            )
+        parts = _apply_fractions(parts, fractions)
+    names = [f"{entry.path} (entry {number})" for number, entry in enumerate(mixture.datasets, 1)]
+    combined = files.concatenate(dict(zip(names, parts, strict=True)), extras)
+    if mixture.test_split_size is None:
+        return _wrap_loaded_splits({"train": combined})
+    # The seed is fixed, so that every rank, a resumed run and `trl-ext eval` all hold out the same rows.
+    with _explain_load_errors("mixture"):
+        return _wrap_loaded_splits(combined.train_test_split(test_size=mixture.test_split_size, seed=0))
+
+
 def _load_mixture_entry(entry: Any, streaming: bool, extras: ExtraKeys) -> Any:
-    """The rows of one entry of a mixture."""
+    """Load the rows of one entry of `datasets`."""
     path = os.path.expanduser(entry.path)
     options = {"name": entry.name, "data_dir": entry.data_dir, "data_files": entry.data_files}
     with _explain_load_errors(entry.path):
@@ -209,7 +305,7 @@ def _load_mixture_entry(entry: Any, streaming: bool, extras: ExtraKeys) -> Any:
 
 
 def _select_split_spec(splits: Splits, spec: str, source: str, extras: ExtraKeys) -> Any:
-    """The rows that a `split` such as `train[:10%]+test` stands for."""
+    """Return the rows that a `split` such as `train[:10%]+test` selects."""
     if spec == "all":
         spec = "+".join(splits)
     names = [term.partition("[")[0].strip() for term in spec.split("+")]
@@ -223,71 +319,9 @@ def _select_split_spec(splits: Splits, spec: str, source: str, extras: ExtraKeys
 
 
 def _apply_fractions(parts: list[Any], fractions: list[Any]) -> list[Any]:
-    """The first rows of each part: as many as give these shares with no row used twice."""
+    """Keep the first rows of each dataset: as many as possible in these proportions, without repeating any row."""
     if not all(isinstance(fraction, int | float) and fraction >= 0 for fraction in fractions) or not any(fractions):
         raise UsageError("Give every entry of `datasets` a `fraction` that is a positive number, or give none.")
-    shares = [fraction / sum(fractions) for fraction in fractions]
-    size = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
-    return [part.select(range(round(share * size))) for part, share in zip(parts, shares, strict=True)]
-
-
-_STANDARD_COLUMNS: Final = ("prompt", "answer", "solution")
-
-
-def needs_download(script: Any, mixture: Any) -> bool:
-    return bool(mixture.datasets) or not script.dataset_name.startswith(tasks.PREFIX)
-
-
-def load_datasets(script: Any, mixture: Any, extras: ExtraKeys, held_out: bool) -> tuple[Any, Any]:
-    """The training set, and the held-out set if it is wanted."""
-    splits = _find_training_splits(script, mixture, extras)
-    train = _standardize(_read_split(splits, script.dataset_train_split, "dataset_train_split"), script, extras)
-    return train, load_held_out(script, mixture, extras, splits) if held_out else None
-
-
-def make_blank_prompts(size: int, extras: ExtraKeys) -> Any:
-    """Stands for the training set of an environment that makes up its tasks: empty prompts, for `reset` to fill."""
-    return columns.standardize_columns(datasets.Dataset.from_dict({"prompt": [""] * size}), extras, ())
-
-
-def load_held_out(script: Any, mixture: Any, extras: ExtraKeys, splits: Splits | None = None) -> Any:
-    """`splits` are those of the training data, if they have been found."""
-    if extras.eval_columns is None:
-        return _read_held_out(script, mixture, extras, splits)
-    names: dict[str, Any] = {f"{role}_column": extras.eval_columns.get(role, role) for role in _STANDARD_COLUMNS}
-    try:
-        return _read_held_out(script, mixture, dataclasses.replace(extras, **names), splits)
-    except UsageError as error:
-        raise UsageError(f"In the held-out set, whose columns eval_columns names: {error}") from None
-
-
-def _read_held_out(script: Any, mixture: Any, extras: ExtraKeys, splits: Splits | None) -> Any:
-    if extras.eval_dataset_name:
-        splits = find_splits(extras.eval_dataset_name, script, extras)
-        if len(splits) == 1:
-            (read,) = splits.values()
-            return _standardize(read(), script, extras)
-    elif splits is None:
-        splits = _find_training_splits(script, mixture, extras)
-    return _standardize(
-        _read_split(splits, script.dataset_test_split, "eval_dataset_name or dataset_test_split"), script, extras
-    )
-
-
-def _find_training_splits(script: Any, mixture: Any, extras: ExtraKeys) -> Splits:
-    if mixture.datasets:
-        return load_mixture(mixture, extras)
-    return find_splits(script.dataset_name, script, extras)
-
-
-def _read_split(splits: Splits, name: str, key: str) -> Any:
-    if "[" in name:  # a single file would take it for its split's name, and give all its rows
-        raise UsageError(f"{key} is {name!r}, but takes no slice. List the data under `datasets`, with that `split`.")
-    if name not in splits:
-        raise UsageError(f"{describe_unknown('dataset split', name, splits)} Set {key}.")
-    return splits[name]()
-
-
-def _standardize(dataset: Any, script: Any, extras: ExtraKeys) -> Any:
-    entries = parsing.parse_reward_entries(getattr(script, "reward_funcs", None))
-    return columns.standardize_columns(dataset, extras, [entry.name for entry in entries])
+    proportions = [fraction / sum(fractions) for fraction in fractions]
+    size = min(len(part) / proportion for part, proportion in zip(parts, proportions, strict=True) if proportion)
+    return [part.select(range(round(proportion * size))) for part, proportion in zip(parts, proportions, strict=True)]

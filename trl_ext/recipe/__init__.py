@@ -1,1 +1,1 @@
-"""Reading a recipe: its YAML, its keys, and the data, rewards and launcher that it names."""
+"""Turns a recipe's YAML into validated settings, and loads the rewards, tools and launcher that the recipe names."""

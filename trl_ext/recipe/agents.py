@@ -1,4 +1,4 @@
-"""From the names in `tools`, `environment_factory` and `rollout_func` to the objects, and their needs of the data."""
+"""Loads and checks the code that a recipe names in `tools`, `environment_factory` and `rollout_func`."""
 
 import copy
 import inspect
@@ -19,7 +19,7 @@ from trl_ext.utils.imports import load_object
 
 Row = Mapping[str, Any]
 
-_SCHEMA_FIX = (
+_TOOL_DESCRIPTION_FIX = (
     "Give each parameter a type hint, and write a docstring with a summary and then `Args:`, "
     "with a line `name: meaning` for each parameter."
 )
@@ -27,21 +27,23 @@ _SCHEMA_FIX = (
 
 @dataclass(frozen=True)
 class EnvironmentProbe:
-    """One instance of an environment, made to be looked at. The trainer makes its own."""
+    """An instance of an environment that is built only to be inspected. The trainer builds separate instances."""
 
     instance: Any
 
     @property
     def name(self) -> str:
-        """That of its class, which is also the name of its reward."""
+        """The name of the environment's class, which is also the name of its reward."""
         return type(self.instance).__name__
 
     @property
     def methods(self) -> list[str]:
+        """The names of the environment's public methods."""
         return [name for name, _ in inspect.getmembers(type(self.instance), inspect.isfunction) if name[0] != "_"]
 
     @property
     def tools(self) -> list[Any]:
+        """The methods that the model may call."""
         return [getattr(self.instance, name) for name in self.methods if name not in ("reset", "get_reward")]
 
     @property
@@ -51,12 +53,12 @@ class EnvironmentProbe:
 
 @dataclass(frozen=True)
 class AgentParts:
-    """What takes part in a recipe's episodes, besides the model."""
+    """A recipe's tools, environments and rollout function. All are empty if the recipe trains no agent."""
 
     arguments: dict[str, Any]
-    """For the trainer."""
+    """The keyword arguments that pass these parts to the trainer."""
     environments: dict[str | None, EnvironmentProbe]
-    """By the value in the `environment` column. If there is no such mapping, the only key is None."""
+    """The environments, by their value in the `environment` column. A recipe's only environment has the key None."""
 
     @property
     def agent(self) -> AgentSetup:
@@ -64,40 +66,43 @@ class AgentParts:
 
     @property
     def tools(self) -> list[Any]:
-        """Those of every episode, and those of each environment."""
-        return [*self.arguments["tools"], *(tool for own in self.environments.values() for tool in own.tools)]
+        """All tools: the recipe's `tools`, and then the methods of every environment."""
+        return [*self.arguments["tools"], *(tool for probe in self.environments.values() for tool in probe.tools)]
 
     @property
     def reward_names(self) -> list[str]:
-        """Of the environments' own rewards, which follow the reward functions."""
-        return list({type(own.instance): own.name for own in self.environments.values() if own.has_reward}.values())
+        """The names of the environments' rewards. The trainer lists them after the reward functions."""
+        return list(
+            {type(probe.instance): probe.name for probe in self.environments.values() if probe.has_reward}.values()
+        )
 
     @property
     def is_routed(self) -> bool:
-        """Whether each row names its environment."""
+        """Whether each dataset row chooses its environment, in the `environment` column."""
         return bool(self.environments) and None not in self.environments
 
     def tools_for_row(self, row: Row) -> list[Any]:
-        return [*self.arguments["tools"], *(self._environment_of(row).tools if self.environments else ())]
+        """Return the tools that an episode on this dataset row may call."""
+        return [*self.arguments["tools"], *(self._environment_for_row(row).tools if self.environments else ())]
 
     def check_data(self, dataset: Any) -> None:
-        """Each row must name a known environment, and have the columns that its `reset` takes."""
+        """Raise a UsageError if a row names an unknown environment, or its columns do not match that `reset`."""
         rows = list(islice(dataset, SAMPLE_ROWS if self.is_routed else 1))
         if self.is_routed:
             require_columns("A mapping in environment_factory", ["environment"], rows[0])
-            is_whole = isinstance(dataset, datasets.Dataset)
-            for name in dataset.unique("environment") if is_whole else [row["environment"] for row in rows]:
+            is_indexed = isinstance(dataset, datasets.Dataset)
+            for name in dataset.unique("environment") if is_indexed else [row["environment"] for row in rows]:
                 if name not in self.environments:
                     known = map(str, self.environments)
                     raise UsageError(
                         f"The dataset's `environment` column: {describe_unknown('environment', name, known)}"
                     )
         for row in rows if self.environments else ():
-            _check_reset(self._environment_of(row), list(self._reset_arguments(row)))
+            _check_reset(self._environment_for_row(row), list(self._reset_arguments(row)))
 
     def with_first_observation(self, row: Row) -> Row:
-        """The row, with what its environment's `reset` returns added to the end of its prompt."""
-        environment = self._environment_of(row)
+        """Reset the row's environment, and return the row with the first observation appended to its prompt."""
+        environment = self._environment_for_row(row)
         try:
             observation = environment.instance.reset(**copy.deepcopy(self._reset_arguments(row)))
         except Exception as error:
@@ -114,15 +119,16 @@ class AgentParts:
             last = last | {"content": as_content_parts(last["content"]) + as_content_parts(observation)}
         return {**row, "prompt": [*earlier, last]}
 
-    def _environment_of(self, row: Row) -> EnvironmentProbe:
+    def _environment_for_row(self, row: Row) -> EnvironmentProbe:
         return self.environments[row["environment"] if self.is_routed else None]
 
     def _reset_arguments(self, row: Row) -> dict[str, Any]:
+        """Return the columns that TRL passes to `reset`: all except one that chooses the environment."""
         return {name: cell for name, cell in row.items() if name != "environment" or not self.is_routed}
 
 
 def load_agent_parts(extras: ExtraKeys) -> AgentParts:
-    """Refuses what the trainer would, as far as that needs neither the model nor the data."""
+    """Import a recipe's tools, environments and rollout function, and make the checks that need no model or data."""
     check_tool_timeout(extras.tool_timeout)
     tools = [_load_callable("tools", name) for name in extras.tools or ()]
     given = extras.environment_factory
@@ -130,9 +136,9 @@ def load_agent_parts(extras: ExtraKeys) -> AgentParts:
     factories = {key: _load_callable("environment_factory", name) for key, name in names.items()}
     environments = {key: _probe_environment(factories[key], name) for key, name in names.items()}
     _check_tools(tools, "")
-    for own in environments.values():
-        hint = f" Every public method of {own.name} is a tool, so start the name of any other with `_`."
-        _check_tools(tools + own.tools, hint)
+    for probe in environments.values():
+        hint = f" Every public method of {probe.name} is a tool, so start the name of any other with `_`."
+        _check_tools(tools + probe.tools, hint)
     arguments = {
         "tools": tools,
         "environment_factory": factories.get(None, factories or None),
@@ -143,15 +149,17 @@ def load_agent_parts(extras: ExtraKeys) -> AgentParts:
 
 
 def _load_callable(key: str, name: str) -> Any:
+    """Import the function or class `name`. `key` is the recipe key that names it, for error messages."""
     if "." not in name and ":" not in name:
         raise UsageError(f"{key}: {name!r} does not say where it is. Write file.py:{name}, or package.module:{name}.")
     found = load_object(name)
     if not callable(found):
-        raise UsageError(f"{key}: {name!r} cannot be called. Name a function, or for an environment its class.")
+        raise UsageError(f"{key}: {name!r} cannot be called. Name a function, or the class of an environment.")
     return found
 
 
 def _probe_environment(factory: Any, name: str) -> EnvironmentProbe:
+    """Build an environment to inspect, and check that it has a usable `reset`."""
     try:
         environment = EnvironmentProbe(factory())
     except Exception as error:
@@ -168,7 +176,10 @@ def _probe_environment(factory: Any, name: str) -> EnvironmentProbe:
 
 
 def _check_tools(tools: list[Any], hint: str) -> None:
-    """Of those that one episode has."""
+    """Check that the tools of one episode are functions with distinct names, and can be described to the model.
+
+    `hint` is appended to the error about a tool that cannot be described.
+    """
     names = []
     for tool in tools:
         if not inspect.isfunction(tool) and not inspect.ismethod(tool):
@@ -178,10 +189,10 @@ def _check_tools(tools: list[Any], hint: str) -> None:
         names.append(tool.__name__)
         try:
             get_json_schema(tool)
-        except Exception as error:  # transformers has several of its own, and a hint may name what does not exist
+        except Exception as error:  # transformers raises several types, and a type hint may fail to resolve
             reason = str(error).rstrip(".")
             raise UsageError(
-                f"The tool {tool.__name__!r} cannot be described to the model: {reason}. {_SCHEMA_FIX}{hint}"
+                f"The tool {tool.__name__!r} cannot be described to the model: {reason}. {_TOOL_DESCRIPTION_FIX}{hint}"
             ) from None
 
 
@@ -195,9 +206,15 @@ def _load_rollout_func(name: str) -> Any:
 
 
 def _check_reset(environment: EnvironmentProbe, columns: list[str]) -> None:
-    user, parameters = f"{environment.name}.reset", inspect.signature(environment.instance.reset).parameters.values()
+    """Check that the dataset has every column that `reset` requires, and that `reset` accepts every column."""
+    reset_name, parameters = (
+        f"{environment.name}.reset",
+        inspect.signature(environment.instance.reset).parameters.values(),
+    )
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    require_columns(user, [p.name for p in named if p.default is p.empty], columns)
-    others = [column for column in columns if column not in {p.name for p in named}]
-    if others and not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        raise UsageError(f"{user} is passed every column, such as {others[0]!r}. Add **kwargs to its parameters.")
+    require_columns(reset_name, [p.name for p in named if p.default is p.empty], columns)
+    unexpected = [column for column in columns if column not in {p.name for p in named}]
+    if unexpected and not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        raise UsageError(
+            f"{reset_name} is passed every column, such as {unexpected[0]!r}. Add **kwargs to its parameters."
+        )

@@ -1,4 +1,4 @@
-"""Starts one process for each device, as `trl grpo` does, from the same keys."""
+"""Starts one process for each device with torchrun or accelerate, from the same recipe keys that `trl grpo` takes."""
 
 import os
 import sys
@@ -19,16 +19,21 @@ from trl_ext.errors import UsageError
 from trl_ext.recipe import loader, schema
 
 _LAUNCHED_VARIABLE = "TRL_EXT_LAUNCHED"
+"""Set in the environment of launched processes, so that they do not launch again."""
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """A torchrun or accelerate command that is ready to run."""
+
     command: list[str]
+    """The launcher's Python module, followed by its flags."""
     processes: int
+    """The number of processes on all machines together."""
     environment: dict[str, str]
-    """As it was before any configuration was built, since that sets variables for the current process."""
+    """The environment from before any `GRPOConfig` was built, since building one sets variables for this process."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Accelerate's: those of its file, with the sections for FSDP and DeepSpeed flattened, and then the recipe's."""
+    """Accelerate's config file, with its FSDP and DeepSpeed sections flattened, overridden by the recipe's keys."""
 
     def run(self, arguments: Sequence[str]) -> None:
         """Replace this process with the launcher, so that signals and the exit status pass straight through."""
@@ -36,56 +41,63 @@ class Launcher:
         os.execve(sys.executable, argv, self.environment | {_LAUNCHED_VARIABLE: "1"})
 
 
+def split_launcher(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher | None]:
+    """Return the recipe without the launcher's keys, and the launcher, or None if this process can train directly.
+
+    Accelerate is used if the recipe has a key that torchrun lacks, or if the recipe has no launcher keys and the user
+    has a default accelerate config. Otherwise torchrun is used for any launcher key, or for several devices.
+    """
+    torchrun_keys, launcher_keys = _keys_by_launcher()[0], launcher_only_keys()
+    options = {key: value for key, value in values.items() if key in launcher_keys}
+    recipe = {key: value for key, value in values.items() if key not in options}
+    if os.environ.keys() & {"LOCAL_RANK", _LAUNCHED_VARIABLE}:
+        return recipe, None
+    devices = 1 if str(values.get("use_cpu")).lower() == "true" else max(torch.accelerator.device_count(), 1)
+    if options.keys() - torchrun_keys or (not options and Path(default_config_file).is_file()):
+        return recipe, _accelerate_launcher(options, devices)
+    if not options and devices == 1:
+        return recipe, None
+    options = {"nproc_per_node": devices} | options
+    processes = _parse_count(options["nproc_per_node"], devices) * _parse_count(options.get("nnodes"), 1)
+    return recipe, Launcher(["torch.distributed.run", *_to_flags(options)], processes, dict(os.environ))
+
+
+def launcher_only_keys() -> set[str]:
+    """Return the keys of a recipe that only a launcher reads."""
+    return {key for keys in _keys_by_launcher() for key in keys if not schema.is_known_key(key)}
+
+
 @cache
 def _keys_by_launcher() -> tuple[set[str], set[str]]:
-    """Those of torchrun, and those of accelerate."""
+    """Return the names of torchrun's options, and the names of accelerate's options."""
     parsers = get_args_parser(), launch_command_parser()
     torchrun, accelerate = (set(vars(parser.parse_args(["script"]))) for parser in parsers)
     return torchrun, accelerate | {"accelerate_config"}
 
 
-def launcher_only_keys() -> set[str]:
-    """The keys of a recipe that only a launcher reads."""
-    return {key for keys in _keys_by_launcher() for key in keys if not schema.is_known_key(key)}
-
-
-def split_launcher(values: Mapping[str, Any]) -> tuple[dict[str, Any], Launcher | None]:
-    """The recipe without its launcher's keys, and the launcher, if one is needed."""
-    torchrun, launching = _keys_by_launcher()[0], launcher_only_keys()
-    keys = {key: value for key, value in values.items() if key in launching}
-    recipe = {key: value for key, value in values.items() if key not in keys}
-    if os.environ.keys() & {"LOCAL_RANK", _LAUNCHED_VARIABLE}:
-        return recipe, None
-    devices = 1 if str(values.get("use_cpu")).lower() == "true" else max(torch.accelerator.device_count(), 1)
-    if keys.keys() - torchrun or (not keys and Path(default_config_file).is_file()):
-        return recipe, _accelerate_launcher(keys, devices)
-    if not keys and devices == 1:
-        return recipe, None
-    keys = {"nproc_per_node": devices} | keys
-    processes = _parse_count(keys["nproc_per_node"], devices) * _parse_count(keys.get("nnodes"), 1)
-    return recipe, Launcher(["torch.distributed.run", *_to_flags(keys)], processes, dict(os.environ))
-
-
-def _accelerate_launcher(keys: dict[str, Any], devices: int) -> Launcher:
-    if name := keys.pop("accelerate_config", None):
-        homes = loader.shipped_recipes_folder() / "accelerate", resources.files("trl") / "accelerate_configs"
-        keys["config_file"] = next((str(f) for home in homes if (f := home / f"{name}.yaml").is_file()), name)
-    saved: dict[str, Any] = {}
-    if "config_file" in keys or Path(default_config_file).is_file():
+def _accelerate_launcher(options: dict[str, Any], devices: int) -> Launcher:
+    """Build the accelerate command. `accelerate_config` names a config of ours, a config of TRL's, or a file."""
+    if name := options.pop("accelerate_config", None):
+        config_folders = loader.shipped_recipes_folder() / "accelerate", resources.files("trl") / "accelerate_configs"
+        options["config_file"] = next(
+            (str(file) for folder in config_folders if (file := folder / f"{name}.yaml").is_file()), name
+        )
+    from_file: dict[str, Any] = {}
+    if "config_file" in options or Path(default_config_file).is_file():
         try:
-            saved = load_config_from_file(keys.get("config_file")).to_dict()
+            from_file = load_config_from_file(options.get("config_file")).to_dict()
         except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
             raise UsageError(f"Cannot read the accelerate configuration: {error}") from None
-    command = ["accelerate.commands.launch", *_to_flags(keys)]
-    settings = saved | saved.get("fsdp_config", {}) | saved.get("deepspeed_config", {}) | keys
-    processes = _parse_count(keys.get("num_processes"), _parse_count(saved.get("num_processes"), devices))
+    command = ["accelerate.commands.launch", *_to_flags(options)]
+    settings = from_file | from_file.get("fsdp_config", {}) | from_file.get("deepspeed_config", {}) | options
+    processes = _parse_count(options.get("num_processes"), _parse_count(from_file.get("num_processes"), devices))
     return Launcher(command, processes, dict(os.environ), settings)
 
 
-def _parse_count(value: object, otherwise: int) -> int:
-    """Launchers also take words, such as `auto`."""
-    return int(str(value)) if str(value).isdecimal() and int(str(value)) else otherwise
+def _parse_count(value: object, default: int) -> int:
+    """Return `value` as a positive integer, or else `default`. Launchers also accept words such as `auto`."""
+    return int(str(value)) if str(value).isdecimal() and int(str(value)) else default
 
 
-def _to_flags(keys: Mapping[str, Any]) -> list[str]:
-    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in keys.items() if value is not False]
+def _to_flags(options: Mapping[str, Any]) -> list[str]:
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in options.items() if value is not False]

@@ -1,9 +1,4 @@
-"""Reads a text file as Unicode, or in the encoding that the user states. No encoding is guessed.
-
-YAML as people mean it, within limits, and the command line's values as YAML.
-
-The entries of `reward_funcs` as they are written: each a name, or `name: {argument: value}`.
-"""
+"""Parses what users type: text files, YAML, values on the command line, and the entries of `reward_funcs`."""
 
 import json
 import re
@@ -18,9 +13,22 @@ from trl_ext.runs.folder import to_json_safe
 from trl_ext.utils.redaction import redact_secrets
 
 _CODE_FENCE = re.compile(r"[ \t]*```\w*(\n.*\n)```\s*", re.DOTALL)
+_MAX_YAML_VALUES, _MAX_YAML_DEPTH = 20_000, 32
+_SCALAR_PATTERNS = {  # as in YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)",
+    "merge": r"<<",
+}
+_YAML_1_1_BOOLEAN = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")  # TRL reads YAML 1.1
+
+
+# Text files
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return the contents of a file, or raise a UsageError that says why it cannot be read."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -28,21 +36,30 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    return decode_text(read_bytes(path), path, encoding=None, cure="save it as UTF-8")
+    """Return the text of a Unicode file, cleaned up as by `decode_text`."""
+    return decode_text(read_bytes(path), path, encoding=None, fix="save it as UTF-8")
 
 
-def decode_text(data: bytes, path: Path, encoding: str | None, cure: str) -> str:
-    """Return the text, with every line ending as a newline. Without an `encoding`, it must be UTF-8, -16 or -32."""
+def decode_text(data: bytes, path: Path, encoding: str | None, fix: str) -> str:
+    """Decode the contents of a file, normalise its line endings, and remove a Markdown code fence around it.
+
+    Args:
+        data: The contents of the file.
+        path: The file, for the error message.
+        encoding: The encoding that the user stated. If it is None, the data must be UTF-8, UTF-16 or UTF-32. No other
+            encoding is guessed.
+        fix: What to do if the file has another encoding. It ends the error message.
+    """
     try:
         text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = _normalize_newlines(error.object[: error.start].decode(error.encoding, "replace")).count("\n") + 1
         raise UsageError(
             f"{path}, line {line}: the text is not valid {encoding or error.encoding}. If only that line is damaged, "
-            f"fix it. If the file has another encoding, {cure}."
+            f"fix it. If the file has another encoding, {fix}."
         ) from None
     text = _normalize_newlines(text.removeprefix("\ufeff"))
-    fenced = _CODE_FENCE.fullmatch(text)  # pasted from a chat or a page; the lines keep their numbers
+    fenced = _CODE_FENCE.fullmatch(text)  # as pasted from a chat or a web page; line numbers are preserved
     return fenced[1] if fenced else text
 
 
@@ -50,30 +67,25 @@ def _normalize_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-_MAX_YAML_VALUES, _MAX_YAML_DEPTH = 20_000, 32
-_SCALAR_PATTERNS = {  # after YAML 1.2: `2e-4` is a number, while `off`, `007` and `1:30` are text
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)",
-    "merge": r"<<",
-}
-_YAML_1_1_BOOLEAN = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")  # of YAML 1.1, which TRL reads
+# YAML
 
 
 class CommandLineText(str):
-    """A value from the command line. Only its key's type can say whether it is text or YAML."""
+    """An unparsed value from the command line. Only its key's type can tell whether it is plain text or YAML."""
 
 
 class _RecipeLoader(yaml.SafeLoader):
+    """A safe YAML loader that reads scalars as YAML 1.2 does, rejects repeated keys, and limits size and depth."""
+
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's way to start from none)
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depth, self._extents = 0, dict[int, tuple[int, int]]()
+        self._depth = 0
+        self._size_and_depth: dict[int, tuple[int, int]] = {}  # by the id of each finished node
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Counts each node's values and depth as they would be with every alias written out."""
+        """Compose a node, and reject it if it would be too large or too deep with every alias expanded."""
         mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
         self._depth += 1
         node = super().compose_node(parent, index) if self._depth <= _MAX_YAML_DEPTH else None
@@ -81,13 +93,16 @@ class _RecipeLoader(yaml.SafeLoader):
         if node is not None and not is_alias:
             items = [] if isinstance(node, yaml.ScalarNode) else node.value
             parts = [
-                self._extents[id(part)] for item in items for part in (item if isinstance(item, tuple) else [item])
+                self._size_and_depth[id(part)]
+                for item in items
+                for part in (item if isinstance(item, tuple) else [item])
             ]
-            self._extents[id(node)] = (
+            self._size_and_depth[id(node)] = (
                 1 + sum(size for size, _ in parts),
                 1 + max((depth for _, depth in parts), default=0),
             )
-        size, depth = self._extents.get(id(node), (0, _MAX_YAML_DEPTH + 1))  # an alias inside its own anchor has no end
+        # An alias inside its own anchor refers to an unfinished node, and would expand forever.
+        size, depth = self._size_and_depth.get(id(node), (0, _MAX_YAML_DEPTH + 1))
         if size > _MAX_YAML_VALUES or depth > _MAX_YAML_DEPTH:
             limit = (
                 f"has over {_MAX_YAML_VALUES:,} values"
@@ -98,7 +113,10 @@ class _RecipeLoader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Options that go straight to a library have no declared type, so `no` means there what it does to TRL."""
+        """Construct the recipe, reading `yes`, `no`, `on` and `off` as booleans in options that go to another library.
+
+        Those options have no declared type by which to convert them later, so they must mean what they mean to TRL.
+        """
         if isinstance(node, yaml.MappingNode):
             for key, value in node.value:
                 if str(key.value).endswith(("_kwargs", "_config", "deepspeed")):
@@ -106,6 +124,7 @@ class _RecipeLoader(yaml.SafeLoader):
         return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """Construct a mapping, and reject a repeated key. PyYAML would silently keep the last value."""
         lines: dict[str, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -117,6 +136,7 @@ class _RecipeLoader(yaml.SafeLoader):
 
 
 def _tag_yaml_1_1_booleans(options: yaml.Node) -> None:
+    """Tag each unquoted `yes`, `no`, `on` or `off` in a mapping, or in the mappings within it, as a boolean."""
     if not isinstance(options, yaml.MappingNode):
         return
     for _, value in options.value:
@@ -130,13 +150,17 @@ for _tag, _pattern in _SCALAR_PATTERNS.items():
 
 
 def parse_override(value: Any, key: str) -> Any:
-    """With any value from the command line read as YAML."""
+    """Parse `value` as YAML if it came from the command line, and likewise each item of a list.
+
+    Any other value is returned unchanged. `key` is used only in the error message.
+    """
     if isinstance(value, list):
         return [parse_override(item, key) for item in value]
     return parse_yaml(value, f"--{key}") if isinstance(value, CommandLineText) else value
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    """Parse YAML text. An error is raised as a UsageError that names `source` and the line."""
     try:
         return yaml.load(text, _RecipeLoader)
     except yaml.MarkedYAMLError as error:
@@ -148,18 +172,23 @@ def parse_yaml(text: str, source: str) -> Any:
         raise UsageError(f"{source} is not a YAML file: {' '.join(str(error).split())}") from None
 
 
+# Entries of reward_funcs
+
+
 class RewardEntry(NamedTuple):
+    """One entry of `reward_funcs`, which is written as a name or as `name: {argument: value}`."""
+
     name: str
     arguments: Mapping[str, Any]
 
 
-def parse_reward_entries(listed: Any) -> list[RewardEntry]:
-    """`listed` is the value of `reward_funcs`, once the recipe's keys have been validated."""
-    return check_each(_parse_reward_entry, listed or ())
+def parse_reward_entries(reward_funcs: Any) -> list[RewardEntry]:
+    """Parse the value of `reward_funcs`, which key validation has already made a list or None."""
+    return check_each(_parse_reward_entry, reward_funcs or ())
 
 
 def check_arguments_can_be_saved(entry: RewardEntry) -> None:
-    """Refuse arguments that `run.json` would not keep as they were written."""
+    """Raise a UsageError if `run.json` could not store a reward's arguments exactly as they were written."""
     for argument, value in entry.arguments.items():
         if to_json_safe(value) != value:
             raise UsageError(
