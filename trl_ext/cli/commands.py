@@ -1,7 +1,7 @@
-"""One function for each command but `compare`.
+"""One function, `run_NAME`, for each command except `compare`.
 
-Each function imports what it needs itself. TRL takes seconds to import, and libraries read their environment variables
-on import, so a recipe is read and its `env` is set first.
+The functions import torch and TRL late, after the recipe has been read. That way a bad file is reported at once, and
+the recipe's `env` is set before any library reads its environment variables.
 """
 
 import inspect
@@ -21,49 +21,54 @@ if TYPE_CHECKING:
 
     from trl_ext.utils.imports import EntryPointCatalogue
 
+_BASIC_METRICS = ("reward", "reward_std", "completions/mean_length")
+"""The metrics that every GRPO run logs."""
+_PROBLEM_SHOWN_BY_METRIC = {
+    "grad_norm": "a broken gradient",
+    "completions/clipped_ratio": "truncation",
+    "entropy": "entropy collapse",
+}
+"""Optional metrics, each with the problem that cannot be detected without it."""
+
 
 def run_train(options: Namespace) -> None:
+    """Train a recipe in this process, or replace this process with a launcher that starts one for each device."""
     values = loader.read_recipe(options.recipe, options.overrides)
     loader.apply_env(values)
-    from trl_ext.jobs import job
-    from trl_ext.jobs.job import train_job  # TRL takes seconds to import, so the file's faults come first
-    from trl_ext.recipe import launch
+    from trl_ext.jobs.job import prepare_job, train_job
+    from trl_ext.recipe.launch import split_launcher
 
-    values, launcher = launch.split_launcher(values)
+    values, launcher = split_launcher(values)
     if launcher:
-        job.prepare_job(values, processes=launcher.processes)  # a launcher would bury the message and status
+        prepare_job(values, processes=launcher.processes)  # fail here: a launcher would hide the error and its status
         launcher.run(["train", options.recipe, *options.overrides])
-    train_job(job.prepare_job(values))
+    train_job(prepare_job(values))
 
 
 def run_check(options: Namespace) -> None:
+    """Make the checks of `train` and give its warnings, and print what the run would do."""
     values = loader.read_recipe(options.recipe, options.overrides)
     loader.apply_env(values)
-    from trl_ext.jobs import (
-        job,
-        memory_estimate,
-        preview,  # TRL takes seconds to import, so the file's faults come first
-    )
-    from trl_ext.recipe import launch
+    from trl_ext.jobs import memory_estimate, preview
+    from trl_ext.jobs.job import prepare_job
+    from trl_ext.recipe.launch import split_launcher
 
-    values, launcher = launch.split_launcher(values)
-    prepared = job.prepare_job(values, options.offline, processes=launcher.processes if launcher else None)
-    prepared.plan.log_warnings()
+    values, launcher = split_launcher(values)
+    job = prepare_job(values, options.offline, processes=launcher.processes if launcher else None)
+    job.plan.log_warnings()
     if not options.offline:
-        prepared.verify_checkpoint_to_resume()
-    prepared.log_length_warnings()
-    preview.print_preview(prepared)
-    memory_estimate.print_memory_estimate(prepared, launcher.settings if launcher else {})
+        job.verify_checkpoint_to_resume()
+    job.log_length_warnings()
+    preview.print_preview(job)
+    memory_estimate.print_memory_estimate(job, launcher.settings if launcher else {})
     print("The recipe is valid" + (", as far as can be told without its model and data." if options.offline else "."))
 
 
 def run_eval(options: Namespace) -> None:
+    """Evaluate a model on a recipe's held-out set. Only the result goes to stdout."""
     values = loader.read_recipe_for_model(options.model, options.recipe, options.overrides)
     loader.apply_env(values)
-    from trl_ext.jobs import (
-        collect,  # TRL takes seconds to import, so the input's faults come first
-        evaluation,
-    )
+    from trl_ext.jobs import collect, evaluation
     from trl_ext.runs import folder
 
     with redirect_stdout(sys.stderr), collect.load_for_sampling(values, held_out=True) as (job, session):
@@ -81,6 +86,7 @@ def run_eval(options: Namespace) -> None:
 
 
 def run_collect(options: Namespace) -> None:
+    """Write a copy of the training set that has the model's correct completions as its solutions."""
     path = Path(options.output).expanduser()
     if path.suffix != ".jsonl":
         raise UsageError(f"The result is JSON Lines, but --output is {path}. Give it a name that ends in .jsonl.")
@@ -88,73 +94,68 @@ def run_collect(options: Namespace) -> None:
         raise UsageError(f"{path} exists already. Move it, or choose another --output.")
     if not 1 <= options.min_correct <= options.samples or (options.keep is not None and options.keep < 1):
         raise UsageError("--min_correct must be from 1 to --samples, and --keep at least 1.")
-    most_correct = options.samples if options.max_correct is None else options.max_correct
-    if most_correct < options.min_correct:
+    max_correct = options.samples if options.max_correct is None else options.max_correct
+    if max_correct < options.min_correct:
         raise UsageError(f"--max_correct must be at least --min_correct ({options.min_correct}), or nothing is kept.")
     if options.column in ("prompt", "answer"):
         raise UsageError(f"--column {options.column} would overwrite what the rewards read. Choose another.")
     values = loader.read_recipe_for_model(options.model, options.recipe, options.overrides)
     loader.apply_env(values)
     from trl_ext.experiment.runner import compute_fingerprint
-    from trl_ext.jobs import collect  # TRL takes seconds to import, so the input's faults come first
-    from trl_ext.jobs.collect import ProgressFile
+    from trl_ext.jobs import collect
     from trl_ext.utils.locks import hold_lock
 
-    refusal = f"Another trl-ext collect is writing {path}. Wait, or choose another --output."
-    with hold_lock(path.with_suffix(".progress.lock"), refusal):
-        progress = ProgressFile(path, [compute_fingerprint(values), str(values.get("seed")), options.samples])
+    busy_message = f"Another trl-ext collect is writing {path}. Wait, or choose another --output."
+    with hold_lock(path.with_suffix(".progress.lock"), busy_message):
+        progress = collect.ProgressFile(path, [compute_fingerprint(values), str(values.get("seed")), options.samples])
         with collect.load_for_sampling(values, held_out=False) as (job, session):
             if len(job.reward_weights) > 1:
                 print(job.describe_correctness(), flush=True)
             found = collect.collect_solutions(job, session, options.samples, progress)
-        wanted = range(options.min_correct, most_correct + 1)
-        kept = [list(dict.fromkeys(texts))[: options.keep] if len(texts) in wanted else [] for texts in found]
+        allowed_counts = range(options.min_correct, max_correct + 1)
+        kept = [list(dict.fromkeys(texts))[: options.keep] if len(texts) in allowed_counts else [] for texts in found]
         pairs = zip(job.train_set, kept, strict=True)
         progress.finish({**row, options.column: texts} for row, texts in pairs if texts or not options.drop_unsolved)
     print(f"Wrote {path}: {sum(map(len, kept)):,} solutions, for {sum(map(bool, kept)):,} of {len(kept):,} prompts.")
 
 
-_BASIC_METRICS = ("reward", "reward_std", "completions/mean_length")
-_PROBLEM_SHOWN_BY_METRIC = {
-    "grad_norm": "a broken gradient",
-    "completions/clipped_ratio": "truncation",
-    "entropy": "entropy collapse",
-}
-
-
 def run_diagnose(options: Namespace) -> None:
+    """Print the findings about a run, and what could not be checked because a metric is missing."""
     from trl_ext import diagnosis
     from trl_ext.diagnosis.case import reward_names
     from trl_ext.runs.folder import to_json_safe
 
     case, source = diagnosis.open_run(Path(options.run).expanduser())
-    entries = diagnosis.diagnose(case, source)
+    findings = diagnosis.diagnose(case, source)
     missing = [name for name in _BASIC_METRICS if name not in case.series]
     missing += [] if reward_names(case.series) else ["rewards/NAME/mean"]
-    if missing and not entries and not case.metadata:
+    if missing and not findings and not case.metadata:
         raise UsageError(
             f"{source} cannot be diagnosed: it has no {' or '.join(missing)}, by any name that TRL, Unsloth or "
             f"ms-swift uses. It logs {', '.join(sorted(case.series))}."
         )
     if options.json:
-        print(json.dumps(to_json_safe(entries), indent=2))
+        print(json.dumps(to_json_safe(findings), indent=2))
         return
-    grave = sum(entry["grave"] for entry in entries)
-    found = f"{len(entries)} finding{'s' * (len(entries) > 1)}, {grave} grave" if entries else "no findings"
-    if not entries and case.trend("reward") is None:
-        found = "too little has been logged to judge it (10 steps and 3 logs are needed)"
-    print(sanitise_text(f"{source}, at step {case.step}: {found}."))
-    for entry in entries:
-        print(f"\n{diagnosis.format_finding(entry)}")
-    unseen = [f"{problem} (no {name})" for name, problem in _PROBLEM_SHOWN_BY_METRIC.items() if name not in case.series]
-    unseen += [f"what {name} would show" for name in missing]
+    grave = sum(finding["grave"] for finding in findings)
+    headline = f"{len(findings)} finding{'s' * (len(findings) > 1)}, {grave} grave" if findings else "no findings"
+    if not findings and case.trend("reward") is None:
+        headline = "too little has been logged to judge it (10 steps and 3 logs are needed)"
+    print(sanitise_text(f"{source}, at step {case.step}: {headline}."))
+    for finding in findings:
+        print(f"\n{diagnosis.format_finding(finding)}")
+    unchecked = [
+        f"{problem} (no {name})" for name, problem in _PROBLEM_SHOWN_BY_METRIC.items() if name not in case.series
+    ]
+    unchecked += [f"what {name} would show" for name in missing]
     if not any(name.startswith(("held_out/", "eval_reward")) for name in case.series):
-        unseen.append("overfitting (no held-out scores)")
-    if unseen:
-        print(f"\nNot checked, for lack of metrics: {'; '.join(unseen)}.")
+        unchecked.append("overfitting (no held-out scores)")
+    if unchecked:
+        print(f"\nNot checked, for lack of metrics: {'; '.join(unchecked)}.")
 
 
 def run_report(options: Namespace) -> None:
+    """Write one HTML page about some runs or a comparison."""
     from trl_ext.report import render_page
     from trl_ext.runs import comparison
     from trl_ext.runs.folder import find_arms
@@ -174,6 +175,7 @@ def run_report(options: Namespace) -> None:
 
 
 def run_new(options: Namespace) -> None:
+    """Create a plugin package in a new folder."""
     from trl_ext.scaffold import create_plugin_package
 
     folder = create_plugin_package(Path(options.name), options.kind)
@@ -182,19 +184,21 @@ def run_new(options: Namespace) -> None:
 
 
 def run_schema(options: Namespace) -> None:
+    """Print the JSON Schema of recipes."""
     from trl_ext.recipe.validation import build_json_schema
 
     print(json.dumps(build_json_schema(), indent=1))
 
 
 def run_plugins(options: Namespace) -> None:
+    """List the installed plugins, or describe one of them."""
     from trl_ext.pipeline import hooks
 
-    known = hooks.installed_plugins()
+    catalogue = hooks.installed_plugins()
     if options.name:
-        entries = [describe_plugin(known.normalise_name(options.name), known)]
+        entries = [describe_plugin(catalogue.normalise_name(options.name), catalogue)]
     else:
-        entries = [_describe_plugin_or_error(name, known) for name in known.names]
+        entries = [_describe_plugin_or_error(name, catalogue) for name in catalogue.names]
     if options.json:
         print(json.dumps(entries, indent=2, default=str))
     elif options.name:
@@ -204,32 +208,34 @@ def run_plugins(options: Namespace) -> None:
         print("trl-ext plugins NAME explains a plugin's options, and where it departs from its paper.")
 
 
-def describe_plugin(name: str, known: "EntryPointCatalogue") -> dict[str, Any]:
+def describe_plugin(name: str, catalogue: "EntryPointCatalogue") -> dict[str, Any]:
+    """Return the description of a plugin that `trl-ext plugins --json` prints."""
     from trl_ext.pipeline import hooks
-    from trl_ext.pipeline.hooks import implemented_hooks
 
-    kind = hooks.load_plugin_class(name, known)
+    plugin_class = hooks.load_plugin_class(name, catalogue)
     return {
         "name": name,
-        "summary": inspect.cleandoc(kind.__doc__ or "").partition("\n")[0],
-        "paper": kind.paper,
-        "sourcing": kind.sourcing,
-        "departures": list(kind.departures),
-        "hooks": implemented_hooks(kind),
-        "options": {option: _describe_option(field) for option, field in kind.model_fields.items()},
+        "summary": inspect.cleandoc(plugin_class.__doc__ or "").partition("\n")[0],
+        "paper": plugin_class.paper,
+        "sourcing": plugin_class.sourcing,
+        "departures": list(plugin_class.departures),
+        "hooks": hooks.implemented_hooks(plugin_class),
+        "options": {option: _describe_option(field) for option, field in plugin_class.model_fields.items()},
     }
 
 
-def _describe_plugin_or_error(name: str, known: "EntryPointCatalogue") -> dict[str, Any]:
+def _describe_plugin_or_error(name: str, catalogue: "EntryPointCatalogue") -> dict[str, Any]:
+    """Return the description of a plugin, or the error if it cannot be loaded."""
     try:
-        return describe_plugin(name, known)
+        return describe_plugin(name, catalogue)
     except UsageError as error:  # one broken plugin must not hide the others
         return {"name": name, "error": str(error)}
     except Exception as error:  # such as from an option's default factory
-        return {"name": name, "error": str(known.make_error(name, f"{type(error).__name__}: {error}"))}
+        return {"name": name, "error": str(catalogue.make_error(name, f"{type(error).__name__}: {error}"))}
 
 
 def _describe_option(field: "FieldInfo") -> dict[str, Any]:
+    """Return the description of an option, with any choices, and its default unless it is required."""
     option = {"description": " ".join((field.description or "").split())}
     choices = {"choices": list(get_args(field.annotation))} if get_origin(field.annotation) is Literal else {}
     if field.is_required() or field.default_factory_takes_validated_data:

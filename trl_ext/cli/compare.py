@@ -1,4 +1,7 @@
-"""`trl-ext compare`"""
+"""`trl-ext compare`: trains variants of a recipe over several seeds, and prints how they differ on held-out prompts.
+
+Each variant is called an arm. `experiment/runner.py` trains the runs, and `runs/comparison.py` does the statistics.
+"""
 
 import re
 from argparse import Namespace
@@ -20,6 +23,7 @@ _DEFAULT_NUM_GENERATIONS = 8
 
 
 def run_compare(options: Namespace) -> None:
+    """Train the runs that are missing, and print the conclusion and the tables."""
     if options.seeds < 2:
         raise UsageError("One seed cannot tell a gain from luck. Set --seeds to 2 or more.")
     if options.jobs < 1:
@@ -44,8 +48,8 @@ def run_compare(options: Namespace) -> None:
     root = Path(str(base.get("output_dir") or "trainer_output"), "compare").expanduser()
     arms = move_baseline_first(runner.run_comparison(plans, root, options.jobs))
     measure = comparison.choose_measure(arms, options.by)
-    if obstacle := comparison.why_incomparable(arms, measure):
-        raise UsageError(f"The runs cannot be compared: {obstacle}")
+    if reason := comparison.why_incomparable(arms, measure):
+        raise UsageError(f"The runs cannot be compared: {reason}")
     rows = comparison.compare_arms(arms, measure=measure)
     print(sanitise_text("\n".join(write_conclusion(arms, rows))))
     headers, cells = comparison.comparison_table(rows)
@@ -55,15 +59,44 @@ def run_compare(options: Namespace) -> None:
     for arm in arms:
         _print_correctness_reward(arm.name, arm.runs[0].metadata["recipe"])
     flag = f" --by {options.by}" if options.by else ""
-    print(
-        sanitise_text(
-            f"{comparison.comparison_legend(measure)}\nFor the curves, run: trl-ext report {quote(str(root))}{flag}"
-        )
-    )
+    legend = comparison.comparison_legend(measure)
+    print(sanitise_text(f"{legend}\nFor the curves, run: trl-ext report {quote(str(root))}{flag}"))
+
+
+def _arm_recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[str, Any]]]:
+    """Return the name and the recipe of each arm: the base recipe, and then one for each value of `--against`."""
+    recipes = [(_arm_name(base.get("plugins")), base)]
+    for text in options.against:
+        if re.match(r"\w+=", text):
+            recipes.append((text, loader.with_setting(base, text)))
+        elif text.endswith((".yaml", ".yml")):
+            recipes.append((text.rpartition(".")[0], loader.read_recipe(text, options.overrides)))
+        else:
+            plugins = [] if text == "none" else parsing.parse_yaml(text if text[:1] == "[" else f"[{text}]", text)
+            recipes.append(_with_plugins(base, plugins))
+    return recipes
+
+
+def _with_plugins(base: dict[str, Any], plugins: Any) -> tuple[str, dict[str, Any]]:
+    """Return the name and the recipe of the arm that has these plugins in place of the base recipe's.
+
+    Plain GRPO cannot learn from one generation per prompt, so in that case it gets TRL's default number.
+    """
+    values = base | {"plugins": plugins}
+    if not plugins and parsing.parse_override(base.get("num_generations"), "num_generations") == 1:
+        name = f"plain GRPO, num_generations: {_DEFAULT_NUM_GENERATIONS}"
+        return name, values | {"num_generations": _DEFAULT_NUM_GENERATIONS}
+    return _arm_name(plugins), values
+
+
+def _arm_name(plugins: Any) -> str:
+    """Name an arm after its plugins, with paths relative to the working directory."""
+    name = loader.format_one_line(parsing.parse_override(plugins, "plugins") or "plain GRPO")
+    return name.replace(f"{Path.cwd()}/", "")
 
 
 def _check_measure(measure: str, recipes: list[tuple[str, dict[str, Any]]]) -> None:
-    """Before any run: finished runs can be judged by any reward, but only by a k that they measured."""
+    """Check `--by` before any training. Finished runs can be compared by any reward, but only by a k they measured."""
     comparison.check_measure_syntax(measure)
     k = comparison.parse_pass_at_k(measure)
     if k in (None, 1):
@@ -79,53 +112,29 @@ def _check_measure(measure: str, recipes: list[tuple[str, dict[str, Any]]]) -> N
             )
 
 
-def _print_correctness_reward(arm: str, recipe: dict[str, Any]) -> None:
-    funcs = [entry.name for entry in parsing.parse_reward_entries(recipe.get("reward_funcs"))]
-    rewards = [name for name in (recipe.get("reward_model_name_or_path"), *funcs) if name]
-    if len(rewards) > 1:
-        decider = recipe.get("correctness_reward") or f"{rewards[0]}, the first by default (correctness_reward),"
-        print(sanitise_text(f"{arm}: {decider} decides what is correct."))
-
-
-def _arm_recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[str, Any]]]:
-    recipes = [(_arm_name(base.get("plugins")), base)]
-    for text in options.against:
-        if re.match(r"\w+=", text):
-            recipes.append((text, loader.with_setting(base, text)))
-        elif text.endswith((".yaml", ".yml")):
-            recipes.append((text.rpartition(".")[0], loader.read_recipe(text, options.overrides)))
-        else:
-            plugins = [] if text == "none" else parsing.parse_yaml(text if text[:1] == "[" else f"[{text}]", text)
-            recipes.append(_with_plugins(base, plugins))
-    return recipes
-
-
-def _with_plugins(base: dict[str, Any], plugins: Any) -> tuple[str, dict[str, Any]]:
-    """The recipe with other plugins, and its name. Plain GRPO needs groups, so it gets them if the recipe has none."""
-    values = base | {"plugins": plugins}
-    if not plugins and parsing.parse_override(base.get("num_generations"), "num_generations") == 1:
-        return f"plain GRPO, num_generations: {_DEFAULT_NUM_GENERATIONS}", values | {
-            "num_generations": _DEFAULT_NUM_GENERATIONS
-        }
-    return _arm_name(plugins), values
-
-
-def _arm_name(plugins: Any) -> str:
-    return loader.format_one_line(parsing.parse_override(plugins, "plugins") or "plain GRPO").replace(
-        f"{Path.cwd()}/", ""
-    )
-
-
 def _prepare_for_runs(values: dict[str, Any]) -> dict[str, Any]:
-    """Equal budgets fall between evaluations, so there must be several."""
+    """Return a recipe with its paths absolute, and with the overrides that the runner inspects parsed.
+
+    `eval_every` defaults to 0.1, because comparing arms at equal budgets needs several evaluations of each run.
+    """
     plugins = parsing.parse_override(values.get("plugins"), "plugins") or []
-    read = {key: parsing.parse_override(values[key], key) for key in ("use_cpu", "reward_funcs") if key in values}
-    values = values | read | {"plugins": plugins, "eval_every": values.get("eval_every") or 0.1}
+    parsed = {key: parsing.parse_override(values[key], key) for key in ("use_cpu", "reward_funcs") if key in values}
+    values = values | parsed | {"plugins": plugins, "eval_every": values.get("eval_every") or 0.1}
     return loader.resolve_paths(values, Path())
 
 
 def _seeds(values: dict[str, Any], count: int) -> range:
+    """Return `count` consecutive seeds, starting with the recipe's."""
     first = parsing.parse_override(values.get("seed", 42), "seed")
     if not isinstance(first, int):
         raise UsageError(f"`seed` is {first!r}, but must be a whole number.")
     return range(first, first + count)
+
+
+def _print_correctness_reward(arm: str, recipe: dict[str, Any]) -> None:
+    """Say which reward decides correctness in an arm, if the arm has several rewards."""
+    funcs = [entry.name for entry in parsing.parse_reward_entries(recipe.get("reward_funcs"))]
+    rewards = [name for name in (recipe.get("reward_model_name_or_path"), *funcs) if name]
+    if len(rewards) > 1:
+        reward = recipe.get("correctness_reward") or f"{rewards[0]}, the first by default (correctness_reward),"
+        print(sanitise_text(f"{arm}: {reward} decides what is correct."))

@@ -1,1 +1,1 @@
-"""Runs recipes over seeds, each in a process of its own, and keeps the finished runs."""
+"""Runs the trainings of `trl-ext compare`, each in a child process, and reuses those that have finished."""

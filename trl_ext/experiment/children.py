@@ -1,7 +1,7 @@
-"""Sees to it that a comparison's runs end when it does, however it ends.
+"""Makes sure that a comparison's child processes end when the comparison does, however it ends.
 
-A process that is killed outright can do nothing about its children. So a second process, whose script is this file,
-is told of them through a pipe, and kills whatever is left of them when that pipe closes.
+A process that gets SIGKILL cannot stop its children. So this file also runs as a script, the reaper. The comparison
+writes the id of each child to the reaper's stdin, and when that pipe closes, the reaper kills any that are left.
 """
 
 import os
@@ -17,23 +17,25 @@ from contextlib import contextmanager, suppress
 import psutil  # type: ignore[import-untyped]
 
 _ECHO_SECONDS = 1.0
+"""A second SIGTERM within this time is taken to be the first one again, forwarded by a wrapper such as `timeout`."""
 
 
 @contextmanager
 def supervise_children() -> Iterator[Callable[[int], None]]:
-    """Gives a function that adopts a process by its id. On an error or a signal, those that still run may save first.
+    """Yield a function that puts a process under supervision, by its id.
 
-    A second signal ends the wait for that, and they are killed.
+    When the block ends, as on an error or a signal, the processes that are still running get SIGTERM and time to save.
+    A second signal ends that wait, and they are killed.
     """
     adopted: list[psutil.Process] = []
     command = [sys.executable, "-P", __file__]
-    with _exiting_on_sigterm(), subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True) as keeper:
+    with _exiting_on_sigterm(), subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True) as reaper:
 
         def adopt(pid: int) -> None:
             with suppress(psutil.NoSuchProcess):
                 adopted.append(psutil.Process(pid))
-            assert keeper.stdin is not None
-            keeper.stdin.write(f"{pid}\n".encode())
+            assert reaper.stdin is not None
+            reaper.stdin.write(f"{pid}\n".encode())
 
         try:
             yield adopt
@@ -42,6 +44,7 @@ def supervise_children() -> Iterator[Callable[[int], None]]:
 
 
 def _stop(running: list[psutil.Process]) -> None:
+    """Send SIGTERM to the processes, and wait until they have exited."""
     if running:
         print("Waiting for the runs to save. The same signal again stops them at once.", file=sys.stderr)
     for process in running:
@@ -60,12 +63,12 @@ def _is_alive(process: psutil.Process) -> bool:
 
 @contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """A handler that the program has set itself is left alone."""
+    """Turn SIGTERM into SystemExit within the block, so that cleanup runs. An existing handler is left alone."""
     times: list[float] = []
 
     def handler(number: int, _: object) -> None:
         times.append(time.monotonic())
-        if len(times) == 1 or times[-1] - times[0] > _ECHO_SECONDS:  # not the same signal, passed on by a wrapper
+        if len(times) == 1 or times[-1] - times[0] > _ECHO_SECONDS:
             raise SystemExit(128 + number)
 
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
@@ -79,7 +82,10 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
 
 def _run_reaper() -> None:
-    """Descendants are noted as they appear, since a launcher's workers outlive it, and cannot be found then."""
+    """Read process ids from stdin until it closes, and then kill those processes and their descendants.
+
+    Descendants are recorded as they appear. A launcher's workers can outlive it, and could not be found then.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     known: set[psutil.Process] = set()
     is_open = True

@@ -1,1 +1,1 @@
-"""Carrying a recipe out: its last checks, its model, and training, evaluating or collecting."""
+"""What the commands `train`, `check`, `eval` and `collect` do with a recipe. Start at `job.py`."""

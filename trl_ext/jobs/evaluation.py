@@ -1,4 +1,4 @@
-"""Held-out accuracy and mean rewards, as a recipe's `eval_*` keys ask for them."""
+"""Measures held-out accuracy and mean rewards, as a recipe's `eval_*` keys specify."""
 
 import hashlib
 import itertools
@@ -18,10 +18,11 @@ from trl_ext.training.session import Session, sample_held_out_groups
 from trl_ext.utils.text import print_table
 
 _MAX_BREAKDOWN_VALUES = 100
+"""The most distinct values that a column in `eval_by` may have."""
 
 
 class _ScoredSample(NamedTuple):
-    """What is kept of a held-out completion."""
+    """The scores of one held-out completion: its correctness, its total reward, and the score of each reward."""
 
     correct: bool | None
     total: float | None
@@ -29,15 +30,19 @@ class _ScoredSample(NamedTuple):
 
 
 class Evaluation:
-    """Building one refuses what cannot work. Without `held_out` it checks only the settings.
+    """The evaluation of a model on a recipe's held-out set. The constructor rejects settings that cannot work.
 
-    `arguments` are those that a recipe gives its rewards, in order and without secrets.
+    Args:
+        extras: The recipe's keys.
+        args: The `GRPOConfig`.
+        held_out: The held-out set. If it is None, as in an offline check, only the settings are checked.
+        reward_arguments: The arguments that the recipe gives each reward, in order, with secrets redacted.
     """
 
     def __init__(
-        self, extras: ExtraKeys, args: Any, held_out: Any, arguments: Sequence[Mapping[str, Any]] = ()
+        self, extras: ExtraKeys, args: Any, held_out: Any, reward_arguments: Sequence[Mapping[str, Any]] = ()
     ) -> None:
-        self._extras, self._at_once = extras, extras.eval_batch_size or args.generation_batch_size // args.world_size
+        self._extras, self._batch_size = extras, extras.eval_batch_size or args.generation_batch_size // args.world_size
         self._temperature = args.temperature if extras.eval_temperature is None else extras.eval_temperature
         self._samples = extras.eval_samples or statistics.default_eval_samples(is_greedy=not self._temperature)
         self._ks = extras.eval_k or statistics.default_eval_ks(self._samples)
@@ -49,61 +54,65 @@ class Evaluation:
             raise UsageError("With vLLM, held-out prompts are sampled at `temperature`. Remove eval_temperature.")
         self._rows = [] if held_out is None else list(itertools.islice(held_out, extras.eval_limit))
         self._columns = {name: self._column(name) for name in extras.eval_by or () if self._rows}
-        self._arguments = arguments
+        self._reward_arguments = reward_arguments
 
     def __call__(self, session: Session) -> dict[str, Any]:
-        prompts, scorer = self._sample(session), session.aggregator
-        reward, threshold = scorer.correctness_reward, self._extras.correct_threshold
+        """Evaluate the session's policy, and return the summary that a run folder stores. Every rank must call this."""
+        prompts, aggregator = self._sample(session), session.aggregator
+        reward, threshold = aggregator.correctness_reward, self._extras.correct_threshold
         scores = [sample.scores[reward] for samples in prompts for sample in samples]
-        if fault := describe_threshold_problem(reward, scores, threshold):
-            session.backend.log.warn_once("held-out threshold", f"The held-out accuracy may mean nothing. {fault}")
+        if problem := describe_threshold_problem(reward, scores, threshold):
+            session.backend.log.warn_once("held-out threshold", f"The held-out accuracy may mean nothing. {problem}")
         pairs = zip(self._rows, prompts, strict=True)
-        verdicts = [count_unscorable_as_wrong(row, [sample.correct for sample in samples]) for row, samples in pairs]
-        summary = statistics.summarise_accuracy(verdicts, self._ks, self._columns)
+        correctness = [count_unscorable_as_wrong(row, [sample.correct for sample in samples]) for row, samples in pairs]
+        summary = statistics.summarise_accuracy(correctness, self._ks, self._columns)
         if not summary["overall"]["prompts"] and not session.backend.loop.step:
             raise UsageError("No held-out prompt has a reference answer. Check the `answer` column.")
         summary["unscorable_completions"] = scores.count(None) - summary["unscorable"] * self._samples
-        summary |= {"temperature": self._temperature, "protocol": self._protocol(scorer)}
+        summary |= {"temperature": self._temperature, "protocol": self._protocol(aggregator)}
         summary |= {"correctness_reward": reward, "correct_threshold": threshold}
-        return summary | self._mean_rewards(prompts, [None not in row for row in verdicts], scorer)
+        return summary | self._mean_rewards(prompts, [None not in row for row in correctness], aggregator)
 
     def _sample(self, session: Session) -> list[list[_ScoredSample]]:
-        """Each prompt's samples. Every rank gets all of them."""
-        size = max(self._at_once * session.backend.ranks.count // self._samples, 1)
-        hidden = None if session.backend.ranks.index == 0 else True
+        """Sample and score completions of each held-out prompt. Every rank gets all the results."""
+        prompts_per_chunk = max(self._batch_size * session.backend.ranks.count // self._samples, 1)
+        hide_progress = None if session.backend.ranks.index == 0 else True
         prompts = []
-        for start in trange(0, len(self._rows), size, desc="held out", leave=False, disable=hidden):
-            rows = self._rows[start : start + size]
+        for start in trange(0, len(self._rows), prompts_per_chunk, desc="held out", leave=False, disable=hide_progress):
+            rows = self._rows[start : start + prompts_per_chunk]
             groups = sample_held_out_groups(
-                session, rows, self._samples, self._extras.eval_temperature, self._at_once, start
+                session, rows, self._samples, self._extras.eval_temperature, self._batch_size, start
             )
             prompts += [
-                [_ScoredSample(row.correct, row.reward, row.rewards) for row in group.rollouts] for group in groups
+                [_ScoredSample(rollout.correct, rollout.reward, rollout.rewards) for rollout in group.rollouts]
+                for group in groups
             ]
         return prompts
 
     def _mean_rewards(
-        self, prompts: Sequence[Sequence[_ScoredSample]], counted: list[bool], scorer: RewardAggregator
+        self, prompts: Sequence[Sequence[_ScoredSample]], counted: list[bool], aggregator: RewardAggregator
     ) -> dict[str, Any]:
-        """`counted` says which prompts count towards the accuracy."""
+        """Summarise the total reward and each reward function. `counted` marks the prompts that accuracy covers."""
         functions = {}
-        for name, weight in scorer.weights.items():
+        for name, weight in aggregator.weights.items():
             scores: statistics.SampleScores = [[sample.scores[name] for sample in samples] for samples in prompts]
-            if name == scorer.correctness_reward:
+            if name == aggregator.correctness_reward:
                 scores = statistics.fill_unscored(scores, counted)
-            terms = {"weight": weight, "arguments": self._arguments_of(name, scorer)}
-            functions[name] = statistics.summarise_reward(scores, self._columns) | terms
+            definition = {"weight": weight, "arguments": self._get_reward_arguments(name, aggregator)}
+            functions[name] = statistics.summarise_reward(scores, self._columns) | definition
         totals = statistics.fill_unscored([[sample.total for sample in samples] for samples in prompts], counted)
-        decider, gain = functions[scorer.correctness_reward], 0.0
-        if decider["least"] == decider["most"] == 0:
-            gain = max(scorer.weights[scorer.correctness_reward] * scorer.threshold, 0.0)
-        return {"reward": statistics.summarise_reward(totals, self._columns, gain), "rewards": functions}
+        # If no sample was correct, the total's confidence interval must allow for what a correct one would add.
+        correctness_summary, unseen_gain = functions[aggregator.correctness_reward], 0.0
+        if correctness_summary["least"] == correctness_summary["most"] == 0:
+            unseen_gain = max(aggregator.weights[aggregator.correctness_reward] * aggregator.threshold, 0.0)
+        return {"reward": statistics.summarise_reward(totals, self._columns, unseen_gain), "rewards": functions}
 
-    def _arguments_of(self, reward: str, scorer: RewardAggregator) -> Mapping[str, Any]:
-        """An environment's own reward comes after those of the recipe, and has none."""
-        return dict(zip(scorer.weights, self._arguments, strict=False)).get(reward, {})
+    def _get_reward_arguments(self, reward: str, aggregator: RewardAggregator) -> Mapping[str, Any]:
+        """Return the recipe's arguments for a reward. The rewards of environments come last, and have no arguments."""
+        return dict(zip(aggregator.weights, self._reward_arguments, strict=False)).get(reward, {})
 
     def _column(self, name: str) -> list[Any]:
+        """Return the values of a column in `eval_by`."""
         if name not in self._rows[0]:
             raise UsageError("eval_by: " + describe_unknown("column", name, self._rows[0]))
         values = [row[name] for row in self._rows]
@@ -113,9 +122,9 @@ class Evaluation:
             )
         return values
 
-    def _protocol(self, scorer: RewardAggregator) -> str:
-        """Accuracies can be compared if this is the same."""
-        reward = scorer.correctness_reward
+    def _protocol(self, aggregator: RewardAggregator) -> str:
+        """Return a digest of the tasks and of how they are judged. Accuracies are comparable if their digests match."""
+        reward = aggregator.correctness_reward
         facts = [
             [_task_identity(row) for row in self._rows],
             [row.get("answer") for row in self._rows],
@@ -123,13 +132,13 @@ class Evaluation:
             self._extras.correct_threshold,
             self._temperature,
         ]
-        if arguments := self._arguments_of(reward, scorer):
+        if arguments := self._get_reward_arguments(reward, aggregator):
             facts.append(json.dumps(arguments, sort_keys=True))
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:16]
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
-    """Print an evaluation's tables. pass@k says enough of rewards that are all verdicts."""
+    """Print an evaluation's tables. Mean rewards are left out if every reward is binary, since pass@k covers that."""
     print_table(*statistics.accuracy_table(summary))
     if unscorable := summary.get("unscorable_completions"):
         print(f"The correctness reward could not score {unscorable:,} completions, which count as wrong.")
@@ -140,7 +149,10 @@ def print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def _task_identity(row: Mapping[str, Any]) -> Any:
-    """Without any system prompt. A row that has no prompt states an environment's task in its other columns."""
+    """Return the part of a row that identifies its task: the prompt, or of a chat only the last message.
+
+    A row without a prompt describes an environment's task in its other columns.
+    """
     if "prompt" not in row:
         return {name: cell for name, cell in row.items() if name not in ("image", "images")}
     return row["prompt"][-1:] if isinstance(row["prompt"], list) else row["prompt"]

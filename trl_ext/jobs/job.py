@@ -1,8 +1,6 @@
-"""Defaults that depend on the machine.
+"""Turns a recipe into a checked `Job`, and trains it.
 
-A recipe, checked as far as it can be without weights, and ready to become a trainer.
-
-Trains a job, and leaves a run folder that describes itself.
+Every command that takes a recipe starts with `prepare_job`. `trl-ext train` then calls `train_job`.
 """
 
 import logging
@@ -34,8 +32,8 @@ from trl_ext.jobs.model import (
 )
 from trl_ext.pipeline import compatibility, requirements
 from trl_ext.pipeline.pipeline import Pipeline
-from trl_ext.preflight import lengths, teachers
-from trl_ext.preflight.lengths import LengthChecker
+from trl_ext.preflight import teachers
+from trl_ext.preflight.lengths import HELD_OUT, TRAINING, LengthChecker, LengthReport
 from trl_ext.preflight.plan import Plan, plan_run
 from trl_ext.recipe import agents, loader, reward_specs, schema, validation
 from trl_ext.rollouts import scorer
@@ -50,39 +48,18 @@ from trl_ext.utils.redaction import HIDDEN, remember_secrets
 logger = logging.getLogger("trl_ext")
 
 
-def machine_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Use the CPU if there is nothing else, and there use fp32 unless bf16 is faster."""
-    if not values.get("use_cpu") and torch.accelerator.is_available():
-        return {}
-    fast_bf16 = bf16_is_faster_on_cpu()
-    if not fast_bf16 and (values.get("bf16") or values.get("dtype") == "bfloat16"):
-        logger.warning(
-            "This CPU has no fast bf16, which can be a hundred times slower. "
-            "To run on it, try --bf16 false --dtype float32."
-        )
-    bf16 = fast_bf16 and not values.get("fp16") and values.get("dtype") != "float32"
-    return {"use_cpu": True, "bf16": bf16, "dataloader_pin_memory": False}
-
-
-def bf16_is_faster_on_cpu() -> bool:
-    """The instructions must exist and win clearly, so that noise cannot make two runs on one machine differ."""
-    if not any(getattr(torch.cpu, test, bool)() for test in ("_is_amx_tile_supported", "_is_avx512_bf16_supported")):
-        return False
-
-    def seconds(dtype: torch.dtype) -> float:
-        matrix = torch.ones(512, 512, dtype=dtype)
-        return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=10))
-
-    return seconds(torch.bfloat16) < 0.75 * seconds(torch.float32)
-
-
 _NEED_A_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
+"""The keys with which a `GRPOConfig` can be built only in a launched process."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """A recipe that has passed the preflight, with everything loaded except the weights."""
+
     values: dict[str, Any]
+    """The recipe's validated values."""
     args: Any
+    """The `GRPOConfig`. `model_args` and `script_args` are TRL's `ModelConfig` and `GRPOScriptArguments`."""
     model_args: Any
     script_args: Any
     extras: schema.ExtraKeys
@@ -90,15 +67,16 @@ class Job:
     reward_funcs: list[Any]
     agent_parts: agents.AgentParts
     train_set: Any
+    """The prompts to sample: the held-out set, if the job only evaluates. None if the data was skipped offline."""
     has_data: bool
-    """False if the environment makes up its tasks. `train_set` then holds one batch of empty prompts."""
+    """False if the environment generates its tasks. `train_set` then holds one batch of empty prompts."""
     held_out: Any
     evaluation: Evaluation | None
     plan: Plan
     """The outcome of the preflight. The trainer makes a plan of its own, and logs the same warnings."""
     policy: TokenizerOnlyTrainer | None
-    """None if the job was prepared offline."""
-    length_reports: dict[str, lengths.LengthReport]
+    """The policy's config and tokenizer. None if the job was prepared offline."""
+    length_reports: dict[str, LengthReport]
     """Whether the prompts fit the context, for each set that the job samples: `TRAINING` and `HELD_OUT`."""
     teachers: dict[str, teachers.TeacherInfo]
     """The plugins' frozen models, by source. Empty if the job was prepared offline."""
@@ -117,21 +95,22 @@ class Job:
 
     @property
     def reward_weights(self) -> dict[str, float]:
-        """By the names that the trainer will give the reward functions."""
+        """The weight of each reward, by the name that the trainer will give it."""
         names, weights = deduplicate_names(self._reward_names), self.args.reward_weights or []
         return dict(zip_longest(names, weights, fillvalue=1.0))  # type: ignore[arg-type]
 
     @property
     def correctness_reward(self) -> str:
+        """The name of the reward that decides whether a rollout is correct."""
         index = scorer.find_correctness_index(self._reward_names, self.extras.correctness_reward)
         return list(self.reward_weights)[index]
 
     def describe_correctness(self) -> str:
-        """Which reward decides what is correct, and from what score."""
+        """Return a sentence that says which reward decides correctness, and at what threshold."""
         by_default = len(self.reward_weights) > 1 and self.extras.correctness_reward is None
         return scorer.describe_correctness(self.correctness_reward, self.extras.correct_threshold, by_default)
 
-    def log_length_warnings(self, sets: Container[str] = (lengths.TRAINING, lengths.HELD_OUT)) -> None:
+    def log_length_warnings(self, sets: Container[str] = (TRAINING, HELD_OUT)) -> None:
         """Warn of the prompts in `sets` that leave no room for a whole completion. Only the first rank logs."""
         for name, report in self.length_reports.items():
             if name in sets and report.warning and self.args.process_index == 0:
@@ -148,6 +127,7 @@ class Job:
                 logger.warning(f"{problem} An earlier checkpoint will be resumed from.")
 
     def build_trainer(self) -> GRPOTrainer:
+        """Load the weights, and return the trainer."""
         try:
             return GRPOTrainer(
                 **trainer_model_arguments(self.args, self.model_args),
@@ -162,121 +142,139 @@ class Job:
                 correct_threshold=self.extras.correct_threshold,
                 overwrite_output_dir=self.extras.overwrite_output_dir,
             )
-        except (OSError, ValueError) as error:  # how transformers and TRL refuse files and settings
+        except (OSError, ValueError) as error:  # transformers and TRL raise these for bad files and settings
             raise UsageError(str(error)) from error
 
 
 def prepare_job(
-    values: Mapping[str, Any],
-    offline: bool = False,
-    processes: int | None = None,
-    training: bool = True,
+    values: Mapping[str, Any], offline: bool = False, processes: int | None = None, training: bool = True
 ) -> Job:
-    """The quickest checks come first.
+    """Check a recipe as far as possible without loading weights, and load its data, rewards and tokenizer.
 
-    `offline` skips those that need the model, the data or the machine.
-    `processes` checks for a launch of that size which has not happened yet; the result is then not for training.
-    Without `training`, a job that evaluates needs no training data.
+    The quickest checks come first. Warnings about plugins and prompt lengths are not logged, but kept in the job,
+    because a trainer will give most of them again.
+
+    Args:
+        values: The recipe, without its launcher's keys.
+        offline: Whether to skip the checks that need the model, the data or this machine.
+        processes: The number of processes of a launch that has not happened yet. The recipe is then checked as if it
+            had been launched, and the job must not be trained.
+        training: False if the job only samples. It then needs no training data, if it evaluates.
+
+    Raises:
+        UsageError: If the recipe cannot work.
     """
     trl_api.check_trl_methods()
     _check_secrets_are_given(values)
-    remember_secrets(values)  # for the messages of the next line
+    remember_secrets(values)  # so that validation errors do not show them
     values, plugins = validation.validate_recipe(values)
-    remember_secrets(values)  # with those that the command line gave as text
+    remember_secrets(values)  # again, since values from the command line have now been parsed
     extras: schema.ExtraKeys = schema.build_section(schema.ExtraKeys, values)
-    script, model, mixture = (
-        schema.build_section(s, values)
-        for s in (trl_api.GRPOScriptArguments, trl_api.ModelConfig, trl_api.DatasetMixtureConfig)
-    )
+    script_args = schema.build_section(trl_api.GRPOScriptArguments, values)
+    model_args = schema.build_section(trl_api.ModelConfig, values)
+    mixture = schema.build_section(trl_api.DatasetMixtureConfig, values)
     args = _build_grpo_config(machine_defaults(values) | values, processes)
-    args.model_init_kwargs = {
-        "revision": model.model_revision,
-        "attn_implementation": model.attn_implementation,
-        "dtype": model.dtype,
-        **({"device_map": "cpu"} if args.use_cpu and (model.load_in_4bit or model.load_in_8bit) else {}),
-        **(args.model_init_kwargs or {}),
-    }
-    parts = agents.load_agent_parts(extras)
-    funcs = reward_specs.load_reward_funcs(script)
-    scorer.find_correctness_index(get_reward_names(funcs) + parts.reward_names, extras.correctness_reward)
-    check_settings(args, model, len(funcs), training)
+    args.model_init_kwargs = _model_init_kwargs(args, model_args)
+
+    # The rewards, and the settings that can be checked without data.
+    agent_parts = agents.load_agent_parts(extras)
+    reward_funcs = reward_specs.load_reward_funcs(script_args)
+    scorer.find_correctness_index(get_reward_names(reward_funcs) + agent_parts.reward_names, extras.correctness_reward)
+    check_settings(args, model_args, len(reward_funcs), training)
     evaluates = bool(extras.eval_accuracy or extras.eval_every)
-    has_rewards = bool(funcs or parts.reward_names)
-    if training and not plugins:  # which needs no data to tell
+    has_rewards = bool(reward_funcs or agent_parts.reward_names)
+    if training and not plugins:  # the plan checks this too, but only after the data has been loaded
         requirements.check_learning_signal(None, args, has_rewards)
     if not has_rewards:
         _check_without_rewards(training, evaluates)
-    holds_out, only_evaluates = evaluates or args.eval_strategy != "no", evaluates and not training
-    has_data = bool(script.dataset_name or mixture.datasets or (only_evaluates and extras.eval_dataset_name))
+
+    # The data.
+    needs_held_out, only_evaluates = evaluates or args.eval_strategy != "no", evaluates and not training
+    has_data = bool(script_args.dataset_name or mixture.datasets or (only_evaluates and extras.eval_dataset_name))
     train_set = held_out = None
     if not has_data:
-        if not parts.agent.environment or parts.is_routed or not training:
+        if not agent_parts.agent.environment or agent_parts.is_routed or not training:
             raise UsageError(f"The recipe names no data. Set {'eval_' * only_evaluates}dataset_name.")
-        _check_without_data(args, holds_out and not extras.eval_dataset_name)
+        _check_without_data(args, needs_held_out and not extras.eval_dataset_name)
         train_set = sources.make_blank_prompts(args.generation_batch_size // args.num_generations, extras)
-        held_out = sources.load_held_out(script, mixture, extras) if holds_out and not offline else None
-    elif not (offline and sources.needs_download(script, mixture)):
+        held_out = sources.load_held_out(script_args, mixture, extras) if needs_held_out and not offline else None
+    elif not (offline and sources.needs_download(script_args, mixture)):
         if only_evaluates:
-            train_set = held_out = sources.load_held_out(script, mixture, extras)
+            train_set = held_out = sources.load_held_out(script_args, mixture, extras)
         else:
-            train_set, held_out = sources.load_datasets(script, mixture, extras, holds_out)
+            train_set, held_out = sources.load_datasets(script_args, mixture, extras, needs_held_out)
         if not hasattr(train_set, "__len__") and args.max_steps <= 0:
             raise UsageError("A streamed dataset has no length. Set max_steps.")
     for dataset in (train_set, held_out):
         if dataset is not None:
-            reward_specs.check_reward_signatures(funcs, next(iter(dataset)), parts.agent)
-            parts.check_data(dataset)
+            reward_specs.check_reward_signatures(reward_funcs, next(iter(dataset)), agent_parts.agent)
+            agent_parts.check_data(dataset)
 
-    # Data that was not read must not pass for no data, with which an environment rules more plugins out.
-    agent = (
-        parts.agent._replace(tools=parts.agent.always_episodes, environment=False) if train_set is None else parts.agent
-    )
+    # The plugins. An environment without a dataset rules some of them out, and data that was skipped offline must not
+    # count as no dataset. So in that case the plan is not told of the environment, and `check_agent` is.
+    agent = agent_parts.agent
+    if train_set is None:
+        agent = agent._replace(tools=agent.always_episodes, environment=False)
     plan = plan_run(plugins, args, train_set, agent, find_rewards=lambda _: has_rewards, fast=bool(extras.fast))
-    pipeline = plan.pipeline
-    compatibility.check_agent(pipeline.registry, parts.agent, has_data)
-    check_reference(args, model, pipeline.uses_reference)
-    evaluation = Evaluation(extras, args, held_out, reward_specs.saved_arguments(script)) if evaluates else None
-    policy, fits = None, {}
-    resume = args.resume_from_checkpoint
-    output = OutputDir(Path(args.output_dir), resume, model.model_name_or_path, extras.overwrite_output_dir)
+    compatibility.check_agent(plan.pipeline.registry, agent_parts.agent, has_data)
+    check_reference(args, model_args, plan.pipeline.uses_reference)
+    evaluation = Evaluation(extras, args, held_out, reward_specs.saved_arguments(script_args)) if evaluates else None
+
+    # The machine and the models.
+    model_name, policy = model_args.model_name_or_path, None
+    output = OutputDir(Path(args.output_dir), args.resume_from_checkpoint, model_name, extras.overwrite_output_dir)
     if not offline:
-        check_machine(args, model)
+        check_machine(args, model_args)
         output.check(is_first_rank=args.process_index == 0)
-        for name in (model.model_name_or_path, script.reward_model_name_or_path):
+        for name in (model_name, script_args.reward_model_name_or_path):
             manifest.verify_model(name)
-        policy = _load_and_check_policy(args, model, parts, next(iter(train_set or ())))
-    found = teachers.check_teachers(pipeline, policy and policy.processing_class)
-    if policy and not (agent.environment or agent.rollout_func):  # which make their own prompts
+        policy = _load_and_check_policy(args, model_args, agent_parts, next(iter(train_set or ())))
+    teacher_info = teachers.check_teachers(plan.pipeline, policy and policy.processing_class)
+
+    # The prompts' lengths. An environment or a rollout_func builds its prompts only at run time.
+    length_reports = {}
+    if policy and not (agent.environment or agent.rollout_func):
+        checker = LengthChecker.from_policy(policy)
         if training:
-            fits[lengths.TRAINING] = LengthChecker.from_policy(policy).check_training_prompts(train_set, pipeline)
+            length_reports[TRAINING] = checker.check_training_prompts(train_set, plan.pipeline)
         elif not evaluates:
-            fits[lengths.TRAINING] = LengthChecker.from_policy(policy).check_prompts(train_set, lengths.TRAINING)
+            length_reports[TRAINING] = checker.check_prompts(train_set, TRAINING)
         if held_out is not None:
-            fits[lengths.HELD_OUT] = LengthChecker.from_policy(policy).check_prompts(
-                _held_out_in_use(held_out, args, extras), lengths.HELD_OUT
-            )
+            length_reports[HELD_OUT] = checker.check_prompts(_held_out_in_use(held_out, args, extras), HELD_OUT)
+
     return Job(
         values=values,
         args=args,
-        model_args=model,
-        script_args=script,
+        model_args=model_args,
+        script_args=script_args,
         extras=extras,
         output=output,
-        reward_funcs=funcs,
-        agent_parts=parts,
+        reward_funcs=reward_funcs,
+        agent_parts=agent_parts,
         train_set=train_set,
         has_data=has_data,
         held_out=held_out,
         evaluation=evaluation,
         plan=plan,
         policy=policy,
-        length_reports=fits,
-        teachers=found,
+        length_reports=length_reports,
+        teachers=teacher_info,
     )
 
 
+def train_job(job: Job) -> None:
+    """Train the job, save its model and records in `output_dir`, and print the results. Every rank must call this."""
+    if job.args.eval_strategy == "no":  # the trainer gives every other warning, but it does not get the held-out set
+        job.log_length_warnings([HELD_OUT])
+    with job.output.claim(Ranks(job.args.distributed_state)) as clear_output:
+        _train(job, clear_output)
+
+
+# Preparing
+
+
 def _check_secrets_are_given(values: Mapping[str, Any]) -> None:
-    """The recipe in a run folder has a mark in place of each."""
+    """Reject a value that is a redacted secret, as it is in a recipe that was read from a run folder."""
     for key, value in values.items():
         if HIDDEN in repr(value) and key != "run_name":  # a comparison names its runs after their options
             raise UsageError(
@@ -285,18 +283,64 @@ def _check_secrets_are_given(values: Mapping[str, Any]) -> None:
             )
 
 
-def _load_and_check_policy(
-    args: Any, model: Any, parts: agents.AgentParts, first_row: Mapping[str, Any]
-) -> TokenizerOnlyTrainer:
-    policy = load_without_weights(args, model)
-    check_model(model, policy, prompt_with_images(first_row))
-    if tools := parts.tools_for_row(first_row):
-        policy.set_tools(tools, model.model_name_or_path)
-    return policy
+def _build_grpo_config(values: Mapping[str, Any], processes: int | None) -> Any:
+    """Build the `GRPOConfig`. With `processes`, it has that world size, although nothing has been launched."""
+    # Only our class allows one generation. Otherwise use TRL's, so that training_args.bin loads without trl-ext.
+    config_class = GRPOConfig if values.get("num_generations") == 1 else trl_api.TrlGRPOConfig
+    if processes is None:
+        return schema.build_section(config_class, values)
+    as_if_launched = type("GRPOConfig", (config_class,), {"world_size": processes})
+    return schema.build_section(
+        as_if_launched, {key: value for key, value in values.items() if key not in _NEED_A_LAUNCH}
+    )
+
+
+def _model_init_kwargs(args: Any, model_args: Any) -> dict[str, Any]:
+    """Return the arguments of `from_pretrained`. The recipe's `model_init_kwargs` override its separate keys."""
+    is_quantised = model_args.load_in_4bit or model_args.load_in_8bit
+    return {
+        "revision": model_args.model_revision,
+        "attn_implementation": model_args.attn_implementation,
+        "dtype": model_args.dtype,
+        **({"device_map": "cpu"} if args.use_cpu and is_quantised else {}),
+        **(args.model_init_kwargs or {}),
+    }
+
+
+def machine_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return default settings for a run on the CPU, or nothing for a run on an accelerator.
+
+    The CPU is used if the recipe asks for it or there is no accelerator. It runs in float32, unless its bf16 is faster.
+    """
+    if not values.get("use_cpu") and torch.accelerator.is_available():
+        return {}
+    fast_bf16 = bf16_is_faster_on_cpu()
+    if not fast_bf16 and (values.get("bf16") or values.get("dtype") == "bfloat16"):
+        logger.warning(
+            "This CPU has no fast bf16, which can be a hundred times slower. "
+            "To run on it, try --bf16 false --dtype float32."
+        )
+    bf16 = fast_bf16 and not values.get("fp16") and values.get("dtype") != "float32"
+    return {"use_cpu": True, "bf16": bf16, "dataloader_pin_memory": False}
+
+
+def bf16_is_faster_on_cpu() -> bool:
+    """Return whether this CPU has bf16 instructions, and multiplies matrices clearly faster with them.
+
+    The margin is wide, so that timing noise cannot give two runs on one machine different precisions.
+    """
+    if not any(getattr(torch.cpu, test, bool)() for test in ("_is_amx_tile_supported", "_is_avx512_bf16_supported")):
+        return False
+
+    def seconds(dtype: torch.dtype) -> float:
+        matrix = torch.ones(512, 512, dtype=dtype)
+        return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=10))
+
+    return seconds(torch.bfloat16) < 0.75 * seconds(torch.float32)
 
 
 def _check_without_rewards(training: bool, evaluates: bool) -> None:
-    """Accuracy and verified solutions are a reward function's verdicts."""
+    """Reject `eval`, `collect` and held-out accuracy in a recipe without rewards: all need correctness."""
     if not training:
         raise UsageError(
             "The recipe has no reward, so nothing says which completions are correct. Name one, as in "
@@ -305,13 +349,14 @@ def _check_without_rewards(training: bool, evaluates: bool) -> None:
     if evaluates:
         raise UsageError(
             "Held-out accuracy (eval_accuracy, eval_every, and so `trl-ext compare`) needs a reward that says which "
-            f"completions are correct, and the recipe has none. Do without it. {requirements.MEASURE_ONLY_ADVICE}"
+            f"completions are correct, and the recipe has none. Turn it off. {requirements.MEASURE_ONLY_ADVICE}"
         )
 
 
 def _check_without_data(args: Any, lacks_held_out: bool) -> None:
+    """Check a recipe that has no dataset, because its environment generates the tasks."""
     if args.max_steps <= 0:
-        raise UsageError("Without a dataset, the environment makes up tasks without end. Set max_steps.")
+        raise UsageError("Without a dataset, the environment generates tasks without end. Set max_steps.")
     if lacks_held_out:
         raise UsageError(
             "Held-out accuracy needs tasks that stay the same. Set eval_dataset_name to data with a row for each, "
@@ -319,32 +364,29 @@ def _check_without_data(args: Any, lacks_held_out: bool) -> None:
         )
 
 
+def _load_and_check_policy(
+    args: Any, model_args: Any, agent_parts: agents.AgentParts, first_row: Mapping[str, Any]
+) -> TokenizerOnlyTrainer:
+    """Load the policy's config and tokenizer, and check them against the first prompt, LoRA and any tools."""
+    policy = load_without_weights(args, model_args)
+    check_model(model_args, policy, prompt_with_images(first_row))
+    if tools := agent_parts.tools_for_row(first_row):
+        policy.set_tools(tools, model_args.model_name_or_path)
+    return policy
+
+
 def _held_out_in_use(held_out: Any, args: Any, extras: schema.ExtraKeys) -> Any:
-    """The held-out rows that are used. TRL's own evaluation does not keep to eval_limit."""
+    """Return the held-out rows that will be sampled. That is all of them under TRL's `eval_strategy`."""
     if extras.eval_limit is None or args.eval_strategy != "no":
         return held_out
     return held_out.take(min(extras.eval_limit, len(held_out)) if isinstance(held_out, Sized) else extras.eval_limit)
 
 
-def _build_grpo_config(values: Mapping[str, Any], processes: int | None) -> Any:
-    # Where TRL's class will do it is kept, so that training_args.bin can be read without trl-ext.
-    kind = GRPOConfig if values.get("num_generations") == 1 else trl_api.TrlGRPOConfig
-    if processes is None:
-        return schema.build_section(kind, values)
-    as_if_launched = type("GRPOConfig", (kind,), {"world_size": processes})
-    return schema.build_section(
-        as_if_launched, {key: value for key, value in values.items() if key not in _NEED_A_LAUNCH}
-    )
+# Training
 
 
-def train_job(job: Job) -> None:
-    if job.args.eval_strategy == "no":  # the trainer gives every other warning, but it does not get the held-out set
-        job.log_length_warnings([lengths.HELD_OUT])
-    with job.output.claim(Ranks(job.args.distributed_state)) as make_room:
-        _train(job, make_room)
-
-
-def _train(job: Job, make_room: Callable[[], None] | None) -> None:
+def _train(job: Job, clear_output: Callable[[], None] | None) -> None:
+    """Train in a locked `output_dir`. `clear_output` deletes the run that this one replaces, if there is such a run."""
     trainer, args = job.build_trainer(), job.args
     session = get_session(trainer)
     resume, evaluation = args.resume_from_checkpoint, job.evaluation
@@ -352,27 +394,28 @@ def _train(job: Job, make_room: Callable[[], None] | None) -> None:
         trainer.accelerator.print("trl-ext: the checkpoint has no run folder, so tokens and seconds count from here.")
     evaluate = None if evaluation is None else lambda: evaluation(session)
     recipe = loader.resolve_paths(job.values, Path())
-    recording = RunRecorder(session, job.output, make_room, recipe, evaluate, job.extras.eval_every)
-    trainer.add_callback(recording)
+    recorder = RunRecorder(session, job.output, clear_output, recipe, evaluate, job.extras.eval_every)
+    trainer.add_callback(recorder)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
     trainer.save_state()
-    recording.finish()
+    recorder.finish()
     trainer.accelerator.print(f"Saved the {'adapter' if job.model_args.use_peft else 'model'} in {args.output_dir}")
-    if recording.evals and trainer.accelerator.is_main_process:
-        _print_held_out_change(recording.evals[0], recording.evals[-1])
-    recording.show_findings()
+    if recorder.evals and trainer.accelerator.is_main_process:
+        _print_held_out_change(recorder.evals[0], recorder.evals[-1])
+    recorder.show_findings()
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=_hub_dataset_name(job.script_args.dataset_name))
     trainer.accelerator.end_training()
 
 
 def _hub_dataset_name(name: str | None) -> str | None:
-    """For the model card, which is no place for a local path or a URL."""
+    """Return the dataset's name for the model card if it is a hub id. Local paths and URLs must not be published."""
     return name if name and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) and not Path(name).exists() else None
 
 
 def _print_held_out_change(first: dict[str, Any], last: dict[str, Any]) -> None:
+    """Print the last evaluation, and how pass@1 and any graded reward have changed since the first."""
     print_summary(last)
     before, after = (summary["overall"].get("pass@1", {"mean": 0})["mean"] for summary in (first, last))
     print(f"Held-out pass@1: {before:.3f} at step {first['step']}, {after:.3f} after training")

@@ -1,8 +1,12 @@
-"""What a launch spreads over its GPUs, read from the recipe and from accelerate's settings.
+"""Estimates the memory that a job needs on its fullest GPU, for `trl-ext check`.
 
-An estimate of the bytes that a job takes on its fullest GPU. docs/check.md gives the rules.
+There are two totals: while a batch is generated and scored, and while it is trained on. Each method of `MemoryEstimate`
+gives the rule for one part. The estimate leaves out images, plugins' longer prompts, what an environment adds to a
+prompt, the host's memory, and loading and saving.
 
-Prints the estimate of a job's memory on each GPU, and warns if that is more than a GPU has.
+On a CPU, with a tiny model on one rank, the weights, gradients, optimiser, auxiliary models and KV cache match to the
+byte, and the activations are 0 to 30% above the measured peak of a pass (tests/commands/test_memory.py). The rules for
+several GPUs follow from how each distributed backend works, and have not been measured.
 """
 
 import json
@@ -32,33 +36,168 @@ from trl_ext.utils.images import has_images
 from trl_ext.utils.imports import find_adapter_base
 from trl_ext.utils.text import print_table, sanitise_text
 
+logger = logging.getLogger("trl_ext")
+
+
 _FSDP_STAGES = {"no_shard": 0, "shard_grad_op": 2, "hybrid_shard_zero2": 2, "false": 2}
-"""By `reshard_after_forward`. Any other value shards the weights too."""
+"""The ZeRO stage for each value of `sharding_strategy` or `reshard_after_forward`. Any other value is stage 3."""
+
+GIB = 2**30
+_RESERVE = 3 * GIB
+"""A guess at the memory for the CUDA context, communication buffers, the LM head's tiles and fragmentation."""
+_BACKWARD_FRACTION = 0.5
+"""The size of the gradients that are alive within a layer's backward pass, as a fraction of its activations."""
+_OPTIMIZER_MOMENTS = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
+"""How many values an optimiser keeps for each parameter, by a word in its name. Any other keeps two, like Adam."""
+
+
+_PROMPTS_TO_MEASURE = 32
+"""How many of the prompts with the most bytes are tokenised, to find the longest prompt."""
+_FIXES = {
+    "weights": "Shard them with `accelerate_config: fsdp` on more GPUs, or set use_peft, with load_in_4bit.",
+    "optimiser": "Shard it with `accelerate_config: fsdp` on more GPUs, or set use_peft.",
+    "gradients": "Set use_peft, or under FSDP `accelerator_config: {gradient_accumulation_kwargs: "
+    "{sync_each_batch: true}}`.",
+    "activations": "Lower per_device_train_batch_size or max_completion_length, and keep activation_checkpointing on.",
+    "keys and values": "Set use_vllm, or lower generation_batch_size or max_completion_length.",
+    "vLLM": "Lower vllm_gpu_memory_utilization, keep vllm_enable_sleep_mode on, or use `vllm_mode: server`.",
+}
+"""The advice to give when a part is the largest, by the part's name."""
+_DEFAULT_FIX = "Use a smaller model or use_peft, move any auxiliary model to a server, or use GPUs with more memory."
+
+
+def print_memory_estimate(job: Job, launch: Mapping[str, Any]) -> None:
+    """Print the estimate as a table, and warn if the run, or a colocated vLLM, may not fit.
+
+    Nothing is printed offline, or if there is no GPU to compare with. `launch` is `Launcher.settings`.
+    """
+    gpu = _gpu_capacity(job)
+    if job.policy is None or gpu is None:
+        return
+    capacity, capacity_label = gpu
+    policy = ModelSize.from_config(job.policy.config, _adapter_config(job.model_args))
+    sizes = {
+        name: ModelSize.from_config(_load_config(source, job.args))
+        for name, source in auxiliary_model_sources(job).items()
+    }
+    auxiliary_sizes = {name: size for name, size in sizes.items() if size}
+    if policy is None or len(auxiliary_sizes) < len(sizes):
+        print("Memory: not estimated, since transformers does not ship a model's architecture\n")
+        return
+    args, sequence_length = job.args, _longest_sequence(job, job.policy, policy.context)
+    sharding = Sharding.from_settings(job.values, launch, args.world_size)
+    estimate = MemoryEstimate(
+        job, sharding, policy, auxiliary_sizes, sequence_length, capacity, launch.get("mixed_precision")
+    )
+    parts = estimate.parts()
+    total = MemoryPart("total", sum(part.generating for part in parts), sum(part.updating for part in parts))
+
+    where = "one GPU" if args.world_size == 1 else f"each of {args.world_size} GPUs under {sharding.backend}"
+    print(
+        f"Memory on {where}, with passes of {args.per_device_train_batch_size} × {sequence_length:,} tokens:",
+        flush=True,
+    )
+    rows = [(part.name, _format_gib(part.generating), _format_gib(part.updating)) for part in (*parts, total)]
+    print_table(("GiB", "generating", "updating"), rows)
+    print(f"{capacity_label} {_format_gib(capacity)} GiB. The table is an estimate.\n", flush=True)
+
+    phase = "generating" if total.generating > total.updating else "updating"
+    if getattr(total, phase) > capacity:
+        largest = max(parts, key=lambda part: getattr(part, phase))
+        logger.warning(
+            f"The run may need about {_format_gib(getattr(total, phase))} GiB on a GPU while {phase}. {capacity_label} "
+            f"{_format_gib(capacity)}. The largest part is {sanitise_text(largest.name)!r}. "
+            f"{_FIXES.get(largest.name, _DEFAULT_FIX)}"
+        )
+    vllm_bytes = args.vllm_gpu_memory_utilization * capacity
+    if args.use_vllm and args.vllm_mode == "colocate" and estimate.vllm_needs() > vllm_bytes:
+        logger.warning(
+            f"vLLM needs about {_format_gib(estimate.vllm_needs())} GiB for the weights and one full context, and gets "
+            f"{_format_gib(vllm_bytes)}. Raise vllm_gpu_memory_utilization or vllm_tensor_parallel_size, or lower "
+            "vllm_max_model_length."
+        )
+
+
+def _gpu_capacity(job: Job) -> tuple[float, str] | None:
+    """Return the bytes of this machine's GPU or else of `gpu_memory`, and the words that introduce that figure."""
+    if job.values.get("use_cpu"):
+        return None
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).total_memory, "This machine's GPU has"
+    if job.extras.gpu_memory:
+        return job.extras.gpu_memory * GIB, "The recipe's gpu_memory is"
+    return None
+
+
+def _adapter_config(model_args: Any) -> Any:
+    """Return the PEFT config of the adapter that is trained, or None without an adapter."""
+    if not find_adapter_base(model_args.model_name_or_path):
+        return trl_api.get_peft_config(model_args)
+    adapter = peft.PeftConfig.from_pretrained(model_args.model_name_or_path)
+    adapter.inference_mode = False
+    return adapter
+
+
+def _load_config(source: str, args: Any) -> Any:
+    """Load the config of a model, or of an adapter's base model."""
+    name = find_adapter_base(source) or source
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot load the model {name!r}. {str(error).strip().splitlines()[0]}") from None
+
+
+def _longest_sequence(job: Job, policy: TokenizerOnlyTrainer, context: int) -> int:
+    """Return the tokens of the longest prompt plus a full completion, ignoring images and environments' text."""
+    dataset, first = job.train_set, next(iter(job.train_set))
+    rows: dict[int, Any] = {}
+    if "prompt" in first and not has_images(first):
+        sizes = lengths.row_byte_sizes(dataset, "prompt")
+        if sizes is None:
+            rows = dict(enumerate(islice(dataset, _PROMPTS_TO_MEASURE)))
+        else:
+            rows = {number: dataset[number] for number in np.argsort(-sizes)[:_PROMPTS_TO_MEASURE].tolist()}
+    checker = LengthChecker.from_policy(policy)
+    prompt = max((len(checker.prompt_ids(row, i)) for i, row in rows.items() if row["prompt"]), default=0)
+    limit: int | None = job.args.max_completion_length
+    return prompt + limit if limit else max(context, prompt)
+
+
+def _format_gib(size: float) -> str:
+    return f"{size / GIB:,.1f}"
+
+
+# The distributed backend
 
 
 @dataclass(frozen=True)
 class Sharding:
+    """What the distributed backend divides among the GPUs, and what it offloads."""
+
     backend: Literal["DDP", "FSDP 1", "FSDP 2", "DeepSpeed"] = "DDP"
     stage: int = 0
-    """As ZeRO counts: 1 spreads the optimiser's state, 2 the gradients too, and 3 the weights too."""
+    """The ZeRO stage: 1 shards the optimiser state, 2 also the gradients, and 3 also the weights."""
     shards: int = 1
-    """The GPUs that share one copy."""
+    """The number of GPUs among which one copy is divided."""
     offloads_optimizer: bool = False
     offloads_weights: bool = False
 
     @classmethod
     def from_settings(cls, values: Mapping[str, Any], launch: Mapping[str, Any], processes: int) -> "Sharding":
-        """`values` are a recipe's, and `launch` is `Launcher.settings`."""
+        """Read the sharding from a recipe's `values` and from `Launcher.settings`."""
         launch = {key: parse_override(value, key) for key, value in launch.items()}
-        kind, file = launch.get("distributed_type"), values.get("deepspeed") or launch.get("deepspeed_config_file")
-        if isinstance(file, str | dict):
-            zero = _read_settings(file).get("zero_optimization", {})
+        distributed_type, deepspeed_config = (
+            launch.get("distributed_type"),
+            values.get("deepspeed") or launch.get("deepspeed_config_file"),
+        )
+        if isinstance(deepspeed_config, str | dict):
+            zero = _read_settings(deepspeed_config).get("zero_optimization", {})
             devices = ((zero.get(key) or {}).get("device") for key in ("offload_optimizer", "offload_param"))
             return _deepspeed_sharding(zero.get("stage", 0), processes, *devices)
-        if kind == "DEEPSPEED" or launch.get("use_deepspeed"):
+        if distributed_type == "DEEPSPEED" or launch.get("use_deepspeed"):
             devices = (launch.get(key) for key in ("offload_optimizer_device", "offload_param_device"))
             return _deepspeed_sharding(launch.get("zero_stage", 2), processes, *devices)
-        if kind == "FSDP" or launch.get("use_fsdp") or values.get("fsdp"):
+        if distributed_type == "FSDP" or launch.get("use_fsdp") or values.get("fsdp"):
             settings = launch | _read_settings(values.get("fsdp_config") or {})
             for strategy in _FSDP_STAGES.keys() & str(values.get("fsdp")).split():  # as in `fsdp: shard_grad_op`
                 settings["sharding_strategy"] = strategy
@@ -70,7 +209,7 @@ class Sharding:
         return self.backend.startswith("FSDP")
 
     def fraction_held(self, stage: int) -> float:
-        """One GPU's part of what is spread from this stage on."""
+        """Return the fraction that one GPU holds of something that is sharded from ZeRO stage `stage` on."""
         return 1 / self.shards if self.stage >= stage else 1.0
 
 
@@ -84,12 +223,12 @@ def _fsdp_sharding(settings: Mapping[str, Any], processes: int) -> Sharding:
     if strategy.startswith("hybrid"):  # each machine holds a copy
         processes = max(processes // int(settings.get("num_machines", 1)), 1)
     offloads = bool(settings.get("offload_params") or settings.get("cpu_offload"))
-    stack: Literal["FSDP 1", "FSDP 2"] = "FSDP 1" if str(settings.get("version")) == "1" else "FSDP 2"
-    return Sharding(stack, _FSDP_STAGES.get(strategy, 3), processes, offloads, offloads)
+    backend: Literal["FSDP 1", "FSDP 2"] = "FSDP 1" if str(settings.get("version")) == "1" else "FSDP 2"
+    return Sharding(backend, _FSDP_STAGES.get(strategy, 3), processes, offloads, offloads)
 
 
 def _read_settings(settings: str | Mapping[str, Any]) -> dict[str, Any]:
-    """Of a key that holds settings, as such or as JSON, or names their JSON file."""
+    """Return the settings in a value that is a mapping, JSON text, or the path of a JSON file."""
     if not isinstance(settings, str):
         return dict(settings)
     try:
@@ -98,50 +237,30 @@ def _read_settings(settings: str | Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(f"Cannot read {settings}, which must be a JSON file of settings. {error}") from None
 
 
-GIB = 2**30
-_RESERVE = 3 * GIB
-"""An allowance for CUDA's context, buffers for communication, the head's tiles and fragmentation."""
-_BACKWARD_FRACTION = 0.5
-"""The gradients that are alive within a layer, as a share of its activations."""
-_OPTIMIZER_MOMENTS = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
-"""The numbers that an optimiser keeps for each parameter, by a word of its name. Any other keeps two, as Adam does."""
+# The estimate
 
 
 class MemoryPart(NamedTuple):
+    """One row of the estimate's table."""
+
     name: str
     generating: float
-    """Bytes, while a batch is generated, scored and read."""
+    """The bytes used while a batch is generated and scored, and during its no-grad forward passes."""
     updating: float
-
-
-def auxiliary_model_sources(job: Job) -> dict[str, str]:
-    """The folder or hub id of each further model that the job loads, by a name for its part."""
-    return _teacher_sources(job) | _unsharded_model_sources(job)
-
-
-def _teacher_sources(job: Job) -> dict[str, str]:
-    table = job.pipeline.models
-    frozen = {key: model for key, model in table.models.items() if isinstance(model, Frozen) and not model.is_served}
-    return {f"{table.owner(key)}: {model.source}": model.source for key, model in frozen.items() if model.source}
-
-
-def _unsharded_model_sources(job: Job) -> dict[str, str]:
-    """Those that are counted unsharded: critics on the first GPU, and a reward model."""
-    found = {}
-    for name, plugin in job.pipeline.registry.plugins.items():
-        for option, critic in plugin:
-            if isinstance(critic, FrozenCritic) and critic.device in (None, "cuda", "cuda:0"):
-                source = critic.model if isinstance(critic, ModelCritic) else job.model_args.model_name_or_path
-                found[f"{name}: {option}"] = source
-    if job.script_args.reward_model_name_or_path:
-        found["reward model"] = job.script_args.reward_model_name_or_path
-    return found
+    """The bytes used during the training passes and the optimiser step."""
 
 
 class MemoryEstimate:
-    """`others` has a size for each of `auxiliary_model_sources`, `row` is in tokens, and `capacity` is a GPU's bytes.
+    """The bytes that each part of a job takes on the fullest GPU.
 
-    `precision` is the launcher's `mixed_precision`, which applies unless the recipe turns `bf16` or `fp16` on.
+    Args:
+        job: The job.
+        sharding: How the job is distributed.
+        policy: The size of the policy, with any adapter.
+        auxiliary_sizes: A size for each name in `auxiliary_model_sources(job)`.
+        sequence_length: The tokens of the longest prompt and a full completion.
+        capacity: The bytes of one GPU, of which a colocated vLLM takes a fraction.
+        precision: The launcher's `mixed_precision`, which applies unless the recipe turns `bf16` or `fp16` on.
     """
 
     def __init__(
@@ -149,26 +268,31 @@ class MemoryEstimate:
         job: Job,
         sharding: Sharding,
         policy: ModelSize,
-        others: Mapping[str, ModelSize],
-        row: int,
+        auxiliary_sizes: Mapping[str, ModelSize],
+        sequence_length: int,
         capacity: float,
         precision: object = None,
     ) -> None:
         self._job, self._args, self._sharding = job, job.args, sharding
-        self._policy, self._others, self._row, self._capacity = policy, others, row, capacity
-        self._trained = policy.adapter or policy.parameters
+        self._policy, self._auxiliary_sizes, self._sequence_length, self._capacity = (
+            policy,
+            auxiliary_sizes,
+            sequence_length,
+            capacity,
+        )
+        self._trained_parameters = policy.adapter or policy.parameters
         self._is_quantised = job.model_args.load_in_4bit or job.model_args.load_in_8bit
         # Not from `args`, whose defaults are those of this machine, which may have no GPU.
         self._is_mixed = (
             bool(job.values.get("fp16")) or job.values.get("bf16") is not False or precision in ("bf16", "fp16")
         )
-        self._loaded = self._loaded_bytes()
-        self._computed = 2 if self._is_mixed else self._loaded
-        self._stepped = self._stepped_bytes()
+        self._loaded_bytes = self._find_loaded_bytes()
+        self._compute_bytes = 2 if self._is_mixed else self._loaded_bytes
+        self._trained_bytes = self._find_trained_bytes()
 
     def parts(self) -> list[MemoryPart]:
-        """Those that take any memory."""
-        resident = {"weights": self._weights(), "optimiser": self._optimiser(), **dict(self._other_models())}
+        """Return the parts that take any memory."""
+        resident = {"weights": self._weights(), "optimiser": self._optimiser(), **dict(self._auxiliary_models())}
         parts = [MemoryPart(name, size, size) for name, size in resident.items()]
         parts += [
             MemoryPart("gradients", 0, self._gradients()),
@@ -181,14 +305,15 @@ class MemoryEstimate:
         ]
 
     def vllm_needs(self) -> float:
-        """The least that a colocated engine starts with: its share of the weights, and of one full context."""
+        """Return the bytes that a colocated vLLM needs to start: its shard of the weights and of one full context."""
         policy, args = self._policy, self._args
         cache = (args.vllm_max_model_length or policy.context) * policy.cache_bytes(2)
         return float((2 * policy.parameters + cache) / args.vllm_tensor_parallel_size)
 
     # The bytes of one number
 
-    def _loaded_bytes(self) -> int:
+    def _find_loaded_bytes(self) -> int:
+        """Return the size of a weight as it is loaded: that of `dtype`, or 2 under DeepSpeed's mixed precision."""
         dtype = str(self._args.model_init_kwargs["dtype"])
         if self._sharding.backend == "DeepSpeed" and self._is_mixed:
             return 2
@@ -196,206 +321,166 @@ class MemoryEstimate:
             return self._policy.stored_bytes
         return 2 if dtype.endswith("16") else 4
 
-    def _stepped_bytes(self) -> int:
-        """Of a weight that is trained. PEFT makes adapters float32, and so does FSDP all that it trains."""
+    def _find_trained_bytes(self) -> int:
+        """Return the size of a trained weight. PEFT keeps adapters in float32, as FSDP does under mixed precision."""
         if self._sharding.backend == "DeepSpeed":
-            return self._loaded
-        return 4 if self._policy.adapter or (self._sharding.is_fsdp and self._is_mixed) else self._loaded
+            return self._loaded_bytes
+        return 4 if self._policy.adapter or (self._sharding.is_fsdp and self._is_mixed) else self._loaded_bytes
 
-    # What stays
+    # Memory that is held throughout the run
 
     @property
-    def _weights_share(self) -> float:
+    def _weights_fraction(self) -> float:
+        """The fraction of a model's weights on one GPU. FSDP and ZeRO 3 divide them, or offload them all."""
         return 0.0 if self._sharding.offloads_weights else self._sharding.fraction_held(3)
 
     @property
     def _has_reference(self) -> bool:
-        """Beneath an adapter, the policy's own weights serve."""
+        """Whether a reference model is loaded. With an adapter, the base weights serve as the reference."""
         return self._job.pipeline.loads_reference and not self._policy.adapter
 
     def _weights(self) -> float:
-        policy, model = self._policy, self._job.model_args
-        frozen: float = policy.parameters * self._loaded if policy.adapter else 0
+        """Count the policy's weights, in `dtype` or quantised, and those of any adapter."""
+        policy, model_args = self._policy, self._job.model_args
+        frozen: float = policy.parameters * self._loaded_bytes if policy.adapter else 0
         if self._is_quantised:
-            scales = 1 / 64 if model.use_bnb_nested_quant else 4 / 64  # one for each block of 64
-            frozen += policy.quantisable * ((1 if model.load_in_8bit else 0.5 + scales) - self._loaded)
-        return (frozen + self._trained * self._stepped) * self._weights_share
+            scales = 1 / 64 if model_args.use_bnb_nested_quant else 4 / 64  # one for each block of 64
+            frozen += policy.quantisable * ((1 if model_args.load_in_8bit else 0.5 + scales) - self._loaded_bytes)
+        return (frozen + self._trained_parameters * self._trained_bytes) * self._weights_fraction
 
     def _optimiser(self) -> float:
+        """Count the optimiser state, which is divided from ZeRO 1 on, and takes nothing if it is offloaded.
+
+        Each trained weight has two values of its own type, or as many as `_OPTIMIZER_MOMENTS` says. They take one byte
+        in an 8-bit optimiser. DeepSpeed keeps them in float32, together with a float32 master copy of the weight.
+        """
         if self._sharding.offloads_optimizer:
             return 0
         name = self._args.optim.value
         moments = next((count for word, count in _OPTIMIZER_MOMENTS.items() if word in name), 2)
-        has_masters = self._sharding.backend == "DeepSpeed" and self._stepped == 2
-        each = 1 if name.endswith("8bit") else 4 if has_masters else self._stepped
-        return self._trained * (moments * each + 4 * has_masters) * self._sharding.fraction_held(1)
+        has_master_weights = self._sharding.backend == "DeepSpeed" and self._trained_bytes == 2
+        moment_bytes = 1 if name.endswith("8bit") else 4 if has_master_weights else self._trained_bytes
+        return (
+            self._trained_parameters
+            * (moments * moment_bytes + 4 * has_master_weights)
+            * self._sharding.fraction_held(1)
+        )
 
-    def _other_models(self) -> Iterator[tuple[str, float]]:
+    def _auxiliary_models(self) -> Iterator[tuple[str, float]]:
+        """Yield the name and bytes of each model besides the policy.
+
+        The reference model, and the plugins' teachers, snapshots and moving averages, are divided like the policy's
+        weights. Critics on the first GPU and a reward model are counted whole.
+        """
         if self._has_reference:
-            yield "reference model", self._policy.parameters * self._loaded * self._weights_share
+            yield "reference model", self._policy.parameters * self._loaded_bytes * self._weights_fraction
         for key, model in self._job.pipeline.models.models.items():
             if not isinstance(model, Frozen):
-                each = 4 if isinstance(model, MovingAverage) else self._stepped
-                yield key.replace(".", ": ", 1), self._trained * each * self._weights_share
+                weight_bytes = 4 if isinstance(model, MovingAverage) else self._trained_bytes
+                yield key.replace(".", ": ", 1), self._trained_parameters * weight_bytes * self._weights_fraction
         for name in _teacher_sources(self._job):
-            yield name, self._others[name].parameters * self._computed * self._weights_share
+            yield name, self._auxiliary_sizes[name].parameters * self._compute_bytes * self._weights_fraction
         for name in _unsharded_model_sources(self._job):
-            yield name, self._others[name].parameters * self._others[name].stored_bytes
+            yield name, self._auxiliary_sizes[name].parameters * self._auxiliary_sizes[name].stored_bytes
 
-    # What comes and goes
+    # Memory that is needed in only one phase, or that differs between the two
 
     def _gradients(self) -> float:
+        """Count the gradients, which are divided from ZeRO 2 on, and which DDP holds twice.
+
+        FSDP also keeps them unsharded while it accumulates, unless `accelerator_config` has
+        `gradient_accumulation_kwargs: {sync_each_batch: true}`.
+        """
         sharding, args = self._sharding, self._args
-        whole = self._trained * self._stepped
+        unsharded = self._trained_parameters * self._trained_bytes
         if sharding.backend == "DDP":
-            return whole * (2 if args.world_size > 1 else 1)  # its buckets are a second copy
-        own = 0.0 if sharding.offloads_weights else whole * sharding.fraction_held(2)
-        syncs = (args.accelerator_config.gradient_accumulation_kwargs or {}).get("sync_each_batch")
-        if sharding.is_fsdp and args.gradient_accumulation_steps > 1 and not syncs:
-            return own + self._trained * self._computed  # they stay whole until a step's last pass
-        return own
+            return unsharded * (2 if args.world_size > 1 else 1)  # DDP's buckets are a second copy
+        shard = 0.0 if sharding.offloads_weights else unsharded * sharding.fraction_held(2)
+        syncs_each_batch = (args.accelerator_config.gradient_accumulation_kwargs or {}).get("sync_each_batch")
+        if sharding.is_fsdp and args.gradient_accumulation_steps > 1 and not syncs_each_batch:
+            return shard + self._trained_parameters * self._compute_bytes  # they stay whole until a step's last pass
+        return shard
 
     def _working_copies(self) -> MemoryPart:
-        policy, width = self._policy, self._computed
+        """Count the temporary copies of weights.
+
+        These are autocast's half-precision copies under mixed precision, or the layers that are gathered when the
+        weights are sharded. Generation without vLLM gathers the whole policy. Under FSDP 2, TRL gathers the whole
+        reference model at once, through a buffer, which takes twice its size.
+        """
+        policy, dtype_bytes = self._policy, self._compute_bytes
         generating: float = 0
-        updating: float = self._trained * width if width < self._stepped else 0  # autocast keeps what it has cast
+        updating: float = (
+            self._trained_parameters * dtype_bytes if dtype_bytes < self._trained_bytes else 0
+        )  # autocast keeps what it has cast
         if self._sharding.stage == 3:
             largest = max(
                 size.gathered_parameters
-                for size in (policy, *(self._others[name] for name in _teacher_sources(self._job)))
+                for size in (policy, *(self._auxiliary_sizes[name] for name in _teacher_sources(self._job)))
             )
-            generating, updating = largest * width, policy.gathered_parameters * (width + 4)  # with their gradients
+            generating, updating = (
+                largest * dtype_bytes,
+                policy.gathered_parameters * (dtype_bytes + 4),
+            )  # with their gradients
             if not self._args.use_vllm:
-                generating = max(generating, policy.parameters * width)
+                generating = max(generating, policy.parameters * dtype_bytes)
             if self._has_reference and self._sharding.backend == "FSDP 2":
-                generating = max(generating, 2 * policy.parameters * width)  # TRL gathers it at once, through a buffer
+                generating = max(generating, 2 * policy.parameters * dtype_bytes)
         if any(not isinstance(model, Frozen) for model in self._job.pipeline.models.models.values()):
-            generating += self._trained * self._stepped * self._weights_share  # the policy, while a copy is read
+            generating += (
+                self._trained_parameters * self._trained_bytes * self._weights_fraction
+            )  # the swapped-out policy
         return MemoryPart("working copies of weights", generating, updating)
 
     def _activations(self) -> MemoryPart:
-        policy, tokens = self._policy, self._args.per_device_train_batch_size * self._row
-        layer = policy.layer_bytes(self._computed)
+        """Count the activations of `per_device_train_batch_size` sequences of full length, in Llama-like layers.
+
+        With checkpointing, only one layer's activations and the inputs of all layers are kept.
+        """
+        policy, tokens = self._policy, self._args.per_device_train_batch_size * self._sequence_length
+        layer = policy.layer_bytes(self._compute_bytes)
         kept = policy.layers * layer
         if getattr(self._args, "activation_checkpointing", False) or self._args.gradient_checkpointing:
-            kept = policy.layers * policy.hidden * self._loaded + layer
-        last_norm = policy.norm_bytes(self._computed)
+            kept = policy.layers * policy.hidden * self._loaded_bytes + layer
+        last_norm = policy.norm_bytes(self._compute_bytes)
         return MemoryPart("activations", tokens * layer, tokens * (kept + last_norm + _BACKWARD_FRACTION * layer))
 
     def _sampler(self) -> MemoryPart:
+        """Count the memory for generation.
+
+        Without vLLM, that is the KV cache for this rank's shard of a batch, with every sequence at full length. A
+        colocated vLLM takes `vllm_gpu_memory_utilization` of the GPU, and nothing during an update if it sleeps.
+        """
         args = self._args
         if not args.use_vllm:
-            rows = args.generation_batch_size // args.world_size
-            return MemoryPart("keys and values", rows * self._row * self._policy.cache_bytes(self._loaded), 0)
-        share = args.vllm_gpu_memory_utilization * self._capacity if args.vllm_mode == "colocate" else 0
-        return MemoryPart("vLLM", share, 0 if args.vllm_enable_sleep_mode else share)
+            sequences = args.generation_batch_size // args.world_size
+            return MemoryPart(
+                "keys and values", sequences * self._sequence_length * self._policy.cache_bytes(self._loaded_bytes), 0
+            )
+        vllm_bytes = args.vllm_gpu_memory_utilization * self._capacity if args.vllm_mode == "colocate" else 0
+        return MemoryPart("vLLM", vllm_bytes, 0 if args.vllm_enable_sleep_mode else vllm_bytes)
 
 
-logger = logging.getLogger("trl_ext")
-
-_PROMPTS_TO_MEASURE = 32
-"""So many of the prompts with the most bytes are tokenised, to find the longest."""
-_FIXES = {
-    "weights": "Shard them with `accelerate_config: fsdp` on more GPUs, or set use_peft, with load_in_4bit.",
-    "optimiser": "Shard it with `accelerate_config: fsdp` on more GPUs, or set use_peft.",
-    "gradients": "Set use_peft, or under FSDP `accelerator_config: {gradient_accumulation_kwargs: "
-    "{sync_each_batch: true}}`.",
-    "activations": "Lower per_device_train_batch_size or max_completion_length, and keep activation_checkpointing on.",
-    "keys and values": "Set use_vllm, or lower generation_batch_size or max_completion_length.",
-    "vLLM": "Lower vllm_gpu_memory_utilization, keep vllm_enable_sleep_mode on, or use `vllm_mode: server`.",
-}
-_DEFAULT_FIX = "Use a smaller model or use_peft, serve any other model, or use GPUs with more memory."
+def auxiliary_model_sources(job: Job) -> dict[str, str]:
+    """Return the folder or hub id of each separately loaded model, by the name of its row in the table."""
+    return _teacher_sources(job) | _unsharded_model_sources(job)
 
 
-def print_memory_estimate(job: Job, launch: Mapping[str, Any]) -> None:
-    """`launch` is `Launcher.settings`. Nothing is shown offline, or where no GPU is present or named."""
-    gpu = _gpu_capacity(job)
-    if job.policy is None or gpu is None:
-        return
-    capacity, whose = gpu
-    policy = ModelSize.from_config(job.policy.config, _adapter_config(job.model_args))
-    sizes = {
-        name: ModelSize.from_config(_load_config(source, job.args))
-        for name, source in auxiliary_model_sources(job).items()
-    }
-    others = {name: size for name, size in sizes.items() if size}
-    if policy is None or len(others) < len(sizes):
-        print("Memory: not estimated, since transformers does not ship a model's architecture\n")
-        return
-    args, row = job.args, _longest_sequence(job, job.policy, policy.context)
-    sharding = Sharding.from_settings(job.values, launch, args.world_size)
-    estimate = MemoryEstimate(job, sharding, policy, others, row, capacity, launch.get("mixed_precision"))
-    parts = estimate.parts()
-    total = MemoryPart("total", sum(part.generating for part in parts), sum(part.updating for part in parts))
-
-    where = "one GPU" if args.world_size == 1 else f"each of {args.world_size} GPUs under {sharding.backend}"
-    print(f"Memory on {where}, with passes of {args.per_device_train_batch_size} × {row:,} tokens:", flush=True)
-    rows = [(part.name, _format_gib(part.generating), _format_gib(part.updating)) for part in (*parts, total)]
-    print_table(("GiB", "generating", "updating"), rows)
-    print(f"{whose} {_format_gib(capacity)} GiB. The table is an estimate.\n", flush=True)
-
-    phase = "generating" if total.generating > total.updating else "updating"
-    if getattr(total, phase) > capacity:
-        largest = max(parts, key=lambda part: getattr(part, phase))
-        logger.warning(
-            f"The run may need about {_format_gib(getattr(total, phase))} GiB on a GPU while {phase}. {whose} "
-            f"{_format_gib(capacity)}. The largest part is {sanitise_text(largest.name)!r}. "
-            f"{_FIXES.get(largest.name, _DEFAULT_FIX)}"
-        )
-    share = args.vllm_gpu_memory_utilization * capacity
-    if args.use_vllm and args.vllm_mode == "colocate" and estimate.vllm_needs() > share:
-        logger.warning(
-            f"vLLM needs about {_format_gib(estimate.vllm_needs())} GiB for the weights and one full context, and gets "
-            f"{_format_gib(share)}. Raise vllm_gpu_memory_utilization or vllm_tensor_parallel_size, or lower "
-            "vllm_max_model_length."
-        )
+def _teacher_sources(job: Job) -> dict[str, str]:
+    """Return the sources of the plugins' frozen models that are loaded here, and not served."""
+    table = job.pipeline.models
+    frozen = {key: model for key, model in table.models.items() if isinstance(model, Frozen) and not model.is_served}
+    return {f"{table.owner(key)}: {model.source}": model.source for key, model in frozen.items() if model.source}
 
 
-def _gpu_capacity(job: Job) -> tuple[float, str] | None:
-    """Its bytes, and the words that say whose they are."""
-    if job.values.get("use_cpu"):
-        return None
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_properties(0).total_memory, "This machine's GPU has"
-    if job.extras.gpu_memory:
-        return job.extras.gpu_memory * GIB, "The recipe's gpu_memory is"
-    return None
-
-
-def _adapter_config(model: Any) -> Any:
-    """PEFT's configuration of the adapter that is trained, if there is one."""
-    if not find_adapter_base(model.model_name_or_path):
-        return trl_api.get_peft_config(model)
-    adapter = peft.PeftConfig.from_pretrained(model.model_name_or_path)
-    adapter.inference_mode = False
-    return adapter
-
-
-def _load_config(source: str, args: Any) -> Any:
-    name = find_adapter_base(source) or source
-    try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot load the model {name!r}. {str(error).strip().splitlines()[0]}") from None
-
-
-def _longest_sequence(job: Job, policy: TokenizerOnlyTrainer, context: int) -> int:
-    """The tokens of the longest prompt and a whole completion. Images, and what an environment adds, are left out."""
-    dataset, first = job.train_set, next(iter(job.train_set))
-    rows: dict[int, Any] = {}
-    if "prompt" in first and not has_images(first):
-        sizes = lengths.row_byte_sizes(dataset, "prompt")
-        if sizes is None:
-            rows = dict(enumerate(islice(dataset, _PROMPTS_TO_MEASURE)))
-        else:
-            rows = {number: dataset[number] for number in np.argsort(-sizes)[:_PROMPTS_TO_MEASURE].tolist()}
-    prompt = max(
-        (len(LengthChecker.from_policy(policy).prompt_ids(row, i)) for i, row in rows.items() if row["prompt"]),
-        default=0,
-    )
-    limit: int | None = job.args.max_completion_length
-    return prompt + limit if limit else max(context, prompt)
-
-
-def _format_gib(size: float) -> str:
-    return f"{size / GIB:,.1f}"
+def _unsharded_model_sources(job: Job) -> dict[str, str]:
+    """Return the sources of the models that are never sharded: critics on the first GPU, and a reward model."""
+    found = {}
+    for name, plugin in job.pipeline.registry.plugins.items():
+        for option, critic in plugin:
+            if isinstance(critic, FrozenCritic) and critic.device in (None, "cuda", "cuda:0"):
+                source = critic.model if isinstance(critic, ModelCritic) else job.model_args.model_name_or_path
+                found[f"{name}: {option}"] = source
+    if job.script_args.reward_model_name_or_path:
+        found["reward model"] = job.script_args.reward_model_name_or_path
+    return found
