@@ -32,6 +32,7 @@ from trl_ext.jobs.model import (
 )
 from trl_ext.pipeline import compatibility, requirements
 from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.pipeline.prompt_sampler import prompts_per_batch
 from trl_ext.preflight import teachers
 from trl_ext.preflight.lengths import HELD_OUT, TRAINING, LengthChecker, LengthReport
 from trl_ext.preflight.plan import Plan, plan_run
@@ -196,7 +197,7 @@ def prepare_job(
         if not agent_parts.agent.environment or agent_parts.is_routed or not training:
             raise UsageError(f"The recipe names no data. Set {'eval_' * only_evaluates}dataset_name.")
         _check_without_data(args, needs_held_out and not extras.eval_dataset_name)
-        train_set = sources.make_blank_prompts(args.generation_batch_size // args.num_generations, extras)
+        train_set = sources.make_blank_prompts(prompts_per_batch(args), extras)
         held_out = sources.load_held_out(script_args, mixture, extras) if needs_held_out and not offline else None
     elif not (offline and sources.needs_download(script_args, mixture)):
         if only_evaluates:

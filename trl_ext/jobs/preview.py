@@ -14,7 +14,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
@@ -30,6 +29,7 @@ from trl_ext.jobs.job import Job
 from trl_ext.jobs.model import count_parameters, trains_adapter
 from trl_ext.pipeline.hooks import HOOKS
 from trl_ext.pipeline.prompt_sampler import Schedule
+from trl_ext.pipeline.requirements import round_threshold
 from trl_ext.preflight import lengths
 from trl_ext.preflight.lengths import LengthChecker
 from trl_ext.preflight.teachers import TeacherInfo
@@ -272,7 +272,7 @@ def _show_scores(job: Job, policy: TokenizerOnlyTrainer, column: str, expect_cor
         return
     scores = dict(zip(result.rows, result.scores[reward], strict=True))
     unscorable = [row for row, score in scores.items() if math.isnan(score)]
-    wrong = [row for row, score in scores.items() if score < float(np.float32(threshold))]  # as scores are rounded
+    wrong = [row for row, score in scores.items() if score < round_threshold(threshold)]
     _print_line(f"{reward!r} finds {total - len(wrong) - len(unscorable)} of the {total} correct.")
     if unscorable:
         logger.warning(
