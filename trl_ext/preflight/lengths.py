@@ -227,8 +227,8 @@ class LengthChecker:
             return list(self.tokenize(prompt_with_images(row)))
         except jinja2.TemplateError as error:
             raise UsageError(
-                f"The model's chat template refuses the prompt in row {number:,} of the {set_name} set (counted from 0): "
-                f"{error}. Change its messages, system_prompt or chat_template_kwargs."
+                f"The model's chat template refuses the prompt in row {number:,} of the {set_name} set "
+                f"(counted from 0): {error}. Change its messages, system_prompt or chat_template_kwargs."
             ) from None
 
 
