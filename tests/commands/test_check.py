@@ -104,7 +104,7 @@ def test_the_steps_and_prompts_are_those_of_the_real_run(project, check, size, t
     batches = [json.loads(line)[0] for line in Path("calls.jsonl").read_text().splitlines()]
     drawn = [prompt for prompts in batches for prompt in prompts[::4]]
     assert f"Steps: {trainer.state.global_step}, on {len(batches)} batches" in words
-    assert f"Prompts: {len(drawn)} are drawn, for {4 * len(drawn)} rollouts" in words
+    assert f"Prompts: {len(drawn)} are sampled, for {4 * len(drawn)} rollouts" in words
     assert visits in words
     times = Counter(Counter(drawn).values())
     assert times == counts if counts else max(times) == 2
@@ -134,7 +134,7 @@ def test_the_rewards_score_a_few_of_the_solutions_and_cannot_fail_check(project,
     assert "'exact_answer' finds 32 of the 32 correct" in words
     assert "'of_a_rollout' gave no scores: KeyError: 'tool_calls'" in words
     assert "'critic' gave no scores: it is a model" in words
-    assert "deciding reward" not in caplog.text
+    assert "The correctness reward" not in caplog.text
     ((prompts, completions),) = map(json.loads, Path("calls.jsonl").read_text().splitlines())
     due = [[{"role": "assistant", "content": f"#### {2 * int(p[-1]['content'].split('+')[0])}"}] for p in prompts]
     assert completions == due
@@ -152,7 +152,7 @@ def test_the_rewards_score_a_few_of_the_solutions_and_cannot_fail_check(project,
 )
 def test_a_deciding_reward_that_rejects_the_solutions_is_a_warning(project, check, caplog, text, reward, warning):
     check(project(text, sums(4), [reward]))
-    assert warning in caplog.text if warning else "deciding reward" not in caplog.text
+    assert warning in caplog.text if warning else "The correctness reward" not in caplog.text
 
 
 def test_solutions_are_scored_as_in_a_run_when_the_template_opens_the_reasoning(project, check, tmp_path):
@@ -168,7 +168,7 @@ def test_check_copes_with_a_stream_an_adapter_and_a_tasks_model(project, check, 
     Path("stream").mkdir()
     Path("stream/train.jsonl").write_text("\n".join(map(json.dumps, sums(1100))))
     words = check(path, "--dataset_name", "stream", "--dataset_streaming", "--max_completion_length", "7")
-    assert "Steps: 3, on 3 batches Prompts: 6 are drawn" in words
+    assert "Steps: 3, on 3 batches Prompts: 6 are sampled" in words
     assert "too short for 995 of the first 1,000 solutions (99.5%)" in words
 
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "project" / "model")

@@ -64,7 +64,7 @@ def test_so_is_a_held_out_prompt():
     ("architecture", "prompts", "steps", "warning"),
     [
         ("llama", LATE, 3, "positions that the model never learned"),
-        ("gpt2", LATE, 2, "too short to draw that row"),
+        ("gpt2", LATE, 2, "too short to reach that row"),
         ("gpt2", ["a", "b" * 21], 1, "no room for max_completion_length (12). Row 1 (counted from 0) has 21 tokens"),
         ("gpt2", ["a", "b" * 20], 1, None),
     ],

@@ -122,7 +122,7 @@ def test_what_is_not_there_is_refused(start, tmp_path):
 def test_an_adapter_has_its_bases_tokenizer_unless_it_brings_one(start, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(saved(tmp_path / "base", swap=("a", "b")))
     peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
-    with pytest.raises(UsageError, match="another vocabulary"):
+    with pytest.raises(UsageError, match="a different vocabulary"):
         start(tmp_path / "adapter")
     tiny_tokenizer().save_pretrained(tmp_path / "adapter")
     start(tmp_path / "adapter")
@@ -166,7 +166,7 @@ def test_check_finds_a_teacher_beside_the_recipe_and_lists_the_models(taught, tm
     saved(folder, swap=("a", "b"))
     assert compute_fingerprint(loader.read_recipe(path)) != before
     assert main(["check", path]) == 2
-    assert "another vocabulary" in capsys.readouterr().err
+    assert "a different vocabulary" in capsys.readouterr().err
 
 
 def test_a_servers_model_is_not_taken_for_a_folder(tmp_path):
@@ -309,7 +309,7 @@ def test_doubts_about_a_server_are_warned_of(server, start, caplog):
     start(server.url, {"prompt": CHAT}, temperature=0.7)
     server.hidden = ["/detokenize"]
     start(server.url)
-    for words in ("the policy's at 0.7", "ends its turns with '<unk>'", "maximum length of 100", "taken on trust"):
+    for words in ("the policy's at 0.7", "ends its turns with '<unk>'", "maximum length of 100", "assumed to have"):
         assert words in caplog.text
 
 

@@ -125,7 +125,7 @@ def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
         ("eval_accuracy: true", "Set eval_dataset_name"),
         ("eval_every: 1\neval_dataset_name: data.jsonl\neval_by: [levle]", "eval_by: Unknown column 'levle'"),
         ("eval_every: 1\neval_dataset_name: data.jsonl\neval_k: [9]", "from 1 to eval_samples (8)"),
-        ("eval_every: 2.5", "a number of steps, or a share"),
+        ("eval_every: 2.5", "a number of steps, or a fraction"),
         ("model_name_or_path: task:progressions", "tasks have only task:routes"),
         ("use_peft: true\nlora_target_modules: [nothing]", "Check lora_target_modules"),
         ("model_name_or_path: ./nowhere", "Check model_name_or_path"),
