@@ -4,6 +4,7 @@ import datasets
 import pytest
 import trl
 
+from trl_ext import Plugin
 from trl_ext.cli import main
 from trl_ext.pipeline.hooks import resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
@@ -55,3 +56,18 @@ def test_check_warns_of_a_warm_up_that_never_ends(recipe, caplog, text, warns):
 def test_the_trainer_warns_of_the_warm_up_too(caplog):
     make_trainer(["a", "b"], warmup_steps=5, max_steps=2, lr_scheduler_type="linear")
     assert "learning_rate: a schedule of 6 steps outlasts this run of 2." in caplog.text
+
+
+@pytest.mark.parametrize(("prompts", "max_steps"), [(8, 3), (6, 4)], ids=["whole steps", "a short last step"])
+def test_run_epochs_is_how_often_the_prompts_are_really_sampled(prompts, max_steps):
+    """A step takes two batches of two prompts, so with six prompts an epoch's last step has only one batch."""
+    sampled, predicted = [], set()
+
+    class CountsPrompts(Plugin):
+        def end_step(self, drawn, run):
+            sampled.extend(drawn)
+            predicted.add(run.epochs)
+
+    sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2, "steps_per_generation": 1}
+    make_trainer(list("abcdefgh"[:prompts]), plugins=[CountsPrompts()], max_steps=max_steps, **sizes).train()
+    assert predicted == {len(sampled) / prompts}

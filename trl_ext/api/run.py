@@ -101,15 +101,7 @@ class Run:
     @property
     def epochs(self) -> float | None:
         """How often the run will visit each prompt, in TRL's order and without refills. None if that is unknown."""
-        if not self._host.dataset_size:
-            return None
-        args = self.args
-        if args.max_steps <= 0:
-            return float(args.num_train_epochs)
-        batches: float = (
-            args.max_steps * args.gradient_accumulation_steps / (args.steps_per_generation * args.num_iterations)
-        )
-        return math.ceil(batches) / (self._host.dataset_size // self._host.batch_prompts)
+        return self._host.epochs
 
     @property
     def on_policy(self) -> bool:

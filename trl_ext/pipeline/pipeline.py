@@ -128,6 +128,10 @@ class Pipeline:
         """The plugins' names, in recipe order."""
         return tuple(self.registry.plugins)
 
+    @property
+    def epochs(self) -> float | None:
+        return Schedule.from_args(self.args, self.dataset_size).epochs if self.dataset_size else None
+
     def plugins_with(self, hook: str) -> list[str]:
         return self.registry.plugins_with(hook)
 

@@ -64,6 +64,7 @@ class Schedule:
     """Optimiser steps."""
     batches: int
     """Generation batches."""
+    epochs: float | None
     batch_prompts: int
     dataset_size: int | None
     """The rows of the training set, or None for a stream."""
@@ -80,9 +81,12 @@ class Schedule:
             per_epoch = size // batch_prompts * per_batch
             epoch_steps = max(math.ceil(per_epoch / per_step), 1)  # an epoch's last step may be short
             steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch_steps)
-            epochs, further_steps = divmod(steps, epoch_steps)
-            micro_steps = epochs * per_epoch + further_steps * per_step
-        return cls(steps, math.ceil(micro_steps / per_batch), batch_prompts, size, args.seed, args.shuffle_dataset)
+            whole_epochs, further_steps = divmod(steps, epoch_steps)
+            micro_steps = whole_epochs * per_epoch + further_steps * per_step
+        batches, epochs = math.ceil(micro_steps / per_batch), None
+        if size is not None and size >= batch_prompts:
+            epochs = batches / (size // batch_prompts) if args.max_steps > 0 else float(args.num_train_epochs)
+        return cls(steps, batches, epochs, batch_prompts, size, args.seed, args.shuffle_dataset)
 
     @property
     def total_prompts(self) -> int:
