@@ -1,6 +1,8 @@
-"""Plans the pass that reads contexts into the sampler's cache, so that no beginning is read twice.
+"""The group sampler's key-value cache, and the plan of the prefill pass that fills it.
 
-The keys and values of the rows that are being sampled, and attention over them.
+The cache is a batch of slots. Each sequence that is being sampled has one slot, with one column for each position. A
+context is the tokens that a sequence starts from: a prompt, or an episode so far. The prefill pass computes a prefix
+that several contexts share only once, and does not compute a prefix that the cache still holds from the previous turn.
 """
 
 from bisect import bisect_left
@@ -16,255 +18,294 @@ from torch import Tensor
 from trl_ext.api.episodes import Ids
 from trl_ext.fast.packing import common_prefix_length
 
+_GROWTH = 128
+"""The number of columns added at a time, so that a high length limit costs no memory until it is used."""
 _BLOCK = 128
-"""How many of a row's new tokens attend in one call. That bounds the mask, and the padding of rows with few."""
+"""The most new tokens of one context that attend in one call. This bounds the mask, and the padding of short ones."""
 
 
-class Block(NamedTuple):
-    """Some new tokens for each of the first places of the cache. None looks beyond `width` columns."""
+class QueryBlock(NamedTuple):
+    """The queries of one attention call during prefill: some new tokens from each of the first slots."""
 
     tokens: Tensor
-    """`(places, at most _BLOCK)`, as indices among the N. A row with fewer repeats its last."""
+    """`(slots, at most _BLOCK)`: indices into the N prefill tokens. A slot with fewer tokens repeats its last."""
     width: int
+    """The number of cache columns that these tokens attend to."""
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """The N tokens that the model must read, as one sequence. Each of the B contexts gets a place in the cache."""
+    """The plan of a prefill pass: the N tokens to run as one sequence, and how they fill the slots of B contexts."""
 
     order: list[int]
-    """The context in each place."""
+    """The index of the context in each slot."""
     rows: Tensor
-    """`order`, on the device."""
+    """`order`, as a tensor on the device."""
     ids: Tensor
     positions: Tensor
-    """`(N,)`, as is `ids`."""
+    """`(N,)`: the position id of each token in `ids`."""
     ends: Tensor
-    """`(B,)`: the last token of each place."""
+    """`(B,)`: the index of each slot's last token, whose logits give the first sampled token."""
     sources: Tensor
-    """`(B,)`: the earlier place from which each place takes its first columns, of which there are at most `reused`."""
+    """`(B,)`: the slot of the previous call from which each slot copies its first columns."""
     reused: int
-    places: Tensor
+    """The most columns that any slot copies from the previous call."""
+    slots: Tensor
     tokens: Tensor
-    """Pairs with `places`: which of the N tokens go into which place."""
-    blocks: list[Block]
-    home: Tensor
-    """`(N,)`: where each token stands in the blocks, when those are flattened and joined."""
-
-
-class _Share(NamedTuple):
-    """How one context gets into the cache."""
-
-    source: int
-    reused: int
-    tokens: NDArray[np.int64]
-    """The rest of it, as indices among the N."""
-    own: int
-    """How many of those, at the end, no context before it has."""
-
-
-def _plan_prefill(contexts: Sequence[Ids], held: Sequence[Ids], device: torch.device) -> Prefill:
-    """`held` has the tokens that each place of the cache holds now."""
-    shares, ids, positions = _share_out(contexts, held)
-    order = sorted(shares, key=lambda row: -shares[row].own)  # so each block covers the first places
-    placed = [shares[row] for row in order]
-    blocks = [_block(placed, start) for start in range(0, placed[0].own, _BLOCK)]
-    arrays: dict[str, ArrayLike] = {
-        "rows": order,
-        "ids": ids,
-        "positions": positions,
-        "ends": [share.tokens[-1] for share in placed],
-        "sources": [share.source for share in placed],
-        "places": np.repeat(np.arange(len(placed)), [len(share.tokens) for share in placed]),
-        "tokens": np.concatenate([share.tokens for share in placed]),
-        "home": np.unique(np.concatenate(blocks, axis=None), return_index=True)[1],
-    }
-    sent = to_device([*arrays.values(), *blocks], device)
-    widths = [int(positions[block].max()) + 1 for block in blocks]
-    return Prefill(
-        order=order,
-        reused=max(share.reused for share in placed),
-        blocks=list(map(Block, sent[len(arrays) :], widths)),
-        **dict(zip(arrays, sent, strict=False)),
-    )
-
-
-def to_device(arrays: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:
-    """Arrays of integers as tensors. They go in one copy, since each copy waits for the device."""
-    own = [np.asarray(array, dtype=np.int64) for array in arrays]
-    parts = torch.from_numpy(np.concatenate(own, axis=None)).to(device).split([array.size for array in own])  # type: ignore[no-untyped-call]
-    return [part.view(array.shape) for part, array in zip(parts, own, strict=True)]
-
-
-def _share_out(
-    contexts: Sequence[Ids], held: Sequence[Ids]
-) -> tuple[dict[int, _Share], NDArray[np.int64], NDArray[np.int64]]:
-    """Each context's share, and the ids and positions of the N tokens. In sorted order, neighbours share the most."""
-    candidates = sorted((ids, place) for place, ids in enumerate(held))
-    shares: dict[int, _Share] = {}
-    ids: list[int] = []
-    positions: list[int] = []
-    previous: int | None = None
-    for row in sorted(range(len(contexts)), key=contexts.__getitem__):
-        context = contexts[row]
-        reused, source = _longest_match(context[:-1], candidates)  # the last token is read again, for its logits
-        borrowed = np.arange(0)
-        if previous is not None and (common := common_prefix_length(context, contexts[previous])) > reused:
-            borrowed = shares[previous].tokens[: common - reused]  # the two agree further, so they reuse as much
-        start = reused + len(borrowed)
-        own = len(ids) + np.arange(len(context) - start)
-        ids += context[start:]
-        positions += range(start, len(context))
-        shares[row], previous = _Share(source, reused, np.concatenate([borrowed, own]), len(own)), row
-    return shares, np.array(ids), np.array(positions)
-
-
-def _longest_match(ids: Ids, candidates: Sequence[tuple[Ids, int]]) -> tuple[int, int]:
-    """The most tokens that any of the sorted candidates begins with in common with `ids`, and its place."""
-    at = bisect_left(candidates, (ids, 0))
-    neighbours = candidates[max(at - 1, 0) : at + 1]
-    return max(((common_prefix_length(ids, held), place) for held, place in neighbours), default=(0, 0))
-
-
-def _block(placed: Sequence[_Share], start: int) -> NDArray[np.int64]:
-    """The own tokens from `start` on, of the places that have so many."""
-    rests = [share.tokens[start - share.own :] for share in placed if share.own > start]
-    columns = np.arange(min(len(rests[0]), _BLOCK))
-    return np.stack([rest.take(columns, mode="clip") for rest in rests])
-
-
-_GROWTH = 128
-"""Columns that are added at a time, so that a long limit costs no memory until it is used."""
+    """Token `tokens[i]` is stored in slot `slots[i]`. A shared token appears once for each slot that needs it."""
+    blocks: list[QueryBlock]
+    output_index: Tensor
+    """`(N,)`: the index of each token in the flattened and concatenated blocks."""
 
 
 class KVCache:
-    """A `Layout`: after `start` for the contexts, and after each `advance` for one new token of every live row.
+    """Holds the keys and values of the sequences being sampled, and computes attention over them.
 
-    Each row has a place, with a column for each position. The live rows have the first places.
+    This is an `AttentionLayout`. After `start`, the model's next call is the prefill pass. After each `advance`, its
+    next call takes one new token for every active sequence. The active sequences always fill the first slots.
 
-    With `lasts`, finished rows stay, and the next `start` takes from them whatever its contexts begin with. Only the
-    latest rows are held. Its owner must `clear` it before the model's weights or adapters change.
+    Args:
+        persistent: Whether to keep finished sequences, so that the next `start` can reuse them, as the next turn of an
+            episode does. Prefixes are matched by token ids, so a context that was cut or rewritten is computed from
+            where it differs. Only the latest call's sequences are kept. The owner must call `clear` before the model's
+            weights or adapters change.
     """
 
     def __init__(self, persistent: bool = False) -> None:
-        self._lasts = persistent
+        self._persistent = persistent
         self._layers: dict[object, list[Tensor]] = {}
-        """Keys and values, each `(places, heads, columns, D)`."""
-        self._held: list[Ids] = []
+        """Each layer's keys and values, both `(slots, heads, columns, D)`."""
+        self._cached_ids: list[Ids] = []
         self._prefill: Prefill | None = None
-        """Set until the first `advance`."""
+        """The plan of the prefill pass, from `start` until the first `advance`."""
 
     def clear(self) -> None:
-        self._layers, self._held, self._prefill = {}, [], None
+        """Free all keys and values."""
+        self._layers, self._cached_ids, self._prefill = {}, [], None
 
-    def start(self, contexts: Sequence[Ids], most_new: int, device: torch.device) -> Prefill:
-        """Give each context a place. Returns what the model must read."""
-        self._prefill = prefill = _plan_prefill(contexts, self._held, device)
-        self._contexts, self._held, self._new = contexts, [], 0
+    def start(self, contexts: Sequence[Ids], max_new_tokens: int, device: torch.device) -> Prefill:
+        """Assign each context a slot, and return the plan of the prefill pass that the model must run next."""
+        self._prefill = prefill = _plan_prefill(contexts, self._cached_ids, device)
+        self._contexts, self._cached_ids, self._num_new = contexts, [], 0
         self._longest = max(map(len, contexts))
-        self._limit = self._longest + most_new
+        self._max_length = self._longest + max_new_tokens
         self._order = list(prefill.order)
-        self.live = list(prefill.order)
-        """The row in each live place."""
+        self.active = list(prefill.order)
+        """The index of the context in each active slot."""
         self.rows = prefill.rows
-        """`live`, on the device."""
+        """`active`, as a tensor on the device."""
         self.positions = prefill.positions[prefill.ends]
-        """The position of each live row's latest token."""
+        """The position of each active sequence's latest token."""
         return prefill
 
     def advance(self) -> None:
-        self._prefill, self._new, self.positions = None, self._new + 1, self.positions + 1
-        self._places = torch.arange(len(self.live), device=self.rows.device)
-        self._visible = _visible(self.positions[:, None], self._longest + self._new)
+        """Prepare for a forward pass on one new token of every active sequence."""
+        self._prefill, self._num_new, self.positions = None, self._num_new + 1, self.positions + 1
+        self._slots = torch.arange(len(self.active), device=self.rows.device)
+        self._visible = _make_visibility_mask(self.positions[:, None], self._longest + self._num_new)
 
     def retire(self, finished: Tensor) -> None:
-        """Swap the finished rows among the live ones with rows from the end. It waits for the device once."""
-        flags = finished.tolist()
-        live = flags.count(False)
-        if live == len(flags):
+        """Stop sampling the sequences flagged in `finished`, which has one flag per active slot.
+
+        Active sequences from the last slots move into the freed slots. This costs one host sync.
+        """
+        is_finished = finished.tolist()
+        num_active = is_finished.count(False)
+        if num_active == len(is_finished):
             return
-        holes = [place for place in range(live) if flags[place]]
-        movers = [place for place in range(live, len(flags)) if not flags[place]]
+        holes = [slot for slot in range(num_active) if is_finished[slot]]
+        movers = [slot for slot in range(num_active, len(is_finished)) if not is_finished[slot]]
         for hole, mover in zip(holes, movers, strict=True):
             self._order[hole], self._order[mover] = self._order[mover], self._order[hole]
-        if holes:  # the device finds the same places, since to send them would be another wait
-            to = _first_true(finished[:live], len(holes))
-            source = _first_true(~finished[live:], len(holes)) + live
-            if self._lasts:
-                to, source = torch.cat([to, source]), torch.cat([source, to])
-            self._move(to, source)
-        self.live, self.rows, self.positions = self._order[:live], self.rows[:live], self.positions[:live]
-        self._longest = max((len(self._contexts[row]) for row in self.live), default=0)
+        if holes:  # find the same slots on the device, since sending them would be another host sync
+            target = _find_first_true(finished[:num_active], len(holes))
+            source = _find_first_true(~finished[num_active:], len(holes)) + num_active
+            if self._persistent:
+                target, source = torch.cat([target, source]), torch.cat([source, target])
+            self._copy_slots(target, source)
+        self.active, self.rows, self.positions = (
+            self._order[:num_active],
+            self.rows[:num_active],
+            self.positions[:num_active],
+        )
+        self._longest = max((len(self._contexts[row]) for row in self.active), default=0)
 
     def finish(self, completions: Sequence[Ids]) -> None:
-        """Note what each row was completed with. The model has read all of that but the last token."""
-        if self._lasts:
-            self._held = [self._contexts[row] + completions[row][:-1] for row in self._order]
+        """End a call. A persistent cache records the tokens in each slot, and any other cache is cleared.
+
+        The last token of a completion was never an input to the model, so it is not in the cache.
+        """
+        if self._persistent:
+            self._cached_ids = [self._contexts[row] + completions[row][:-1] for row in self._order]
         else:
             self.clear()
 
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
     ) -> Tensor:
+        """Store one layer's new keys and values, and return the attention output of its queries."""
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
         if (prefill := self._prefill) is None:
-            return _attention(query[:, None], self._append(layer, key, value), self._visible, scale, dropout)
-        stored = self._fill(layer, prefill, key, value)
+            return _attend_to_cache(query[:, None], self._append(layer, key, value), self._visible, scale, dropout)
+        stored = self._store_prefill(layer, prefill, key, value)
         outputs = [
-            _attention(query[tokens], stored, _visible(prefill.positions[tokens], width), scale, dropout)
+            _attend_to_cache(
+                query[tokens], stored, _make_visibility_mask(prefill.positions[tokens], width), scale, dropout
+            )
             for tokens, width in prefill.blocks
         ]
-        return torch.cat(outputs)[prefill.home]
+        return torch.cat(outputs)[prefill.output_index]
 
-    def _fill(self, layer: object, prefill: Prefill, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Replace the layer's keys and values by the contexts'. Columns past a row's end may hold anything finite."""
+    def _store_prefill(self, layer: object, prefill: Prefill, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Replace the layer's keys and values with those of the contexts, and return them.
+
+        Columns past the end of a context may hold any finite values.
+        """
         pair, columns = [], prefill.positions[prefill.tokens]
         for i, states in enumerate((key, value)):
-            _, heads, size = states.shape
-            stored = states.new_zeros(len(self.live), heads, min(self._longest + _GROWTH, self._limit), size)
+            _, heads, head_size = states.shape
+            stored = states.new_zeros(
+                len(self.active), heads, min(self._longest + _GROWTH, self._max_length), head_size
+            )
             if prefill.reused:
                 earlier = self._layers[layer][i][:, :, : prefill.reused]
                 stored[:, :, : prefill.reused] = earlier.index_select(0, prefill.sources)
-            stored[prefill.places, :, columns] = states[prefill.tokens]
+            stored[prefill.slots, :, columns] = states[prefill.tokens]
             pair.append(stored)
         self._layers[layer] = pair
         return pair
 
     def _append(self, layer: object, key: Tensor, value: Tensor) -> list[Tensor]:
-        pair, width = self._layers[layer], self._longest + self._new
+        """Store one new key and value per active sequence, growing the cache if needed. Return the layer's cache."""
+        pair, width = self._layers[layer], self._longest + self._num_new
         for i, states in enumerate((key, value)):
             if pair[i].shape[2] < width:
-                kept = pair[i] if self._lasts else pair[i][: len(self.live)]
-                pair[i] = torch.nn.functional.pad(kept, (0, 0, 0, min(_GROWTH, self._limit - width + 1))).contiguous()
-            pair[i][self._places, :, self.positions] = states
+                kept = pair[i] if self._persistent else pair[i][: len(self.active)]
+                pair[i] = torch.nn.functional.pad(
+                    kept, (0, 0, 0, min(_GROWTH, self._max_length - width + 1))
+                ).contiguous()
+            pair[i][self._slots, :, self.positions] = states
         return pair
 
-    def _move(self, to: Tensor, source: Tensor) -> None:
-        width = self._longest + self._new
+    def _copy_slots(self, target: Tensor, source: Tensor) -> None:
+        """Copy the contents of the `source` slots into the `target` slots, in every layer."""
+        width = self._longest + self._num_new
         used = [stored[:, :, :width] for pair in self._layers.values() for stored in pair]
         self.rows, self.positions = self.rows.clone(), self.positions.clone()
         for stored in (self.rows, self.positions, *used):
-            stored.index_copy_(0, to, stored.index_select(0, source))
+            stored.index_copy_(0, target, stored.index_select(0, source))
 
 
-def _first_true(flags: Tensor, count: int) -> Tensor:
-    """As `nonzero`, which would wait for the device to learn the count."""
-    return (~flags).int().argsort(stable=True)[:count]
-
-
-def _visible(positions: Tensor, width: int) -> Tensor:
-    """`(B, T, width)`: the columns that tokens at these `(B, T)` positions attend to."""
-    return torch.arange(width, device=positions.device) <= positions[:, :, None]
-
-
-def _attention(query: Tensor, stored: list[Tensor], visible: Tensor, scale: float | None, dropout: float) -> Tensor:
-    """From `(B, T, heads, D)`, for the first B places, to `(B × T, heads, D)`."""
-    places, tokens, width = visible.shape
-    keys, values = (states[:places, :, :width] for states in stored)
-    # The query heads that share a key head stand where a sequence would, so the keys are read once.
-    queries = query.transpose(1, 2).reshape(places, keys.shape[1], -1, query.shape[3])
+def _attend_to_cache(
+    query: Tensor, stored: list[Tensor], visible: Tensor, scale: float | None, dropout: float
+) -> Tensor:
+    """Attend from `(B, T, heads, D)` queries to the first B slots of the cache. Return `(B × T, heads, D)`."""
+    slots, tokens, width = visible.shape
+    keys, values = (states[:slots, :, :width] for states in stored)
+    # Query heads that share a key head are folded into the sequence dimension, so the keys are read only once.
+    queries = query.transpose(1, 2).reshape(slots, keys.shape[1], -1, query.shape[3])
     mask = visible if tokens == 1 else visible.repeat(1, queries.shape[2] // tokens, 1)
     output = torch.nn.functional.scaled_dot_product_attention(
         queries, keys, values, mask[:, None], dropout, scale=scale
     )
-    return output.reshape(places, -1, tokens, values.shape[3]).transpose(1, 2).flatten(0, 1)
+    return output.reshape(slots, -1, tokens, values.shape[3]).transpose(1, 2).flatten(0, 1)
+
+
+def _make_visibility_mask(positions: Tensor, width: int) -> Tensor:
+    """Return the `(B, T, width)` mask of the columns that tokens at these `(B, T)` positions attend to."""
+    return torch.arange(width, device=positions.device) <= positions[:, :, None]
+
+
+def _find_first_true(flags: Tensor, count: int) -> Tensor:
+    """Return the indices of the first `count` true flags. Unlike `nonzero`, this needs no host sync."""
+    return (~flags).int().argsort(stable=True)[:count]
+
+
+def to_device(arrays: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:
+    """Convert integer arrays to tensors on the device. They are sent in one copy, since each copy is a host sync."""
+    int_arrays = [np.asarray(array, dtype=np.int64) for array in arrays]
+    joined = torch.from_numpy(np.concatenate(int_arrays, axis=None)).to(device)
+    parts = joined.split([array.size for array in int_arrays])  # type: ignore[no-untyped-call]
+    return [part.view(array.shape) for part, array in zip(parts, int_arrays, strict=True)]
+
+
+class _ContextPlan(NamedTuple):
+    """Where the keys and values of one context come from."""
+
+    source: int
+    reused: int
+    """The number of leading tokens that are copied from slot `source` of the previous call."""
+    tokens: NDArray[np.int64]
+    """The rest of the context, as indices into the N prefill tokens."""
+    own: int
+    """How many of `tokens`, at the end, are not shared with an earlier context."""
+
+
+def _plan_prefill(contexts: Sequence[Ids], cached_ids: Sequence[Ids], device: torch.device) -> Prefill:
+    """Plan the prefill pass for these contexts. `cached_ids` has the tokens that each slot of the cache holds."""
+    plans, ids, positions = _plan_contexts(contexts, cached_ids)
+    order = sorted(plans, key=lambda row: -plans[row].own)  # so each block covers the first slots
+    slot_plans = [plans[row] for row in order]
+    blocks = [_get_query_block(slot_plans, start) for start in range(0, slot_plans[0].own, _BLOCK)]
+    arrays: dict[str, ArrayLike] = {
+        "rows": order,
+        "ids": ids,
+        "positions": positions,
+        "ends": [plan.tokens[-1] for plan in slot_plans],
+        "sources": [plan.source for plan in slot_plans],
+        "slots": np.repeat(np.arange(len(slot_plans)), [len(plan.tokens) for plan in slot_plans]),
+        "tokens": np.concatenate([plan.tokens for plan in slot_plans]),
+        "output_index": np.unique(np.concatenate(blocks, axis=None), return_index=True)[1],
+    }
+    tensors = to_device([*arrays.values(), *blocks], device)
+    widths = [int(positions[block].max()) + 1 for block in blocks]
+    return Prefill(
+        order=order,
+        reused=max(plan.reused for plan in slot_plans),
+        blocks=list(map(QueryBlock, tensors[len(arrays) :], widths)),
+        **dict(zip(arrays, tensors, strict=False)),
+    )
+
+
+def _plan_contexts(
+    contexts: Sequence[Ids], cached_ids: Sequence[Ids]
+) -> tuple[dict[int, _ContextPlan], NDArray[np.int64], NDArray[np.int64]]:
+    """Return each context's plan by its index, and the ids and positions of the N prefill tokens.
+
+    The contexts are visited in sorted order, in which neighbours share the longest prefixes.
+    """
+    candidates = sorted((ids, slot) for slot, ids in enumerate(cached_ids))
+    plans: dict[int, _ContextPlan] = {}
+    ids: list[int] = []
+    positions: list[int] = []
+    previous: int | None = None
+    for row in sorted(range(len(contexts)), key=contexts.__getitem__):
+        context = contexts[row]
+        reused, source = _find_longest_match(context[:-1], candidates)  # the last token must run, for its logits
+        borrowed = np.arange(0)
+        if previous is not None and (common := common_prefix_length(context, contexts[previous])) > reused:
+            # Both contexts agree beyond the cached prefix, so the previous one reuses the same number of tokens.
+            borrowed = plans[previous].tokens[: common - reused]
+        start = reused + len(borrowed)
+        own = len(ids) + np.arange(len(context) - start)
+        ids += context[start:]
+        positions += range(start, len(context))
+        plans[row], previous = _ContextPlan(source, reused, np.concatenate([borrowed, own]), len(own)), row
+    return plans, np.array(ids), np.array(positions)
+
+
+def _find_longest_match(ids: Ids, candidates: Sequence[tuple[Ids, int]]) -> tuple[int, int]:
+    """Return the length of the longest prefix that `ids` shares with any candidate, and that candidate's slot.
+
+    `candidates` is a sorted list of (cached ids, slot).
+    """
+    index = bisect_left(candidates, (ids, 0))
+    neighbours = candidates[max(index - 1, 0) : index + 1]
+    return max(((common_prefix_length(ids, cached_ids), slot) for cached_ids, slot in neighbours), default=(0, 0))
+
+
+def _get_query_block(slot_plans: Sequence[_ContextPlan], start: int) -> NDArray[np.int64]:
+    """Return up to `_BLOCK` unshared tokens, from number `start` on, of each slot that has that many."""
+    remaining = [plan.tokens[start - plan.own :] for plan in slot_plans if plan.own > start]
+    columns = np.arange(min(len(remaining[0]), _BLOCK))
+    return np.stack([tokens.take(columns, mode="clip") for tokens in remaining])

@@ -1,11 +1,15 @@
-"""The shared prompt: rows as one sequence in which whatever they begin with in common appears once.
+"""Packs rollouts into one sequence for the `shared_prompt` fast path, and plans which rollouts share a pass.
 
-All of a transformer but its attention treats tokens one by one, so it can run on that sequence as it is. In attention,
-the positions that a row adds to the sequence are a segment of queries, whose keys are gathered from the whole row.
+In a packed sequence there is no padding, and a prefix that several rollouts have in common appears once. Every part of
+a transformer except attention treats tokens independently, so it can run on that sequence unchanged. For attention, the
+positions that a rollout adds to the sequence form one segment of queries, whose keys are gathered from the whole
+rollout.
 
-Cuts rows into passes, and shares those out over the ranks, so that the model reads as few positions as it can.
+Rollouts that share a prompt also share its dropout mask. Each rollout's mask keeps its distribution, so the expected
+gradient is unchanged.
 
-A plan holds, for each rank, its passes, each a list of indices of rows. It is the same on every rank.
+The `plan_...` functions divide rollouts into forward passes, and the passes among the ranks, so that the model computes
+as few positions as possible. They are deterministic, so every rank arrives at the same plan.
 """
 
 import math
@@ -24,30 +28,47 @@ from trl_ext.fast.attention import AttentionOptions, Segments, choose_kernel
 from trl_ext.utils.packed import as_array
 
 IGNORE_INDEX = -100
-"""The label of a position that is not scored."""
+"""The label of a position whose log-prob is not needed."""
+PassPlan = list[list[list[int]]]
+"""For each rank, its passes. A pass is a list of indices into the rollouts."""
+_COPY_COST = 1 / 8
+"""An upper bound on the memory of a copied token, relative to a position that goes through every layer.
+
+A packed pass still holds each rollout's own copy of the keys and values, and its log-probs padded to the longest
+rollout.
+"""
+_PASS_COST = 1 / 16
+"""The assumed time to start one more pass, as a fraction of the time of a full pass."""
 
 
 class RolloutInput(NamedTuple):
+    """What the model needs of a rollout for a forward pass: its token ids, their offset, and its images."""
+
     prompt_ids: tuple[int, ...]
     completion_ids: tuple[int, ...]
     left_pad: int = 0
-    """Padding in front of the prompt, which shifts the positions that the model sees.
+    """The number of padding tokens that TRL would put before the prompt, which shifts the position ids.
 
-    Even a model with rotary positions may tell: Ministral 3 scales each query by its position.
+    Even a model with rotary embeddings can depend on this shift: Ministral 3 scales each query by its position. Two
+    rollouts can therefore share positions only if their `left_pad` is equal.
     """
     images: tuple[ImageKey, ...] = ()
-    """Those in the prompt, and then those in the completion."""
+    """The images in the prompt, followed by the images in the completion."""
     turns: tuple[tuple[Span, tuple[int, ...]], ...] = ()
-    """If each turn was sampled under a prompt of its own: its span in the completion, and that prompt."""
+    """If each turn was sampled with its own prompt: each turn's span in the completion, and that prompt's ids."""
 
     @classmethod
     def from_rollout(cls, rollout: Rollout, left_pad: int = 0) -> "RolloutInput":
+        """Build the model input for a rollout."""
         episode = rollout.episode or Episode(spans=())
         turns = tuple(zip(episode.spans, episode.prompts, strict=True)) if episode.prompts else ()
         return cls(rollout.prompt_ids, rollout.completion_ids, left_pad, rollout.images + episode.images, turns)
 
     def sequences(self) -> list[tuple[int, "RolloutInput"]]:
-        """The sequences that the model reads for this row, each with the place in the completion where it starts."""
+        """Return the sequences that the model runs on, each with its start index in the completion.
+
+        This is the rollout itself, or one sequence per turn if each turn has its own prompt.
+        """
         if not self.turns:
             return [(0, self)]
         return [
@@ -57,16 +78,19 @@ class RolloutInput(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The positions that the row needs by itself. Its last token is only predicted."""
+        """The number of positions that the rollout needs when it shares none. Its last token is only predicted."""
         return len(self.prompt_ids) + len(self.completion_ids) - 1
 
     @property
     def sort_key(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-        """Sorted by this, rows stand beside those with which they share the most."""
+        """A key that sorts rollouts next to the rollouts with which they share the longest prefix."""
         return self.left_pad, self.prompt_ids, self.completion_ids
 
     def shared_positions(self, other: "RolloutInput") -> int:
-        """Two rows share a position if they agree up to and including the token that it predicts."""
+        """Return the number of leading positions that two rollouts can share.
+
+        They share a position if their tokens agree up to and including the token that the position predicts.
+        """
         if self.left_pad != other.left_pad:
             return 0
         if self.prompt_ids == other.prompt_ids:
@@ -78,39 +102,42 @@ class RolloutInput(NamedTuple):
         return max(common - 1, 0)
 
 
-def common_prefix_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
-    """The number of tokens that both begin with."""
-    size = min(len(one), len(other))
-    if one[:size] == other[:size]:
+def common_prefix_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    """Return the number of leading tokens that two sequences have in common."""
+    size = min(len(first), len(second))
+    if first[:size] == second[:size]:
         return size
-    return next(i for i in range(size) if one[i] != other[i])
+    return next(i for i in range(size) if first[i] != second[i])
 
 
 class PackedSequence:
-    """N positions, each of which reads one token and predicts the next, and the B rows of length L that share them.
+    """B rollouts of up to L positions each, packed into one sequence of N positions.
 
-    It is no dataclass, since FSDP would take one apart on its way into each layer.
+    Each position takes one token as input and predicts the next. This class is not a dataclass, because FSDP would take
+    a dataclass apart on its way into each layer.
     """
 
-    def __init__(self, rows: Sequence[RolloutInput], device: torch.device) -> None:
-        spread = np.zeros((len(rows), max(row.size for row in rows)), dtype=np.int64)
-        ids, positions, scored, keys = [], [], [], []
-        count, previous = 0, None
-        for i in sorted(range(len(rows)), key=lambda i: rows[i].sort_key):
-            row, shared = rows[i], 0
+    def __init__(self, rollouts: Sequence[RolloutInput], device: torch.device) -> None:
+        unpack_index = np.zeros((len(rollouts), max(rollout.size for rollout in rollouts)), dtype=np.int64)
+        """`(B, L)`: the packed index of each position of each rollout. Padding, on the right, has index 0."""
+        ids, positions, labelled, key_index = [], [], [], []
+        num_positions, previous = 0, None
+        for i in sorted(range(len(rollouts)), key=lambda i: rollouts[i].sort_key):
+            rollout, shared = rollouts[i], 0
             if previous is not None:
-                shared = row.shared_positions(rows[previous])
-                spread[i, :shared] = spread[previous, :shared]
-            spread[i, shared : row.size] = np.arange(count, count + row.size - shared)
-            scored.append((spread[i, len(row.prompt_ids) - 1 : row.size], row.completion_ids))
-            if shared < row.size:
-                ids.append(as_array(row.prompt_ids + row.completion_ids, np.int64)[shared:-1])
-                positions.append(np.arange(shared, row.size) + row.left_pad)
-                keys.append(spread[i, : row.size])
-            count, previous = count + row.size - shared, i
-        labels = np.full(count, IGNORE_INDEX)
-        for places, completion_ids in scored:
-            labels[places] = as_array(completion_ids, np.int64)
+                shared = rollout.shared_positions(rollouts[previous])
+                unpack_index[i, :shared] = unpack_index[previous, :shared]
+            unpack_index[i, shared : rollout.size] = np.arange(num_positions, num_positions + rollout.size - shared)
+            labelled.append((unpack_index[i, len(rollout.prompt_ids) - 1 : rollout.size], rollout.completion_ids))
+            if shared < rollout.size:
+                ids.append(as_array(rollout.prompt_ids + rollout.completion_ids, np.int64)[shared:-1])
+                positions.append(np.arange(shared, rollout.size) + rollout.left_pad)
+                key_index.append(unpack_index[i, : rollout.size])
+            num_positions, previous = num_positions + rollout.size - shared, i
+        labels = np.full(num_positions, IGNORE_INDEX)
+        """The next token if it belongs to a completion, else `IGNORE_INDEX`. `(1, N)`, like `ids` and `positions`."""
+        for indices, completion_ids in labelled:
+            labels[indices] = as_array(completion_ids, np.int64)
 
         def on_device(array: NDArray[np.int64]) -> Tensor:
             return torch.from_numpy(array).long().to(device)
@@ -120,124 +147,138 @@ class PackedSequence:
         self.labels = on_device(labels)[None]
         """`(1, N)`, as are `ids` and `positions`: the next token, where that belongs to a completion."""
         self.num_labels = int(np.count_nonzero(labels != IGNORE_INDEX))
-        self.unpack_index = on_device(spread)
+        self.unpack_index = on_device(unpack_index)
         """`(B, L)`: the position behind each entry of each row. The padding, on the right, points at position 0."""
-        self._segments = Segments(list(map(len, ids)), list(map(len, keys)), device)
-        self._keys = on_device(np.concatenate(keys))
+        self._segments = Segments(list(map(len, ids)), list(map(len, key_index)), device)
+        self._key_index = on_device(np.concatenate(key_index))
 
     def attend(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, form: AttentionOptions, loaded_with: str
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, implementation: str
     ) -> Tensor:
-        """From `(1, heads, N, D)` each, to `(N, heads, D)`. `loaded_with` is the model's `attn_implementation`."""
+        """Map queries, keys and values, each `(1, heads, N, D)`, to the attention output `(N, heads, D)`.
+
+        `implementation` is the `attn_implementation` that the model was loaded with.
+        """
         query = query[0].transpose(0, 1)
-        key, value = (states[0].transpose(0, 1).index_select(0, self._keys) for states in (key, value))
-        return choose_kernel(layer, loaded_with, query, value, form)(query, key, value, self._segments, form)
+        key, value = (states[0].transpose(0, 1).index_select(0, self._key_index) for states in (key, value))
+        return choose_kernel(layer, implementation, query, value, options)(query, key, value, self._segments, options)
 
 
-PassPlan = list[list[list[int]]]
-
-_COPY_COST = 1 / 8
-"""A packed pass still holds each row's keys and values, and its log-probs padded to the longest. Such a copy of a token
-takes at most this share of the memory of a position, which passes through every layer."""
-_PASS_COST = 1 / 16
-"""Starting one more pass is reckoned to take as long as this share of a full pass."""
+def count_padded_positions(rollouts: Sequence[RolloutInput]) -> int:
+    """Return the number of positions in a pass that pads these rollouts to the same length."""
+    sequences = [sequence for rollout in rollouts for _, sequence in rollout.sequences()]
+    return len(sequences) * max((sequence.left_pad + sequence.size + 1 for sequence in sequences), default=0)
 
 
-def count_padded_positions(rows: Sequence[RolloutInput]) -> int:
-    """The positions in a pass that pads these rows to one length."""
-    pieces = [piece for row in rows for _, piece in row.sequences()]
-    return len(pieces) * max((piece.left_pad + piece.size + 1 for piece in pieces), default=0)
+def plan_round_robin(passes: Sequence[list[int]], num_ranks: int) -> PassPlan:
+    """Assign the given passes to the ranks in turn, without changing them."""
+    return _equalise_pass_counts([list(passes[rank::num_ranks]) for rank in range(num_ranks)])
 
 
-def plan_round_robin(passes: Sequence[list[int]], ranks: int) -> PassPlan:
-    """The passes as they are, dealt to one rank after the other."""
-    return _evened([list(passes[rank::ranks]) for rank in range(ranks)])
+def plan_padded_passes(rollouts: Sequence[RolloutInput], max_rollouts: int, num_ranks: int) -> PassPlan:
+    """Plan padded passes, each with up to `max_rollouts` rollouts of similar length.
 
-
-def plan_padded_passes(rows: Sequence[RolloutInput], max_rollouts: int, ranks: int) -> PassPlan:
-    """Passes of up to `most_rows` rows of like length. No cut into passes of just that many rows pads less."""
-    longest_first = sorted(range(len(rows)), key=lambda i: -count_padded_positions([rows[i]]))
-    passes = [longest_first[start : start + max_rollouts] for start in range(0, len(rows), max_rollouts)]
+    No other division into passes of `max_rollouts` rollouts needs less padding. Passes are then halved if a rank would
+    otherwise be idle.
+    """
+    longest_first = sorted(range(len(rollouts)), key=lambda i: -count_padded_positions([rollouts[i]]))
+    passes = [longest_first[start : start + max_rollouts] for start in range(0, len(rollouts), max_rollouts)]
 
     def cost(members: list[int]) -> int:
-        return count_padded_positions([rows[i] for i in members])
+        return count_padded_positions([rollouts[i] for i in members])
 
-    while len(passes) % ranks and len(passes) < len(rows):  # half passes are better than idle ranks
+    while len(passes) % num_ranks and len(passes) < len(rollouts):
         largest = max((members for members in passes if len(members) > 1), key=cost)
         passes.remove(largest)
         passes += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
 
-    # Sharded ranks wait for one another in each pass, so passes of like size run side by side.
+    # Sharded ranks wait for one another in each pass, so passes of similar size should run at the same time.
     passes.sort(key=cost, reverse=True)
-    plan: PassPlan = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for start in range(0, len(passes), ranks):
-        least_busy_first = sorted(range(ranks), key=loads.__getitem__)
-        for rank, members in zip(least_busy_first, passes[start : start + ranks], strict=False):
+    plan: PassPlan = [[] for _ in range(num_ranks)]
+    loads = [0] * num_ranks
+    for start in range(0, len(passes), num_ranks):
+        least_busy_first = sorted(range(num_ranks), key=loads.__getitem__)
+        for rank, members in zip(least_busy_first, passes[start : start + num_ranks], strict=False):
             plan[rank].append(members)
             loads[rank] += cost(members)
-    return _evened(plan)
+    return _equalise_pass_counts(plan)
 
 
-def plan_packed_passes(rows: Sequence[RolloutInput], budget: int, ranks: int) -> PassPlan:
-    """Passes that need no more memory than `budget` padded positions, with a prompt's rows together if they fit."""
-    chain = _Chain(rows)
-    return _evened([chain.passes(start, end, budget) for start, end in chain.shares(ranks)])
+def plan_packed_passes(rollouts: Sequence[RolloutInput], budget: int, num_ranks: int) -> PassPlan:
+    """Plan packed passes that each need no more memory than `budget` padded positions.
+
+    Passes are limited by positions and not by the number of rollouts. A prompt's rollouts stay together, unless the
+    budget or the balance between the ranks separates them.
+    """
+    planner = _PackingPlanner(rollouts)
+    return _equalise_pass_counts(
+        [planner.split_into_passes(start, end, budget) for start, end in planner.split_across_ranks(num_ranks)]
+    )
 
 
-def _evened(plan: PassPlan) -> PassPlan:
-    """Empty passes give all ranks the same number, and each one at least, since they meet in every pass."""
-    most = max(1, *map(len, plan))
-    return [passes + [[] for _ in range(most - len(passes))] for passes in plan]
+def _equalise_pass_counts(plan: PassPlan) -> PassPlan:
+    """Add empty passes so that all ranks have the same number, and at least one. Ranks synchronise in every pass."""
+    count = max(1, *map(len, plan))
+    return [passes + [[] for _ in range(count - len(passes))] for passes in plan]
 
 
-class _Chain:
-    """Rows in the order in which they share the most. A cut costs what the rows on its two sides have in common."""
+class _PackingPlanner:
+    """Sorts rollouts so that neighbours share the longest prefixes, and finds the cheapest places to cut that list.
 
-    def __init__(self, rows: Sequence[RolloutInput]) -> None:
-        self._indices = sorted(range(len(rows)), key=lambda i: rows[i].sort_key)
-        ordered = [rows[i] for i in self._indices]
-        pieces = [[piece.size for _, piece in row.sequences()] for row in ordered]
-        self._pieces, self._longest = list(map(len, pieces)), [max(sizes, default=0) for sizes in pieces]
-        self._alone = list(map(sum, pieces))
-        """The positions of each row at the start of a pass."""
-        self._added = list(self._alone)
-        """Its positions after the row before it."""
-        for place, (before, row) in enumerate(pairwise(ordered), start=1):
-            if not before.turns and not row.turns:
-                self._added[place] -= row.shared_positions(before)
+    A cut costs the positions that the rollouts on either side of it could have shared.
+    """
 
-    def shares(self, ranks: int) -> list[tuple[int, int]]:
-        """The start and end of each rank's rows, such that the busiest has the fewest positions."""
-        low, high = 0, sum(self._alone)
+    def __init__(self, rollouts: Sequence[RolloutInput]) -> None:
+        self._indices = sorted(range(len(rollouts)), key=lambda i: rollouts[i].sort_key)
+        ordered = [rollouts[i] for i in self._indices]
+        sequence_sizes = [[sequence.size for _, sequence in rollout.sequences()] for rollout in ordered]
+        self._sequence_counts, self._longest = (
+            list(map(len, sequence_sizes)),
+            [max(sizes, default=0) for sizes in sequence_sizes],
+        )
+        self._full_sizes = list(map(sum, sequence_sizes))
+        """The positions that each rollout needs when it is the first of a pass."""
+        self._added_sizes = list(self._full_sizes)
+        """The positions that each rollout adds when it follows the previous rollout."""
+        for index, (previous, rollout) in enumerate(pairwise(ordered), start=1):
+            if not previous.turns and not rollout.turns:
+                self._added_sizes[index] -= rollout.shared_positions(previous)
+
+    def split_across_ranks(self, num_ranks: int) -> list[tuple[int, int]]:
+        """Return each rank's (start, end) in the sorted list, minimising the positions of the busiest rank."""
+        low, high = 0, sum(self._full_sizes)
         while low < high:
             middle = (low + high) // 2
-            if len(self._starts(middle)) <= ranks:
+            if len(self._find_shard_starts(middle)) <= num_ranks:
                 high = middle
             else:
                 low = middle + 1
-        edges = self._starts(max([low, *self._alone]))
-        return list(pairwise(edges + [len(self._indices)] * (ranks + 1 - len(edges))))
+        starts = self._find_shard_starts(max([low, *self._full_sizes]))
+        return list(pairwise(starts + [len(self._indices)] * (num_ranks + 1 - len(starts))))
 
-    def _starts(self, most: int) -> list[int]:
-        """Where each share starts, if each takes rows until it has `most` positions."""
+    def _find_shard_starts(self, max_positions: int) -> list[int]:
+        """Return where each shard starts, if each takes as many rollouts as fit in `max_positions`."""
         starts, load = [], math.inf
-        for place, (alone, added) in enumerate(zip(self._alone, self._added, strict=True)):
-            load += added
-            if load > most:
-                starts.append(place)
-                load = alone
+        for index, (full_size, added_size) in enumerate(zip(self._full_sizes, self._added_sizes, strict=True)):
+            load += added_size
+            if load > max_positions:
+                starts.append(index)
+                load = full_size
         return starts
 
-    def passes(self, start: int, end: int, budget: int) -> list[list[int]]:
-        """The cheapest cut of these rows into passes within the budget. A row that exceeds it goes alone."""
-        cheapest = {end: (0.0, end)}  # for the rows from each place on: their cost, and the end of their first pass
+    def split_into_passes(self, start: int, end: int, budget: int) -> list[list[int]]:
+        """Return the cheapest division of the sorted rollouts from `start` to `end` into passes within the budget.
+
+        A rollout that exceeds the budget by itself gets its own pass.
+        """
+        # Maps an index to the lowest cost of the rollouts from there on, and to the end of their first pass.
+        cheapest = {end: (0.0, end)}
         for first in reversed(range(start, end)):
-            options, positions, pieces, longest = [], self._alone[first] - self._added[first], 0, 0
+            options, positions, sequences, longest = [], self._full_sizes[first] - self._added_sizes[first], 0, 0
             for last in range(first, end):
-                positions += self._added[last]
-                pieces, longest = pieces + self._pieces[last], max(longest, self._longest[last])
-                copies = pieces * longest - positions
+                positions += self._added_sizes[last]
+                sequences, longest = sequences + self._sequence_counts[last], max(longest, self._longest[last])
+                copies = sequences * longest - positions
                 if last > first and positions + _COPY_COST * copies > budget:
                     break
                 options.append((positions + _PASS_COST * budget + cheapest[last + 1][0], last + 1))
