@@ -1,7 +1,4 @@
-"""How to start a child process that trains on the CPU.
-
-Sharing a list of work out over the ranks, and joining the results.
-"""
+"""Helpers for several processes: sharing work and errors among the ranks, and starting child processes."""
 
 import multiprocessing
 import sys
@@ -14,44 +11,35 @@ from accelerate.utils import gather_object
 
 from trl_ext.errors import PluginError, UsageError, is_on_all_ranks, mark_on_all_ranks
 
-
-def get_process_context(modules: list[str]) -> Any:
-    """A context of `multiprocessing`. Where it is safe, children are forked from a server that has imported `modules`.
-
-    It is not safe on a machine with a GPU. Importing bitsandbytes starts CUDA there, which a forked child cannot use,
-    and even a run on the CPU asks CUDA for its state.
-    """
-    if sys.platform != "linux" or torch.accelerator.is_available():
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(modules)
-    return context
-
-
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 class Ranks:
+    """The processes of a distributed run. `index` is this process's rank, and `count` is the number of ranks."""
+
     def __init__(self, accelerator: Any) -> None:
         self.index: int = accelerator.process_index
         self.count: int = accelerator.num_processes
 
     def gather(self, items: list[T]) -> list[T]:
-        """The lists of all ranks, joined in rank order."""
+        """Return the lists of all ranks, concatenated in rank order. Every rank must call this."""
         return list(gather_object(items))
 
     def broadcast(self, value: T) -> T:
-        """The value that rank 0 passed."""
+        """Return the value that rank 0 passed. Every rank must call this."""
         return self.gather([value] if self.index == 0 else [])[0]
 
     def sync_errors(self, error: Exception | None = None) -> None:
-        """Meet the other ranks. If any of them brings an error, it is raised on those that bring none."""
+        """Wait for all ranks, and raise here if another rank reported an error. Every rank must call this.
+
+        A rank that passes an `error` returns normally, and must raise that error itself.
+        """
         if self.count == 1:
             return
         kind = next((kind for kind in (UsageError, PluginError) if isinstance(error, kind)), RuntimeError)
-        words = repr(error) if kind is RuntimeError else str(error)
-        failures = self.gather([] if error is None else [(kind, f"On rank {self.index}: {words}")])
+        message = repr(error) if kind is RuntimeError else str(error)
+        failures = self.gather([] if error is None else [(kind, f"On rank {self.index}: {message}")])
         if error is not None:
             mark_on_all_ranks(error)
         elif failures:
@@ -59,7 +47,11 @@ class Ranks:
 
     @contextmanager
     def propagate_errors(self) -> Iterator[None]:
-        """An error in the block, on any rank, is raised on all. Each collective in it must come after an `agree`."""
+        """If the block raises on any rank, raise on all ranks. Every rank must enter this block.
+
+        Inside the block, call `sync_errors` before each collective operation. Otherwise a rank that has already failed
+        would be missing from it.
+        """
         try:
             yield
         except Exception as error:
@@ -69,12 +61,19 @@ class Ranks:
         self.sync_errors()
 
     def shard(self, items: Sequence[T]) -> list[T]:
-        """This rank's consecutive share. The first items are repeated to make shares equal, for sharded weights."""
+        """Return this rank's consecutive shard of the items.
+
+        The first items are repeated at the end to give all shards the same size, which sharded weights require.
+        """
         size = -(-len(items) // self.count)
         return [items[i % len(items)] for i in range(self.index * size, (self.index + 1) * size)]
 
     def map(self, function: Callable[[list[T]], list[R]], items: Sequence[T], limit: int) -> list[R]:
-        """One result for each item, on every rank. Each rank makes the same number of calls, of up to `limit` items."""
+        """Apply a batched function to the items, sharded over the ranks. Every rank must call this.
+
+        All ranks call `function` the same number of times, with up to `limit` items each time. Every rank gets the
+        results for all items, in order.
+        """
         results: list[R] = []
         for start in range(0, len(items), limit * self.count):
             chunk = items[start : start + limit * self.count]
@@ -84,11 +83,29 @@ class Ranks:
     def map_groups(
         self, function: Callable[[list[T]], list[list[R]]], groups: Sequence[T], size: Callable[[T], int], limit: int
     ) -> list[list[R]]:
-        """As `map`, for groups of `size` rows that must not be split, with about `limit` rows to a call."""
+        """Do the same as `map` for groups of rollouts that must not be split. Every rank must call this.
+
+        `size` returns a group's number of rollouts, and each call of `function` gets about `limit` rollouts. The result
+        for an empty group is an empty list.
+        """
         results: list[list[R]] = [[] for _ in groups]
-        for rows in sorted(set(map(size, groups)) - {0}):  # groups of one size give the ranks equal shares
-            places = [i for i, group in enumerate(groups) if size(group) == rows]
-            found = self.map(function, [groups[i] for i in places], max(limit // rows, 1))
-            for place, result in zip(places, found, strict=True):
-                results[place] = result
+        for group_size in sorted(set(map(size, groups)) - {0}):  # equal groups give the ranks equal shards
+            indices = [i for i, group in enumerate(groups) if size(group) == group_size]
+            group_results = self.map(function, [groups[i] for i in indices], max(limit // group_size, 1))
+            for index, result in zip(indices, group_results, strict=True):
+                results[index] = result
         return results
+
+
+def get_process_context(modules: list[str]) -> Any:
+    """Return a `multiprocessing` context for starting children that train on the CPU.
+
+    Where it is safe, children are forked from a server that has already imported `modules`, so they start quickly. It
+    is not safe on a machine with a GPU. Importing bitsandbytes initialises CUDA there, which a forked child cannot use,
+    and even a run on the CPU queries CUDA's state.
+    """
+    if sys.platform != "linux" or torch.accelerator.is_available():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(modules)
+    return context

@@ -1,4 +1,4 @@
-"""Finds the images of a dataset's row, and puts them into its prompt where TRL would."""
+"""Finds the images of a dataset row, and inserts them into its prompt at the places where TRL would."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,35 +7,35 @@ Chat = list[dict[str, Any]]
 
 
 def has_images(row: Mapping[str, Any]) -> bool:
-    """Whether the row has a column of images, or a prompt with a place for one."""
+    """Return whether a dataset row has an image column, or a prompt with an image or a placeholder for one."""
     return "image" in row or "images" in row or bool(_image_parts(row.get("prompt")))
 
 
 def find_images(prompt: Any) -> list[Any]:
-    """The images in some messages, in order. A place that has not been filled has none."""
+    """Return the images in a prompt's messages, in order. Unfilled placeholders are skipped."""
     return [part["image"] for part in _image_parts(prompt) if part.get("image") is not None]
 
 
 def prompt_with_images(row: Mapping[str, Any]) -> str | Chat:
-    """The row's prompt, with the images of its `image` or `images` column in it.
+    """Return a dataset row's prompt, with the images from its `image` or `images` column inserted.
 
-    A row without a prompt, which an environment allows, has one empty message.
+    An environment allows rows without a prompt. Such a row gets one empty user message.
     """
     prompt: str | Chat = row.get("prompt", [{"role": "user", "content": ""}])
     images = row["images"] if "images" in row else [row.get("image")]
     images = [image for image in images or () if image is not None]
     if not images or isinstance(prompt, str):
         return prompt
-    return _filled(_with_places(prompt, len(images)), images)
+    return _fill_placeholders(_add_placeholders(prompt, len(images)), images)
 
 
 def as_content_parts(content: Any) -> list[dict[str, Any]]:
-    """A message's content as a list of parts."""
+    """Return a message's content as a list of parts, such as `{"type": "text", "text": ...}`."""
     return list(content) if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
-def _with_places(chat: Chat, count: int) -> Chat:
-    """Unless the chat has places for its images, they go before the text of the user's first plain message."""
+def _add_placeholders(chat: Chat, count: int) -> Chat:
+    """Insert `count` image placeholders before the first plain-text user message's text, unless the chat has some."""
     if any(part.get("image") is None for part in _image_parts(chat)):
         return chat
     for i, message in enumerate(chat):
@@ -45,12 +45,13 @@ def _with_places(chat: Chat, count: int) -> Chat:
     return chat
 
 
-def _filled(chat: Chat, images: Sequence[Any]) -> Chat:
-    waiting = list(images)
+def _fill_placeholders(chat: Chat, images: Sequence[Any]) -> Chat:
+    """Return a copy of the chat with the images put into its unfilled placeholders, in order."""
+    remaining = list(images)
 
     def fill(part: dict[str, Any]) -> dict[str, Any]:
-        is_a_place = part.get("type") == "image" and part.get("image") is None
-        return {**part, "image": waiting.pop(0)} if is_a_place and waiting else part
+        is_placeholder = part.get("type") == "image" and part.get("image") is None
+        return {**part, "image": remaining.pop(0)} if is_placeholder and remaining else part
 
     filled = []
     for message in chat:
@@ -60,6 +61,7 @@ def _filled(chat: Chat, images: Sequence[Any]) -> Chat:
 
 
 def _image_parts(prompt: Any) -> list[dict[str, Any]]:
+    """Return the content parts of type `image` in a prompt, whether or not they are filled."""
     messages = prompt if isinstance(prompt, list | tuple) else []
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     return [part for part in parts if part.get("type") == "image"]

@@ -1,7 +1,7 @@
-"""Per-token values in little memory, since every rank holds the whole batch.
+"""Compact storage for per-token values, which matters because every rank holds the whole batch.
 
-In a tuple, a float or a token id takes 32 bytes or more. Here masks and floats are kept as arrays that read as tuples,
-and ids as tuples that share their integers.
+In a tuple, a float or a token id takes 32 bytes or more. Here, masks and floats are stored as NumPy arrays that are
+read back as tuples, and token ids are stored as tuples of interned integers.
 """
 
 import struct
@@ -14,12 +14,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _LARGEST_VOCABULARY = 2**20
-_integers: NDArray[np.object_] = np.empty(0, object)
-"""One object for each token id up to the largest that has been seen."""
+_interned_ids: NDArray[np.object_] = np.empty(0, object)
+"""One `int` object for each token id, up to at least the largest id seen so far."""
 
 
 def as_array(values: Any, dtype: DTypeLike) -> NDArray[Any]:
-    """As `np.asarray`, but several times as fast on a list or a tuple. The result may be read-only."""
+    """Convert values to an array like `np.asarray`, but several times faster for a list or a tuple.
+
+    The result may be read-only.
+    """
     if hasattr(values, "tolist") and not isinstance(values, np.ndarray):  # a tensor, on any device
         values = values.tolist()
     if isinstance(values, list | tuple):
@@ -29,20 +32,20 @@ def as_array(values: Any, dtype: DTypeLike) -> NDArray[Any]:
 
 
 def intern_ids(ids: Any) -> tuple[int, ...]:
-    """The ids as a tuple whose integers all rows share, so that a token costs one pointer."""
-    global _integers
+    """Return the ids as a tuple of `int` objects that all rollouts share, so that a token costs only one pointer."""
+    global _interned_ids
     array = as_array(ids, np.int64)
     largest = int(array.max(initial=0))
     if array.min(initial=0) < 0 or largest >= _LARGEST_VOCABULARY:
         return tuple(array.tolist())
-    if largest >= len(_integers):
-        more = np.arange(len(_integers), 2 ** largest.bit_length()).astype(object)
-        _integers = np.concatenate([_integers, more])
-    return tuple(_integers[array].tolist())
+    if largest >= len(_interned_ids):
+        more = np.arange(len(_interned_ids), 2 ** largest.bit_length()).astype(object)
+        _interned_ids = np.concatenate([_interned_ids, more])
+    return tuple(_interned_ids[array].tolist())
 
 
 class PackedValues(Sequence[Any]):
-    """Flags or floats, one for each token, which never change. Build it with `pack_flags` or `pack_floats`."""
+    """An immutable sequence with one flag or float per token. Build it with `pack_flags` or `pack_floats`."""
 
     __slots__ = ("array",)
 
@@ -65,8 +68,9 @@ class PackedValues(Sequence[Any]):
         return pack_flags if self.array.dtype == np.bool_ else PackedValues, (self.array,)
 
 
-@lru_cache(maxsize=32)  # so that a loop which indexes a field of a few rows does not unpack it at every token
+@lru_cache(maxsize=32)  # so that a loop over the tokens of a few rollouts does not unpack a field for every token
 def unpack_values(values: PackedValues) -> tuple[Any, ...]:
+    """Return the packed values as a tuple of Python booleans or floats."""
     array = values.array
     if array.dtype != np.bool_:
         return tuple(array.astype(np.float64, copy=False).tolist())
@@ -74,18 +78,19 @@ def unpack_values(values: PackedValues) -> tuple[Any, ...]:
 
 
 def pack_flags(values: Any) -> PackedValues:
-    """A byte for each flag, or none if all are set."""
+    """Pack booleans in one byte each, or in constant memory if they are all true."""
     array = as_array(values, np.bool_)
     return all_true_flags(len(array)) if array.all() else PackedValues(array.copy())
 
 
 @lru_cache(maxsize=1024)
 def all_true_flags(length: int) -> PackedValues:
+    """Return `length` true flags, which take constant memory."""
     return PackedValues(np.broadcast_to(True, length))
 
 
 def pack_floats(values: Any) -> PackedValues:
-    """The values exactly: in float32 if they all fit it, as a model's do, and else in float64."""
+    """Pack floats without loss: in float32 if they all fit it exactly, as a model's outputs do, or else in float64."""
     if isinstance(values, np.ndarray) and values.dtype == np.float32:
         return PackedValues(values.copy())
     wide = as_array(values, np.float64)
@@ -95,7 +100,7 @@ def pack_floats(values: Any) -> PackedValues:
 
 
 class NamedValues(Mapping[str, tuple[float, ...]]):
-    """Floats for each token, by name. They are kept packed, and read as tuples."""
+    """A mapping from names to per-token floats. The floats are stored packed, and are read back as tuples."""
 
     __slots__ = ("packed",)
 
@@ -119,7 +124,7 @@ NO_VALUES = NamedValues({})
 
 
 class _PackedField:
-    """Stands in front of a slot. A sequence that is put there is packed, and is read back as a tuple."""
+    """A descriptor that wraps a slot. It packs a sequence that is assigned to it, and returns a tuple when read."""
 
     def __init__(self, slot: Any, pack: Callable[[Any], PackedValues]) -> None:
         self.slot, self._pack = slot, pack
@@ -140,13 +145,13 @@ class _PackedField:
         self.slot.__set__(record, value)
 
 
-def pack_fields(kind: type, **packers: Callable[[Any], PackedValues]) -> None:
-    """Have a dataclass with slots keep these fields packed."""
+def pack_fields(record_class: type, **packers: Callable[[Any], PackedValues]) -> None:
+    """Make a dataclass with slots store the named fields packed, each with the given packing function."""
     for name, pack in packers.items():
-        setattr(kind, name, _PackedField(vars(kind)[name], pack))
+        setattr(record_class, name, _PackedField(vars(record_class)[name], pack))
 
 
 def get_packed_field(record: object, name: str) -> Any:
-    """A field as it is kept: `PackedValues` where reading it would build a tuple."""
+    """Return a field as it is stored, which avoids building a tuple if the field is packed."""
     field = getattr(type(record), name, None)
     return field.slot.__get__(record) if isinstance(field, _PackedField) else getattr(record, name)

@@ -1,4 +1,4 @@
-"""Changing one object for the length of a block."""
+"""Context managers that temporarily change one object."""
 
 import inspect
 from collections.abc import Iterator
@@ -8,9 +8,10 @@ from typing import Any
 
 @contextmanager
 def patch_attributes(target: Any, **values: Any) -> Iterator[None]:
-    """Set attributes of one object, methods included, for the length of the block.
+    """Within the block, set attributes or methods on one object.
 
-    An attribute that is missing, or is a property, is an error: the patch would do nothing, and nobody would know.
+    Raises:
+        AttributeError: If an attribute is missing or is a property. Such a patch would silently have no effect.
     """
     for name in values:
         if not hasattr(target, name):
@@ -29,9 +30,9 @@ def patch_attributes(target: Any, **values: Any) -> Iterator[None]:
 
 @contextmanager
 def without_dropout(model: Any) -> Iterator[None]:
-    """Put every module of a model in evaluation mode for the length of the block, but keep its training kernels.
+    """Within the block, put every module of a model in evaluation mode, but keep its training kernels.
 
-    `model.eval()` would have transformers swap in kernels that may have no backward pass.
+    `model.eval()` would make transformers swap in kernels that may have no backward pass.
     """
     modes = {module: module.training for module in model.modules()}
     model.train()
@@ -46,7 +47,7 @@ def without_dropout(model: Any) -> Iterator[None]:
 
 @contextmanager
 def record_results(target: Any, method: str) -> Iterator[list[Any]]:
-    """Collect what a method of one object returns during the block."""
+    """Within the block, append each return value of one object's method to the list that this yields."""
     results: list[Any] = []
     original = getattr(target, method)
 

@@ -1,7 +1,7 @@
-"""Takes secrets out of settings and messages. Whatever is saved, uploaded or printed goes through `redact_secrets`.
+"""Removes secrets from settings and messages. All that is saved, uploaded or printed goes through `redact_secrets`.
 
-A secret is known by the name that it stands under, by its place in a URL or a header, by the prefix of a well-known
-kind of key, or by being the value of a secret setting or environment variable of this process.
+A secret is recognised in one of four ways: by the name of its setting, by its place in a URL or a header, by the prefix
+of a well-known kind of key, or by being the value of a secret setting or environment variable of this process.
 """
 
 import copy
@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 HIDDEN = "<secret>"
-"""Stands in a secret's place. If the setting were left out instead, its default would silently be used."""
+"""Replaces a secret. If the setting were left out instead, its default would silently be used."""
 
 _SECRET_NAME = re.compile(
     r"api_?key|credential|passw|passphrase|secret(?!ary)|(access|auth|api|hf|hub)_?(key|token)s?$"
@@ -27,12 +27,12 @@ _ORDINARY_NAME = re.compile(
     r"|(^|_)(begin|boi|bos|close|cls|end|eoi|eos|eot|first|image|last|mask|no|open|pad|per|sep|special|start|stop"
     r"|think|turn|unk|video|wait|yes)_token$|(function|tool|type)_signature$"
 )
-"""Names that say where a secret is kept, or that mean a column, or a token of the vocabulary."""
+"""Exceptions to `_SECRET_NAME`: names that say where a secret is kept, or that mean a column or a vocabulary token."""
 _ORDINARY_VALUE = re.compile(r"|<.*>|\[[A-Z_/]+\]|None|True|False|null|true|false|.*\$\{\w+\}.*")
-"""Nothing, a token such as `</think>`, or a reference to an environment variable."""
-_VAGUE_NAME = re.compile(r"(?!.*(access|api|auth|hf|hub|pass|private|secret))[a-z_]+_(key|token)")
+"""Values that are not secrets: empty, a token such as `</think>`, a literal, or a reference to a variable."""
+_AMBIGUOUS_NAME = re.compile(r"(?!.*(access|api|auth|hf|hub|pass|private|secret))[a-z_]+_(key|token)")
 _SHORT_WORD = re.compile(r"[A-Z ]?[a-z_]{,8}|\W+")
-"""Under a name that may mean either, such as `positive_token`, these are no secrets."""
+"""Values that are not secrets under an `_AMBIGUOUS_NAME`, such as `positive_token`."""
 _TABLE_OF_SECRETS = re.compile(r"(\w*_)?(auth|cookies|credentials|env|keys|secrets)")
 
 _PATTERNS = (
@@ -42,42 +42,51 @@ _PATTERNS = (
     r"\bAuthorization: \w+ (?P<secret>[\w.~+/=-]{6,})",
     r"\b(?P<secret>hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[a-z]_[A-Za-z0-9]{30,}|github_pat_\w{20,}|AKIA[A-Z0-9]{16})",
 )
-"""A URL's password; a user name that stands alone, as a token does; a header's value; keys of well-known services."""
+"""In order: a URL's password, a URL's lone user name (often a token), two kinds of header value, and well-known keys.
+"""
 _ASSIGNMENT = re.compile(
     r"""(?:(?P<query>[?&])?(?<![\w-])(?P<name>[\w-]+)=|(?:[{,] ?|['"]|^(?=\w+-))(?P<entry>[\w-]+)['"]?: ?"""
     r"""|(?<!\S)--(?P<flag>[\w-]+) (?!-))"""
     r"""(?=(?:'(?P<single>[^'\n]*)'|"(?P<double>[^"\n]*)"|(?P<bare>(?:(?!\$\{)[^\s'"&;,()<>\[\]{}]){4,2000})))"""
 )
-"""`name=value`, as in a query or a connection string; `name: value` in a mapping or a header; `--name value`."""
-_SHORTEST = 8
+"""Matches `name=value` in a query or a connection string, `name: value` in a mapping or a header, and `--name value`.
+"""
+_MIN_SECRET_LENGTH = 8
 _LIKE_A_WORD = re.compile(r"[a-z_]{,12}")
-"""A secret that is shorter, or like a word, is hidden only where its name or its place gives it away."""
+"""A secret that looks like a word, or is shorter than `_MIN_SECRET_LENGTH`, is not searched for in other text.
+
+It is still hidden where its name or its place identifies it.
+"""
 _remembered: set[str] = set()
 
 
 def redact_secrets(value: Any) -> Any:
-    """Return a text, or settings of any depth, with `HIDDEN` in place of each secret. `value` is not changed."""
-    return _redacted(value, _known_secrets())
+    """Return a text, or nested settings, with `HIDDEN` in place of each secret. `value` is not modified."""
+    return _redact_value(value, _get_known_secrets())
 
 
 def remember_secrets(settings: Any) -> None:
-    """Note the secrets in these settings, so that they are hidden in any text later, such as a server's error."""
-    _remembered.update(_named_secrets(settings))
+    """Record the secrets in these settings, so that they are also hidden in later text, such as a server's error."""
+    _remembered.update(_find_named_secrets(settings))
 
 
 @lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
+    """Return whether a setting or an environment variable with this name holds a secret."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]", "_", name).lower()
     return bool(_SECRET_NAME.search(words)) and not _ORDINARY_NAME.search(words)
 
 
 def _is_secret(name: object, value: Any) -> bool:
-    """Whether the whole value is a secret. Most mappings are not: their name may be a reward's or a plugin's."""
+    """Return whether the whole of this named value is a secret.
+
+    Most mappings are not, because their name may be that of a reward function or a plugin.
+    """
     if isinstance(name, str) and isinstance(value, Mapping):
         return bool(value and _TABLE_OF_SECRETS.fullmatch(name) and (name == "env" or is_secret_name(name)))
     if not isinstance(name, str) or not is_secret_name(name):
         return False
-    if isinstance(value, str) and _VAGUE_NAME.fullmatch(name) and _SHORT_WORD.fullmatch(value):
+    if isinstance(value, str) and _AMBIGUOUS_NAME.fullmatch(name) and _SHORT_WORD.fullmatch(value):
         return False
     if isinstance(value, list | tuple | set | frozenset):
         return any(_is_secret(name, item) for item in value)
@@ -86,36 +95,37 @@ def _is_secret(name: object, value: Any) -> bool:
     return isinstance(value, bytes) or (isinstance(value, str) and not _ORDINARY_VALUE.fullmatch(value))
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    """The entries of a mapping, or the fields of a dataclass or of a pydantic model."""
+def _get_fields(value: Any) -> Mapping[Any, Any] | None:
+    """Return the entries of a mapping, the fields of a dataclass or a pydantic model, or None for anything else."""
     if isinstance(value, Mapping):
         return value
     is_record = dataclasses.is_dataclass(type(value)) or hasattr(type(value), "model_fields_set")
     return getattr(value, "__dict__", None) if is_record else None
 
 
-def _redacted(value: Any, known: list[str]) -> Any:
-    """What holds no secret is returned itself, and so keeps its type."""
+def _redact_value(value: Any, known: list[str]) -> Any:
+    """Redact a value recursively. A value without secrets is returned as the same object, so it keeps its type."""
     if isinstance(value, str):
-        text = _redacted_text(value, known)
+        text = _redact_text(value, known)
         return value if text == value else text
     if isinstance(value, list | tuple):
-        items = [_redacted(item, known) for item in value]
+        items = [_redact_value(item, known) for item in value]
         is_same = all(new is old for new, old in zip(items, value, strict=True))
         return value if is_same else items if isinstance(value, list) else tuple(items)
-    fields = _fields(value) or {}
-    found = {name: HIDDEN if _is_secret(name, item) else _redacted(item, known) for name, item in fields.items()}
-    if all(found[name] is item for name, item in fields.items()):
+    fields = _get_fields(value) or {}
+    redacted = {name: HIDDEN if _is_secret(name, item) else _redact_value(item, known) for name, item in fields.items()}
+    if all(redacted[name] is item for name, item in fields.items()):
         return value
     if isinstance(value, Mapping):
-        return found
+        return redacted
     record = copy.copy(value)
-    vars(record).update(found)
+    vars(record).update(redacted)
     return record
 
 
-def _redacted_text(text: str, known: list[str]) -> str:
-    if len(text) < _SHORTEST:
+def _redact_text(text: str, known: list[str]) -> str:
+    """Replace the `known` secrets in a text, and whatever `_PATTERNS` and `_ASSIGNMENT` identify as secret."""
+    if len(text) < _MIN_SECRET_LENGTH:
         return text
     for secret in known:
         text = text.replace(secret, HIDDEN)
@@ -133,19 +143,24 @@ def _redacted_text(text: str, known: list[str]) -> str:
     return "".join([*parts, text[position:]])
 
 
-def _named_secrets(value: Any) -> Iterator[str]:
+def _find_named_secrets(value: Any) -> Iterator[str]:
+    """Yield every string in nested settings whose name marks it as a secret."""
     if isinstance(value, list | tuple):
         for item in value:
-            yield from _named_secrets(item)
-    for name, item in (_fields(value) or {}).items():
+            yield from _find_named_secrets(item)
+    for name, item in (_get_fields(value) or {}).items():
         if isinstance(item, str) and _is_secret(name, item):
             yield item.strip()
-        yield from _named_secrets(item)
+        yield from _find_named_secrets(item)
 
 
-def _known_secrets() -> list[str]:
-    """The longest first, since one may hold another. A variable such as PWD, which holds a path, is no secret."""
+def _get_known_secrets() -> list[str]:
+    """Return the remembered secrets and the values of secret environment variables.
+
+    They are sorted longest first, because one may contain another. A variable that holds a path, such as PWD, is not a
+    secret.
+    """
     variables = [os.environ[name].strip() for name in os.environ if is_secret_name(name)]
     found = {*_remembered, *(text for text in variables if not os.path.isabs(text))}
-    distinct = [text for text in found if len(text) >= _SHORTEST and not _LIKE_A_WORD.fullmatch(text)]
+    distinct = [text for text in found if len(text) >= _MIN_SECRET_LENGTH and not _LIKE_A_WORD.fullmatch(text)]
     return sorted(distinct, key=len, reverse=True)

@@ -1,8 +1,7 @@
-"""Tables and text for the terminal, without secrets. What goes into them stays text, never markup or control codes.
+"""Helpers for text: printing it safely, escaping a tokenizer's control tokens, and mapping characters to tokens.
 
-Keeps text that spells a tokenizer's control token, such as an end of turn, from becoming that token.
-
-From places in a decoded text to the tokens that wrote them.
+Printed text can contain completions and settings. So it is stripped of secrets, and is never interpreted as markup or
+as terminal control codes.
 """
 
 import logging
@@ -16,28 +15,32 @@ from typing import Any
 
 from trl_ext.utils.redaction import redact_secrets
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-"""All but the tab and the line feed, with the marks that reorder text, and halves of characters."""
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Control characters other than tab and line feed, the marks that separate or reorder text, and lone surrogates."""
 
 
 def sanitise_text(text: str) -> str:
-    """Without secrets, and with each control character written out, as in `\\x1b`."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], redact_secrets(text))
+    """Return the text with secrets redacted, and with each control character written as an escape such as `\\x1b`."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], redact_secrets(text))
 
 
 def sanitise_log_record(record: logging.LogRecord) -> bool:
-    """The filter of the package's logger. It lets every message pass."""
+    """Sanitise a log record's message in place. This is the filter of the package's logger, and drops no record."""
     record.msg, record.args = sanitise_text(record.getMessage()), None
     return True
 
 
 def print_traceback(_: object, error: BaseException, __: object) -> None:
-    """The commands' `sys.excepthook`. An error from a reward or a plugin may quote a completion, or a key."""
+    """Print a sanitised traceback. This is the commands' `sys.excepthook`.
+
+    An error from a reward function or a plugin may quote a completion or an API key.
+    """
     print(sanitise_text("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    from rich import box  # here, so that `import trl_ext` stays instant
+    """Print a table with sanitised cells."""
+    from rich import box  # imported here, so that `import trl_ext` stays fast
     from rich.console import Console
     from rich.table import Column, Table
 
@@ -52,9 +55,10 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def escape_control_tokens(text: str, tokenizer: Any, markup: bool = False) -> str:
-    """With a space after the first character of each control token that it spells.
+    """Keep text that spells a control token, such as an end of turn, from being tokenised as that token.
 
-    With `markup`, so are the added tokens that decoding keeps, such as `</tool_response>`.
+    A space is inserted after the first character of each special token in the text. With `markup`, the same is done for
+    added tokens that start with `<` or `[` but are not special, such as `</tool_response>`.
     """
     for token in tokenizer.added_tokens_decoder.values():
         is_markup = markup and token.content.startswith(("<", "["))
@@ -66,20 +70,20 @@ def escape_control_tokens(text: str, tokenizer: Any, markup: bool = False) -> st
 def token_spans(
     ids: Sequence[int], spans: Sequence[tuple[int, int]], decode: Callable[[Sequence[int]], str]
 ) -> list[slice]:
-    """For each (start, end) in `decode(ids)`, the tokens that overlap it.
+    """Return, for each (start, end) span of characters in `decode(ids)`, the slice of tokens that overlap it.
 
-    It decodes prefixes, since the text may be tokenised otherwise than the policy sampled it.
+    This decodes prefixes of `ids`, because tokenising the text again might not give the tokens that the policy sampled.
     """
 
     @cache
-    def written(count: int) -> int:
-        """The number of characters in the first `count` tokens, less one that is half written."""
+    def decoded_length(count: int) -> int:
+        """Return the number of complete characters in the first `count` tokens."""
         return len(decode(ids[:count]).rstrip("\ufffd"))
 
     counts, result = range(len(ids) + 1), []
     for start, end in spans:
-        first = bisect_left(counts, start, key=written)
-        if written(first) > start:  # the span starts within the token before
+        first = bisect_left(counts, start, key=decoded_length)
+        if decoded_length(first) > start:  # the span starts within the token before
             first -= 1
-        result.append(slice(first, bisect_left(counts, end, key=written)))
+        result.append(slice(first, bisect_left(counts, end, key=decoded_length)))
     return result
