@@ -1,4 +1,4 @@
-"""Tools for testing a plugin through the real trainer, on a CPU and without a download."""
+"""Tools for testing a plugin with the real trainer, on a CPU and without downloading anything."""
 
 from trl_ext.testing.advisories import check_pair
 from trl_ext.testing.agents import Tally, call, tiny_image

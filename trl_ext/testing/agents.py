@@ -1,7 +1,4 @@
-"""A tiny model's tools: a chat template with calls, episodes that a test can dictate, and a small environment.
-
-A tiny vision-language model, with its processor and pictures for it.
-"""
+"""Tool calls and images for the tiny model: a chat template, scripted episodes, an environment, and a vision model."""
 
 import json
 from collections import Counter
@@ -16,7 +13,11 @@ from trl_ext.kernels import pad_rows
 from trl_ext.testing.models import tiny_model, tiny_tokenizer
 
 AgentScript = Callable[[str, int, int], str | Sequence[str]]
-"""(prompt, which of its episodes in this call on this rank, how many earlier calls began with it) -> the turns."""
+"""Returns an episode's turns.
+
+It is given the prompt, the number of the prompt's episode in this call on this rank, and how many earlier calls started
+an episode from that prompt.
+"""
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role[0] }}:"
@@ -43,19 +44,22 @@ _RESPONSE_TEMPLATE = {
 
 
 def agent_tokenizer() -> Any:
-    """`tiny_tokenizer` for tools. An episode reads `u:question<eos>a:[add {"n":1}]<eos>t:result<eos>a:answer<eos>`."""
+    """Return `tiny_tokenizer` with a chat template for tools.
+
+    An episode is written as `u:question<eos>a:[add {"n":1}]<eos>t:result<eos>a:answer<eos>`.
+    """
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, _RESPONSE_TEMPLATE
     return tokenizer
 
 
 def call(tool: str, **arguments: Any) -> str:
-    """A turn in which the tiny model calls a tool. The arguments must hold no `]`."""
+    """Return the text of a turn in which the tiny model calls a tool. The arguments must not contain `]`."""
     return f"[{tool} {json.dumps(arguments, separators=(',', ':'))}]"
 
 
 class Tally:
-    """An environment with one tool, `add`. The state is the total so far, and each call that reaches 3 earns 1."""
+    """An environment with one tool, `add`. Its state is the total so far, and each call that makes it 3 earns 1."""
 
     def reset(self, **row: Any) -> None:
         self.turn_state, self.reward_so_far = 0, 0.0
@@ -78,17 +82,17 @@ _CALLS = (call("add", n=1), call("add", n=2))
 
 
 def tool_calling_tokenizer() -> Any:
-    """`agent_tokenizer`, in which two calls of `add` are one token each."""
+    """Return `agent_tokenizer` with two more tokens, each of which is a whole call of `add`."""
     tokenizer = agent_tokenizer()
     tokenizer.add_tokens(list(_CALLS))
     return tokenizer
 
 
 def tool_calling_model() -> Any:
-    """A tiny model that calls `add` in about half of its turns, and ends each within a few tokens, untrained.
+    """Return an untrained tiny model that calls `add` in about half of its turns, and ends each turn quickly.
 
-    Its attention is switched off for good, so each token depends on the one before it alone. A tool's result always
-    ends in the same token, so nothing that it says can change the update.
+    Its attention is permanently disabled, so each token depends only on the token before it. A tool's result always
+    ends in the same token, so the content of a result cannot change the update.
     """
     tokenizer = tool_calling_tokenizer()
     model = tiny_model(vocab_size=len(tokenizer))
@@ -97,7 +101,7 @@ def tool_calling_model() -> Any:
         for layer in model.model.layers:
             layer.self_attn.o_proj.weight.zero_().requires_grad_(False)
             layer.mlp.down_proj.weight.mul_(0.1)
-        model.model.embed_tokens.weight[:, 0] = 2.0  # a feature that every token has, and so a bias
+        model.model.embed_tokens.weight[:, 0] = 2.0  # every token has this feature, so it acts as a bias
         model.lm_head.weight[:, 0] = 0.0
         for token, boost in boosts.items():
             model.lm_head.weight[tokenizer.convert_tokens_to_ids(token), 0] = boost
@@ -105,39 +109,44 @@ def tool_calling_model() -> Any:
 
 
 def script_by_question(episodes: Mapping[str, Sequence[str | Sequence[str]]]) -> AgentScript:
-    """The script that gives a prompt the episodes of the longest question that it holds."""
+    """Return a script that looks up a prompt's episodes under the longest question that the prompt contains."""
 
     def script(prompt: str, sample: int, _: int) -> str | Sequence[str]:
-        own = episodes[max((question for question in episodes if question in prompt), key=len)]
-        return own[sample % len(own)]
+        candidates = episodes[max((question for question in episodes if question in prompt), key=len)]
+        return candidates[sample % len(candidates)]
 
     return script
 
 
 def script_agent(model: Any, script: AgentScript) -> Any:
-    """Make `model.generate` follow a script, turn by turn. The script's prompt is the text up to the first turn."""
+    """Make `model.generate` follow a script turn by turn, and return the model.
+
+    The prompt that the script receives is the text before the first turn.
+    """
     tokenizer, visits = tiny_tokenizer(), Counter[str]()
     running: list[tuple[str, Sequence[str]]] = []  # each episode's text so far, and all its turns
 
     def turns_for(context: str, seen: Counter[str]) -> Sequence[str]:
-        for i, (so_far, turns) in enumerate(running):
-            if context.startswith(f"{so_far}t:"):
+        for i, (text_so_far, turns) in enumerate(running):
+            if context.startswith(f"{text_so_far}t:"):
                 del running[i]
                 return turns
-        prompt = context.partition("<eos>a:")[0].removeprefix("u:") if "<eos>t:" in context else _question(context)
+        prompt = (
+            context.partition("<eos>a:")[0].removeprefix("u:") if "<eos>t:" in context else _extract_question(context)
+        )
         seen[prompt] += 1
         turns = script(prompt, seen[prompt] - 1, visits[prompt])
         return [turns] if isinstance(turns, str) else turns
 
     def generate(input_ids: torch.Tensor, generation_config: Any, **_: Any) -> torch.Tensor:
-        seen, going_on, completions = Counter[str](), [], []
+        seen, continuing, completions = Counter[str](), [], []
         for context in tokenizer.batch_decode(input_ids):
             context = context.replace("<pad>", "")
             turns, number = turns_for(context, seen), context.count("]<eos>t:")
             text = f"{turns[number] if number < len(turns) else ''}<eos>"
-            going_on.append((context + text, turns))
+            continuing.append((context + text, turns))
             completions.append(tokenizer(text)["input_ids"][: generation_config.max_new_tokens])
-        running[:] = going_on
+        running[:] = continuing
         visits.update(seen.keys())
         return torch.cat([input_ids, pad_rows(completions, dtype=torch.int64, device=input_ids.device)], dim=1)
 
@@ -145,22 +154,23 @@ def script_agent(model: Any, script: AgentScript) -> Any:
     return model
 
 
-def _question(context: str) -> str:
+def _extract_question(context: str) -> str:
+    """Return a context without the chat template's opening and its generation prompt."""
     return context.removeprefix("u:").removesuffix("<eos>a:")
 
 
-_SIDE, _PATCH = 8, 4  # pixels, so an image takes four tokens
+_IMAGE_SIZE, _PATCH_SIZE = 8, 4  # pixels, so an image takes four tokens
 
 
 def tiny_processor() -> Any:
-    """`agent_tokenizer`, with one more token for images."""
+    """Return the processor of `tiny_vision_model`, whose tokenizer is `agent_tokenizer` plus an image token."""
     tokenizer = agent_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
-    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": _SIDE}, crop_size=_SIDE)
+    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": _IMAGE_SIZE}, crop_size=_IMAGE_SIZE)
     return transformers.LlavaProcessor(
         pixels,
         tokenizer,
-        patch_size=_PATCH,
+        patch_size=_PATCH_SIZE,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
         chat_template=CHAT_TEMPLATE,
@@ -168,11 +178,16 @@ def tiny_processor() -> Any:
 
 
 def tiny_vision_model() -> Any:
-    """A Llava around `tiny_model`, the same at every call. It never samples the token of an image."""
+    """Return a Llava model around `tiny_model`, with the same weights on every call.
+
+    It never samples the image token.
+    """
     text = tiny_model().config
     image_token, text.vocab_size = text.vocab_size, text.vocab_size + 1
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    vision = transformers.CLIPVisionConfig(image_size=_SIDE, patch_size=_PATCH, initializer_range=0.2, **sizes)
+    vision = transformers.CLIPVisionConfig(
+        image_size=_IMAGE_SIZE, patch_size=_PATCH_SIZE, initializer_range=0.2, **sizes
+    )
     config = transformers.LlavaConfig(
         vision_config=vision, text_config=text, image_token_index=image_token, vision_feature_layer=-1
     )
@@ -184,7 +199,9 @@ def tiny_vision_model() -> Any:
 
 
 def tiny_image(seed: int) -> Any:
-    """A picture of noise."""
+    """Return a small PIL image of random noise, which depends only on `seed`."""
     from PIL import Image  # only tests of images need Pillow
 
-    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(_SIDE, _SIDE, 3), dtype=np.uint8))
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(256, size=(_IMAGE_SIZE, _IMAGE_SIZE, 3), dtype=np.uint8)
+    )

@@ -1,7 +1,4 @@
-"""Arguments for calling a hook by hand: groups, tokens and a run.
-
-A reference to write a method's formula against: one row at a time, from full logits, in float64.
-"""
+"""Builders for unit tests: the arguments for calling a hook directly, and a reference policy for checking a formula."""
 
 import copy
 import dataclasses
@@ -35,9 +32,10 @@ def make_group(
     prompt_id: int = 0,
     **columns: Any,
 ) -> Group:
-    """A group as the policy would have drawn it, with one row for each reward.
+    """Return a group as if the policy had sampled it, with one rollout for each reward.
 
-    A reward of 1 or more is correct, and None is unscorable. `columns` join the dataset row.
+    A reward of 1 or more counts as correct, and None means that the rollout could not be scored. `columns` are added to
+    the dataset row.
     """
     if texts is None:
         texts = ["?" if reward is None else "yes" if reward >= 1 else "no" for reward in rewards]
@@ -58,19 +56,20 @@ def make_group(
 
 
 def make_episodes(turn_rewards: _Rows, states: Sequence[Sequence[Hashable]] | None = None) -> Group:
-    """A group of episodes, each with these rewards and states for its turns, and their sum as its own reward.
+    """Return a group of episodes with these rewards and states for their turns.
 
-    A turn has two tokens, and one token of a tool's result stands between two turns.
+    An episode's reward is the sum of its turns' rewards. Each turn has two tokens, and one token of tool output
+    separates consecutive turns.
     """
     group, rollouts = make_group([sum(rewards) for rewards in turn_rewards]), []
-    for i, (row, rewards) in enumerate(zip(group.rollouts, turn_rewards, strict=True)):
+    for i, (rollout, rewards) in enumerate(zip(group.rollouts, turn_rewards, strict=True)):
         episode = Episode(
             spans=tuple((3 * turn, 3 * turn + 2) for turn in range(len(rewards))),
             rewards=tuple(map(float, rewards)),
             states=tuple(states[i]) if states else None,
         )
         ids = tiny_tokenizer()("?".join(["x<eos>"] * len(rewards)))["input_ids"]
-        rollouts.append(dataclasses.replace(row, completion_ids=ids, mask=(), episode=episode))
+        rollouts.append(dataclasses.replace(rollout, completion_ids=ids, mask=(), episode=episode))
     return Group(group.prompt_id, group.row, tuple(rollouts), drawn=tuple(rollouts))
 
 
@@ -82,9 +81,10 @@ def make_tokens(
     ref_logps: _Rows | None = None,
     entropy: _Rows | None = None,
 ) -> Tokens:
-    """One group's tokens, from rows of any lengths. `logps` takes a gradient.
+    """Return the `Tokens` of one group, from rows of log-probs that may differ in length.
 
-    By default each advantage and each entropy is 1, and the old log-probs are the current ones.
+    `logps` requires a gradient. By default, every advantage and every entropy is 1, and the old log-probs equal
+    `logps`.
     """
     rollouts = tuple(
         Rollout((0,), (0,) * len(row)).replace(advantage=advantage)
@@ -105,9 +105,10 @@ def make_tokens(
 
 
 class FakeRun(Run):
-    """A `Run` that never trains. Its services use the tiny model.
+    """A `Run` for calling a hook directly. It never trains, and its services use the tiny model.
 
-    It calls the `setup` of `plugin`, if one is given. The other arguments are those of `make_trainer`.
+    If a `plugin` is given, its `setup` is called. `step` and `progress` set where the run claims to be. The other
+    arguments are those of `make_trainer`.
     """
 
     def __init__(
@@ -129,18 +130,22 @@ class FakeRun(Run):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """All that has been logged and counted so far, without the plugin's name in front."""
-        metrics, _ = copy.deepcopy(self._host.metrics).flush(lambda own: own)
+        """Everything that has been logged and counted so far, without the plugin's name as a prefix."""
+        metrics, _ = copy.deepcopy(self._host.metrics).flush(lambda local: local)
         return {name.removeprefix(f"{self.name}/"): value for name, value in metrics.items()}
 
 
 def standardise(rewards: Sequence[float]) -> list[float]:
-    """GRPO's advantages for one group."""
+    """Return GRPO's advantages for one group's rewards: (reward − mean) / (std + 1e-4)."""
     return [(reward - statistics.fmean(rewards)) / (statistics.stdev(rewards) + 1e-4) for reward in rewards]
 
 
 class PlainPolicy:
-    """A copy of the tiny model, trained by hand as `make_trainer` would train it."""
+    """A simple reference policy, on which a test can write out a method's loss and compare the update.
+
+    It is a float64 copy of `model`, or of the tiny model. It computes one rollout at a time from the full logits, and
+    its `step` matches the optimiser of `make_trainer`.
+    """
 
     def __init__(self, model: Any = None) -> None:
         self.model = (tiny_model() if model is None else copy.deepcopy(model)).double()
@@ -150,21 +155,25 @@ class PlainPolicy:
         self._start = weights(self.model)
 
     def logps(self, prompt: str, completion: str, temperature: float = 1.0) -> Tensor:
-        """Of each character of the completion, and of the end token after it."""
+        """Return the log-prob of each character of the completion, and of the end token after it."""
         distributions, ids = self._distributions(prompt, completion)
         return (distributions / temperature).log_softmax(dim=1)[torch.arange(len(ids)), ids]
 
     def turn_logps(self, question: str, texts: Sequence[str], image: Any = None) -> list[Tensor]:
-        """For each turn of an episode, as `logps`. `texts` holds a turn, its tool's result, the next turn, and so on.
+        """Return the log-probs of each turn of an episode, as `logps` does for a completion.
 
-        For an `image`, build the policy from the trainer's vision-language model.
+        `texts` alternates between the policy's turns and the tools' results. To use an `image`, build the policy from
+        the trainer's vision-language model.
         """
-        picture, pixels = "", {}
+        image_tokens, pixels = "", {}
         if image is not None:
-            seen = tiny_processor()(images=[image], text=["<image>"], return_tensors="pt")
-            picture, pixels = "<image>" * seen["input_ids"].shape[1], {"pixel_values": seen["pixel_values"].double()}
-        encode = tiny_processor().tokenizer.encode if picture else self._tokenizer.encode
-        ids, spans = encode(f"u:{picture}{question}<eos>a:"), []
+            processed = tiny_processor()(images=[image], text=["<image>"], return_tensors="pt")
+            image_tokens, pixels = (
+                "<image>" * processed["input_ids"].shape[1],
+                {"pixel_values": processed["pixel_values"].double()},
+            )
+        encode = tiny_processor().tokenizer.encode if image_tokens else self._tokenizer.encode
+        ids, spans = encode(f"u:{image_tokens}{question}<eos>a:"), []
         for i, text in enumerate(texts):
             new = encode(f"t:{text}<eos>a:" if i % 2 else f"{text}<eos>")
             if i % 2 == 0:
@@ -174,11 +183,12 @@ class PlainPolicy:
         return [distributions[torch.arange(start - 1, end - 1), ids[start:end]] for start, end in spans]
 
     def entropy(self, prompt: str, completion: str) -> Tensor:
+        """Return the policy's entropy at each character of the completion, and at the end token."""
         distributions, _ = self._distributions(prompt, completion)
         return -(distributions.exp() * distributions).sum(dim=1)
 
     def step(self, loss: Any) -> None:
-        """One step of gradient descent."""
+        """Take one step of gradient descent on `loss`."""
         self.model.zero_grad()
         loss.backward()
         with torch.no_grad():
@@ -188,10 +198,11 @@ class PlainPolicy:
 
     @property
     def update(self) -> Tensor:
-        """How far the weights have moved, to compare with `weight_update`."""
+        """The total change of the weights so far, to compare with `weight_update`."""
         return weights(self.model) - self._start
 
     def _distributions(self, prompt: str, completion: str) -> tuple[Tensor, list[int]]:
-        before, ids = (self._tokenizer(text)["input_ids"] for text in (prompt, completion + "<eos>"))
-        logits = self.model(torch.tensor([before + ids])).logits[0, len(before) - 1 : -1]
+        """Return the log-probs over the vocabulary at each completion token, and the completion's ids."""
+        prompt_ids, ids = (self._tokenizer(text)["input_ids"] for text in (prompt, completion + "<eos>"))
+        logits = self.model(torch.tensor([prompt_ids + ids])).logits[0, len(prompt_ids) - 1 : -1]
         return logits.log_softmax(dim=1), ids

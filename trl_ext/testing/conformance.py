@@ -1,4 +1,4 @@
-"""What must hold for any plugin, checked on short runs of the real trainer."""
+"""`check_plugin`: the properties that every plugin must have, checked on short runs of the real trainer."""
 
 import io
 import random
@@ -49,181 +49,204 @@ _TOKEN_HOOKS = ("token_weights", "objective")
 
 
 def check_plugin(plugin: PluginSpec, *, prompts: Any = None, skip: Collection[str] = (), **settings: Any) -> None:
-    """Raise an AssertionError that names the first check which the plugin fails.
+    """Run the conformance checks on a plugin, and raise an AssertionError that names the first check that fails.
 
-    | check | the plugin |
+    | check | passes if the plugin |
     |---|---|
-    | `trains` | finishes a run, with finite weights |
-    | `has_effect` | gives another update than plain GRPO, and the closing summary says so |
-    | `deterministic` | gives the same update again, whatever the global random generators hold |
-    | `resumes` | reaches the same weights from a checkpoint, both between batches and within one |
-    | `odd_groups` | survives groups that are all right, all wrong, all unscorable, or partly so |
-    | `no_host_sync` | reads no value back from the device in `token_weights` or `objective`, nor mixes in CPU tensors |
-    | `micro_batches` | gives the same update on micro-batches of half the size, if its `token_scope` promises that |
-    | `two_ranks` | gives the update of one rank on two |
+    | `trains` | finishes a run with finite weights |
+    | `has_effect` | gives a different update from plain GRPO, and the end-of-run summary reports an effect |
+    | `deterministic` | gives the same update in a second run, whatever the state of the global random generators |
+    | `resumes` | reaches the same weights from a checkpoint, whether that was saved between batches or within one |
+    | `odd_groups` | handles groups that are all right, all wrong, all unscorable or partly unscorable |
+    | `no_host_sync` | causes no host sync, and mixes in no CPU tensors, in `token_weights` and `objective` |
+    | `micro_batches` | gives the same update with micro-batches of half the size, if its `token_scope` promises that |
+    | `two_ranks` | gives the same update on two ranks as on one |
 
-    The checks below only give a `UserWarning`, as does `no_host_sync` for token weights of batch scope. To make them
-    errors, run pytest with `-W error::UserWarning`.
+    The checks below only give a `UserWarning`, and so does `no_host_sync` for `token_weights` with batch scope. To turn
+    these warnings into errors, run pytest with `-W error::UserWarning`.
 
-    | check | the plugin |
+    | check | passes if the plugin |
     |---|---|
-    | `graded_rewards` | trains on a judge's scores and on negative ones, or has `Needs.verdicts` |
-    | `advantage_scale` | gives no advantage over 50 times any of plain GRPO's, there or beside a small second reward |
-    | `whole_rows` | trains on no written row that is cut short, or that does not end as the chat template ends a turn |
-    | `beside_a_filter` | passes `check_pair` beside a plugin that drops flat groups and draws others |
-    | `tool_results` | gives the same update on episodes whose tools' results are longer, or is refused on episodes |
+    | `graded_rewards` | trains on a judge's scores and on negative scores, or sets `Needs.verdicts` |
+    | `advantage_scale` | gives no advantage over 50 times GRPO's largest, on those scores or with a tiny extra reward |
+    | `whole_rows` | injects no rollout that is truncated, or that does not end as the chat template ends a turn |
+    | `beside_a_filter` | passes `check_pair` with a plugin that drops zero-variance groups and samples others |
+    | `tool_results` | gives the same update when the tools' results are longer, or is refused on episodes |
 
-    A run is 10 steps: five batches, each used twice, of three prompts with four rollouts of up to four tokens. The six
-    prompts have the columns `answer`, `solution` and `difficulty`. One is always solved, one never, one only at first,
-    and the others a third of the time. If the plugin's defaults assume a longer run, give it smaller options.
-    With the setting `episodes=True`, the rollouts are episodes of up to three turns, with turn rewards and states.
+    Each run has 10 steps: five batches, each used twice. A batch has three prompts with four rollouts of up to four
+    tokens. The dataset has six prompts, with the columns `answer`, `solution` and `difficulty`. One prompt is always
+    solved, one never, one only at first, and the others a third of the time. If the plugin's defaults assume a longer
+    run, give it smaller options.
 
-    `plugin` is a name, `{name: options}` or an instance, of which each run gets a copy. `prompts` and `settings` are
-    as for `make_trainer`, and `skip` names checks to leave out. `two_ranks` starts processes, so a script must call
-    this under `if __name__ == "__main__":`.
+    Args:
+        plugin: A name, `{name: options}` or an instance. Each run gets its own copy.
+        prompts: As for `make_trainer`, in place of the six prompts.
+        skip: The names of checks to leave out. `trains` always runs.
+        settings: As for `make_trainer`. With `episodes=True`, the rollouts are episodes of up to three turns, with turn
+            rewards and states.
+
+    `two_ranks` starts processes, so a script must call this function under `if __name__ == "__main__":`.
     """
     __tracebackhide__ = True  # for pytest
-    if strays := sorted(set(skip) - {*CHECKS, *ADVISORIES}):
-        raise UsageError(describe_unknown("check", strays[0], (*CHECKS, *ADVISORIES)))
+    if unknown_checks := sorted(set(skip) - {*CHECKS, *ADVISORIES}):
+        raise UsageError(describe_unknown("check", unknown_checks[0], (*CHECKS, *ADVISORIES)))
     (name,) = resolve_plugins([plugin])
     with tempfile.TemporaryDirectory() as folder:
-        trial = _Trial(plugin, prompts, settings, Path(folder))
+        checks = _Checks(plugin, prompts, settings, Path(folder))
         for check in (check for check in CHECKS if check not in skip or check == "trains"):
             try:
                 with redirect_stdout(io.StringIO()):
-                    fault = getattr(trial, check)()
+                    problem = getattr(checks, check)()
             except Exception as error:
                 raise AssertionError(f"{name} fails the check {check!r}: {str(error).strip()}") from error
-            if fault:
-                raise AssertionError(f"{name} fails the check {check!r}: {fault}")
+            if problem:
+                raise AssertionError(f"{name} fails the check {check!r}: {problem}")
     advisories = Advisories(plugin, partial(make_short_run, prompts=prompts, **settings))
     for check in (check for check in ADVISORIES if check not in skip):
         try:
-            fault = getattr(advisories, check)()
-        except Exception as error:  # the plugin's own, which must not fail a test that used to pass
-            fault = str(error).strip()
-        if fault:
-            warnings.warn(f"{name} fails the check {check!r}: {fault}", stacklevel=2)
+            problem = getattr(advisories, check)()
+        except Exception as error:  # an advisory check only warns, even if the plugin raises
+            problem = str(error).strip()
+        if problem:
+            warnings.warn(f"{name} fails the check {check!r}: {problem}", stacklevel=2)
 
 
-class _Trial:
-    """Each check returns what is wrong, if anything is."""
+class _Checks:
+    """The required checks, one method for each name in `CHECKS`. Each returns a problem or None, or raises.
+
+    `trains` must run first, because the other checks compare with its run, the baseline.
+    """
 
     def __init__(self, plugin: PluginSpec, prompts: Any, settings: Mapping[str, Any], folder: Path) -> None:
         self._plugin, self._settings, self._folder = plugin, settings, folder
-        self._trainer: Callable[..., Any] = partial(make_short_run, prompts=prompts, **settings)
+        self._build_trainer: Callable[..., Any] = partial(make_short_run, prompts=prompts, **settings)
 
     def trains(self) -> str | None:
-        self._whole = self._trainer([self._plugin], output_dir=self._folder, save_strategy="steps", save_steps=1)
-        stops = _SavesInTheMiddle()
-        self._whole.add_callback(stops)
-        self._update, self._stops = weight_update(self._whole), stops.steps
+        """Train the baseline run, with two checkpoints, and check that its weights are finite."""
+        self._baseline = self._build_trainer(
+            [self._plugin], output_dir=self._folder, save_strategy="steps", save_steps=1
+        )
+        saver = _SaveTwoMiddleSteps()
+        self._baseline.add_callback(saver)
+        self._update, self._checkpoint_steps = weight_update(self._baseline), saver.steps
         return None if self._update.isfinite().all() else "some weights are no longer finite."
 
     def has_effect(self) -> str | None:
-        # With a plugin that does nothing, rows are dealt into steps as they are with any other.
-        if not relative_error(self._update, weight_update(self._trainer([Plugin()]))) > 1e-3:
-            reason = get_pipeline(self._whole).metrics.idle_reasons.get(self._whole.outcomes[0].plugin)
+        """Check that the plugin changes the update, and that it counts an effect."""
+        # Compare with a plugin that does nothing, so that rollouts are partitioned into steps in the same way.
+        if not relative_error(self._update, weight_update(self._build_trainer([Plugin()]))) > 1e-3:
+            reason = get_pipeline(self._baseline).metrics.idle_reasons.get(self._baseline.outcomes[0].plugin)
             because = f" Its own explanation: {reason}." if reason else ""
             return f"the update is plain GRPO's.{because} Give it options or settings that act within a few steps."
-        if self._whole.outcomes[0].idle_reason:
+        if self._baseline.outcomes[0].idle_reason:
             return "it changes the update, but the closing summary would say that it did not. Call run.count."
         return None
 
     def deterministic(self) -> str | None:
-        trainer = self._trainer([self._plugin])
+        """Check that the update stays the same when the hooks see other global random states."""
+        trainer = self._build_trainer([self._plugin])
         hooks = get_pipeline(trainer).registry.hooks
         call = hooks.call
 
         def with_other_seeds(*arguments: Any) -> Any:
             samples_with_torch = "group_sampler" not in trainer.fast_paths and "generate" not in vars(trainer.model)
-            with _other_seeds(also_torch=not samples_with_torch):
+            with _reseed_global_generators(also_torch=not samples_with_torch):
                 return call(*arguments)
 
         with patch_attributes(hooks, call=with_other_seeds):
             same = torch.equal(weight_update(trainer), self._update)
-        cure = "Take randomness from run.rng or run.noise, and keep state on the instance."
-        return None if same else f"a second run gave another update. {cure}"
+        fix = "Take randomness from run.rng or run.noise, and keep state on the instance."
+        return None if same else f"a second run gave a different update. {fix}"
 
     def resumes(self) -> str | None:
-        for step in self._stops:
-            resumed = self._trainer([self._plugin])
+        """Check that resuming from each of the baseline's checkpoints gives the same weights and effect counts."""
+        for step in self._checkpoint_steps:
+            resumed = self._build_trainer([self._plugin])
             resumed.train(resume_from_checkpoint=self._folder / f"checkpoint-{step}")
-            same_effects = resumed.outcomes[0].effects == self._whole.outcomes[0].effects
-            if not (same_effects and torch.equal(weights(resumed.model), weights(self._whole.model))):
-                return f"resumed at step {step}, the run goes otherwise. Save all of its state in state_dict."
-        return None if len(self._stops) == 2 else "the run is too short to be resumed twice. Raise max_steps."
+            same_effects = resumed.outcomes[0].effects == self._baseline.outcomes[0].effects
+            if not (same_effects and torch.equal(weights(resumed.model), weights(self._baseline.model))):
+                return (
+                    f"the run differs when it is resumed at step {step}. Save all of the plugin's state in state_dict."
+                )
+        return (
+            None if len(self._checkpoint_steps) == 2 else "the run is too short to be resumed twice. Raise max_steps."
+        )
 
     def odd_groups(self) -> str | None:
-        for words, scores in _ODD_SCORES.items():
+        """Check that the weights stay finite with each pattern of rewards in `_ODD_SCORES`."""
+        for description, scores in _ODD_SCORES.items():
             try:
                 update = weight_update(
-                    self._trainer([self._plugin], max_steps=3, **reward_settings(partial(_in_turn, scores)))
+                    self._build_trainer([self._plugin], max_steps=3, **reward_settings(partial(_cycle_scores, scores)))
                 )
             except Exception as error:
-                raise RuntimeError(f"on groups that are {words}: {error}") from error
+                raise RuntimeError(f"on groups that are {description}: {error}") from error
             if not update.isfinite().all():
-                return f"on groups that are {words}, some weights are no longer finite."
+                return f"on groups that are {description}, some weights are no longer finite."
         return None
 
     def no_host_sync(self) -> None:
-        pipeline = get_pipeline(self._whole)
+        """Check that the token hooks run on the meta device, where reading a value raises an error."""
+        pipeline = get_pipeline(self._baseline)
         ((name, needs),) = pipeline.registry.needs.items()
         hooks = [hook for hook in _TOKEN_HOOKS if pipeline.plugins_with(hook)]
         weighs_whole_batch = needs.token_scope == "batch" and "token_weights" in hooks
         if weighs_whole_batch:
             hooks.remove("token_weights")
         if hooks:
-            self._train_also_without_values(hooks)
+            self._train_with_meta_calls(hooks)
         if weighs_whole_batch:
             try:
-                self._train_also_without_values(["token_weights"])
-            except Exception as error:  # the first release let such a plugin pass, so its tests must not fail now
+                self._train_with_meta_calls(["token_weights"])
+            except Exception as error:  # for token weights with batch scope, this check only warns
                 warnings.warn(f"{name} fails the check 'no_host_sync': {str(error).strip()}", stacklevel=3)
 
-    def _train_also_without_values(self, hooks: Collection[str]) -> None:
-        """Train, and make each call of these hooks on the meta device first."""
-        trainer = self._trainer([self._plugin])
+    def _train_with_meta_calls(self, hooks: Collection[str]) -> None:
+        """Train, and precede each call of these hooks with the same call on the meta device."""
+        trainer = self._build_trainer([self._plugin])
         pipeline = get_pipeline(trainer)
         call, (plugin,) = pipeline.registry.hooks.call, pipeline.registry.plugins.values()
         from_setup = tree_leaves(plugin.__pydantic_private__)
 
-        def also_without_values(name: str, hook: str, arguments: Mapping[str, Any]) -> Any:
+        def call_on_meta_first(name: str, hook: str, arguments: Mapping[str, Any]) -> Any:
             if hook in hooks:
                 with _on_meta_device(pipeline, name, arguments["tokens"], from_setup) as tokens:
                     call(name, hook, {**arguments, "tokens": tokens})
             return call(name, hook, arguments)
 
-        with patch_attributes(pipeline.registry.hooks, call=also_without_values):
+        with patch_attributes(pipeline.registry.hooks, call=call_on_meta_first):
             trainer.train()
 
     def micro_batches(self) -> str | None:
-        pipeline, settings = get_pipeline(self._whole), SETTINGS | dict(self._settings)
+        """Check that halving the micro-batch size leaves the update unchanged, where it should."""
+        pipeline, settings = get_pipeline(self._baseline), SETTINGS | dict(self._settings)
         (needs,), size = pipeline.registry.needs.values(), pipeline.args.per_device_train_batch_size
         may_differ = needs.token_scope == "micro_batch" or pipeline.args.loss_type == "bnpo"
         if may_differ or size % 2 or not any(map(pipeline.plugins_with, _TOKEN_HOOKS)):
             return None
         doubled = {key: 2 * settings[key] for key in settings.keys() & STEP_COUNTS}
-        if self._is_the_update(
-            weight_update(self._trainer([self._plugin], per_device_train_batch_size=size // 2, **doubled))
+        if self._matches_baseline(
+            weight_update(self._build_trainer([self._plugin], per_device_train_batch_size=size // 2, **doubled))
         ):
             return None
-        return "a token hook depends on which rows share a micro-batch. Take such statistics in start_update."
+        return "a token hook depends on which rollouts share a micro-batch. Take such statistics in start_update."
 
     def two_ranks(self) -> str | None:
-        trainer, plugin = self._trainer, self._plugin
-        sent = [*_leaves([plugin, self._settings]), *resolve_plugins([plugin]).values()]
-        first, second = run_on_two_ranks(partial(_update_on_a_rank, trainer, plugin), sent)
-        if torch.equal(first, second) and self._is_the_update(first):
+        """Check that both of two ranks get the baseline's update."""
+        trainer, plugin = self._build_trainer, self._plugin
+        by_value = [*_walk_values([plugin, self._settings]), *resolve_plugins([plugin]).values()]
+        first, second = run_on_two_ranks(partial(_update_on_a_rank, trainer, plugin), by_value)
+        if torch.equal(first, second) and self._matches_baseline(first):
             return None
-        return "two ranks give another update than one. Depend on no rank, and change no state in a token hook."
+        return "two ranks give a different update from one. Do not depend on the rank, or change state in a token hook."
 
-    def _is_the_update(self, update: Tensor) -> bool:
+    def _matches_baseline(self, update: Tensor) -> bool:
+        """Return whether an update equals the baseline's, up to rounding."""
         return bool((update - self._update).norm() <= 1e-4 * self._update.norm())
 
 
-class _SavesInTheMiddle(transformers.TrainerCallback):  # type: ignore[misc]
-    """Of the checkpoints that are due, keeps those of two steps in a row: one between batches, and one within one."""
+class _SaveTwoMiddleSteps(transformers.TrainerCallback):  # type: ignore[misc]
+    """Saves checkpoints only at two consecutive steps in mid-run: one between batches, and one within a batch."""
 
     def __init__(self) -> None:
         self.steps: list[int] = []
@@ -236,24 +259,29 @@ class _SavesInTheMiddle(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 def _update_on_a_rank(build: Callable[..., Any], plugin: PluginSpec) -> Tensor:
+    """Train as one of two ranks, and return the update."""
     return weight_update(build([plugin], ranks=2))
 
 
-def _in_turn(scores: Sequence[float | None], completions: Sequence[Any], **_: Any) -> list[float | None]:
+def _cycle_scores(scores: Sequence[float | None], completions: Sequence[Any], **_: Any) -> list[float | None]:
+    """Reward the completions with `scores`, repeated as often as needed."""
     return [scores[i % len(scores)] for i in range(len(completions))]
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    """The value, and all that it holds as options or settings."""
+def _walk_values(value: Any) -> Iterator[Any]:
+    """Yield a value and, recursively, everything in its options, items or partial function."""
     yield value
     parts = vars(value) if isinstance(value, BaseModel) else [value.func] if isinstance(value, partial) else value
     for part in parts.values() if isinstance(parts, Mapping) else parts if isinstance(parts, list | tuple) else ():
-        yield from _leaves(part)
+        yield from _walk_values(part)
 
 
 @contextmanager
-def _other_seeds(also_torch: bool) -> Iterator[None]:
-    """The trainer seeds the global generators, so a plugin that used them would look repeatable."""
+def _reseed_global_generators(also_torch: bool) -> Iterator[None]:
+    """Within the block, give the global random generators of Python, NumPy and optionally torch another state.
+
+    The trainer seeds these generators, so a plugin that uses them would otherwise look deterministic.
+    """
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     seed = zlib.crc32(states[2].numpy().tobytes())
     random.seed(seed)
@@ -271,19 +299,23 @@ def _other_seeds(also_torch: bool) -> Iterator[None]:
 
 @contextmanager
 def _on_meta_device(pipeline: Any, name: str, tokens: Tokens, from_setup: Sequence[Any]) -> Iterator[Tokens]:
-    """The tokens, and the tensors that the plugin has made since `setup`, on a device where any read raises."""
+    """Yield the tokens on the meta device, and move the plugin's tensors there within the block.
 
-    def moved(x: Tensor) -> Tensor:
+    Reading a value on that device raises an error. The tensors in `from_setup` stay where they are, as they would on a
+    GPU. Metrics that are logged within the block are discarded.
+    """
+
+    def move_to_meta(x: Tensor) -> Tensor:
         return x if any(x is kept for kept in from_setup) else x.detach().to("meta").requires_grad_(x.requires_grad)
 
-    to_meta = partial(tree_map_only, Tensor, moved)
+    to_meta = partial(tree_map_only, Tensor, move_to_meta)
     private = pipeline.registry.plugins[name].__pydantic_private__ or {}
     before = dict(private)
     private.update(to_meta(before))
-    ledger = MetricsTracker()
-    ledger.on_micro_batch = pipeline.metrics.on_micro_batch
+    metrics = MetricsTracker()
+    metrics.on_micro_batch = pipeline.metrics.on_micro_batch
     try:
-        with patch_attributes(pipeline, metrics=ledger):
+        with patch_attributes(pipeline, metrics=metrics):
             yield replace(tokens, **to_meta({f.name: getattr(tokens, f.name) for f in fields(tokens)}))
     except (RuntimeError, TypeError) as error:
         raise RuntimeError(

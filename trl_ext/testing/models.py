@@ -1,4 +1,4 @@
-"""A tiny model on characters, whose samples a test can dictate."""
+"""A tiny character-level model and tokenizer, and a way for a test to dictate the model's completions."""
 
 import string
 from collections import Counter
@@ -13,7 +13,8 @@ from accelerate.utils import gather_object
 from trl_ext.kernels import pad_rows
 
 Script = Callable[[str, int, int], str]
-"""(prompt, which of its samples in this call, how many earlier calls held it) -> completion."""
+"""Returns a completion, given the prompt, the sample's number in this call, and how many earlier calls had the prompt.
+"""
 
 _VOCABULARY = ["<pad>", "<eos>", "<unk>", *string.printable]
 _CHAT_TEMPLATE = (
@@ -23,7 +24,7 @@ _CHAT_TEMPLATE = (
 
 
 def tiny_tokenizer() -> Any:
-    """One token for each printable ASCII character, with a chat template."""
+    """Return a tokenizer with one token for each printable ASCII character, and a chat template."""
     core = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(_VOCABULARY)}, [], unk_token="<unk>"))
     core.decoder = tokenizers.decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(
@@ -37,7 +38,11 @@ def tiny_tokenizer() -> Any:
 
 
 def tiny_model(architecture: str = "llama", **config: Any) -> Any:
-    """Two layers in fp32, the same at every call. Its weights are large enough for tokens to differ in probability."""
+    """Return a two-layer fp32 model for `tiny_tokenizer`, with the same weights on every call.
+
+    The weights are large enough for tokens to differ in probability. `architecture` is a transformers model type, and
+    `config` overrides the values of its config.
+    """
     settings = {
         "vocab_size": len(_VOCABULARY),
         "hidden_size": 32,
@@ -59,14 +64,19 @@ def tiny_model(architecture: str = "llama", **config: Any) -> Any:
 
 
 def scripted(model: Any, script: Script) -> Any:
-    """Make `model.generate` follow a script, alike on any number of ranks. Completions are cut at the length limit."""
+    """Make `model.generate` return the completions that `script` dictates, and return the model.
+
+    `script` is called with the prompt, the sample's number within this call of `generate`, and the number of earlier
+    calls that had this prompt. The result is the same on any number of ranks. Completions are truncated at the length
+    limit.
+    """
     tokenizer, visits = tiny_tokenizer(), Counter[str]()
 
     def generate(input_ids: torch.Tensor, generation_config: Any, **_: Any) -> torch.Tensor:
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        own = [(rank, prompt) for prompt in tokenizer.batch_decode(input_ids, skip_special_tokens=True)]
+        local_prompts = [(rank, prompt) for prompt in tokenizer.batch_decode(input_ids, skip_special_tokens=True)]
         seen, completions = Counter[str](), []
-        for owner, prompt in gather_object(own):
+        for owner, prompt in gather_object(local_prompts):
             if owner == rank:
                 ids = tokenizer(script(prompt, seen[prompt], visits[prompt]))["input_ids"]
                 completions.append([*ids, tokenizer.eos_token_id][: generation_config.max_new_tokens])
