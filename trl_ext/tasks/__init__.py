@@ -1,4 +1,7 @@
-"""Generated tasks, which a recipe names as `dataset_name: task:NAME`. They need no download."""
+"""Small generated tasks, which a recipe names as `dataset_name: task:NAME`. They need no download.
+
+Some tasks also have a tiny model, which is named `task:NAME` too and is trained on first use.
+"""
 
 import random
 from collections.abc import Callable
@@ -13,7 +16,7 @@ Splits = dict[str, list[dict[str, Any]]]
 
 
 def progressions() -> Splits:
-    """`12, 15, 18,` is answered by `21`. A quarter of the 534 prompts are held out."""
+    """Build the task of continuing a progression, such as `12, 15, 18,` with `21`. 134 of 534 prompts are held out."""
     rows = [
         {"prompt": f"{start}, {start + step}, {start + 2 * step},", "answer": str(start + 3 * step), "step": step}
         for start in range(1, 90)
@@ -24,7 +27,7 @@ def progressions() -> Splits:
 
 
 def reversed_words() -> Splits:
-    """Three to five of 20 words are to be written in reverse order. Of the 1,200 prompts, 200 are held out."""
+    """Build the task of writing three to five of 20 words in reverse order. 200 of 1,200 prompts are held out."""
     words = "bed box bus car cat cup dog egg fish hat key leg map milk moon pen rain ship sun tree".split()  # noqa: SIM905
     rng, rows = random.Random(0), dict[str, dict[str, Any]]()
     while len(rows) < 1200:
@@ -46,6 +49,7 @@ _TASKS = {
 
 
 def build_splits(name: str) -> Splits:
+    """Return a task's `train` and `test` rows. `name` may have the `task:` prefix."""
     name = name.removeprefix(PREFIX)
     if name not in _TASKS:
         raise UsageError(describe_unknown("task", name, _TASKS))
@@ -53,25 +57,22 @@ def build_splits(name: str) -> Splits:
 
 
 def resolve_model_path(name: str) -> str:
-    """A model's name as transformers takes it. A task's own model is built on first use."""
-    return str(_model(name)[0]()) if name.startswith(PREFIX) else name
+    """Return a model's name in a form that transformers can load. A task's model is trained here on first use."""
+    return str(_find_model(name)[0]()) if name.startswith(PREFIX) else name
 
 
 def build_tokenizer(name: str) -> Any:
-    """That of a task's own model, without building the model."""
-    return _model(name)[1]()
+    """Return the tokenizer of a task's model, without training the model."""
+    return _find_model(name)[1]()
 
 
-def _model(name: str) -> tuple[Callable[[], Path], Callable[[], Any]]:
-    """What gives its folder, and its tokenizer."""
+def _find_model(name: str) -> tuple[Callable[[], Path], Callable[[], Any]]:
+    """Return the functions that give a task model's folder and its tokenizer."""
     from trl_ext.tasks import tiny_models
 
     models = {
         f"{PREFIX}routes": (tiny_models.routes_model_folder, tiny_models.routes_tokenizer),
-        f"{PREFIX}routes-teacher": (
-            tiny_models.routes_teacher_model_folder,
-            tiny_models.routes_text_tokenizer,
-        ),
+        f"{PREFIX}routes-teacher": (tiny_models.routes_teacher_model_folder, tiny_models.routes_text_tokenizer),
         f"{PREFIX}routes-text": (tiny_models.routes_text_model_folder, tiny_models.routes_text_tokenizer),
         f"{PREFIX}running-sums": (tiny_models.running_sums_model_folder, tiny_models.running_sums_tokenizer),
     }

@@ -1,7 +1,8 @@
-"""A task for agents: walk a fixed graph, one move a turn, and pass some waypoints in order. Level n has n of them.
+"""The agent task `routes`: walk a fixed graph, one move per turn, and visit some waypoints in order.
 
-The prompt `A[D][K]` starts at A. A move is a call of the tool, whose result names the waypoint that is due:
-`→B` `[D]` `→D` `[K]` `→K` `[arrived]`. Nothing shows the edges, so a model must have learnt them.
+A problem of level n has n waypoints. Its "stops" are the start node followed by the waypoints. The prompt `A[D][K]`
+means: start at A, then visit D and K. Each move is a tool call, whose result names the next waypoint: `→B` `[D]` `→D`
+`[K]` `→K` `[arrived]`. The edges are never shown, so the model must have learnt them.
 """
 
 import random
@@ -19,21 +20,21 @@ ARRIVED, LOST, END_OF_TURN = "[arrived]", "[lost]", "<eos>"
 _TRAIN, _HELD_OUT = 64, 32  # prompts of each level
 
 
-def _edges() -> dict[str, tuple[str, ...]]:
-    """Four out of each node. One leads to the next letter, so that every node can be reached."""
-    chance, edges = random.Random(0), {}
+def _make_edges() -> dict[str, tuple[str, ...]]:
+    """Return four outgoing edges for each node. One leads to the next letter, so that every node is reachable."""
+    rng, edges = random.Random(0), {}
     for node, following in zip(NODES, NODES[1:] + NODES[0], strict=True):
-        edges[node] = (following, *chance.sample([other for other in NODES if other not in (node, following)], 3))
+        edges[node] = (following, *rng.sample([other for other in NODES if other not in (node, following)], 3))
     return edges
 
 
-EDGES = _edges()
+EDGES = _make_edges()
 
 
 class Routes:
-    """The environment. Each waypoint earns an equal share of 1, so a reward of 1 means that the walk arrived.
+    """The environment. Each waypoint earns an equal part of a total reward of 1, so 1 means that the walk arrived.
 
-    A move along no edge ends the walk, and so does the last of `MOST_MOVES`.
+    The walk is lost if a move does not follow an edge, or if it has not arrived after `MOST_MOVES` moves.
     """
 
     def __init__(self) -> None:
@@ -68,7 +69,10 @@ class Routes:
 
     @property
     def turn_state(self) -> Hashable:
-        """The node alone would pool turns that head for different waypoints, or whose walk is over."""
+        """The node and the number of waypoints reached, or how the walk ended.
+
+        With the node alone, turns that head for different waypoints, or that come after the end, would look the same.
+        """
         return self._ending or (self._node, self._reached)
 
     @property
@@ -80,21 +84,23 @@ class Routes:
 
 
 def as_move(node: str) -> str:
+    """Return the token for a move to this node."""
     return f"→{node}"
 
 
 def as_waypoint(node: str) -> str:
+    """Return the token for this node as a waypoint."""
     return f"[{node}]"
 
 
 def question(stops: str) -> str:
-    """`stops` are the start and then the waypoints."""
+    """Return the prompt for these stops."""
     return stops[0] + "".join(map(as_waypoint, stops[1:]))
 
 
 @cache
 def shortest_walk(start: str, goal: str) -> str:
-    """The nodes after `start`."""
+    """Return the nodes of a shortest walk from `start` to `goal`, without `start`."""
     walks, queue = {start: ""}, [start]
     for node in queue:
         for neighbour in EDGES[node]:
@@ -104,33 +110,42 @@ def shortest_walk(start: str, goal: str) -> str:
     return walks[goal]
 
 
-def shown_move(node: str, goal: str, slips: float, wanders: float, chance: random.Random) -> str:
-    """A move of a warm start. These shares follow no edge, and any edge. The rest are on a shortest walk."""
-    luck = chance.random()
-    if luck < slips:
-        return chance.choice([other for other in NODES if other not in EDGES[node]])
-    if luck < slips + wanders:
-        return chance.choice(EDGES[node])
+def shown_move(node: str, goal: str, invalid_rate: float, random_rate: float, rng: random.Random) -> str:
+    """Return a move for a demonstration that a model is warm-started on.
+
+    With probability `invalid_rate` the move follows no edge, and with `random_rate` it follows a random edge. Otherwise
+    it is on a shortest walk to `goal`.
+    """
+    roll = rng.random()
+    if roll < invalid_rate:
+        return rng.choice([other for other in NODES if other not in EDGES[node]])
+    if roll < invalid_rate + random_rate:
+        return rng.choice(EDGES[node])
     return shortest_walk(node, goal)[0]
 
 
-def draw_stops(level: int, chance: random.Random) -> str:
-    return "".join(chance.sample(NODES, level + 1))
+def draw_stops(level: int, rng: random.Random) -> str:
+    """Sample a start node and `level` waypoints, all different."""
+    return "".join(rng.sample(NODES, level + 1))
 
 
 def problems(level: int) -> dict[str, list[str]]:
-    """The stops of one level's prompts, split two ways."""
-    chance, distinct = random.Random(level), dict[str, None]()
+    """Return the stops of one level's problems, split into `train` and `test`."""
+    rng, distinct = random.Random(level), dict[str, None]()
     while len(distinct) < _TRAIN + _HELD_OUT:
-        distinct[draw_stops(level, chance)] = None
+        distinct[draw_stops(level, rng)] = None
     return {"train": list(distinct)[:_TRAIN], "test": list(distinct)[_TRAIN:]}
 
 
 def splits() -> dict[str, list[dict[str, Any]]]:
-    return {name: [_row(stops) for level in LEVELS for stops in problems(level)[name]] for name in ("train", "test")}
+    """Return the task's `train` and `test` rows."""
+    return {
+        name: [_make_row(stops) for level in LEVELS for stops in problems(level)[name]] for name in ("train", "test")
+    }
 
 
-def _row(stops: str) -> dict[str, Any]:
+def _make_row(stops: str) -> dict[str, Any]:
+    """Return the dataset row for these stops, with a shortest walk as its solution."""
     walk = "".join(map(shortest_walk, stops, stops[1:]))
     return {
         "prompt": [{"role": "user", "content": question(stops)}],

@@ -1,6 +1,7 @@
-"""The proving ground's task: the last digit of each running sum. `3+5+1+5+5+0+5=` is answered by `894994`.
+"""The task `running-sums`: write the last digit of each running sum. The answer to `3+5+1+5+5+0+5=` is `894994`.
 
-Level n adds n + 1 four times, and 0 or 1 twice. Every digit is graded, since the last alone could be guessed.
+A problem of level n adds n + 1 four times, and 0 or 1 twice. Every digit is graded, because the last digit alone could
+be guessed. The `proving-ground` recipe uses this task.
 """
 
 import itertools
@@ -13,7 +14,7 @@ _TRAIN, _HELD_OUT = 32, 32  # prompts of each level
 
 
 def problems(level: int) -> dict[str, list[tuple[int, ...]]]:
-    """All 600 lists of terms of one level, split three ways."""
+    """Return all 600 lists of terms of one level, split into `train`, `test` and `warm_start`."""
     addends = [a for a in itertools.product((0, 1, level + 1), repeat=LENGTH) if a.count(level + 1) == 4]
     terms = [(first, *rest) for first in range(10) for rest in addends]
     random.Random(level).shuffle(terms)
@@ -25,13 +26,18 @@ def problems(level: int) -> dict[str, list[tuple[int, ...]]]:
 
 
 def question(terms: tuple[int, ...]) -> str:
+    """Return the prompt for a list of terms."""
     return "+".join(map(str, terms)) + "="
 
 
 def splits() -> dict[str, list[dict[str, Any]]]:
-    return {name: [_row(t, level) for level in LEVELS for t in problems(level)[name]] for name in ("train", "test")}
+    """Return the task's `train` and `test` rows."""
+    return {
+        name: [_make_row(t, level) for level in LEVELS for t in problems(level)[name]] for name in ("train", "test")
+    }
 
 
-def _row(terms: tuple[int, ...], level: int) -> dict[str, Any]:
+def _make_row(terms: tuple[int, ...], level: int) -> dict[str, Any]:
+    """Return the dataset row for a list of terms."""
     steps = "".join(str(total % 10) for total in itertools.accumulate(terms))[1:]
     return {"prompt": question(terms), "answer": steps, "solution": steps, "level": level}
