@@ -28,7 +28,6 @@ from trl_ext.utils.images import has_images
 
 logger = logging.getLogger("trl_ext")
 
-
 _JSON_STRUCT_START, _PYTHON_STRUCT_START = (re.compile(rf"\s*(\[\s*)?\{{\s*{quote}") for quote in "\"'")
 _VALID_MESSAGE_ROLE = re.compile(r"[a-z][a-z0-9_-]*")
 
@@ -66,11 +65,7 @@ def standardize_columns(dataset: Any, extras: ExtraKeys, reward_names: Sequence[
     if extras.environment_factory:  # like a user's reward, it gets the columns unchanged
         rewards.add("environment_factory")
     _check_reference_answers(sample, paths, rewards)
-    from_chats = tuple(
-        standard_name
-        for standard_name in _BUILT_IN_READERS
-        if _is_read_from_chats(standard_name, sample, paths, rewards, extras)
-    )
+    from_chats = tuple(name for name in _BUILT_IN_READERS if _is_read_from_chats(name, sample, paths, rewards, extras))
     needs_chats = extras.tools or extras.environment_factory or has_images(sample[0])
     makes_chats = bool(needs_chats) and "prompt" in paths and isinstance(prompt, str)
     keeps_chat = bool(extras.plugins) and "solution" in from_chats
@@ -78,7 +73,7 @@ def standardize_columns(dataset: Any, extras: ExtraKeys, reward_names: Sequence[
         paths, is_chat(prompt), from_chats, extras.system_prompt, extras.drop_last_reply, makes_chats, keeps_chat
     )
     may_drop = mapper.is_chat and _warn_of_trailing_replies(dataset, sample, mapper)
-    renames = any(path != (standard_name,) for standard_name, path in paths.items())
+    renames = any(path != (name,) for name, path in paths.items())
     if not (
         renames or may_drop or from_chats or makes_chats or prompt is not given or extras.system_prompt is not None
     ):

@@ -16,7 +16,6 @@ from trl_ext.recipe.schema import SAMPLE_ROWS, ExtraKeys
 
 logger = logging.getLogger("trl_ext")
 
-
 _MAX_DEPTH = 32
 """The deepest nesting of lists and structs allowed in a cell. Arrow and `datasets` fail on much deeper values."""
 

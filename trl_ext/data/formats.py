@@ -30,7 +30,6 @@ from trl_ext.recipe.parsing import decode_text, read_bytes
 
 logger = logging.getLogger("trl_ext")
 
-
 _FORMULA_CELL, _NUMBER_CELL = "f", "n"  # openpyxl's types of cell
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")

@@ -28,7 +28,6 @@ from trl_ext.recipe.schema import ExtraKeys
 
 logger = logging.getLogger("trl_ext")
 
-
 Splits = Mapping[str, Callable[[], Any]]
 """For the name of each split, a function that loads it. Only the splits that are used are ever read."""
 

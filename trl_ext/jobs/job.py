@@ -48,7 +48,6 @@ from trl_ext.utils.redaction import HIDDEN, remember_secrets
 
 logger = logging.getLogger("trl_ext")
 
-
 _NEED_A_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
 """The keys with which a `GRPOConfig` can be built only in a launched process."""
 

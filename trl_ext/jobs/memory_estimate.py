@@ -38,7 +38,6 @@ from trl_ext.utils.text import print_table, sanitise_text
 
 logger = logging.getLogger("trl_ext")
 
-
 _FSDP_STAGES = {"no_shard": 0, "shard_grad_op": 2, "hybrid_shard_zero2": 2, "false": 2}
 """The ZeRO stage for each value of `sharding_strategy` or `reshard_after_forward`. Any other value is stage 3."""
 
@@ -49,7 +48,6 @@ _BACKWARD_FRACTION = 0.5
 """The size of the gradients that are alive within a layer's backward pass, as a fraction of its activations."""
 _OPTIMIZER_MOMENTS = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
 """How many values an optimiser keeps for each parameter, by a word in its name. Any other keeps two, like Adam."""
-
 
 _PROMPTS_TO_MEASURE = 32
 """How many of the prompts with the most bytes are tokenised, to find the longest prompt."""
@@ -186,10 +184,8 @@ class Sharding:
     def from_settings(cls, values: Mapping[str, Any], launch: Mapping[str, Any], processes: int) -> "Sharding":
         """Read the sharding from a recipe's `values` and from `Launcher.settings`."""
         launch = {key: parse_override(value, key) for key, value in launch.items()}
-        distributed_type, deepspeed_config = (
-            launch.get("distributed_type"),
-            values.get("deepspeed") or launch.get("deepspeed_config_file"),
-        )
+        distributed_type = launch.get("distributed_type")
+        deepspeed_config = values.get("deepspeed") or launch.get("deepspeed_config_file")
         if isinstance(deepspeed_config, str | dict):
             zero = _read_settings(deepspeed_config).get("zero_optimization", {})
             devices = ((zero.get(key) or {}).get("device") for key in ("offload_optimizer", "offload_param"))
@@ -274,15 +270,11 @@ class MemoryEstimate:
         precision: object = None,
     ) -> None:
         self._job, self._args, self._sharding = job, job.args, sharding
-        self._policy, self._auxiliary_sizes, self._sequence_length, self._capacity = (
-            policy,
-            auxiliary_sizes,
-            sequence_length,
-            capacity,
-        )
+        self._policy, self._auxiliary_sizes = policy, auxiliary_sizes
+        self._sequence_length, self._capacity = sequence_length, capacity
         self._trained_parameters = policy.adapter or policy.parameters
         self._is_quantised = job.model_args.load_in_4bit or job.model_args.load_in_8bit
-        # Not from `args`, whose defaults are those of this machine, which may have no GPU.
+        # This reads the recipe and not `args`, whose defaults are for this machine, which may have no GPU.
         self._is_mixed = (
             bool(job.values.get("fp16")) or job.values.get("bf16") is not False or precision in ("bf16", "fp16")
         )
@@ -299,10 +291,9 @@ class MemoryEstimate:
             self._working_copies(),
             self._activations(),
             self._sampler(),
+            MemoryPart("reserve", _RESERVE, _RESERVE),
         ]
-        return [
-            part for part in (*parts, MemoryPart("reserve", _RESERVE, _RESERVE)) if part.generating or part.updating
-        ]
+        return [part for part in parts if part.generating or part.updating]
 
     def vllm_needs(self) -> float:
         """Return the bytes that a colocated vLLM needs to start: its shard of the weights and of one full context."""
@@ -344,7 +335,9 @@ class MemoryEstimate:
         policy, model_args = self._policy, self._job.model_args
         frozen: float = policy.parameters * self._loaded_bytes if policy.adapter else 0
         if self._is_quantised:
-            scales = 1 / 64 if model_args.use_bnb_nested_quant else 4 / 64  # one for each block of 64
+            scales = (
+                1 / 64 if model_args.use_bnb_nested_quant else 4 / 64
+            )  # bytes per weight: each block of 64 has a scale
             frozen += policy.quantisable * ((1 if model_args.load_in_8bit else 0.5 + scales) - self._loaded_bytes)
         return (frozen + self._trained_parameters * self._trained_bytes) * self._weights_fraction
 
@@ -360,11 +353,8 @@ class MemoryEstimate:
         moments = next((count for word, count in _OPTIMIZER_MOMENTS.items() if word in name), 2)
         has_master_weights = self._sharding.backend == "DeepSpeed" and self._trained_bytes == 2
         moment_bytes = 1 if name.endswith("8bit") else 4 if has_master_weights else self._trained_bytes
-        return (
-            self._trained_parameters
-            * (moments * moment_bytes + 4 * has_master_weights)
-            * self._sharding.fraction_held(1)
-        )
+        state_bytes = moments * moment_bytes + 4 * has_master_weights
+        return self._trained_parameters * state_bytes * self._sharding.fraction_held(1)
 
     def _auxiliary_models(self) -> Iterator[tuple[str, float]]:
         """Yield the name and bytes of each model besides the policy.
@@ -398,7 +388,7 @@ class MemoryEstimate:
         shard = 0.0 if sharding.offloads_weights else unsharded * sharding.fraction_held(2)
         syncs_each_batch = (args.accelerator_config.gradient_accumulation_kwargs or {}).get("sync_each_batch")
         if sharding.is_fsdp and args.gradient_accumulation_steps > 1 and not syncs_each_batch:
-            return shard + self._trained_parameters * self._compute_bytes  # they stay whole until a step's last pass
+            return shard + self._trained_parameters * self._compute_bytes  # unsharded until a step's last pass
         return shard
 
     def _working_copies(self) -> MemoryPart:
@@ -410,26 +400,21 @@ class MemoryEstimate:
         """
         policy, dtype_bytes = self._policy, self._compute_bytes
         generating: float = 0
-        updating: float = (
-            self._trained_parameters * dtype_bytes if dtype_bytes < self._trained_bytes else 0
-        )  # autocast keeps what it has cast
+        updating: float = self._trained_parameters * dtype_bytes if dtype_bytes < self._trained_bytes else 0
         if self._sharding.stage == 3:
             largest = max(
                 size.gathered_parameters
                 for size in (policy, *(self._auxiliary_sizes[name] for name in _teacher_sources(self._job)))
             )
-            generating, updating = (
-                largest * dtype_bytes,
-                policy.gathered_parameters * (dtype_bytes + 4),
-            )  # with their gradients
+            generating = largest * dtype_bytes
+            updating = policy.gathered_parameters * (dtype_bytes + 4)  # with their float32 gradients
             if not self._args.use_vllm:
                 generating = max(generating, policy.parameters * dtype_bytes)
             if self._has_reference and self._sharding.backend == "FSDP 2":
                 generating = max(generating, 2 * policy.parameters * dtype_bytes)
         if any(not isinstance(model, Frozen) for model in self._job.pipeline.models.models.values()):
-            generating += (
-                self._trained_parameters * self._trained_bytes * self._weights_fraction
-            )  # the swapped-out policy
+            # While a snapshot or a moving average is swapped in, the policy's weights are kept aside.
+            generating += self._trained_parameters * self._trained_bytes * self._weights_fraction
         return MemoryPart("working copies of weights", generating, updating)
 
     def _activations(self) -> MemoryPart:

@@ -38,7 +38,6 @@ from trl_ext.utils.text import print_table, sanitise_text
 
 logger = logging.getLogger("trl_ext")
 
-
 _MAX_SOLUTIONS = 32
 """The most solutions that are scored. The number is small because a reward may call a paid judge."""
 

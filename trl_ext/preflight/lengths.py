@@ -101,10 +101,8 @@ class LengthChecker:
         Raises:
             UsageError: If a prompt that may be sampled fills a context whose limit is hard, and so would end the run.
         """
-        title, context = (
-            f"{set_name.capitalize()} prompts",
-            find_context_limit(self.config, self.args, self.vllm_context),
-        )
+        title = f"{set_name.capitalize()} prompts"
+        context = find_context_limit(self.config, self.args, self.vllm_context)
         first: Mapping[str, Any] = next(iter(dataset), {})
         if "prompt" not in first:  # the set is empty, or a subclass makes the prompts
             return LengthReport(f"{title}: none found")
@@ -119,7 +117,8 @@ class LengthChecker:
             sample = sample_first_rows(
                 dataset, schedule.total_prompts if schedule and schedule.dataset_size is None else None
             )
-        else:  # a text has no more tokens than bytes, and the template no more than a whole prompt
+        else:
+            # A text has no more tokens than bytes, and the chat template adds at most the first prompt's length.
             sample = sample_rows_larger_than(dataset, sizes, room - len(self.prompt_ids(first, 0, set_name)))
         lengths = {i: len(self.prompt_ids(row, i, set_name)) for i, row in sample.rows.items() if not has_images(row)}
         filling_context = [i for i, length in lengths.items() if length >= context.tokens]

@@ -207,10 +207,8 @@ def _load_rollout_func(name: str) -> Any:
 
 def _check_reset(environment: EnvironmentProbe, columns: list[str]) -> None:
     """Check that the dataset has every column that `reset` requires, and that `reset` accepts every column."""
-    reset_name, parameters = (
-        f"{environment.name}.reset",
-        inspect.signature(environment.instance.reset).parameters.values(),
-    )
+    reset_name = f"{environment.name}.reset"
+    parameters = inspect.signature(environment.instance.reset).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     require_columns(reset_name, [p.name for p in named if p.default is p.empty], columns)
     unexpected = [column for column in columns if column not in {p.name for p in named}]
