@@ -18,7 +18,6 @@ from trl_ext.backend import fallback, loop, policy, reward_funcs, tools, trl_api
 from trl_ext.backend.facade import Backend
 from trl_ext.backend.loop import PendingLoss
 from trl_ext.backend.multi_turn import TURN_PROMPTS_FIELD, guard_rollout_func
-from trl_ext.backend.policy import with_stacked_pixels
 from trl_ext.backend.reward_funcs import RewardGuard, get_reward_names
 from trl_ext.backend.trl_api import GenerateResult, TurnResult, default_config
 from trl_ext.backend.weights import (
@@ -26,8 +25,8 @@ from trl_ext.backend.weights import (
     keep_4bit_model_trainable,
     load_renamed_weights,
     make_hub_kernels_optional,
+    make_pissa_reproducible,
     prepare_fsdp_optimizer_for_saving,
-    use_starting_policy_as_reference,
 )
 from trl_ext.checkpoint import manifest
 from trl_ext.errors import UsageError
@@ -103,11 +102,17 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         teachers.check_for_trainer(plan.pipeline, given)
 
         make_hub_kernels_optional()
-        with _reference_as_planned(config, plan), use_starting_policy_as_reference(self, given):
+        if given.get("peft_config") is not None:
+            given["peft_config"] = make_pissa_reproducible(given["peft_config"])
+        with _reference_as_planned(config, plan):
             super().__init__(*call.args[1:], **call.kwargs)
         trl_api.check_trl_attributes(self)
         keep_4bit_model_trainable(self.model)
         self.beta = self.args.beta
+
+        if fallback.uses_tensor_parallelism(self):  # a model that was sharded as it loaded shows this only now
+            fallback.check_plugins_supported(self.plugins, fallback.TENSOR_PARALLELISM)
+            plan = _Plan(None, fallback.TENSOR_PARALLELISM)
 
         backend = Backend.from_trainer(self)
         self._generation, self._loop = backend.generation, backend.loop
@@ -224,10 +229,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if pipeline is not None and pipeline.dataset_size is not None:
             with patch_attributes(self, train_dataset=range(pipeline.dataset_size), data_collator=_no_rows):
                 return super().get_train_dataloader()
-        loader = super().get_train_dataloader()
-        if self._resumed:
-            loop.skip_sampler_epochs(self, loader, int(self._resumed.epoch + 1e-9))
-        return loader
+        return super().get_train_dataloader()
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         position = super()._init_training_state(*args, **kwargs)
@@ -330,25 +332,31 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._reward_watch.thoughts.record_prompts(result.prompt_ids)
         return context.finish_generation(self._generation.drop_unusable_logps(result))
 
-    def _generate_single_turn(
-        self, prompt_ids: Any, images: Any, multimodal_fields: Any, num_generations: int, **kwargs: Any
-    ) -> TurnResult:
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, num_generations: int) -> TurnResult:
         context = self._generation.context_for("_generate_single_turn")
         if context.given_turn is not None:
             return context.given_turn
         if self.environment_factories:  # resets may differ within a group, and a vLLM server would get only the first
             num_generations = 1
         with context.start_turn(prompt_ids, images) as to_sample, self._generation.guard_turn(to_sample):
-            fields = multimodal_fields if images or to_sample is prompt_ids else {}
-            sampled = TurnResult(*super()._generate_single_turn(to_sample, images, fields, num_generations, **kwargs))
+            sampled = TurnResult(*super()._generate_single_turn(to_sample, images, num_generations))
         self._generation.check_turn(sampled)
         return context.finish_turn(sampled)
 
-    def _tool_call_loop(self, prompts: Any, prompt_ids: Any, *others: Any) -> Any:
-        *so_far, images, multimodal_fields = others
-        fields = with_stacked_pixels(multimodal_fields)
-        with self._generation.guard_tool_loop(prompt_ids, images, fields), self._tool_guard.guard_calls():
-            return super()._tool_call_loop(prompts, prompt_ids, *so_far, images, fields)
+    def _tool_call_loop(
+        self,
+        prompts: Any,
+        prompt_ids: Any,
+        completion_ids: Any,
+        completions: Any,
+        logprobs: Any,
+        sampling_mask: Any,
+        images: Any,
+    ) -> Any:
+        with self._generation.guard_tool_loop(prompt_ids, images), self._tool_guard.guard_calls():
+            return super()._tool_call_loop(
+                prompts, prompt_ids, completion_ids, completions, logprobs, sampling_mask, images
+            )
 
     def _get_tool_suffix_ids(self, tool_messages: Any) -> Any:
         return super()._get_tool_suffix_ids(self._tool_guard.as_text(tool_messages))

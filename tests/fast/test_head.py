@@ -113,6 +113,22 @@ def test_in_bf16_a_trained_head_is_as_near_to_the_fp32_update_as_trls(dtype):
     assert 1e-3 < ours < 1.2 * trls
 
 
+def test_a_head_with_padding_rows_is_left_to_trl():
+    """Like Inkling, this model cuts those rows from its logits. Our kernel would count them in the softmax."""
+
+    def padded():
+        size = tiny_model().config.vocab_size
+        model = tiny_model(vocab_size=size + 30, unpadded_vocab_size=size)
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits[..., :size])
+        return model
+
+    trainer = make_trainer(ROLLOUTS, model=padded())
+    assert (
+        relative_error(weight_update(trainer), weight_update(make_trainer(ROLLOUTS, model=padded(), fast=False))) < 1e-4
+    )
+    assert "padding rows of its head" in trainer.fast_paths.disabled["one_pass_head"]
+
+
 def probe(model, change=None):
     def on_output(_, __, output):
         if change and "logits" in output:

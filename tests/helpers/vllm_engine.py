@@ -8,7 +8,7 @@ from unittest import mock
 
 from trl.generation import vllm_generation
 
-from trl_ext.testing import call, tiny_tokenizer
+from trl_ext.testing import call, tiny_model, tiny_tokenizer
 
 SCRIPT = {"a": ["yes", "no", "nah", "n"], "bb": ["n", "y", "nope", "yep"]}
 
@@ -70,7 +70,12 @@ def faked():
         started.append(Engine(**settings))
         return started[-1]
 
-    fakes = {"LLM": start, "SamplingParams": Params, "is_vllm_available": lambda **_: True}
+    fakes = {
+        "LLM": start,
+        "SamplingParams": Params,
+        "is_vllm_available": lambda min_version=None: min_version is None,
+        "AutoConfig": SimpleNamespace(from_pretrained=lambda *_, **__: tiny_model().config),  # it has no folder
+    }
     with (
         mock.patch.multiple(vllm_generation, create=True, **fakes),
         mock.patch("trl_ext.jobs.model.find_spec", return_value=True),

@@ -19,6 +19,7 @@ from trl_ext.testing import (
     weights,
 )
 from trl_ext.testing.agents import script_agent, script_by_question, tiny_processor, tiny_vision_model
+from trl_ext.trainer import get_session
 
 SCRIPT = {"q": ["yes", "no", "nope", "y"], "r": ["n", "yep", "nay", "x"]}
 
@@ -115,3 +116,43 @@ def test_a_row_built_by_hand_gets_its_prompts_image_or_is_refused():
     blind = plugin(end_step=lambda self, drawn, run: run.logprobs([by_hand(drawn[0].rollouts[0])]))
     with pytest.raises(UsageError, match="the row has no image"):
         trainer_for("images", plugins=[blind]).train()
+
+
+def in_trls_loop(**settings):
+    """Each batch is trained on for two steps, so the checkpoint after the first holds it."""
+    rows = [{"prompt": "q", "images": [tiny_image(0), tiny_image(1)]}, {"prompt": "r", "images": [tiny_image(2)]}]
+    return make_trainer(rows, SCRIPT, num_iterations=2, max_steps=2, save_strategy="steps", save_steps=1, **settings)
+
+
+def test_trls_loop_resumes_in_the_middle_of_a_batch_with_its_images(tmp_path):
+    whole, resumed = in_trls_loop(output_dir=tmp_path), in_trls_loop()
+    whole.train()
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-1")
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+def test_a_saved_batch_of_pixel_values_is_generated_again_and_not_trained_on_without_them(tmp_path, caplog):
+    """That is how TRL 1.20 held a batch's images."""
+    first, resumed = in_trls_loop(output_dir=tmp_path), in_trls_loop()
+    loop = get_session(first).backend.loop
+    get_state = loop.trl_loop_state
+
+    def state_with_pixel_values():
+        state = get_state()
+        for micro_batch in state["batches"][0]:
+            micro_batch["pixel_values"] = torch.zeros(len(micro_batch.pop("images")))
+        return state
+
+    loop.trl_loop_state = state_with_pixel_values
+    first.train()
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-1")
+    assert "holds its images as an older TRL did" in caplog.text
+    assert all(all(micro_batch["images"]) for micro_batch in resumed._buffered_inputs)
+
+
+def test_a_tools_image_is_told_from_the_prompts_images():
+    script = {"q": [[call("look"), "yes"], ["no"], [call("look"), call("look"), "no"], ["y"]]}
+    recorder, row = Recorder(), {"prompt": "q", "images": [tiny_image(0), tiny_image(1)]}
+    make_trainer([row], script, tools=[look], plugins=[recorder]).train()
+    counts = [(len(row.images), len(row.episode.images)) for row in recorder.drawn[0][0].rollouts]
+    assert counts == [(2, 1), (2, 0), (2, 2), (2, 0)]

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import trl
 
 from trl_ext import GRPOTrainer
 from trl_ext.testing import Recorder, make_trainer, tiny_tokenizer
@@ -11,7 +12,7 @@ TEXTS = ["yes", "no", "not so", "yeah"]
 IDS = [tiny_tokenizer()(f"{text}<eos>")["input_ids"] for text in TEXTS]
 
 
-def test_each_completion_is_decoded_once_and_reaches_the_rewards_whole():
+def test_each_completion_is_decoded_once_and_reaches_the_rewards_whole(monkeypatch):
     seen, recorder, batches = [], Recorder(), []
 
     def reward(completions, completion_ids, **_):
@@ -19,7 +20,13 @@ def test_each_completion_is_decoded_once_and_reaches_the_rewards_whole():
         return [float(text[0] == "y") for text in completions]
 
     trainer = make_trainer({"a?": TEXTS}, plugins=[recorder], reward_funcs=reward)
-    trainer._hand_to_subclass = lambda batch: batches.append(batch) or batch
+    trls_method = trl.GRPOTrainer._generate_and_score_completions
+
+    def keep_batch(self, inputs):
+        batches.append(trls_method(self, inputs))
+        return batches[-1]
+
+    monkeypatch.setattr(trl.GRPOTrainer, "_generate_and_score_completions", keep_batch)
     tokenizer = trainer.processing_class
     no_sample = mock.patch("trl_ext.training.recorder.sample_batch", return_value=[])  # of a dozen batches in a run
     with no_sample, mock.patch.object(tokenizer, "_decode", wraps=tokenizer._decode) as decode:

@@ -5,6 +5,7 @@ The transfer of weights needs NCCL, so it alone is replaced, by a copy within th
 
 import math
 
+import peft
 import pytest
 import torch
 
@@ -12,7 +13,6 @@ from tests.helpers.episode_cases import double
 from tests.helpers.inline_plugins import Ladder
 from tests.helpers.vllm_server import SCRIPT, script, vllm_server  # noqa: F401 (the fixture `server`)
 from trl_ext import Plugin, Request, UsageError
-from trl_ext.backend.trl_api import CORRECTS_VLLM_IN_LOSS
 from trl_ext.testing import (
     PlainPolicy,
     Recorder,
@@ -22,8 +22,6 @@ from trl_ext.testing import (
     standardise,
     weight_update,
 )
-
-pytestmark = pytest.mark.skipif(not CORRECTS_VLLM_IN_LOSS, reason="plugins need a newer TRL with vLLM's correction")
 
 
 def test_what_was_sampled_at_another_temperature_gets_no_correction(server):
@@ -241,3 +239,30 @@ def test_a_server_that_disagrees_with_the_trainer_is_diagnosed(server, caplog):
     for server.drift in (0.0, -0.3):
         make_trainer(list(SCRIPT), max_steps=2, **server.settings).train()
         assert ("sampler-mismatch (grave)" in caplog.text) == bool(server.drift)
+
+
+def lora(**settings):
+    return {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear", **settings), "learning_rate": 0.1}
+
+
+@pytest.mark.parametrize(("enable_lora", "start"), [(True, True), (False, True), (False, "pissa")])
+def test_an_adapter_reaches_the_server_alone_or_merged(server, enable_lora, start):
+    """From the second step on, a server with other weights than the policy's would change the correction."""
+    server.enable_lora = enable_lora
+    settings = {"plugins": ["critique"], "max_steps": 3, "beta": 0.1}
+
+    def update(*arguments, **more):
+        torch.manual_seed(0)
+        return weight_update(make_trainer(*arguments, **settings, **lora(init_lora_weights=start), **more))
+
+    assert relative_error(update(list(SCRIPT), **server.settings), update(list(SCRIPT), script)) < 1e-4
+    reset, load = "/reset_prefix_cache", "/v1/load_lora_adapter"
+    calls = [path for path in server.other_paths if path in (reset, load)]
+    assert calls == ([reset, load, load, load] if enable_lora else [reset] * 3)
+
+
+@pytest.mark.parametrize("settings", [{"init_lora_weights": "pissa"}, {"trainable_token_indices": [5]}], ids=str)
+def test_an_adapter_that_is_more_than_its_matrices_is_not_sent_alone(server, settings):
+    server.enable_lora = True
+    with pytest.raises(UsageError, match=rf"{next(iter(settings))}.*without --enable-lora"):
+        make_trainer(list(SCRIPT), **lora(**settings), **server.settings)

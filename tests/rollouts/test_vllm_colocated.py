@@ -140,6 +140,16 @@ def test_a_sleeping_engine_is_woken_and_given_the_weights_once_for_each_batch(en
     assert torch.equal(asleep, update(plugins, max_steps=2))
 
 
+def test_a_request_between_batches_leaves_the_engine_asleep(engines):
+    class AsksLate(Plugin):
+        def start_update(self, run):
+            run.generate([Request("c")])
+
+    update([AsksLate()], vllm_enable_sleep_mode=True)
+    one_call = ["wake weights", "push", "wake kv_cache", "generate", "sleep"]
+    assert engines[0].events == ["sleep", *one_call, *one_call]
+
+
 def test_a_sleeping_engine_stays_awake_through_every_turn_and_gives_the_update_of_local_generation(engines):
     settings = {"plugins": ["gigpo"], "tools": [double]}
     asleep = update(vllm_enable_sleep_mode=True, **settings)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.helpers.vllm_server import vllm_server  # noqa: F401 (the fixture `server`)
-from trl_ext.backend.trl_api import CORRECTS_VLLM_IN_LOSS
 from trl_ext.models.forward import ForwardRunner
 from trl_ext.testing import PlainPolicy, make_trainer, relative_error, standardise, tiny_tokenizer, weight_update
 
@@ -47,7 +46,6 @@ def test_a_masked_row_that_is_not_read_stays_out_of_edges_mean():
     assert relative_error(weight_update(trainer), policy.update) < 1e-4
 
 
-@pytest.mark.skipif(not CORRECTS_VLLM_IN_LOSS, reason="plugins need a newer TRL with vLLM's correction")
 @pytest.mark.parametrize(
     ("plugins", "sampling", "needed"),
     [

@@ -1,10 +1,14 @@
 """What a subclass of the trainer changes is honoured or refused, and never ignored."""
 
+from functools import partial
+from types import MethodType
+
 import pytest
 import trl
 
-from trl_ext import GRPOTrainer, UsageError
-from trl_ext.testing import make_trainer, relative_error, weight_update
+from tests.helpers.episode_cases import trainer_for
+from trl_ext import GRPOTrainer, Plugin, Request, UsageError
+from trl_ext.testing import Recorder, make_trainer, relative_error, weight_update
 
 SCRIPT = {"a?": ["yes", "no", "not so", "y"], "bb?": ["n", "yeah", "nope", "nah"]}
 
@@ -84,3 +88,66 @@ def test_with_plugins_its_own_forward_pass_is_used_and_its_own_loss_gets_a_warni
     )
     update(Loss, GRPOTrainer, plugins=["rloo"])
     assert "own _compute_loss gets the core's batches" in caplog.text
+
+
+def with_override(build, where, name, method):
+    """The trainer that `build` makes, with `method` defined in a subclass or set on the instance."""
+    if where == "subclass":
+        return build(trainer_class=type("Mine", (GRPOTrainer,), {name: method}))
+    trainer = build()
+    setattr(trainer, name, MethodType(method, trainer))
+    return trainer
+
+
+@pytest.mark.parametrize("where", ["subclass", "instance"])
+def test_with_plugins_the_rewards_that_an_override_returns_are_trained_on(where):
+    def negated(self, inputs, prompts, completions, completion_ids_list):
+        assert completions == [text for prompt in prompts[::4] for text in SCRIPT[prompt]]
+        return -GRPOTrainer._calculate_rewards(self, inputs, prompts, completions, completion_ids_list)
+
+    trainer = with_override(partial(make_trainer, SCRIPT, plugins=["rloo"]), where, "_calculate_rewards", negated)
+    assert relative_error(weight_update(trainer), -update(GRPOTrainer, plugins=["rloo"])) < 1e-4
+
+
+class Branches(Plugin):
+    """Asks for episodes with given turns, and for episodes under a prompt of its own."""
+
+    def edit_groups(self, groups, run):
+        first = groups[0]
+        branches = run.branch([(first, row, 1) for row in first.rollouts if len(row.turns) > 1])
+        (guided,) = run.sample([first], 4, [[{"role": "user", "content": "quest2"}]])
+        return [first.with_rollouts([*first.rollouts, *branches, *guided.rollouts]), *groups[1:]]
+
+
+@pytest.mark.parametrize("where", ["subclass", "instance"])
+@pytest.mark.parametrize("parent", [GRPOTrainer, trl.GRPOTrainer], ids=["calls ours", "bypasses ours"])
+@pytest.mark.parametrize("name", ["_generate", "_generate_single_turn", "_tool_call_loop", "_calculate_rewards"])
+def test_an_override_that_changes_nothing_leaves_the_episodes_as_they_were(name, parent, where):
+    calls, plain, overridden = [], Recorder(), Recorder()
+
+    def method(self, *args, **kwargs):
+        calls.append(name)
+        return getattr(parent, name)(self, *args, **kwargs)
+
+    def episodes(recorder):
+        return [(row.prompt_ids, row.completion_ids, row.reward, row.turns) for row in recorder.trained[0][0].rollouts]
+
+    trainer_for("environment", plugins=[Branches(), plain]).train()
+    with_override(partial(trainer_for, "environment", plugins=[Branches(), overridden]), where, name, method).train()
+    assert calls
+    assert len(episodes(plain)) == 11
+    assert episodes(overridden) == episodes(plain)
+
+
+def test_an_override_of_sampling_does_not_replace_the_completions_of_shaped_requests():
+    class Prefixes(Plugin):
+        def shape_requests(self, group, run):
+            return [Request(group.prompt, run.tokenize("so "))] * 4
+
+    def sample(self, prompt_ids, images, num_generations):
+        return [self.processing_class("y<eos>")["input_ids"] for _ in prompt_ids], None, None
+
+    recorder = Recorder()
+    build = partial(make_trainer, ["a?"], plugins=[Prefixes(), recorder])
+    with_override(build, "subclass", "_generate_single_turn", sample).train()
+    assert [row.text for row in recorder.drawn[0][0].rollouts] == ["so y"] * 4

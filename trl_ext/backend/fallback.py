@@ -17,14 +17,33 @@ from trl_ext.pipeline import requirements
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.pipeline.requirements import NO_REWARD
 
+TENSOR_PARALLELISM = "tensor parallelism of the trained model"
+"""Its ranks must all be given the same rows, whereas the pipeline gives each rank a shard of its own."""
+
 
 def find_unsupported_setting(args: Any) -> str | None:
     """What stands in the way, as far as can be told without the model."""
+    if args.parallelism_config is not None and args.parallelism_config.tp_size > 1:
+        return TENSOR_PARALLELISM
     if args.use_vllm and args.vllm_importance_sampling_correction:
         cure = "(set vllm_importance_sampling_correction to false)"
         if args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or _is_structured(args):
             return f"the vLLM correction under top_p, top_k, min_p or structured outputs {cure}"
     return None
+
+
+def uses_tensor_parallelism(trainer: Any) -> bool:
+    """Return whether several ranks hold one model between them, and so must be given the same rows."""
+    return bool(trainer._tp_size > 1 or trainer.get_tp_size() > 1)
+
+
+def check_ranks_sample_separately(trainer: Any) -> None:
+    """Raise under tensor parallelism. TRL's own loop trains there, but a held-out evaluation shards its prompts."""
+    if uses_tensor_parallelism(trainer):
+        raise UsageError(
+            f"Held-out evaluation does not work with {TENSOR_PARALLELISM}. Unset eval_accuracy and eval_every, and "
+            "run `trl-ext eval` on the saved model."
+        )
 
 
 def check_sampling_settings(args: Any) -> None:

@@ -21,7 +21,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 
@@ -37,7 +36,6 @@ from trl_ext.backend.multi_turn import (
     build_guided_prompt,
     check_no_empty_completion,
 )
-from trl_ext.backend.policy import process_images
 from trl_ext.backend.records import Completions, GenerationOutput, Images, Sampler, SamplingOptions
 from trl_ext.backend.tokenization import DecodeCache, find_context_limit
 from trl_ext.backend.trl_api import GenerateResult, TurnResult
@@ -300,7 +298,8 @@ class TrlGeneration:
         """Return the prompt's token ids, with the chat template applied. A rank may call this on its own."""
         trainer = self._trainer
         with patch_attributes(trainer, environment_factories=None, tools=trainer.tools if with_tools else []):
-            return list(trainer._tokenize_prompts([prompt])[0][0])
+            prompt_ids, _ = trainer._tokenize_prompts([prompt])
+        return list(prompt_ids[0])
 
     def generate_and_score(
         self,
@@ -318,6 +317,7 @@ class TrlGeneration:
             starts: How each row's episode begins. By default it begins with the row's prompt.
         """
         trainer, dataset_columns = self._trainer, set(rows[0])
+        fallback.check_ranks_sample_separately(trainer)
         starts = starts or [EpisodeStart()] * len(rows)
         turn_sampler = TurnSampler(trainer, sampler) if sampler is not None and given is None else None
         context = GenerationContext(trainer, rows, starts, turn_sampler, given)
@@ -340,21 +340,30 @@ class TrlGeneration:
         with self._ranks.propagate_errors():
             episodes = context.turn_recorder.build_episodes(generated)
         if episodes and trainer.environments and not trainer.rollout_func and any(start.prompt for start in starts):
-            pairs = zip(episodes, trainer._tokenize_prompts(context.observed_prompts)[0], strict=True)
+            unguided_ids, _ = trainer._tokenize_prompts(context.observed_prompts)
+            pairs = zip(episodes, unguided_ids, strict=True)
             episodes = [dataclasses.replace(episode, unguided_prompt_ids=tuple(ids)) for episode, ids in pairs]
+        prompt_images = [find_images(prompt) for prompt in context.prompts]
         return GenerationOutput(
             prompt_ids=generated.prompt_ids,
             completions=Completions(generated.completion_ids, generated.logprobs),
             texts=context.decode_cache.decode(generated.completion_ids),
             episodes=episodes,
             turn_field_error=context.turn_recorder.field_error,
-            prompt_images=[find_images(prompt) for prompt in context.prompts],
-            tool_images=generated.tool_images or [[] for _ in rows],
+            prompt_images=prompt_images,
+            tool_images=self._find_tool_images(generated, prompt_images),
             scores=scores.tolist(),
             log_columns=self._log.extra_columns(),
             metrics=metrics,
             rollout_fields=set(rows[0]) - dataset_columns,
         )
+
+    def _find_tool_images(self, generated: GenerateResult, prompt_images: Images) -> Images:
+        """Return the images that tools returned in each row. TRL lists them after those of the prompt it tokenised."""
+        if generated.images is None or not self._trainer.tools:
+            return [[] for _ in prompt_images]
+        skipped = [0 if self._trainer.rollout_func else len(images) for images in prompt_images]
+        return [(images or [])[count:] for images, count in zip(generated.images, skipped, strict=True)]
 
     def roll_out_episodes(
         self, rows: list[dict[str, Any]], starts: Sequence[EpisodeStart], sampler: Sampler | None
@@ -382,20 +391,18 @@ class TrlGeneration:
             The completions. A completion may run past its own `max_tokens`, up to the largest in `options`.
         """
         trainer = self._trainer
+        fallback.check_ranks_sample_separately(trainer)
         limits = [option.max_tokens for option in options if option.max_tokens is not None]
         largest_limit = max(limits) if len(limits) == len(options) else None
         trl_images = [list(row_images) or None for row_images in images] if any(images) else None
-        fields = self._image_fields(contexts, images) if trl_images and not self._vllm else {}
-        with self._use_sampling_options(options, sampler), limit_new_tokens(trainer, largest_limit):
+        with (
+            self.keep_vllm_awake(),  # only TRL's `_generate` would put it back to sleep, and that is not called here
+            self._use_sampling_options(options, sampler),
+            limit_new_tokens(trainer, largest_limit),
+        ):
             # With num_generations above 1, TRL would send a vLLM server only every nth prompt.
-            turn = TurnResult(*trainer._generate_single_turn(contexts, trl_images, fields, 1))
+            turn = TurnResult(*trainer._generate_single_turn(contexts, trl_images, 1))
         return Completions(turn.completion_ids, turn.logprobs)
-
-    def _image_fields(self, contexts: list[list[int]], images: Images) -> dict[str, Any]:
-        """What `generate` reads of the images. TRL pads the fields that are lists, as it pads the contexts."""
-        inputs = process_images(self._trainer, images)
-        marks = [inputs.marks(torch.tensor(context)) for context in contexts]
-        return inputs.pixels | {name: [own[name].tolist() for own in marks] for name in inputs.kinds}
 
     def _use_sampling_options(
         self, options: Sequence[SamplingOptions], sampler: Sampler | None
@@ -500,7 +507,7 @@ class TrlGeneration:
         return limit_new_tokens(trainer, room) if max_new_tokens and room < max_new_tokens else nullcontext()
 
     @contextmanager
-    def guard_tool_loop(self, prompt_ids: list[list[int]], images: Any, fields: Any) -> Iterator[None]:
+    def guard_tool_loop(self, prompt_ids: list[list[int]], images: Any) -> Iterator[None]:
         """Wrap TRL's `_tool_call_loop`, whose first turn had these prompts and images. Every rank must call this.
 
         Each rank has as many turns as its longest episode. But the group sampler and sharded weights need all ranks in
@@ -518,19 +525,16 @@ class TrlGeneration:
                 yield
             while syncs_turns and any_rank_has_turn(self._ranks, has_turn=False):
                 if sampler is None:
-                    self._sample_dummy_turn(prompt_ids, images, fields)
+                    self._sample_dummy_turn(prompt_ids, images)
                 else:
                     sampler.generate_dummy()
 
-    def _sample_dummy_turn(self, prompt_ids: list[list[int]], images: Any, fields: Any) -> None:
+    def _sample_dummy_turn(self, prompt_ids: list[list[int]], images: Any) -> None:
         """Sample one token, only to take part in gathering the sharded weights, the vision layers' included."""
         trainer = self._trainer
         # Calling the class's method, with no context open, keeps this turn from being recorded or replayed.
         with patch_attributes(self, _context=None), limit_new_tokens(trainer, 1):
-            if images:
-                type(trainer)._generate_single_turn(trainer, prompt_ids, images, fields, 1)
-            else:
-                type(trainer)._generate_single_turn(trainer, prompt_ids[:1], None, {}, 1)
+            type(trainer)._generate_single_turn(trainer, prompt_ids if images else prompt_ids[:1], images, 1)
 
     def _limit_to_server_length(self) -> AbstractContextManager[None]:
         """Have TRL drop a tool result that would pass a vLLM server's maximum length, and not only the model's."""

@@ -21,10 +21,11 @@ import transformers
 import trl
 from accelerate.utils import send_to_device
 from torch import Tensor
+from transformers.image_utils import is_pil_image
 from trl.trainer.utils import redact_secrets
 
 from trl_ext.api.types import Group
-from trl_ext.backend.records import Model
+from trl_ext.backend.records import Model, decode_png, encode_png
 from trl_ext.checkpoint import changes
 from trl_ext.checkpoint.state import finalize_checkpoint
 from trl_ext.utils.distributed import Ranks
@@ -137,9 +138,8 @@ class TrlLog:
 
 def get_trl_loop_state(trainer: Any) -> dict[str, Any]:
     in_use = trainer._step % (trainer.args.steps_per_generation * trainer.num_iterations)
-    batches: list[Any] = Ranks(trainer.accelerator).gather(
-        [send_to_device(trainer._buffered_inputs, "cpu") if in_use else []]
-    )
+    micro_batches = send_to_device(trainer._buffered_inputs, "cpu") if in_use else []
+    batches = Ranks(trainer.accelerator).gather([_convert_images(micro_batches, _encode_image)])
     digests = changes.compute_column_digests(trainer.train_dataset) if trainer.args.should_save else {}
     return {"step": trainer._step, "shape": _shape(trainer), "batches": batches, "rows": digests}
 
@@ -151,16 +151,32 @@ def set_trl_loop_state(trainer: Any, saved: dict[str, Any], warn: Callable[[str]
     if saved["shape"] != _shape(trainer):
         warn("The batch sizes or the ranks have changed, so a batch that was in use is generated again.")
         return
+    if any("pixel_values" in micro_batch for of_rank in saved["batches"] for micro_batch in of_rank):
+        # TRL would ignore the pixel values, and read the images' tokens as words.
+        warn("The batch that was in use holds its images as an older TRL did, so it is generated again.")
+        return
     trainer._step = saved["step"]
-    trainer._buffered_inputs = send_to_device(saved["batches"][trainer.args.process_index], trainer.args.device)
+    micro_batches = send_to_device(saved["batches"][trainer.args.process_index], trainer.args.device)
+    trainer._buffered_inputs = _convert_images(micro_batches, _decode_image)
 
 
-def skip_sampler_epochs(trainer: Any, loader: Any, epochs: int) -> None:
-    """TRL's sampler draws each epoch's order from one generator, which a resumed run starts afresh."""
-    sampler: Any = getattr(getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler), "sampler", None)
-    if type(sampler).__name__ == "RepeatSampler" and not hasattr(sampler, "set_epoch"):
-        for _ in range(0 if trainer.args.ignore_data_skip else epochs):
-            next(iter(sampler), None)
+def _convert_images(micro_batches: list[dict[str, Any]], convert: Callable[[Any], Any]) -> list[dict[str, Any]]:
+    """Return TRL's micro-batches with `convert` applied to each of their images."""
+    return [
+        micro_batch | {"images": [images and list(map(convert, images)) for images in micro_batch["images"]]}
+        if "images" in micro_batch
+        else micro_batch
+        for micro_batch in micro_batches
+    ]
+
+
+def _encode_image(image: Any) -> Any:
+    """A checkpoint can hold paths, arrays and bytes, but no Pillow image."""
+    return encode_png(image) if is_pil_image(image) else image
+
+
+def _decode_image(saved: Any) -> Any:
+    return decode_png(saved) if isinstance(saved, bytes) else saved
 
 
 def find_stream_position(state: Any, args: Any) -> tuple[int, int]:

@@ -279,15 +279,15 @@ class TurnReplayer:
         """Begin a turn, and return those of its prompts that must be sampled.
 
         At least one is, since other ranks may need this rank in their call. With images all are, so that the prompts
-        still line up with their images.
+        line up with their images, and sharded vision layers are run on every rank.
         """
         self._prompt_ids, self._rows = prompt_ids, self._match_rows(prompt_ids)
         given_turns = [self._starts[row].turns for row in self._rows]
         self._replayed = {i: list(turns[self._turn]) for i, turns in enumerate(given_turns) if self._turn < len(turns)}
         indices = list(range(len(prompt_ids)))
-        self._sampled_indices = (
-            indices if has_images else [i for i in indices if i not in self._replayed] or indices[:1]
-        )
+        if not has_images:
+            indices = [i for i in indices if i not in self._replayed] or indices[:1]
+        self._sampled_indices = indices
         return [prompt_ids[i] for i in self._sampled_indices]
 
     def merge(self, sampled: TurnResult) -> TurnResult:

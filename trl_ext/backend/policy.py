@@ -11,13 +11,12 @@ Forward passes through TRL's policy and reference model.
 TRL's own loss, on a forward pass that is already done.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -72,67 +71,20 @@ def _call(
     cap: float | None,
     multiplier: float,
     outputs: tuple[str, ...],
-    *extras: Tensor | None,
+    support_ids: Tensor | None,
+    score_ids: Tensor | None,
+    vocab_size: int | None,
 ) -> tuple[Tensor | None, ...]:
     """Takes and gives what TRL's kernel does. That multiplies the logits, caps them, and divides by the temperature."""
-    if set(outputs) - {"log_probs", "entropy"} or any(extra is not None for extra in extras):
+    if set(outputs) - {"log_probs", "entropy"} or support_ids is not None or score_ids is not None:
         raise NotImplementedError("TRL's head was asked for more than the targets' log-probs and the entropy")
+    if vocab_size is not None and vocab_size < len(weight):
+        raise NotImplementedError("the model leaves the padding rows of its head out of the softmax")
     if torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
     curve = LogitTransform(multiplier / temperature, None if cap is None else cap / multiplier)
     logps, entropy = kernel(hidden, weight, targets, bias, curve, utils.maybe_gather_lm_head_ctx)
     return logps, entropy, None, None, None, None
-
-
-_PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
-
-
-class ImageInputs(NamedTuple):
-    pixels: dict[str, Tensor]
-    """The pixel values, and whatever else the processor says of the images."""
-    kinds: dict[str, dict[int, int]]
-    """For each input that marks tokens as an image's: the mark of each token id that has one."""
-
-    def marks(self, ids: Tensor) -> dict[str, Tensor]:
-        result = {}
-        for name, kinds in self.kinds.items():
-            result[name] = torch.zeros_like(ids)
-            for token, kind in kinds.items():
-                result[name].masked_fill_(ids == token, kind)
-        return result
-
-
-def process_images(trainer: Any, images: Sequence[Sequence[Any]]) -> ImageInputs:
-    """`images` holds each row's. Processors differ in all else, so this asks for a chat of just those images."""
-    chats = [_chat_of(own) for own in images if own]
-    processed = trainer.processing_class.apply_chat_template(
-        chats,
-        chat_template=trainer.chat_template,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-        processor_kwargs={"padding": True},
-        **trainer.chat_template_kwargs,
-    )
-    ids, pixels, kinds = processed["input_ids"], {}, {}
-    for name, value in processed.items():
-        if name in _PER_TOKEN:
-            kinds[name] = dict(zip(ids[value != 0].tolist(), value[value != 0].tolist(), strict=True))
-        elif name not in ("input_ids", "attention_mask"):
-            pixels[name] = value
-    return ImageInputs(pixels, kinds)
-
-
-def with_stacked_pixels(fields: dict[str, Any]) -> dict[str, Any]:
-    """Some processors, such as Llava's, give a list of arrays, from which TRL's loop of tool calls cannot pick rows."""
-    if isinstance(fields.get("pixel_values"), list):
-        return fields | {"pixel_values": torch.tensor(np.array(fields["pixel_values"]))}
-    return fields
-
-
-def _chat_of(images: Sequence[Any]) -> list[dict[str, Any]]:
-    parts = [{"type": "image", "image": image} for image in images]
-    return [{"role": "user", "content": [*parts, {"type": "text", "text": "."}]}]
 
 
 class TrlPolicy:
@@ -167,19 +119,12 @@ class TrlPolicy:
     ) -> ForwardOutput:
         """The trainer's own forward pass, for the `last` tokens of each padded row."""
         is_reference = model is self._trainer.ref_model  # TRL gives that a head without entropy
-        seen = self._image_arguments(ids, images) if any(images) else {}
+        seen = {"images": list(images)} if any(images) else {}
         with gather_head_with_fsdp(self.unwrap(model)):
             logps, entropy, aux = self._trainer._get_per_token_logps_and_entropies(
                 model, ids, attended, last, compute_entropy=not is_reference, compute_aux_loss=aux_loss, **seen
             )
         return ForwardOutput(logps, torch.zeros_like(logps) if entropy is None else entropy, aux)
-
-    def _image_arguments(self, ids: Tensor, images: Images) -> dict[str, Any]:
-        inputs = process_images(self._trainer, images)
-        # TRL counts tiles only to cut the rows into chunks. These rows are one chunk, so the total is all that matters.
-        tiles = [len(inputs.pixels["pixel_values"]), *[0] * (len(images) - 1)]
-        pixels = self._trainer._prepare_input(inputs.pixels)  # to the device, and under DeepSpeed to its dtype
-        return {**pixels, **inputs.marks(ids), "num_images": list(map(len, images)), "num_tiles": tiles}
 
     def forward_packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> ForwardOutput:
         """The trainer's own head on one packed row, in the shape of `labels`: the tokens that are predicted."""

@@ -1,5 +1,6 @@
 """The records and type aliases that pass between the backend and the layers above it."""
 
+import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ Model = Any
 """A transformers model, perhaps with an adapter, perhaps in a wrapper such as DDP's."""
 Images = Sequence[Sequence[Any]]
 """For each of some rows, its images."""
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 class Sampler(Protocol):
@@ -119,6 +121,20 @@ class Shard(Protocol):
 
     def local_shard(self, whole: Tensor) -> Tensor:
         """The reverse, which any one rank may call."""
+
+
+def encode_png(image: Any) -> bytes:
+    """Return a Pillow image as a PNG file. An image whose mode PNG lacks, such as CMYK, is converted to RGB."""
+    file = io.BytesIO()
+    (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def decode_png(data: bytes) -> Any:
+    """Return the Pillow image that `encode_png` encoded."""
+    from PIL import Image  # only a run with images needs Pillow
+
+    return Image.open(io.BytesIO(data))
 
 
 def __getattr__(name: str) -> Any:

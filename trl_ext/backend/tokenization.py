@@ -395,6 +395,7 @@ class TokenizerOnlyTrainer:
         self.chat_template_kwargs = args.chat_template_kwargs or {}
         self._is_vlm = isinstance(processing_class, transformers.ProcessorMixin)
         self.tokenizer = processing_class.tokenizer if self._is_vlm else processing_class
+        self._tokenizer = self.tokenizer
         self.encoder = CompletionEncoder(processing_class, template_kwargs=self.chat_template_kwargs)
 
     def set_tools(self, tools: Sequence[Any], model_name: str) -> None:
@@ -417,7 +418,8 @@ class TokenizerOnlyTrainer:
         return any(getattr(self.tokenizer, name, None) for name in ("response_template", "response_schema"))
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        return list(trl.GRPOTrainer._tokenize_prompts(self, [prompt])[0][0])
+        prompt_ids, _ = trl.GRPOTrainer._tokenize_prompts(self, [prompt])
+        return list(prompt_ids[0])
 
     def render_prompt_with_images(self, row: Mapping[str, Any]) -> str:
         """The row's prompt as the policy reads it. An image shows as its placeholder."""

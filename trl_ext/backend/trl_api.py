@@ -23,37 +23,36 @@ from trl.trainer.utils import get_callable_name
 
 from trl_ext.errors import UsageError
 
-SUPPORTED = "trl>=1.20,<1.21"
+SUPPORTED = "trl>=1.21,<1.22"
 
-# Each method, with the parameters that it must start with.
 _METHODS = {
-    "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
-    "_compute_loss": ("model", "inputs"),
-    "_generate": ("prompts",),
-    "_generate_and_score_completions": ("inputs",),
-    "_generate_single_turn": ("prompt_ids", "images", "multimodal_fields", "num_generations"),
-    "_get_output_dir": ("trial",),
+    "_calculate_rewards": "inputs, prompts, completions, completion_ids_list",
+    "_compute_loss": "model, inputs",
+    "_generate": "prompts",
+    "_generate_and_score_completions": "inputs",
+    "_generate_single_turn": "prompt_ids, images, num_generations",
     "_get_per_token_logps_and_entropies": (
-        *("model", "input_ids", "attention_mask", "logits_to_keep"),
-        *("batch_size", "compute_entropy", "compute_aux_loss"),
+        "model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss, images, ..."
     ),
-    "_get_train_sampler": ("dataset",),
-    "_get_tool_suffix_ids": ("tool_messages",),
-    "_init_training_state": (),
-    "_issue_warnings_after_load": ("load_result",),
-    "_load_best_model": (),
-    "_load_from_checkpoint": ("resume_from_checkpoint",),
-    "_maybe_log_save_evaluate": ("tr_loss", "grad_norm", "model", "trial"),
-    "_push_from_checkpoint": ("checkpoint_folder",),
-    "_prepare_input": ("data",),
-    "_prepare_inputs": ("generation_batch",),
-    "_save_checkpoint": ("model", "trial"),
-    "_tokenize_prompts": ("prompts",),
-    "_tool_call_loop": ("prompts", "prompt_ids", "completion_ids", "completions", "logprobs"),
+    "_get_tool_suffix_ids": "tool_messages",
+    "_get_train_sampler": "dataset",
+    "_prepare_inputs": "generation_batch",
+    "_tokenize_prompts": "prompts",
+    "_tool_call_loop": "prompts, prompt_ids, completion_ids, completions, logprobs, sampling_mask, images",
+    # These come from transformers, of which several minor versions are supported.
+    "_get_output_dir": "trial, ...",
+    "_init_training_state": "...",
+    "_issue_warnings_after_load": "load_result, ...",
+    "_load_best_model": "...",
+    "_load_from_checkpoint": "resume_from_checkpoint, ...",
+    "_maybe_log_save_evaluate": "tr_loss, grad_norm, model, trial, ...",
+    "_push_from_checkpoint": "checkpoint_folder, ...",
+    "_save_checkpoint": "model, trial, ...",
 }
+"""The trainer's private methods that we call or override, with their parameters. `...` allows further ones."""
 _ATTRIBUTES = (
     *("_buffered_inputs", "_current_train_step_time", "_logs", "_metrics", "_pending_extra_logs"),
-    *("_pending_metrics", "_step", "_tokenizer", "aux_loss_enabled", "beta", "eos_token_ids"),
+    *("_pending_metrics", "_step", "_tokenizer", "_tp_size", "aux_loss_enabled", "beta", "eos_token_ids"),
     *("importance_sampling_level", "reward_func_names", "reward_weights", "rollout_func", "use_vllm"),
 )
 
@@ -77,7 +76,6 @@ class GenerateResult(NamedTuple):
     """Whatever else a `rollout_func` returned."""
     images: list[list[Any] | None] | None
     """The prompt's images, followed by those that tools returned."""
-    tool_images: list[list[Any]]
 
 
 class TurnResult(NamedTuple):
@@ -89,10 +87,10 @@ class TurnResult(NamedTuple):
 
 
 def check_trl_methods() -> None:
-    for name, expected in _METHODS.items():
-        method = getattr(trl.GRPOTrainer, name, None)
-        if method is None or tuple(inspect.signature(method).parameters)[1 : len(expected) + 1] != expected:
-            raise _mismatch(f"GRPOTrainer.{name}({', '.join(expected)})")
+    """Raise unless the installed TRL has the private methods and functions that we rely on."""
+    for name, parameters in _METHODS.items():
+        if not _has_parameters(getattr(trl.GRPOTrainer, name, None), parameters.split(", ")):
+            raise _mismatch(f"GRPOTrainer.{name}({parameters})")
     if not hasattr(trl.trainer.grpo_trainer, "gather"):
         raise _mismatch("grpo_trainer.gather")
     if not hasattr(trl.trainer.utils, "add_fused_lm_head"):
@@ -103,6 +101,13 @@ def check_trl_attributes(trainer: Any) -> None:
     for name in _ATTRIBUTES:
         if not hasattr(trainer, name):
             raise _mismatch(f"GRPOTrainer.{name}")
+
+
+def _has_parameters(method: Any, expected: list[str]) -> bool:
+    if method is None:
+        return False
+    actual = list(inspect.signature(method).parameters)[1:]  # without `self`
+    return actual[: len(expected) - 1] == expected[:-1] if expected[-1] == "..." else actual == expected
 
 
 def _mismatch(missing: str) -> UsageError:

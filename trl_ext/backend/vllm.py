@@ -4,18 +4,21 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from requests.adapters import HTTPAdapter
 
 from trl_ext.backend.records import SamplingOptions
+from trl_ext.errors import UsageError
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.patching import patch_attributes
 
 _MOST_PROMPTS = 1024
 """In one request to a server: vLLM's default for VLLM_MAX_COMPLETION_PROMPTS."""
 _MOST_CONNECTIONS = 256
+_INITS_THAT_KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+"""Values of LoRA's `init_lora_weights`. Others, such as PiSSA, OLoRA and LoftQ, move weight into the adapter."""
 
 
 class ColocatedVllm:
@@ -48,24 +51,14 @@ class ColocatedVllm:
 
     @contextmanager
     def keep_awake(self) -> Iterator[None]:
-        """In sleep mode each of TRL's calls wakes the engine, pushes the weights and ends in sleep.
+        """Put off the engine's sleep until the end of the block. Outside sleep mode this does nothing.
 
-        Here the first call does all but the last, and the engine sleeps at the end of the block.
+        TRL puts the engine to sleep after each call of `_generate`. Sleep discards its weights, so every further call
+        for the same batch would have to send them again.
         """
-        generation, engine = self._generation, self._generation.llm
-        generate = generation.generate
-
-        def generate_and_stay_awake(*args: Any, **kwargs: Any) -> Any:
-            if not generation.enable_sleep_mode:
-                return generate(*args, **kwargs)
-            with patch_attributes(engine, sleep=lambda level: None):
-                result = generate(*args, **kwargs)
-            at_the_end.callback(engine.sleep, level=2)  # TRL's level, which discards the weights
-            at_the_end.enter_context(patch_attributes(generation, enable_sleep_mode=False))
-            return result
-
-        with ExitStack() as at_the_end, patch_attributes(generation, generate=generate_and_stay_awake):
+        with patch_attributes(self._generation, sleep=lambda: None):
             yield
+        self._generation.sleep()
 
 
 class VllmServer:
@@ -73,6 +66,8 @@ class VllmServer:
 
     def __init__(self, generation: Any, ranks: Ranks) -> None:
         self._orders: Sequence[SamplingOptions] = ()
+        if generation.lora_sync:
+            _check_adapter_can_be_sent_alone(generation.model)
         context = mode = None
         with ranks.propagate_errors():
             if ranks.index == 0:
@@ -83,6 +78,10 @@ class VllmServer:
                     mode = info.json().get("vllm_config", {}).get("model_config", {}).get("logprobs_mode")
                 retries = client.session.get_adapter(client.base_url).max_retries
                 client.session.mount(client.base_url, HTTPAdapter(max_retries=retries, pool_maxsize=_MOST_CONNECTIONS))
+                if generation.lora_sync:
+                    # The server's prefix cache knows an adapter by its name and path. Each run numbers its adapters
+                    # from 1, so a resumed run would otherwise sample with the keys and values of older weights.
+                    client.reset_prefix_cache()
                 self._send, client.generate = client.generate, self._send_in_parts
         self.max_length: int | None = ranks.broadcast(context)
         self.logprobs_mode: str | None = ranks.broadcast(mode)
@@ -128,6 +127,24 @@ class VllmServer:
             for order, places in alike.items()
             for start in range(0, len(places), _MOST_PROMPTS)
         ]
+
+
+def _check_adapter_can_be_sent_alone(model: Any) -> None:
+    """Raise if the adapter's LoRA matrices, on the server's untouched base model, would not be the policy.
+
+    TRL sends only those matrices to a server that was started with `--enable-lora`.
+    """
+    config = model.peft_config[model.active_adapters[0]]
+    if config.init_lora_weights not in _INITS_THAT_KEEP_BASE_WEIGHTS:
+        cause = f"init_lora_weights={config.init_lora_weights!r} changes the base weights too"
+    elif config.trainable_token_indices:
+        cause = "trainable_token_indices trains some embeddings too"
+    else:
+        return
+    raise UsageError(
+        f"The vLLM server would be sent only the LoRA matrices, but {cause}, so it would sample from another model "
+        "than the policy. Start the server without --enable-lora, and TRL sends it the merged weights."
+    )
 
 
 def _narrowed(settings: dict[str, Any], places: list[int], order: SamplingOptions) -> dict[str, Any]:

@@ -19,8 +19,8 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 from unittest import mock
@@ -29,6 +29,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 from torch import distributed as dist
+from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
@@ -81,45 +82,18 @@ def keep_4bit_model_trainable(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-_KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
-"""The values of LoRA's `init_lora_weights` that do. PiSSA, OLoRA, CorDA and LoftQ move a part into the adapter."""
-_OF_THE_ADAPTER = re.compile(r"\.default(?=\.|$)")
+def make_pissa_reproducible(peft_config: Any) -> Any:
+    """Return the adapter's config, with PiSSA's exact SVD in place of its randomised one (`pissa_niter_N`).
 
-
-@contextmanager
-def use_starting_policy_as_reference(trainer: Any, given: MutableMapping[str, Any]) -> Iterator[None]:
-    """Wraps TRL's constructor, whose arguments are `given`. It takes the policy without its adapter as the reference.
-
-    If the given model has an adapter already, TRL adds a frozen copy of it. That copy must not be initialised in the
-    same way, which would change the base weights a second time.
+    PiSSA moves a part of each base weight into the adapter, and loading the saved adapter repeats that split. A
+    randomised SVD would then split the weights differently, and so give another model than the one that was trained.
     """
-    if str(getattr(given.get("peft_config"), "init_lora_weights", "")).startswith("pissa_niter"):
-        logger.warning("PiSSA uses the exact SVD. Loading the adapter would redo a random one, and give another model.")
-        given["peft_config"] = _initialised_by(given["peft_config"], "pissa")
-    config = _adapter_that_changes_base(given["model"])
-    with patch_attributes(config, init_lora_weights=True) if config else nullcontext():
-        yield
-    model = trainer.model
-    if (config := _adapter_that_changes_base(model)) and trainer.args.beta:
-        if "ref" not in model.peft_config:
-            model.add_adapter("ref", _initialised_by(config, True))
-        model.peft_config["ref"] = _initialised_by(config, True)
-    if trainer.args.beta and "ref" in getattr(model, "peft_config", ()):
-        for name, weight in model.named_parameters():  # TRL's own copy leaves out the adapters of embeddings
-            if _OF_THE_ADAPTER.search(name):
-                model.get_parameter(_OF_THE_ADAPTER.sub(".ref", name)).data = weight.data.clone()
-
-
-def _adapter_that_changes_base(model: Any) -> Any:
-    """The configuration of the model's adapter, if it has one of that kind."""
-    config = getattr(model, "peft_config", {}).get("default")
-    return None if getattr(config, "init_lora_weights", True) in _KEEP_BASE_WEIGHTS else config
-
-
-def _initialised_by(config: Any, method: str | bool) -> Any:
-    config = copy.copy(config)
-    config.init_lora_weights = method
-    return config
+    if not str(getattr(peft_config, "init_lora_weights", "")).startswith("pissa_niter"):
+        return peft_config
+    logger.warning("PiSSA uses the exact SVD. Loading the adapter would redo a random one, and give another model.")
+    peft_config = copy.copy(peft_config)
+    peft_config.init_lora_weights = "pissa"
+    return peft_config
 
 
 @contextmanager
@@ -215,10 +189,8 @@ class TrlWeights:
         if trainer.is_deepspeed_enabled:
             return prepare_deepspeed(model, accelerator)
         model.requires_grad_(False)
-        if accelerator.is_fsdp2:
-            return _sharded_by_layer(model, accelerator)
         if trainer.is_fsdp_enabled:
-            with mock.patch.object(accelerator.state, "fsdp_plugin", _wrapping_its_own_layers(accelerator)):
+            with mock.patch.object(accelerator.state, "fsdp_plugin", _fsdp_settings_for_frozen_model(accelerator)):
                 return prepare_fsdp(model, accelerator)
         return accelerator.prepare_model(model, evaluation_mode=True)
 
@@ -248,20 +220,14 @@ def add_head(trainer: Any, model: Model, temperature: float) -> None:
     add_fused_lm_head(model, temperature=temperature, cast_lm_head_to_fp32=to_fp32, outputs=("log_probs", "entropy"))
 
 
-def _sharded_by_layer(model: Model, accelerator: Any) -> Model:
-    """TRL would make the whole model one unit of FSDP 2, which every rank gathers at once."""
-    layers = set(getattr(model, "_no_split_modules", None) or ())
-    with mock.patch.object(accelerator.state.fsdp_plugin, "reshard_after_forward", True):
-        for module in reversed(list(model.modules())):
-            if type(module).__name__ in layers:
-                prepare_fsdp(module, accelerator)
-    return prepare_fsdp(model, accelerator)
-
-
-def _wrapping_its_own_layers(accelerator: Any) -> Any:
-    """FSDP 1's settings, for a model whose layers may be of another class than the policy's."""
+def _fsdp_settings_for_frozen_model(accelerator: Any) -> Any:
+    """Return a copy of the policy's FSDP settings, for a model whose layers may be of another class."""
     plugin = copy.copy(accelerator.state.fsdp_plugin)
     plugin.transformer_cls_names_to_wrap = None
+    if accelerator.is_fsdp2:
+        # Gather one layer at a time, whatever the policy does. Every rank has read the weights itself.
+        plugin.auto_wrap_policy, plugin.reshard_after_forward = transformer_auto_wrap_policy, True
+        plugin.cpu_ram_efficient_loading = False
     return plugin
 
 
