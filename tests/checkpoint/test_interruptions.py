@@ -65,7 +65,7 @@ def test_a_checkpoint_that_lacks_any_part_is_skipped_and_named(tmp_path, caplog)
         trainer(tmp_path / "whole").train(resume_from_checkpoint=newest)
     resumed = trainer(tmp_path / "whole", max_steps=3)
     resumed.train(resume_from_checkpoint=True)
-    assert "checkpoint-3 is not whole: it has no optimizer.pt. Resuming from checkpoint-2" in caplog.text
+    assert "checkpoint-3 is not intact: it has no optimizer.pt. Resuming from checkpoint-2" in caplog.text
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 

@@ -1,13 +1,14 @@
-"""Whether a plugin's options are those that a checkpoint was saved with.
+"""Detects what has changed between saving a checkpoint and resuming from it: plugins' options, and the training set.
 
-A checkpoint holds each option's `repr`. Two texts may differ and mean the same: a set's order varies between processes,
-and a later version of a plugin, or of a model in one of its options, may have gained or lost a field.
-Secrets are neither saved nor compared, so a run may resume with another key.
+A checkpoint holds the `repr` of each option. Two different texts may mean the same value: the order of a set varies
+between processes, and a later version of a plugin, or of a class in one of its options, may have gained or lost a
+field. So the texts are parsed and compared as syntax trees. Secrets are neither saved nor compared, so a run may resume
+with another API key.
 
-A digest of each column of the training set, by which a resumed run tells that its rows have moved or changed.
+A checkpoint also holds a digest of each column of the training set. The digest depends only on the values and their
+order: not on the process, on how the dataset was loaded, or on how Arrow stores it.
 
-It depends on the values and their order alone: not on the process, on how the set was loaded, or on how Arrow lays it
-out. Checkpoints hold these digests, so they must stay the same in every release.
+Both the options' text and the digests are a stored format, so they must stay the same in every release.
 """
 
 import ast
@@ -28,78 +29,96 @@ from pydantic import BaseModel
 from trl_ext.utils.redaction import HIDDEN, redact_secrets
 
 _STRING_OR_OBJECT = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?P<object><(?:[^<>]|<[^<>]*>)*>)""")
+"""Matches a string literal, or a `repr` in angle brackets outside any string literal."""
+_ROWS_PER_CHUNK = 10_000
+_digest_cache: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
+
+
+# Plugins' options
 
 
 def serialize_options(plugin: BaseModel) -> dict[str, str]:
-    return {option: _text(value) for option, value in redact_secrets(dict(plugin)).items()}
+    """Return the text of each of the plugin's options, as a checkpoint stores it."""
+    return {option: _stable_repr(value) for option, value in redact_secrets(dict(plugin)).items()}
 
 
 def describe_option_changes(saved: Mapping[str, str], plugin: BaseModel) -> list[str]:
-    """A phrase for each option that differs. A new option at its default does not, nor does one that is gone."""
-    found = []
+    """Return a phrase for each option that differs from the result of an earlier `serialize_options`.
+
+    An option that the plugin has lost does not count, and nor does a new option that has its default value.
+    """
+    phrases = []
     for option, value in redact_secrets(dict(plugin)).items():
-        now = f"and resumes with {option}={_text(value)}"
+        current = f"and resumes with {option}={_stable_repr(value)}"
         if option not in saved:
-            if not _is_default(plugin, option):
-                found.append(f"was saved before it had the option {option}, {now}")
-        elif not _means(_parsed(redact_secrets(saved[option])), value):
-            # An older checkpoint has its secrets in the clear, and as text, in which not all of them can be found.
-            before = f"another {option}" if HIDDEN in now else f"{option}={saved[option]}"
-            found.append(f"was saved with {before}, {now}")
-    return found
+            if not _has_default_value(plugin, option):
+                phrases.append(f"was saved before it had the option {option}, {current}")
+        elif not _matches_value(_parse_repr(redact_secrets(saved[option])), value):
+            # An older checkpoint may hold a secret in its text, where it cannot always be found and redacted.
+            previous = f"another {option}" if HIDDEN in current else f"{option}={saved[option]}"
+            phrases.append(f"was saved with {previous}, {current}")
+    return phrases
 
 
-def _text(value: Any) -> str:
+def _stable_repr(value: Any) -> str:
+    """Return the value's `repr`, without memory addresses or secrets."""
     return str(redact_secrets(re.sub(r" at 0x\w+", "", repr(value))))
 
 
-def _parsed(text: str) -> ast.expr:
-    """A `repr` as a tree, which is never run. What is not Python, such as `<function f>`, becomes a string."""
-    quoted = _STRING_OR_OBJECT.sub(lambda match: repr(match[0]) if match["object"] else match[0], text)
+def _parse_repr(text: str) -> ast.expr:
+    """Parse a `repr` into a syntax tree, with each set sorted. The tree is never executed.
+
+    A part that is not Python, such as `<function f>`, becomes a string.
+    """
+    source = _STRING_OR_OBJECT.sub(lambda match: repr(match[0]) if match["object"] else match[0], text)
     try:
-        tree = ast.parse(quoted, mode="eval").body
+        tree = ast.parse(source, mode="eval").body
     except (SyntaxError, ValueError):
         return ast.Constant(text)
-    for node in reversed(list(ast.walk(tree))):  # the innermost first
+    for node in reversed(list(ast.walk(tree))):  # inner sets first
         if isinstance(node, ast.Set):
             node.elts.sort(key=ast.dump)
     return tree
 
 
-def _means(saved: ast.expr, value: Any) -> bool:
-    """Whether a saved `repr` stands for this value."""
-    now = _parsed(_text(value))
-    if value is HIDDEN or ast.dump(saved) == ast.dump(now):
+def _matches_value(saved: ast.expr, value: Any) -> bool:
+    """Return whether a parsed `repr` describes this value."""
+    current = _parse_repr(_stable_repr(value))
+    if value is HIDDEN or ast.dump(saved) == ast.dump(current):
         return True
-    if isinstance(saved, ast.Constant) and isinstance(now, ast.Constant):
-        return bool(saved.value == now.value)  # 1 and 1.0
+    if isinstance(saved, ast.Constant) and isinstance(current, ast.Constant):
+        return bool(saved.value == current.value)  # so that 1 matches 1.0
     if isinstance(saved, ast.List | ast.Tuple) and isinstance(value, list | tuple):
-        return len(saved.elts) == len(value) and all(map(_means, saved.elts, value))
+        return len(saved.elts) == len(value) and all(map(_matches_value, saved.elts, value))
     if isinstance(saved, ast.Dict) and isinstance(value, dict):
-        before = {ast.dump(key): item for key, item in zip(saved.keys, saved.values, strict=True) if key}
-        after = {ast.dump(_parsed(_text(key))): item for key, item in value.items()}
-        return before.keys() == after.keys() and all(_means(before[key], after[key]) for key in after)
-    if isinstance(saved, ast.Call) and isinstance(now, ast.Call):
-        return _means_record(saved, now, value)
+        saved_items = {ast.dump(key): item for key, item in zip(saved.keys, saved.values, strict=True) if key}
+        items = {ast.dump(_parse_repr(_stable_repr(key))): item for key, item in value.items()}
+        return saved_items.keys() == items.keys() and all(_matches_value(saved_items[key], items[key]) for key in items)
+    if isinstance(saved, ast.Call) and isinstance(current, ast.Call):
+        return _matches_record(saved, current, value)
     return False
 
 
-def _means_record(saved: ast.Call, now: ast.Call, record: Any) -> bool:
-    """`_means` for a pydantic model or a dataclass, which is written `Name(field=value, ...)`."""
+def _matches_record(saved: ast.Call, current: ast.Call, record: Any) -> bool:
+    """Like `_matches_value`, for a pydantic model or a dataclass, whose `repr` is `Name(field=value, ...)`."""
     if not (isinstance(record, BaseModel) or dataclasses.is_dataclass(record)):
         return False
-    if saved.args or now.args or ast.dump(saved.func) != ast.dump(now.func):
+    if saved.args or current.args or ast.dump(saved.func) != ast.dump(current.func):
         return False
-    before = {keyword.arg: keyword.value for keyword in saved.keywords}
-    names = [keyword.arg for keyword in now.keywords if keyword.arg]
-    if not all(hasattr(record, name) for name in names):  # it has a `repr` of its own
+    saved_fields = {keyword.arg: keyword.value for keyword in saved.keywords}
+    names = [keyword.arg for keyword in current.keywords if keyword.arg]
+    if not all(hasattr(record, name) for name in names):  # the class has a custom `repr`
         return False
     return all(
-        _means(before[name], getattr(record, name)) if name in before else _is_default(record, name) for name in names
+        _matches_value(saved_fields[name], getattr(record, name))
+        if name in saved_fields
+        else _has_default_value(record, name)
+        for name in names
     )
 
 
-def _is_default(record: Any, name: str) -> bool:
+def _has_default_value(record: Any, name: str) -> bool:
+    """Return whether a field of a pydantic model or a dataclass has its default value."""
     if isinstance(record, BaseModel):
         if name not in record.model_fields_set:
             return True
@@ -108,80 +127,83 @@ def _is_default(record: Any, name: str) -> bool:
     else:
         (declared,) = (field for field in dataclasses.fields(record) if field.name == name)
         default = declared.default_factory() if callable(declared.default_factory) else declared.default
-    return _means(_parsed(_text(default)), getattr(record, name))
+    return _matches_value(_parse_repr(_stable_repr(default)), getattr(record, name))
 
 
-_ROWS_AT_ONCE = 10_000
-_known: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
+# The training set
 
 
 def compute_column_digests(dataset: Any) -> dict[str, str]:
-    """The digest of each column, or none for a stream. A dataset is read only once."""
+    """Return the digest of each column. A streamed dataset has none. The result is cached for each dataset object."""
     if not isinstance(dataset, datasets.Dataset):
         return {}
-    if dataset not in _known:
-        _known[dataset] = {column: _digest(dataset, column) for column in dataset.column_names}
-    return _known[dataset]
+    if dataset not in _digest_cache:
+        _digest_cache[dataset] = {column: _digest_column(dataset, column) for column in dataset.column_names}
+    return _digest_cache[dataset]
 
 
 def find_changed_columns(saved: Mapping[str, str], dataset: Any) -> list[str]:
-    """The columns that differ from the saved digests. One that was added or removed does not count."""
+    """Return the columns whose digests differ from the saved ones. An added or removed column does not count."""
     if not saved:
         return []
-    return [column for column, digest in compute_column_digests(dataset).items() if saved.get(column, digest) != digest]
+    digests = compute_column_digests(dataset)
+    return [column for column, digest in digests.items() if saved.get(column, digest) != digest]
 
 
 def describe_changed_columns(columns: list[str]) -> str:
+    """Return the start of a message about the result of `find_changed_columns`."""
     return f"The training set's rows have changed since the checkpoint, or are in another order ({', '.join(columns)})"
 
 
-def _digest(dataset: Any, column: str) -> str:
-    """One column's digest.
+def _digest_column(dataset: Any, column: str) -> str:
+    """Return the digest of one column.
 
-    The rows are hashed as they are stored, and then put in order: reading a shuffled set takes many times longer.
+    The rows are hashed in the order in which Arrow stores them, and the hashes are then put in the dataset's order.
+    Reading a shuffled dataset in its own order takes many times longer.
     """
-    batches = dataset.data.table.select([column]).to_batches(_ROWS_AT_ONCE)
-    hashes = np.concatenate([_hashes(batch[0]) for batch in batches])
+    chunks = dataset.data.table.select([column]).to_batches(_ROWS_PER_CHUNK)
+    hashes = np.concatenate([_hash_values(chunk[0]) for chunk in chunks])
     if dataset._indices is not None:
         hashes = hashes[dataset._indices.column(0).to_numpy()]
     return xxhash.xxh3_64_hexdigest(hashes.tobytes())
 
 
-def _hashes(array: Any) -> NDArray[np.uint64]:
-    """A number for each value. It is 0 for a missing one, and for what is not compared, such as an image's bytes."""
-    kind = array.type
+def _hash_values(array: Any) -> NDArray[np.uint64]:
+    """Hash each value of an Arrow array. Nulls get 0, and so do types that are not compared, such as image bytes."""
+    arrow_type = array.type
     if isinstance(array, pa.ExtensionArray):
-        return _hashes(array.storage)
-    if pa.types.is_dictionary(kind):
-        return _hashes(array.dictionary_decode())
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return _list_hashes(array)
+        return _hash_values(array.storage)
+    if pa.types.is_dictionary(arrow_type):
+        return _hash_values(array.dictionary_decode())
+    if pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type) or pa.types.is_fixed_size_list(arrow_type):
+        return _hash_lists(array)
     hashes = np.zeros(len(array), np.uint64)
-    if pa.types.is_struct(kind):
-        for field, values in zip(kind, array.flatten(), strict=True):
-            hashes += _mixed(_hashes(values) * np.uint64(xxhash.xxh3_64_intdigest(field.name.encode()) | 1))
-    elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        hashes += _mixed(array.cast(pa.float64(), safe=False).fill_null(0).to_numpy().view(np.uint64) + np.uint64(1))
-    elif kind in (pa.string(), pa.large_string(), pa.string_view()):
+    if pa.types.is_struct(arrow_type):
+        for field, values in zip(arrow_type, array.flatten(), strict=True):
+            hashes += _mix_bits(_hash_values(values) * np.uint64(xxhash.xxh3_64_intdigest(field.name.encode()) | 1))
+    elif pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type) or pa.types.is_boolean(arrow_type):
+        numbers = array.cast(pa.float64(), safe=False).fill_null(0).to_numpy()
+        hashes += _mix_bits(numbers.view(np.uint64) + np.uint64(1))
+    elif arrow_type in (pa.string(), pa.large_string(), pa.string_view()):
         texts = array.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
         hashes += np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64)
     hashes[array.is_null().to_numpy(zero_copy_only=False)] = 0
     return hashes
 
 
-def _list_hashes(array: Any) -> NDArray[np.uint64]:
-    """For each list, the sum of its items' hashes, each mixed with its place in the list."""
+def _hash_lists(array: Any) -> NDArray[np.uint64]:
+    """Hash each list of an Arrow array, as the sum of its items' hashes, each mixed with its position in the list."""
     lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
     ends = lengths.cumsum()
-    places = np.arange(1, lengths.sum() + 1) - np.repeat(ends - lengths, lengths)
-    items = _mixed(_hashes(array.flatten()) + places.astype(np.uint64))
-    totals = np.concatenate([np.zeros(1, np.uint64), items.cumsum()])
-    hashes: NDArray[np.uint64] = totals[ends] - totals[ends - lengths]
+    positions = np.arange(1, lengths.sum() + 1) - np.repeat(ends - lengths, lengths)
+    item_hashes = _mix_bits(_hash_values(array.flatten()) + positions.astype(np.uint64))
+    running_sums = np.concatenate([np.zeros(1, np.uint64), item_hashes.cumsum()])
+    hashes: NDArray[np.uint64] = running_sums[ends] - running_sums[ends - lengths]
     return hashes
 
 
-def _mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's scrambling, so that sums of the results do not cancel. It keeps 0 as 0."""
+def _mix_bits(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Apply SplitMix64's finaliser, so that sums of the results do not cancel. It maps 0 to 0."""
     numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return numbers ^ (numbers >> np.uint64(31))

@@ -1,6 +1,7 @@
-"""The `trl_ext/` folder of a checkpoint: the prompt cursor, plugin state, and any batch that is still in use.
+"""Saves and restores trl-ext's own state in a checkpoint, and chooses the checkpoint to resume from.
 
-Saves checkpoints whole, and finds the last whole one.
+That state is in the checkpoint's `trl_ext/` folder: the position in the prompts, each plugin's options and state, and
+any batch that is still being trained on. The keys of its document are a stored format, and must not change.
 """
 
 import shutil
@@ -21,30 +22,55 @@ from trl_ext.utils.distributed import Ranks
 
 FORMAT = 3
 STATE_FOLDER = "trl_ext"
-_REMOVED = "Plugin {!r} was in the checkpoint but is not in this run, so its state is dropped."
+_PLUGIN_REMOVED = "Plugin {!r} was in the checkpoint but is not in this run, so its state is dropped."
+
+_damaged_checkpoints: set[Path] = set()
+"""The checkpoints that failed verification in this process. `save_total_limit` deletes these before any good one."""
+
+
+# Saving
 
 
 def save_state(checkpoint: Path, pipeline: Pipeline | None, position: dict[str, Any]) -> None:
-    """Write the folder whole or not at all. Without a pipeline, `position` is that of TRL's own loop."""
+    """Write the checkpoint's `trl_ext/` folder, either completely or not at all.
+
+    Args:
+        pipeline: None if TRL's loop is running.
+        position: Where training stands: from `StepRunner.to_state`, or else the state of TRL's loop.
+    """
     encoder = StateEncoder()
     partial, final = checkpoint / f"{STATE_FOLDER}.partial", checkpoint / STATE_FOLDER
     partial.mkdir(parents=True, exist_ok=True)
-    (checkpoint / manifest.MANIFEST_NAME).unlink(
-        missing_ok=True
-    )  # from here on, what was there before is no longer whole
+    # If this overwrites an older checkpoint, that one must stop counting as complete first.
+    (checkpoint / manifest.MANIFEST_NAME).unlink(missing_ok=True)
     shutil.rmtree(final, ignore_errors=True)
-    parts = {"own_loop": encoder.encode(position)} if pipeline is None else _parts(pipeline, position, encoder)
-    encoder.write({"format": FORMAT} | parts, partial / "state")
+    if pipeline is None:
+        contents = {"own_loop": encoder.encode(position)}
+    else:
+        contents = _encode_pipeline(pipeline, position, encoder)
+    encoder.write({"format": FORMAT} | contents, partial / "state")
     partial.rename(final)
 
 
-def _parts(pipeline: Pipeline, position: dict[str, Any], encoder: StateEncoder) -> dict[str, Any]:
+def finalize_checkpoint(folder: Path, limit: int | None, best: str | None) -> None:
+    """Mark a checkpoint as complete, and only then delete old ones. Every rank must have written its files by now.
+
+    Args:
+        limit: The value of `save_total_limit`.
+        best: The best checkpoint so far, which is never deleted.
+    """
+    manifest.write_manifest(folder)
+    _damaged_checkpoints.discard(folder.resolve())
+    manifest.rotate_checkpoints(folder, limit, best, _damaged_checkpoints)
+
+
+def _encode_pipeline(pipeline: Pipeline, position: dict[str, Any], encoder: StateEncoder) -> dict[str, Any]:
     plugins = {}
     for name, plugin in pipeline.registry.plugins.items():
         plugins[name] = {"version": plugin.state_version, "options": changes.serialize_options(plugin)}
         if name in pipeline.plugins_with("state_dict"):
             plugins[name]["state"] = pipeline.registry.call(name, "state_dict", encoder.encode)
-            _warn_of_types(pipeline, name, encoder.type_changes)
+            _warn_of_type_changes(pipeline, name, encoder.type_changes)
     core = {
         **pipeline.clock.to_state(),
         "cursor": pipeline.prompt_sampler.state_dict(),
@@ -55,27 +81,136 @@ def _parts(pipeline: Pipeline, position: dict[str, Any], encoder: StateEncoder) 
     return {"core": encoder.encode(core), "plugins": plugins}
 
 
-def _warn_of_types(pipeline: Pipeline, name: str, simplified: set[str]) -> None:
-    for phrase in sorted(simplified):
+def _warn_of_type_changes(pipeline: Pipeline, name: str, type_changes: set[str]) -> None:
+    """Warn of each type in a plugin's state that is restored as a plainer type, and then empty the set."""
+    for phrase in sorted(type_changes):
         pipeline.registry.runs[name].warn(f"in its saved state, {phrase}. Its load_state_dict must convert that back.")
-    simplified.clear()
+    type_changes.clear()
 
 
-@contextmanager
-def _reading(checkpoint: Path) -> Iterator[None]:
-    """Report an error in reading as damage. In a checkpoint without checksums, only reading shows it."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise UsageError(
-            f"{checkpoint / STATE_FOLDER} is damaged ({cause}). Resume from an earlier checkpoint."
-        ) from error
+# Choosing a checkpoint to resume from
 
 
-def _open(checkpoint: Path) -> StateDecoder | None:
+def choose_checkpoint(
+    resume_from: str | Path | bool, output_dir: str, ranks: Ranks | None = None, checksum_shard: slice = slice(0)
+) -> tuple[Path, list[str]]:
+    """Find and verify the checkpoint that `resume_from_checkpoint` refers to.
+
+    Args:
+        resume_from: A checkpoint's path, or True for the newest complete checkpoint in `output_dir`.
+        ranks: If given, every rank must call this, and the ranks split the checksums between them.
+        checksum_shard: Without `ranks`, the files whose checksums are compared, as in `verify_checkpoint`. By default
+            there are none, and only sizes are checked.
+
+    Returns:
+        The checkpoint, and a sentence about each newer one that failed verification.
+
+    Raises:
+        UsageError: There is no complete checkpoint.
+    """
+    wants_newest = resume_from is True
+    folders = manifest.list_checkpoints(Path(output_dir)) if wants_newest else [Path(str(resume_from)).expanduser()]
+    folders = ranks.broadcast(folders) if ranks else folders
+    rejections: list[str] = []
+    for folder in folders:
+        problem = _verify_on_all_ranks(folder, ranks) if ranks else _verify_resumable(folder, checksum_shard)
+        if problem is None:
+            return folder, rejections
+        _damaged_checkpoints.add(folder.resolve())
+        rejections.append(f"{folder} is not intact: {problem}.")
+    location = f" in {output_dir}" if wants_newest else ""
+    fix = "Name another checkpoint, or start afresh." if rejections else "Start afresh, without resume_from_checkpoint."
+    raise UsageError(" ".join([f"There is no complete checkpoint{location} to resume from.", *rejections[:1], fix]))
+
+
+def _verify_on_all_ranks(folder: Path, ranks: Ranks) -> str | None:
+    """Verify a checkpoint on all ranks together, and return the first problem that any of them finds.
+
+    Ranks that see the same manifest split its files between them. Nodes with disks of their own see different ones.
+    """
+    manifest_digest = None
+    with suppress(OSError):
+        manifest_digest = zlib.crc32((folder / manifest.MANIFEST_NAME).read_bytes())
+    digests = ranks.gather([manifest_digest])
+    checksum_shard = slice(digests[: ranks.index].count(manifest_digest), None, digests.count(manifest_digest))
+    with ranks.propagate_errors():
+        problem = _verify_resumable(folder, checksum_shard)
+    return next(filter(None, ranks.gather([problem])), None)
+
+
+def _verify_resumable(folder: Path, checksum_shard: slice) -> str | None:
+    """Like `verify_checkpoint`, but also check that transformers can resume from `trainer_state.json`."""
+    if problem := manifest.verify_checkpoint(folder, checksum_shard):
+        return problem
+    try:  # where no checksum was compared, a damaged file may still be valid JSON
+        state = transformers.TrainerState.load_from_json(folder / "trainer_state.json")
+    except (OSError, ValueError, TypeError) as error:
+        return f"trainer_state.json is damaged ({error})"
+    has_position = isinstance(state.global_step, int) and isinstance(state.epoch, int | float)
+    if not has_position or "TrainerControl" not in state.stateful_callbacks:
+        return "trainer_state.json is damaged"
+    return None
+
+
+# Loading
+
+
+def read_global_step(folder: Path) -> int:
+    """Return the number of optimiser steps that had been taken when the checkpoint was saved."""
+    return int(transformers.TrainerState.load_from_json(folder / "trainer_state.json").global_step)
+
+
+def load_state(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
+    """Restore the pipeline and its plugins from a checkpoint.
+
+    Returns:
+        The `position` that was given to `save_state`. None if TRL's loop, or stock TRL, saved the checkpoint.
+    """
+    with _report_errors_as_damage(checkpoint):
+        decoder = _open_state(checkpoint)
+        if decoder is None or "own_loop" in decoder.document:
+            return None
+        core, saved_plugins = decoder.decode(decoder.document["core"]), decoder.document["plugins"]
+        _check_dataset_unchanged(checkpoint, core, saved_plugins, pipeline)
+        pipeline.clock.load_state(core)
+        pipeline.prompt_sampler.load_state_dict(core["cursor"])
+        pipeline.metrics.effects = core["effects"]
+        plugin_changes = _describe_plugin_changes(saved_plugins, pipeline)
+        for change in plugin_changes:
+            pipeline.warn(change)
+        for name in pipeline.registry.plugins:
+            if name in saved_plugins:
+                _load_plugin(pipeline, name, saved_plugins[name], decoder)
+        position: dict[str, Any] = core["position"]
+    # If the plugins changed, drop the saved batch. It may need a removed plugin, and a new one has not seen it.
+    return position | {"block": None} if plugin_changes else position
+
+
+def load_trl_loop_position(checkpoint: Path, warn: Callable[[str], None]) -> Any:
+    """Return the saved state of TRL's loop, or None if that loop did not save the checkpoint.
+
+    TRL's loop runs no plugins, so `warn` is called for each plugin in the checkpoint.
+    """
+    with _report_errors_as_damage(checkpoint):
+        decoder = _open_state(checkpoint)
+        if decoder is None:
+            return None
+        for name in decoder.document.get("plugins", ()):
+            warn(_PLUGIN_REMOVED.format(name))
+        return decoder.decode(decoder.document.get("own_loop"))
+
+
+def read_plugin_states(checkpoint: Path) -> list[Any]:
+    """Return the state that each plugin saved, whether or not the plugin is installed."""
+    with _report_errors_as_damage(checkpoint):
+        decoder = _open_state(checkpoint)
+        if decoder is None:
+            return []
+        return [decoder.decode(saved.get("state")) for saved in decoder.document.get("plugins", {}).values()]
+
+
+def _open_state(checkpoint: Path) -> StateDecoder | None:
+    """Open the checkpoint's `trl_ext/` folder, or return None if it has none."""
     if not (checkpoint / STATE_FOLDER).is_dir():
         return None
     decoder = StateDecoder(checkpoint / STATE_FOLDER / "state")
@@ -84,149 +219,65 @@ def _open(checkpoint: Path) -> StateDecoder | None:
     return decoder
 
 
-def load_trl_loop_position(checkpoint: Path, warn: Callable[[str], None]) -> Any:
-    """The position of TRL's own loop, if that is what saved the checkpoint."""
-    with _reading(checkpoint):
-        decoder = _open(checkpoint)
-        if decoder is None:
-            return None
-        for name in decoder.document.get("plugins", ()):
-            warn(_REMOVED.format(name))
-        return decoder.decode(decoder.document.get("own_loop"))
+@contextmanager
+def _report_errors_as_damage(checkpoint: Path) -> Iterator[None]:
+    """Turn an error in reading the state into a `UsageError`. Without checksums, only reading reveals damage."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
+        folder, cause = checkpoint / STATE_FOLDER, f"{type(error).__name__}: {error}"
+        raise UsageError(f"{folder} is damaged ({cause}). Resume from an earlier checkpoint.") from error
 
 
-def read_plugin_states(checkpoint: Path) -> list[Any]:
-    """What each plugin saved, whether or not it is installed."""
-    with _reading(checkpoint):
-        decoder = _open(checkpoint)
-        if decoder is None:
-            return []
-        return [decoder.decode(saved.get("state")) for saved in decoder.document.get("plugins", {}).values()]
+def _check_dataset_unchanged(
+    checkpoint: Path, core: dict[str, Any], saved_plugins: dict[str, Any], pipeline: Pipeline
+) -> None:
+    """Warn if the training set has changed since the checkpoint.
 
-
-def load_state(checkpoint: Path, pipeline: Pipeline) -> dict[str, Any] | None:
-    """Restore the pipeline and its plugins, and return the `position` that was saved. None if no pipeline saved it."""
-    with _reading(checkpoint):
-        decoder = _open(checkpoint)
-        if decoder is None or "own_loop" in decoder.document:
-            return None
-        core, saved = decoder.decode(decoder.document["core"]), decoder.document["plugins"]
-        _check_rows(checkpoint, core, saved, pipeline)
-        pipeline.clock.load_state(core)
-        pipeline.prompt_sampler.load_state_dict(core["cursor"])
-        pipeline.metrics.effects = core["effects"]
-        unchanged = _report_changes(saved, pipeline)
-        for name in pipeline.registry.plugins:
-            if name in saved:
-                _load_plugin(pipeline, name, saved[name], decoder)
-        position: dict[str, Any] = core["position"]
-    # A batch in use may need a plugin that is gone, and a new or changed one has not seen it.
-    return position if unchanged else position | {"block": None}
-
-
-def _check_rows(checkpoint: Path, core: dict[str, Any], saved: dict[str, Any], pipeline: Pipeline) -> None:
-    """Refuse other problems than those by whose positions a plugin has kept its state. Warn of any other change."""
-    if core["cursor"]["size"] != (pipeline.dataset_size or 0):
-        change = f"The training set had {core['cursor']['size']} prompts in {checkpoint}, and has {pipeline.dataset_size} now"
-        other_problems = True
+    Raises:
+        UsageError: The prompts or their answers have changed, and a plugin keeps its state by prompt index.
+    """
+    saved_size = core["cursor"]["size"]
+    if saved_size != (pipeline.dataset_size or 0):
+        change = f"The training set had {saved_size} prompts in {checkpoint}, and has {pipeline.dataset_size} now"
+        prompts_changed = True
     elif columns := changes.find_changed_columns(core.get("rows", {}), pipeline.dataset):
         change = changes.describe_changed_columns(columns)
-        other_problems = "prompt" in columns or "answer" in columns
+        prompts_changed = "prompt" in columns or "answer" in columns
     else:
         return
-    keyed = [name for name in saved if name in pipeline.registry.needs and pipeline.registry.needs[name].indexed_data]
-    if keyed and other_problems:
+    needs = pipeline.registry.needs
+    indexing_plugins = [name for name in saved_plugins if name in needs and needs[name].indexed_data]
+    if indexing_plugins and prompts_changed:
         raise UsageError(
-            f"{change}, but {keyed[0]!r} knows prompts by position. Resume with the same dataset, in the same order, "
-            "or start a new run from the checkpoint's model."
+            f"{change}, but {indexing_plugins[0]!r} knows prompts by position. Resume with the same dataset, in the "
+            "same order, or start a new run from the checkpoint's model."
         )
-    pipeline.warn(f"{change}, so the run does not go on as it would have.")
+    pipeline.warn(f"{change}, so the run will differ from an uninterrupted one.")
 
 
-def _report_changes(saved: dict[str, Any], pipeline: Pipeline) -> bool:
-    """Warn of each plugin that was added, removed or reconfigured. True if there is none."""
-    lines = [_REMOVED.format(name) for name in saved if name not in pipeline.registry.plugins]
-    for name, plugin in pipeline.registry.plugins.items():
-        if name in saved:
-            lines += [
-                f"Plugin {name!r} {change}."
-                for change in changes.describe_option_changes(saved[name]["options"], plugin)
-            ]
+def _describe_plugin_changes(saved_plugins: dict[str, Any], pipeline: Pipeline) -> list[str]:
+    """Return a sentence for each plugin that was added or removed, and for each option that was changed."""
+    plugins = pipeline.registry.plugins
+    sentences = [_PLUGIN_REMOVED.format(name) for name in saved_plugins if name not in plugins]
+    for name, plugin in plugins.items():
+        if name in saved_plugins:
+            option_changes = changes.describe_option_changes(saved_plugins[name]["options"], plugin)
+            sentences += [f"Plugin {name!r} {change}." for change in option_changes]
         else:
-            lines.append(f"Plugin {name!r} is not in the checkpoint, so it starts afresh.")
-    for line in lines:
-        pipeline.warn(line)
-    return not lines
+            sentences.append(f"Plugin {name!r} is not in the checkpoint, so it starts afresh.")
+    return sentences
 
 
 def _load_plugin(pipeline: Pipeline, name: str, saved: dict[str, Any], decoder: StateDecoder) -> None:
-    if saved["version"] > pipeline.registry.plugins[name].state_version:
+    plugin = pipeline.registry.plugins[name]
+    if saved["version"] > plugin.state_version:
         raise UsageError(f"The checkpoint holds state from a newer version of plugin {name!r}. Upgrade the plugin.")
     if "state" in saved and name in pipeline.plugins_with("load_state_dict"):
-        decoder.fallback_module = type(pipeline.registry.plugins[name]).__module__
+        decoder.fallback_module = type(plugin).__module__
         decoder.type_changes.clear()
         state = decoder.decode(saved["state"])
-        _warn_of_types(pipeline, name, decoder.type_changes)
+        _warn_of_type_changes(pipeline, name, decoder.type_changes)
         pipeline.registry.call(name, "load_state_dict", lambda _: None, state=state, version=saved["version"])
-
-
-_passed_over: set[Path] = set()
-"""Checkpoints that this process found not to be whole. None may take a good one's place under `save_total_limit`."""
-
-
-def choose_checkpoint(
-    wanted: str | Path | bool, output_dir: str, ranks: Ranks | None = None, checksum_shard: slice = slice(0)
-) -> tuple[Path, list[str]]:
-    """The checkpoint that `resume_from_checkpoint` means, and a line for each newer one that is passed over.
-
-    The `ranks` that are about to resume share the checksums out. Without them, only a `share` of those is compared.
-    """
-    folders = manifest.list_checkpoints(Path(output_dir)) if wanted is True else [Path(str(wanted)).expanduser()]
-    folders = ranks.broadcast(folders) if ranks else folders
-    skipped: list[str] = []
-    for folder in folders:
-        fault = _fault_on_any_rank(folder, ranks) if ranks else _fault(folder, checksum_shard)
-        if fault is None:
-            return folder, skipped
-        _passed_over.add(folder.resolve())
-        skipped.append(f"{folder} is not whole: {fault}.")
-    cure = "Name another, or start afresh." if skipped else "Start afresh, without resume_from_checkpoint."
-    where = f" in {output_dir}" if wanted is True else ""
-    raise UsageError(" ".join([f"There is no whole checkpoint{where} to resume from.", *skipped[:1], cure]))
-
-
-def _fault_on_any_rank(folder: Path, ranks: Ranks) -> str | None:
-    """Ranks that see the same manifest share its files out. Nodes with disks of their own each have another."""
-    listing = None
-    with suppress(OSError):
-        listing = zlib.crc32((folder / manifest.MANIFEST_NAME).read_bytes())
-    listings = ranks.gather([listing])
-    share = slice(listings[: ranks.index].count(listing), None, listings.count(listing))
-    with ranks.propagate_errors():
-        fault = _fault(folder, share)
-    return next(filter(None, ranks.gather([fault])), None)
-
-
-def _fault(folder: Path, share: slice) -> str | None:
-    if fault := manifest.verify_checkpoint(folder, share):
-        return fault
-    try:  # without a checksum, a changed byte may have left it valid JSON
-        state = transformers.TrainerState.load_from_json(folder / "trainer_state.json")
-    except (OSError, ValueError, TypeError) as error:
-        return f"trainer_state.json is damaged ({error})"
-    numbers = isinstance(state.global_step, int) and isinstance(state.epoch, int | float)
-    if not numbers or "TrainerControl" not in state.stateful_callbacks:
-        return "trainer_state.json is damaged"
-    return None
-
-
-def read_global_step(folder: Path) -> int:
-    """The optimiser steps that had been taken when this checkpoint was saved."""
-    return int(transformers.TrainerState.load_from_json(folder / "trainer_state.json").global_step)
-
-
-def finalize_checkpoint(folder: Path, limit: int | None, best: str | None) -> None:
-    """Mark a checkpoint that every rank has written as whole, and only then delete those beyond `limit`."""
-    manifest.write_manifest(folder)
-    _passed_over.discard(folder.resolve())
-    manifest.rotate_checkpoints(folder, limit, best, _passed_over)
