@@ -70,10 +70,9 @@ def own_time():
 
         return mock.patch.object(owner, name, wrapper)
 
-    ours = [(step.StepRunner, name) for name in ("_next_batch", "_start_update", "_raise_faults", "after_step")] + [
-        (loss.PassLoss, "of")
-    ]
-    model = [(group_sampler, "sample"), (forward.ForwardRunner, "run")]
+    step_methods = ("_build_next_batch", "_start_update", "_raise_plugin_errors", "after_optimizer_step")
+    ours = [*((step.StepRunner, name) for name in step_methods), (loss.PassLoss, "compute")]
+    model = [(group_sampler, "sample_completions"), (forward.ForwardRunner, "run")]
     with ExitStack() as stack:
         for account, targets in (("ours", ours), ("model", model)):
             for owner, name in targets:

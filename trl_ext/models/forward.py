@@ -1,8 +1,8 @@
-"""Turns images into the keys that rows carry, and back, so that buffers and checkpoints need hold no pixels.
+"""The forward pass: from rollouts of different lengths to each completion token's log-prob and entropy.
 
-The fast path `one_pass_head`: the trainer's head, with our kernel in it.
-
-The forward pass: log-probs and entropy of ragged rows, by the trainer's path or by the fast ones.
+`ForwardRunner` either pads the rollouts as TRL does, or packs them into one sequence (the fast path `shared_prompt`).
+`OnePassHead` puts trl-ext's kernel into the language model head (the fast path `one_pass_head`). `ImageStore` supplies
+the images that rollouts refer to.
 """
 
 import io
@@ -20,7 +20,8 @@ from transformers.image_transforms import to_pil_image
 
 from trl_ext.api.episodes import ImageKey
 from trl_ext.api.types import Group
-from trl_ext.backend.records import Backend, Facts, ForwardOutput, Model
+from trl_ext.backend.facade import Backend, TrainerInfo
+from trl_ext.backend.records import ForwardOutput, Model
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import IGNORE_INDEX, PackedSequence, RolloutInput
 from trl_ext.fast.paths import FastPaths
@@ -31,303 +32,355 @@ from trl_ext.utils.images import find_images, has_images, prompt_with_images
 from trl_ext.utils.packed import as_array
 from trl_ext.utils.patching import patch_attributes
 
-_ROWS_KEPT_OPEN = 32
+HeadCallback = Callable[[HeadInputs, GatherWeights, Tensor], None]
+"""A function that is called from inside the model's head, where even a sharded model has gathered the head's weight.
+
+Its last argument is a `(B, width)` tensor with the index of each completion token in the hidden states.
+"""
+_Rearrange = Callable[[Tensor], Tensor]
+"""Converts per-token values from the layout in which the model ran to `(B, width)`."""
+
+_PROBE_LOGITS = (-4096.0, -32.0, -1.0, 1.0, 4.0, 32.0, 4096.0)
+"""Raw logits that are below the usual soft caps, near them, and far beyond them. Each is exact in half precision."""
+_PROBE_TOLERANCE = 0.02
+"""A model may scale and cap its logits in bf16. That rounds up to five times, each time by at most 2⁻⁸."""
+_CACHED_DATASET_ROWS = 32
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
-class ImageStore:
-    """An image of the training set is known by its place there. Any other, such as a tool's, travels as a PNG."""
-
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-        self.start_batch()
-
-    def start_batch(self) -> None:
-        self._keys: dict[bytes, ImageKey] = {}
-        """By each image's digest."""
-        self._of_row = lru_cache(_ROWS_KEPT_OPEN)(self._read_row)
-
-    def index_dataset_images(self, groups: Iterable[Group]) -> None:
-        """Look these groups' images up in the training set. A plugin may have changed a group's own copy."""
-        dataset = self._facts.train_dataset
-        size = len(dataset) if isinstance(dataset, Sized) else 0
-        for group in groups:
-            if has_images(group.row) and 0 <= group.prompt_id < size:
-                for place, image in enumerate(self._of_row(group.prompt_id)):
-                    if isinstance(image, str):
-                        continue
-                    digest = _digest(to_pil_image(image))
-                    if not isinstance(self._keys.get(digest), tuple):  # `shape_requests` may have made it a PNG
-                        self._keys[digest] = (group.prompt_id, place)
-
-    def to_keys(self, images: Sequence[Any]) -> tuple[ImageKey, ...]:
-        return tuple(image if isinstance(image, str) else self._key(to_pil_image(image)) for image in images)
-
-    def open(self, keys: Sequence[ImageKey]) -> list[Any]:
-        return [self._open(key) for key in keys]
-
-    def _key(self, image: Any) -> ImageKey:
-        digest = _digest(image)
-        if digest not in self._keys:
-            file = io.BytesIO()
-            (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", compress_level=1)
-            self._keys[digest] = file.getvalue()
-        return self._keys[digest]
-
-    def _open(self, key: ImageKey) -> Any:
-        if isinstance(key, str):
-            return key
-        if isinstance(key, bytes):
-            from PIL import Image  # only a run with images needs Pillow
-
-            return Image.open(io.BytesIO(key))
-        prompt_id, place = key
-        return self._of_row(prompt_id)[place]
-
-    def _read_row(self, prompt_id: int) -> list[Any]:
-        return find_images(prompt_with_images(self._facts.train_dataset[prompt_id]))
-
-
-def _digest(image: Any) -> bytes:
-    return xxhash.xxh3_128_digest(repr((image.mode, image.size, image.getpalette())).encode() + image.tobytes())
-
-
-_RAMP = (-4096.0, -32.0, -1.0, 1.0, 4.0, 32.0, 4096.0)
-"""Outputs of a head: below the usual caps, near them, and far beyond. Each is exact in half precision."""
-_ROUNDING = 0.02
-"""A model may scale and cap in bf16. That rounds up to five times, each time by at most 2⁻⁸."""
-
-
-class OnePassHead:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-
-    def use_kernel(self) -> AbstractContextManager[None]:
-        """Within it, each of the policy's forward passes uses our kernel. The backward pass may come later."""
-        return self._backend.policy.use_head_kernel(trainable_head)
-
-    @contextmanager
-    def use_kernel_with_callback(
-        self, watch: Callable[[HeadInputs, GatherWeights], None], tokens: int
-    ) -> Iterator[None]:
-        """As `installed`, for one pass that scores this many tokens. `watch` gets what the kernel does."""
-        seen = []
-
-        def kernel(
-            hidden: Tensor,
-            weight: Tensor,
-            targets: Tensor,
-            bias: Tensor | None,
-            curve: LogitTransform,
-            gathering: GatherWeights,
-        ) -> tuple[Tensor, Tensor]:
-            seen.append(len(hidden))
-            if seen == [tokens]:
-                watch(HeadInputs(hidden, weight, bias, curve), gathering)
-            return trainable_head(hidden, weight, targets, bias, curve, gathering)
-
-        with self._backend.policy.use_head_kernel(kernel):
-            yield
-        if seen != [tokens]:
-            raise UsageError(
-                "A plugin compares two models at the trainer's head, and this trainer computes log-probs in another "
-                "way. Use trl_ext.GRPOTrainer's own."
-            )
-
-    @torch.no_grad()
-    def check_logit_transform(self, model: Model, ids: tuple[int, ...]) -> None:
-        """The model must scale and cap its logits as the kernel does, and do nothing else to them.
-
-        Only large logits reveal a cap. So fixed numbers stand in for the head's output, and nothing is left to chance.
-        """
-        policy, tokens = self._backend.policy, torch.tensor([ids], device=self._backend.device)
-        curve, ramp = self._curve(model, tokens), torch.tensor(_RAMP, device=tokens.device)
-        head = policy.unwrap(model).get_output_embeddings()
-        with patch_attributes(head, forward=lambda hidden: ramp.repeat(*hidden.shape[:-1], 1)), policy.autocast():
-            logits = model(input_ids=tokens, use_cache=False).logits[0, -1].float() / policy.temperature
-        capped = ramp if curve.cap is None else curve.cap * (ramp / curve.cap).tanh()
-        if not torch.allclose(logits, curve.scale * capped, rtol=_ROUNDING):
-            raise NotImplementedError("the model does not scale and cap its logits as its config says")
-
-    def _curve(self, model: Model, tokens: Tensor) -> LogitTransform:
-        """The one that the trainer's head hands to the kernel."""
-        curves = []
-
-        def note(
-            hidden: Tensor,
-            weight: Tensor,
-            targets: Tensor,
-            bias: Tensor | None,
-            curve: LogitTransform,
-            gathering: GatherWeights,
-        ) -> tuple[Tensor, Tensor]:
-            curves.append(curve)
-            return hidden.new_zeros(len(targets)), hidden.new_zeros(len(targets))
-
-        with self._backend.policy.use_head_kernel(note):
-            self._backend.policy.forward_packed(model, tokens, {"input_ids": tokens})
-        return curves[0]
-
-
-HeadCallback = Callable[[HeadInputs, GatherWeights, Tensor], None]
-"""Is called while the model's head is whole. The `(B, width)` tensor has each token's index in the hidden states."""
-_Arrange = Callable[[Tensor], Tensor]
-
-
 class ForwardRunner:
-    """Runs the model on some rows, by the fast paths that are on or else as the trainer would."""
+    """Runs a model on rollouts, with the fast paths that are on, and otherwise as TRL would."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.images = ImageStore(backend.trainer_info)
         self.head = OnePassHead(backend)
         self.paths = FastPaths()
-        """The fast paths that are on."""
+        """The run's fast paths. `Session` sets them after the self-test."""
 
     def run(
         self,
         model: Model,
-        rows: Sequence[RolloutInput],
+        inputs: Sequence[RolloutInput],
         width: int,
         paths: Container[str] | None = None,
         aux_loss: bool = False,
-        spare: RolloutInput | None = None,
-        at_head: HeadCallback | None = None,
+        image_input: RolloutInput | None = None,
+        head_callback: HeadCallback | None = None,
     ) -> ForwardOutput:
-        """`(B, width)` tensors for the rows' completions.
+        """Run one forward pass, and return the completions' log-probs and entropy as `(B, width)` tensors.
 
         Args:
-            paths: Stands in for the run's own, in a trial.
-            spare: A row with an image, if any rank may have one. The rows are then padded. Where ranks share
-                weights or gradients, each must run the vision layers, so one without images runs this row as well.
-            at_head: With it, the head's kernel is ours whatever the paths.
+            width: At least the length of the longest completion.
+            paths: The fast paths to use in place of the run's.
+            aux_loss: Whether to return the router loss of a mixture of experts too.
+            image_input: Any input of the batch that has an image, if one does. The pass is then padded, and never
+                packed. Every rank must run the vision layers, since ranks share weights or gradients. So a rank whose
+                own inputs have no image also runs this one, as a dummy.
+            head_callback: Is called from inside the head. The head then uses trl-ext's kernel, whatever `paths` says.
         """
-        has_images = any(row.images for row in rows)
+        any_images = any(item.images for item in inputs)
         paths = self.paths if paths is None else paths
-        if spare or has_images:
+        if image_input or any_images:
             paths = ["one_pass_head"] if "one_pass_head" in paths else []
-        needs_spare = self._backend.ranks.count > 1 and not has_images
-        if not (spare and needs_spare) and not any(row.turns for row in rows):
-            return self._run(model, rows, width, paths, aux_loss, at_head)
-        pieces = [row.sequences() for row in rows]
-        sequences = [sequence for of_row in pieces for _, sequence in of_row]
-        if spare and needs_spare:
-            sequences.append(spare.sequences()[0][1])
+        dummy = image_input if self._backend.ranks.count > 1 and not any_images else None
+        if not dummy and not any(item.turns for item in inputs):
+            return self._run_sequences(model, inputs, width, paths, aux_loss, head_callback)
+
+        # An episode whose turns had prompts of their own runs as one sequence for each turn.
+        turns_by_input = [item.sequences() for item in inputs]
+        sequences = [sequence for turns in turns_by_input for _, sequence in turns]
+        if dummy:
+            sequences.append(dummy.sequences()[0][1])
         longest = max(1, *(len(sequence.completion_ids) for sequence in sequences))
-        joined = _joining(pieces, longest, width)
+        join_turns = _make_turn_joiner(turns_by_input, longest, width)
 
-        def at_pieces(side: HeadInputs, gathering: GatherWeights, places: Tensor) -> None:
-            if at_head is not None:
-                at_head(side, gathering, joined(places))
+        def joined_callback(head: HeadInputs, gather_weights: GatherWeights, hidden_index: Tensor) -> None:
+            if head_callback is not None:
+                head_callback(head, gather_weights, join_turns(hidden_index))
 
-        output = self._run(model, sequences, longest, paths, aux_loss, at_head and at_pieces)
-        return ForwardOutput(joined(output.logps), joined(output.entropy), output.aux_loss)
+        output = self._run_sequences(model, sequences, longest, paths, aux_loss, head_callback and joined_callback)
+        return ForwardOutput(join_turns(output.logps), join_turns(output.entropy), output.aux_loss)
 
-    def _run(
+    def can_pack(self, inputs: Iterable[RolloutInput]) -> bool:
+        """Return whether the passes over these inputs are packed: `shared_prompt` is on, and none has an image."""
+        return "shared_prompt" in self.paths and find_input_with_image(inputs) is None
+
+    def attention_context(self, model: Model, packed: bool) -> AbstractContextManager[None]:
+        """Return a context in which the model uses the same attention as in `run`, for the backward pass."""
+        return route_attention(self._backend.policy.unwrap(model)) if packed else nullcontext()
+
+    def _run_sequences(
         self,
         model: Model,
-        rows: Sequence[RolloutInput],
+        inputs: Sequence[RolloutInput],
         width: int,
         paths: Container[str],
         aux_loss: bool,
-        at_head: HeadCallback | None,
+        head_callback: HeadCallback | None,
     ) -> ForwardOutput:
-        self._check_images_are_there(rows)
+        """Run inputs that are each a single sequence, either padded or packed."""
+        self._check_images_present(inputs)
         with self.head.use_kernel() if "one_pass_head" in paths else nullcontext():
             if "shared_prompt" not in paths:
-                return self._run_padded(model, rows, width, aux_loss, at_head)
+                return self._run_padded(model, inputs, width, aux_loss, head_callback)
             with route_attention(self._backend.policy.unwrap(model)):
-                return self._run_packed(model, rows, width, at_head)
-
-    def _telling(
-        self, at_head: HeadCallback | None, scored: Tensor, count: int, arranged: _Arrange
-    ) -> AbstractContextManager[None]:
-        """The head gets the `count` positions that are `scored`, row by row. `arranged` gives the output's form."""
-        if at_head is None:
-            return nullcontext()
-        places = arranged(scored.flatten().cumsum(0).view_as(scored) - 1)
-        return self.head.use_kernel_with_callback(lambda side, gathering: at_head(side, gathering, places), count)
-
-    def can_pack(self, rows: Iterable[RolloutInput]) -> bool:
-        """Whether the passes of a batch with these rows share their prompts."""
-        return "shared_prompt" in self.paths and find_row_with_image(rows) is None
-
-    def attention_context(self, model: Model, packed: bool) -> AbstractContextManager[None]:
-        """Within it the model attends as it does in `run`."""
-        return route_attention(self._backend.policy.unwrap(model)) if packed else nullcontext()
+                return self._run_packed(model, inputs, width, head_callback)
 
     def _run_padded(
-        self, model: Model, rows: Sequence[RolloutInput], width: int, aux_loss: bool, at_head: HeadCallback | None
+        self,
+        model: Model,
+        inputs: Sequence[RolloutInput],
+        width: int,
+        aux_loss: bool,
+        head_callback: HeadCallback | None,
     ) -> ForwardOutput:
-        """One padded row for each: its left padding, its prompt, its completion."""
-        device, pad = self._backend.device, self._backend.generation.tokenizer.pad_token_id
-        starts = [row.left_pad + len(row.prompt_ids) for row in rows]
+        """Run a tensor with one row for each input: its left padding, its prompt, its completion, and right padding."""
+        device, pad_id = self._backend.device, self._backend.generation.tokenizer.pad_token_id
+        starts = [item.left_pad + len(item.prompt_ids) for item in inputs]  # of the completions
         multiple = self._backend.args.pad_to_multiple_of or 1
-        ends = [start + max(len(row.completion_ids), 1) for start, row in zip(starts, rows, strict=True)]
+        ends = [start + max(len(item.completion_ids), 1) for start, item in zip(starts, inputs, strict=True)]
         length = math.ceil(max(*ends, min(starts) + width) / multiple) * multiple
-        ids, attended = np.full((len(rows), length), pad), np.zeros((len(rows), length), dtype=np.int64)
-        for i, (row, start) in enumerate(zip(rows, starts, strict=True)):
-            end = start + len(row.completion_ids)
-            ids[i, row.left_pad : end] = as_array(row.prompt_ids + row.completion_ids, np.int64)
-            attended[i, row.left_pad : end] = 1
-        images, last = [self.images.open(row.images) for row in rows], length - min(starts)
-        tokens, mask = torch.from_numpy(ids).to(device), torch.from_numpy(attended).to(device)
+        ids, attended = np.full((len(inputs), length), pad_id), np.zeros((len(inputs), length), dtype=np.int64)
+        for i, (item, start) in enumerate(zip(inputs, starts, strict=True)):
+            end = start + len(item.completion_ids)
+            ids[i, item.left_pad : end] = as_array(item.prompt_ids + item.completion_ids, np.int64)
+            attended[i, item.left_pad : end] = 1
+        images = [self.images.open(item.images) for item in inputs]
+        input_ids, attention_mask = torch.from_numpy(ids).to(device), torch.from_numpy(attended).to(device)
 
-        # The output covers everything after the shortest prompt.
+        # The model scores every column after the shortest prompt. `columns` says where each completion is among them.
+        num_scored = length - min(starts)
         columns = torch.tensor(starts, device=device)[:, None] - min(starts) + torch.arange(width, device=device)
-        inside, columns = columns < last, columns.clamp(max=last - 1)
+        in_range, columns = columns < num_scored, columns.clamp(max=num_scored - 1)
 
-        def arranged(values: Tensor) -> Tensor:
-            return values.to(device).gather(1, columns) * inside
+        def select_completions(values: Tensor) -> Tensor:
+            return values.to(device).gather(1, columns) * in_range
 
-        with self._telling(at_head, mask[:, -last:], int(attended[:, -last:].sum()), arranged):
-            output = self._backend.policy.forward_padded(model, tokens, mask, last, aux_loss, images)
-        return ForwardOutput(arranged(output.logps), arranged(output.entropy), output.aux_loss)
+        is_scored, num_tokens = attention_mask[:, -num_scored:], int(attended[:, -num_scored:].sum())
+        with self._install_callback(head_callback, is_scored, num_tokens, select_completions):
+            output = self._backend.policy.forward_padded(model, input_ids, attention_mask, num_scored, aux_loss, images)
+        return ForwardOutput(select_completions(output.logps), select_completions(output.entropy), output.aux_loss)
 
-    def _check_images_are_there(self, rows: Sequence[RolloutInput]) -> None:
-        """Without its pixels the model would read an image's tokens as words, and raise no error."""
+    def _run_packed(
+        self, model: Model, inputs: Sequence[RolloutInput], width: int, head_callback: HeadCallback | None
+    ) -> ForwardOutput:
+        """Run all the inputs as one sequence, in which each prefix that they share appears once."""
+        device = self._backend.device
+        packed = PackedSequence(inputs, device)
+        model_kwargs = {"input_ids": packed.ids, "position_ids": packed.positions, "trl_ext_layout": packed}
+        # For each input: the position that predicts its first completion token, and the completion's length.
+        spans = torch.tensor([[len(item.prompt_ids) - 1, len(item.completion_ids)] for item in inputs], device=device)
+        offsets = torch.arange(width, device=device)
+        in_completion = offsets < spans[:, 1:]
+        packed_index = packed.unpack_index.gather(1, (spans[:, :1] + offsets) * in_completion)
+
+        def select_completions(values: Tensor) -> Tensor:
+            return values[0, packed_index] * in_completion
+
+        is_scored = packed.labels != IGNORE_INDEX
+        with self._install_callback(head_callback, is_scored, packed.num_labels, select_completions):
+            output = self._backend.policy.forward_packed(model, packed.labels, model_kwargs)
+        return ForwardOutput(select_completions(output.logps), select_completions(output.entropy))
+
+    def _install_callback(
+        self, head_callback: HeadCallback | None, is_scored: Tensor, num_tokens: int, select_completions: _Rearrange
+    ) -> AbstractContextManager[None]:
+        """Return a context in which the head calls `head_callback`, if there is one.
+
+        Args:
+            is_scored: Marks the positions whose hidden states the head gets. It gets them in row-major order.
+            num_tokens: The number of those positions.
+            select_completions: Converts a tensor of the shape of `is_scored` to `(B, width)`.
+        """
+        if head_callback is None:
+            return nullcontext()
+        hidden_index = select_completions(is_scored.flatten().cumsum(0).view_as(is_scored) - 1)
+        return self.head.use_kernel_with_callback(
+            lambda head, gather_weights: head_callback(head, gather_weights, hidden_index), num_tokens
+        )
+
+    def _check_images_present(self, inputs: Sequence[RolloutInput]) -> None:
+        """Refuse a prompt that has image tokens but no image. The model would silently treat those tokens as text."""
         image_token = getattr(self._backend.generation.processor, "image_token_id", None)
-        if image_token is not None and any(not row.images and image_token in row.prompt_ids for row in rows):
+        if image_token is not None and any(not item.images and image_token in item.prompt_ids for item in inputs):
             raise UsageError(
-                "A row's prompt has the tokens of an image, but the row has no image. Put the images into the "
+                "A rollout's prompt has image tokens, but the rollout has no image. Put the images into the "
                 "dataset's `image` or `images` column. A plugin that builds a Rollout must copy its `images` too."
             )
 
-    def _run_packed(
-        self, model: Model, rows: Sequence[RolloutInput], width: int, at_head: HeadCallback | None
-    ) -> ForwardOutput:
-        """One sequence for all the rows, in which whatever they begin with in common appears once."""
-        device = self._backend.device
-        packing = PackedSequence(rows, device)
-        inputs = {"input_ids": packing.ids, "position_ids": packing.positions, "trl_ext_layout": packing}
-        spans = torch.tensor([[len(row.prompt_ids) - 1, len(row.completion_ids)] for row in rows], device=device)
-        steps = torch.arange(width, device=device)
-        inside = steps < spans[:, 1:]
-        places = packing.unpack_index.gather(1, (spans[:, :1] + steps) * inside)
 
-        def arranged(values: Tensor) -> Tensor:
-            return values[0, places] * inside
-
-        with self._telling(at_head, packing.labels != IGNORE_INDEX, packing.num_labels, arranged):
-            output = self._backend.policy.forward_packed(model, packing.labels, inputs)
-        return ForwardOutput(arranged(output.logps), arranged(output.entropy))
+def find_input_with_image(inputs: Iterable[RolloutInput]) -> RolloutInput | None:
+    """Return the first input that has an image, or None."""
+    return next((item for item in inputs if item.images), None)
 
 
-def find_row_with_image(rows: Iterable[RolloutInput]) -> RolloutInput | None:
-    return next((row for row in rows if row.images), None)
+def _make_turn_joiner(
+    turns_by_input: Sequence[Sequence[tuple[int, RolloutInput]]], turn_width: int, width: int
+) -> _Rearrange:
+    """Return a function that joins the values of separately run turns into one row for each input.
 
+    The function maps `(sequences, turn_width)` to `(B, width)`, with 0 between the turns.
 
-def _joining(pieces: Sequence[Sequence[tuple[int, RolloutInput]]], stride: int, width: int) -> _Arrange:
-    """From `stride` values for each piece, one for each token of each row. It is 0 between the pieces."""
-    places, first = torch.full((len(pieces), width), -1), 0
-    for i, of_row in enumerate(pieces):
-        for start, sequence in of_row:
+    Args:
+        turns_by_input: For each input, its sequences, each with the position in the completion at which it starts.
+    """
+    source_index, offset = torch.full((len(turns_by_input), width), -1), 0
+    for i, turns in enumerate(turns_by_input):
+        for start, sequence in turns:
             length = len(sequence.completion_ids)
-            places[i, start : start + length] = torch.arange(first, first + length)
-            first += stride
+            source_index[i, start : start + length] = torch.arange(offset, offset + length)
+            offset += turn_width
 
-    def joined(values: Tensor) -> Tensor:
-        on_device = places.to(values.device)
-        return torch.where(on_device >= 0, values.flatten()[on_device.clamp(min=0)], 0)
+    def join_turns(values: Tensor) -> Tensor:
+        index = source_index.to(values.device)
+        return torch.where(index >= 0, values.flatten()[index.clamp(min=0)], 0)
 
-    return joined
+    return join_turns
+
+
+class OnePassHead:
+    """Has TRL's head compute log-probs with trl-ext's kernel, which never builds the full logits."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def use_kernel(self) -> AbstractContextManager[None]:
+        """Return a context in which forward passes use the kernel. The backward pass may run after it has ended."""
+        return self._backend.policy.use_head_kernel(trainable_head)
+
+    @contextmanager
+    def use_kernel_with_callback(
+        self, callback: Callable[[HeadInputs, GatherWeights], None], num_tokens: int
+    ) -> Iterator[None]:
+        """Like `use_kernel`, for one forward pass that scores `num_tokens` tokens. `callback` gets the kernel's inputs.
+
+        Raises:
+            UsageError: The pass did not call the kernel exactly once, with that many tokens.
+        """
+        tokens_per_call = []
+
+        def kernel(
+            hidden: Tensor,
+            weight: Tensor,
+            targets: Tensor,
+            bias: Tensor | None,
+            transform: LogitTransform,
+            gather_weights: GatherWeights,
+        ) -> tuple[Tensor, Tensor]:
+            tokens_per_call.append(len(hidden))
+            if tokens_per_call == [num_tokens]:
+                callback(HeadInputs(hidden, weight, bias, transform), gather_weights)
+            return trainable_head(hidden, weight, targets, bias, transform, gather_weights)
+
+        with self._backend.policy.use_head_kernel(kernel):
+            yield
+        if tokens_per_call != [num_tokens]:
+            raise UsageError(
+                "A plugin compares two models inside TRL's language model head, but this trainer computes log-probs in "
+                "another way. Do not override how trl_ext.GRPOTrainer computes them."
+            )
+
+    @torch.no_grad()
+    def check_logit_transform(self, model: Model, ids: tuple[int, ...]) -> None:
+        """Check that the model scales and caps its logits as the kernel does, and changes them in no other way.
+
+        Only large logits reveal a soft cap, so fixed values stand in for the head's output.
+
+        Raises:
+            NotImplementedError: The model's logits differ from the kernel's.
+        """
+        policy, input_ids = self._backend.policy, torch.tensor([ids], device=self._backend.device)
+        transform = self._capture_logit_transform(model, input_ids)
+        raw = torch.tensor(_PROBE_LOGITS, device=input_ids.device)
+        head = policy.unwrap(model).get_output_embeddings()
+        with patch_attributes(head, forward=lambda hidden: raw.repeat(*hidden.shape[:-1], 1)), policy.autocast():
+            logits = model(input_ids=input_ids, use_cache=False).logits[0, -1].float() / policy.temperature
+        capped = raw if transform.cap is None else transform.cap * (raw / transform.cap).tanh()
+        if not torch.allclose(logits, transform.scale * capped, rtol=_PROBE_TOLERANCE):
+            raise NotImplementedError("the model does not scale and cap its logits as its config says")
+
+    def _capture_logit_transform(self, model: Model, input_ids: Tensor) -> LogitTransform:
+        """Run the model once, and return the scale and cap that TRL's head passes to the kernel."""
+        transforms = []
+
+        def capture(
+            hidden: Tensor,
+            weight: Tensor,
+            targets: Tensor,
+            bias: Tensor | None,
+            transform: LogitTransform,
+            gather_weights: GatherWeights,
+        ) -> tuple[Tensor, Tensor]:
+            transforms.append(transform)
+            return hidden.new_zeros(len(targets)), hidden.new_zeros(len(targets))
+
+        with self._backend.policy.use_head_kernel(capture):
+            self._backend.policy.forward_packed(model, input_ids, {"input_ids": input_ids})
+        return transforms[0]
+
+
+class ImageStore:
+    """Converts images to the keys that rollouts hold, and back, so that buffers and checkpoints stay small.
+
+    The key of a training set image is its row and its index in that row. A path or a URL is its own key. The key of any
+    other image, such as one from a tool, is its PNG encoding.
+    """
+
+    def __init__(self, trainer_info: TrainerInfo) -> None:
+        self._trainer_info = trainer_info
+        self.start_batch()
+
+    def start_batch(self) -> None:
+        """Forget the previous batch's images."""
+        self._keys_by_digest: dict[bytes, ImageKey] = {}
+        self._dataset_images = lru_cache(_CACHED_DATASET_ROWS)(self._read_dataset_images)
+
+    def index_dataset_images(self, groups: Iterable[Group]) -> None:
+        """Look up these groups' images in the training set, so that `to_keys` recognises them.
+
+        They are read from the dataset and not from the groups, since a plugin may have changed a group's row.
+        """
+        dataset = self._trainer_info.train_dataset
+        size = len(dataset) if isinstance(dataset, Sized) else 0
+        for group in groups:
+            if has_images(group.row) and 0 <= group.prompt_id < size:
+                for index, image in enumerate(self._dataset_images(group.prompt_id)):
+                    if isinstance(image, str):
+                        continue
+                    digest = _digest_image(to_pil_image(image))
+                    # This also replaces a PNG key, which the image may have got during `shape_requests`.
+                    if not isinstance(self._keys_by_digest.get(digest), tuple):
+                        self._keys_by_digest[digest] = (group.prompt_id, index)
+
+    def to_keys(self, images: Sequence[Any]) -> tuple[ImageKey, ...]:
+        return tuple(image if isinstance(image, str) else self._to_key(to_pil_image(image)) for image in images)
+
+    def open(self, keys: Sequence[ImageKey]) -> list[Any]:
+        """Return the image of each key. A path or a URL is returned as it is, for the processor to load."""
+        return [self._open_key(key) for key in keys]
+
+    def _to_key(self, image: Any) -> ImageKey:
+        digest = _digest_image(image)
+        if digest not in self._keys_by_digest:
+            file = io.BytesIO()
+            (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", compress_level=1)
+            self._keys_by_digest[digest] = file.getvalue()
+        return self._keys_by_digest[digest]
+
+    def _open_key(self, key: ImageKey) -> Any:
+        if isinstance(key, str):
+            return key
+        if isinstance(key, bytes):
+            from PIL import Image  # only a run with images needs Pillow
+
+            return Image.open(io.BytesIO(key))
+        prompt_id, index = key
+        return self._dataset_images(prompt_id)[index]
+
+    def _read_dataset_images(self, prompt_id: int) -> list[Any]:
+        return find_images(prompt_with_images(self._trainer_info.train_dataset[prompt_id]))
+
+
+def _digest_image(image: Any) -> bytes:
+    return xxhash.xxh3_128_digest(repr((image.mode, image.size, image.getpalette())).encode() + image.tobytes())

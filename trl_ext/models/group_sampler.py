@@ -1,4 +1,7 @@
-"""The group sampler, in the place of a model's `generate`, and the log-probs that it records on the way."""
+"""The fast path `group_sampler`: a replacement for the model's `generate` that records log-probs as it samples.
+
+The sampling loop is in `fast/sampler.py`. This module seeds it, and keeps its log-probs for `LogProbStore`.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,20 +14,24 @@ from torch import Tensor
 
 from trl_ext.api.episodes import Ids
 from trl_ext.api.types import LogProbs, Rollout
-from trl_ext.backend.records import Backend
+from trl_ext.backend.facade import Backend
 from trl_ext.fast.kv_cache import KVCache
 from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.kernels import pad_rows
 
 
 class GroupSampler:
-    """Its draws are keyed by the seed, the batch, the order of its calls, and a row's place over all ranks."""
+    """Samples the completions of one batch. Every rank must take part in each call.
 
-    def __init__(self, backend: Backend, batch: int) -> None:
+    A completion's random numbers depend only on the run's seed, the batch number, how many calls came before, and the
+    completion's index over all ranks.
+    """
+
+    def __init__(self, backend: Backend, batch_number: int) -> None:
         self._backend = backend
-        self._keys = np.random.default_rng([backend.args.seed % 2**32, batch])
+        self._key_generator = np.random.default_rng([backend.args.seed % 2**32, batch_number])
         self._samples: dict[Ids, list[tuple[Ids, LogProbs]]] = defaultdict(list)
-        """What this rank has sampled after each context."""
+        """For each context, the tokens that this rank has sampled after it, with their log-probs."""
 
     def __call__(
         self,
@@ -36,38 +43,48 @@ class GroupSampler:
         temperatures: Sequence[float | None] = (),
         **_: Any,
     ) -> Tensor:
-        """As `generate`. `budgets` and `cache` are those of `sample_completions`. Of `temperatures`, None is the run's."""
+        """Return `input_ids` with a sampled completion after each row, as transformers' `generate` does.
+
+        Args:
+            budgets: For each row, a further limit on its new tokens.
+            cache: A KV cache that is kept from one turn of an episode to the next.
+            temperatures: For each row, its temperature, or None for that of `generation_config`.
+        """
         model = self._backend.policy.model
         padded = input_ids.masked_fill(attention_mask == 0, -1).cpu()
         contexts = [tuple(ids[ids >= 0].tolist()) for ids in padded]
-        key, first_row = self._meet(len(contexts))
+        key, first_row = self._start_call(len(contexts))
         settings = SamplingSettings.from_generation_config(model, generation_config)
-        own = tuple(settings.temperature if temperature is None else temperature for temperature in temperatures)
-        samples = sample_completions(
-            model, contexts, replace(settings, row_temperatures=own), key, first_row, budgets, cache
-        )
-        for context, result in zip(contexts, samples, strict=True):
-            self._samples[context].append(result)
-        pad = self._backend.generation.tokenizer.pad_token_id
-        completions = pad_rows([ids for ids, _ in samples], pad, dtype=torch.int64, device=input_ids.device)
+        row_temperatures = tuple(settings.temperature if value is None else value for value in temperatures)
+        settings = replace(settings, row_temperatures=row_temperatures)
+        samples = sample_completions(model, contexts, settings, key, first_row, budgets, cache)
+        for context, sample in zip(contexts, samples, strict=True):
+            self._samples[context].append(sample)
+        pad_id = self._backend.generation.tokenizer.pad_token_id
+        completions = pad_rows([ids for ids, _ in samples], pad_id, dtype=torch.int64, device=input_ids.device)
         return torch.cat([input_ids, completions], dim=1)
 
     def generate_dummy(self) -> None:
-        self._meet(0)
+        """Take part in a call for which this rank has nothing to sample."""
+        self._start_call(0)
 
     def pop_records(self, rollouts: Sequence[Rollout]) -> list[LogProbs | None]:
-        """What was recorded of these rows of this rank, with 0 on tools' results. All else is forgotten."""
-        records = [self._record(rollout) for rollout in rollouts]
+        """Return the recorded log-probs of each of this rank's rollouts, and then forget all that was recorded."""
+        records = [self._find_record(rollout) for rollout in rollouts]
         self._samples.clear()
         return records
 
-    def _meet(self, rows: int) -> tuple[int, int]:
-        """The key of this call, and the number of this rank's first row in it."""
+    def _start_call(self, num_rows: int) -> tuple[int, int]:
+        """Return the call's random key, and the index of this rank's first row among the rows of all ranks."""
         ranks = self._backend.ranks
-        return int(self._keys.integers(2**63)), sum(ranks.gather([rows])[: ranks.index])
+        return int(self._key_generator.integers(2**63)), sum(ranks.gather([num_rows])[: ranks.index])
 
-    def _record(self, rollout: Rollout) -> LogProbs | None:
-        """None unless every turn was sampled after just what stands before it. A turn may have been cut since."""
+    def _find_record(self, rollout: Rollout) -> LogProbs | None:
+        """Put together the rollout's log-probs from those of its turns, with 0 on tool results.
+
+        The result is None unless each turn was sampled after exactly the tokens that precede it in the rollout. A turn
+        may have been cut short since it was sampled.
+        """
         logps, entropy = [0.0] * len(rollout.completion_ids), [0.0] * len(rollout.completion_ids)
         for start, end in rollout.episode.spans if rollout.episode else [(0, len(logps))]:
             turn = rollout.completion_ids[start:end]

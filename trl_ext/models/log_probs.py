@@ -1,6 +1,7 @@
-"""Passes without gradient, shared out over the ranks.
+"""Log-probs from no-grad forward passes.
 
-The policy's and the reference's log-probs on given rows, and those that the group sampler records as it goes.
+`LogProbStore` gives the log-probs of the policy and of the reference model, and caches the policy's for one batch.
+`compute_log_probs` runs any model on a list of rollouts, with the work spread over the ranks.
 """
 
 from collections.abc import Hashable, Sequence
@@ -12,7 +13,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from trl_ext.api.types import Group, LogProbs, Rollout, count_loss_tokens
-from trl_ext.backend.records import Backend, ForwardOutput, Model
+from trl_ext.backend.facade import Backend
+from trl_ext.backend.records import ForwardOutput, Model
 from trl_ext.fast.packing import (
     RolloutInput,
     count_padded_positions,
@@ -20,149 +22,85 @@ from trl_ext.fast.packing import (
     plan_padded_passes,
     plan_round_robin,
 )
-from trl_ext.models.forward import ForwardRunner, HeadCallback, find_row_with_image
+from trl_ext.models.forward import ForwardRunner, HeadCallback, find_input_with_image
 from trl_ext.models.group_sampler import GroupSampler
 from trl_ext.utils.packed import PackedValues, as_array, get_packed_field
 
-LogProbArray = NDArray[np.float32]
-"""`(2, T)`: the log-prob of each of a completion's tokens, and the entropy there."""
-
-
-class InferenceModel(NamedTuple):
-    """A model that is ready for passes without gradient."""
-
-    model: Model
-    is_tried: bool = True
-    """Whether it has the policy's architecture, on which the shared prompt was tried."""
-    vocabulary: int | None = None
-    """Its number of tokens, if the policy's head is padded to more."""
-
-
-def compute_log_probs(
-    backend: Backend, forward: ForwardRunner, reader: InferenceModel, rows: Sequence[RolloutInput]
-) -> list[LogProbArray]:
-    """What the model makes of each row. Every rank gets all of it."""
-    own: list[tuple[int, LogProbArray]] = []
-    spare = find_row_with_image(rows)
-    for members in plan_no_grad_passes(backend, forward, rows, reader.is_tried):
-        output = run_no_grad_pass(backend, forward, reader, [rows[i] for i in members], spare)
-        values = torch.stack([output.logps, output.entropy], dim=1).float().cpu().numpy()
-        own += [(i, values[place, :, : len(rows[i].completion_ids)].copy()) for place, i in enumerate(members)]
-    results = dict(backend.ranks.gather(own))
-    return [results[i] for i in range(len(rows))]
-
-
-def plan_no_grad_passes(
-    backend: Backend, forward: ForwardRunner, rows: Sequence[RolloutInput], may_pack: bool = True
-) -> list[list[int]]:
-    """The indices of the rows in each of this rank's passes. All ranks have as many, and some may be empty."""
-    ranks, most_rows = backend.ranks, backend.args.per_device_train_batch_size
-    if may_pack and forward.can_pack(rows):
-        plan = plan_packed_passes(rows, most_rows * max(count_padded_positions([row]) for row in rows), ranks.count)
-    elif "dead_rows" in forward.paths:
-        plan = plan_padded_passes(rows, most_rows, ranks.count)
-    else:  # a model may tell which rows stand beside a row
-        plan = plan_round_robin(
-            [list(range(len(rows))[i : i + most_rows]) for i in range(0, len(rows), most_rows)], ranks.count
-        )
-    return plan[ranks.index]
-
-
-def run_no_grad_pass(
-    backend: Backend,
-    forward: ForwardRunner,
-    reader: InferenceModel,
-    rows: Sequence[RolloutInput],
-    spare: RolloutInput | None,
-    at_head: HeadCallback | None = None,
-) -> ForwardOutput:
-    """One pass, even without rows, since sharded weights need every rank in every pass."""
-    end = backend.generation.tokenizer.eos_token_id
-    rows = rows or [RolloutInput((end,), (end,))]
-    if reader.vocabulary is not None:
-        rows = [_within(row, reader.vocabulary, end) for row in rows]
-    paths = None if reader.is_tried else [name for name in ("one_pass_head",) if name in forward.paths]
-    width = max(len(row.completion_ids) for row in rows)
-    return forward.run(reader.model, rows, width, paths, spare=spare, at_head=at_head)
-
-
-def _within(row: RolloutInput, vocabulary: int, end: int) -> RolloutInput:
-    """The policy may sample one of the rows that pad its head. To a model without that row, it reads as an ending."""
-    if max(row.completion_ids, default=0) < vocabulary:
-        return row
-    return row._replace(completion_ids=tuple(token if token < vocabulary else end for token in row.completion_ids))
-
-
-_RECORDED_BATCHES = 16
-"""How many batches' worth of the rows that plugins generate keep their records."""
-
 CacheKey = tuple[Hashable, ...]
+LogProbArray = NDArray[np.float32]
+"""`(2, T)`: the log-prob of each completion token, and the entropy at that token."""
 
-
-def make_cache_key(row: Rollout | RolloutInput) -> CacheKey:
-    """All that the model reads of a row. Tokens count by their digests, so that a key keeps no copy of them."""
-    row = RolloutInput.from_rollout(row) if isinstance(row, Rollout) else row
-    turns = tuple((span, _digest(prompt)) for span, prompt in row.turns)
-    return _digest(row.prompt_ids), _digest(row.completion_ids), row.left_pad, row.images, turns
-
-
-def _digest(ids: Sequence[int]) -> int:
-    return xxhash.xxh3_128_intdigest(as_array(ids, np.int64).data)
+_MAX_RECORDED_BATCHES = 16
+"""The sampler's records of plugins' rollouts are kept for at most this many generation batches' worth of rollouts."""
 
 
 class LogProbStore:
-    """What is known for one batch. It is keyed by tokens, on which alone a row's log-probs depend."""
+    """The log-probs of one batch, cached by the tokens and images that they depend on.
 
-    def __init__(self, backend: Backend, forward: ForwardRunner, batch: int) -> None:
+    The policy's log-probs have two sources: those *recorded* by the group sampler as it samples, and those *computed*
+    by a forward pass. Every rank must call each method that may run a model, with the same arguments.
+    """
+
+    def __init__(self, backend: Backend, forward: ForwardRunner, batch_number: int) -> None:
         self._backend, self._forward = backend, forward
-        self._sampler = GroupSampler(backend, batch)
+        self._sampler = GroupSampler(backend, batch_number)
         self._computed: dict[CacheKey, LogProbs] = {}
         self.recorded: dict[CacheKey, LogProbs] = {}
-        """What the group sampler has sampled, on any rank."""
+        """What the group sampler recorded, on any rank."""
+
+    @property
+    def sampler(self) -> GroupSampler | None:
+        """The group sampler, or None if that fast path is off."""
+        return self._sampler if "group_sampler" in self._forward.paths else None
 
     def get(self, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:
-        """The policy's, from the sampler's records where it has them."""
-        rows = [RolloutInput.from_rollout(rollout) for rollout in rollouts]
+        """Return the policy's log-probs and entropy, with 0 on tool results. Recorded ones are used where they exist.
+
+        A `temperature` of None is the run's. Results at any other temperature are not cached.
+        """
+        inputs = [RolloutInput.from_rollout(rollout) for rollout in rollouts]
         if temperature is not None and temperature != self._backend.policy.temperature:
-            results = self._compute(rows, reference=False, temperature=temperature)
+            results = self._compute(inputs, reference=False, temperature=temperature)
         else:
-            keys = list(map(make_cache_key, rows))
-            self._read({key: row for key, row in zip(keys, rows, strict=True) if key not in self.recorded})
+            keys = list(map(make_cache_key, inputs))
+            self._fill_cache({key: item for key, item in zip(keys, inputs, strict=True) if key not in self.recorded})
             results = [self.recorded[key] if key in self.recorded else self._computed[key] for key in keys]
-        return [_without_tool_results(result, rollout) for result, rollout in zip(results, rollouts, strict=True)]
+        return [_zero_tool_results(result, rollout) for result, rollout in zip(results, rollouts, strict=True)]
 
     def get_or_use_reported(
         self, rollouts: Sequence[Rollout], reported: Sequence[PackedValues | None]
     ) -> list[LogProbs]:
-        """As `of`, but a row not yet read takes its `reported` log-probs, if all are known, and no entropy."""
-        results: dict[int, LogProbs] = {}
-        for i, (row, logps) in enumerate(zip(rollouts, reported, strict=True)):
-            is_whole = logps is not None and row.episode is None and np.isfinite(logps.array).all()
-            if is_whole and make_cache_key(row) not in self._computed:
-                results[i] = LogProbs(cast(Any, logps), ())
-        others = iter(self.get([row for i, row in enumerate(rollouts) if i not in results], None))
-        return [results[i] if i in results else next(others) for i in range(len(rollouts))]
+        """Like `get`, but use the log-probs that vLLM `reported` where that saves a forward pass.
 
-    def compute_policy(self, rows: Sequence[RolloutInput]) -> list[LogProbs]:
-        """The policy's, from the training path, whose rounding a ratio's denominator should share."""
-        keys = list(map(make_cache_key, rows))
-        self._read(dict(zip(keys, rows, strict=True)))
+        They are used for a single-turn rollout that has no computed log-probs yet, if all of them are finite. Such a
+        result has no entropy.
+        """
+        results: dict[int, LogProbs] = {}
+        for i, (rollout, logps) in enumerate(zip(rollouts, reported, strict=True)):
+            is_usable = logps is not None and rollout.episode is None and np.isfinite(logps.array).all()
+            if is_usable and make_cache_key(rollout) not in self._computed:
+                results[i] = LogProbs(cast(Any, logps), ())
+        remaining = iter(self.get([rollout for i, rollout in enumerate(rollouts) if i not in results], None))
+        return [results[i] if i in results else next(remaining) for i in range(len(rollouts))]
+
+    def compute_policy(self, inputs: Sequence[RolloutInput]) -> list[LogProbs]:
+        """Return the policy's log-probs from a forward pass, and never from the sampler's records.
+
+        Use it for old log-probs. The denominator of an importance ratio should be rounded as the training pass is.
+        """
+        keys = list(map(make_cache_key, inputs))
+        self._fill_cache(dict(zip(keys, inputs, strict=True)))
         return [self._computed[key] for key in keys]
 
-    def compute_reference(self, rows: Sequence[RolloutInput]) -> list[LogProbs]:
-        return self._compute(rows, reference=True)
-
-    def clear(self) -> None:
-        self._computed, self.recorded = {}, {}
-
-    def evict_oldest(self, but: set[CacheKey]) -> None:
-        """A plugin may sample the whole dataset within one batch. What is forgotten can be computed again."""
-        others = [key for key in self.recorded if key not in but]
-        for key in others[: -_RECORDED_BATCHES * self._backend.args.generation_batch_size]:
-            del self.recorded[key]
+    def compute_reference(self, inputs: Sequence[RolloutInput]) -> list[LogProbs]:
+        """Return the reference model's log-probs. They are not cached."""
+        return self._compute(inputs, reference=True)
 
     def sampled_entropy(self, groups: Sequence[Group]) -> float | None:
-        """The mean entropy over these drawn groups' tokens, as TRL's `entropy` is, if the sampler recorded it."""
+        """Return the mean entropy over these sampled groups' tokens, as TRL's `entropy` metric defines it.
+
+        The result is None unless the group sampler recorded every rollout that is not fully masked.
+        """
         rollouts = [rollout for group in groups for rollout in group.rollouts if count_loss_tokens(rollout)]
         total = 0.0
         for rollout in rollouts:
@@ -170,54 +108,142 @@ class LogProbStore:
             if record is None:
                 return None
             total += float(get_packed_field(record, "entropy").array.sum(dtype=np.float64))
-        return total / sum(row.length for row in rollouts) if rollouts else None
+        return total / sum(rollout.length for rollout in rollouts) if rollouts else None
 
-    @property
-    def sampler(self) -> GroupSampler | None:
-        """The group sampler, if that path is on."""
-        return self._sampler if "group_sampler" in self._forward.paths else None
-
-    def gather_records(self, own: Sequence[Rollout]) -> None:
-        """Give every rank what the group sampler has recorded of the rows that each has just made."""
+    def gather_records(self, local_rollouts: Sequence[Rollout]) -> None:
+        """Collect the group sampler's records of the rollouts just sampled. Every rank must call this, with its own."""
         if self.sampler is not None:
-            pairs = zip(own, self.sampler.pop_records(own), strict=True)
-            self.recorded.update(
-                self._backend.ranks.gather([(make_cache_key(row), record) for row, record in pairs if record])
-            )
+            pairs = zip(local_rollouts, self.sampler.pop_records(local_rollouts), strict=True)
+            local_records = [(make_cache_key(rollout), record) for rollout, record in pairs if record]
+            self.recorded.update(self._backend.ranks.gather(local_records))
 
-    def _read(self, rows: dict[CacheKey, RolloutInput]) -> None:
-        """Run the policy on those of the rows that it has not yet read."""
-        missing = {key: row for key, row in rows.items() if key not in self._computed}
+    def evict_oldest(self, keep: set[CacheKey]) -> None:
+        """Drop the oldest records beyond the limit, except those in `keep`. A forward pass can compute them again.
+
+        The limit is needed because a plugin may sample the whole dataset within one batch.
+        """
+        evictable = [key for key in self.recorded if key not in keep]
+        for key in evictable[: -_MAX_RECORDED_BATCHES * self._backend.args.generation_batch_size]:
+            del self.recorded[key]
+
+    def clear(self) -> None:
+        """Drop all cached log-probs. Call this when the policy's weights have changed."""
+        self._computed, self.recorded = {}, {}
+
+    def _fill_cache(self, inputs: dict[CacheKey, RolloutInput]) -> None:
+        """Run the policy on those of the inputs that have no computed log-probs yet."""
+        missing = {key: item for key, item in inputs.items() if key not in self._computed}
         self._computed.update(zip(missing, self._compute(list(missing.values()), reference=False), strict=True))
 
     def _compute(
-        self, rows: Sequence[RolloutInput], reference: bool, temperature: float | None = None
+        self, inputs: Sequence[RolloutInput], reference: bool, temperature: float | None = None
     ) -> list[LogProbs]:
-        if not rows:
+        if not inputs:
             return []
         policy = self._backend.policy
         with policy.no_grad_model(reference) as model, policy.use_temperature(temperature, model):
-            results = compute_log_probs(self._backend, self._forward, InferenceModel(model), rows)
+            results = compute_log_probs(self._backend, self._forward, InferenceModel(model), inputs)
         return [LogProbs(logps, entropy) for logps, entropy in results]
 
 
+def make_cache_key(rollout: Rollout | RolloutInput) -> CacheKey:
+    """Return a key for everything that the model sees of a rollout. Token ids are hashed, to keep the key small."""
+    item = RolloutInput.from_rollout(rollout) if isinstance(rollout, Rollout) else rollout
+    turns = tuple((span, _digest_ids(prompt_ids)) for span, prompt_ids in item.turns)
+    return _digest_ids(item.prompt_ids), _digest_ids(item.completion_ids), item.left_pad, item.images, turns
+
+
+def _digest_ids(ids: Sequence[int]) -> int:
+    return xxhash.xxh3_128_intdigest(as_array(ids, np.int64).data)
+
+
 def policy_token_mask(rollout: Rollout) -> NDArray[np.bool_]:
-    """Which of the completion's tokens the policy wrote."""
-    tokens = len(rollout.completion_ids)
-    return (
-        np.ones(tokens, np.bool_)
-        if rollout.episode is None
-        else as_array(rollout.episode.policy_mask(tokens), np.bool_)
-    )
+    """Return a mask over the completion that is true on the policy's tokens, and false on tool results."""
+    length = len(rollout.completion_ids)
+    if rollout.episode is None:
+        return np.ones(length, np.bool_)
+    return as_array(rollout.episode.policy_mask(length), np.bool_)
 
 
-def _without_tool_results(result: LogProbs, rollout: Rollout) -> LogProbs:
-    """With 0 on the tokens that the policy did not write, so that no sum counts them."""
+def _zero_tool_results(result: LogProbs, rollout: Rollout) -> LogProbs:
+    """Return the result with 0 on the tokens that the policy did not write, so that no sum counts them."""
     if rollout.episode is None:
         return result
-    logps, entropy = np.where(
-        policy_token_mask(rollout),
-        [get_packed_field(result, "logps").array, get_packed_field(result, "entropy").array],
-        0,
-    )
+    values = [get_packed_field(result, "logps").array, get_packed_field(result, "entropy").array]
+    logps, entropy = np.where(policy_token_mask(rollout), values, 0)
     return LogProbs(logps, entropy)
+
+
+# No-grad forward passes of any model
+
+
+class InferenceModel(NamedTuple):
+    """A model that is ready for no-grad forward passes."""
+
+    model: Model
+    supports_packing: bool = True
+    """Whether its inputs may be packed. The self-test validates packing only on the policy's architecture."""
+    vocab_size: int | None = None
+    """Its vocabulary size, if that is smaller than the policy's, whose head then has padding rows."""
+
+
+def compute_log_probs(
+    backend: Backend, forward: ForwardRunner, model: InferenceModel, inputs: Sequence[RolloutInput]
+) -> list[LogProbArray]:
+    """Return the model's log-probs and entropy on each input. Every rank must call this, and gets all the results."""
+    local_results: list[tuple[int, LogProbArray]] = []
+    image_input = find_input_with_image(inputs)
+    for indices in plan_no_grad_passes(backend, forward, inputs, model.supports_packing):
+        output = run_no_grad_pass(backend, forward, model, [inputs[i] for i in indices], image_input)
+        values = torch.stack([output.logps, output.entropy], dim=1).float().cpu().numpy()
+        local_results += [(i, values[row, :, : len(inputs[i].completion_ids)].copy()) for row, i in enumerate(indices)]
+    results = dict(backend.ranks.gather(local_results))
+    return [results[i] for i in range(len(inputs))]
+
+
+def plan_no_grad_passes(
+    backend: Backend, forward: ForwardRunner, inputs: Sequence[RolloutInput], may_pack: bool = True
+) -> list[list[int]]:
+    """Return the indices of the inputs in each of this rank's passes.
+
+    All ranks get equally many passes, so some passes may be empty.
+    """
+    ranks, batch_size = backend.ranks, backend.args.per_device_train_batch_size
+    if may_pack and forward.can_pack(inputs):
+        max_positions = batch_size * max(count_padded_positions([item]) for item in inputs)
+        plan = plan_packed_passes(inputs, max_positions, ranks.count)
+    elif "dead_rows" in forward.paths:
+        plan = plan_padded_passes(inputs, batch_size, ranks.count)
+    else:  # Keep the order: the model's output on one input may depend on the others in its pass.
+        chunks = [list(range(len(inputs))[i : i + batch_size]) for i in range(0, len(inputs), batch_size)]
+        plan = plan_round_robin(chunks, ranks.count)
+    return plan[ranks.index]
+
+
+def run_no_grad_pass(
+    backend: Backend,
+    forward: ForwardRunner,
+    model: InferenceModel,
+    inputs: Sequence[RolloutInput],
+    image_input: RolloutInput | None,
+    head_callback: HeadCallback | None = None,
+) -> ForwardOutput:
+    """Run one pass. With no inputs it runs a dummy, since sharded weights need every rank in every pass.
+
+    `image_input` and `head_callback` are as in `ForwardRunner.run`.
+    """
+    eos_id = backend.generation.tokenizer.eos_token_id
+    inputs = inputs or [RolloutInput((eos_id,), (eos_id,))]
+    if model.vocab_size is not None:
+        inputs = [_replace_unknown_tokens(item, model.vocab_size, eos_id) for item in inputs]
+    paths = None if model.supports_packing else [name for name in ("one_pass_head",) if name in forward.paths]
+    width = max(len(item.completion_ids) for item in inputs)
+    return forward.run(model.model, inputs, width, paths, image_input=image_input, head_callback=head_callback)
+
+
+def _replace_unknown_tokens(item: RolloutInput, vocab_size: int, eos_id: int) -> RolloutInput:
+    """Replace completion tokens beyond `vocab_size` with EOS. The policy may sample one of its head's padding rows."""
+    if max(item.completion_ids, default=0) < vocab_size:
+        return item
+    completion_ids = tuple(token if token < vocab_size else eos_id for token in item.completion_ids)
+    return item._replace(completion_ids=completion_ids)

@@ -1,7 +1,8 @@
-"""Tries each fast path against the plain one, on the user's own model, before training.
+"""The self-test: before training, compares each fast path with the plain forward pass on the user's own model.
 
-A few short rows show the gradient. Single rows as long as the run's longest, without gradient, pass the windows and
-thresholds that the run will. All of it is about the work of training on one micro-batch of such rows.
+Gradients are compared on a few short inputs. Log-probs and entropy are also compared on single inputs as long as the
+run's longest rollout, which cross the same attention windows and length thresholds as the run will. The whole test
+costs about as much as training on one micro-batch of such rollouts.
 """
 
 from collections.abc import Callable, Container, Iterator, Sized
@@ -13,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_ext.backend.records import Backend, Model
+from trl_ext.backend.facade import Backend
+from trl_ext.backend.records import Model
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import RolloutInput
 from trl_ext.fast.paths import FastPaths, why_setup_is_unsupported
@@ -27,76 +29,91 @@ _TEXTS = (
     "A river starts in the hills, gathers the brooks on its way, and ends in the sea many days later.",
     "Bread needs flour, water, salt and time; the baker who hurries gets a brick for all his trouble.",
 )
-_LENGTH = 4
-"""Tokens that are scored in each row."""
-_MOST_TOKENS = 32_768
-_PROMPTS_SEEN = 1000
-_USUAL_LENGTH = 1024
-"""Stands in for a length that cannot be known beforehand."""
+_SCORED_TOKENS = 4
+"""The most completion tokens in a test input."""
+_MAX_TEST_TOKENS = 32_768
+_MAX_MEASURED_PROMPTS = 1000
+_DEFAULT_LENGTH = 1024
+"""Stands in for the length of a prompt or a completion that cannot be known before training."""
 _Check = Callable[["_Checks"], str | None]
 
 
 def validate_fast_paths(backend: Backend, forward: ForwardRunner, paths: FastPaths) -> FastPaths:
-    """`paths`, less those that fail or differ on any rank. A sharded model must have been wrapped by now."""
+    """Compare each enabled fast path with the plain forward pass, and disable any that fails on any rank.
+
+    Every rank must call this. A sharded model must have been wrapped by now.
+
+    Returns:
+        `paths`, with a reason for each path that was disabled.
+    """
     setup = backend.trainer_info.setup
     if why_setup_is_unsupported(setup):
         return paths
-    needs: dict[str, list[_Check]] = {
-        "dead_rows": [_Checks.padding],
-        "shared_prompt": [_Checks.padding, _Checks.packing, _Checks.shared_prompt],
-        "one_pass_head": [_Checks.logits, _Checks.head],
-        "group_sampler": [_Checks.padding, _Checks.packing, _Checks.sampler],
+    checks_by_path: dict[str, list[_Check]] = {
+        "dead_rows": [_Checks.check_padding],
+        "shared_prompt": [_Checks.check_padding, _Checks.check_packing, _Checks.check_shared_prompt],
+        "one_pass_head": [_Checks.check_logit_transform, _Checks.check_head],
+        "group_sampler": [_Checks.check_padding, _Checks.check_packing, _Checks.check_sampler],
     }
-    off = dict(paths.disabled)
+    disabled = dict(paths.disabled)
     policy = backend.policy
-    callable_model = (
-        policy.no_grad_model(reference=False) if setup.is_sharded else _with_adapter_in_effect(policy.model)
-    )
-    with without_dropout(policy.model), callable_model as model:
-        trial = _Trial(backend, forward, model, setup.is_sharded)
-        for name, checks in needs.items():
-            if name in paths and (fault := next(filter(None, map(trial.fault, checks)), None)):
-                off[name] = fault
-    return replace(paths, disabled=off)
+    model_context = policy.no_grad_model(reference=False) if setup.is_sharded else _randomize_new_adapter(policy.model)
+    with without_dropout(policy.model), model_context as model:
+        runner = _CheckRunner(backend, forward, model, setup.is_sharded)
+        for name, checks in checks_by_path.items():
+            if name in paths and (problem := next(filter(None, map(runner.find_problem, checks)), None)):
+                disabled[name] = problem
+    return replace(paths, disabled=disabled)
 
 
-class _Trial:
-    """Runs each check once, on all ranks together."""
+class _CheckRunner:
+    """Runs a check on all ranks together. Each check runs only once, however many fast paths depend on it."""
 
     def __init__(self, backend: Backend, forward: ForwardRunner, model: Model, is_sharded: bool) -> None:
         self._ranks, self._is_sharded = backend.ranks, is_sharded
-        args, length = backend.args, _longest_row(backend)
-        mixed = args.mixed_precision != "no" or args.tf32  # a launcher may have set it, without `bf16`
-        is_exact = not mixed and all(p.dtype == torch.float32 for p in backend.policy.model.parameters())
-        # In half precision, rounding may send one token to another expert. A true fault shows on every text.
-        texts = _TEXTS[:1] if is_exact else _TEXTS
-        self._checks = [_Checks(backend, forward, model, text, length, is_exact, is_sharded) for text in texts]
-        self.fault = cache(self._fault)
+        args, length = backend.args, _estimate_longest_rollout(backend)
+        is_mixed = args.mixed_precision != "no" or args.tf32  # a launcher may have set mixed precision without `bf16`
+        is_float32 = not is_mixed and all(p.dtype == torch.float32 for p in backend.policy.model.parameters())
+        # In half precision, rounding may route one token to another expert. A real problem shows on every text.
+        texts = _TEXTS[:1] if is_float32 else _TEXTS
+        self._checks_by_text = [
+            _Checks(backend, forward, model, text, length, is_float32, is_sharded) for text in texts
+        ]
+        self.find_problem = cache(self._find_problem)
 
-    def _fault(self, check: _Check) -> str | None:
-        faults = []
-        for checks in self._checks:
-            faults = [fault for fault in self._ranks.gather([self._outcome(check, checks)]) if fault]
-            if not faults:
+    def _find_problem(self, check: _Check) -> str | None:
+        """Return None if the check passes on all ranks for some text. Otherwise describe what went wrong."""
+        problems = []
+        for checks in self._checks_by_text:
+            problems = [problem for problem in self._ranks.gather([self._run_on_this_rank(check, checks)]) if problem]
+            if not problems:
                 return None
-        return faults[0]
+        return problems[0]
 
-    def _outcome(self, check: _Check, checks: "_Checks") -> str | None:
+    def _run_on_this_rank(self, check: _Check, checks: "_Checks") -> str | None:
         try:
             difference = check(checks)
-        except Exception as error:  # whatever an unknown architecture may raise
-            failure = f"{type(error).__name__}: " + str(error).partition("\n")[0]
+        except Exception as error:  # an unknown architecture may raise anything
+            cause = f"{type(error).__name__}: " + str(error).partition("\n")[0]
             if self._is_sharded and not isinstance(error, NotImplementedError):
                 raise UsageError(
-                    f"A trial of the fast paths failed on this model ({failure}). Sharded weights cannot be trusted "
-                    "after a broken pass. Set `fast: false`, or switch off shared_prompt and one_pass_head."
+                    f"The self-test of the fast paths failed on this model ({cause}). Sharded weights cannot be "
+                    "trusted after a failed pass. Set `fast: false`, or switch off shared_prompt and one_pass_head."
                 ) from error
-            return f"a trial on this model failed ({failure})"
-        return difference and f"in a trial on this model {difference}"
+            return f"the self-test on this model failed ({cause})"
+        return difference and f"in the self-test on this model {difference}"
 
 
 class _Checks:
-    """On one text. Each public method says what is wrong, if anything. It runs all its passes whatever it finds."""
+    """The checks, on inputs that are made from one text.
+
+    Each `check_` method returns a description of what differs, or None. It runs all its passes whatever it finds, so
+    that the ranks stay in step.
+
+    Args:
+        length: The number of tokens in the long input.
+        is_float32: Whether all arithmetic is in float32, which allows tight tolerances.
+    """
 
     def __init__(
         self,
@@ -105,112 +122,129 @@ class _Checks:
         model: Model,
         text: str,
         length: int,
-        is_exact: bool,
+        is_float32: bool,
         is_sharded: bool,
     ) -> None:
         self._backend, self._forward, self._policy, self._model = backend, forward, backend.policy, model
-        self._length, self._is_exact, self._is_sharded = length, is_exact, is_sharded
-        once = tuple(backend.generation.tokenizer(text, add_special_tokens=False)["input_ids"]) or (0,)
-        self._ids = ids = once * (max(length, 16) // len(once) + 1)
-        self._short = [
+        self._length, self._is_float32, self._is_sharded = length, is_float32, is_sharded
+        text_ids = tuple(backend.generation.tokenizer(text, add_special_tokens=False)["input_ids"]) or (0,)
+        self._ids = ids = text_ids * (max(length, 16) // len(text_ids) + 1)
+        self._short_inputs = [  # two that share a prompt, and one with left padding
             RolloutInput(ids[:6], ids[6:10]),
             RolloutInput(ids[:6], ids[12:14]),
             RolloutInput(ids[9:13], ids[13:16], left_pad=2),
         ]
-        self._long = RolloutInput(ids[: length - _LENGTH], ids[length - _LENGTH : length])
-        self._plain = cache(lambda: self._on_short_rows(()))
+        self._long_input = RolloutInput(ids[: length - _SCORED_TOKENS], ids[length - _SCORED_TOKENS : length])
+        self._plain_result = cache(lambda: self._run_short_inputs(()))
 
-    def padding(self) -> str | None:
-        """A row's result must not depend on how long the other rows of its pass are."""
-        middle, faults = self._length // 2, []
-        for row in (self._short[0], RolloutInput(self._ids[:middle], self._ids[middle : middle + _LENGTH])):
-            padded = self._scored([row], (), width=max(self._length - len(row.prompt_ids), _LENGTH))
-            faults.append(self._difference(padded, self._scored([row], ()), "with the length of the batch"))
-        return faults[0] or faults[1]
+    def check_padding(self) -> str | None:
+        """Check that the result for an input does not depend on how much padding follows it."""
+        middle, differences = self._length // 2, []
+        medium_input = RolloutInput(self._ids[:middle], self._ids[middle : middle + _SCORED_TOKENS])
+        for item in (self._short_inputs[0], medium_input):
+            padded = self._run_no_grad([item], (), width=max(self._length - len(item.prompt_ids), _SCORED_TOKENS))
+            differences.append(self._compare(padded, self._run_no_grad([item], ()), "with the length of the batch"))
+        return differences[0] or differences[1]
 
-    def packing(self) -> str | None:
-        length = min(self._length * self._backend.args.per_device_train_batch_size, _MOST_TOKENS)
-        tolerance = 1e-4 if self._is_exact else 0.03
+    def check_packing(self) -> str | None:
+        """Check that the model can run on a packed sequence as long as a micro-batch."""
+        length = min(self._length * self._backend.args.per_device_train_batch_size, _MAX_TEST_TOKENS)
+        tolerance = 1e-4 if self._is_float32 else 0.03
         ids = torch.tensor(self._ids[:8], device=self._backend.device)
         with self._policy.autocast():
             return find_packing_problem(self._model, self._policy.model, ids, length, tolerance)
 
-    def shared_prompt(self) -> str | None:
-        short = self._difference(self._on_short_rows(["shared_prompt"]), self._plain())
-        long = self._difference(self._scored([self._long], ["shared_prompt"]), self._scored([self._long], ()))
+    def check_shared_prompt(self) -> str | None:
+        """Check that packed passes give the same results as padded ones."""
+        long_inputs = [self._long_input]
+        short = self._compare(self._run_short_inputs(["shared_prompt"]), self._plain_result())
+        long = self._compare(self._run_no_grad(long_inputs, ["shared_prompt"]), self._run_no_grad(long_inputs, ()))
         return short or long
 
-    def logits(self) -> None:
-        self._forward.head.check_logit_transform(self._model, self._ids[:_LENGTH])
+    def check_logit_transform(self) -> None:
+        """Raise `NotImplementedError` unless the model scales and caps its logits as the head's kernel does."""
+        self._forward.head.check_logit_transform(self._model, self._ids[:_SCORED_TOKENS])
 
-    def head(self) -> str | None:
-        return self._difference(self._on_short_rows(["one_pass_head"]), self._plain())
+    def check_head(self) -> str | None:
+        """Check that the head's kernel gives the same results as TRL's head."""
+        return self._compare(self._run_short_inputs(["one_pass_head"]), self._plain_result())
 
-    def sampler(self) -> str | None:
-        prompts = [row.prompt_ids for row in (*self._short, self._long)]
+    def check_sampler(self) -> str | None:
+        """Check that the log-probs and entropy that the group sampler records are those of a forward pass."""
+        prompts = [item.prompt_ids for item in (*self._short_inputs, self._long_input)]
+        settings = SamplingSettings(_SCORED_TOKENS, frozenset(), self._policy.temperature)
         with self._policy.autocast():
-            samples = sample_completions(
-                self._model, prompts, SamplingSettings(_LENGTH, frozenset(), self._policy.temperature), key=0
-            )
-        rows = [RolloutInput(prompt, ids) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
-        short, long = self._scored(rows[:-1], ()), self._scored(rows[-1:], ())  # apart, to spare the padding
+            samples = sample_completions(self._model, prompts, settings, key=0)
+        inputs = [RolloutInput(prompt, ids) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
+        # The long input runs separately, so that the short ones are not padded to its length.
+        short, long = self._run_no_grad(inputs[:-1], ()), self._run_no_grad(inputs[-1:], ())
         expected = [torch.cat(pair) for pair in zip(short, long, strict=True)]
         recorded = torch.tensor([(record.logps, record.entropy) for _, record in samples], device=expected[0].device)
-        return self._difference([recorded[:, 0], recorded[:, 1]], expected)
+        return self._compare([recorded[:, 0], recorded[:, 1]], expected)
 
-    def _difference(
-        self, actual: list[Tensor], expected: list[Tensor], how: str = "from the plain path's"
-    ) -> str | None:
-        # Half precision differs this much by the order of its sums alone.
-        tolerances = (1e-4, 1e-4, 1e-3) if self._is_exact else (0.05, 0.05, 0.3)
+    def _compare(self, actual: list[Tensor], expected: list[Tensor], how: str = "from the plain path's") -> str | None:
+        """Compare log-probs, entropy and any gradient, and describe the first that differs. `how` ends that phrase."""
+        # In half precision, the order of summation alone causes differences this large.
+        tolerances = (1e-4, 1e-4, 1e-3) if self._is_float32 else (0.05, 0.05, 0.3)
         names = ("log-probs", "entropy", "gradient")
         for name, tolerance, a, b in zip(names, tolerances, actual, expected, strict=False):
-            # A confident model's log-probs are near 0, and their rounding is not. So each counts as one nat at least.
-            size = b.norm() if name == "gradient" else b.abs().clamp(min=1).norm()
-            if not (a - b).norm() <= tolerance * size:
+            # A confident model's log-probs are near 0, but their rounding errors are not. So each counts as at least 1.
+            scale = b.norm() if name == "gradient" else b.abs().clamp(min=1).norm()
+            if not (a - b).norm() <= tolerance * scale:
                 return f"its {name} differed {how}"
         return None
 
     @torch.no_grad()
-    def _scored(self, rows: list[RolloutInput], paths: Container[str], width: int = _LENGTH) -> list[Tensor]:
-        """Log-probs and entropy."""
-        logps, entropy, _ = self._forward.run(self._model, rows, width, paths)
-        return [logps[:, :_LENGTH], entropy[:, :_LENGTH]]
+    def _run_no_grad(
+        self, inputs: list[RolloutInput], paths: Container[str], width: int = _SCORED_TOKENS
+    ) -> list[Tensor]:
+        """Return the log-probs and the entropy from a pass with these fast paths."""
+        logps, entropy, _ = self._forward.run(self._model, inputs, width, paths)
+        return [logps[:, :_SCORED_TOKENS], entropy[:, :_SCORED_TOKENS]]
 
-    def _on_short_rows(self, paths: Container[str]) -> list[Tensor]:
-        """Log-probs, entropy, and the gradient of the first trained weight, which has come through every layer."""
-        if self._is_sharded:  # FSDP and DeepSpeed would add the gradient to the first step's
-            return self._scored(self._short, paths)
-        logps, entropy, _ = self._forward.run(self._model, self._short, _LENGTH, paths)
-        weights = (*self._model.get_decoder().parameters(), *self._model.parameters())  # not a vision tower's
-        first = next(weight for weight in weights if weight.requires_grad)
-        signs = torch.arange(logps.numel(), device=logps.device).view_as(logps).cos()
-        (gradient,) = torch.autograd.grad(logps, first, signs)  # in evaluation mode, no checkpoint runs a layer again
+    def _run_short_inputs(self, paths: Container[str]) -> list[Tensor]:
+        """Return the log-probs, the entropy and a gradient from a pass on the short inputs.
+
+        The gradient is that of the first trainable weight, so it has come back through every later layer.
+        """
+        if self._is_sharded:  # no gradient, since FSDP and DeepSpeed would add it to that of the first step
+            return self._run_no_grad(self._short_inputs, paths)
+        logps, entropy, _ = self._forward.run(self._model, self._short_inputs, _SCORED_TOKENS, paths)
+        # The decoder's weights come first, since a vision tower's get no gradient from text.
+        weights = (*self._model.get_decoder().parameters(), *self._model.parameters())
+        first_weight = next(weight for weight in weights if weight.requires_grad)
+        upstream = torch.arange(logps.numel(), device=logps.device).view_as(logps).cos()
+        # The model is in evaluation mode, so gradient checkpointing runs no layer again here.
+        (gradient,) = torch.autograd.grad(logps, first_weight, upstream)
         return [logps.detach(), entropy.detach(), gradient.float()]
 
 
-def _longest_row(backend: Backend) -> int:
-    """About the most tokens that a row of this run holds, within the model's context."""
-    length = _longest_prompt(backend) + (backend.args.max_completion_length or _USUAL_LENGTH)
+def _estimate_longest_rollout(backend: Backend) -> int:
+    """Estimate the most tokens in a prompt and its completion in this run, limited to the model's context."""
+    length = _estimate_longest_prompt(backend) + (backend.args.max_completion_length or _DEFAULT_LENGTH)
     context = getattr(backend.policy.model.config.get_text_config(), "max_position_embeddings", None) or 0
-    if context > 0:  # past a table of positions, a GPU would stop the process. RoBERTa's table starts at 2.
+    # On a GPU, indexing past a table of position embeddings ends the process. RoBERTa's positions start at 2.
+    if context > 0:
         length = min(length, context - 2 - (backend.args.pad_to_multiple_of or 0))
-    return max(min(length, _MOST_TOKENS), 2 * _LENGTH)
+    return max(min(length, _MAX_TEST_TOKENS), 2 * _SCORED_TOKENS)
 
 
-def _longest_prompt(backend: Backend) -> int:
-    """In tokens, among prompts from all over the dataset, with half as much again for a template and those unseen."""
+def _estimate_longest_prompt(backend: Backend) -> int:
+    """Estimate the longest prompt's tokens, from prompts at even intervals in the dataset.
+
+    Half as much again is added, for the chat template and for the prompts that were not measured.
+    """
     dataset = backend.trainer_info.train_dataset
     if not isinstance(dataset, Sized):  # reading a stream could use it up
-        return _USUAL_LENGTH
-    rows = range(0, len(dataset), len(dataset) // _PROMPTS_SEEN + 1)
-    longest = max((str(backend.trainer_info.train_dataset[i].get("prompt", "")) for i in rows), key=len, default="")
+        return _DEFAULT_LENGTH
+    indices = range(0, len(dataset), len(dataset) // _MAX_MEASURED_PROMPTS + 1)
+    longest = max((str(backend.trainer_info.train_dataset[i].get("prompt", "")) for i in indices), key=len, default="")
     return len(backend.generation.tokenizer(longest, add_special_tokens=False, verbose=False)["input_ids"]) * 3 // 2
 
 
 @contextmanager
-def _with_adapter_in_effect(model: Any) -> Iterator[Model]:
-    """With any fresh adapter made non-zero, since a zero one would hide a path that skips it."""
+def _randomize_new_adapter(model: Any) -> Iterator[Model]:
+    """Give all-zero LoRA weights random values during the block. Zeros would hide a fast path that ignores LoRA."""
     zeros = {p: p.data for name, p in model.named_parameters() if "lora_" in name and p.requires_grad and not p.any()}
     generator = torch.Generator().manual_seed(0)
     for parameter, data in zeros.items():

@@ -1,4 +1,11 @@
-"""Makes one batch's rollouts: the policy's own groups, the completions that plugins ask for, and written rows."""
+"""Creates rollouts: the policy's groups for a batch, completions that plugins request, and rollouts built from text.
+
+The backend does the sampling itself. This module spreads the work over the ranks, converts the output to `Rollout`s,
+and counts the tokens.
+
+vLLM refuses a whole call if one prompt in it fills the context. So a plugin's request with such a prompt is *skipped*:
+it gets a placeholder completion, which is neither scored nor trained on.
+"""
 
 import copy
 import dataclasses
@@ -12,7 +19,8 @@ import numpy as np
 
 from trl_ext.api.episodes import Episode, ImageKey
 from trl_ext.api.types import Group, Prompt, Request, Rollout
-from trl_ext.backend.records import Backend, Completions, GenerationOutput, Ids, Sampler, SamplingOptions
+from trl_ext.backend.facade import Backend
+from trl_ext.backend.records import Completions, GenerationOutput, Ids, Sampler, SamplingOptions
 from trl_ext.backend.tokenization import CompletionEncoder, decode_ids
 from trl_ext.errors import UsageError
 from trl_ext.models.forward import ImageStore
@@ -23,348 +31,410 @@ from trl_ext.rollouts.scorer import RolloutScorer
 from trl_ext.utils.images import find_images, prompt_with_images
 from trl_ext.utils.packed import PackedValues, intern_ids, pack_floats
 
-_IDS_IN_A_BATCH = 2**32
+_IDS_PER_BATCH = 2**32
+"""Each batch numbers its rollouts in a range of this size, so that `Rollout.id` is unique within a run."""
 
 
 @dataclass
 class TokenCounts:
-    """Tokens that the policy generated, and tokens that plugins put into batches without generating them."""
+    """Counts the tokens that the policy generated, and those that plugins put into batches without generating them."""
 
     generated: int = 0
     injected: int = 0
 
     def pop_counts(self) -> dict[str, int]:
-        """The counts since the last call."""
+        """Return the counts by their metrics' names, and reset them to 0."""
         counts = {"generated_tokens": self.generated, "injected_tokens": self.injected}
         self.generated = self.injected = 0
         return counts
 
 
 class TrlReport(NamedTuple):
-    """What the trainer reported about a drawn rollout, beyond what a Rollout holds."""
+    """What TRL reported about a sampled rollout, beyond what a `Rollout` holds."""
 
     logps: PackedValues | None = None
+    """The log-probs from vLLM or from a `rollout_func`, with NaN where one is unknown."""
     log_columns: Mapping[str, Any] = {}
+    """What the reward functions passed to `log_extra` for the rollout."""
 
 
 class RolloutGenerator:
-    """`rows_at_once` is the most completions that a rank samples in one call."""
+    """Creates the rollouts of one batch after another. Every rank must call the methods that sample.
+
+    Args:
+        rollouts_per_call: The most completions that a rank samples in one call for plugins' requests.
+    """
 
     def __init__(
         self,
         backend: Backend,
-        scoring: RolloutScorer,
-        writer: CompletionEncoder,
+        scorer: RolloutScorer,
+        encoder: CompletionEncoder,
         images: ImageStore,
-        costs: TokenCounts,
-        rows_at_once: int,
+        token_counts: TokenCounts,
+        rollouts_per_call: int,
     ) -> None:
-        self._backend, self._scoring, self._writer, self.images = backend, scoring, writer, images
         agent = backend.generation.agent
-        self.generates_episodes: bool | None = (
-            None if agent.rollout_func and not agent.always_episodes else agent.always_episodes
-        )
-        """None until a `rollout_func` has shown whether it returns episodes."""
+        depends_on_rollout_func = agent.rollout_func and not agent.always_episodes
+        self.generates_episodes: bool | None = None if depends_on_rollout_func else agent.always_episodes
+        """Whether the run's rollouts are multi-turn episodes. None until a `rollout_func` has shown what it returns."""
         self.needs_turns = False
-        """Whether a plugin reads the turns' rewards and states."""
-        self._costs, self._rows_at_once = costs, rows_at_once
-        self._draws: list[GenerationRecord] = []
+        """Whether a plugin reads the rewards and states of single turns."""
+        self.images = images
+        self._backend, self._scorer, self._encoder = backend, scorer, encoder
+        self._token_counts, self._rollouts_per_call = token_counts, rollouts_per_call
+        self._unlogged_records: list[GenerationRecord] = []
         self._warned_of_context = self._warned_of_skipping = self._warned_of_turns = False
         self._placeholder = (backend.generation.tokenizer.pad_token_id,) * 2
-        """The tokens of a skipped request's row. A sampled completion is not made of padding."""
+        """The completion of a skipped request. No sampled completion consists of padding."""
 
-    def start_batch(self, batch: int, log_probs: LogProbStore) -> None:
+    def start_batch(self, batch_number: int, log_probs: LogProbStore) -> None:
+        """Forget the previous batch's rollouts."""
         self._log_probs = log_probs
-        self._reported: dict[tuple[int | None, tuple[int, ...]], TrlReport] = {}
-        self._drawn_rows: set[CacheKey] = set()
+        self._trl_reports: dict[tuple[int | None, tuple[int, ...]], TrlReport] = {}
+        """By each rollout's id and prompt ids."""
+        self._group_cache_keys: set[CacheKey] = set()
+        """The log-prob cache keys of the rollouts from `generate_groups`, whose records must not be evicted."""
         self._generated_tokens: dict[int | None, int] = {}
-        # Written rows are numbered apart, since `run.once` may write them on one rank alone.
-        self._sampled_ids = itertools.count(batch * _IDS_IN_A_BATCH, 2)
-        self._written_ids = itertools.count(batch * _IDS_IN_A_BATCH + 1, 2)
+        """By rollout id, how many of the tokens of a plugin's rollout were generated for this batch."""
+        # Rollouts from text have a counter of their own, since `run.once` may create them on one rank alone.
+        self._sampled_rollout_ids = itertools.count(batch_number * _IDS_PER_BATCH, 2)
+        self._text_rollout_ids = itertools.count(batch_number * _IDS_PER_BATCH + 1, 2)
 
     @property
     def sampler(self) -> Sampler | None:
+        """The group sampler, or None if that fast path is off."""
         return self._log_probs.sampler
 
-    # The policy's own groups
+    # The policy's groups
 
     def generate_groups(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
-        """Each of these groups with its rollouts, sampled and scored. `requests` holds one for each rollout."""
+        """Sample and score `num_generations` rollouts for each prompt, and return the groups on every rank.
+
+        Args:
+            prompts: Groups that have no rollouts yet.
+            requests: For each prompt, one request for each rollout, if a plugin has a `shape_requests` hook.
+        """
         args = self._backend.args
-        at_once = args.generation_batch_size // args.num_generations
+        chunk_size = args.generation_batch_size // args.num_generations
         groups: list[Group] = []
         self.images.index_dataset_images(prompts)
-        for start in range(0, len(prompts), at_once):
-            part = slice(start, start + at_once)
-            groups += self._generate_chunk(prompts[part], requests[part] if requests else None)
-        given = sum(len(request.prefix) for of_group in requests or () for request in of_group)
-        self._costs.generated += sum(row.length for group in groups for row in group.rollouts) - given
-        self._costs.injected += given
+        for start in range(0, len(prompts), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            groups += self._generate_chunk(prompts[chunk], requests[chunk] if requests else None)
+        prefix_tokens = sum(len(request.prefix) for group_requests in requests or () for request in group_requests)
+        self._token_counts.generated += sum(r.length for group in groups for r in group.rollouts) - prefix_tokens
+        self._token_counts.injected += prefix_tokens
         return groups
 
     def _generate_chunk(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
-        ranks, size = self._backend.ranks, self._backend.args.num_generations
-        own = ranks.shard([(i, j) for i in self._with_spares(len(prompts)) for j in range(size)])
-        rows = [copy.deepcopy(dict(prompts[i].row)) for i, _ in own]
-        own_requests = [requests[i][j] for i, j in own] if requests else None
-        given = self._answer(own_requests, rows) if own_requests else None
-        drawn = self._backend.generation.generate_and_score(rows, self.sampler, given)
-        self._scoring.rollout_fields |= drawn.rollout_fields
+        """Generate the groups of at most one generation batch of prompts, in one call to TRL."""
+        ranks, group_size = self._backend.ranks, self._backend.args.num_generations
+        local = ranks.shard([(i, j) for i in self._pad_prompt_indices(len(prompts)) for j in range(group_size)])
+        rows = [copy.deepcopy(dict(prompts[i].row)) for i, _ in local]
+        local_requests = [requests[i][j] for i, j in local] if requests else None
+        completions = self._complete_shaped_requests(local_requests, rows) if local_requests else None
+        output = self._backend.generation.generate_and_score(rows, self.sampler, completions)
+        self._scorer.rollout_fields |= output.rollout_fields
 
-        every = ranks.gather(list(zip(self.to_rollouts(drawn, own_requests), _sampler_logps(drawn), strict=True)))
-        wanted = every[: len(prompts) * size]  # without the spares
-        rollouts = []
-        for i, (rollout, logps) in enumerate(wanted):
-            rollout = rollout.replace(id=next(self._sampled_ids))
-            log_columns = {name: values[i] for name, values in drawn.log_columns.items()}
-            self._reported[rollout.id, rollout.prompt_ids] = TrlReport(logps, log_columns)
-            if self.sampler is not None:
-                self._drawn_rows.add(make_cache_key(rollout))
-            was_skipped = bool(rollout.rewards)
-            rollouts.append(rollout if was_skipped else self._scoring.aggregator.apply(rollout, drawn.scores[i]))
-        groups = [group.with_rollouts(rollouts[i * size : (i + 1) * size]) for i, group in enumerate(prompts)]
-        groups = self._scoring.equalize_tied_rewards(groups)
-        lengths = [rollout.length for rollout, _ in wanted]
-        metrics, skipped = dict(drawn.metrics), sum(bool(rollout.rewards) for rollout, _ in wanted)
+        local_rollouts = self.to_rollouts(output, local_requests)
+        gathered = ranks.gather(list(zip(local_rollouts, _read_sampler_logps(output), strict=True)))
+        unscored = gathered[: len(prompts) * group_size]  # without the padding samples
+        rollouts = [self._add_id_and_rewards(rollout, logps, output, i) for i, (rollout, logps) in enumerate(unscored)]
+        groups = [
+            group.with_rollouts(rollouts[i * group_size : (i + 1) * group_size]) for i, group in enumerate(prompts)
+        ]
+        groups = self._scorer.equalize_tied_rewards(groups)
+
+        metrics, num_skipped = dict(output.metrics), sum(bool(rollout.rewards) for rollout, _ in unscored)
         if requests and self._backend.generation.vllm_max_length:
-            metrics["completions/skipped_ratio"] = [skipped / len(wanted)]
-        padded = len(every) > len(wanted) or skipped > 0  # so TRL's own reward metrics count rows that they should not
-        self._draws.append(GenerationRecord(metrics, groups, lengths, padded))
+            metrics["completions/skipped_ratio"] = [num_skipped / len(unscored)]
+        lengths = [rollout.length for rollout, _ in unscored]
+        has_dummies = len(gathered) > len(unscored) or num_skipped > 0
+        self._unlogged_records.append(GenerationRecord(metrics, groups, lengths, has_dummies))
         return groups
 
-    def _with_spares(self, count: int) -> list[int]:
-        """The numbers of `count` prompts, with some repeated so that the ranks get equal shares.
+    def _pad_prompt_indices(self, count: int) -> list[int]:
+        """Return the indices of `count` prompts, with some repeated so that all ranks get equally many rollouts.
 
-        If a full batch gives each rank whole groups, so does a smaller round.
+        If a full batch gives each rank whole groups, the result does too.
         """
-        args, ranks = self._backend.args, self._backend.ranks.count
-        gives_whole_groups = args.generation_batch_size // args.num_generations % ranks == 0
-        multiple = ranks if gives_whole_groups else ranks // math.gcd(ranks, args.num_generations)
+        args, num_ranks = self._backend.args, self._backend.ranks.count
+        ranks_get_whole_groups = args.generation_batch_size // args.num_generations % num_ranks == 0
+        multiple = num_ranks if ranks_get_whole_groups else num_ranks // math.gcd(num_ranks, args.num_generations)
         return [i % count for i in range(count + -count % multiple)]
 
-    def to_rollouts(self, drawn: GenerationOutput, requests: Sequence[Request] | None = None) -> list[Rollout]:
-        """This rank's rows, unscored."""
-        self._note_episodes(drawn)
+    def _complete_shaped_requests(self, requests: Sequence[Request], rows: Sequence[Mapping[str, Any]]) -> Completions:
+        """Sample the completions of requests from `shape_requests`, for TRL to score as if it had sampled them.
+
+        A log-prob of NaN tells TRL to apply no importance sampling correction. It is given to the tokens of a prefix,
+        and to a completion that was sampled under another prompt or temperature than the usual one.
+        """
+        _, completion_ids, sampled = self._complete_requests(requests)
+        if sampled.logps is None:
+            return Completions(completion_ids, None)
+        temperature = self._backend.args.temperature
+        logps = []
+        for row, request, ids, sampled_logps in zip(rows, requests, completion_ids, sampled.logps, strict=True):
+            is_on_policy = request.prompt == prompt_with_images(row) and request.temperature in (None, temperature)
+            if is_on_policy and not self._is_placeholder(ids):
+                logps.append([*[math.nan] * len(request.prefix), *sampled_logps][: len(ids)])
+            else:
+                logps.append([math.nan] * len(ids))
+        return Completions(completion_ids, logps)
+
+    def to_rollouts(self, output: GenerationOutput, requests: Sequence[Request] | None = None) -> list[Rollout]:
+        """Convert this rank's generation output to rollouts that have no rewards yet. Every rank must call this."""
+        self._inspect_rollout_func_output(output)
         rollouts = []
-        for i, ids in enumerate(drawn.completions.ids):
+        for i, ids in enumerate(output.completions.ids):
             episode = None
-            if drawn.episodes is not None:
-                episode = dataclasses.replace(drawn.episodes[i], images=self.images.to_keys(drawn.tool_images[i]))
-            images, meta = self.images.to_keys(drawn.prompt_images[i]), requests[i].meta if requests else {}
-            rollout = self._rollout(drawn.prompt_ids[i], ids, images, episode, meta, drawn.texts[i])
-            rollouts.append(self._skipped(rollout) if requests and self._is_placeholder(ids) else rollout)
+            if output.episodes is not None:
+                episode = dataclasses.replace(output.episodes[i], images=self.images.to_keys(output.tool_images[i]))
+            images, meta = self.images.to_keys(output.prompt_images[i]), requests[i].meta if requests else {}
+            rollout = self._make_rollout(output.prompt_ids[i], ids, images, episode, meta, output.texts[i])
+            rollouts.append(self._mark_skipped(rollout) if requests and self._is_placeholder(ids) else rollout)
         self._log_probs.gather_records(rollouts)
         return rollouts
 
-    def probe_rollout_func(self, group: Group) -> None:
-        """Draw for one prompt, only to see whether the `rollout_func` returns episodes."""
-        count = len(self._with_spares(1)) * self._backend.args.num_generations // self._backend.ranks.count
-        rows = [copy.deepcopy(dict(group.row)) for _ in range(count)]
-        self._note_episodes(self._backend.generation.generate_and_score(rows, None, None))
-
-    def _note_episodes(self, drawn: GenerationOutput) -> None:
-        if not self._backend.generation.agent.rollout_func:
-            return
-        of_all_ranks = self._backend.ranks.gather([(drawn.episodes is not None, drawn.turn_field_error)])
-        self.generates_episodes = self.generates_episodes or any(has_episodes for has_episodes, _ in of_all_ranks)
-        fault = next((fault for _, fault in of_all_ranks if fault), None)
-        if fault and self.needs_turns:
-            raise UsageError(fault)
-        if fault and not self._warned_of_turns:  # the field may be meant for a reward function alone
-            self._warned_of_turns = True
-            self._backend.log.warn(f"{fault} Until then, only the reward functions get that field.")
-
-    def _answer(self, requests: Sequence[Request], rows: Sequence[Mapping[str, Any]]) -> Completions:
-        """The completions of shaped requests, for the trainer to take as its own samples."""
-        _, ids, sampled = self._complete(requests)
-        if sampled.logps is None:
-            return Completions(ids, None)
-        temperature = self._backend.args.temperature
-        logps = []  # NaN is "no correction": for a prefix, and for what was sampled in another way
-        for row, request, completion, own in zip(rows, requests, ids, sampled.logps, strict=True):
-            is_as_usual = request.prompt == prompt_with_images(row) and request.temperature in (None, temperature)
-            if is_as_usual and not self._is_placeholder(completion):
-                logps.append([*[math.nan] * len(request.prefix), *own][: len(completion)])
-            else:
-                logps.append([math.nan] * len(completion))
-        return Completions(ids, logps)
+    def _add_id_and_rewards(
+        self, rollout: Rollout, sampler_logps: PackedValues | None, output: GenerationOutput, index: int
+    ) -> Rollout:
+        """Give a sampled rollout its id and rewards, and keep its `TrlReport`. `index` counts over all ranks."""
+        rollout = rollout.replace(id=next(self._sampled_rollout_ids))
+        log_columns = {name: values[index] for name, values in output.log_columns.items()}
+        self._trl_reports[rollout.id, rollout.prompt_ids] = TrlReport(sampler_logps, log_columns)
+        if self.sampler is not None:
+            self._group_cache_keys.add(make_cache_key(rollout))
+        was_skipped = bool(rollout.rewards)
+        return rollout if was_skipped else self._scorer.aggregator.apply(rollout, output.scores[index])
 
     def trl_report(self, rollout: Rollout) -> TrlReport:
-        """What the trainer reported of this row. Nothing, if it was injected or its tokens were changed."""
-        return self._reported.get((rollout.id, rollout.prompt_ids), TrlReport()) if rollout.fresh else TrlReport()
+        """Return what TRL reported about the rollout. The report is empty if a plugin injected or rewrote it."""
+        return self._trl_reports.get((rollout.id, rollout.prompt_ids), TrlReport()) if rollout.fresh else TrlReport()
 
     def log_generation_metrics(self) -> None:
-        """Give the trainer's metrics one entry for all that has been drawn since the last call."""
-        if not self._draws:
+        """Log TRL's reward and completion metrics once, for all the groups generated since the last call."""
+        if not self._unlogged_records:
             return
         args, log = self._backend.args, self._backend.log
-        by_group = args.scale_rewards != "batch" and args.multi_objective_aggregation == "sum_then_normalize"
-        metrics, self._draws = merge_generation_metrics(self._draws, by_group), []
+        std_is_per_group = args.scale_rewards != "batch" and args.multi_objective_aggregation == "sum_then_normalize"
+        metrics, self._unlogged_records = merge_generation_metrics(self._unlogged_records, std_is_per_group), []
         log.set("num_tokens", metrics.pop("num_tokens"))  # a running total
         for name, value in metrics.items():
             log.add(name, value)
 
-    # Completions that plugins ask for
+    # A user's `rollout_func`
+
+    def probe_rollout_func(self, group: Group) -> None:
+        """Generate for one prompt, only to find out whether the `rollout_func` returns episodes."""
+        count = len(self._pad_prompt_indices(1)) * self._backend.args.num_generations // self._backend.ranks.count
+        rows = [copy.deepcopy(dict(group.row)) for _ in range(count)]
+        self._inspect_rollout_func_output(self._backend.generation.generate_and_score(rows, None, None))
+
+    def _inspect_rollout_func_output(self, output: GenerationOutput) -> None:
+        """Note whether the `rollout_func` returned episodes on any rank, and report malformed per-turn fields."""
+        if not self._backend.generation.agent.rollout_func:
+            return
+        by_rank = self._backend.ranks.gather([(output.episodes is not None, output.turn_field_error)])
+        self.generates_episodes = self.generates_episodes or any(has_episodes for has_episodes, _ in by_rank)
+        problem = next((problem for _, problem in by_rank if problem), None)
+        if problem and self.needs_turns:
+            raise UsageError(problem)
+        if problem and not self._warned_of_turns:  # the field may be meant only for a reward function
+            self._warned_of_turns = True
+            self._backend.log.warn(f"{problem} Until then, only the reward functions get that field.")
+
+    # Completions that plugins request
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
-        """One rollout for each request, in order. It is unscored, unless the request was skipped."""
+        """Return one unscored rollout for each request, in order, on every rank.
+
+        The rollout of a skipped request has None for each reward, so that it is never scored.
+        """
         rollouts = []
-        results = self._backend.ranks.map(self._generate, requests, self._rows_at_once)
-        for request, (rollout, sampled) in zip(requests, results, strict=True):
-            given = 0 if rollout.rewards else len(request.prefix)  # a placeholder is no injected text
-            rollouts.append(self.register_rollout(rollout, sampled, kept=len(rollout.completion_ids) - given))
+        results = self._backend.ranks.map(self._generate_shard, requests, self._rollouts_per_call)
+        for request, (rollout, sampled_tokens) in zip(requests, results, strict=True):
+            prefix_tokens = 0 if rollout.rewards else len(request.prefix)  # a placeholder does not count as injected
+            kept_tokens = len(rollout.completion_ids) - prefix_tokens
+            rollouts.append(self.register_rollout(rollout, sampled_tokens, kept_tokens))
         self.evict_oldest_records()
         return rollouts
 
-    def register_rollout(self, rollout: Rollout, sampled: int, kept: int | None = None) -> Rollout:
-        """A plugin's row with its id. So many tokens were `sampled` for it, of which it has `kept` all by default."""
-        rollout = rollout.replace(id=next(self._sampled_ids))
-        self._generated_tokens[rollout.id] = sampled if kept is None else kept
-        self._costs.generated += sampled
+    def register_rollout(self, rollout: Rollout, sampled_tokens: int, kept_tokens: int | None = None) -> Rollout:
+        """Give an id to a rollout that was generated for a plugin, and count its tokens.
+
+        Args:
+            sampled_tokens: How many tokens were generated for the rollout.
+            kept_tokens: How many of those tokens the rollout holds, if it was cut. By default it holds all of them.
+        """
+        rollout = rollout.replace(id=next(self._sampled_rollout_ids))
+        self._generated_tokens[rollout.id] = sampled_tokens if kept_tokens is None else kept_tokens
+        self._token_counts.generated += sampled_tokens
         return rollout
 
     def evict_oldest_records(self) -> None:
-        self._log_probs.evict_oldest(but=self._drawn_rows)
+        """Limit the memory that the recorded log-probs of plugins' rollouts take."""
+        self._log_probs.evict_oldest(keep=self._group_cache_keys)
 
-    def _generate(self, requests: list[Request]) -> list[tuple[Rollout, int]]:
-        """Each rollout of this rank, and how many tokens were sampled for it."""
-        prompt_ids, ids, sampled = self._complete(requests)
+    def _generate_shard(self, requests: list[Request]) -> list[tuple[Rollout, int]]:
+        """Return the rollout of each of this rank's requests, with the number of tokens that were sampled for it."""
+        prompt_ids, completion_ids, sampled = self._complete_requests(requests)
         images = [self.images.to_keys(find_images(request.prompt)) for request in requests]
         results = []
         for i, request in enumerate(requests):
-            rollout = self._rollout(prompt_ids[i], ids[i], images[i], meta=request.meta)
-            if self._is_placeholder(ids[i]):
-                results.append((self._skipped(rollout), 0))
+            rollout = self._make_rollout(prompt_ids[i], completion_ids[i], images[i], meta=request.meta)
+            if self._is_placeholder(completion_ids[i]):
+                results.append((self._mark_skipped(rollout), 0))
             else:
                 results.append((rollout, len(sampled.ids[i])))
         self._log_probs.gather_records([rollout for rollout, _ in results])
         return results
 
-    def _complete(self, requests: Sequence[Request]) -> tuple[list[list[int]], list[list[int]], Completions]:
-        """The prompts' ids, the completions' ids, and what was sampled. A skipped request gets the placeholder."""
+    def _complete_requests(self, requests: Sequence[Request]) -> tuple[list[list[int]], list[list[int]], Completions]:
+        """Sample one turn for each of this rank's requests.
+
+        Returns:
+            The prompts' ids, the completions' ids, and the sampler's raw output. A completion is the request's prefix
+            and the sampled tokens, cut at the request's limit. That of a skipped request is the placeholder.
+        """
         generation, ranks = self._backend.generation, self._backend.ranks
-        distinct = {id(request.prompt): request.prompt for request in requests}  # images make tokenising slow
-        tokenized = {key: generation.tokenize(prompt, with_tools=False) for key, prompt in distinct.items()}
+        # Tokenise each distinct prompt once, since images make that slow.
+        prompts = {id(request.prompt): request.prompt for request in requests}
+        tokenized = {key: generation.tokenize(prompt, with_tools=False) for key, prompt in prompts.items()}
         prompt_ids = [tokenized[id(request.prompt)] for request in requests]
         contexts = [[*ids, *request.prefix] for ids, request in zip(prompt_ids, requests, strict=True)]
-        budgets = [self._budget(request) for request in requests]
-        orders = [
-            SamplingOptions(budget, request.temperature) for budget, request in zip(budgets, requests, strict=True)
-        ]
-        of_all_ranks = ranks.gather(list(zip(map(len, contexts), orders, strict=True)))
-        self._warn_of_context([(length, order.max_tokens) for length, order in of_all_ranks])
+        limits = [self._max_new_tokens(request) for request in requests]
+        local_options = [SamplingOptions(limit, r.temperature) for limit, r in zip(limits, requests, strict=True)]
+        all_requests = ranks.gather(list(zip(map(len, contexts), local_options, strict=True)))
+        self._warn_of_long_requests([(length, options.max_tokens) for length, options in all_requests])
 
-        # Ranks need equal shares, so a request that does not fit is sent too, as one token that asks for one.
-        sent = [context if self._fits(len(context)) else context[:1] for context in contexts]
-        asked = [
-            order if self._fits(length) and order.max_tokens != 0 else SamplingOptions(1)
-            for length, order in of_all_ranks
+        # All ranks must send equally many requests. So a skipped one is sent too: as one token, asking for one token.
+        sent_contexts = [context if self._fits_vllm(len(context)) else context[:1] for context in contexts]
+        all_options = [
+            options if self._fits_vllm(length) and options.max_tokens != 0 else SamplingOptions(1)
+            for length, options in all_requests
         ]
-        pairs = zip(requests, contexts, strict=True)
-        images = [find_images(request.prompt) if self._fits(len(context)) else [] for request, context in pairs]
-        sampled = generation.generate(sent, images, asked, self.sampler)
-        ids = []
+        images = [
+            find_images(request.prompt) if self._fits_vllm(len(context)) else []
+            for request, context in zip(requests, contexts, strict=True)
+        ]
+        sampled = generation.generate(sent_contexts, images, all_options, self.sampler)
+
+        completion_ids = []
         for i, request in enumerate(requests):
-            if self._fits(len(contexts[i])) and not self._is_placeholder(request.prefix):
-                ids.append([*request.prefix, *sampled.ids[i][: budgets[i]]])
+            if self._fits_vllm(len(contexts[i])) and not self._is_placeholder(request.prefix):
+                completion_ids.append([*request.prefix, *sampled.ids[i][: limits[i]]])
             else:
-                ids.append(list(self._placeholder))
-        return prompt_ids, ids, sampled
+                completion_ids.append(list(self._placeholder))
+        return prompt_ids, completion_ids, sampled
 
-    def _budget(self, request: Request) -> int | None:
-        """The most tokens to sample for this request. None if there is no limit."""
+    def _max_new_tokens(self, request: Request) -> int | None:
+        """Return the most tokens to sample for the request, or None if there is no limit."""
         limit = self._backend.args.max_completion_length
         if request.max_tokens or limit is None:
             return request.max_tokens
         return max(limit - len(request.prefix), 0)
 
-    # Requests that do not fit
+    # Requests that are too long
 
-    def _fits(self, length: int) -> bool:
-        """Whether vLLM has room for a token after so many. It would refuse the whole call for one that has none."""
-        context = self._backend.generation.vllm_max_length
-        return context is None or length < context
+    def _fits_vllm(self, length: int) -> bool:
+        """Return whether vLLM has room to generate a token after this many. Without vLLM, everything fits."""
+        max_length = self._backend.generation.vllm_max_length
+        return max_length is None or length < max_length
 
     def _is_placeholder(self, ids: Ids) -> bool:
         return self._backend.generation.vllm_max_length is not None and tuple(ids[:3]) == self._placeholder
 
-    def _skipped(self, rollout: Rollout) -> Rollout:
-        """The row as one that nothing scores or trains on, with a prompt that fits the context."""
-        context = self._backend.generation.vllm_max_length
-        assert context is not None
+    def _mark_skipped(self, rollout: Rollout) -> Rollout:
+        """Make a placeholder rollout one that nothing scores or trains on, and cut its prompt to fit the context."""
+        max_length = self._backend.generation.vllm_max_length
+        assert max_length is not None
         return rollout.replace(
-            prompt_ids=rollout.prompt_ids[-max(context - len(self._placeholder), 1) :],
+            prompt_ids=rollout.prompt_ids[-max(max_length - len(self._placeholder), 1) :],
             images=(),
             finished=False,
             mask=(False,) * len(self._placeholder),
-            rewards=dict.fromkeys(self._scoring.aggregator.weights),
+            rewards=dict.fromkeys(self._scorer.aggregator.weights),
             advantage=0.0,
         )
 
-    def _warn_of_context(self, requests: Sequence[tuple[int, int | None]]) -> None:
-        """Plugins put whole attempts into prompts. `requests` holds each one's length and budget."""
-        log, of_vllm = self._backend.log, self._backend.generation.vllm_max_length
-        longest = max(length for length, _ in requests)
-        if not self._fits(longest) and not self._warned_of_skipping:
+    def _warn_of_long_requests(self, requests: Sequence[tuple[int, int | None]]) -> None:
+        """Warn if a request is skipped, or may outgrow the context. Plugins may put whole completions into prompts.
+
+        Args:
+            requests: For each request of each rank, the length of its prompt and prefix, and its limit on new tokens.
+        """
+        log, vllm_limit = self._backend.log, self._backend.generation.vllm_max_length
+        longest_prompt = max(length for length, _ in requests)
+        if not self._fits_vllm(longest_prompt) and not self._warned_of_skipping:
             self._warned_of_skipping = True
             log.warn(
-                f"A prompt of {longest:,} tokens fills vLLM's maximum length of {of_vllm:,}, so it is skipped, as any "
-                "other such will be. See the metrics <plugin>/requests_skipped. Raise vllm_max_model_length, or the "
-                "server's --max-model-len: `trl-ext check` says how far."
+                f"A prompt of {longest_prompt:,} tokens fills vLLM's maximum length of {vllm_limit:,}, so it is "
+                "skipped, as any other prompt that long will be. The metric <plugin>/requests_skipped counts them. "
+                "Raise vllm_max_model_length, or the server's --max-model-len: `trl-ext check` says how far."
             )
-        most = max((length + (budget or 0) for length, budget in requests if self._fits(length)), default=0)
-        # Past its context, a model with rotary positions raises no error.
-        limit = of_vllm or getattr(self._backend.policy.model.config.get_text_config(), "max_position_embeddings", None)
-        if limit and most > limit and not self._warned_of_context:
+        longest = max((length + (new or 0) for length, new in requests if self._fits_vllm(length)), default=0)
+        # A model with rotary positions raises no error when it runs past its context.
+        config = self._backend.policy.model.config
+        limit = vllm_limit or getattr(config.get_text_config(), "max_position_embeddings", None)
+        if limit and longest > limit and not self._warned_of_context:
             self._warned_of_context = True
-            outcome = (
-                f"the model's context is {limit}. Lower max_completion_length, or use a model with a longer context"
-            )
-            if of_vllm:
-                outcome = f"vLLM cuts it at its maximum length of {limit}. Raise that, or lower max_completion_length"
-            log.warn(f"A prompt and its completion may take {most} tokens, but {outcome}.")
+            if vllm_limit:
+                problem = f"vLLM cuts it at its maximum length of {limit}. Raise that, or lower max_completion_length"
+            else:
+                problem = (
+                    f"the model's context is {limit}. Lower max_completion_length, or use a model with a longer context"
+                )
+            log.warn(f"A prompt and its completion may take {longest} tokens, but {problem}.")
 
-    # Rows that plugins write
+    # Rollouts that plugins inject
 
     def rollout_from_text(
         self, prompt: Prompt, text: str, finished: bool, prefix: Sequence[int], max_tokens: int | None
     ) -> Rollout:
-        """An unscored rollout: the prefix, and the text cut at `max_tokens` or else `max_completion_length`."""
+        """Build an unscored rollout whose completion is `prefix` and then `text`. Any one rank may call this.
+
+        Args:
+            finished: Whether to add the tokens that end the assistant's turn.
+            max_tokens: The most tokens of `text` to keep. None means `max_completion_length`.
+        """
         prompt_ids = self._backend.generation.tokenize(prompt)
         if self._is_placeholder(prefix):
-            return self._skipped(self._rollout(prompt_ids, prefix)).replace(id=next(self._written_ids))
-        whole = self._writer.encode(prompt, prompt_ids, text, finished, prefix)
-        ids = [*prefix, *whole[: max_tokens or self._backend.args.max_completion_length]]
-        if not ids:
-            raise ValueError("an unfinished rollout needs some text")
-        return self._rollout(prompt_ids, ids, self.images.to_keys(find_images(prompt))).replace(
-            id=next(self._written_ids)
-        )
+            rollout = self._mark_skipped(self._make_rollout(prompt_ids, prefix))
+        else:
+            text_ids = self._encoder.encode(prompt, prompt_ids, text, finished, prefix)
+            completion_ids = [*prefix, *text_ids[: max_tokens or self._backend.args.max_completion_length]]
+            if not completion_ids:
+                raise ValueError("an unfinished rollout needs some text")
+            rollout = self._make_rollout(prompt_ids, completion_ids, self.images.to_keys(find_images(prompt)))
+        return rollout.replace(id=next(self._text_rollout_ids))
 
     def count_injected(self, rollouts: Sequence[Rollout]) -> None:
-        """Of the rows that plugins put in, count each token that was not generated for this batch."""
+        """Count the tokens in plugins' rollouts that were not generated for this batch."""
         for rollout in rollouts:
             if not rollout.fresh:
-                self._costs.injected += rollout.length - self._generated_tokens.get(rollout.id, 0)
+                self._token_counts.injected += rollout.length - self._generated_tokens.get(rollout.id, 0)
 
-    def _rollout(
+    def _make_rollout(
         self,
         prompt_ids: Ids,
-        ids: Ids,
+        completion_ids: Ids,
         images: tuple[ImageKey, ...] = (),
         episode: Episode | None = None,
         meta: Mapping[str, Any] | None = None,
         text: str | None = None,
     ) -> Rollout:
+        """Build a rollout without an id or rewards. Under `mask_truncated_completions`, an unfinished one is masked."""
         generation = self._backend.generation
-        finished = int(ids[-1]) in (*generation.stop_ids, generation.tokenizer.pad_token_id)
+        finished = int(completion_ids[-1]) in (*generation.stop_ids, generation.tokenizer.pad_token_id)
         is_masked = self._backend.args.mask_truncated_completions and not finished
         return Rollout(
             prompt_ids=intern_ids(prompt_ids),
-            completion_ids=intern_ids(ids),
-            text=decode_ids(generation.tokenizer, ids) if text is None else text,
+            completion_ids=intern_ids(completion_ids),
+            text=decode_ids(generation.tokenizer, completion_ids) if text is None else text,
             finished=finished,
-            mask=(False,) * len(ids) if is_masked else (),
+            mask=(False,) * len(completion_ids) if is_masked else (),
             step=self._backend.loop.step,
             meta=dict(meta or {}),
             episode=episode,
@@ -372,12 +442,12 @@ class RolloutGenerator:
         )
 
 
-def _sampler_logps(drawn: GenerationOutput) -> list[PackedValues | None]:
-    """For each of this rank's rows, what the sampler reported. NaN stands for "unknown".
+def _read_sampler_logps(output: GenerationOutput) -> list[PackedValues | None]:
+    """Return the log-probs that the sampler reported for each of this rank's rollouts, with NaN for unknown ones.
 
-    That includes −inf, which cannot be the log-prob of a token that was sampled.
+    A reported −inf counts as unknown, since it cannot be the log-prob of a token that was sampled.
     """
-    if drawn.completions.logps is None:
-        return [None] * len(drawn.completions.ids)
-    rows = (pack_floats(row).array for row in drawn.completions.logps)
-    return [pack_floats(np.where(row > VLLM_MINUS_INFINITY, row, np.nan)) for row in rows]
+    if output.completions.logps is None:
+        return [None] * len(output.completions.ids)
+    arrays = (pack_floats(logps).array for logps in output.completions.logps)
+    return [pack_floats(np.where(logps > VLLM_MINUS_INFINITY, logps, np.nan)) for logps in arrays]

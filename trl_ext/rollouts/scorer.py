@@ -1,6 +1,8 @@
-"""Names the reward functions, and turns their scores into a Rollout's rewards, total and correctness.
+"""Computes the rewards of rollouts.
 
-Scores the rows that the trainer did not draw itself: those of plugins, and held-out ones.
+`RewardAggregator` turns the reward functions' scores into a rollout's `rewards`, `reward` and `correct`. TRL scores the
+policy's groups in the call that samples them. `RolloutScorer` scores all other rollouts: those of plugins and of
+evaluations. Either way, the calls to the reward functions are in `backend/reward_funcs.py`.
 """
 
 import copy
@@ -10,135 +12,173 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from trl_ext.api.types import Group, Rollout
-from trl_ext.backend.records import Backend
+from trl_ext.backend.facade import Backend
 from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.pipeline.advantages import merge_near_ties
 from trl_ext.pipeline.requirements import NO_REWARD
 
 
+class RewardAggregator:
+    """Combines the reward functions' scores into a total reward, and decides whether a rollout is correct.
+
+    Args:
+        weights: Each reward function's weight, by name, in the order of the functions.
+        correctness_reward: The name of the reward function that decides correctness.
+        threshold: The lowest score of that function at which a rollout is correct.
+        is_user_chosen: Whether the user set `correctness_reward`. By default it is the first function.
+    """
+
+    def __init__(
+        self, weights: dict[str, float], correctness_reward: str, threshold: float, is_user_chosen: bool
+    ) -> None:
+        self.weights, self.is_user_chosen = weights, is_user_chosen
+        self.correctness_reward = correctness_reward
+        self.threshold = threshold
+        self.has_rewards = correctness_reward != NO_REWARD
+        # TRL rounds rewards to float32. Unless the threshold is rounded too, a reward of 0.7 is below one of 0.7.
+        self._rounded_threshold = float(np.float32(threshold))
+
+    def apply(self, rollout: Rollout, scores: Sequence[float]) -> Rollout:
+        """Return the rollout with its rewards. `scores` has one entry for each function: NaN if it returned None."""
+        rewards = {name: None if math.isnan(score) else score for name, score in zip(self.weights, scores, strict=True)}
+        known = {name: score for name, score in rewards.items() if score is not None}
+        correctness_score = rewards[self.correctness_reward] if self.has_rewards else None
+        return rollout.replace(
+            rewards=rewards,
+            reward=math.fsum(score * self.weights[name] for name, score in known.items()) if known else None,
+            correct=None if correctness_score is None else correctness_score >= self._rounded_threshold,
+        )
+
+
 def find_correctness_index(names: Sequence[str], correctness_reward: str | None) -> int:
+    """Return the index of the reward function that decides correctness. By default it is the first.
+
+    Raises:
+        UsageError: `correctness_reward` does not match exactly one of the functions' `names`.
+    """
     if correctness_reward is None:
         return 0
     if not names:
-        raise UsageError("correctness_reward is set, but the run has no reward. Set reward_funcs, or remove that key.")
+        raise UsageError(
+            "correctness_reward is set, but the run has no reward function. "
+            "Set reward_funcs, or remove correctness_reward."
+        )
     if correctness_reward not in names:
         raise UsageError("correctness_reward: " + describe_unknown("reward function", correctness_reward, names))
     if names.count(correctness_reward) > 1:
         raise UsageError(
             f"correctness_reward {correctness_reward!r} matches {names.count(correctness_reward)} reward functions. "
-            "Wrap them in functions with names of their own."
+            "Wrap them in functions with different names."
         )
     return names.index(correctness_reward)
 
 
-def describe_correctness(decider: str, threshold: float, by_default: bool) -> str:
-    """Which reward decides what is correct. `by_default` says that it is the first of several, and was not named."""
-    if decider == NO_REWARD:
-        return "The run has no reward function, so it learns from its plugins alone, and no completion has a verdict."
-    sentence = f"A completion is correct if {decider!r} scores at least {threshold:g} (correct_threshold)."
+def describe_correctness(reward_name: str, threshold: float, by_default: bool) -> str:
+    """Tell the user when a completion counts as correct.
+
+    Args:
+        reward_name: The reward function that decides correctness.
+        by_default: Whether that function was chosen only because it is the first of several.
+    """
+    if reward_name == NO_REWARD:
+        return (
+            "The run has no reward function, so it learns from its plugins alone, "
+            "and no completion counts as correct or wrong."
+        )
+    sentence = f"A completion is correct if {reward_name!r} scores at least {threshold:g} (correct_threshold)."
     if by_default:
         sentence += " That is the first reward, by default: set correctness_reward to choose another."
     return sentence
 
 
-class RewardAggregator:
-    def __init__(
-        self, weights: dict[str, float], correctness_reward: str, threshold: float, is_user_chosen: bool
-    ) -> None:
-        """`is_named` says whether the user chose `correctness_reward`."""
-        self.weights, self.is_user_chosen = weights, is_user_chosen
-        self.correctness_reward = correctness_reward
-        self.threshold = threshold
-        self.has_rewards = correctness_reward != NO_REWARD
-        self._rounded_threshold = float(np.float32(threshold))  # as TRL rounds rewards, where 0.7 is below 0.7
-
-    def apply(self, rollout: Rollout, scores: Sequence[float]) -> Rollout:
-        """`scores` has one entry for each function, and NaN where it returned None."""
-        rewards = {name: None if math.isnan(score) else score for name, score in zip(self.weights, scores, strict=True)}
-        known = {name: score for name, score in rewards.items() if score is not None}
-        verdict = rewards[self.correctness_reward] if self.has_rewards else None
-        return rollout.replace(
-            rewards=rewards,
-            reward=math.fsum(score * self.weights[name] for name, score in known.items()) if known else None,
-            correct=None if verdict is None else verdict >= self._rounded_threshold,
-        )
-
-
 class RolloutScorer:
-    """Runs the reward functions on groups. `rows_at_once` is about the most rows that a rank scores in one call."""
+    """Runs the reward functions on rollouts that TRL did not sample itself.
 
-    def __init__(self, backend: Backend, scorer: RewardAggregator, rows_at_once: int) -> None:
-        self._backend, self.aggregator, self._rows_at_once = backend, scorer, rows_at_once
+    Args:
+        rollouts_per_call: About the most rollouts that a rank scores in one call.
+    """
+
+    def __init__(self, backend: Backend, aggregator: RewardAggregator, rollouts_per_call: int) -> None:
+        self.aggregator = aggregator
         self.rollout_fields: set[str] = set()
-        """What a `rollout_func` has given the rewards, and other rows lack."""
+        """The extra fields that a `rollout_func` has passed to the reward functions. Other rollouts lack them."""
+        self._backend, self._rollouts_per_call = backend, rollouts_per_call
         self._warned_of_fields = False
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups, with scores on each rollout that has neither rewards nor an advantage."""
-        waiting = [group.with_rollouts([row for row in group.rollouts if _waits(row)]) for group in groups]
-        self._refuse_without_environment(waiting)
+        """Score each rollout that has neither rewards nor an advantage. Every rank must call this."""
+        unscored = [group.with_rollouts([r for r in group.rollouts if _needs_scoring(r)]) for group in groups]
+        self._check_no_environment_needed(unscored)
         try:
-            scored = self._score_whole(waiting)
+            scored = self._score_groups(unscored)
         except Exception as error:
             if not self.rollout_fields:
                 raise
-            cause = f"Scoring a plugin's rows failed ({type(error).__name__}: {error})."
-            raise UsageError(f"{cause} {_missing(self.rollout_fields)}") from error
+            cause = f"Scoring a plugin's rollouts failed ({type(error).__name__}: {error})."
+            raise UsageError(f"{cause} {_describe_missing_fields(self.rollout_fields)}") from error
         self._warn_of_missing_fields(scored)
         newly_scored = iter(scored)
         merged = []
         for group in groups:
-            rows = [next(newly_scored) if _waits(row) else row for row in group.rollouts]
-            merged.append(group.with_rollouts(rows))
+            rollouts = [next(newly_scored) if _needs_scoring(rollout) else rollout for rollout in group.rollouts]
+            merged.append(group.with_rollouts(rollouts))
         return self.equalize_tied_rewards(merged)
 
     def equalize_tied_rewards(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups, with equal totals where those differ only by rounding."""
+        """Return the groups with equal total rewards wherever the totals differ only by rounding."""
         return [merge_near_ties(group, self.aggregator.weights) for group in groups]
 
-    def _refuse_without_environment(self, waiting: Sequence[Group]) -> None:
-        origins = [row.origin for group in waiting for row in group.rollouts]
+    def _check_no_environment_needed(self, unscored: Sequence[Group]) -> None:
+        """Refuse to score rollouts in a run with an environment, whose reward depends on its state in the episode."""
+        origins = [rollout.origin for group in unscored for rollout in group.rollouts]
         if origins and self._backend.generation.agent.environment:
             raise UsageError(
-                f"A row from {origins[0]!r} has no rewards, and only the environment that played an episode can score "
-                "it. A plugin must take episodes from run.sample, run.branch or run.solutions, and keep their rewards."
+                f"A rollout from {origins[0]!r} has no rewards, and only the environment that played an episode can "
+                "score it. A plugin must get its episodes from run.sample, run.branch or run.solutions, and keep their "
+                "rewards."
             )
 
-    def _score_whole(self, groups: Sequence[Group]) -> list[Rollout]:
-        """All the groups' rows, scored. A reward may compare a group's rows, so they share a rank and a call."""
+    def _score_groups(self, groups: Sequence[Group]) -> list[Rollout]:
+        """Score all the groups' rollouts, and return them in one list.
+
+        A reward function may compare the rollouts of a group, so each group is scored on one rank and in one call.
+        """
         ranks = self._backend.ranks
-        scores = ranks.map_groups(self._score_share, groups, lambda group: len(group.rollouts), self._rows_at_once)
+        scores = ranks.map_groups(self._score_shard, groups, lambda group: len(group.rollouts), self._rollouts_per_call)
         return [
-            self.aggregator.apply(rollout, row_scores)
-            for group, of_group in zip(groups, scores, strict=True)
-            for rollout, row_scores in zip(group.rollouts, of_group, strict=True)
+            self.aggregator.apply(rollout, rollout_scores)
+            for group, group_scores in zip(groups, scores, strict=True)
+            for rollout, rollout_scores in zip(group.rollouts, group_scores, strict=True)
         ]
 
-    def _score_share(self, groups: list[Group]) -> list[list[list[float]]]:
-        """For each of this rank's groups, for each of its rows, each function's score."""
-        blanks = dict.fromkeys(self.rollout_fields)
-        rows = [blanks | copy.deepcopy(dict(group.row)) for group in groups for _ in group.rollouts]
+    def _score_shard(self, groups: list[Group]) -> list[list[list[float]]]:
+        """Return the scores of this rank's groups, indexed by group, rollout and reward function."""
+        missing_fields = dict.fromkeys(self.rollout_fields)
+        rows = [missing_fields | copy.deepcopy(dict(group.row)) for group in groups for _ in group.rollouts]
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         scores = iter(self._backend.scoring.score(rows, rollouts))
         return [[next(scores) for _ in group.rollouts] for group in groups]
 
-    def _warn_of_missing_fields(self, rows: Sequence[Rollout]) -> None:
-        if not rows or not self.rollout_fields or self._warned_of_fields:
+    def _warn_of_missing_fields(self, rollouts: Sequence[Rollout]) -> None:
+        """Warn if a reward function seems to need a `rollout_func` field that these scored rollouts lack."""
+        if not rollouts or not self.rollout_fields or self._warned_of_fields:
             return
-        named = self.rollout_fields & self._backend.scoring.parameter_names
-        went_badly = not any(row.correct for row in rows) or any(None in row.rewards.values() for row in rows)
-        if named or went_badly:  # a reward may also read a field through **kwargs
+        parameters = self.rollout_fields & self._backend.scoring.parameter_names
+        # A function may also read a field through **kwargs. Only poor scores can show that.
+        scored_badly = not any(r.correct for r in rollouts) or any(None in r.rewards.values() for r in rollouts)
+        if parameters or scored_badly:
             self._warned_of_fields = True
-            self._backend.log.warn(f"{rows[0].origin}: {_missing(named or self.rollout_fields)}")
+            message = f"{rollouts[0].origin}: {_describe_missing_fields(parameters or self.rollout_fields)}"
+            self._backend.log.warn(message)
 
 
-def _waits(rollout: Rollout) -> bool:
-    """Whether the row still has to be scored."""
+def _needs_scoring(rollout: Rollout) -> bool:
     return not rollout.rewards and rollout.advantage is None
 
 
-def _missing(fields: Iterable[str]) -> str:
+def _describe_missing_fields(fields: Iterable[str]) -> str:
+    names = ", ".join(map(repr, sorted(fields)))
     return (
-        f"Rows that plugins write do not come from rollout_func, so a reward gets None as their "
-        f"{', '.join(map(repr, sorted(fields)))}. If a reward reads that, have it score such a row from its text."
+        f"Rollouts that plugins add do not come from rollout_func, so a reward gets None as their {names}. "
+        "If a reward function depends on that, have it score such a rollout from its text."
     )

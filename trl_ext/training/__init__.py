@@ -1,1 +1,1 @@
-"""One training run from start to end: its steps, its micro-batches, the loss, and what it records."""
+"""One training run from start to end. Read `step.py` first: it follows one batch from generation to the gradient."""

@@ -1,6 +1,7 @@
-"""Lays a batch's rows out for training: deals them into micro-batches, and adds the log-probs that they will need.
+"""Turns groups of rollouts into the forward and backward passes that train on them.
 
-Turns some rows of a batch into this rank's passes, with all that other models must have read beforehand.
+`BatchBuilder` runs once for each batch. It partitions the rollouts into updates and micro-batches, and adds the old and
+reference log-probs. `PassPlanner` then decides, for each update, which rollouts each rank runs in each pass.
 """
 
 import math
@@ -12,7 +13,7 @@ import torch
 
 from trl_ext.api.host import normalization_weights
 from trl_ext.api.types import Group, Rollout, count_loss_tokens, flatten_groups, with_context
-from trl_ext.backend.records import Backend
+from trl_ext.backend.facade import Backend
 from trl_ext.fast.packing import (
     PassPlan,
     RolloutInput,
@@ -34,200 +35,242 @@ from trl_ext.utils.packed import get_packed_field, pack_floats
 
 
 class BatchBuilder:
-    """Turns groups into a `Batch`. Its attributes say how the trainer's micro-steps for one batch are spent."""
+    """Builds a `Batch` from groups that have their advantages. Every rank must call its methods."""
 
     def __init__(self, backend: Backend, services: Services, pipeline: Pipeline) -> None:
         self._backend, self._services, self._pipeline = backend, services, pipeline
         args = backend.args
         self.micro_steps_per_update = math.gcd(args.steps_per_generation, args.gradient_accumulation_steps)
-        """The micro-steps of one update: the most that always share both a batch and an optimiser step."""
+        """The most consecutive micro-steps that always fall within both one batch and one optimiser step."""
         self.updates_per_iteration = args.steps_per_generation // self.micro_steps_per_update
-        """The updates that one iteration over a batch takes."""
         self.micro_steps_per_batch = args.steps_per_generation * args.num_iterations
-        """The micro-steps for which one batch is in use."""
 
-    def build(self, groups: Sequence[Group], skips_dead_rows: bool, is_further_step: bool = False) -> Batch:
-        """The groups as a `Batch` that is ready to train on. That of a further step has one update.
+    def build(self, groups: Sequence[Group], skips_dead_rows: bool, is_extra_step: bool = False) -> Batch:
+        """Return the groups as a `Batch` that is ready to train on.
 
-        Without plugins the rows are dealt and padded as the trainer would, so that the gradient is its own.
+        Without plugins, the rollouts are partitioned and padded as TRL would do it, so that the gradient is TRL's.
+
+        Args:
+            skips_dead_rows: Whether the passes will leave out the rollouts that cannot affect the gradient. Those
+                rollouts then need no log-probs.
+            is_extra_step: Whether the batch is for a plugin's extra optimiser step, and so has a single update.
         """
-        groups = token_hooks.add_token_values(self._pipeline, groups)
+        pipeline, services = self._pipeline, self._services
+        groups = token_hooks.add_token_values(pipeline, groups)
         rollouts, group_indices = flatten_groups(groups)
-        has_plugins = bool(self._pipeline.plugin_names)
-        updates = 1 if is_further_step else self.updates_per_iteration
+        if pipeline.plugin_names:
+            updates = self._partition(rollouts, group_indices, 1 if is_extra_step else self.updates_per_iteration)
+            left_pads = [0] * len(rollouts)
+        else:
+            updates = self._partition_like_trl(rollouts)
+            left_pads = self._left_pad_like_trl(rollouts)
         batch = Batch(
             rollouts=rollouts,
             groups=group_indices,
-            updates=self._deal(rollouts, group_indices, updates) if has_plugins else self._deal_as_trainer(rollouts),
-            weights=token_hooks.compute_batch_weights(self._pipeline, groups, self._services.logprobs_without_entropy),
-            left_pads=[0] * len(rollouts) if has_plugins else self._pad_as_trainer(rollouts),
-            sampler_logps=self._sampler_logps(rollouts),
+            updates=updates,
+            weights=token_hooks.compute_batch_weights(pipeline, groups, services.logprobs_without_entropy),
+            left_pads=left_pads,
+            sampler_logps=self._collect_sampler_logps(rollouts),
             old_logps=[get_packed_field(rollout, "behaviour_logps") for rollout in rollouts],
             ref_logps=[None] * len(rollouts),
-            sampled_entropy=self._services.log_probs.sampled_entropy(self._pipeline.sampled_groups),
+            sampled_entropy=services.log_probs.sampled_entropy(pipeline.sampled_groups),
         )
-        within_one_step = self._backend.args.gradient_accumulation_steps % self.micro_steps_per_batch == 0
-        if is_further_step or not within_one_step:
+        fits_in_one_step = self._backend.args.gradient_accumulation_steps % self.micro_steps_per_batch == 0
+        if is_extra_step or not fits_in_one_step:
             self.add_old_logps(batch, skips_dead_rows)
-        self._add_ref_logps(batch, _trained(batch, skips_dead_rows))
+        self._add_ref_logps(batch, skips_dead_rows)
         return batch
 
-    def _deal(self, rollouts: Sequence[Rollout], group_indices: Sequence[int], updates: int) -> Updates:
-        """Shuffle and split the rows as the trainer would on one rank, but alike on any number, and losing none."""
-        rows = range(len(rollouts))
-        if any(needs.whole_groups for needs in self._pipeline.registry.needs.values()):
-            units = [list(members) for _, members in groupby(rows, lambda row: group_indices[row])]
-        else:
-            units = [[row] for row in rows]
-        order = self._backend.ranks.broadcast(torch.randperm(len(units)).tolist())
-        lengths = [_trained_length(rollout) if self._backend.loop.sorts_by_length else 0 for rollout in rollouts]
-        return partition_batch(
-            [units[i] for i in order], lengths, updates, self._backend.args.per_device_train_batch_size
-        )
-
-    def _deal_as_trainer(self, rollouts: Sequence[Rollout]) -> Updates:
-        """Have the trainer shuffle and split each rank's own rows, and join the ranks' micro-batches in turn."""
-        ranks = self._backend.ranks
-        rows = ranks.shard(range(len(rollouts)))
-        own = self._backend.loop.split_like_trl(rows, [_trained_length(rollouts[i]) for i in rows])
-        by_micro_step = zip(*ranks.gather([own]), strict=True)
-        micro_batches = [micro_batch for of_all_ranks in by_micro_step for micro_batch in of_all_ranks]
-        return split_evenly(micro_batches, self.updates_per_iteration)
-
-    def _pad_as_trainer(self, rollouts: Sequence[Rollout]) -> list[int]:
-        """Each row's left padding. TRL pads each rank's prompts, which a model with absolute positions can tell."""
-        multiple = self._backend.args.pad_to_multiple_of or 1
-        pads = []
-        for lengths in split_evenly([len(rollout.prompt_ids) for rollout in rollouts], self._backend.ranks.count):
-            width = math.ceil(max(lengths) / multiple) * multiple
-            pads += [width - length for length in lengths]
-        return pads
-
-    def _sampler_logps(self, rollouts: Sequence[Rollout]) -> list[PerToken] | None:
-        """The log-probs that vLLM or a `rollout_func` reported for each row. None if the loss has no use for any."""
-        args = self._backend.args
-        logps: list[PerToken] = [self._services.generator.trl_report(rollout).logps for rollout in rollouts]
-        is_corrected = args.use_vllm and args.vllm_importance_sampling_correction
-        return logps if is_corrected or any(logps) else None
-
     def add_old_logps(self, batch: Batch, skips_dead_rows: bool) -> None:
-        """Fill in the old log-probs, which are needed only if the policy will move before the batch is used up."""
-        wanted = [i for i in _trained(batch, skips_dead_rows) if batch.old_logps[i] is None]
-        for i, result in zip(wanted, self._services.log_probs.compute_policy(_rows(batch, wanted)), strict=True):
+        """Fill in the missing old log-probs. They are needed only if the policy changes before the batch is used up."""
+        indices = [i for i in _find_trained_indices(batch, skips_dead_rows) if batch.old_logps[i] is None]
+        results = self._services.log_probs.compute_policy(_select_inputs(batch, indices))
+        for i, result in zip(indices, results, strict=True):
             batch.old_logps[i] = get_packed_field(result, "logps")
 
-    def _add_ref_logps(self, batch: Batch, trained: Sequence[int]) -> None:
-        """Fill in the reference log-probs: of the trained rows, or of all if a `start_update` hook will see them."""
-        if not self._pipeline.uses_reference or self._pipeline.models.reference_key:  # a snapshot reads at each update
+    def _add_ref_logps(self, batch: Batch, skips_dead_rows: bool) -> None:
+        """Fill in the reference log-probs of the trained rollouts, or of all if a `start_update` hook will see them."""
+        pipeline = self._pipeline
+        # A reference that is a copy of the policy may change, so `PassPlanner.refresh_ref_logps` handles that case.
+        if not pipeline.uses_reference or pipeline.models.reference_key:
             return
-        sees_every_row = bool(self._pipeline.plugins_with("start_update"))
-        wanted = range(len(batch.rollouts)) if sees_every_row else trained
-        for i, result in zip(wanted, self._services.log_probs.compute_reference(_rows(batch, wanted)), strict=True):
+        needs_all = bool(pipeline.plugins_with("start_update"))
+        indices = range(len(batch.rollouts)) if needs_all else _find_trained_indices(batch, skips_dead_rows)
+        results = self._services.log_probs.compute_reference(_select_inputs(batch, indices))
+        for i, result in zip(indices, results, strict=True):
             batch.ref_logps[i] = get_packed_field(result, "logps")
 
+    def _partition(self, rollouts: Sequence[Rollout], group_indices: Sequence[int], num_updates: int) -> Updates:
+        """Shuffle the rollouts, and split them into updates and micro-batches.
 
-def _trained(batch: Batch, skips_dead_rows: bool) -> list[int]:
+        This is how TRL does it on one rank. But the result is the same on any number of ranks, and no rollout is lost
+        if the sizes do not divide evenly.
+        """
+        indices = range(len(rollouts))
+        if any(needs.whole_groups for needs in self._pipeline.registry.needs.values()):
+            units = [list(members) for _, members in groupby(indices, lambda i: group_indices[i])]
+        else:
+            units = [[i] for i in indices]
+        order = self._backend.ranks.broadcast(torch.randperm(len(units)).tolist())
+        shuffled_units = [units[i] for i in order]
+        lengths = [_length_for_sorting(rollout) if self._backend.loop.sorts_by_length else 0 for rollout in rollouts]
+        return partition_batch(shuffled_units, lengths, num_updates, self._backend.args.per_device_train_batch_size)
+
+    def _partition_like_trl(self, rollouts: Sequence[Rollout]) -> Updates:
+        """Have TRL shuffle and split each rank's shard of the rollouts, and interleave the ranks' micro-batches."""
+        ranks = self._backend.ranks
+        indices = ranks.shard(range(len(rollouts)))
+        lengths = [_length_for_sorting(rollouts[i]) for i in indices]
+        local_micro_batches = self._backend.loop.split_like_trl(indices, lengths)
+        by_micro_step = zip(*ranks.gather([local_micro_batches]), strict=True)
+        micro_batches = [micro_batch for one_per_rank in by_micro_step for micro_batch in one_per_rank]
+        return split_evenly(micro_batches, self.updates_per_iteration)
+
+    def _left_pad_like_trl(self, rollouts: Sequence[Rollout]) -> list[int]:
+        """Return the number of padding tokens that TRL would put before each prompt.
+
+        TRL pads each rank's prompts to one length. That changes the output of a model with absolute positions.
+        """
+        multiple = self._backend.args.pad_to_multiple_of or 1
+        left_pads = []
+        for lengths in split_evenly([len(rollout.prompt_ids) for rollout in rollouts], self._backend.ranks.count):
+            width = math.ceil(max(lengths) / multiple) * multiple
+            left_pads += [width - length for length in lengths]
+        return left_pads
+
+    def _collect_sampler_logps(self, rollouts: Sequence[Rollout]) -> list[PerToken] | None:
+        """Return the log-probs that vLLM or a `rollout_func` reported for each rollout.
+
+        The result is None if no rollout has any, unless vLLM's importance sampling correction is on.
+        """
+        args = self._backend.args
+        logps: list[PerToken] = [self._services.generator.trl_report(rollout).logps for rollout in rollouts]
+        uses_correction = args.use_vllm and args.vllm_importance_sampling_correction
+        return logps if uses_correction or any(logps) else None
+
+
+def _find_trained_indices(batch: Batch, skips_dead_rows: bool) -> list[int]:
+    """Return the indices of the rollouts whose completions will go through a training pass."""
     return [
         i
-        for i, row in enumerate(batch.rollouts)
-        if count_loss_tokens(row) and (is_trainable(row) or not skips_dead_rows)
+        for i, rollout in enumerate(batch.rollouts)
+        if count_loss_tokens(rollout) and (is_trainable(rollout) or not skips_dead_rows)
     ]
 
 
-def _rows(batch: Batch, indices: Sequence[int]) -> list[RolloutInput]:
+def _select_inputs(batch: Batch, indices: Sequence[int]) -> list[RolloutInput]:
     return [RolloutInput.from_rollout(batch.rollouts[i], batch.left_pads[i]) for i in indices]
 
 
-def _trained_length(rollout: Rollout) -> int:
-    """The length by which TRL orders a row. A wholly masked completion has none."""
+def _length_for_sorting(rollout: Rollout) -> int:
+    """Return the length by which TRL sorts a rollout. A fully masked completion counts as empty."""
     return len(rollout.completion_ids) if count_loss_tokens(rollout) else 0
 
 
 class PassPlanner:
-    """One batch, for as long as it is trained on."""
+    """Plans the passes over one batch, and runs the auxiliary models that those passes depend on.
+
+    Every rank must call its methods.
+    """
 
     def __init__(
-        self, backend: Backend, forward: ForwardRunner, others: AuxiliaryModels, pipeline: Pipeline, batch: Batch
+        self,
+        backend: Backend,
+        forward: ForwardRunner,
+        auxiliary_models: AuxiliaryModels,
+        pipeline: Pipeline,
+        batch: Batch,
     ) -> None:
-        self._backend, self._forward, self._others, self._pipeline = backend, forward, others, pipeline
         self.batch = batch
-        self.inputs = build_model_inputs(batch, backend.policy.has_aux_loss)
+        self._backend, self._forward, self._pipeline = backend, forward, pipeline
+        self._auxiliary_models = auxiliary_models
+        self._inputs = build_model_inputs(batch, backend.policy.has_aux_loss)
         lengths, args = [count_loss_tokens(rollout) for rollout in batch.rollouts], backend.args
         self._scales = normalization_weights(args.loss_type, lengths, batch.micro_batches, args.max_completion_length)
-        self._reference_read_at: dict[int, int] = {}
-        """For a row, how often the reference had moved when it last read the row."""
+        self._ref_logps_versions: dict[int, int] = {}
+        """By rollout index, the version of the reference model that computed the rollout's `ref_logps`."""
 
-    def refresh_ref_logps(self, rows: Sequence[int]) -> None:
-        """If a snapshot stands in for the reference model, bring these rows' `ref_logps` up to date with it."""
+    def refresh_ref_logps(self, indices: Sequence[int]) -> None:
+        """Recompute these rollouts' stale `ref_logps`, if the reference model is a snapshot or a moving average."""
         key = self._pipeline.models.reference_key
         if key is None or not self._pipeline.uses_reference:
             return
-        moves = self._others.copies.versions[key]
-        stale = [
-            i for i in rows if self._reference_read_at.get(i) != moves and count_loss_tokens(self.batch.rollouts[i])
-        ]
+        version, rollouts = self._auxiliary_models.copies.versions[key], self.batch.rollouts
+        stale = [i for i in indices if self._ref_logps_versions.get(i) != version and count_loss_tokens(rollouts[i])]
         with self._pipeline.metrics.timed(self._pipeline.models.owner(key)):
-            for i, logps in zip(stale, self._others.compute_logps(key, [self.inputs[i] for i in stale]), strict=True):
-                self.batch.ref_logps[i], self._reference_read_at[i] = pack_floats(logps), moves
+            results = self._auxiliary_models.compute_logps(key, [self._inputs[i] for i in stale])
+            for i, logps in zip(stale, results, strict=True):
+                self.batch.ref_logps[i], self._ref_logps_versions[i] = pack_floats(logps), version
 
     def plan_passes(self, micro_batches: list[list[int]]) -> list[TrainingPass]:
-        """This rank's passes for the update that holds these micro-batches."""
-        plan = self._plan(micro_batches)
-        own, compared = plan[self._backend.ranks.index], self._pipeline.models.comparison_request
-        counterparts = [None] * len(own) if compared is None else self._counterparts(compared, own)
+        """Return this rank's passes for the update that consists of these micro-batches."""
+        plan = self._plan_all_ranks(micro_batches)
+        local_passes, request = plan[self._backend.ranks.index], self._pipeline.models.comparison_request
+        teacher_outputs = [None] * len(local_passes) if request is None else self._run_teacher(request, local_passes)
+        metric_weights = self._compute_metric_weights(plan, micro_batches)
         return [
-            TrainingPass(self.batch, self.inputs, members, self._scales, share, counterpart)
-            for members, share, counterpart in zip(own, self._shares(plan, micro_batches), counterparts, strict=True)
+            TrainingPass(self.batch, self._inputs, indices, self._scales, metric_weight, teacher_output)
+            for indices, metric_weight, teacher_output in zip(
+                local_passes, metric_weights, teacher_outputs, strict=True
+            )
         ]
 
-    def _shares(self, plan: PassPlan, micro_batches: list[list[int]]) -> list[float]:
-        """Each pass's share of the update's tokens, or of its rows where the importance ratio is one for each row.
+    def _plan_all_ranks(self, micro_batches: list[list[int]]) -> PassPlan:
+        """Return the rollouts' indices in each pass of each rank.
 
-        Dead rows that were left out make the shares add up to less than 1. TRL's own micro-batches count equally.
+        Without fast paths, each micro-batch is one pass. With them, the update's rollouts are regrouped, but no pass
+        needs more memory than the batch's largest padded micro-batch.
         """
-        passes = [flatten_micro_batches(list(of_all_ranks)) for of_all_ranks in zip(*plan, strict=True)]
-        if plan == plan_round_robin(micro_batches, self._backend.ranks.count):
-            return [bool(rows) / len(passes) for rows in passes]
-        by_row = self._backend.args.importance_sampling_level == "sequence"
-        sizes = {
-            i: 1 if by_row else count_loss_tokens(self.batch.rollouts[i]) for i in flatten_micro_batches(micro_batches)
-        }
-        total = max(sum(sizes.values()), 1)
-        return [sum(sizes[i] for i in rows) / total for rows in passes]
-
-    def _plan(self, micro_batches: list[list[int]]) -> PassPlan:
-        """Every rank's passes for an update. None needs more memory than the batch's largest padded micro-batch."""
-        paths, ranks, rows = self._forward.paths, self._backend.ranks.count, flatten_micro_batches(micro_batches)
+        paths, num_ranks = self._forward.paths, self._backend.ranks.count
+        indices = flatten_micro_batches(micro_batches)
         if "dead_rows" in paths:
-            rows = [i for i in rows if is_trainable(self.batch.rollouts[i])]
-        trained = [self.inputs[i] for i in rows]
-        if paths.can_regroup and self._forward.can_pack(self.inputs):
-            sizes = [count_padded_positions([self.inputs[i] for i in members]) for members in self.batch.micro_batches]
-            plan = plan_packed_passes(trained, max(sizes, default=0), ranks)
+            indices = [i for i in indices if is_trainable(self.batch.rollouts[i])]
+        inputs = [self._inputs[i] for i in indices]
+        if paths.can_regroup and self._forward.can_pack(self._inputs):
+            sizes = [count_padded_positions([self._inputs[i] for i in members]) for members in self.batch.micro_batches]
+            plan = plan_packed_passes(inputs, max(sizes, default=0), num_ranks)
         elif "dead_rows" in paths:
-            plan = plan_padded_passes(trained, self._backend.args.per_device_train_batch_size, ranks)
+            plan = plan_padded_passes(inputs, self._backend.args.per_device_train_batch_size, num_ranks)
         else:
-            return plan_round_robin(micro_batches, ranks)
-        return [[sorted(rows[i] for i in members) for members in passes] for passes in plan]
+            return plan_round_robin(micro_batches, num_ranks)
+        # These plans index `inputs`, so convert them to indices in the batch.
+        return [[sorted(indices[i] for i in members) for members in passes] for passes in plan]
 
-    def _counterparts(self, compared: ComparisonRequest, passes: list[list[int]]) -> list[TeacherOutput]:
-        """The other model on the rows that the plugin's loss reaches, each under its context."""
-        reaches_all = compared.plugin in self._pipeline.plugins_with("extra_loss")
-        wanted: list[list[ComparisonTarget]] = [[] for _ in passes]
-        for of_pass, members in zip(wanted, passes, strict=True):
-            for place, i in enumerate(members):
+    def _compute_metric_weights(self, plan: PassPlan, micro_batches: list[list[int]]) -> list[float]:
+        """Return the weight of each pass in the update's metrics.
+
+        If the passes are the micro-batches, they count equally, as in TRL. Otherwise a pass counts by its fraction of
+        the update's tokens on all ranks, or of its rollouts under sequence-level importance sampling. The weights add
+        up to less than 1 if zero-advantage rollouts were left out.
+        """
+        passes = [flatten_micro_batches(list(one_per_rank)) for one_per_rank in zip(*plan, strict=True)]
+        if plan == plan_round_robin(micro_batches, self._backend.ranks.count):
+            return [bool(indices) / len(passes) for indices in passes]
+        by_rollout, rollouts = self._backend.args.importance_sampling_level == "sequence", self.batch.rollouts
+        sizes = {i: 1 if by_rollout else count_loss_tokens(rollouts[i]) for i in flatten_micro_batches(micro_batches)}
+        total = max(sum(sizes.values()), 1)
+        return [sum(sizes[i] for i in indices) / total for indices in passes]
+
+    def _run_teacher(self, request: ComparisonRequest, passes: list[list[int]]) -> list[TeacherOutput]:
+        """Run the model that a plugin compares the policy with, and return its output for each pass.
+
+        The model gets only the rollouts that the plugin's loss applies to. A rollout's `context_ids`, if it has any,
+        replace its prompt.
+        """
+        applies_to_all = request.plugin in self._pipeline.plugins_with("extra_loss")
+        targets: list[list[ComparisonTarget]] = [[] for _ in passes]
+        for pass_targets, indices in zip(targets, passes, strict=True):
+            for index_in_pass, i in enumerate(indices):
                 rollout = self.batch.rollouts[i]
-                if count_loss_tokens(rollout) and (reaches_all or rollout.objective == compared.plugin):
-                    row = RolloutInput.from_rollout(with_context(rollout, rollout.context_ids))
-                    of_pass.append(
-                        ComparisonTarget(place, row, np.flatnonzero(get_packed_field(rollout, "mask").array))
-                    )
-        with self._pipeline.metrics.timed(compared.plugin):
-            return TeacherRunner(self._backend, self._forward, self._others).compute_teacher_outputs(
-                compared.key, wanted, self.inputs
-            )
+                if count_loss_tokens(rollout) and (applies_to_all or rollout.objective == request.plugin):
+                    teacher_input = RolloutInput.from_rollout(with_context(rollout, rollout.context_ids))
+                    positions = np.flatnonzero(get_packed_field(rollout, "mask").array)
+                    pass_targets.append(ComparisonTarget(index_in_pass, teacher_input, positions))
+        with self._pipeline.metrics.timed(request.plugin):
+            runner = TeacherRunner(self._backend, self._forward, self._auxiliary_models)
+            return runner.compute_teacher_outputs(request.key, targets, self._inputs)
 
 
 def flatten_micro_batches(micro_batches: list[list[int]]) -> list[int]:
-    """In order, so that a group's rows are adjacent."""
+    """Return the rollout indices of all the micro-batches, sorted so that a group's rollouts are adjacent."""
     return sorted(i for micro_batch in micro_batches for i in micro_batch)

@@ -1,6 +1,8 @@
-"""One trainer's run, outside its steps: what is checked and chosen before it, what is saved, and what is said after.
+"""Everything in a training run that happens outside its steps.
 
-Samples and scores prompts outside training, without disturbing it.
+`Session` builds the objects that a run needs. Before training it checks prompt lengths, chooses the fast paths and
+restores a checkpoint. During training it saves trl-ext's part of each checkpoint, and afterwards it prints the plugins'
+summary. `sample_held_out_groups` generates and scores completions for an evaluation, without disturbing the run.
 """
 
 import random
@@ -16,86 +18,106 @@ import torch
 from trl_ext.api.episodes import EpisodeStart
 from trl_ext.api.host import PluginSummary
 from trl_ext.api.types import Group
-from trl_ext.backend.records import Backend
-from trl_ext.checkpoint import state
+from trl_ext.backend.facade import Backend
+from trl_ext.checkpoint.state import choose_checkpoint, load_trl_loop_position, read_global_step, save_state
 from trl_ext.fast import paths
 from trl_ext.models.auxiliary import AuxiliaryModels
 from trl_ext.models.forward import ForwardRunner
 from trl_ext.models.self_test import validate_fast_paths
-from trl_ext.pipeline import health
+from trl_ext.pipeline.health import print_plugin_summary
 from trl_ext.pipeline.pipeline import Pipeline
-from trl_ext.preflight import lengths
+from trl_ext.preflight.lengths import check_run_lengths
 from trl_ext.rollouts.scorer import RewardAggregator, describe_correctness
 from trl_ext.rollouts.services import Services
 from trl_ext.training.interrupts import InterruptHandler
 from trl_ext.training.step import StepRunner
 from trl_ext.utils.patching import without_dropout
 
+_FIRST_HELD_OUT_BATCH = 2**40
+"""The group sampler is seeded by the batch number. Evaluations use numbers that no training run reaches."""
+
 
 class Session:
-    """Without a `pipeline` the trainer's own loop runs. `obstacle` is then what only that loop handles, if anything."""
+    """The state of one trainer's run.
+
+    Args:
+        fast: The trainer's `fast` argument, which says which fast paths the user allows.
+        pipeline: None if TRL's loop is to run, in place of `StepRunner`.
+        fallback_reason: The feature of this run that only TRL's loop supports, if there is one.
+    """
 
     def __init__(
         self,
         backend: Backend,
-        scorer: RewardAggregator,
+        aggregator: RewardAggregator,
         fast: paths.FastSetting,
         pipeline: Pipeline | None,
-        obstacle: str | None,
+        fallback_reason: str | None,
     ) -> None:
-        self.backend, self.aggregator, self._fast, self._obstacle = backend, scorer, fast, obstacle
+        self.backend, self.aggregator = backend, aggregator
         self.forward = ForwardRunner(backend)
-        self.services = Services(backend, self.forward, scorer)
+        self.services = Services(backend, self.forward, aggregator)
         if pipeline is not None:
             self.services.auxiliary_models = AuxiliaryModels(backend, self.forward, pipeline.models)
         self.step_runner = None if pipeline is None else StepRunner(backend, self.forward, self.services, pipeline)
         self.outcomes: list[PluginSummary] = []
+        """What each plugin did. It is filled in when training ends."""
         self.last_checkpoint: Path | None = None
+        """The checkpoint that the run last saved, or resumed from."""
+        self._fast, self._fallback_reason = fast, fallback_reason
         self._awaits_wrapped_model = False
-        self._started = time.perf_counter()
+        self._start_time = time.perf_counter()
 
     @property
     def pipeline(self) -> Pipeline | None:
         return None if self.step_runner is None else self.step_runner.pipeline
 
-    def fall_back_to_trl_loop(self, obstacle: str) -> None:
-        """Have the trainer's own loop run after all."""
-        self.step_runner, self._obstacle = None, obstacle
+    def fall_back_to_trl_loop(self, reason: str) -> None:
+        """Train with TRL's loop, because of a feature that came to light after the trainer was built."""
+        self.step_runner, self._fallback_reason = None, reason
 
     @contextmanager
     def training_context(self, resume_from: str | Path | bool | None) -> Iterator[Path | None]:
-        """Wraps the trainer's loop, and gives it the checkpoint to resume from."""
-        self._follow_train_set()
-        self.services.once(lambda: lengths.check_run_lengths(self.backend, self.services.writer, self.pipeline))
+        """Prepare the run, let the trainer's loop run in the block, and then finish. Every rank must call this.
+
+        Args:
+            resume_from: The value of `resume_from_checkpoint`.
+
+        Yields:
+            The verified checkpoint to resume from, or None for a new run.
+        """
+        self._rebuild_pipeline_if_dataset_changed()
+        self.services.once(lambda: check_run_lengths(self.backend, self.services.writer, self.pipeline))
         self._awaits_wrapped_model = self.pipeline is not None and self.backend.trainer_info.setup.is_sharded
         if not self._awaits_wrapped_model:
             self.choose_fast_paths()
-        self._name_deciding_reward()
+        self._log_correctness_rule()
         folder = self._choose_checkpoint(resume_from) if resume_from else None
         self._restore(folder)
-        self._started = time.perf_counter()
+        self._start_time = time.perf_counter()
         with (
             InterruptHandler(self.backend).handle_signals(),
-            self.backend.loop.call_after_optimizer_step(self._after_optimizer),
+            self.backend.loop.call_after_optimizer_step(self._after_optimizer_step),
         ):
             yield folder
-        self._conclude()
+        self._finish()
 
-    def before_micro_step(self) -> None:
-        """FSDP and DeepSpeed wrap the model only once training starts, and it cannot be tried before."""
-        if self._awaits_wrapped_model:
-            self._awaits_wrapped_model = False
-            self.choose_fast_paths()
+    # Before training
 
-    def _after_optimizer(self) -> None:
-        if self.step_runner is not None:
-            self.step_runner.after_optimizer_step()
+    def _rebuild_pipeline_if_dataset_changed(self) -> None:
+        """Set the plugins up again if the user has replaced `trainer.train_dataset` since the trainer was built."""
+        pipeline, dataset = self.pipeline, self.backend.trainer_info.train_dataset
+        if pipeline is not None and dataset is not pipeline.dataset:
+            pipeline = Pipeline(pipeline.registry.plugins, self.backend.args, dataset, agent=pipeline.agent)
+            self.step_runner = StepRunner(self.backend, self.forward, self.services, pipeline)
 
     def choose_fast_paths(self) -> None:
+        """Turn on the fast paths that this run allows and that pass the self-test. Every rank must call this."""
         if not self._fast:
             return
         if self.pipeline is None:
-            chosen = paths.FastPaths(dict.fromkeys(paths.FAST_PATH_NAMES, f"TRL's own loop handles {self._obstacle}"))
+            reason = f"TRL's own loop handles {self._fallback_reason}"
+            chosen = paths.FastPaths(dict.fromkeys(paths.FAST_PATH_NAMES, reason))
         else:
             allowed = paths.choose_fast_paths(self.backend.trainer_info.setup, self.pipeline, self._fast)
             chosen = validate_fast_paths(self.backend, self.forward, allowed)
@@ -103,64 +125,72 @@ class Session:
         for line in chosen.describe():
             self.backend.log.info(line)
 
-    def outcomes_so_far(self) -> list[PluginSummary]:
-        return [] if self.pipeline is None else self.pipeline.summarize(time.perf_counter() - self._started)
+    def _log_correctness_rule(self) -> None:
+        """Say which reward function decides whether a completion is correct, unless the run has exactly one."""
+        aggregator = self.aggregator
+        if len(aggregator.weights) > 1 or not aggregator.has_rewards:
+            is_default = not aggregator.is_user_chosen
+            self.backend.log.info(describe_correctness(aggregator.correctness_reward, aggregator.threshold, is_default))
 
-    def count_trl_loop_tokens(self, tokens: int) -> None:
-        """In the trainer's own loop no service counts what this rank generates."""
-        self.services.token_counts.generated += sum(self.backend.ranks.gather([tokens]))
-
-    def save(self, folder: Path) -> None:
-        """Write our part of a checkpoint."""
-        position = self.backend.loop.trl_loop_state() if self.step_runner is None else self.step_runner.to_state()
-        with self.backend.ranks.propagate_errors():
-            if self.backend.args.should_save:
-                state.save_state(folder, self.pipeline, position)
-        self.services.auxiliary_models.copies.save(folder)
-
-    def _follow_train_set(self) -> None:
-        """The user may have given the trainer another training set since it was built."""
-        pipeline, dataset = self.pipeline, self.backend.trainer_info.train_dataset
-        if pipeline is not None and dataset is not pipeline.dataset:
-            pipeline = Pipeline(pipeline.registry.plugins, self.backend.args, dataset, agent=pipeline.agent)
-            self.step_runner = StepRunner(self.backend, self.forward, self.services, pipeline)
-
-    def _name_deciding_reward(self) -> None:
-        scorer = self.aggregator
-        if len(scorer.weights) > 1 or not scorer.has_rewards:
-            self.backend.log.info(
-                describe_correctness(scorer.correctness_reward, scorer.threshold, not scorer.is_user_chosen)
-            )
-
-    def _choose_checkpoint(self, wanted: str | Path | bool) -> Path:
-        folder, skipped = state.choose_checkpoint(wanted, self.backend.args.output_dir, self.backend.ranks)
-        for line in skipped:
-            self.backend.log.warn(f"{line} Resuming from {folder.name} instead.")
+    def _choose_checkpoint(self, resume_from: str | Path | bool) -> Path:
+        folder, problems = choose_checkpoint(resume_from, self.backend.args.output_dir, self.backend.ranks)
+        for problem in problems:
+            self.backend.log.warn(f"{problem} Resuming from {folder.name} instead.")
         return folder
 
     def _restore(self, folder: Path | None) -> None:
-        """Go to a checkpoint, or to the start."""
+        """Restore trl-ext's state from a checkpoint. With None, reset it to the start of the run."""
         log = self.backend.log
         self.last_checkpoint = None if folder is None else folder.resolve()
-        self.services.token_counts.pop_counts()
+        self.services.token_counts.pop_counts()  # discards the counts of an earlier call of `train`
         if folder and self.backend.args.sync_ref_model:
-            log.warn("A checkpoint does not hold the reference model, so sync_ref_model starts it afresh.")
+            log.warn("Checkpoints do not include the reference model, so sync_ref_model starts it afresh.")
         if self.step_runner is not None:
-            self.step_runner.restore(folder, state.read_global_step(folder) if folder else 0)
-        elif folder and (position := state.load_trl_loop_position(folder, log.warn)):
+            self.step_runner.restore(folder, read_global_step(folder) if folder else 0)
+        elif folder and (position := load_trl_loop_position(folder, log.warn)):
             self.backend.loop.restore_trl_loop_state(position)
 
-    def _conclude(self) -> None:
+    # During training
+
+    def before_micro_step(self) -> None:
+        """Choose a sharded model's fast paths at the first micro-step. Every rank must call this.
+
+        FSDP and DeepSpeed wrap the model only once training starts, and the self-test needs the wrapped model.
+        """
+        if self._awaits_wrapped_model:
+            self._awaits_wrapped_model = False
+            self.choose_fast_paths()
+
+    def _after_optimizer_step(self) -> None:
+        if self.step_runner is not None:
+            self.step_runner.after_optimizer_step()
+
+    def count_trl_loop_tokens(self, tokens: int) -> None:
+        """Add the tokens that this rank generated in TRL's loop to the run's total. Every rank must call this."""
+        self.services.token_counts.generated += sum(self.backend.ranks.gather([tokens]))
+
+    def save(self, folder: Path) -> None:
+        """Write trl-ext's part of the checkpoint `folder`. Every rank must call this."""
+        position = self.backend.loop.trl_loop_state() if self.step_runner is None else self.step_runner.to_state()
+        with self.backend.ranks.propagate_errors():
+            if self.backend.args.should_save:
+                save_state(folder, self.pipeline, position)
+        self.services.auxiliary_models.copies.save(folder)
+
+    def summarize_plugins(self) -> list[PluginSummary]:
+        """Return what each plugin has done so far in this run."""
+        return [] if self.pipeline is None else self.pipeline.summarize(time.perf_counter() - self._start_time)
+
+    # After training
+
+    def _finish(self) -> None:
+        """Run the last health checks, and print the plugins' summary."""
         if self.pipeline is None:
             return
         self.pipeline.health.check_finished_run()
-        self.outcomes = self.outcomes_so_far()
+        self.outcomes = self.summarize_plugins()
         if self.outcomes and self.backend.ranks.index == 0:
-            health.print_plugin_summary(self.outcomes)
-
-
-_FIRST_BATCH = 2**40
-"""The sampler's draws are keyed by a batch's number. No training run counts this far."""
+            print_plugin_summary(self.outcomes)
 
 
 def sample_held_out_groups(
@@ -171,31 +201,34 @@ def sample_held_out_groups(
     at_once: int,
     key: int = 0,
 ) -> list[Group]:
-    """A scored group for each row, drawn `at_once` completions to a rank. A temperature of 0 is greedy.
+    """Generate and score a group for each dataset row, without affecting training. Every rank must call this.
 
-    The draws depend on the run's seed and on `key`, so that runs which share a seed meet the same luck.
+    Args:
+        samples: The number of rollouts in each group.
+        temperature: 0 is greedy, and None is the run's temperature.
+        at_once: The most completions that a rank generates in one call.
+        key: Seeds the sampling, together with the run's seed. Runs that share a seed get the same random numbers.
     """
-    services = Services(
-        session.backend, session.forward, session.aggregator, at_once
-    )  # which leave no trace in the run's
-    services.start_batch(_FIRST_BATCH + key)
-    # A rollout_func is used whatever it returns.
+    # Separate services, so that the run's token counts, metrics and cached log-probs stay as they are.
+    services = Services(session.backend, session.forward, session.aggregator, at_once)
+    services.start_batch(_FIRST_HELD_OUT_BATCH + key)
+    # An evaluation always goes through the run's `rollout_func`, even one that returns single-turn completions.
     services.generator.generates_episodes = any(session.backend.generation.agent)
-    with _evaluating(session.backend, key), session.backend.generation.use_temperature(temperature):
+    with _isolate_evaluation(session.backend, key), session.backend.generation.use_temperature(temperature):
         groups = [Group(i, row, ()) for i, row in enumerate(rows)]
-        drawn = services.sample(groups, [[EpisodeStart()] * samples] * len(groups))
-        return [group.with_rollouts(rollouts) for group, rollouts in zip(groups, drawn, strict=True)]
+        sampled = services.sample(groups, [[EpisodeStart()] * samples] * len(groups))
+        return [group.with_rollouts(rollouts) for group, rollouts in zip(groups, sampled, strict=True)]
 
 
 @contextmanager
-def _evaluating(backend: Backend, key: int) -> Iterator[None]:
-    """Put the model in evaluation mode and seed torch, and afterwards restore both and every other generator."""
+def _isolate_evaluation(backend: Backend, key: int) -> Iterator[None]:
+    """Put the model in evaluation mode and seed torch. Afterwards restore the mode and the global random generators."""
     device, model = backend.device, backend.trainer_info.setup.model
     devices = [] if device.type == "cpu" else [device]
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # which a reward function may draw from
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # a reward function may use either
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"), without_dropout(model):
-        parts = [backend.args.seed % 2**32, key, backend.ranks.index]
-        seed = int(np.random.SeedSequence(parts).generate_state(1)[0])
+        seed_parts = [backend.args.seed % 2**32, key, backend.ranks.index]
+        seed = int(np.random.SeedSequence(seed_parts).generate_state(1)[0])
         (torch.get_device_module(device) if devices else torch.default_generator).manual_seed(seed)
         try:
             yield

@@ -1,7 +1,8 @@
-"""Ends a run that is sent SIGTERM again, even if it hangs where Python runs no handler.
+"""Ends a run on a second SIGTERM, even if the run hangs in native code, where Python runs no signal handler.
 
-Python writes each signal's number to a socket the moment that it arrives. A small process reads the other end, so it
-knows when each came, which a handler that runs late does not. This file is that process's script too.
+Python writes each signal's number to a socket as soon as the signal arrives. A small child process reads the other
+end, so it knows when each signal came, which a handler that runs late cannot know. That child runs this file as a
+script, so the file must import only the standard library.
 """
 
 import os
@@ -12,61 +13,65 @@ import sys
 import time
 
 DUPLICATE_SIGNAL_SECONDS = 1.0
-"""A launcher passes on a signal that its workers may have had already. Within this time, the two count as one."""
+"""Two signals within this time count as one. A launcher forwards signals that its workers may have received already."""
 _SECONDS_TO_EXIT = 3.0
+"""How long the run gets to exit by itself before it is killed."""
 
 
 class Watchdog:
-    """Watches this process for the length of a block, in the main thread."""
+    """A context manager that runs the watchdog process during its block. Use it in the main thread."""
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
 
     def __enter__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
+        parent_end, child_end = socket.socketpair()
+        with child_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", __file__, str(os.getpid())],
-                stdin=theirs.fileno(),
+                stdin=child_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        ours.setblocking(False)
-        self._socket = ours
-        self._wakeup_before = signal.set_wakeup_fd(ours.fileno(), warn_on_full_buffer=False)
+        parent_end.setblocking(False)
+        self._socket = parent_end
+        self._previous_wakeup_fd = signal.set_wakeup_fd(parent_end.fileno(), warn_on_full_buffer=False)
 
     def __exit__(self, *_: object) -> None:
-        signal.set_wakeup_fd(self._wakeup_before)
+        signal.set_wakeup_fd(self._previous_wakeup_fd)
         self._process.kill()
         self._process.wait()
-        ours, self._socket = self._socket, None
-        assert ours is not None
-        ours.close()
+        parent_end, self._socket = self._socket, None
+        assert parent_end is not None
+        parent_end.close()
 
     def saw_second_sigterm(self) -> bool:
+        """Return whether the watchdog process has reported a second SIGTERM."""
         try:
             return self._socket is not None and bool(self._socket.recv(1))
-        except OSError:  # it has said nothing
+        except OSError:  # there is nothing to read
             return False
 
 
-def _watch(pid: int) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):  # a scheduler sends them to every process of a job
-        signal.signal(number, signal.SIG_IGN)
-    first = None
-    while numbers := os.read(0, 4096):
-        if signal.SIGTERM not in numbers:
+def _watch_parent(pid: int) -> None:
+    """Read the parent's signals from standard input, and end the parent after a second SIGTERM."""
+    for signum in (signal.SIGTERM, signal.SIGINT):  # a scheduler sends these to every process of a job
+        signal.signal(signum, signal.SIG_IGN)
+    first_sigterm_time = None
+    while received := os.read(0, 4096):
+        if signal.SIGTERM not in received:
             continue
-        first = first or time.monotonic()
-        if time.monotonic() - first > DUPLICATE_SIGNAL_SECONDS:
-            os.write(0, b"!")
-            for number in (signal.SIGTERM, signal.SIGKILL):  # the first has the handler look again
+        first_sigterm_time = first_sigterm_time or time.monotonic()
+        if time.monotonic() - first_sigterm_time > DUPLICATE_SIGNAL_SECONDS:
+            os.write(0, b"!")  # for `saw_second_sigterm`
+            # Another SIGTERM makes the parent's handler run again and find that report. SIGKILL ends a hung parent.
+            for signum in (signal.SIGTERM, signal.SIGKILL):
                 if os.getppid() == pid:
-                    os.kill(pid, number)
+                    os.kill(pid, signum)
                     time.sleep(_SECONDS_TO_EXIT)
             return
 
 
 if __name__ == "__main__":
-    _watch(int(sys.argv[1]))
+    _watch_parent(int(sys.argv[1]))
