@@ -84,7 +84,6 @@ class RolloutGenerator:
         self._backend, self._scorer, self._encoder = backend, scorer, encoder
         self._token_counts, self._rollouts_per_call = token_counts, rollouts_per_call
         self._unlogged_records: list[GenerationRecord] = []
-        self._warned_of_context = self._warned_of_skipping = self._warned_of_turns = False
         self._placeholder = (backend.generation.tokenizer.pad_token_id,) * 2
         """The completion of a skipped request. No sampled completion consists of padding."""
 
@@ -241,9 +240,9 @@ class RolloutGenerator:
         problem = next((problem for _, problem in by_rank if problem), None)
         if problem and self.needs_turns:
             raise UsageError(problem)
-        if problem and not self._warned_of_turns:  # the field may be meant only for a reward function
-            self._warned_of_turns = True
-            self._backend.log.warn(f"{problem} Until then, only the reward functions get that field.")
+        if problem:  # only a warning, since the field may be meant for a reward function alone
+            message = f"{problem} Until then, only the reward functions get that field."
+            self._backend.log.warn_once("malformed turn field", message)
 
     # Completions that plugins request
 
@@ -367,26 +366,25 @@ class RolloutGenerator:
         """
         log, vllm_limit = self._backend.log, self._backend.generation.vllm_max_length
         longest_prompt = max(length for length, _ in requests)
-        if not self._fits_vllm(longest_prompt) and not self._warned_of_skipping:
-            self._warned_of_skipping = True
-            log.warn(
+        if not self._fits_vllm(longest_prompt):
+            log.warn_once(
+                "skipped request",
                 f"A prompt of {longest_prompt:,} tokens fills vLLM's maximum length of {vllm_limit:,}, so it is "
                 "skipped, as any other prompt that long will be. The metric <plugin>/requests_skipped counts them. "
-                "Raise vllm_max_model_length, or the server's --max-model-len: `trl-ext check` says how far."
+                "Raise vllm_max_model_length, or the server's --max-model-len: `trl-ext check` says how far.",
             )
         longest = max((length + (new or 0) for length, new in requests if self._fits_vllm(length)), default=0)
         # A model with rotary positions raises no error when it runs past its context.
         config = self._backend.policy.model.config
         limit = vllm_limit or getattr(config.get_text_config(), "max_position_embeddings", None)
-        if limit and longest > limit and not self._warned_of_context:
-            self._warned_of_context = True
+        if limit and longest > limit:
             if vllm_limit:
                 problem = f"vLLM cuts it at its maximum length of {limit}. Raise that, or lower max_completion_length"
             else:
                 problem = (
                     f"the model's context is {limit}. Lower max_completion_length, or use a model with a longer context"
                 )
-            log.warn(f"A prompt and its completion may take {longest} tokens, but {problem}.")
+            log.warn_once("long request", f"A prompt and its completion may take {longest} tokens, but {problem}.")
 
     # Rollouts that plugins inject
 

@@ -103,7 +103,6 @@ class RolloutScorer:
         self.rollout_fields: set[str] = set()
         """The extra fields that a `rollout_func` has passed to the reward functions. Other rollouts lack them."""
         self._backend, self._rollouts_per_call = backend, rollouts_per_call
-        self._warned_of_fields = False
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
         """Score each rollout that has neither rewards nor an advantage. Every rank must call this."""
@@ -161,15 +160,14 @@ class RolloutScorer:
 
     def _warn_of_missing_fields(self, rollouts: Sequence[Rollout]) -> None:
         """Warn if a reward function seems to need a `rollout_func` field that these scored rollouts lack."""
-        if not rollouts or not self.rollout_fields or self._warned_of_fields:
+        if not rollouts or not self.rollout_fields:
             return
         parameters = self.rollout_fields & self._backend.scoring.parameter_names
         # A function may also read a field through **kwargs. Only poor scores can show that.
         scored_badly = not any(r.correct for r in rollouts) or any(None in r.rewards.values() for r in rollouts)
         if parameters or scored_badly:
-            self._warned_of_fields = True
             message = f"{rollouts[0].origin}: {_describe_missing_fields(parameters or self.rollout_fields)}"
-            self._backend.log.warn(message)
+            self._backend.log.warn_once("missing rollout_func fields", message)
 
 
 def _needs_scoring(rollout: Rollout) -> bool:
