@@ -21,6 +21,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from trl_ext.errors import UsageError
+from trl_ext.utils.imports import find_adapter_base
 
 FORMAT = 1
 MANIFEST_NAME = "trl_ext_files.json"
@@ -127,9 +128,9 @@ def verify_model(name: str | Path | None) -> None:
             f"If you changed a file on purpose, remove its entry from `files` in {MANIFEST_NAME}."
         )
     base = None
-    with suppress(OSError, ValueError, LookupError, TypeError):  # loading the adapter will report a bad config
-        base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-    if isinstance(base, str) and Path(base).resolve() != folder.resolve():
+    with suppress(UsageError, OSError, TypeError):  # loading the adapter will report a bad config
+        base = find_adapter_base(str(folder))
+    if base and Path(base).resolve() != folder.resolve():
         verify_model(base)
 
 

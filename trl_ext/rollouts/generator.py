@@ -26,6 +26,7 @@ from trl_ext.errors import UsageError
 from trl_ext.models.forward import ImageStore
 from trl_ext.models.log_probs import CacheKey, LogProbStore, make_cache_key
 from trl_ext.models.remote import VLLM_MINUS_INFINITY
+from trl_ext.pipeline.prompt_sampler import prompts_per_batch
 from trl_ext.rollouts.metrics import GenerationRecord, merge_generation_metrics
 from trl_ext.rollouts.scorer import RolloutScorer
 from trl_ext.utils.images import find_images, prompt_with_images
@@ -114,8 +115,7 @@ class RolloutGenerator:
             prompts: Groups that have no rollouts yet.
             requests: For each prompt, one request for each rollout, if a plugin has a `shape_requests` hook.
         """
-        args = self._backend.args
-        chunk_size = args.generation_batch_size // args.num_generations
+        chunk_size = prompts_per_batch(self._backend.args)
         groups: list[Group] = []
         self.images.index_dataset_images(prompts)
         for start in range(0, len(prompts), chunk_size):
@@ -159,7 +159,7 @@ class RolloutGenerator:
         If a full batch gives each rank whole groups, the result does too.
         """
         args, num_ranks = self._backend.args, self._backend.ranks.count
-        ranks_get_whole_groups = args.generation_batch_size // args.num_generations % num_ranks == 0
+        ranks_get_whole_groups = prompts_per_batch(args) % num_ranks == 0
         multiple = num_ranks if ranks_get_whole_groups else num_ranks // math.gcd(num_ranks, args.num_generations)
         return [i % count for i in range(count + -count % multiple)]
 

@@ -9,13 +9,11 @@ import copy
 import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from trl_ext.api.types import Group, Rollout
 from trl_ext.backend.facade import Backend
 from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.pipeline.advantages import merge_near_ties
-from trl_ext.pipeline.requirements import NO_REWARD
+from trl_ext.pipeline.requirements import NO_REWARD, round_threshold
 
 
 class RewardAggregator:
@@ -35,8 +33,7 @@ class RewardAggregator:
         self.correctness_reward = correctness_reward
         self.threshold = threshold
         self.has_rewards = correctness_reward != NO_REWARD
-        # TRL rounds rewards to float32. Unless the threshold is rounded too, a reward of 0.7 is below one of 0.7.
-        self._rounded_threshold = float(np.float32(threshold))
+        self._rounded_threshold = round_threshold(threshold)
 
     def apply(self, rollout: Rollout, scores: Sequence[float]) -> Rollout:
         """Return the rollout with its rewards. `scores` has one entry for each function: NaN if it returned None."""
