@@ -113,7 +113,7 @@ class BatchBuilder:
             units = [[i] for i in indices]
         order = self._backend.ranks.broadcast(torch.randperm(len(units)).tolist())
         shuffled_units = [units[i] for i in order]
-        lengths = [_length_for_sorting(rollout) if self._backend.loop.sorts_by_length else 0 for rollout in rollouts]
+        lengths = [_length_for_sorting(rollout) for rollout in rollouts]
         return partition_batch(shuffled_units, lengths, num_updates, self._backend.args.per_device_train_batch_size)
 
     def _partition_like_trl(self, rollouts: Sequence[Rollout]) -> Updates:

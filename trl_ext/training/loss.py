@@ -223,12 +223,10 @@ class PassLoss:
     def _compute_kl_penalty(self, tokens: Tokens, ref_logps: Tensor, token_scales: Tensor) -> Tensor:
         """Return the KL penalty, before it is multiplied by β, and log the KL.
 
-        It is the k3 estimator. With `use_bias_correction_kl` it is weighted by the importance ratio.
+        It is the k3 estimator. With `use_bias_correction_kl` it is weighted by each token's importance ratio.
         """
         args, trl_loss = self._backend.args, self._backend.loss
         ref_log_ratio, log_ratio = ref_logps - tokens.logps, tokens.logps - tokens.old_logps
-        if args.importance_sampling_level == "sequence" and trl_loss.weighs_kl_by_sequence:
-            log_ratio = masked_row_mean(log_ratio, tokens.mask)[:, None]
         kl = ref_log_ratio.exp() - ref_log_ratio - 1
         if args.use_bias_correction_kl:
             kl = kl * log_ratio.exp()
