@@ -44,7 +44,7 @@ def cast(side, dtype, weight_dtype=None, trained=PARTS):
     dtypes = dtype, weight_dtype or dtype, weight_dtype or dtype
     parts = zip(PARTS, side[:3], dtypes, strict=True)
     return HeadInputs(
-        *(x if x is None else x.detach().to(t).requires_grad_(n in trained) for n, x, t in parts), side.curve
+        *(x if x is None else x.detach().to(t).requires_grad_(n in trained) for n, x, t in parts), side.transform
     )
 
 
@@ -73,7 +73,7 @@ def by_formula(kind, own, other):
 def _logps(side, size):
     """In float64, from a product in the dtype of the hidden states."""
     weight, bias = (x if x is None else x[:size].to(side.hidden.dtype) for x in side[1:3])
-    output, (scale, cap) = torch.nn.functional.linear(side.hidden, weight, bias).double(), side.curve
+    output, (scale, cap) = torch.nn.functional.linear(side.hidden, weight, bias).double(), side.transform
     return (scale * (cap * (output / cap).tanh() if cap else output)).log_softmax(dim=1)
 
 

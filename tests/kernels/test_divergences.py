@@ -158,8 +158,8 @@ def test_a_divergence_is_that_of_trl(mix):
     trls = pytest.importorskip("trl.kernels.chunked_divergence").ChunkedDivergenceFunction
     own, other = heads(rows=(70, 70), soft_caps=(2.0, None))
     own = cast(own, F32)
-    temperature = 1 / own.curve.scale
-    settings = temperature, 1.0, own.curve.cap, other.curve.scale * temperature
+    temperature = 1 / own.transform.scale
+    settings = temperature, 1.0, own.transform.cap, other.transform.scale * temperature
     expected = cases.with_gradients(trls.apply(*own[:3], *other[:3], mix, *settings)[:1], own)
     torch.testing.assert_close(cases.with_gradients([compute_divergence(own, other, mix, None)], own), expected)
 

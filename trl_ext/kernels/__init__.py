@@ -1,9 +1,11 @@
-"""Token-level operations, for the trainer and for plugins.
+"""Operations on per-token tensors, for the trainer and for plugins.
 
-Each is a pure function that runs on its tensors' device and never waits for it; randomness comes in as an argument.
-Masks are boolean, and values outside the mask are ignored even if they are not finite. Sums are taken in float32 at
-least. The statistics, the surrogate, the head and the comparisons of two heads each have a Triton twin, which
-`dispatch` picks on a GPU.
+Each is a pure function that runs on the device of its tensors, without a host sync. Random numbers are passed in as an
+argument. Masks are boolean, and values outside the mask are ignored even if they are not finite. Sums are computed in
+at least float32.
+
+`masked_row_mean`, `token_covariance`, `weighted_sum`, `clipped_surrogate` and `one_pass_head` also have a Triton
+implementation, which is used automatically on a GPU.
 """
 
 from trl_ext.kernels.head import one_pass_head

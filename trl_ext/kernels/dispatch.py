@@ -1,8 +1,8 @@
-"""Chooses, for each call, between a kernel's torch path and its Triton twin.
+"""Chooses, for each call of a kernel, between its torch implementation and its Triton implementation.
 
-On a GPU the twin runs, once it has matched the torch path on a small input, in values and gradients. If it fails or
-differs, there is one warning, and the torch path takes over. `TRL_EXT_KERNELS=torch` never uses Triton, and
-`TRL_EXT_KERNELS=triton` with `TRITON_INTERPRET=1` uses it on a CPU too.
+On a GPU, Triton is used once it has passed a self-check: it must match torch on a small input, in values and gradients.
+If it fails or differs, there is one warning and torch is used instead. `TRL_EXT_KERNELS=torch` disables Triton, and
+`TRL_EXT_KERNELS=triton` with `TRITON_INTERPRET=1` enables it on a CPU.
 """
 
 import functools
@@ -19,24 +19,29 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 Example = Callable[[Callable[..., Tensor]], Sequence[Any]]
-"""Makes a kernel's arguments for the self-check, given a source of random tensors of any shape."""
+"""Builds a kernel's arguments for the self-check, given a function that returns a random tensor of any shape."""
 
 _chosen: dict[tuple[str, torch.device, torch.dtype], Callable[..., Any]] = {}
+"""The result of each self-check, by the kernel's name, the device and the dtype."""
 
 
 def with_triton(
     *examples: Example,
 ) -> Callable[[Callable[Concatenate[Tensor, P], R]], Callable[Concatenate[Tensor, P], R]]:
-    """Pair a torch function with the function of the same name in `triton_ops`. Its first argument takes a gradient."""
+    """Decorate a torch function so that it dispatches to the function of the same name in `triton_ops`.
 
-    def decorate(torch_path: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
-        @functools.wraps(torch_path)
+    The first argument must be a tensor that can take a gradient. Its device and dtype decide which implementation runs.
+    `examples` are the inputs of the self-check.
+    """
+
+    def decorate(torch_function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
+        @functools.wraps(torch_function)
         def kernel(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
             if torch.compiler.is_compiling() or not _wants_triton(first):
-                return torch_path(first, *args, **kwargs)
-            key = torch_path.__name__, first.device, first.dtype
+                return torch_function(first, *args, **kwargs)
+            key = torch_function.__name__, first.device, first.dtype
             if key not in _chosen:
-                _chosen[key] = _checked_twin(torch_path, examples, first)
+                _chosen[key] = _choose_implementation(torch_function, examples, first)
             result: R = _chosen[key](first, *args, **kwargs)
             return result
 
@@ -46,36 +51,50 @@ def with_triton(
 
 
 def _wants_triton(tensor: Tensor) -> bool:
+    """Return whether Triton can process this tensor, and `TRL_EXT_KERNELS` allows it."""
     if tensor.dtype == torch.float64 or tensor.is_meta or not tensor.numel():  # the Triton kernels work in float32
         return False
     setting = os.environ.get("TRL_EXT_KERNELS")
-    if not tensor.is_cuda:  # a compiled kernel cannot read it
+    if not tensor.is_cuda:  # only Triton's interpreter can read it
         return setting == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     return setting != "torch" and _has_triton()
 
 
 @functools.cache
 def _has_triton() -> bool:
+    """Return whether Triton is installed."""
     return find_spec("triton") is not None
 
 
-def _checked_twin(torch_path: Callable[..., Any], examples: Sequence[Example], like: Tensor) -> Callable[..., Any]:
-    tolerance = 1e-3 if like.dtype == torch.float32 else 3e-2  # far above rounding, and far below a fault
+def _choose_implementation(
+    torch_function: Callable[..., Any], examples: Sequence[Example], like: Tensor
+) -> Callable[..., Any]:
+    """Return the Triton function if it matches torch on all examples. Otherwise warn, and return the torch function."""
+    tolerance = 1e-3 if like.dtype == torch.float32 else 3e-2  # far above rounding error, and far below a bug
     try:
-        twin: Callable[..., Any] = getattr(import_module("trl_ext.kernels.triton_ops"), torch_path.__name__)
+        triton_function: Callable[..., Any] = getattr(
+            import_module("trl_ext.kernels.triton_ops"), torch_function.__name__
+        )
         for example in examples:
-            pairs = zip(_results(twin, example, like), _results(torch_path, example, like), strict=True)
+            pairs = zip(
+                _run_example(triton_function, example, like), _run_example(torch_function, example, like), strict=True
+            )
             if not all((actual - expected).norm() <= tolerance * expected.norm() for actual, expected in pairs):
-                raise ValueError("its result differs from the torch path's")
-    except Exception as error:  # a compiler, a driver or the kernel itself
-        message = f"The Triton kernel {torch_path.__name__} failed its self-check, so torch is used instead: {error}"
+                raise ValueError("its result differs from torch's")
+    except Exception as error:  # from the compiler, the driver or the kernel
+        message = (
+            f"The Triton kernel {torch_function.__name__} failed its self-check, so torch is used instead: {error}"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return torch_path
-    return twin
+        return torch_function
+    return triton_function
 
 
-def _results(function: Callable[..., Any], example: Example, like: Tensor) -> list[Tensor]:
-    """The outputs on the example, and the gradient of the first for the first argument, and any that requires one."""
+def _run_example(function: Callable[..., Any], example: Example, like: Tensor) -> list[Tensor]:
+    """Run a function on an example, and return its outputs followed by the gradients of its first output.
+
+    Gradients are taken for the first argument, and for any other argument that requires one.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:

@@ -1,8 +1,9 @@
 # mypy: disable-error-code="no-untyped-def,untyped-decorator"
-"""The Triton programs. `triton_ops` launches them.
+"""The Triton programs, which `triton_ops` launches.
 
-Each `(B, T)` operand is a pointer with a row stride and a column stride, either of which may be 0, so views and
-broadcasts need no copy. Offsets are 64-bit, and the arithmetic is float32.
+Each `(B, T)` operand is a pointer with a row stride and a column stride. Either stride may be 0, so views and
+broadcasts need no copy. Offsets are 64-bit, and the arithmetic is float32. `head` and `divergence_tiles` define the
+"terms" that some of these programs write.
 """
 
 import triton
@@ -11,12 +12,13 @@ import triton.language as tl
 
 @triton.jit
 def _load(pointer, row_stride, column_stride, row, columns, mask):
+    """Load some columns of one row of a strided operand, with 0 outside the mask."""
     return tl.load(pointer + row * row_stride + columns * column_stride, mask=mask, other=0)
 
 
 @triton.jit
 def row_dot_kernel(A, a_row, a_col, B, b_row, b_col, MASK, m_row, m_col, SUMS, COUNTS, width, BLOCK: tl.constexpr):
-    """For one row: Σ a · b under the mask, and the number of terms."""
+    """For one row, store Σ a · b inside the mask, and the number of tokens inside the mask."""
     row = tl.program_id(0).to(tl.int64)
     sums = tl.zeros((BLOCK,), tl.float32)
     counts = tl.zeros((BLOCK,), tl.int32)
@@ -32,7 +34,7 @@ def row_dot_kernel(A, a_row, a_col, B, b_row, b_col, MASK, m_row, m_col, SUMS, C
 
 @triton.jit
 def product_kernel(A, a_row, a_col, B, b_row, b_col, MASK, m_row, m_col, SHIFTS, OUT, width, BLOCK: tl.constexpr):
-    """For one block of a row: (a − s₀)(b − s₁) − s₂ under the mask, and 0 outside it."""
+    """For one block of a row, store (a − s₀)(b − s₁) − s₂ inside the mask, and 0 outside it."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = _load(MASK, m_row, m_col, row, columns, columns < width) != 0
@@ -46,7 +48,7 @@ def surrogate_kernel(
     LOG_RATIO, r_row, r_col, ADVANTAGES, a_row, a_col, WEIGHTS, w_row, w_col, MASK, m_row, m_col,
     SUMS, GRADIENT, floor, ceiling, width, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """For one row: the weighted clipped loss, and its gradient for each log-ratio. The bounds are logarithms."""
+    """For one row, store the weighted clipped loss and its gradient. `floor` and `ceiling` bound the log-ratio."""
     row = tl.program_id(0).to(tl.int64)
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
@@ -65,7 +67,7 @@ def surrogate_kernel(
 
 @triton.jit
 def _logits(outputs, columns, width, scale, cap):
-    """A block of logits from the head's outputs, and the slope of the cap at each. A cap of 0 is none."""
+    """Return a block of logits from the head's outputs, and the soft cap's slope at each. A cap of 0 means no cap."""
     z = tl.load(outputs + columns, mask=columns < width, other=0).to(tl.float32)
     slope = tl.full(z.shape, 1.0, tl.float32)
     if cap != 0:
@@ -77,10 +79,10 @@ def _logits(outputs, columns, width, scale, cap):
 
 @triton.jit
 def fold_kernel(TILE, COLUMNS, PEAK, OTHERS, MOMENT, TARGET, OUT, scale, cap, lowest, width, BLOCK: tl.constexpr):
-    """For one token: fold a tile of the head's outputs into its running softmax, and overwrite them with their terms.
+    """For one token, add a tile of the head's outputs to its online softmax, and overwrite them with their terms.
 
-    OUT takes five rows: the new state, and the decay. No warp can overtake another: the state is not updated in place,
-    and every term depends on the peak, for which the whole row has been read.
+    OUT has five rows: the four fields of the new state, and the decay. There is no race between warps, because the
+    state is not updated in place, and every term depends on the peak, for which the whole row has already been read.
     """
     row = tl.program_id(0).to(tl.int64)
     outputs = TILE + row * width
@@ -94,21 +96,21 @@ def fold_kernel(TILE, COLUMNS, PEAK, OTHERS, MOMENT, TARGET, OUT, scale, cap, lo
         peaks = tl.maximum(peaks, tl.where(columns < width, z, old_peak))
         found += tl.where(columns == target, z, 0.0)
     peak = tl.max(peaks)
-    others = tl.zeros((BLOCK,), tl.float32)
+    non_target_sum = tl.zeros((BLOCK,), tl.float32)
     moment = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         z, slope = _logits(outputs, columns, width, scale, cap)
         z = tl.where(columns < width, tl.maximum(z - peak, lowest), lowest)
         terms = tl.where((columns < width) & (columns != target), tl.exp(z), 0.0)
-        others += terms
+        non_target_sum += terms
         moment += terms * z
         tl.store(outputs + columns, (terms * slope).to(TILE.dtype.element_ty), mask=columns < width)
     decay = tl.exp(old_peak - peak)
     old_others = tl.load(OTHERS + row)
     tokens = tl.num_programs(0)
     tl.store(OUT + row, peak)
-    tl.store(OUT + tokens + row, decay * old_others + tl.sum(others))
+    tl.store(OUT + tokens + row, decay * old_others + tl.sum(non_target_sum))
     tl.store(OUT + 2 * tokens + row, decay * (tl.load(MOMENT + row) + (old_peak - peak) * old_others) + tl.sum(moment))
     tl.store(OUT + 3 * tokens + row, tl.load(TARGET + row) + tl.sum(found))
     tl.store(OUT + 4 * tokens + row, decay)
@@ -116,13 +118,16 @@ def fold_kernel(TILE, COLUMNS, PEAK, OTHERS, MOMENT, TARGET, OUT, scale, cap, lo
 
 @triton.jit
 def _at_least(values, lowest):
-    """Unlike `tl.maximum`, it keeps a NaN."""
+    """Clamp the values from below. Unlike `tl.maximum`, this keeps a NaN."""
     return tl.where(values < lowest, lowest, values)
 
 
 @triton.jit
 def _logps(OUTPUTS, NORMALISER, scale, cap, row, columns, width):
-    """A block of a row's log-probs, and the slope of the cap at each. They are finite, and lowest beyond the row."""
+    """Return a block of a row's log-probs, and the soft cap's slope at each.
+
+    Log-probs are clamped to −1e30, which is also the value of the columns past the end of the row.
+    """
     z, slope = _logits(OUTPUTS + row * width, columns, width, scale, cap)
     logps = z - tl.load(NORMALISER + 2 * row) - tl.load(NORMALISER + 2 * row + 1)
     return tl.where(columns < width, _at_least(logps, -1e30), -1e30), slope
@@ -130,20 +135,20 @@ def _logps(OUTPUTS, NORMALISER, scale, cap, row, columns, width):
 
 @triton.jit
 def totals_kernel(OUTPUTS, PEAKS, TOTALS, scale, cap, width, BLOCK: tl.constexpr):
-    """For one block of a row: its highest logit, and Σ exp(z − highest)."""
+    """For one block of a row, store its highest logit and Σ exp(z − highest)."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     z, _ = _logits(OUTPUTS + row * width, columns, width, scale, cap)
     z = tl.where(columns < width, _at_least(z, -1e30), -1e30)
     peak = tl.max(z)
-    place = row * tl.num_programs(1) + tl.program_id(1)
-    tl.store(PEAKS + place, peak)
-    tl.store(TOTALS + place, tl.sum(tl.exp(z - peak)))
+    offset = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(PEAKS + offset, peak)
+    tl.store(TOTALS + offset, tl.sum(tl.exp(z - peak)))
 
 
 @triton.jit
 def probabilities_kernel(OUTPUTS, NORMALISER, scale, cap, width, BLOCK: tl.constexpr):
-    """For one block of a row: overwrite the outputs with p, times the slope."""
+    """For one block of a row, overwrite the outputs with p times the soft cap's slope."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logps, slope = _logps(OUTPUTS, NORMALISER, scale, cap, row, columns, width)
@@ -152,51 +157,51 @@ def probabilities_kernel(OUTPUTS, NORMALISER, scale, cap, width, BLOCK: tl.const
 
 
 @triton.jit
-def _entries(logp, logq, mix, rest, cap, lowest):
-    """f, u and p of each entry, as `compare_steps` defines them. `rest` is 1 − mix."""
+def _compute_f_and_u(logp, logq, mix, one_minus_mix, cap, lowest):
+    """Return f, u and p for each entry, as `divergence_tiles` defines them."""
     if mix == 0:
         p, q = tl.exp(logp), tl.exp(logq)
-        entries, shares, capped_shares = q * (logq - logp), p - q, p
-    elif rest == 0:
+        f, u, capped_u = q * (logq - logp), p - q, p
+    elif one_minus_mix == 0:
         p = tl.exp(logp)
-        entries = p * (logp - logq)
-        shares, capped_shares = entries, -p
+        f = p * (logp - logq)
+        u, capped_u = f, -p
     else:
         floored_logp, floored_logq = _at_least(logp, lowest), _at_least(logq, lowest)
         p, q = tl.exp(floored_logp), tl.exp(floored_logq)
-        m = rest * p + mix * q
+        m = one_minus_mix * p + mix * q
         log_p_over_m = tl.where(p == q, 0.0, tl.log(p / m))
-        entries = m * log_p_over_m - mix * q * (floored_logp - floored_logq)
-        shares, capped_shares = rest * p * log_p_over_m, tl.zeros_like(p)
-    return tl.where(entries > cap, cap, entries), tl.where(entries > cap, capped_shares, shares), p
+        f = m * log_p_over_m - mix * q * (floored_logp - floored_logq)
+        u, capped_u = one_minus_mix * p * log_p_over_m, tl.zeros_like(p)
+    return tl.where(f > cap, cap, f), tl.where(f > cap, capped_u, u), p
 
 
 @triton.jit
 def divergence_kernel(
     OWN, OWN_NORMALISER, own_scale, own_cap, OTHER, OTHER_NORMALISER, other_scale, other_cap,
-    mix, rest, cap, lowest, SUMS, width, BLOCK: tl.constexpr,
+    mix, one_minus_mix, cap, lowest, SUMS, width, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """For one block of a row: Σ f and Σ u."""
+    """For one block of a row, store Σ f and Σ u."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logp, _ = _logps(OWN, OWN_NORMALISER, own_scale, own_cap, row, columns, width)
     logq, _ = _logps(OTHER, OTHER_NORMALISER, other_scale, other_cap, row, columns, width)
-    entries, shares, _ = _entries(logp, logq, mix, rest, cap, lowest)
-    place = SUMS + 2 * (row * tl.num_programs(1) + tl.program_id(1))
-    tl.store(place, tl.sum(tl.where(columns < width, entries, 0.0)))
-    tl.store(place + 1, tl.sum(tl.where(columns < width, shares, 0.0)))
+    f, u, _ = _compute_f_and_u(logp, logq, mix, one_minus_mix, cap, lowest)
+    offset = SUMS + 2 * (row * tl.num_programs(1) + tl.program_id(1))
+    tl.store(offset, tl.sum(tl.where(columns < width, f, 0.0)))
+    tl.store(offset + 1, tl.sum(tl.where(columns < width, u, 0.0)))
 
 
 @triton.jit
 def terms_kernel(
     OWN, OWN_NORMALISER, own_scale, own_cap, OTHER, OTHER_NORMALISER, other_scale, other_cap,
-    mix, rest, cap, lowest, SUMS, width, BLOCK: tl.constexpr,
+    mix, one_minus_mix, cap, lowest, SUMS, width, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """For one block of a row: overwrite the outputs of OWN with their terms. SUMS are those of the whole row."""
+    """For one block of a row, overwrite the outputs in OWN with their terms. SUMS holds the whole row's Σ f and Σ u."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logp, slope = _logps(OWN, OWN_NORMALISER, own_scale, own_cap, row, columns, width)
     logq, _ = _logps(OTHER, OTHER_NORMALISER, other_scale, other_cap, row, columns, width)
-    _, shares, p = _entries(logp, logq, mix, rest, cap, lowest)
-    terms = (shares - p * tl.load(SUMS + 2 * row + 1)) * slope
+    _, u, p = _compute_f_and_u(logp, logq, mix, one_minus_mix, cap, lowest)
+    terms = (u - p * tl.load(SUMS + 2 * row + 1)) * slope
     tl.store(OWN + row * width + columns, terms.to(OWN.dtype.element_ty), mask=columns < width)
