@@ -2,7 +2,7 @@
 
 The cache is a batch of slots. Each sequence that is being sampled has one slot, with one column for each position. A
 context is the tokens that a sequence starts from: a prompt, or an episode so far. The prefill pass computes a prefix
-that several contexts share only once, and does not compute a prefix that the cache still holds from the previous turn.
+only once if several contexts share it, and not at all if the cache still holds it from the previous turn.
 """
 
 from bisect import bisect_left
@@ -21,7 +21,10 @@ from trl_ext.fast.packing import common_prefix_length
 _GROWTH = 128
 """The number of columns added at a time, so that a high length limit costs no memory until it is used."""
 _BLOCK = 128
-"""The most new tokens of one context that attend in one call. This bounds the mask, and the padding of short ones."""
+"""The most new tokens of one context in one attention call during prefill.
+
+This bounds the size of the mask, and the padding of contexts that have few new tokens.
+"""
 
 
 class QueryBlock(NamedTuple):
@@ -123,11 +126,8 @@ class KVCache:
             if self._persistent:
                 target, source = torch.cat([target, source]), torch.cat([source, target])
             self._copy_slots(target, source)
-        self.active, self.rows, self.positions = (
-            self._order[:num_active],
-            self.rows[:num_active],
-            self.positions[:num_active],
-        )
+        self.active = self._order[:num_active]
+        self.rows, self.positions = self.rows[:num_active], self.positions[:num_active]
         self._longest = max((len(self._contexts[row]) for row in self.active), default=0)
 
     def finish(self, completions: Sequence[Ids]) -> None:
@@ -181,9 +181,8 @@ class KVCache:
         for i, states in enumerate((key, value)):
             if pair[i].shape[2] < width:
                 kept = pair[i] if self._persistent else pair[i][: len(self.active)]
-                pair[i] = torch.nn.functional.pad(
-                    kept, (0, 0, 0, min(_GROWTH, self._max_length - width + 1))
-                ).contiguous()
+                growth = min(_GROWTH, self._max_length - width + 1)
+                pair[i] = torch.nn.functional.pad(kept, (0, 0, 0, growth)).contiguous()
             pair[i][self._slots, :, self.positions] = states
         return pair
 

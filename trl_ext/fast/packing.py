@@ -34,8 +34,8 @@ PassPlan = list[list[list[int]]]
 _COPY_COST = 1 / 8
 """An upper bound on the memory of a copied token, relative to a position that goes through every layer.
 
-A packed pass still holds each rollout's own copy of the keys and values, and its log-probs padded to the longest
-rollout.
+Although a shared prefix is computed once, a packed pass holds a copy of its keys and values for each rollout. It also
+holds each rollout's log-probs, padded to the longest rollout.
 """
 _PASS_COST = 1 / 16
 """The assumed time to start one more pass, as a fraction of the time of a full pass."""
@@ -119,7 +119,6 @@ class PackedSequence:
 
     def __init__(self, rollouts: Sequence[RolloutInput], device: torch.device) -> None:
         unpack_index = np.zeros((len(rollouts), max(rollout.size for rollout in rollouts)), dtype=np.int64)
-        """`(B, L)`: the packed index of each position of each rollout. Padding, on the right, has index 0."""
         ids, positions, labelled, key_index = [], [], [], []
         num_positions, previous = 0, None
         for i in sorted(range(len(rollouts)), key=lambda i: rollouts[i].sort_key):
@@ -135,7 +134,6 @@ class PackedSequence:
                 key_index.append(unpack_index[i, : rollout.size])
             num_positions, previous = num_positions + rollout.size - shared, i
         labels = np.full(num_positions, IGNORE_INDEX)
-        """The next token if it belongs to a completion, else `IGNORE_INDEX`. `(1, N)`, like `ids` and `positions`."""
         for indices, completion_ids in labelled:
             labels[indices] = as_array(completion_ids, np.int64)
 
@@ -145,10 +143,10 @@ class PackedSequence:
         self.ids = on_device(np.concatenate(ids))[None]
         self.positions = on_device(np.concatenate(positions))[None]
         self.labels = on_device(labels)[None]
-        """`(1, N)`, as are `ids` and `positions`: the next token, where that belongs to a completion."""
+        """The next token if it belongs to a completion, else `IGNORE_INDEX`. `(1, N)`, like `ids` and `positions`."""
         self.num_labels = int(np.count_nonzero(labels != IGNORE_INDEX))
         self.unpack_index = on_device(unpack_index)
-        """`(B, L)`: the position behind each entry of each row. The padding, on the right, points at position 0."""
+        """`(B, L)`: the packed index of each position of each rollout. Padding, on the right, has index 0."""
         self._segments = Segments(list(map(len, ids)), list(map(len, key_index)), device)
         self._key_index = on_device(np.concatenate(key_index))
 
@@ -207,8 +205,9 @@ def plan_padded_passes(rollouts: Sequence[RolloutInput], max_rollouts: int, num_
 def plan_packed_passes(rollouts: Sequence[RolloutInput], budget: int, num_ranks: int) -> PassPlan:
     """Plan packed passes that each need no more memory than `budget` padded positions.
 
-    Passes are limited by positions and not by the number of rollouts. A prompt's rollouts stay together, unless the
-    budget or the balance between the ranks separates them.
+    Callers set the budget to the size of a padded micro-batch, so that `per_device_train_batch_size` bounds the memory
+    as it does in TRL. A prompt's rollouts stay together, unless the budget or the balance between the ranks separates
+    them.
     """
     planner = _PackingPlanner(rollouts)
     return _equalise_pass_counts(

@@ -40,7 +40,7 @@ from trl_ext.utils.images import has_images
 T = TypeVar("T")
 LEARNING_RATE = 0.1
 _EPISODE_LENGTH = 96
-_TIMEOUT_SECONDS = 300  # seconds
+_TIMEOUT_SECONDS = 300
 _CONFIG = {
     "use_cpu": True,
     "bf16": False,
@@ -255,7 +255,7 @@ def _run_rank(rank: int, job: bytes, port: int, folder: str) -> None:
     if sys.platform == "linux":  # gloo would take the interface of the machine's host name
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (for the life of the process)
-    gc.freeze()  # so that the trainer's collections skip the imported modules
+    gc.freeze()  # so that the trainer's garbage collections skip the imported modules
     tempfile.tempdir = folder
     torch.set_num_threads(1)
     Path(folder, str(rank)).write_bytes(cloudpickle.dumps(cloudpickle.loads(job)()))
