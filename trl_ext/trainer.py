@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 import trl
@@ -21,7 +21,6 @@ from trl_ext.backend.multi_turn import TURN_PROMPTS_FIELD, guard_rollout_func
 from trl_ext.backend.reward_funcs import RewardGuard, get_reward_names
 from trl_ext.backend.trl_api import GenerateResult, TurnResult, default_config
 from trl_ext.backend.weights import (
-    check_deepspeed_keeps_every_pass,
     keep_4bit_model_trainable,
     load_renamed_weights,
     make_hub_kernels_optional,
@@ -35,20 +34,13 @@ from trl_ext.pipeline.compatibility import check_dataset_size
 from trl_ext.pipeline.hooks import PluginSpec, resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.preflight import teachers
+from trl_ext.preflight.plan import plan_run
 from trl_ext.rollouts.scorer import RewardAggregator, find_correctness_index
 from trl_ext.training.output_dir import OutputDir
 from trl_ext.training.recorder import RunRecorder
 from trl_ext.training.session import Session
-from trl_ext.utils.images import has_images
 from trl_ext.utils.patching import patch_attributes
 from trl_ext.utils.redaction import redact_secrets, remember_secrets
-
-
-class _Plan(NamedTuple):
-    pipeline: Pipeline | None
-    """None if TRL's own loop is to run."""
-    obstacle: str | None
-    """What only TRL's own loop handles, if the run has any such thing."""
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
@@ -97,14 +89,25 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         config = given["args"] = given.get("args") or default_config(given["model"])
         remember_secrets([config, *self.plugins.values()])
         _verify_models(given)
-        plan = self._plan(config, given, bool(fast))
-        given["reward_funcs"] = fallback.resolve_reward_funcs(self, plan.pipeline, given)
-        teachers.check_for_trainer(plan.pipeline, given)
+        plan = plan_run(
+            self.plugins,
+            config,
+            dataset,
+            AgentSetup.from_arguments(given),
+            find_rewards=partial(fallback.has_rewards, given),
+            fast=bool(fast),
+            subclass_override=self._subclass_obstacle(),
+        )
+        pipeline, fallback_reason = None if plan.uses_trl_loop else plan.pipeline, plan.fallback_reason
+        teachers.check_for_trainer(pipeline, given)
+        plan.log_warnings()
+        if not plan.has_rewards:  # TRL insists on a reward function
+            given["reward_funcs"], config.reward_weights = [fallback.placeholder_reward], None
 
         make_hub_kernels_optional()
         if given.get("peft_config") is not None:
             given["peft_config"] = make_pissa_reproducible(given["peft_config"])
-        with _reference_as_planned(config, plan):
+        with _reference_as_planned(config, pipeline):
             super().__init__(*call.args[1:], **call.kwargs)
         trl_api.check_trl_attributes(self)
         keep_4bit_model_trainable(self.model)
@@ -112,33 +115,18 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
         if fallback.uses_tensor_parallelism(self):  # a model that was sharded as it loaded shows this only now
             fallback.check_plugins_supported(self.plugins, fallback.TENSOR_PARALLELISM)
-            plan = _Plan(None, fallback.TENSOR_PARALLELISM)
+            pipeline, fallback_reason = None, fallback.TENSOR_PARALLELISM
 
         backend = Backend.from_trainer(self)
         self._generation, self._loop = backend.generation, backend.loop
         weights = backend.scoring.weights
         decider = list(weights)[find_correctness_index(self.reward_func_names, correctness_reward)]
         scorer = RewardAggregator(weights, decider, correct_threshold, is_user_chosen=correctness_reward is not None)
-        if plan.pipeline is not None:
+        if pipeline is not None:
             self.reward_func_names: list[str] = list(weights)
         self._reward_watch = RewardGuard(self, backend.log.warn)
         self._tool_guard = tools.ToolGuard(self, backend.log, tool_timeout)
-        self._session = Session(backend, scorer, fast, plan.pipeline, plan.obstacle)
-
-    def _plan(self, config: Any, given: Mapping[str, Any], fast: bool) -> _Plan:
-        """Whether the run goes through the engine. `given` holds the trainer's arguments."""
-        dataset = given.get("train_dataset")
-        fallback.check_sampling_settings(config)
-        obstacle = fallback.find_unsupported_setting(config) or self._subclass_obstacle()
-        fallback.check_plugins_supported(self.plugins, obstacle)
-        if not self.plugins and dataset is not None and has_images(next(iter(dataset), {})):
-            obstacle = "images"  # of the fast paths, only dead_rows could apply
-        if not self.plugins and (obstacle or not fast):
-            check_dataset_size(dataset, config)
-            return _Plan(None, obstacle)
-        if self.plugins:
-            check_deepspeed_keeps_every_pass(config)
-        return _Plan(Pipeline(self.plugins, config, dataset, agent=AgentSetup.from_arguments(given)), None)
+        self._session = Session(backend, scorer, fast, pipeline, fallback_reason)
 
     @property
     def fast_paths(self) -> paths.FastPaths:
@@ -380,11 +368,11 @@ def _verify_models(given: Mapping[str, Any]) -> None:
         manifest.verify_model(name)
 
 
-def _reference_as_planned(config: Any, plan: _Plan) -> AbstractContextManager[None]:
+def _reference_as_planned(config: Any, pipeline: Pipeline | None) -> AbstractContextManager[None]:
     """TRL keeps a reference model if there is a KL penalty. Plugins may need one without, or bring their own."""
-    if plan.pipeline is None or plan.pipeline.loads_reference == bool(config.beta):
+    if pipeline is None or pipeline.loads_reference == bool(config.beta):
         return nullcontext()
-    return patch_attributes(config, beta=float(plan.pipeline.loads_reference))
+    return patch_attributes(config, beta=float(pipeline.loads_reference))
 
 
 def get_session(trainer: GRPOTrainer) -> Session:

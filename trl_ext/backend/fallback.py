@@ -13,8 +13,6 @@ import trl
 
 from trl_ext.backend.reward_funcs import get_reward_names
 from trl_ext.errors import UsageError
-from trl_ext.pipeline import requirements
-from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.pipeline.requirements import NO_REWARD
 
 TENSOR_PARALLELISM = "tensor parallelism of the trained model"
@@ -130,22 +128,7 @@ def placeholder_reward(prompts: Sequence[Any], **_: Any) -> list[float]:
 placeholder_reward.__name__ = NO_REWARD
 
 
-def resolve_reward_funcs(trainer: Any, pipeline: Pipeline | None, given: Mapping[str, Any]) -> Any:
-    """TRL's `reward_funcs`, for a trainer with these arguments. A run that would learn nothing is refused."""
-    roster, config = pipeline.registry if pipeline else None, given["args"]
-    has_rewards = _has_rewards(
-        given, may_lack_them=bool(requirements.plugins_with_trait(roster, requirements.LEARNS_WITHOUT_REWARDS))
-    )
-    may_have_own_advantages = trainer._overridden and not trainer.plugins  # as a subclass in TRL's own loop may
-    if not (has_rewards and may_have_own_advantages):
-        requirements.check_learning_signal(roster, config, has_rewards)
-    if has_rewards:
-        return given.get("reward_funcs")
-    config.reward_weights = None  # and not an empty list
-    return [placeholder_reward]
-
-
-def _has_rewards(given: Mapping[str, Any], may_lack_them: bool) -> bool:
+def has_rewards(given: Mapping[str, Any], may_lack_them: bool) -> bool:
     """Whether these arguments of the trainer hold a reward function, or an environment with a reward of its own.
 
     An environment may be costly to make. So a factory that is not a class is tried only if the run `may_lack_them`.

@@ -32,12 +32,12 @@ from torch import distributed as dist
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
-from transformers.utils import find_adapter_config_file
 from trl.models.utils import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import add_fused_lm_head, create_model_from_path
 
 from trl_ext.backend.records import Model, Shard
 from trl_ext.errors import UsageError
+from trl_ext.utils.imports import find_adapter_base
 from trl_ext.utils.patching import patch_attributes
 
 logger = logging.getLogger("trl_ext")
@@ -197,20 +197,18 @@ class TrlWeights:
     def _read(self, source: str) -> Model:
         """A model, or an adapter on its base, with the head that the policy has."""
         trainer, args = self._trainer, self._trainer.args
-        adapter = None
-        if find_adapter_config_file(source):
-            import peft
-
-            adapter = peft.PeftConfig.from_pretrained(source)
+        base = find_adapter_base(source, search_hub=True)
         half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
         settings = {"dtype": half or trainer.model.dtype, "trust_remote_code": args.trust_remote_code}
         if trainer.accelerator.num_processes > 1 or not hasattr(trainer.model, "hf_device_map"):
             settings["device_map"] = None
         # This variable lets transformers leave weights unread on all ranks but one, and nothing would send them over.
         with mock.patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-            model = create_model_from_path(adapter.base_model_name_or_path if adapter else source, **settings)
+            model = create_model_from_path(base or source, **settings)
             add_head(trainer, model, trainer.temperature)
-            if adapter:
+            if base:
+                import peft
+
                 model = peft.PeftModel.from_pretrained(model, source, torch_device="cpu")
         return model.eval()
 
