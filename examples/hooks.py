@@ -1,4 +1,4 @@
-"""One small plugin for each hook. docs/hooks.md shows them, and a recipe can name them: examples/hooks.py:DropFlat."""
+"""A small example plugin for each hook, as shown in docs/hooks.md. Try one with `examples/hooks.py:DropFlat`."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from trl_ext import Divergence, Finding, MovingAverage, Needs, Plugin, Request, 
 
 
 class AddSolution(Plugin):
-    """Adds the dataset's solution to each group."""
+    """Adds the dataset's worked solution to each group, as an extra rollout."""
 
     def setup(self, run):
         if run.args.max_completion_length < 2:
@@ -17,59 +17,64 @@ class AddSolution(Plugin):
 
     def edit_groups(self, groups, run):
         added = [run.solutions(group, "solution", 1) for group in groups]
-        run.count("rows_added", sum(map(len, added)))
-        return [group.with_rollouts([*group.rollouts, *rows]) for group, rows in zip(groups, added, strict=True)]
+        run.count("rollouts_added", sum(map(len, added)))
+        return [
+            group.with_rollouts([*group.rollouts, *solutions]) for group, solutions in zip(groups, added, strict=True)
+        ]
 
 
 class EasyFirst(Plugin):
-    """Keeps to the easier half of the prompts for the first half of the run."""
+    """Samples only the easier half of the prompts during the first half of the run."""
 
     _easy = PrivateAttr()
 
     def setup(self, run):
-        if run.dataset_size:  # it is 0 under `trl-ext check --offline`
+        if run.dataset_size:  # the size is 0 under `trl-ext check --offline`
             difficulty = run.numbers("difficulty")
             self._easy = difficulty <= np.median(difficulty)
 
     def filter_prompts(self, candidates, run):
-        run.count("draws_narrowed", run.progress < 0.5)
+        run.count("selections_narrowed", run.progress < 0.5)
         return candidates[self._easy[candidates]] if run.progress < 0.5 else candidates
 
 
 class GrowBatch(Plugin):
-    """Starts on small batches, and reaches the full size at the end of the run."""
+    """Starts with small batches, and reaches the full batch size at the end of the run."""
 
     def count_prompts(self, count, run):
-        fewer = max(round(count * run.progress), 1)
-        run.count("prompts_saved", count - fewer)
-        return fewer
+        reduced = max(round(count * run.progress), 1)
+        run.count("prompts_saved", count - reduced)
+        return reduced
 
 
 class HeadStart(Plugin):
-    """Starts one rollout of each group with the first token of the solution."""
+    """Starts one rollout in each group with the first token of the solution."""
 
     def shape_requests(self, requests, group, run):
-        starts = [run.rollout_from_text(group.prompt, text).completion_ids[:1] for text in group.texts("solution")[:1]]
-        run.count("rows_started", len(starts))
-        return [Request(group.prompt, prefix) for prefix in starts] + requests[len(starts) :]
+        solutions = group.texts("solution")[:1]
+        prefixes = [run.rollout_from_text(group.prompt, text).completion_ids[:1] for text in solutions]
+        run.count("rollouts_started", len(prefixes))
+        return [Request(group.prompt, prefix) for prefix in prefixes] + requests[len(prefixes) :]
 
 
 class LengthCost(Plugin):
-    """Charges a hundredth for each token."""
+    """Subtracts 0.01 from the reward for each token."""
 
     def setup(self):
         return Needs(total_reward=True)
 
     def shape_rewards(self, groups, run):
-        run.count("groups_charged", len(groups))
-        return [group.with_rollouts([self._charged(row) for row in group.rollouts]) for group in groups]
+        run.count("groups_penalised", len(groups))
+        return [group.with_rollouts([self._penalise(rollout) for rollout in group.rollouts]) for group in groups]
 
-    def _charged(self, row):
-        return row.replace(reward=row.reward - 0.01 * len(row.completion_ids)) if row.awaits_advantage else row
+    def _penalise(self, rollout):
+        if not rollout.awaits_advantage:
+            return rollout
+        return rollout.replace(reward=rollout.reward - 0.01 * len(rollout.completion_ids))
 
 
 class MedianBaseline(Plugin):
-    """Measures each reward against its group's median."""
+    """Uses the group's median reward as the baseline."""
 
     def estimate_advantages(self, groups, run):
         run.count("groups_estimated", len(groups))
@@ -77,7 +82,7 @@ class MedianBaseline(Plugin):
 
 
 class AtRandom(Plugin):
-    """Draws prompts without regard to epochs."""
+    """Chooses each batch's prompts at random, ignoring epochs."""
 
     def select_prompts(self, count, candidates, run):
         run.count("prompts_chosen", count)
@@ -85,7 +90,7 @@ class AtRandom(Plugin):
 
 
 class DropFlat(Plugin):
-    """Trains only on groups whose rewards differ."""
+    """Drops zero-variance groups, and samples other prompts in their place."""
 
     def setup(self):
         return Needs(max_rounds=2, cost="a second round of prompts for the groups that were dropped")
@@ -95,15 +100,19 @@ class DropFlat(Plugin):
 
 
 class CapAdvantages(Plugin):
-    """Keeps every advantage within 1."""
+    """Clips every advantage to the range from -1 to 1."""
 
     def shape_advantages(self, groups, run):
-        run.count("rows_capped", sum(abs(row.mean_advantage) > 1 for group in groups for row in group.rollouts))
-        return [g.with_rollouts([r.replace(advantage=np.clip(r.advantage, -1, 1)) for r in g.rollouts]) for g in groups]
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        run.count("rollouts_capped", sum(abs(rollout.mean_advantage) > 1 for rollout in rollouts))
+        return [group.with_rollouts([self._clip(rollout) for rollout in group.rollouts]) for group in groups]
+
+    def _clip(self, rollout):
+        return rollout.replace(advantage=np.clip(rollout.advantage, -1, 1))
 
 
 class SurprisingTokens(Plugin):
-    """Doubles the weight of the tokens that the policy found less likely than the batch's median token."""
+    """Doubles the weight of tokens whose log-prob is below the batch's median."""
 
     def setup(self):
         return Needs(token_scope="row")
@@ -116,7 +125,7 @@ class SurprisingTokens(Plugin):
 
 
 class UncertainTokens(Plugin):
-    """Trains only on tokens whose entropy is above the mean of the whole update."""
+    """Trains only on tokens whose entropy is above the mean of the whole optimiser step."""
 
     _mean = PrivateAttr()
 
@@ -133,7 +142,7 @@ class UncertainTokens(Plugin):
 
 
 class TokenDropout(Plugin):
-    """Drops the gradient of a random tenth of the tokens."""
+    """Drops the gradient of a random 10% of the tokens."""
 
     def setup(self):
         return Needs(token_scope="row")
@@ -145,7 +154,7 @@ class TokenDropout(Plugin):
 
 
 class Unclipped(Plugin):
-    """The importance-weighted policy gradient, without PPO's clip."""
+    """Uses the importance-weighted policy gradient, without PPO's clipping."""
 
     def setup(self):
         return Needs(all_rows=True, token_scope="row")
@@ -156,7 +165,7 @@ class Unclipped(Plugin):
 
 
 class LeastSeen(Plugin):
-    """Draws the prompts that have had the fewest informative groups."""
+    """Chooses the prompts that have least often produced a group with differing rewards."""
 
     _seen = PrivateAttr()
 
@@ -192,13 +201,13 @@ class StayClose(Plugin):
 
 
 class Brief(Plugin):
-    """Leaves long completions out of the loss, and says so if that is most of them."""
+    """Leaves long completions out of the loss, and reports a finding if most completions are long."""
 
     limit: int = 3
 
     def token_weights(self, tokens, run):
         too_long = tokens.mask.sum(dim=1, keepdim=True) > self.limit
-        run.count("rows_dropped", too_long.sum())
+        run.count("rollouts_dropped", too_long.sum())
         run.log("dropped_share", too_long.float().mean(), weight=len(too_long))
         return (~too_long).float()
 
@@ -206,7 +215,7 @@ class Brief(Plugin):
         share = history.mean(f"{run.name}/dropped_share", start=0.8)
         if share is None or share < 0.5:
             return []
-        evidence = f"{run.name} drops {share:.0%} of the rows."
+        evidence = f"{run.name} drops {share:.0%} of the rollouts."
         return [Finding(name="low-limit", evidence=evidence, advice="Raise it.", setting="limit", value=2 * self.limit)]
 
 

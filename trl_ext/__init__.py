@@ -8,7 +8,7 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trl_ext.utils.text import sanitise_log_record as _make_printable
+from trl_ext.utils.text import sanitise_log_record as _sanitise_log_record
 
 if TYPE_CHECKING:
     from trl_ext.api.episodes import Turn
@@ -62,7 +62,7 @@ __all__ = [
     "hookimpl",
 ]
 
-_HOMES = {
+_MODULE_BY_NAME = {
     "GRPOConfig": "trl_ext.backend.trl_api",
     "GRPOTrainer": "trl_ext.trainer",
     "Run": "trl_ext.api.run",
@@ -75,10 +75,11 @@ _HOMES = {
     **dict.fromkeys(["Group", "LogProbs", "Prompt", "Request", "Rollout", "Surrogate", "Tokens"], "trl_ext.api.types"),
 }
 
-logging.getLogger("trl_ext").addFilter(_make_printable)
+logging.getLogger("trl_ext").addFilter(_sanitise_log_record)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import a public name on first use."""
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'trl_ext' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULE_BY_NAME[name]), name)

@@ -1,7 +1,4 @@
-"""Reads the rollouts that an earlier run's plugins kept in a checkpoint, and fits them to this run's prompts.
-
-The bounded store that plugins keep rollouts in.
-"""
+"""`Buffer`, a size-limited store of rollouts, and the code that fills it from an earlier run's checkpoint."""
 
 import math
 from collections import Counter, OrderedDict, deque
@@ -18,172 +15,23 @@ from trl_ext.checkpoint import manifest
 from trl_ext.errors import UsageError
 from trl_ext.utils.packed import get_packed_field
 
-_STATE, _TOKENIZER = "trl_ext/state.json", "tokenizer.json"
-_FILES = (_STATE, "trl_ext/state.safetensors", _TOKENIZER)
+_STATE_FILE, _TOKENIZER_FILE = "trl_ext/state.json", "tokenizer.json"
+_FILES_TO_VERIFY = (_STATE_FILE, "trl_ext/state.safetensors", _TOKENIZER_FILE)
 
 
-def find_earlier_checkpoint(source: str) -> Path:
-    """The checkpoint that `source` names, or else the newest finished one of the run that it names."""
-    folder = Path(source).expanduser()
-    if not folder.is_dir():
-        raise UsageError(
-            f"{source} is no folder. Name an earlier run's output_dir, or one of its checkpoints. "
-            "A file from `trl-ext collect` is a dataset, for a plugin that trains on solutions."
-        )
-    for candidate in (folder, *manifest.list_checkpoints(folder)):
-        if (candidate / _STATE).is_file() and (candidate == folder or (candidate / manifest.MANIFEST_NAME).is_file()):
-            return candidate
-    raise UsageError(
-        f"{source} holds no checkpoint of trl-ext, and only checkpoints hold rollouts. Name a run that saved one."
-    )
-
-
-def read_earlier_rollouts(source: str, vocabulary: Mapping[str, int]) -> list[Rollout]:
-    """Every scored sample of the policy that any plugin has in the checkpoint, once each, from the oldest."""
-    from trl_ext.checkpoint.state import read_plugin_states  # here, so that listing plugins need not load torch
-
-    folder = find_earlier_checkpoint(source)
-    if fault := manifest.verify_files(folder, lambda name: name in _FILES):
-        raise UsageError(f"The rollouts in {folder} cannot be read: {fault}. Name another of its run's checkpoints.")
-    _check_vocabulary(folder, vocabulary)
-    found: dict[tuple[Any, ...], Rollout] = {}
-    for row in _rollouts_in(read_plugin_states(folder)):
-        key = row.prompt_ids, row.completion_ids, row.step, row.id
-        is_news = key not in found or get_packed_field(row, "behaviour_logps") is not None
-        if row.fresh and row.rewards and is_news:
-            found[key] = row
-    if not found:
-        raise UsageError(
-            f"{folder} holds no rollouts, since its run had no plugin that stores them. "
-            "To learn from that run's model, use `trl-ext collect`."
-        )
-    return sorted(found.values(), key=lambda row: row.step)
-
-
-def _check_vocabulary(folder: Path, vocabulary: Mapping[str, int]) -> None:
-    """Each of the earlier run's tokens must have the same id now. Tokens that have been added since do no harm."""
-    from tokenizers import Tokenizer
-
-    try:
-        earlier = Tokenizer.from_file(str(folder / _TOKENIZER)).get_vocab()
-    except Exception as error:  # the library raises nothing narrower
-        raise UsageError(
-            f"{folder / _TOKENIZER} cannot be read ({error}), so the vocabulary of its rollouts is unknown. "
-            "Copy that run's tokenizer there."
-        ) from error
-    if moved := [token for token, number in earlier.items() if vocabulary.get(token) != number]:
-        example = min(moved, key=earlier.__getitem__)
-        raise UsageError(
-            f"{folder} has another vocabulary: {len(moved):,} of its tokens, such as {example!r}, do not have the same "
-            "id in this run. Name a run with this model's tokenizer, or pass on texts with `trl-ext collect`."
-        )
-
-
-def _rollouts_in(state: Any) -> Iterator[Rollout]:
-    if isinstance(state, Rollout):
-        yield state
-    elif isinstance(state, Group):
-        yield from (*state.drawn, *state.rollouts)
-    elif isinstance(state, dict | list | tuple | deque):
-        for item in state.values() if isinstance(state, dict) else state:
-            yield from _rollouts_in(item)
-
-
-def match_to_prompts(rows: Sequence[Rollout], run: Run) -> tuple[dict[int, list[Rollout]], Counter[str]]:
-    """The rows that suit this run, under the id of each prompt with the same tokens; and the others, by reason."""
-    places: dict[tuple[int, ...], list[int]] = {row.prompt_ids: [] for row in rows if not _has_images(row)}
-    for prompt_id in range(run.dataset_size if places else 0):
-        prompt_ids = tuple(run.tokenize(run.group(prompt_id).prompt))
-        if prompt_ids in places:
-            places[prompt_ids].append(prompt_id)
-
-    kept: dict[int, list[Rollout]] = {}
-    left_out = Counter[str]()
-    for row in rows:
-        if reason := _why_unfit(row, places.get(row.prompt_ids, []), run):
-            left_out[reason] += 1
-            continue
-        for prompt_id in places[row.prompt_ids]:
-            kept.setdefault(prompt_id, []).append(_as_drawn(row, run))
-    return kept, left_out
-
-
-def _has_images(row: Rollout) -> bool:
-    return bool(row.images or (row.episode is not None and row.episode.images))
-
-
-def _why_unfit(row: Rollout, prompt_ids: Sequence[int], run: Run) -> str | None:
-    if _has_images(row):
-        return "with images, which cannot be recognised in another dataset"
-    if not prompt_ids:
-        return "whose prompt is not in the training set, with this system prompt and chat template"
-    if row.length > (run.args.max_completion_length or math.inf):
-        return "longer than max_completion_length"
-    if row.episode is not None and len(prompt_ids) > 1:
-        return "episodes whose prompt several tasks share"
-    if row.episode is not None and not _has_these_rewards(row, run.reward_weights):
-        return "episodes that were scored with other reward_funcs or reward_weights"
-    return None
-
-
-def _has_these_rewards(row: Rollout, weights: Mapping[str, float]) -> bool:
-    if row.rewards.keys() != weights.keys() or row.reward is None:
-        return False
-    total = sum(weights[name] * (score or 0.0) for name, score in row.rewards.items())
-    return math.isclose(total, row.reward, rel_tol=1e-6, abs_tol=1e-9)
-
-
-def _as_drawn(row: Rollout, run: Run) -> Rollout:
-    """The row without anything that plugins gave it, from before step 0. Only an episode keeps its scores."""
-    is_masked = run.args.mask_truncated_completions and not row.finished
-    plain = Rollout(
-        row.prompt_ids,
-        row.completion_ids,
-        row.text,
-        finished=row.finished,
-        mask=(False,) * len(row.completion_ids) if is_masked else (),
-        step=-1,
-        behaviour_logps=get_packed_field(row, "behaviour_logps"),
-        episode=row.episode,
-    )
-    return plain if row.episode is None else plain.replace(rewards=row.rewards, reward=row.reward, correct=row.correct)
-
-
-BufferSize = Annotated[
-    int,
-    Field(
-        ge=1,
-        le=10**9,
-        description="The size of the buffer, prompts included. A token takes up to 80 bytes on each rank.",
-    ),
-]
-"""The type of a plugin's `max_buffer_tokens` option."""
-
-
-def _with_checkpoints(sources: object) -> object:
-    """One folder stands for a list of one. Each must hold a checkpoint."""
-    listed = [sources] if isinstance(sources, str | PathLike) else sources
-    if not isinstance(listed, list | tuple):
-        return sources
-    for source in listed:
-        find_earlier_checkpoint(str(source))
-    return tuple(map(str, listed))
-
-
-EarlierRuns = Annotated[
-    tuple[str, ...],
-    BeforeValidator(_with_checkpoints, json_schema_input_type=str | tuple[str, ...]),
-    Field(description="Earlier runs, or checkpoints of theirs, whose stored rollouts the buffer starts with."),
-]
-"""The type of a plugin's `earlier_runs` option, for `Buffer.fill_from`."""
-
-_BYTES_OF_A_TOKEN = 80
+_BYTES_PER_TOKEN = 80
+"""The most memory that a stored token takes. It converts an image's size to tokens."""
 
 
 class Buffer(Mapping[int, list[Rollout]]):
-    """A first-in-first-out queue for each key, such as a prompt id. Past `max_tokens`, the stalest keys are evicted.
+    """A store of rollouts with a limit on its size. It maps each key, such as a prompt id, to a FIFO queue.
 
-    Save it as `dict(buffer)`, and pass that back as `state`.
+    When it is full, it evicts the keys that were least recently added to.
+
+    Args:
+        max_tokens: The most tokens to store, including prompts.
+        per_key: The most rollouts to keep for one key. By default there is no limit.
+        state: The contents to start with. Save a buffer as `dict(buffer)`, and pass that here to restore it.
     """
 
     def __init__(
@@ -192,66 +40,70 @@ class Buffer(Mapping[int, list[Rollout]]):
         self._max_tokens, self._per_key = max_tokens, per_key
         self._queues: OrderedDict[int, list[Rollout]] = OrderedDict()
         self.tokens = 0
+        """The number of tokens that are stored."""
         self._evicted = 0
         for key, rollouts in (state or {}).items():
             self.add(key, rollouts)
 
     def add(self, key: int, rollouts: Sequence[Rollout]) -> None:
-        """Append rollouts to a key's queue, which makes that key the freshest."""
-        fitting = [rollout for rollout in rollouts if _tokens([rollout]) <= self._max_tokens]
+        """Append rollouts to a key's queue, and make that key the last to be evicted."""
+        fitting = [rollout for rollout in rollouts if _count_tokens([rollout]) <= self._max_tokens]
         self._evicted += len(rollouts) - len(fitting)
         if not fitting:
             return
         queue = self.remove(key) + fitting
         if self._per_key:
             queue = queue[-self._per_key :]
-        size = _tokens(queue)
+        size = _count_tokens(queue)
         while size > self._max_tokens:
-            size -= _tokens([queue.pop(0)])
+            size -= _count_tokens([queue.pop(0)])
             self._evicted += 1
         self._queues[key] = queue
         self.tokens += size
         while self.tokens > self._max_tokens:
-            stalest = next(iter(self._queues))
-            self._evicted += len(self.remove(stalest))
+            oldest_key = next(iter(self._queues))
+            self._evicted += len(self.remove(oldest_key))
 
     def remove(self, key: int) -> list[Rollout]:
-        """Take a key's rollouts out, if it has any."""
+        """Remove a key and return its rollouts, or an empty list if it has none."""
         queue = self._queues.pop(key, [])
-        self.tokens -= _tokens(queue)
+        self.tokens -= _count_tokens(queue)
         return queue
 
     def fill_from(self, sources: Sequence[str], run: Run) -> None:
-        """At the start of a new run, add the rollouts in earlier runs' checkpoints, each under its prompt's id.
+        """Load the rollouts that earlier runs saved in their checkpoints, keyed by this run's prompt ids.
 
-        Later, and on a resume, it does nothing, so call it in `filter_prompts`. Prompts are matched by their tokens,
-        and another vocabulary is refused. Rows are scored afresh, except episodes. The user is told what was loaded.
+        It acts only at the start of a new run, so you can call it on every `filter_prompts`. Prompts are matched by
+        their tokens, and a run with a different vocabulary is refused. Rollouts are scored again, except for episodes.
+        The user is told what was loaded.
         """
         if self or run.step:
             return
         vocabulary = run.vocabulary
-        rows = run.once(lambda: [row for source in sources for row in read_earlier_rollouts(source, vocabulary)])
-        suitable, left_out = match_to_prompts(rows, run)
-        fitting = Buffer(self._max_tokens, self._per_key, suitable)  # so that no row is scored in vain
-        left_out["for which the buffer has no room"] = _count(suitable) - _count(fitting)
+        rollouts = run.once(
+            lambda: [rollout for source in sources for rollout in read_earlier_rollouts(source, vocabulary)]
+        )
+        suitable, left_out = match_to_prompts(rollouts, run)
+        fitting = Buffer(self._max_tokens, self._per_key, suitable)  # to avoid scoring rollouts that will not fit
+        left_out["for which the buffer has no room"] = _count_rollouts(suitable) - _count_rollouts(fitting)
         for group in run.score([run.group(prompt_id, queue) for prompt_id, queue in fitting.items()]):
-            self.add(group.prompt_id, [row for row in group.rollouts if row.reward is not None])
-        left_out["that no reward could score"] = _count(fitting) - _count(self)
+            self.add(group.prompt_id, [rollout for rollout in group.rollouts if rollout.reward is not None])
+        left_out["that no reward could score"] = _count_rollouts(fitting) - _count_rollouts(self)
 
         where = ", ".join(str(find_earlier_checkpoint(source)) for source in sources)
         reasons = "; ".join(f"{count:,} {reason}" for reason, count in left_out.items() if count)
         if not self:
             raise UsageError(f"no rollout in {where} suits this run. There are {reasons}. Change earlier_runs.")
-        loaded = f"loaded {_count(self):,} rollouts of {len(self):,} prompts from {where}."
+        loaded = f"loaded {_count_rollouts(self):,} rollouts of {len(self):,} prompts from {where}."
         run.warn(f"{loaded} Left out: {reasons}." if reasons else loaded)
-        run.log("rows_loaded", _count(self), total=True)
+        run.log("rows_loaded", _count_rollouts(self), total=True)
 
     def report(self, run: Run) -> None:
-        """Log `buffer_tokens`, and `rows_evicted` since the last report."""
+        """Log the metrics `buffer_tokens` and `rows_evicted` (since the last report), and warn about evictions."""
         run.log("buffer_tokens", self.tokens)
         run.log("rows_evicted", self._evicted)
         if self._evicted:
-            run.warn(f"the buffer is full at max_buffer_tokens={self._max_tokens}, so the stalest rollouts are lost.")
+            run.warn(f"the buffer is full at max_buffer_tokens={self._max_tokens}, so the oldest rollouts are lost.")
             run.explain_idle("rollouts were evicted before they could be used; raise max_buffer_tokens")
         self._evicted = 0
 
@@ -265,17 +117,201 @@ class Buffer(Mapping[int, list[Rollout]]):
         return len(self._queues)
 
 
-def _count(queues: Mapping[int, Sequence[Rollout]]) -> int:
+def _count_rollouts(queues: Mapping[int, Sequence[Rollout]]) -> int:
+    """Return the total number of rollouts in the queues."""
     return sum(map(len, queues.values()))
 
 
-def _tokens(rollouts: Sequence[Rollout]) -> int:
-    """What the rows take up. Images that the training set does not hold count by their bytes."""
+def _count_tokens(rollouts: Sequence[Rollout]) -> int:
+    """Return the rollouts' size in tokens. Images that are stored in a rollout count by their size in bytes."""
     total = 0
-    for row in rollouts:
-        images, prompts = row.images, [row.prompt_ids, row.context_ids or ()]
-        if row.episode is not None:
-            images, prompts = images + row.episode.images, [*prompts, *(row.episode.prompts or ())]
-        total += len(row.completion_ids) + sum(map(len, prompts))
-        total += sum(len(image) for image in images if isinstance(image, bytes)) // _BYTES_OF_A_TOKEN
+    for rollout in rollouts:
+        images, prompts = rollout.images, [rollout.prompt_ids, rollout.context_ids or ()]
+        if rollout.episode is not None:
+            images, prompts = images + rollout.episode.images, [*prompts, *(rollout.episode.prompts or ())]
+        total += len(rollout.completion_ids) + sum(map(len, prompts))
+        total += sum(len(image) for image in images if isinstance(image, bytes)) // _BYTES_PER_TOKEN
     return total
+
+
+BufferSize = Annotated[
+    int,
+    Field(
+        ge=1,
+        le=10**9,
+        description="The buffer's size in tokens, including prompts. A token takes up to 80 bytes on each rank.",
+    ),
+]
+"""The type annotation for a plugin's `max_buffer_tokens` option."""
+
+
+def _validate_earlier_runs(sources: object) -> object:
+    """Check that each folder has a checkpoint, and return the folders as a tuple. A single folder is accepted too."""
+    listed = [sources] if isinstance(sources, str | PathLike) else sources
+    if not isinstance(listed, list | tuple):
+        return sources
+    for source in listed:
+        find_earlier_checkpoint(str(source))
+    return tuple(map(str, listed))
+
+
+EarlierRuns = Annotated[
+    tuple[str, ...],
+    BeforeValidator(_validate_earlier_runs, json_schema_input_type=str | tuple[str, ...]),
+    Field(description="Earlier runs or checkpoints whose stored rollouts are loaded into the buffer at the start."),
+]
+"""The type annotation for a plugin's `earlier_runs` option. Pass its value to `Buffer.fill_from`."""
+
+
+# Reading the rollouts of an earlier run
+
+
+def find_earlier_checkpoint(source: str) -> Path:
+    """Return `source` if it is a checkpoint, or else the newest complete checkpoint in the run folder `source`."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        raise UsageError(
+            f"{source} is not a folder. Name an earlier run's output_dir, or one of its checkpoints. "
+            "A file from `trl-ext collect` is a dataset: use it with a plugin that trains on solutions."
+        )
+    for candidate in (folder, *manifest.list_checkpoints(folder)):
+        if (candidate / _STATE_FILE).is_file() and (
+            candidate == folder or (candidate / manifest.MANIFEST_NAME).is_file()
+        ):
+            return candidate
+    raise UsageError(
+        f"{source} holds no trl-ext checkpoint, and only checkpoints hold rollouts. Name a run that saved one."
+    )
+
+
+def read_earlier_rollouts(source: str, vocabulary: Mapping[str, int]) -> list[Rollout]:
+    """Return the scored policy samples that any plugin saved in a checkpoint, oldest first and without duplicates.
+
+    Args:
+        source: A checkpoint, or a run folder.
+        vocabulary: The current run's token ids, which must agree with the checkpoint's.
+    """
+    from trl_ext.checkpoint.state import read_plugin_states  # imported here, because it loads torch
+
+    folder = find_earlier_checkpoint(source)
+    if problem := manifest.verify_files(folder, lambda name: name in _FILES_TO_VERIFY):
+        raise UsageError(f"The rollouts in {folder} cannot be read: {problem}. Name another of its run's checkpoints.")
+    _check_vocabulary(folder, vocabulary)
+    found: dict[tuple[Any, ...], Rollout] = {}
+    for rollout in _find_rollouts(read_plugin_states(folder)):
+        key = rollout.prompt_ids, rollout.completion_ids, rollout.step, rollout.id
+        is_preferred = key not in found or get_packed_field(rollout, "behaviour_logps") is not None
+        if rollout.fresh and rollout.rewards and is_preferred:
+            found[key] = rollout
+    if not found:
+        raise UsageError(
+            f"{folder} holds no rollouts, since its run had no plugin that stores them. "
+            "To learn from that run's model, use `trl-ext collect`."
+        )
+    return sorted(found.values(), key=lambda rollout: rollout.step)
+
+
+def _check_vocabulary(folder: Path, vocabulary: Mapping[str, int]) -> None:
+    """Raise `UsageError` unless each of the earlier run's tokens has the same id now. Added tokens are allowed."""
+    from tokenizers import Tokenizer
+
+    try:
+        earlier = Tokenizer.from_file(str(folder / _TOKENIZER_FILE)).get_vocab()
+    except Exception as error:  # the library raises nothing narrower
+        raise UsageError(
+            f"{folder / _TOKENIZER_FILE} cannot be read ({error}), so the vocabulary of its rollouts is unknown. "
+            "Copy that run's tokenizer there."
+        ) from error
+    if changed := [token for token, token_id in earlier.items() if vocabulary.get(token) != token_id]:
+        example = min(changed, key=earlier.__getitem__)
+        raise UsageError(
+            f"{folder} has a different vocabulary: {len(changed):,} of its tokens, such as {example!r}, have a "
+            "different id in this run. Name a run with this model's tokenizer, or export texts with `trl-ext collect`."
+        )
+
+
+def _find_rollouts(state: Any) -> Iterator[Rollout]:
+    """Yield every rollout in a plugin's nested state."""
+    if isinstance(state, Rollout):
+        yield state
+    elif isinstance(state, Group):
+        yield from (*state.drawn, *state.rollouts)
+    elif isinstance(state, dict | list | tuple | deque):
+        for item in state.values() if isinstance(state, dict) else state:
+            yield from _find_rollouts(item)
+
+
+def match_to_prompts(rollouts: Sequence[Rollout], run: Run) -> tuple[dict[int, list[Rollout]], Counter[str]]:
+    """Match an earlier run's rollouts to this run's prompts, by their prompt tokens.
+
+    Returns:
+        The usable rollouts by prompt id, and the number of unusable ones by reason.
+    """
+    ids_by_tokens: dict[tuple[int, ...], list[int]] = {
+        rollout.prompt_ids: [] for rollout in rollouts if not _has_images(rollout)
+    }
+    for prompt_id in range(run.dataset_size if ids_by_tokens else 0):
+        prompt_tokens = tuple(run.tokenize(run.group(prompt_id).prompt))
+        if prompt_tokens in ids_by_tokens:
+            ids_by_tokens[prompt_tokens].append(prompt_id)
+
+    usable: dict[int, list[Rollout]] = {}
+    left_out = Counter[str]()
+    for rollout in rollouts:
+        if reason := _why_unusable(rollout, ids_by_tokens.get(rollout.prompt_ids, []), run):
+            left_out[reason] += 1
+            continue
+        for prompt_id in ids_by_tokens[rollout.prompt_ids]:
+            usable.setdefault(prompt_id, []).append(_strip_edits(rollout, run))
+    return usable, left_out
+
+
+def _has_images(rollout: Rollout) -> bool:
+    """Return whether the rollout's prompt or tool results contain an image."""
+    return bool(rollout.images or (rollout.episode is not None and rollout.episode.images))
+
+
+def _why_unusable(rollout: Rollout, matching_prompts: Sequence[int], run: Run) -> str | None:
+    """Return why an earlier run's rollout cannot be used, or None, given the ids of the prompts that it matches."""
+    if _has_images(rollout):
+        return "with images, which cannot be recognised in another dataset"
+    if not matching_prompts:
+        return "whose prompt is not in the training set, with this system prompt and chat template"
+    if rollout.length > (run.args.max_completion_length or math.inf):
+        return "longer than max_completion_length"
+    if rollout.episode is not None and len(matching_prompts) > 1:
+        return "episodes whose prompt several tasks share"
+    if rollout.episode is not None and not _was_scored_with(rollout, run.reward_weights):
+        return "episodes that were scored with other reward_funcs or reward_weights"
+    return None
+
+
+def _was_scored_with(rollout: Rollout, weights: Mapping[str, float]) -> bool:
+    """Return whether the rollout was scored with these reward functions and weights."""
+    if rollout.rewards.keys() != weights.keys() or rollout.reward is None:
+        return False
+    total = sum(weights[name] * (score or 0.0) for name, score in rollout.rewards.items())
+    return math.isclose(total, rollout.reward, rel_tol=1e-6, abs_tol=1e-9)
+
+
+def _strip_edits(rollout: Rollout, run: Run) -> Rollout:
+    """Return the rollout as it was sampled, without plugins' edits, and with -1 as its step.
+
+    Its rewards are cleared so that it is scored again, unless it is an episode, which cannot be rescored.
+    """
+    is_masked = run.args.mask_truncated_completions and not rollout.finished
+    plain = Rollout(
+        rollout.prompt_ids,
+        rollout.completion_ids,
+        rollout.text,
+        finished=rollout.finished,
+        mask=(False,) * len(rollout.completion_ids) if is_masked else (),
+        step=-1,
+        behaviour_logps=get_packed_field(rollout, "behaviour_logps"),
+        episode=rollout.episode,
+    )
+    return (
+        plain
+        if rollout.episode is None
+        else plain.replace(rewards=rollout.rewards, reward=rollout.reward, correct=rollout.correct)
+    )

@@ -1,4 +1,4 @@
-"""The two kinds of error, and the wording that their messages share."""
+"""The errors that trl-ext raises, and helpers that build their messages."""
 
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
@@ -11,33 +11,34 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class _Printable(Exception):
-    """An error whose message may quote data, a completion, or a server's reply with a key in it."""
+class _SanitisedError(Exception):
+    """An error that hides secrets and escapes control characters in its message, which may quote untrusted text."""
 
     def __str__(self) -> str:
         return sanitise_text(super().__str__())
 
 
-class UsageError(_Printable, ValueError):
-    """The user's input is at fault. The message names the cause and the cure; commands exit with status 2."""
+class UsageError(_SanitisedError, ValueError):
+    """The user's settings or data are wrong. The message gives the cause and the fix; commands exit with status 2."""
 
 
-class PluginError(_Printable, RuntimeError):
-    """A plugin raised, or returned something invalid. The message names the plugin, the hook and the step."""
+class PluginError(_SanitisedError, RuntimeError):
+    """A plugin raised an error or returned an invalid result. The message names the plugin, the hook and the step."""
 
 
 def mark_on_all_ranks(error: Exception) -> Exception:
-    """Mark an error that every rank has heard of."""
+    """Record on the error that every rank already knows of it, and return the error."""
     vars(error)["_on_all_ranks"] = True
     return error
 
 
 def is_on_all_ranks(error: BaseException | None) -> bool:
+    """Return whether `mark_on_all_ranks` was called on the error or on any of its causes."""
     return error is not None and ("_on_all_ranks" in vars(error) or is_on_all_ranks(error.__cause__))
 
 
 def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that `name` is not a known `kind`, and offer the nearest name that is."""
+    """Return a message that says `name` is not a known `kind`, and suggests the closest of the `known` names."""
     choices = sorted(known)
     message = f"Unknown {kind} {name!r}."
     if not choices:
@@ -50,7 +51,11 @@ def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 
 def check_each(check: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Return what `check` gives for each item. If it refuses any, raise one UsageError that names every problem."""
+    """Call `check` on each item, and return the results.
+
+    Raises:
+        UsageError: If any call raised one. It lists the problems of all the items, so the user can fix them at once.
+    """
     results, errors = [], []
     for item in items:
         try:
@@ -65,33 +70,39 @@ def check_each(check: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 def describe_option_errors(error: Any, known: Iterable[str], kind: str = "option") -> list[str]:
-    """Describe all that pydantic found wrong with some options: the first problem of each option."""
+    """Convert a pydantic `ValidationError` to sentences, one for the first problem of each option.
+
+    Args:
+        error: The validation error.
+        known: The valid option names, from which a fix for a misspelt name is suggested.
+        kind: What to call an unknown name in the message.
+    """
     problems: dict[object, str] = {}
-    for fault in error.errors():
-        problems.setdefault(fault["loc"][:1], _describe(fault, known, kind))
+    for detail in error.errors():
+        problems.setdefault(detail["loc"][:1], _describe_option_error(detail, known, kind))
     return [text if text.endswith((".", "?")) else f"{text}." for text in problems.values()]
 
 
-def _describe(fault: Any, known: Iterable[str], kind: str) -> str:
-    """A value that may hold a secret is not repeated."""
-    if fault["type"] in ("extra_forbidden", "invalid_key") and len(fault["loc"]) == 1:
-        return describe_unknown(kind, fault["loc"][0], known)
-    reason: str = fault["msg"].removeprefix("Value error, ")
-    if not fault["loc"]:
+def _describe_option_error(detail: Any, known: Iterable[str], kind: str) -> str:
+    """Describe one entry of a `ValidationError`. The option's value is omitted if it might be a secret."""
+    if detail["type"] in ("extra_forbidden", "invalid_key") and len(detail["loc"]) == 1:
+        return describe_unknown(kind, detail["loc"][0], known)
+    reason: str = detail["msg"].removeprefix("Value error, ")
+    if not detail["loc"]:
         return reason
-    option, value = str(fault["loc"][0]), fault["input"]
-    hidden = isinstance(value, dict) or is_secret_name(option) or "key" in option or "url" in option
-    given = "is missing" if fault["type"] == "missing" else "is not valid" if hidden else f"is {value!r}"
+    option, value = str(detail["loc"][0]), detail["input"]
+    may_be_secret = isinstance(value, dict) or is_secret_name(option) or "key" in option or "url" in option
+    given = "is missing" if detail["type"] == "missing" else "is not valid" if may_be_secret else f"is {value!r}"
     return f"option {option!r} {given}. {reason}"
 
 
-def require_columns(user: str, wanted: Iterable[str], present: Iterable[str]) -> None:
-    """Refuse a dataset that lacks a column which `user` reads."""
+def require_columns(needed_by: str, required: Iterable[str], present: Iterable[str]) -> None:
+    """Raise `UsageError` if a required column is missing. `needed_by` is the subject of the message's sentence."""
     columns = list(present)
-    for column in wanted:
+    for column in required:
         if column not in columns:
-            cure = f"set `{column}_column`" if column in ("prompt", "answer", "solution") else "add it"
+            fix = f"set `{column}_column`" if column in ("prompt", "answer", "solution") else "add it"
             raise UsageError(
-                f"{user} needs the column {column!r}, but the dataset has only {', '.join(map(repr, columns))}. "
-                f"Rename a column, or {cure}."
+                f"{needed_by} needs the column {column!r}, but the dataset has only {', '.join(map(repr, columns))}. "
+                f"Rename a column, or {fix}."
             )

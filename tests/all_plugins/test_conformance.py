@@ -154,7 +154,7 @@ DOUBTS = {
     ),
     "no update on a judge's scores": ("graded_rewards", "update is 0", KeepsMixed()),
     "undeclared verdicts": ("graded_rewards", "depends on correct_threshold", FavoursTheCorrect()),
-    "a division by next to nothing": ("advantage_scale", "will drown", DividesBySpread()),
+    "a division by next to nothing": ("advantage_scale", "will dominate", DividesBySpread()),
     "a stump": (
         "whole_rows",
         "cut short",

@@ -90,7 +90,7 @@ def test_a_plugin_trains_soundly_or_names_the_key_in_the_first_batch(name, kind,
 )
 def test_the_warning_gives_the_range_once_and_only_where_the_threshold_misses_it(scores, threshold, words, caplog):
     make_trainer(SCRIPT, plugins=["nft"], reward_funcs=judge(*scores), correct_threshold=threshold, max_steps=2).train()
-    warnings = [record.message for record in caplog.records if "Verdicts" in record.message]
+    warnings = [record.message for record in caplog.records if "This affects nft" in record.message]
     assert [words in warning for warning in warnings] == ([True] if words else [])
 
 

@@ -105,7 +105,7 @@ def test_vcrl_drops_the_failed_groups_that_no_plugin_has_changed():
 def test_an_editor_that_got_no_group_does_not_blame_its_column():
     trainer = make_trainer([{"prompt": "a", "solution": "yes"}], lambda *_: "y", plugins=["vcrl", "luffy"])
     trainer.train()
-    assert trainer.outcomes[1].idle_reason == "the plugins before it dropped every group that was drawn"
+    assert trainer.outcomes[1].idle_reason == "the plugins before it dropped every sampled group"
 
 
 @pytest.mark.parametrize("adder", ["ahpo", {"expo": {"answer_template": "{answer}"}}], ids=str)

@@ -118,7 +118,7 @@ def test_a_chat_that_cannot_be_written_whole_is_refused(template, solution, sett
 @pytest.mark.parametrize(
     ("turns", "settings", "cause"),
     [
-        (["[double n=1]", "yes"], {}, "holds no call that the chat template's parser can read"),
+        (["[double n=1]", "yes"], {}, "has no tool call that the chat template's parser can read"),
         ([call("double", n=1)] * 2 + ["yes"], {"max_tool_calling_iterations": 1}, "max_tool_calling_iterations (1)"),
         ([call("double", n=10**9), "yes"], {"max_completion_length": 32}, "longer than max_completion_length (32)"),
     ],

@@ -29,7 +29,7 @@ def outcome_of(**hooks):
 
 @pytest.mark.parametrize("others", [[], ["replay"]])
 def test_an_objective_that_no_row_can_reach_is_refused(others):
-    with pytest.raises(UsageError, match=r"no row would be trained with it.*all_rows=True"):
+    with pytest.raises(UsageError, match=r"no rollout would be trained with it.*all_rows=True"):
         make_trainer(ROLLOUTS, plugins=[*others, plugin(objective=thrice)])
 
 
@@ -60,7 +60,7 @@ def test_an_objective_has_an_effect_only_if_a_row_names_it(caplog):
     assert not outcome_of(setup=lambda self: Needs(all_rows=True), objective=thrice).idle_reason
     assert "objective" not in caplog.text
     outcome_of(shape_advantages=each_row(lambda row: row.scaled(2)), objective=thrice)
-    assert "no row was given its objective" in caplog.text
+    assert "no rollout was given its objective" in caplog.text
     assert outcome_of(edit_groups=lambda self, groups: groups, objective=thrice).idle_reason
 
 

@@ -34,7 +34,7 @@ def test_chained_hooks_run_in_recipe_order():
         ([plugin(setup=lambda self: Needs(unused_hooks=("objective",)))], "no such hook"),
         ([plugin(setup=lambda self: Needs(after=("edit_group",)))], "Did you mean 'edit_groups'"),
         (["edge-correction", TempSamp()], "List 'tempsamp' first"),
-        (["rloo", "nft"], "only one plugin can own estimate_advantages"),
+        (["rloo", "nft"], "only one plugin can implement estimate_advantages"),
         (["vade", {"vade": {}}], "twice"),
         (["clipcov"], "Did you mean 'clip-cov'"),
         ([{"clip-cov": {"ration": 1}}], "Did you mean 'ratio'"),

@@ -109,7 +109,7 @@ def test_a_critic_that_keeps_failing_stops_the_run_and_the_key_goes_nowhere_else
         ({"type": "endpoint", "model": "m", "base_url": "http://127.0.0.1", "api_key_env": KEY}, "not the key"),
         ({"type": "endpoint", "api_key": KEY}, "Did you mean 'api_key_env'"),
         ("polcy", "Did you mean 'policy'"),
-        ({"type": "template", "template": "{answer.__class__}"}, "may hold"),
+        ({"type": "template", "template": "{answer.__class__}"}, "may contain"),
         ("missing.py:critic", "Cannot import"),
     ],
 )

@@ -1,4 +1,4 @@
-"""What a row knows of its turns, when tools, an environment or a `rollout_func` have written part of it."""
+"""Multi-turn episodes: rollouts in which tools, an environment or a `rollout_func` wrote part of the completion."""
 
 from __future__ import annotations
 
@@ -9,73 +9,80 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 Ids = tuple[int, ...]
+"""Token ids."""
 Span = tuple[int, int]
+"""The start and the exclusive end of a range of tokens."""
 
 ImageKey = tuple[int, int] | str | bytes
-"""Where an image is: in the training set, as (prompt id, its place in that prompt); at a path; or here, as a PNG."""
+"""A reference to an image: (prompt id, index within that prompt) in the training set, a path, or a PNG's bytes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """One run of tokens that the policy wrote: `completion_ids[start:end]` of its row."""
+    """A consecutive span of tokens that the policy wrote: `completion_ids[start:end]` of its rollout."""
 
     start: int
     end: int
     reward: float
-    """What the turn earned. By default the row's `reward` falls on its last turn, and the others have 0."""
+    """The turn's reward. By default, the last turn gets the rollout's `reward` and the other turns get 0."""
     state: Hashable
-    """Where the turn began. By default the token ids of what came just before it: the prompt, or the tools' results."""
+    """The state in which the turn began. By default, the token ids of the preceding prompt or tool results."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Episode:
-    """What was fixed when an episode was played. Each None stands for the default."""
+    """What was recorded while an episode was rolled out. Checkpoints store this class by its name and field names."""
 
     spans: tuple[Span, ...]
-    """The start and the end of each turn in the completion."""
+    """Each turn's position in the completion."""
     rewards: tuple[float, ...] | None = None
+    """Each turn's reward. None gives the default of `Turn.reward`."""
     states: tuple[Hashable, ...] | None = None
+    """Each turn's state. None gives `prompts` if there are any, and otherwise the default of `Turn.state`."""
     prompts: tuple[Ids, ...] | None = None
-    """What each turn read, where that was built afresh and is not all that came before it."""
+    """Each turn's prompt, if it was rebuilt for that turn. None means that a turn saw everything before it."""
     messages: tuple[Mapping[str, Any], ...] | None = None
+    """The completion as chat messages, as the reward functions saw it."""
     images: tuple[ImageKey, ...] = ()
-    """Those that tools returned."""
+    """The images that tools returned."""
     unguided_prompt_ids: Ids | None = None
-    """If a plugin chose the prompt: the dataset's, with the first observation that the environment really gave."""
+    """If a plugin replaced the prompt: the dataset's prompt, with this episode's first observation."""
 
     def turns(self, prompt_ids: Ids, completion_ids: Ids, reward: float) -> tuple[Turn, ...]:
+        """Build the turns, given the rollout's tokens and total reward."""
         rewards = self.rewards or (*[0.0] * (len(self.spans) - 1), reward)
         states = self.states or self.prompts or self._observations(prompt_ids, completion_ids)
         return tuple(Turn(start, end, rewards[i], states[i]) for i, (start, end) in enumerate(self.spans))
 
     def policy_mask(self, length: int) -> list[bool]:
-        """For each token of the completion, whether the policy wrote it."""
-        flags = [False] * length
+        """Return, for each of the completion's `length` tokens, whether the policy wrote it."""
+        mask = [False] * length
         for start, end in self.spans:
-            flags[start:end] = [True] * (end - start)
-        return flags
+            mask[start:end] = [True] * (end - start)
+        return mask
 
     def _observations(self, prompt_ids: Ids, completion_ids: Ids) -> list[Ids]:
-        observations, before, previous_end = [], prompt_ids, 0
+        """Return the tokens that precede each turn: the prompt for the first turn, and tool results after that."""
+        observations, prefix, previous_end = [], prompt_ids, 0
         for start, end in self.spans:
-            observations.append(before + completion_ids[previous_end:start])
-            before, previous_end = (), end
+            observations.append(prefix + completion_ids[previous_end:start])
+            prefix, previous_end = (), end
         return observations
 
 
 def find_spans(mask: Sequence[int]) -> tuple[Span, ...]:
-    """The runs of 1s."""
+    """Return the span of each run of consecutive 1s in the mask."""
     spans, start = [], 0
-    for is_written, run in groupby(map(bool, mask)):
+    for is_set, run in groupby(map(bool, mask)):
         end = start + len(list(run))
-        if is_written:
+        if is_set:
             spans.append((start, end))
         start = end
     return tuple(spans)
 
 
 class AgentSetup(NamedTuple):
-    """What takes part in a run's rollouts, besides the model."""
+    """Which of TRL's agent features a run uses."""
 
     tools: bool = False
     environment: bool = False
@@ -83,40 +90,40 @@ class AgentSetup(NamedTuple):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> AgentSetup:
-        """From the arguments of a trainer."""
+        """Detect the features from a trainer's keyword arguments."""
         return cls(*(bool(arguments.get(name)) for name in ("tools", "environment_factory", "rollout_func")))
 
     @property
     def always_episodes(self) -> bool:
-        """Whether every rollout is an episode. Those of a `rollout_func` are so only if it returns `env_mask`."""
+        """Whether all rollouts are known to be episodes. A `rollout_func`'s are only if it returns `env_mask`."""
         return self.tools or self.environment
 
     @property
     def can_replay_turns(self) -> bool:
-        """Whether given turns can take the place of the policy's."""
+        """Whether an episode can start from given turns. A `rollout_func` has its own loop, which does not allow it."""
         return self.always_episodes and not self.rollout_func
 
 
 class EpisodeStart(NamedTuple):
-    """How an episode begins that a plugin has asked for."""
+    """How to start an episode that a plugin has requested."""
 
     prompt: str | list[dict[str, Any]] | None = None
-    """In place of the dataset's. An environment is still reset with the dataset's row."""
+    """Replaces the dataset's prompt. An environment is still reset with the dataset row."""
     turns: tuple[Ids, ...] = ()
-    """Played in place of the policy's first turns. Their tool calls are really made."""
+    """The first turns, which are replayed and not sampled. Their tool calls are executed."""
 
 
 def encode_solution_turns(turns: Sequence[str | Mapping[str, Any]]) -> str:
-    """An episode as the text of a column of solutions.
+    """Serialise an episode's turns as one string, for a dataset's solution column.
 
-    A turn is a text as the policy wrote it, control tokens and all, or a message for the chat template to write, with
-    `content`, `reasoning` and `tool_calls`.
+    Each turn is either the text exactly as the policy wrote it, including control tokens, or a message with `content`,
+    `reasoning` and `tool_calls` for the chat template to render.
     """
     return json.dumps({"turns": list(turns)}, ensure_ascii=False, default=str)
 
 
 def decode_solution_turns(text: str) -> list[str | dict[str, Any]] | None:
-    """The inverse of `encode_solution_turns`. None for any other text."""
+    """Parse a string from `encode_solution_turns`. Return None for any other text."""
     try:
         solution = json.loads(text)
     except (ValueError, RecursionError):

@@ -1,15 +1,19 @@
-"""Every hook, in the order in which they fire, except that `end_step` comes before `start_update`.
+"""A plugin implements a hook by defining a method with the hook's name. The method may omit any arguments that it does
+not need. If several plugins implement a hook, they are called in the order in which they are listed. No hook runs
+during evaluation.
 
-A plugin implements a hook by having a method of that name, with whichever of the arguments it wants. Where several
-plugins implement one, they are called in recipe order. No hook runs during evaluation.
+The hooks are listed in the order in which they are called, except that `end_step` is called before `start_update`.
+A *batch* is TRL's generation batch: the groups that are sampled together and then trained on.
 
-The hooks up to `shape_advantages`, and `end_step`, fire for each generation batch (or round of one, or `group`), and
-see the global batch, identical on every rank. Write them as single-process code, and take all randomness from
-`run.rng`. They may call the services of `run`.
+**Batch hooks** are `end_step` and the hooks from `count_prompts` to `shape_advantages`. Every rank calls them with the
+same data: the whole batch, not that rank's shard. Write them as single-process code, and take all randomness from
+`run.rng`. They may call the *services* of `run`, which are its methods that need the model, the tokenizer or the reward
+functions.
 
-The token hooks see tensors on the training device. They should not wait for it (no `.item()`, no branching on a
-tensor), and they take randomness from `run.noise`. On a micro-batch they run on one rank only, so there they cannot
-call a service, and must not change the plugin's state.
+**Token hooks** receive padded tensors on the training device, in a `Tokens` object. Avoid synchronising with the device
+(do not call `.item()` or branch on a tensor), and take randomness from `run.noise`. `objective`, `extra_loss` and, by
+default, `token_weights` are called on each micro-batch. Only one rank sees a micro-batch, so those calls cannot use a
+service and must not change the plugin's state.
 """
 
 from __future__ import annotations
@@ -32,165 +36,204 @@ spec = pluggy.HookspecMarker("trl_ext")
 
 
 class HookSpecs(Protocol):
+    """The signature and the documentation of every hook. docs/hooks.md is generated from this module."""
+
     @spec
     def setup(self, run: Run) -> Needs | None:
-        """Look at the settings and the data, and say what the plugin needs.
+        """Check the run's settings and data, and return the plugin's requirements.
 
-        Runs before any weights load, and under `trl-ext check`, so no service is available. Raise `UsageError` for
-        settings under which the plugin would do nothing in a run of any length; use `run.warn` for lesser doubts.
+        It is called before any weights load, and also by `trl-ext check`, so the services of `run` are not available.
+        Raise `UsageError` if the settings would leave the plugin nothing to do, however long the run is. Use
+        `run.warn` for smaller problems.
         """
 
     @spec
     def count_prompts(self, count: int, run: Run) -> int:
-        """How many prompts this batch draws: from 1 to `count`. Each plugin receives the result of the one before.
+        """Return how many prompts to sample for this batch, from 1 to `count`.
 
-        It fires once for each batch, and suits a plugin that fills the rest of the batch itself.
+        It is called once per batch, and each plugin receives the previous plugin's result. Use it if your plugin fills
+        the rest of the batch itself, for example from a replay buffer.
         """
 
     @spec
     def filter_prompts(self, candidates: NDArray[np.int64], run: Run) -> NDArray[np.int64]:
-        """Those of the prompt ids that may be drawn now. Each plugin receives the result of the one before.
+        """Return the subset of the prompt ids in `candidates` that may be sampled now.
 
-        It fires whenever prompts are chosen, and works with any owner of `select_prompts`; ids that a plugin passes to
-        `run.draw` are not filtered. If too few are left, the batch is smaller. A filter that would leave a batch with
-        no prompt at all is passed over, with a warning. It is also the place for work that needs the model before the
-        first batch, or every so many steps.
+        It is called whenever prompts are chosen, just before `select_prompts`, and each plugin receives the previous
+        plugin's result. Ids that a plugin passes directly to `run.draw` are not filtered.
+
+        If too few prompts remain, the batch is smaller. If the batch would have no prompt at all, the result is
+        ignored and the user is warned.
+
+        This hook is also the place for work that needs the model before the first batch, or every few steps.
         """
 
     @spec
     def select_prompts(self, count: int, candidates: NDArray[np.int64], run: Run) -> Sequence[int]:
-        """Choose `count` distinct prompt ids out of `candidates`, the ids not yet drawn for this batch.
+        """Choose `count` distinct prompt ids from `candidates`, which holds the ids not yet sampled for this batch.
 
-        One plugin at most may own this; without one, prompts come in TRL's order. It fires after the previous batch's
-        `end_step`, and again for each refill.
+        It is called after the previous batch's `end_step`, and again whenever dropped groups have to be replaced.
+        Only one plugin in a run may implement it. Without one, prompts come in TRL's order.
         """
 
     @spec
     def shape_requests(self, requests: list[Request], group: Group, run: Run) -> Sequence[Request]:
-        """Change how each of a group's rollouts will be sampled. Each plugin receives the result of the one before.
+        """Change how a group's rollouts will be sampled. Return as many requests as you receive.
 
-        Return as many requests as were given. The group has no rollouts yet. They will count as the policy's own, and
-        be trained under the group's prompt, prefix and all, whatever prompt they were sampled under.
+        It is called for each group before sampling, so `group` has no rollouts yet. Each plugin receives the previous
+        plugin's result.
+
+        The resulting rollouts count as the policy's own samples. They are trained on under the group's prompt, even if
+        the request had a different prompt, and a request's `prefix` is trained on as part of the completion.
         """
 
     @spec
     def edit_groups(self, groups: list[Group], run: Run) -> Sequence[Group]:
-        """Add, replace or drop scored rollouts and groups. Each plugin receives the result of the one before.
+        """Add, replace or remove rollouts and groups, after they have been scored.
 
-        Replace only rollouts that are `fresh`, and give new ones `origin=run.name`, so that editors never overwrite
-        each other. Make an extra group with `Group.sibling`, and leave alone those whose `drawn` is empty.
-        The core scores any row that comes back with neither rewards nor an advantage.
+        Each plugin receives the previous plugin's result. Any returned rollout that has neither rewards nor an
+        advantage is scored. So that plugins do not overwrite each other's work:
+
+        - Replace only rollouts that are `fresh`, and set `origin=run.name` on the rollouts that you add.
+        - Create an extra group with `Group.sibling`.
+        - Do not change a group whose `drawn` is empty, because another plugin created it.
         """
 
     @spec
     def keep_group(self, group: Group, run: Run) -> bool:
-        """Whether an edited group is worth training on. All plugins must agree, and the first refusal settles it.
+        """Return whether to train on a group. It is called for each group after `edit_groups`.
 
-        The core draws further prompts, and edits them, until a batch's worth of prompts have each kept a group. The
-        siblings of a dropped or surplus group go with it. At `Needs.max_rounds`, or when every prompt has been drawn,
-        it warns and trains on what it has, and dropped prompts' siblings that were kept take the empty places.
+        The first plugin that returns False drops the group, and later plugins are not asked. More prompts are then
+        sampled and edited, in rounds, until the batch has its usual number of prompts. If a prompt's group is dropped,
+        or is not needed to fill the batch, its sibling groups are dropped too.
+
+        Sampling stops early after `Needs.max_rounds` rounds, or when no prompts are left. The user is then warned, and
+        the step trains on the groups that were kept. In that case, the empty places are filled with any kept siblings
+        of dropped groups.
         """
 
     @spec
     def shape_rewards(self, groups: list[Group], run: Run) -> Sequence[Group]:
-        """Change `reward`, the total that advantages come from, once the batch is complete. Chained like `edit_groups`.
+        """Change `Rollout.reward`, the total reward from which advantages are computed.
 
-        The groups must keep their rows. Change only those for which `awaits_advantage` holds.
-        Under `normalize_then_sum`, advantages come from the named `rewards` instead; see `Needs.total_reward`.
+        It is called once the batch is complete, and each plugin receives the previous plugin's result. Return the same
+        groups with the same rollouts, and change only the rollouts whose `awaits_advantage` is true.
+
+        With TRL's `normalize_then_sum`, advantages are computed from the separate scores in `Rollout.rewards`, and the
+        total is ignored. See `Needs.total_reward`.
         """
 
     @spec
     def estimate_advantages(self, groups: list[Group], run: Run) -> Sequence[Sequence[float | Sequence[float]]]:
-        """An advantage for each row of each group, in place of TRL's mean baseline and `scale_rewards`.
+        """Return a list of advantages for each group. They replace TRL's mean baseline and `scale_rewards`.
 
-        One plugin at most may own this. The groups hold only the rows that have a reward and no advantage yet, so one
-        may be down to a single row. Unscorable rows get 0. In place of a number, a row may get one for each token,
-        such as `Rollout.per_token` makes from one for each turn.
+        Each rollout's advantage is either one number or one number per token. `Rollout.per_token` expands per-turn
+        values to per-token ones. Only one plugin in a run may implement this hook.
+
+        The groups hold only the rollouts that have a reward and no advantage yet, so a group may have a single rollout.
+        Rollouts that could not be scored get an advantage of 0.
         """
 
     @spec
     def shape_advantages(self, groups: list[Group], run: Run) -> Sequence[Group]:
-        """Change `advantage`, for a row or per token, or narrow `mask`. Chained like `edit_groups`.
+        """Change `Rollout.advantage`, per rollout or per token, or remove tokens from `Rollout.mask`.
 
-        Every rollout arrives with an advantage: its preset one, or the estimate. The groups must keep their rows.
+        Every rollout has an advantage by now: either the estimated one, or one that a plugin set earlier. Each plugin
+        receives the previous plugin's result. Return the same groups with the same rollouts.
         """
 
     @spec
     def token_values(self, tokens: Tokens, run: Run) -> Mapping[str, Tensor]:
-        """Numbers for each token that rest on the whole batch, as a `(B, T)` tensor under each name.
+        """Compute per-token values that depend on the whole batch. Return a `(B, T)` tensor for each name.
 
-        It fires once for each batch, with its final rows, and once for each further step's. The core puts the results
-        in each row's `values`, so they follow the row through shuffling, ranks and checkpoints. A token hook reads them
-        with `Tokens.values`. Never keep such a table in the plugin: a further step's rows are numbered afresh.
+        It is called once with each batch's final rollouts, and once for each extra optimiser step
+        (`Run.further_step`). The results are stored in `Rollout.values`, so they stay with the rollout when it is
+        shuffled, sent to a rank or checkpointed. Read them in another token hook with `Tokens.values`.
+
+        Do not store such values in the plugin, indexed by `Tokens.rows`: an extra step numbers its rollouts from 0 too.
         """
 
     @spec
     def start_update(self, tokens: Tokens, run: Run) -> None:
-        """Look at all the rows that the next optimiser step takes from this batch, under the weights as they are now.
+        """Inspect all the rollouts that the next optimiser step will train on, under the current weights.
 
-        It fires once for each optimiser step, further steps too. A step that takes rows from several batches has one
-        call for each, since the later batches have not been generated when it starts.
+        Use it for statistics that your loss needs across micro-batches and ranks. It costs one no-grad forward pass.
+        Every rank calls it before the step's micro-batches, so you need not checkpoint what it computes.
 
-        It is for statistics that `objective` needs across micro-batches and ranks, and costs a forward pass without
-        gradient. It fires on every rank, before any of those micro-batches, so what it keeps needs no saving. A row
-        that the core will skip for want of an advantage has its current log-probs as its old ones.
+        It is called once per optimiser step, including extra steps. If a step spans several batches, it is called once
+        per batch, because the later batches have not been generated when the step starts.
+
+        For a zero-advantage rollout that training will skip, `tokens.old_logps` holds the current log-probs.
         """
 
     @spec
     def token_weights(self, tokens: Tokens, run: Run) -> Tensor:
-        """Weights of at least 0 for the policy loss, as `(B, T)` or `(B, 1)`. All plugins' weights are multiplied.
+        """Return non-negative weights for the policy loss, with shape `(B, T)` or `(B, 1)`.
 
-        They carry no gradient. They leave the denominator, the KL penalty and the entropy bonus as they are.
-        `Needs.token_scope` decides which rows `tokens` holds.
+        The weights of all plugins are multiplied, and no gradient flows through them. They do not change the loss's
+        denominator, the KL penalty or the entropy bonus. `Needs.token_scope` decides which rollouts are in `tokens`.
         """
 
     @spec
     def objective(self, tokens: Tokens, run: Run) -> Tensor | Surrogate:
-        """The `(B, T)` loss of the rows whose `Rollout.objective` names this plugin, in place of TRL's surrogate.
+        """Compute the policy loss, in place of TRL's, for the rollouts whose `Rollout.objective` names this plugin.
 
-        A loss of the clipped form may be returned as a `Surrogate`. A `(B,)` result is one loss for each sequence,
-        which the core averages over the batch's rows whatever the `loss_type`. With `Needs.all_rows`, the core names
-        this plugin in every row that names no other, unless the row is unscorable and has no advantage. Without that,
-        the plugin must name itself in some rows, and is refused if it has no hook in which it could.
+        `tokens.mask` covers only those rollouts. Return one of:
 
-        `tokens.mask` covers just those rows. The core applies the token weights, and the normaliser of `loss_type`.
-        The KL penalty and the entropy bonus still reach these rows. TRL's clipping, `top_entropy_quantile`,
-        `off_policy_mask_threshold` and the vLLM correction do not.
+        - A `(B, T)` tensor of per-token losses. They are normalised according to `loss_type`.
+        - A `Surrogate`, for a per-token loss of PPO's clipped form.
+        - A `(B,)` tensor with one loss per sequence. They are averaged over the batch, whatever `loss_type` is.
+
+        With `Needs.all_rows`, this plugin is assigned every rollout that names no other objective, except for rollouts
+        that have neither a reward nor an advantage. Otherwise the plugin must set `objective=run.name` on some rollouts
+        itself, and it is refused if it has no hook that could do so.
+
+        Token weights, the KL penalty and the entropy bonus still apply to these rollouts. TRL's clipping,
+        `top_entropy_quantile`, `off_policy_mask_threshold` and the vLLM importance correction do not.
         """
 
     @spec
     def extra_loss(self, tokens: Tokens, run: Run) -> Tensor:
-        """A `(B, T)` loss that is added to the objective of every row, as the KL penalty is.
+        """Return a `(B, T)` loss that is added to every rollout's loss, in the same way as the KL penalty.
 
-        The core applies the mask and the normaliser of `loss_type`, but no token weights. It reaches rows without an
-        advantage too, so the fast path `dead_rows` is off.
+        It is masked, and normalised according to `loss_type`, but token weights are not applied. It also trains
+        zero-advantage rollouts, so it turns off the `dead_rows` fast path, which would skip them.
         """
 
     @spec
     def end_step(self, drawn: list[Group], trained: list[Group], run: Run) -> None:
-        """Learn from a finished generation batch: the place to update buffers and curricula.
+        """Update the plugin's state, such as a replay buffer or a curriculum, from a complete batch.
 
-        `drawn` is `run.drawn`: every group, unedited, dropped ones too. `trained` holds the groups to train on.
-        It fires once, before any training on them, so `run.logprobs` still describes the policy that sampled them.
+        It is called once per batch, before any training on that batch, so `run.logprobs` still gives the log-probs of
+        the policy that sampled it.
+
+        Args:
+            drawn: Every group that was sampled, unedited, including dropped groups. It is the same as `run.drawn`.
+            trained: The groups that will be trained on.
         """
 
     @spec
     def diagnose(self, history: History, run: Run) -> Sequence[Finding]:
-        """What the plugin finds wrong with the run so far, for [`trl-ext diagnose`](diagnose.md#for-plugin-authors).
+        """Return the problems that the plugin sees in the run so far.
 
-        It fires after some steps and at the end, and each result takes the place of the last. It runs on the first rank
-        alone, so it cannot call a service, log a metric, draw from `run.rng` or change the plugin's state.
+        [`trl-ext diagnose`](diagnose.md#for-plugin-authors) shows them. The hook is called periodically and at the end
+        of the run, and each result replaces the previous one. It runs only on rank 0, so it must not call a service,
+        log a metric, use `run.rng` or change the plugin's state.
         """
 
     @spec
     def state_dict(self) -> Any:
-        """The state to save with each checkpoint.
+        """Return the state to save in each checkpoint.
 
-        It may hold None, booleans, numbers, strings, lists, tuples, sets, dicts with any of these as keys, arrays,
-        tensors, Rollouts and Groups, and also a Counter, OrderedDict, deque, defaultdict, enum or named tuple. The
-        first save warns of a value that will come back as another type, and fails on one that cannot be saved.
+        It may contain None, booleans, numbers, strings, lists, tuples, sets, dicts (whose keys need not be strings),
+        arrays, tensors, `Rollout`s and `Group`s. `Counter`, `OrderedDict`, `deque`, `defaultdict`, enums and named
+        tuples also work. The first save warns if a value will be restored as a different type, and fails if a value
+        cannot be saved.
         """
 
     @spec
     def load_state_dict(self, state: Any, version: int) -> None:
-        """Take back what `state_dict` returned, after `setup`. `version` is the `state_version` that saved it."""
+        """Restore the state that `state_dict` returned. It is called after `setup` when a run resumes.
+
+        `version` is the `state_version` that the plugin had when the checkpoint was saved.
+        """

@@ -1,8 +1,9 @@
-"""One batch as it is trained on, and how its rows are cut into passes, on any number of ranks.
+"""`Batch`, the rollouts of one generation batch as they are trained on, and how they are partitioned.
 
-The rows are dealt into *updates*, each of which falls within one optimiser step. An update's rows are dealt into
-*micro-batches* of at most `per_device_train_batch_size`, which under `bnpo` fix each row's share of the loss. A *pass*
-is what one rank really runs at once: a micro-batch, or the update's live rows regrouped.
+The rollouts are partitioned into *updates*, each of which falls within one optimiser step. An update is partitioned
+into *micro-batches* of at most `per_device_train_batch_size` rollouts. Under `loss_type="bnpo"`, a rollout's
+micro-batch determines its normalisation weight. A *pass* is the forward and backward pass that one rank really runs:
+either a micro-batch, or the update's trainable rollouts regrouped for speed.
 """
 
 import math
@@ -16,34 +17,36 @@ from trl_ext.utils.packed import get_packed_field
 
 T = TypeVar("T")
 PerToken = Sequence[float] | None
+"""One rollout's per-token values, or None if it has none."""
 Updates = list[list[list[int]]]
-"""Row indices, by update and micro-batch."""
+"""Rollout indices, nested by update and then by micro-batch."""
 
 
 @dataclass
 class Batch:
-    """All the rows of a batch, whichever rank trains on them. Each list but `updates` has one entry for each row."""
+    """All the rollouts of a batch, on every rank. Each list except `updates` has one entry per rollout."""
 
     rollouts: list[Rollout]
     groups: list[int]
-    """The index of each row's group."""
+    """The index of each rollout's group."""
     updates: Updates
     weights: list[PerToken]
-    """The token weights from the plugins in batch scope. None means 1."""
+    """The token weights from plugins whose `token_scope` is "batch". None means that all of a rollout's are 1."""
     left_pads: list[int]
-    """Padding in front of the prompt, which shifts the positions that the model sees."""
+    """The number of padding tokens before the prompt. They shift the positions that the model sees."""
     sampler_logps: list[PerToken] | None
-    """What vLLM or a `rollout_func` reported. A row that it did not sample has None."""
+    """The log-probs that vLLM or a `rollout_func` reported, with None for a rollout that it did not sample."""
     old_logps: list[PerToken]
     ref_logps: list[PerToken]
     sampled_entropy: float | None = None
-    """The mean entropy over all that the policy drew, if the sampler recorded it."""
+    """The mean entropy of all the tokens that the policy sampled, if the sampler recorded it."""
 
     def select_old_logps(self, rows: Sequence[int], policy_has_moved: bool) -> list[PerToken]:
-        """The denominators of these rows' importance ratios. None stands for the current log-probs.
+        """Return the old log-probs of the rollouts at these indices. None means "use the current log-probs".
 
-        Until the policy moves, the stored ones differ from those only by rounding, which a sign or a threshold in an
-        objective would turn into a gradient. So they are not used until then, and the ratio is exactly 1.
+        Until the policy has been updated, `old_logps` differs from the current log-probs only by rounding, and an
+        objective with a sign or a threshold would turn that rounding into a gradient. So until then only a rollout's
+        own `behaviour_logps` are returned, and every other rollout's importance ratio is exactly 1.
         """
         return [
             self.old_logps[i] if policy_has_moved else get_packed_field(self.rollouts[i], "behaviour_logps")
@@ -52,10 +55,11 @@ class Batch:
 
     @property
     def micro_batches(self) -> list[list[int]]:
+        """The micro-batches of all the updates, as one list."""
         return [micro_batch for update in self.updates for micro_batch in update]
 
     def to_state(self) -> dict[str, Any]:
-        """The keys are the stored format's, and must not change when a field is renamed."""
+        """Return the batch for a checkpoint. The keys are a stored format, so keep them if you rename a field."""
         return {
             "rollouts": self.rollouts,
             "groups": self.groups,
@@ -70,6 +74,7 @@ class Batch:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Batch":
+        """Rebuild a batch from the result of `to_state`."""
         return cls(
             rollouts=state["rollouts"],
             groups=state["groups"],
@@ -84,12 +89,12 @@ class Batch:
 
 
 def is_trainable(rollout: Rollout) -> bool:
-    """Whether the row can reach the gradient through the policy loss."""
+    """Return whether the rollout can contribute to the gradient of the policy loss."""
     return count_loss_tokens(rollout) > 0 and rollout.weight > 0 and bool(rollout.has_advantage or rollout.objective)
 
 
 def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:
-    """Consecutive parts whose sizes differ by one at most. Nothing is lost."""
+    """Split the items into `parts` consecutive lists, whose lengths differ by at most one."""
     if not parts:
         return []
     edges = [math.ceil(len(items) * part / parts) for part in range(parts + 1)]
@@ -97,13 +102,18 @@ def split_evenly(items: Sequence[T], parts: int) -> list[list[T]]:
 
 
 def partition_batch(units: Sequence[Sequence[int]], lengths: Sequence[int], updates: int, limit: int) -> Updates:
-    """Cut shuffled units of rows into updates, and each update into micro-batches of similar lengths.
+    """Partition rollouts into updates, and each update into micro-batches of similar sequence lengths.
 
-    A unit is the rows that must share an update: one row, or a whole group. A micro-batch has `limit` rows at most.
+    Args:
+        units: Lists of rollout indices, already shuffled. A unit must stay within one update, and is either a single
+            rollout or a whole group.
+        lengths: The length of each rollout.
+        updates: The number of updates.
+        limit: The most rollouts in a micro-batch.
     """
-    dealt = []
+    partition = []
     for update_units in split_evenly(units, updates):
-        rows = [row for unit in update_units for row in unit]
-        rows.sort(key=lambda row: lengths[row])
-        dealt.append(split_evenly(rows, math.ceil(len(rows) / limit)))
-    return dealt
+        indices = [index for unit in update_units for index in unit]
+        indices.sort(key=lambda index: lengths[index])
+        partition.append(split_evenly(indices, math.ceil(len(indices) / limit)))
+    return partition

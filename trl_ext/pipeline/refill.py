@@ -1,4 +1,4 @@
-"""Fills a batch under `keep_group`: draws, edits and filters in rounds, until enough prompts have kept a group."""
+"""Fills a batch when plugins drop groups with `keep_group`, by sampling more prompts in rounds."""
 
 import math
 from collections.abc import Callable
@@ -13,91 +13,120 @@ from trl_ext.pipeline.hooks import PluginRegistry
 
 
 class BatchRefiller:
+    """Samples, edits and filters groups in rounds, until enough prompts have a group that was kept.
+
+    `edit_groups` is the pipeline's stage of that name.
+    """
+
     def __init__(
-        self, host: Host, roster: PluginRegistry, watch: HealthChecks, edit: Callable[[list[Group]], list[Group]]
+        self,
+        host: Host,
+        registry: PluginRegistry,
+        health: HealthChecks,
+        edit_groups: Callable[[list[Group]], list[Group]],
     ) -> None:
-        self._host, self._roster, self._watch, self._edit = host, roster, watch, edit
-        self._filters = roster.plugins_with("keep_group")
+        self._host, self._registry, self._health, self._edit_groups = host, registry, health, edit_groups
+        self._filters = registry.plugins_with("keep_group")
 
     def fill(self, count: int) -> list[Group]:
-        """The kept groups of up to `count` prompts, and any kept groups that belong to no prompt which was drawn."""
-        needs = [self._roster.needs[name] for name in self._filters]
-        cap = min((need.max_rounds for need in needs if need.max_rounds), default=None)
-        per_round = max(need.prompts_per_round or count for need in needs)
+        """Return the kept groups of up to `count` prompts. Every rank must call this.
+
+        Kept groups that a plugin added for other prompts, such as replayed ones, are returned in addition.
+        """
+        all_needs = [self._registry.needs[name] for name in self._filters]
+        max_rounds = min((needs.max_rounds for needs in all_needs if needs.max_rounds), default=None)
+        per_round = max(needs.prompts_per_round or count for needs in all_needs)
 
         kept: list[Group] = []
-        filled: list[int] = []  # the prompts that have a place in the batch, each once, in the order of drawing
+        filled: list[int] = []  # the distinct prompts that have a place in the batch, in the order of sampling
         rounds = 0
-        while len(filled) < count and rounds != cap:
-            ids = self._host.select_prompts(per_round)
-            if not ids:
+        while len(filled) < count and rounds != max_rounds:
+            prompt_ids = self._host.select_prompts(per_round)
+            if not prompt_ids:
                 break
-            survivors, newly_filled = self._round(ids, is_refill=rounds > 0)
-            kept += survivors
+            newly_kept, newly_filled = self._run_round(prompt_ids, is_refill=rounds > 0)
+            kept += newly_kept
             filled = list(dict.fromkeys(filled + newly_filled))
             rounds += 1
-            missing, kept_share = count - len(filled), len(set(newly_filled)) / len(ids)
-            per_round = max(_refill_size(need, count, missing, kept_share) for need in needs)
-        self._report(rounds, cap, shortfall=max(count - len(filled), 0))
+            missing, kept_fraction = count - len(filled), len(set(newly_filled)) / len(prompt_ids)
+            per_round = max(_refill_size(needs, count, missing, kept_fraction) for needs in all_needs)
+        self._report(rounds, max_rounds, shortfall=max(count - len(filled), 0))
 
-        # What an editor added for a prompt goes with that prompt, unless the batch has a place that nothing else fills.
-        stand_ins = [group.prompt_id for group in kept if self._is_of_a_drawn_prompt(group) and _can_teach(group)]
-        candidates = list(dict.fromkeys(filled + stand_ins))
+        # A group that a plugin added for a prompt is dropped along with that prompt's sampled group, unless the batch
+        # still has an empty place for it.
+        fallback_prompts = [
+            group.prompt_id for group in kept if self._belongs_to_sampled_prompt(group) and _gives_gradient(group)
+        ]
+        candidates = list(dict.fromkeys(filled + fallback_prompts))
         chosen = set(candidates[:count])
-        return [group for group in kept if group.prompt_id in chosen or not self._is_of_a_drawn_prompt(group)]
+        return [group for group in kept if group.prompt_id in chosen or not self._belongs_to_sampled_prompt(group)]
 
-    def _round(self, ids: list[int], is_refill: bool) -> tuple[list[Group], list[int]]:
-        """The groups that the filters keep, and the prompts that fill a place by them."""
+    def _run_round(self, prompt_ids: list[int], is_refill: bool) -> tuple[list[Group], list[int]]:
+        """Sample, edit and filter one round.
+
+        Returns:
+            The groups that were kept, and the ids of the prompts that now fill a place in the batch.
+        """
         with self._host.metrics.timed(self._filters[0]) if is_refill else nullcontext():
-            drawn = self._host.generate_groups(ids)
-        edited = self._edit(drawn)
-        survivors = [group for group in edited if all(self._keeps(name, group) for name in self._filters)]
-        # A plugin's own group stands for its prompt only where an editor has taken the drawn one away.
-        taken_away = set(ids) - {group.prompt_id for group in edited if group.drawn}
-        return survivors, [group.prompt_id for group in survivors if group.drawn or group.prompt_id in taken_away]
+            sampled = self._host.generate_groups(prompt_ids)
+        edited = self._edit_groups(sampled)
+        kept = [group for group in edited if all(self._keeps(name, group) for name in self._filters)]
+        # A group that a plugin added fills its prompt's place only if `edit_groups` removed the sampled group.
+        removed_prompts = set(prompt_ids) - {group.prompt_id for group in edited if group.drawn}
+        return kept, [group.prompt_id for group in kept if group.drawn or group.prompt_id in removed_prompts]
 
     def _keeps(self, name: str, group: Group) -> bool:
-        keep = self._roster.call(name, "keep_group", hook_results.check_bool, group=group)
-        self._roster.runs[name].count("groups_dropped", not keep)
+        """Call one plugin's `keep_group`, and record a dropped group."""
+        keep = self._registry.call(name, "keep_group", hook_results.check_bool, group=group)
+        self._registry.runs[name].count("groups_dropped", not keep)
         if not keep:
-            self._watch.record_drop(name)
+            self._health.record_drop(name)
         return keep
 
-    def _report(self, rounds: int, cap: int | None, shortfall: int) -> None:
+    def _report(self, rounds: int, max_rounds: int | None, shortfall: int) -> None:
+        """Log the number of rounds and of unfilled places, and warn if the batch is not full."""
         for name in self._filters:
-            run = self._roster.runs[name]
+            run = self._registry.runs[name]
             run.log("rounds", rounds)
             run.log("shortfall", shortfall)
             if shortfall:
-                limit = f"the cap of {cap} rounds" if rounds == cap else "the end of the dataset"
+                limit = f"the cap of {max_rounds} rounds" if rounds == max_rounds else "the end of the dataset"
                 run.warn(
                     f"reached {limit} before the batch was full, so the step trains on the groups that were kept. "
                     f"The metric {name}/shortfall counts the missing prompts at every step."
                 )
 
-    def _is_of_a_drawn_prompt(self, group: Group) -> bool:
-        """Whether the group belongs to a prompt that this batch drew.
+    def _belongs_to_sampled_prompt(self, group: Group) -> bool:
+        """Return whether the group belongs to a prompt that this batch sampled.
 
-        One stored in earlier steps does not, unless it is a sibling of a drawn one: those share their dataset row.
+        A group that only replays rollouts from earlier steps does not, even if its prompt id matches. The exception is
+        a sibling of a sampled group, which is recognised by sharing that group's dataset row object.
         """
-        twins = [drawn for drawn in self._host.sampled_groups if drawn.prompt_id == group.prompt_id]
-        if any(group.row is drawn.row for drawn in twins):
+        same_prompt = [sampled for sampled in self._host.sampled_groups if sampled.prompt_id == group.prompt_id]
+        if any(group.row is sampled.row for sampled in same_prompt):
             return True
-        return bool(twins) and any(rollout.step >= self._host.clock.step for rollout in group.rollouts)
+        return bool(same_prompt) and any(rollout.step >= self._host.clock.step for rollout in group.rollouts)
 
 
-def _refill_size(need: Needs, count: int, missing: int, kept_share: float) -> int:
-    """The prompts that a filter wants drawn next, with `missing` of the batch's `count` places still empty."""
-    whole_round = need.prompts_per_round or count
-    if need.refill_margin is None or not kept_share:
-        return whole_round
-    enough = math.floor(need.refill_margin * missing / kept_share)
-    return min(max(enough, need.smallest_refill, 1), whole_round)
+def _refill_size(needs: Needs, count: int, missing: int, kept_fraction: float) -> int:
+    """Return the number of prompts that one plugin wants in the next round.
+
+    Args:
+        needs: The plugin's requirements.
+        count: The number of prompts in a full batch.
+        missing: The number of places that are still empty.
+        kept_fraction: The fraction of the previous round's prompts that were kept.
+    """
+    full_round = needs.prompts_per_round or count
+    if needs.refill_margin is None or not kept_fraction:
+        return full_round
+    enough = math.floor(needs.refill_margin * missing / kept_fraction)
+    return min(max(enough, needs.smallest_refill, 1), full_round)
 
 
-def _can_teach(group: Group) -> bool:
-    """Whether the group will give a gradient, as far as can be told before advantages are estimated."""
-    trained = [row for row in group.rollouts if any(row.mask)]
-    if any(row.has_advantage or (row.objective and row.advantage is not None) for row in trained):
+def _gives_gradient(group: Group) -> bool:
+    """Return whether the group will give a gradient, as far as that is known before advantages are estimated."""
+    trained = [rollout for rollout in group.rollouts if any(rollout.mask)]
+    if any(rollout.has_advantage or (rollout.objective and rollout.advantage is not None) for rollout in trained):
         return True
     return bool(trained) and not group.flat

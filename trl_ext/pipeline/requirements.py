@@ -1,6 +1,7 @@
-"""What a run learns from, if it lacks what GRPO compares: rewards, or a group of rows for each prompt.
+"""Checks that a run has something to learn from.
 
-Notices when `correct_threshold` does not fit the scores of the reward that decides what is correct.
+GRPO needs rewards, and several rollouts per prompt to compare. A run may lack either only if a plugin learns without
+it. Plugins that read `Rollout.correct` also need a `correct_threshold` that suits the reward's scores.
 """
 
 from collections.abc import Iterable
@@ -12,111 +13,126 @@ from trl_ext.errors import UsageError
 from trl_ext.pipeline.hooks import PluginRegistry
 
 NO_REWARD = "no reward"
-"""In a run without reward functions, the one key of `Rollout.rewards`. Its score is always 0."""
-LEARNS_WITHOUT_REWARDS, LEARNS_FROM_SINGLE_ROWS = "learns without rewards", "learns from single rows"
+"""The only key of `Rollout.rewards` in a run that has no reward functions. Its score is always 0."""
+LEARNS_WITHOUT_REWARDS = "learns without rewards"
+LEARNS_FROM_SINGLE_ROWS = "learns from single rows"
 MEASURE_ONLY_ADVICE = "Or name a reward in reward_funcs, and keep it out of the update with `reward_weights: [0]`."
 
-_NEED_REWARDS = {
+_TRAITS_NEEDING_REWARDS = {
     "drops flat groups": "it drops groups whose rewards are all equal, which would be every group",
-    "retries or replaces rows": "it chooses the rows to retry or replace by how they scored",
+    "retries or replaces rows": "it chooses the rollouts to retry or replace by how they scored",
     "scores subgroups": "it scores parts of a group by their rewards",
 }
-_NEED_A_GROUP = {
+"""The traits that require a reward function, each with the reason."""
+_TRAITS_NEEDING_GROUPS = {
     "drops flat groups": "it drops groups whose rewards are all equal, which would be every group",
-    "retries or replaces rows": "it retries or replaces some rows of a group, to compare them with the others",
+    "retries or replaces rows": "it retries or replaces some rollouts of a group, to compare them with the others",
     "scores subgroups": "it splits each group into parts",
-    "ranks rewards": "it ranks the rows of a group",
-    "compares rows": "it compares the rows of a group with one another",
+    "ranks rewards": "it ranks the rollouts of a group",
+    "compares rows": "it compares the rollouts of a group with one another",
 }
+"""The traits that require more than one rollout per prompt, each with the reason."""
 
 
-def plugins_with_trait(roster: PluginRegistry | None, trait: str) -> list[str]:
-    """The plugins with this trait, in recipe order."""
-    return [] if roster is None else [name for name, needs in roster.needs.items() if trait in needs.traits]
+def plugins_with_trait(registry: PluginRegistry | None, trait: str) -> list[str]:
+    """Return the names of the plugins that have this trait, in order. `registry` is None in a run without plugins."""
+    return [] if registry is None else [name for name, needs in registry.needs.items() if trait in needs.traits]
 
 
-def check_learning_signal(roster: PluginRegistry | None, args: Any, has_rewards: bool) -> None:
-    """Refuse a run that would learn nothing for want of rewards or of groups, and settings that need a reward."""
+def check_learning_signal(registry: PluginRegistry | None, args: Any, has_rewards: bool) -> None:
+    """Refuse a run that would learn nothing because it has no rewards, or only one rollout per prompt.
+
+    Settings that need a reward are refused too if there is none. `registry` is None in a run without plugins.
+    """
     if not has_rewards:
-        _check_without_rewards(roster)
+        _check_without_rewards(registry)
         _check_reward_settings(args)
     if args.num_generations < 2:
-        _check_single_rows(roster, rewards_count=has_rewards and any(args.reward_weights or [1.0]))
+        _check_single_rollouts(registry, trains_on_rewards=has_rewards and any(args.reward_weights or [1.0]))
 
 
-def _check_without_rewards(roster: PluginRegistry | None) -> None:
-    """Some plugin must learn without them, and every other one must be able to do its work."""
-    learners = plugins_with_trait(roster, LEARNS_WITHOUT_REWARDS)
-    if roster is None or not learners:
+def _check_without_rewards(registry: PluginRegistry | None) -> None:
+    """Refuse a run without rewards, unless one plugin learns without them and no other plugin needs them."""
+    learners = plugins_with_trait(registry, LEARNS_WITHOUT_REWARDS)
+    if registry is None or not learners:
         raise UsageError(
             "The run has no reward, so it would learn nothing. Set reward_funcs, for instance to [exact_answer], or "
-            "add a plugin that learns without rewards, such as a teacher's."
+            "add a plugin that learns without rewards, such as distillation from a teacher."
         )
-    for name in roster.plugins:
-        if name not in learners and (reason := _why_rewards_are_needed(roster, name, learners)):
+    for name in registry.plugins:
+        if name not in learners and (reason := _why_rewards_are_needed(registry, name, learners)):
             raise UsageError(f"Plugin {name!r} needs a reward function: {reason}. Set reward_funcs, or remove it.")
 
 
 def _check_reward_settings(args: Any) -> None:
+    """Refuse settings that make no sense without a reward function."""
     if args.reward_weights:
         raise UsageError("reward_weights is set, but the run has no reward. Set reward_funcs, or remove the weights.")
     if args.eval_strategy != "no":
         raise UsageError(f"eval_strategy measures rewards, and the run has none. Set it to 'no'. {MEASURE_ONLY_ADVICE}")
 
 
-def _why_rewards_are_needed(roster: PluginRegistry, name: str, learners: list[str]) -> str | None:
-    needs = roster.needs[name]
+def _why_rewards_are_needed(registry: PluginRegistry, name: str, learners: list[str]) -> str | None:
+    """Return why the plugin needs a reward function, or None. `learners` are the plugins that need none."""
+    needs = registry.needs[name]
     if needs.verdicts:
         return "it acts on which completions are correct"
     for trait in needs.traits:
-        if trait in _NEED_REWARDS:
-            return _NEED_REWARDS[trait]
-    if any(_may_set_rewards(roster, learner) for learner in learners):
+        if trait in _TRAITS_NEEDING_REWARDS:
+            return _TRAITS_NEEDING_REWARDS[trait]
+    if any(_may_set_rewards(registry, learner) for learner in learners):
         return None
     if "ranks rewards" in needs.traits:
         return "it ranks rewards"
-    return "it turns rewards into advantages" if name in roster.plugins_with("estimate_advantages") else None
+    return "it turns rewards into advantages" if name in registry.plugins_with("estimate_advantages") else None
 
 
-def _may_set_rewards(roster: PluginRegistry, name: str) -> bool:
-    return roster.needs[name].total_reward or name in roster.plugins_with("shape_rewards")
+def _may_set_rewards(registry: PluginRegistry, name: str) -> bool:
+    """Return whether the plugin can supply rewards of its own, for other plugins to use."""
+    return registry.needs[name].total_reward or name in registry.plugins_with("shape_rewards")
 
 
-def _check_single_rows(roster: PluginRegistry | None, rewards_count: bool) -> None:
-    """Refuse groups of one row, unless a plugin learns from those and no other one needs more.
+def _check_single_rollouts(registry: PluginRegistry | None, trains_on_rewards: bool) -> None:
+    """Refuse `num_generations=1`, unless one plugin learns from single rollouts and no other plugin needs a group.
 
-    `rewards_count` says whether the run has a reward whose weight is not 0.
+    `trains_on_rewards` says whether the run has a reward function with a non-zero weight.
     """
-    learners = plugins_with_trait(roster, LEARNS_FROM_SINGLE_ROWS)
-    if roster is None or not learners:
+    learners = plugins_with_trait(registry, LEARNS_FROM_SINGLE_ROWS)
+    if registry is None or not learners:
         raise UsageError(
-            "num_generations is 1, and a row with no others to be compared with has no advantage, so the run "
-            "would learn nothing. Set it to at least 2, or add a plugin that learns from single rows, such as a "
-            "teacher's."
+            "num_generations is 1, and a rollout has no advantage without others to compare it with, so the run "
+            "would learn nothing. Set it to at least 2, or add a plugin that learns from single rollouts, such as "
+            "distillation from a teacher."
         )
-    for name in roster.plugins:
-        if name not in learners and (reason := _why_a_group_is_needed(roster, name)):
+    for name in registry.plugins:
+        if name not in learners and (reason := _why_a_group_is_needed(registry, name)):
             raise UsageError(f"Plugin {name!r} needs a group: {reason}. Raise num_generations, or remove it.")
-    is_read = roster.plugins_with("estimate_advantages") or any(roster.needs[name].verdicts for name in learners)
-    if rewards_count and not is_read:
-        roster.runs[learners[0]].warn(
-            "with num_generations 1 a row has no others to be compared with, so its reward gives it no advantage. "
+    plugin_reads_rewards = registry.plugins_with("estimate_advantages") or any(
+        registry.needs[name].verdicts for name in learners
+    )
+    if trains_on_rewards and not plugin_reads_rewards:
+        registry.runs[learners[0]].warn(
+            "with num_generations 1 a rollout has no others to be compared with, so its reward gives it no advantage. "
             "To learn from the rewards too, raise num_generations. If they are only to be measured, set "
             "reward_weights to 0."
         )
 
 
-def _why_a_group_is_needed(roster: PluginRegistry, name: str) -> str | None:
-    needs = roster.needs[name]
+def _why_a_group_is_needed(registry: PluginRegistry, name: str) -> str | None:
+    """Return why the plugin needs more than one rollout per prompt, or None."""
+    needs = registry.needs[name]
     for trait in needs.traits:
-        if trait in _NEED_A_GROUP:
-            return _NEED_A_GROUP[trait]
-    if name in roster.plugins_with("estimate_advantages"):
-        return "it takes a row's advantage from the other rows of its group"
+        if trait in _TRAITS_NEEDING_GROUPS:
+            return _TRAITS_NEEDING_GROUPS[trait]
+    if name in registry.plugins_with("estimate_advantages"):
+        return "it computes a rollout's advantage from the other rollouts of its group"
     return "it works on each group as a whole" if needs.whole_groups else None
 
 
-_USUAL_VERDICTS = (-1.0, 0.0, 1.0)
+# The threshold for correctness
+
+_BINARY_SCORES = (-1.0, 0.0, 1.0)
+"""The scores that a right-or-wrong reward function usually gives."""
 _DEFAULT_THRESHOLD = 1.0
 
 
@@ -126,28 +142,32 @@ def round_threshold(threshold: float) -> float:
 
 
 def describe_threshold_problem(reward: str, scores: Iterable[float | None], threshold: float) -> str | None:
-    """Why these scores of the deciding reward give no usable verdicts, with the key to set. None if they may.
+    """Return why `correct_threshold` does not suit these scores, and how to fix it, or None if it may suit them.
 
-    Scores that are all 0 or all 1 are no fault: the task may just be hard, or easy.
+    `reward` is the name of the reward that decides correctness. Scores that are all 0 or all 1 are not a problem,
+    because the task may just be hard or easy.
     """
     values = sorted({score for score in scores if score is not None})
-    if not values or (len(values) == 1 and values[0] in _USUAL_VERDICTS):
+    if not values or (len(values) == 1 and values[0] in _BINARY_SCORES):
         return None
-    low, high, reached = values[0], values[-1], round_threshold(threshold)
-    if high < reached:
+    low, high, rounded = values[0], values[-1], round_threshold(threshold)
+    if high < rounded:
         outcome = "none reaches it, so every completion counts as wrong"
-    elif low >= reached:
+    elif low >= rounded:
         outcome = "all reach it, so every completion counts as correct"
-    elif threshold == _DEFAULT_THRESHOLD and _gap_at(reached, values) < (high - low) / 2:
+    elif threshold == _DEFAULT_THRESHOLD and _gap_around(rounded, values) < (high - low) / 2:
         outcome = "that is its default, which is meant for scores of 0 and 1"
     else:
         return None
     return (
         f"The reward {reward!r} gave scores from {low:g} to {high:g}, and correct_threshold is {threshold:g}: "
-        f"{outcome}. If the scores are graded, set correct_threshold to the score from which a completion is good."
+        f"{outcome}. If the scores are graded, set correct_threshold to the lowest score that counts as correct."
     )
 
 
-def _gap_at(threshold: float, values: list[float]) -> float:
-    """How far apart the nearest scores on its two sides are. Verdicts with a small bonus leave a wide gap."""
+def _gap_around(threshold: float, values: list[float]) -> float:
+    """Return the distance between the nearest scores on either side of the threshold.
+
+    The gap is wide for right-or-wrong scores with a small bonus, and narrow for graded scores.
+    """
     return min(value for value in values if value >= threshold) - max(value for value in values if value < threshold)

@@ -1,4 +1,8 @@
-"""Calls the token hooks. Their values are checked on the device, and a fault is raised before the optimiser steps."""
+"""Calls the token hooks, and reduces their results to token weights and losses.
+
+Checking a tensor's values here would mean waiting for the device. So an invalid value is recorded as an error flag in
+the `MetricsTracker`, and the step runner raises the error just before the optimiser steps.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,59 +23,68 @@ from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.utils.packed import PackedValues, pack_floats
 
 ComparisonFields = Mapping[str, Any]
-"""Those of `Tokens` that a comparison with another model fills."""
+"""The fields of `Tokens` that come from a plugin's `Needs.comparison`, by name."""
 
 
 class LossNormalization(NamedTuple):
-    """What turns a sum of losses into the batch's loss."""
+    """The factors that turn a sum of losses into a contribution to the batch's loss."""
 
     token: Tensor
-    """`(B, 1)`: the factor on each of a row's token losses."""
+    """`(B, 1)`: the factor on each of a rollout's per-token losses."""
     sequence: float
-    """The factor on a loss that is one number for a whole row."""
+    """The factor on a per-sequence loss."""
 
 
 def add_token_values(pipeline: Pipeline, groups: Sequence[Group]) -> list[Group]:
-    """The groups, with the results of every plugin's `token_values` in their rows' `values`."""
+    """Call every plugin's `token_values`, and store the results in `Rollout.values`. Every rank must call this."""
     for name in pipeline.plugins_with("token_values") if groups else ():
         with pipeline.metrics.timed(name):
             tokens = pipeline.registry.runs[name].tokens(groups)
-        tables = pipeline.registry.call(name, "token_values", partial(_tables, shape=tokens.mask.shape), tokens=tokens)
-        rows = iter(
-            row.replace(values={**row.values, **{key: table[i, : len(row.completion_ids)] for key, table in tables}})
-            for i, row in enumerate(tokens.rollouts)
-        )
-        groups = [group.with_rollouts([next(rows) for _ in group.rollouts]) for group in groups]
+        check = partial(_check_token_values, shape=tokens.mask.shape)
+        arrays = pipeline.registry.call(name, "token_values", check, tokens=tokens)
+        rollouts = []
+        for i, rollout in enumerate(tokens.rollouts):
+            new_values = {key: array[i, : len(rollout.completion_ids)] for key, array in arrays}
+            rollouts.append(rollout.replace(values={**rollout.values, **new_values}))
+        updated = iter(rollouts)
+        groups = [group.with_rollouts([next(updated) for _ in group.rollouts]) for group in groups]
     return list(groups)
 
 
-def _tables(result: object, shape: torch.Size) -> list[tuple[str, NDArray[np.float32]]]:
+def _check_token_values(result: object, shape: torch.Size) -> list[tuple[str, NDArray[np.float32]]]:
+    """Check the result of `token_values`, and return its (name, array) pairs on the CPU."""
     if not isinstance(result, Mapping):
         raise TypeError(f"it must return a dict of tensors, not {type(result).__name__}")
-    return [(key, _shaped(values, [shape]).detach().float().cpu().numpy()) for key, values in result.items()]
+    return [(key, _check_shape(values, [shape]).detach().float().cpu().numpy()) for key, values in result.items()]
 
 
-def compute_batch_weights(pipeline: Pipeline, groups: Sequence[Group], logps_alone: LogProbsFunction) -> list[PerToken]:
-    """Each row's token weights from the plugins in batch scope, or None where they are all 1.
+def compute_batch_weights(
+    pipeline: Pipeline, groups: Sequence[Group], logprobs_without_entropy: LogProbsFunction
+) -> list[PerToken]:
+    """Return each rollout's token weights from the plugins whose scope is "batch". Every rank must call this.
 
-    `logps_alone` gives the rows' log-probs if none of those plugins reads the entropy.
+    A rollout whose weights are all 1 gets None. `logprobs_without_entropy` is a cheaper way to get log-probs, which is
+    used if none of those plugins reads the entropy.
     """
-    owners = [
+    plugins = [
         name for name in pipeline.plugins_with("token_weights") if pipeline.registry.needs[name].token_scope == "batch"
     ]
     rollouts, _ = flatten_groups(groups)
-    if not owners or not rollouts:
+    if not plugins or not rollouts:
         return [None] * len(rollouts)
-    with pipeline.metrics.timed(owners[0]):
-        reads_entropy = any(pipeline.registry.needs[name].entropy for name in owners)
-        read = pipeline.registry.runs[owners[0]].logprobs if reads_entropy else logps_alone
-        tokens = compute_tokens(groups, read, pipeline.services.device)
-        weights = torch.where(tokens.mask, _product(pipeline, owners, tokens), 1.0).cpu().numpy()
-        return [_kept(row[: len(rollout.completion_ids)]) for row, rollout in zip(weights, rollouts, strict=True)]
+    with pipeline.metrics.timed(plugins[0]):
+        reads_entropy = any(pipeline.registry.needs[name].entropy for name in plugins)
+        compute_logprobs = pipeline.registry.runs[plugins[0]].logprobs if reads_entropy else logprobs_without_entropy
+        tokens = compute_tokens(groups, compute_logprobs, pipeline.services.device)
+        weights = torch.where(tokens.mask, _multiply_token_weights(pipeline, plugins, tokens), 1.0).cpu().numpy()
+        return [
+            _pack_weights(padded[: len(rollout.completion_ids)])
+            for padded, rollout in zip(weights, rollouts, strict=True)
+        ]
 
 
-def _kept(weights: NDArray[np.float32]) -> PackedValues | None:
-    """One row's weights. Those that only keep or drop tokens take a byte each."""
+def _pack_weights(weights: NDArray[np.float32]) -> PackedValues | None:
+    """Store one rollout's weights compactly: None if all are 1, and one byte each if all are 0 or 1."""
     is_one = weights == 1
     if is_one.all():
         return None
@@ -79,121 +92,147 @@ def _kept(weights: NDArray[np.float32]) -> PackedValues | None:
 
 
 def compute_micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor:
-    """The product of the token weights from the plugins that are not in batch scope, as `(B, T)` or `(B, 1)`."""
-    owners = [
+    """Multiply the token weights of the plugins whose scope is not "batch". The shape is `(B, T)` or `(B, 1)`."""
+    plugins = [
         name for name in pipeline.plugins_with("token_weights") if pipeline.registry.needs[name].token_scope != "batch"
     ]
     with _on_micro_batch(pipeline):
-        return _product(pipeline, owners, replace(tokens, logps=tokens.logps.detach()))
+        return _multiply_token_weights(pipeline, plugins, replace(tokens, logps=tokens.logps.detach()))
 
 
 def compute_objectives(
-    pipeline: Pipeline, tokens: Tokens, compared: ComparisonFields, weights: Tensor, scales: LossNormalization
+    pipeline: Pipeline,
+    tokens: Tokens,
+    comparison_fields: ComparisonFields,
+    weights: Tensor,
+    normalization: LossNormalization,
 ) -> list[Tensor]:
-    """The loss under each objective that a row names, as its share of the batch's."""
+    """Return the normalised loss of each plugin objective that a rollout in this micro-batch names.
+
+    Args:
+        pipeline: The run's pipeline.
+        tokens: The micro-batch.
+        comparison_fields: The extra fields of `tokens` for the plugin that set `Needs.comparison`.
+        weights: The token weights, as `(B, T)` or `(B, 1)`.
+        normalization: The factors that turn summed losses into a contribution to the batch's loss.
+    """
     with _on_micro_batch(pipeline):
         named = {rollout.objective for rollout in tokens.rollouts}
-        owners = [name for name in pipeline.plugins_with("objective") if name in named]
-        return [
-            _objective(pipeline, name, _shown(pipeline, name, tokens, compared), weights, scales) for name in owners
-        ]
+        plugins = [name for name in pipeline.plugins_with("objective") if name in named]
+        losses = []
+        for name in plugins:
+            plugin_tokens = _tokens_for_plugin(pipeline, name, tokens, comparison_fields)
+            losses.append(_compute_objective(pipeline, name, plugin_tokens, weights, normalization))
+        return losses
 
 
 def compute_extra_losses(
-    pipeline: Pipeline, tokens: Tokens, compared: ComparisonFields, scales: LossNormalization
+    pipeline: Pipeline, tokens: Tokens, comparison_fields: ComparisonFields, normalization: LossNormalization
 ) -> list[Tensor]:
-    """Each plugin's `extra_loss`, as its share of the batch's loss."""
+    """Return each plugin's normalised `extra_loss`. The arguments are as for `compute_objectives`."""
 
     def reduce(name: str, result: object) -> Tensor:
-        loss = weighted_sum(_shaped(result, [tokens.mask.shape]), scales.token, tokens.mask)
-        return _checked(pipeline, name, "extra_loss", loss)
+        loss = weighted_sum(_check_shape(result, [tokens.mask.shape]), normalization.token, tokens.mask)
+        return _check_loss(pipeline, name, "extra_loss", loss)
 
     losses = []
     with _on_micro_batch(pipeline):
         for name in pipeline.plugins_with("extra_loss"):
-            shown = _narrowed(_shown(pipeline, name, tokens, compared), tokens.mask)
-            losses.append(pipeline.registry.call(name, "extra_loss", partial(reduce, name), tokens=shown))
+            plugin_tokens = _tokens_for_plugin(pipeline, name, tokens, comparison_fields)
+            plugin_tokens = _restrict_to_mask(plugin_tokens, tokens.mask)
+            losses.append(pipeline.registry.call(name, "extra_loss", partial(reduce, name), tokens=plugin_tokens))
     return losses
 
 
-def _shown(pipeline: Pipeline, name: str, tokens: Tokens, compared: ComparisonFields) -> Tokens:
-    """Only the plugin that asked for the comparison gets its fields."""
-    return replace(tokens, **compared) if pipeline.registry.needs[name].comparison else tokens
+def _tokens_for_plugin(pipeline: Pipeline, name: str, tokens: Tokens, comparison_fields: ComparisonFields) -> Tokens:
+    """Return the `Tokens` for one plugin. Only the plugin that requested the comparison receives its fields."""
+    return replace(tokens, **comparison_fields) if pipeline.registry.needs[name].comparison else tokens
 
 
-def _narrowed(tokens: Tokens, mask: Tensor) -> Tokens:
-    """With this mask, and no gradient outside it. A NaN in another row's term would survive a mask on the result."""
+def _restrict_to_mask(tokens: Tokens, mask: Tensor) -> Tokens:
+    """Return `tokens` with this mask, and with no gradient outside it.
+
+    Masking the plugin's result is not enough: a NaN at a masked position would still reach the gradient.
+    """
     changes: dict[str, Any] = {"mask": mask}
-    for name, values in _with_gradient(tokens).items():
-        changes[name] = torch.where(_aligned(mask, values), values, values.detach())
+    for name, values in _differentiable_fields(tokens).items():
+        changes[name] = torch.where(_unsqueeze_like(mask, values), values, values.detach())
     return replace(tokens, **changes)
 
 
-def _with_gradient(tokens: Tokens) -> dict[str, Tensor]:
+def _differentiable_fields(tokens: Tokens) -> dict[str, Tensor]:
+    """Return the fields of `tokens` that have a gradient, by name."""
     fields = {"logps": tokens.logps, "top_logps": tokens.top_logps, "divergence": tokens.divergence}
     return {name: values for name, values in fields.items() if values is not None}
 
 
-def _aligned(per_token: Tensor, values: Tensor) -> Tensor:
-    """So that it broadcasts over `(B, T, k)` too."""
+def _unsqueeze_like(per_token: Tensor, values: Tensor) -> Tensor:
+    """Add a last dimension to `per_token` if `values` has the shape `(B, T, k)`, so that the two broadcast."""
     return per_token[:, :, None] if values.dim() == 3 else per_token
 
 
-def _checked(pipeline: Pipeline, name: str, hook: str, loss: Tensor) -> Tensor:
+def _check_loss(pipeline: Pipeline, name: str, hook: str, loss: Tensor) -> Tensor:
+    """Return the loss, after checking that it has a gradient and recording an error flag if it is not finite."""
     if not loss.requires_grad:
         raise ValueError("its loss has no gradient; compute it from tokens.logps")
-    pipeline.metrics.record(name, f"{hook}: its loss is not finite", "fault", ~loss.isfinite())
+    pipeline.metrics.record(name, f"{hook}: its loss is not finite", "error", ~loss.isfinite())
     return loss
 
 
-def _objective(pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, scales: LossNormalization) -> Tensor:
-    """One plugin's loss on the rows that name it, with the token weights and `scales` applied."""
-    owned = torch.tensor([rollout.objective == name for rollout in tokens.rollouts], device=tokens.mask.device)
-    mask = tokens.mask & owned[:, None]
-    tokens = _narrowed(tokens, mask)
+def _compute_objective(
+    pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, normalization: LossNormalization
+) -> Tensor:
+    """Return one plugin's loss on the rollouts that name it, with token weights and normalisation applied."""
+    is_assigned = torch.tensor([rollout.objective == name for rollout in tokens.rollouts], device=tokens.mask.device)
+    mask = tokens.mask & is_assigned[:, None]
+    tokens = _restrict_to_mask(tokens, mask)
 
     def reduce(result: object) -> Tensor:
         if isinstance(result, Surrogate):
-            log_ratio = _shaped(result.log_ratio, [mask.shape])
-            advantages = _shaped(result.advantages, [mask.shape, owned[:, None].shape])
-            factors = weights * scales.token
+            log_ratio = _check_shape(result.log_ratio, [mask.shape])
+            advantages = _check_shape(result.advantages, [mask.shape, is_assigned[:, None].shape])
+            factors = weights * normalization.token
             loss = clipped_surrogate(log_ratio, advantages, factors, mask, result.lower, result.upper)
         else:
-            losses = _shaped(result, [mask.shape, owned.shape])
+            losses = _check_shape(result, [mask.shape, is_assigned.shape])
             if losses.dim() == 2:
-                loss = weighted_sum(losses, weights * scales.token, mask)
+                loss = weighted_sum(losses, weights * normalization.token, mask)
             else:
-                loss = _sum_of_sequences(losses, tokens, weights) * scales.sequence
-        return _checked(pipeline, name, "objective", loss)
+                loss = _sum_sequence_losses(losses, tokens, weights) * normalization.sequence
+        return _check_loss(pipeline, name, "objective", loss)
 
     return pipeline.registry.call(name, "objective", reduce, tokens=tokens)
 
 
-def _sum_of_sequences(losses: Tensor, tokens: Tokens, weights: Tensor) -> Tensor:
-    """The sum of `(B,)` losses. They have no term for each token, so the weights go on the gradient of their inputs."""
+def _sum_sequence_losses(losses: Tensor, tokens: Tokens, weights: Tensor) -> Tensor:
+    """Sum `(B,)` per-sequence losses.
+
+    They have no per-token terms to multiply, so the token weights are applied to the gradients of their inputs.
+    """
     mask = tokens.mask
-    for values in _with_gradient(tokens).values():
-        values.register_hook(_aligned(weights, values).mul)  # type: ignore[no-untyped-call]
-    # For the log, scale each loss's value by its row's mean weight. That leaves its gradient as it is.
+    for values in _differentiable_fields(tokens).values():
+        values.register_hook(_unsqueeze_like(weights, values).mul)  # type: ignore[no-untyped-call]
+    # Scale each loss's logged value by its rollout's mean weight, without changing its gradient.
     mean_weights = masked_row_mean(weights.expand_as(mask), mask)
     losses = losses + losses.detach() * (mean_weights - 1)
     return torch.where(mask.any(dim=1), losses, 0.0).sum()
 
 
-def _product(pipeline: Pipeline, owners: Sequence[str], tokens: Tokens) -> Tensor:
-    """The product of these plugins' token weights. An invalid weight counts as 0, and is recorded as a fault."""
+def _multiply_token_weights(pipeline: Pipeline, plugins: Sequence[str], tokens: Tokens) -> Tensor:
+    """Multiply these plugins' token weights. An invalid weight counts as 0, and records an error flag."""
     product = torch.ones(len(tokens.rollouts), 1, device=tokens.mask.device)
-    check = partial(_shaped, shapes=[tokens.mask.shape, product.shape])
-    for name in owners:
+    check = partial(_check_shape, shapes=[tokens.mask.shape, product.shape])
+    for name in plugins:
         weights = pipeline.registry.call(name, "token_weights", check, tokens=tokens).detach().float()
         valid = weights.isfinite() & (weights >= 0)
-        fault = (tokens.mask & ~valid).any()
-        pipeline.metrics.record(name, "token_weights: a weight is negative or not finite", "fault", fault)
+        any_invalid = (tokens.mask & ~valid).any()
+        pipeline.metrics.record(name, "token_weights: a weight is negative or not finite", "error", any_invalid)
         product = product * torch.where(valid, weights, 0.0)
     return product
 
 
-def _shaped(result: object, shapes: Sequence[torch.Size]) -> Tensor:
+def _check_shape(result: object, shapes: Sequence[torch.Size]) -> Tensor:
+    """Return `result`, after checking that it is a tensor with one of these shapes."""
     if not isinstance(result, Tensor) or result.shape not in shapes:
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise ValueError(f"it must return a tensor of shape {' or '.join(str(tuple(s)) for s in shapes)}, not {got}")
@@ -202,6 +241,7 @@ def _shaped(result: object, shapes: Sequence[torch.Size]) -> Tensor:
 
 @contextmanager
 def _on_micro_batch(pipeline: Pipeline) -> Iterator[None]:
+    """Mark the hook calls in this block as running on this rank's own micro-batch."""
     pipeline.metrics.on_micro_batch = True
     try:
         yield

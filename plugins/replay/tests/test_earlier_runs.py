@@ -73,7 +73,7 @@ def test_another_vocabulary_is_refused(earlier, tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<think>"])
     tokenizer.save_pretrained(copy)
-    with pytest.raises(UsageError, match="another vocabulary: 1 of its tokens, such as '<think>'"):
+    with pytest.raises(UsageError, match="a different vocabulary: 1 of its tokens, such as '<think>'"):
         make_trainer(EARLIER, plugins=[replay(str(copy))]).train()
 
 
@@ -85,7 +85,7 @@ def test_damage_to_the_rollouts_is_refused_and_weights_may_be_missing(earlier, t
         make_trainer(EARLIER, plugins=[replay(str(copy))]).train()
 
 
-@pytest.mark.parametrize(("name", "message"), [("nowhere", "is no folder"), ("", "holds no checkpoint")])
+@pytest.mark.parametrize(("name", "message"), [("nowhere", "is not a folder"), ("", "holds no trl-ext checkpoint")])
 def test_a_source_without_a_checkpoint_is_refused_at_once(tmp_path, name, message):
     with pytest.raises(UsageError, match=message):
         make_trainer(EARLIER, plugins=[replay(str(tmp_path / name))])
