@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.speed import divergence, head, overhead, scaling, timed
+from benchmarks.speed import divergence, head, overhead, timed
 from benchmarks.speed.measuring import BF16, GPU
 from benchmarks.work import counted
 
 PARTS = {
-    "counted": counted,
-    "timed": timed,
-    "head": head,
-    "divergence": divergence,
-    "overhead": overhead,
-    "scaling": scaling,
+    "counted": counted.run,
+    "timed": timed.run,
+    "head": head.run,
+    "divergence": divergence.run,
+    "overhead": overhead.run_share,
+    "scaling": overhead.run_scaling,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -41,7 +41,7 @@ def main():
     print(f"{date.today()}: {machine}, {'bf16' if BF16 else 'fp32'}, {versions}; medians of {options.repeats}")
     for name in options.parts or PARTS:
         print(f"\n## {name}\n", flush=True)
-        PARTS[name].run(options)
+        PARTS[name](options)
 
 
 if __name__ == "__main__":

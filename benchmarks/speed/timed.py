@@ -1,6 +1,6 @@
 """The table of times beside TRL's."""
 
-from benchmarks.speed import agent_step, outside, step, update
+from benchmarks.speed import agent_step, overhead, step, update
 from benchmarks.speed.measuring import table
 
 
@@ -17,7 +17,10 @@ def _lines(options):
     yield _line("the same, against the repaired TRL", steps["repaired TRL"], steps["half flat"])
     yield _line("the update alone, all weights trained", *update.measure(options).values())
     yield _line("an agent step with 4 turns", *agent_step.measure(options).values())
-    yield _line("outside the model, 2,048 rows of 18,000 tokens", *([seconds] for seconds in outside.measure(options)))
+    yield _line(
+        "outside the model, 2,048 rows of 18,000 tokens",
+        *([seconds] for seconds in overhead.measure_stubbed_step(options)),
+    )
 
 
 def run(options):

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from benchmarks.speed.measuring import table
-from benchmarks.speed.outside import FAST
+from benchmarks.speed.overhead import FAST
 from benchmarks.speed.stubbed import Stub, stubbed_trainer
 from trl_ext import LogProbs
 from trl_ext.models.log_probs import LogProbStore
