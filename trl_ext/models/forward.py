@@ -5,7 +5,6 @@
 the images that rollouts refer to.
 """
 
-import io
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,7 +20,7 @@ from transformers.image_transforms import to_pil_image
 from trl_ext.api.episodes import ImageKey
 from trl_ext.api.types import Group
 from trl_ext.backend.facade import Backend, TrainerInfo
-from trl_ext.backend.records import ForwardOutput, Model
+from trl_ext.backend.records import ForwardOutput, Model, decode_png, encode_png
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import IGNORE_INDEX, PackedSequence, RolloutInput
 from trl_ext.fast.paths import FastPaths
@@ -45,7 +44,6 @@ _PROBE_LOGITS = (-4096.0, -32.0, -1.0, 1.0, 4.0, 32.0, 4096.0)
 _PROBE_TOLERANCE = 0.02
 """A model may scale and cap its logits in bf16. That rounds up to five times, each time by at most 2⁻⁸."""
 _CACHED_DATASET_ROWS = 32
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 class ForwardRunner:
@@ -363,18 +361,14 @@ class ImageStore:
     def _to_key(self, image: Any) -> ImageKey:
         digest = _digest_image(image)
         if digest not in self._keys_by_digest:
-            file = io.BytesIO()
-            (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", compress_level=1)
-            self._keys_by_digest[digest] = file.getvalue()
+            self._keys_by_digest[digest] = encode_png(image)
         return self._keys_by_digest[digest]
 
     def _open_key(self, key: ImageKey) -> Any:
         if isinstance(key, str):
             return key
         if isinstance(key, bytes):
-            from PIL import Image  # only a run with images needs Pillow
-
-            return Image.open(io.BytesIO(key))
+            return decode_png(key)
         prompt_id, index = key
         return self._dataset_images(prompt_id)[index]
 
