@@ -105,7 +105,7 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
     # The trainer's events
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Continue a resumed run's records, or start new ones with an evaluation of the untrained model."""
+        """Continue a resumed run's records, or start new ones with an evaluation of the starting model."""
         self._setup = describe_setup(self._session, self._recipe)
         records = self._read_resumed_records(state.global_step)
         metrics, groups = records[METRICS_FILE], records[GROUPS_FILE]
@@ -350,7 +350,7 @@ class DiagnosisMonitor:
 
     @contextmanager
     def _catch_diagnosis_errors(self) -> Iterator[None]:
-        """Turn any error in the block into a warning, and put off the periodic diagnosis.
+        """Turn any error in the block into a warning, and suspend the periodic diagnosis.
 
         A diagnosis reads whatever reward functions log, and loads every installed plugin. Neither may end a run.
         """

@@ -421,7 +421,7 @@ class StepRunner:
             self._skip_used_prompts(folder)
 
     def _skip_used_prompts(self, folder: Path) -> None:
-        """Advance the prompt sampler to a checkpoint that TRL's loop saved, and that so has no state for it."""
+        """Skip the prompts that TRL's loop had used when it saved this checkpoint, which has no prompt sampler."""
         pipeline = self.pipeline
         if pipeline.plugin_names:
             pipeline.warn(f"{folder} holds no plugin state, so the plugins start afresh.")
