@@ -395,8 +395,7 @@ class MemoryEstimate:
         """Count the temporary copies of weights.
 
         These are autocast's half-precision copies under mixed precision, or the layers that are gathered when the
-        weights are sharded. Generation without vLLM gathers the whole policy. Under FSDP 2, TRL gathers the whole
-        reference model at once, through a buffer, which takes twice its size.
+        weights are sharded. Generation without vLLM gathers the whole policy.
         """
         policy, dtype_bytes = self._policy, self._compute_bytes
         generating: float = 0
@@ -410,8 +409,6 @@ class MemoryEstimate:
             updating = policy.gathered_parameters * (dtype_bytes + 4)  # with their float32 gradients
             if not self._args.use_vllm:
                 generating = max(generating, policy.parameters * dtype_bytes)
-            if self._has_reference and self._sharding.backend == "FSDP 2":
-                generating = max(generating, 2 * policy.parameters * dtype_bytes)
         if any(not isinstance(model, Frozen) for model in self._job.pipeline.models.models.values()):
             # While a snapshot or a moving average is swapped in, the policy's weights are kept aside.
             generating += self._trained_parameters * self._trained_bytes * self._weights_fraction
