@@ -234,7 +234,7 @@ def test_a_served_teacher_gives_the_update_of_the_plain_formula(server):
 
 @pytest.mark.parametrize("ending", ["", "/v1/"])
 def test_rows_keep_their_order_over_requests_and_turns_their_prompts(server, monkeypatch, ending):
-    monkeypatch.setattr(remote, "_MOST_PROMPTS", 2)
+    monkeypatch.setattr(remote, "_MAX_PROMPTS", 2)
     rows = [RolloutInput((5 + i,), tuple(range(9, 10 + i))) for i in range(3)]
     episode = RolloutInput((5,), (6, 7, 8, 9), turns=(((0, 2), (5,)), ((3, 4), (20, 21))))
     *plain, turns = ServedModel(server.url + ending).compute_logps([*rows, episode])

@@ -129,7 +129,7 @@ def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
         ("model_name_or_path: task:progressions", "tasks have only task:routes"),
         ("use_peft: true\nlora_target_modules: [nothing]", "Check lora_target_modules"),
         ("model_name_or_path: ./nowhere", "Check model_name_or_path"),
-        ("resume_from_checkpoint: true", "no whole checkpoint"),
+        ("resume_from_checkpoint: true", "no complete checkpoint"),
         ("plugins:\n\t- vade", "Use spaces"),
         ("plugins: [replay: {max_buffer_tokens: 1e12}]", "less than or equal to 1000000000"),
     ],
