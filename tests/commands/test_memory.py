@@ -91,7 +91,7 @@ def test_what_stays_in_memory_is_what_a_real_run_holds(recipe, text):
     real = {"weights": nbytes(trainer.model.parameters()), "gradients": gradients[0], "optimiser": nbytes(states)}
     real["reference model"] = nbytes(trainer.ref_model.parameters()) if trainer.ref_model else 0
     real["others"] = sum(nbytes(copy.values()) for copy in others.copies._weights.values())
-    real["others"] += sum(nbytes(model.parameters()) for model in others._loaded.values())
+    real["others"] += sum(nbytes(model.parameters()) for model in others._frozen.values())
     counted = {name: parts[name].updating if name in parts else 0 for name in real}
     assert counted | {"others": sum(part.updating for name, part in parts.items() if ": " in name)} == real
     assert real["others"]
