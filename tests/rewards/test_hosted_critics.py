@@ -122,6 +122,8 @@ def test_no_secret_reaches_a_message_the_run_folder_or_a_checkpoint(
         ({"base_url": f"http://127.0.0.1/v1{VERSION}&api-key={KEY}"}, "query seems to hold a key"),
         ({"base_url": f"http://127.0.0.1/v1?{KEY}"}, "query seems to hold a key"),
         ({"headers": {"api-key": KEY}}, "seems to hold a secret"),
+        *(({"headers": {name: KEY}}, "seems to hold a secret") for name in ("X-JWT", "X-Bearer", "pwd", "passphrase")),
+        ({"base_url": f"http://127.0.0.1/v1?jwt={KEY}"}, "query seems to hold a key"),
         ({"headers": {"Authorization": f"Bearer {KEY}"}}, "seems to hold a secret"),
         ({"headers": f"api-key: {KEY}"}, "must map names to values"),
         ({"headers": {f"api-key:{KEY}": None}}, "name of a header"),

@@ -159,7 +159,7 @@ class EndpointCritic(PromptedCritic):
         if reason not in _FINISHED:
             return ValueError(f"its reply did not finish: the finish_reason is {reason[:40]!r}")
         # Hide only secret headers here. The value of another header, such as a team's name, may be a word of the reply.
-        return self._hide_secrets(extract_text(message), filter(http.NAME_OF_A_SECRET.search, self.headers))
+        return self._hide_secrets(extract_text(message), filter(http.may_hold_secret, self.headers))
 
     def _http_error(self, response: Any) -> RuntimeError:
         detail = " ".join(self._hide_secrets(response.text, self.headers).split())
@@ -185,7 +185,7 @@ def _validate_header(name: object, value: object) -> str:
         raise ValueError(f"The header {name} must be one line of ASCII")
     if "${" in _VARIABLE.sub("", text):
         raise ValueError(f"In the header {name}, write a variable in capitals and braces, as in ${{CRITIC_KEY}}")
-    if http.NAME_OF_A_SECRET.search(name) and not _VARIABLE.search(text):
+    if http.may_hold_secret(name) and not _VARIABLE.search(text):
         raise ValueError(
             f"The header {name} seems to hold a secret, which would be saved with the run. "
             f"Put that in an environment variable, and write {name}: '${{CRITIC_KEY}}'"

@@ -10,14 +10,9 @@ from urllib.parse import SplitResult, parse_qsl, urlsplit
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
-NAME_OF_A_SECRET = re.compile(r"auth|cookie|credential|key|passw|secret|signature|token|^code$|^sig$", re.IGNORECASE)
-"""Matches the name of a header or a query parameter that may hold a secret.
+from trl_ext.utils.redaction import is_secret_name
 
-Options are saved with the run, so they must not contain such a value directly. This rule deliberately differs from
-`redaction.is_secret_name`. A false match here only makes the user move a value into an environment variable, so it
-matches anywhere in the name and has no exceptions. A false match there would erase a saved setting, such as
-`max_tokens` or `api_key_env`.
-"""
+_SUSPECT_NAME = re.compile(r"auth|cookie|credential|key|passw|secret|signature|token|^code$|^sig$", re.IGNORECASE)
 _MAX_WAIT_SECONDS = 120
 _RETRY_STATUSES = (408, 409, 429, 500, 502, 503, 504, 529)
 _RATE_LIMIT_RETRIES = 5
@@ -49,6 +44,16 @@ class _RateLimitRetry(Retry):
             return None
 
 
+def may_hold_secret(name: str) -> bool:
+    """Return whether a header or a query parameter of this name may hold a secret.
+
+    Options are saved with the run, so they must not contain such a value directly. This rule is wider than
+    `is_secret_name`. A false match here only makes the user move a value into an environment variable, whereas a false
+    match there would erase a saved setting, such as `max_tokens`.
+    """
+    return is_secret_name(name) or _SUSPECT_NAME.search(name) is not None
+
+
 def parse_server_url(url: str, key_option: str) -> SplitResult:
     """Split a server's URL into its parts, and check that it contains no API key.
 
@@ -62,7 +67,7 @@ def parse_server_url(url: str, key_option: str) -> SplitResult:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
         raise ValueError(f"It must be like http://localhost:8000/v1, with no key in it; use {key_option} for that")
     for name, value in parse_qsl(parts.query, keep_blank_values=True):
-        if NAME_OF_A_SECRET.search(name) or not value:
+        if may_hold_secret(name) or not value:
             raise ValueError(f"Its query seems to hold a key, which would be saved; use {key_option}")
     return parts
 
