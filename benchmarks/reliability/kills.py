@@ -1,7 +1,7 @@
 """Kills training at random moments, and checks that each resumed run ends with the unbroken run's weights.
 
-Run it as `python -m benchmarks.reliability.kills [COUNT [RUN ...]]`, with a RUN of `RECIPES`. Every other kill waits for a save to
-be under way.
+Run it as `python -m benchmarks.reliability.kills [COUNT [RUN ...]]`, with a RUN of `RECIPES`. Every other kill
+waits for a save to be under way.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""Memory and step time over 2,000 steps of the proving ground, with stateful plugins: `python -m benchmarks.reliability.soak`."""
+"""Memory and step time over 2,000 steps of the proving ground, with stateful plugins.
+
+Run it as `python -m benchmarks.reliability.soak`.
+"""
 
 import tempfile
 import time

@@ -25,7 +25,7 @@ def test_a_step_without_rows_leaves_the_weights_to_neither_momentum_nor_decay(pl
     ("plugin", "rows", "words"),
     [
         ("vcrl", 2, "Raise generation_batch_size, or lower `threshold`"),
-        ("rise", 1, "its `share` is 100.0%, and not 12.5%"),
+        ("rise", 1, "its `share` is 100.0% instead of 12.5%"),
         ("vade", 200, "Set `max_unseen: 4`"),
         ("spear", 2, "Lower warmup_batches"),
         ("clip-cov", 2, "Raise `ratio`"),

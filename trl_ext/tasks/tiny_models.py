@@ -101,7 +101,7 @@ def _warm_start(model: Any, compute_losses: Callable[[], Iterator[Tensor]], step
     for step in trange(steps, desc="warm start", leave=False, disable=None):
         optimizer.param_groups[0]["lr"] = learning_rate * min((step + 1) / 50, 1, (1 - step / steps) / 0.3)
         for loss in compute_losses():
-            loss.backward()
+            torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
