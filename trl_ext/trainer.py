@@ -1,4 +1,9 @@
-"""TRL's GRPO trainer, with plugins. Each override hands TRL's work to the `Session`, or guards it."""
+"""`GRPOTrainer`: TRL's trainer with plugins. This is the place to start reading.
+
+A run takes one of two loops. In trl-ext's pipeline, `training_step` hands each micro-step to `training/step.py`, which
+builds the batch with the plugins, and calls back into TRL to sample, score and compute the policy loss. In TRL's own
+loop, which runs only without plugins, the overrides here merely add checks, complete checkpoints and the run folder.
+"""
 
 import inspect
 import time
@@ -14,7 +19,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from trl_ext.api.episodes import AgentSetup
 from trl_ext.api.host import PluginSummary
-from trl_ext.backend import fallback, loop, policy, reward_funcs, tools, trl_api, uploads
+from trl_ext.backend import fallback, loop, policy, tools, trl_api, uploads
 from trl_ext.backend.facade import Backend
 from trl_ext.backend.loop import PendingLoss
 from trl_ext.backend.multi_turn import TURN_PROMPTS_FIELD, guard_rollout_func
@@ -47,17 +52,17 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Takes every argument of `trl.GRPOTrainer`, and these:
 
     Args:
-        plugins: In order, each a name, `{name: {option: value}}`, or a `Plugin`.
-        fast: Whether to use the fast paths, or those to leave out, as in `{"group_sampler": False}`. If false and
-            there are no plugins, this is TRL.
-        correctness_reward: The name of the reward function that decides `Rollout.correct`; by default the first.
-        correct_threshold: The score of that function from which a rollout is correct.
-        tool_timeout: The seconds that one call of a tool may take, by default 120. A later one gives its episode
-            an error to read.
-        overwrite_output_dir: Whether `train` may replace an earlier run in `output_dir`. Otherwise it refuses to.
+        plugins: The plugins, in the order in which they run. Each is a name, `{name: {option: value}}` or a `Plugin`.
+        fast: Whether to use the fast paths. A mapping turns single paths off, as in `{"group_sampler": False}`. With
+            `fast=False` and no plugins, training gives exactly TRL's result.
+        correctness_reward: The name of the reward function that decides `Rollout.correct`. By default it is the first.
+        correct_threshold: The lowest score from that function at which a rollout counts as correct.
+        tool_timeout: The seconds that one tool call may take, by default 120. A call that takes longer returns an error
+            message to its episode.
+        overwrite_output_dir: Whether `train` may replace an earlier run in `output_dir`. Otherwise it raises an error.
 
-    Once `train` starts, `name in trainer.fast_paths` says whether a path is on. After it, `outcomes` holds the closing
-    summary: for each `plugin`, its `effects`, `idle_reason` and `time_share`.
+    Once `train` has started, `name in trainer.fast_paths` says whether a fast path is on. After training,
+    `trainer.outcomes` holds the closing summary: for each `plugin`, its `effects`, `idle_reason` and `time_share`.
     """
 
     def __init__(
@@ -71,62 +76,66 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         overwrite_output_dir: bool = False,
         **kwargs: Any,
     ) -> None:
-        # Refuse what can be refused before the weights load.
+        # First, make every check that needs no weights, since loading them can take minutes.
         trl_api.check_trl_methods()
         tools.check_tool_timeout(tool_timeout)
-        call = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs)
-        given = call.arguments
+        trl_call = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs)
+        arguments = trl_call.arguments  # TRL's arguments by name; changing one changes what TRL is given
         self.plugins = resolve_plugins(plugins)
         self._overridden = fallback.find_overridden_methods(self, GRPOTrainer)
-        self._resumed: Any = None
-        self._overwrite = overwrite_output_dir
-        self._recorded_in: Path | None = None
+        self._resumed_state: Any = None
+        self._overwrite_output_dir = overwrite_output_dir
+        self._own_run_folder: Path | None = None  # where an earlier `train` of this trainer wrote its records
         fast = fast if paths.requested_fast_paths(fast) else False
-        dataset = given.get("train_dataset")
+        dataset = arguments.get("train_dataset")
         check_dataset_size(dataset if isinstance(dataset, Sized) else None, None)
-        if not given.get("environment_factory"):  # an environment adds a reward function of its own
-            find_correctness_index(get_reward_names(given.get("reward_funcs")), correctness_reward)
-        config = given["args"] = given.get("args") or default_config(given["model"])
+        if not arguments.get("environment_factory"):  # an environment may add a reward function of its own
+            find_correctness_index(get_reward_names(arguments.get("reward_funcs")), correctness_reward)
+        config = arguments["args"] = arguments.get("args") or default_config(arguments["model"])
         remember_secrets([config, *self.plugins.values()])
-        _verify_models(given)
+        _verify_models(arguments)
         plan = plan_run(
             self.plugins,
             config,
             dataset,
-            AgentSetup.from_arguments(given),
-            find_rewards=partial(fallback.has_rewards, given),
+            AgentSetup.from_arguments(arguments),
+            find_rewards=partial(fallback.has_rewards, arguments),
             fast=bool(fast),
-            subclass_override=self._subclass_obstacle(),
+            subclass_override=self._find_blocking_override(),
         )
-        pipeline, fallback_reason = None if plan.uses_trl_loop else plan.pipeline, plan.fallback_reason
-        teachers.check_for_trainer(pipeline, given)
+        pipeline = None if plan.uses_trl_loop else plan.pipeline
+        fallback_reason = plan.fallback_reason
+        teachers.check_for_trainer(pipeline, arguments)
         plan.log_warnings()
-        if not plan.has_rewards:  # TRL insists on a reward function
-            given["reward_funcs"], config.reward_weights = [fallback.placeholder_reward], None
 
+        # Then let TRL load the models.
+        if not plan.has_rewards:  # TRL requires a reward function
+            arguments["reward_funcs"], config.reward_weights = [fallback.placeholder_reward], None
+        if arguments.get("peft_config") is not None:
+            arguments["peft_config"] = make_pissa_reproducible(arguments["peft_config"])
         make_hub_kernels_optional()
-        if given.get("peft_config") is not None:
-            given["peft_config"] = make_pissa_reproducible(given["peft_config"])
-        with _reference_as_planned(config, pipeline):
-            super().__init__(*call.args[1:], **call.kwargs)
+        with _load_reference_only_if_needed(config, pipeline):
+            super().__init__(*trl_call.args[1:], **trl_call.kwargs)
+        self.beta = self.args.beta  # TRL has copied the temporary value
         trl_api.check_trl_attributes(self)
         keep_4bit_model_trainable(self.model)
-        self.beta = self.args.beta
-
         if fallback.uses_tensor_parallelism(self):  # a model that was sharded as it loaded shows this only now
             fallback.check_plugins_supported(self.plugins, fallback.TENSOR_PARALLELISM)
             pipeline, fallback_reason = None, fallback.TENSOR_PARALLELISM
 
+        # Last, build our own parts around it.
         backend = Backend.from_trainer(self)
         self._generation, self._loop = backend.generation, backend.loop
         weights = backend.scoring.weights
-        decider = list(weights)[find_correctness_index(self.reward_func_names, correctness_reward)]
-        scorer = RewardAggregator(weights, decider, correct_threshold, is_user_chosen=correctness_reward is not None)
+        correctness_name = list(weights)[find_correctness_index(self.reward_func_names, correctness_reward)]
+        aggregator = RewardAggregator(
+            weights, correctness_name, correct_threshold, is_user_chosen=correctness_reward is not None
+        )
         if pipeline is not None:
-            self.reward_func_names: list[str] = list(weights)
-        self._reward_watch = RewardGuard(self, backend.log.warn)
+            self.reward_func_names: list[str] = list(weights)  # these names are unique
+        self._reward_guard = RewardGuard(self, backend.log.warn)
         self._tool_guard = tools.ToolGuard(self, backend.log, tool_timeout)
-        self._session = Session(backend, scorer, fast, pipeline, fallback_reason)
+        self._session = Session(backend, aggregator, fast, pipeline, fallback_reason)
 
     @property
     def fast_paths(self) -> paths.FastPaths:
@@ -137,135 +146,50 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return self._session.outcomes
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._respect_overrides()
+        self._check_user_overrides()
         with (
             uploads.redact_settings(self),
-            self._recorded(resume_from_checkpoint),
-            self._session.training_context(resume_from_checkpoint) as folder,
+            self._record_run(resume_from_checkpoint),
+            self._session.training_context(resume_from_checkpoint) as checkpoint,
         ):
-            self._resumed = folder and transformers.TrainerState.load_from_json(folder / "trainer_state.json")
-            return super().train(folder and str(folder), *args, **kwargs)
+            state_file = checkpoint and checkpoint / "trainer_state.json"
+            self._resumed_state = state_file and transformers.TrainerState.load_from_json(state_file)
+            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
     @contextmanager
-    def _recorded(self, resume: str | Path | bool | None) -> Iterator[None]:
-        """Lock and keep a run folder, unless a recipe's job already does."""
+    def _record_run(self, resume: str | Path | bool | None) -> Iterator[None]:
+        """Lock `output_dir` and write the run folder during the block, unless `trl-ext train` already does both."""
         if any(isinstance(callback, RunRecorder) for callback in self.callback_handler.callbacks):
             yield
             return
         path, model_name = Path(self.args.output_dir), getattr(self.model, "name_or_path", "")
-        output = OutputDir(path, resume, model_name, self._overwrite, has_own_records=path == self._recorded_in)
-        with output.claim(self._session.backend.ranks) as make_room:
-            recording = RunRecorder(self._session, output, make_room)
-            self.add_callback(recording)
+        has_own_records = path == self._own_run_folder
+        output = OutputDir(path, resume, model_name, self._overwrite_output_dir, has_own_records=has_own_records)
+        with output.claim(self._session.backend.ranks) as delete_earlier_run:
+            recorder = RunRecorder(self._session, output, delete_earlier_run)
+            self.add_callback(recorder)
             try:
                 yield
             finally:
-                self.pop_callback(recording)
-                self._recorded_in = path if recording.owns_folder else self._recorded_in
-            recording.finish()
-        recording.show_findings()
+                self.pop_callback(recorder)
+                if recorder.owns_folder:
+                    self._own_run_folder = path
+            recorder.finish()
+        recorder.show_findings()
 
-    # What is saved and uploaded
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """TRL's card, and then the plugins."""
-        super().create_model_card(*args, **kwargs)
-        if self.is_world_process_zero():
-            card = Path(self.args.output_dir, "README.md")
-            text = card.read_text(encoding="utf-8") + (uploads.model_card_section(self.plugins) if self.plugins else "")
-            card.write_text(redact_secrets(text), encoding="utf-8")
-
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with uploads.redact_settings(self):
-            super().save_model(*args, **kwargs)
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        """Upload the model, its tokenizer and its card, and nothing else that `output_dir` holds."""
-        with uploads.upload_only_the_model(self):
-            return super().push_to_hub(*args, **kwargs)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        with uploads.upload_only_the_model(self):
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    # Subclasses
-
-    def _subclass_obstacle(self) -> str | None:
-        """Without plugins, any override of what the engine replaces sends the run to TRL's own loop."""
-        if self.plugins:
-            return fallback.find_unsupported_override(self, GRPOTrainer)
-        return f"a subclass's own {self._overridden[0]}" if self._overridden else None
-
-    def _respect_overrides(self) -> None:
-        """Methods may also have been replaced on the instance, since it was built."""
-        self._overridden = fallback.find_overridden_methods(self, GRPOTrainer)
-        if obstacle := self._subclass_obstacle():
-            fallback.check_plugins_supported(self.plugins, obstacle)
-            self._session.fall_back_to_trl_loop(obstacle)
-        for name in self._overridden:
-            if self.plugins and name not in (fallback.GENERATION_METHOD, fallback.FORWARD_METHOD):
-                self._session.backend.log.warn(
-                    f"With plugins, a subclass's own {name} gets the core's batches and not TRL's, so what it changes "
-                    "may be lost or distorted. Make that change in a plugin (docs/porting.md)."
-                )
-
-    # The data, and resuming in it
-
-    def get_train_dataloader(self) -> Any:
-        """TRL's loader reads a whole generation batch for every micro-step. With the engine's cursor it only counts."""
-        pipeline = self._session.pipeline
-        if pipeline is not None and pipeline.dataset_size is not None:
-            with patch_attributes(self, train_dataset=range(pipeline.dataset_size), data_collator=_no_rows):
-                return super().get_train_dataloader()
-        return super().get_train_dataloader()
-
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        position = super()._init_training_state(*args, **kwargs)
-        on_a_stream = self._resumed and not isinstance(self.train_dataset, Sized) and not self.args.ignore_data_skip
-        return loop.find_stream_position(self._resumed, self.args) if on_a_stream else position
-
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Resumed from a run's last checkpoint, transformers would take one step more."""
-        if self.state.global_step >= self.state.max_steps:
-            return [], None
-        return super().get_batch_samples(*args, **kwargs)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        with load_renamed_weights(self, resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
-
-    def _load_best_model(self) -> None:
-        with self._session.backend.ranks.propagate_errors():
-            manifest.verify_model(self.state.best_model_checkpoint)
-        with load_renamed_weights(self, self.state.best_model_checkpoint):
-            super()._load_best_model()
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}").resolve()
-        if folder == self._session.last_checkpoint:  # writing it again would put the only good checkpoint at risk
-            return
-        prepare_fsdp_optimizer_for_saving(self)
-        self._loop.save_complete_checkpoint(folder, self._session.save, partial(super()._save_checkpoint, model, trial))
-        self._session.last_checkpoint = folder
-
-    def log(self, *args: Any, **kwargs: Any) -> None:
-        fallback.drop_empty_metrics(self)
-        with uploads.redact_settings(self), uploads.escape_printed_completions():
-            super().log(*args, **kwargs)
-
-    # A micro-step
+    # One micro-step
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        """One micro-step, which in the engine holds any number of forward and backward passes."""
-        driver = self._session.step_runner
-        if driver is None:
+        """Run one micro-step. In the pipeline, it may hold any number of forward and backward passes."""
+        step_runner = self._session.step_runner
+        if step_runner is None:
             return super().training_step(model, inputs, num_items_in_batch)
         model.train()
         if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimiser swaps the weights
             self.optimizer.train()
         self._session.before_micro_step()
         start = time.perf_counter()
-        loss = driver.run_micro_step(model, inputs)
+        loss = step_runner.run_micro_step(model, inputs)
         self._step += 1
         self._current_train_step_time += time.perf_counter() - start
         if self.accelerator.sync_gradients:
@@ -274,7 +198,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return loss
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
-        if isinstance(generation_batch, PendingLoss):
+        if isinstance(generation_batch, PendingLoss):  # one of the pipeline's passes, from `TrlLoop.backward`
             return generation_batch
         return super()._prepare_inputs(generation_batch)
 
@@ -285,7 +209,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        """TRL's evaluation loss has no KL penalty if a snapshot has taken the place of its reference model."""
+        """Run TRL's evaluation step, without the KL penalty if a plugin's model has replaced TRL's reference model."""
         pipeline = self._session.pipeline
         with patch_attributes(self, beta=0.0) if pipeline and pipeline.models.reference_key else nullcontext():
             return super().prediction_step(*args, **kwargs)
@@ -294,7 +218,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         with (
-            self._reward_watch.drawing(len(inputs)),
+            self._reward_guard.expect_groups(len(inputs)),
             self._generation.open_context() as context,
             context.guard_resets(),
         ):
@@ -307,9 +231,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _finish_trl_loop_generation(self, generated: GenerateResult) -> None:
         """Check a batch of TRL's own loop, and count its tokens."""
         if TURN_PROMPTS_FIELD in generated.extra_fields:
-            raise UsageError(f"TRL's own loop would ignore rollout_func's {TURN_PROMPTS_FIELD}. Name a plugin.")
+            raise UsageError(
+                f"TRL's own loop would ignore rollout_func's {TURN_PROMPTS_FIELD}, and train on the wrong prompts. Add "
+                "a plugin, so that trl-ext's pipeline runs."
+            )
         masks = generated.tool_mask
-        lengths = map(len, generated.completion_ids) if masks is None else map(sum, masks)
+        lengths = [len(ids) for ids in generated.completion_ids] if masks is None else [sum(mask) for mask in masks]
         self._session.count_trl_loop_tokens(sum(lengths))
 
     def _generate(self, prompts: Any) -> GenerateResult:
@@ -317,14 +244,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         prompts = context.start_generation(prompts)
         with guard_rollout_func(self), context.cache_decoded_texts():
             result = GenerateResult(*super()._generate(prompts))
-        self._reward_watch.thoughts.record_prompts(result.prompt_ids)
+        self._reward_guard.reasoning.record_prompts(result.prompt_ids)
         return context.finish_generation(self._generation.drop_unusable_logps(result))
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, num_generations: int) -> TurnResult:
         context = self._generation.context_for("_generate_single_turn")
         if context.given_turn is not None:
             return context.given_turn
-        if self.environment_factories:  # resets may differ within a group, and a vLLM server would get only the first
+        if self.environment_factories:
+            # `reset` may give a group's rollouts different prompts, and a vLLM server would be sent only the first.
             num_generations = 1
         with context.start_turn(prompt_ids, images) as to_sample, self._generation.guard_turn(to_sample):
             sampled = TurnResult(*super()._generate_single_turn(to_sample, images, num_generations))
@@ -347,38 +275,141 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             )
 
     def _get_tool_suffix_ids(self, tool_messages: Any) -> Any:
-        return super()._get_tool_suffix_ids(self._tool_guard.as_text(tool_messages))
+        return super()._get_tool_suffix_ids(self._tool_guard.escape_messages(tool_messages))
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
         context = self._generation.context_for("_calculate_rewards")
-        columns = inputs, prompts, *context.restore_completions(completions, completion_ids_list)
-        context.scores = reward_funcs.checked_rewards(self, self._reward_watch, super()._calculate_rewards, *columns)
+        completions, completion_ids_list = context.restore_completions(completions, completion_ids_list)
+        context.scores = self._reward_guard.calculate(
+            super()._calculate_rewards, inputs, prompts, completions, completion_ids_list
+        )
         return context.scores
+
+    # A user's overrides
 
     def _is_replaced_by_user(self, method: str) -> bool:
         """Return whether a subclass overrides this method of ours, or another function was set on the instance."""
         return getattr(getattr(self, method), "__func__", None) is not getattr(GRPOTrainer, method)
 
+    def _find_blocking_override(self) -> str | None:
+        """Describe a user's override that keeps the pipeline from running. Return None if there is none.
 
-def _verify_models(given: Mapping[str, Any]) -> None:
-    """The policy and any reward models, among the trainer's arguments. TRL loads the reference by the policy's name."""
-    rewards = given.get("reward_funcs")
-    for model in (given["model"], *(rewards if isinstance(rewards, list) else [rewards])):
+        Without plugins that is any override of a method that the pipeline replaces, since TRL's loop can run instead.
+        """
+        if self.plugins:
+            return fallback.find_unsupported_override(self, GRPOTrainer)
+        return f"a subclass's own {self._overridden[0]}" if self._overridden else None
+
+    def _check_user_overrides(self) -> None:
+        """Look for overrides again as training starts, since methods may have been set on the instance meanwhile."""
+        self._overridden = fallback.find_overridden_methods(self, GRPOTrainer)
+        if fallback_reason := self._find_blocking_override():
+            fallback.check_plugins_supported(self.plugins, fallback_reason)
+            self._session.fall_back_to_trl_loop(fallback_reason)
+        for name in self._overridden:
+            if self.plugins and name not in (fallback.GENERATION_METHOD, fallback.FORWARD_METHOD):
+                self._session.backend.log.warn(
+                    f"With plugins, a subclass's own {name} gets trl-ext's batches and not TRL's, so its changes may "
+                    "be lost or distorted. Make them in a plugin (docs/porting.md)."
+                )
+
+    # Reading the data
+
+    def get_train_dataloader(self) -> Any:
+        """Return TRL's loader. If the pipeline selects the prompts itself, the loader only counts the micro-steps."""
+        pipeline = self._session.pipeline
+        if pipeline is not None and pipeline.dataset_size is not None:
+            # The real loader would read a whole generation batch for every micro-step.
+            with patch_attributes(self, train_dataset=range(pipeline.dataset_size), data_collator=_collate_nothing):
+                return super().get_train_dataloader()
+        return super().get_train_dataloader()
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(*args, **kwargs)
+        if self._resumed_state and not isinstance(self.train_dataset, Sized) and not self.args.ignore_data_skip:
+            return loop.find_stream_position(self._resumed_state, self.args)
+        return position
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Return no batches once the run is over. Resumed from its last checkpoint, it would take one more step."""
+        if self.state.global_step >= self.state.max_steps:
+            return [], None
+        return super().get_batch_samples(*args, **kwargs)
+
+    # Checkpoints
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}").resolve()
+        if folder == self._session.last_checkpoint:  # writing it again would put the only good checkpoint at risk
+            return
+        prepare_fsdp_optimizer_for_saving(self)
+        self._loop.save_complete_checkpoint(folder, self._session.save, partial(super()._save_checkpoint, model, trial))
+        self._session.last_checkpoint = folder
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with load_renamed_weights(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with self._session.backend.ranks.propagate_errors():
+            manifest.verify_model(self.state.best_model_checkpoint)
+        with load_renamed_weights(self, self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    # Logging, saving and uploading
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        fallback.drop_empty_metrics(self)
+        with uploads.redact_settings(self), uploads.escape_printed_completions():
+            super().log(*args, **kwargs)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write TRL's model card, with a section on the plugins and without any secrets."""
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            card = Path(self.args.output_dir, "README.md")
+            text = card.read_text(encoding="utf-8") + (uploads.model_card_section(self.plugins) if self.plugins else "")
+            card.write_text(redact_secrets(text), encoding="utf-8")
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with uploads.redact_settings(self):
+            super().save_model(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Upload the model, its tokenizer and its card, and nothing else that `output_dir` holds."""
+        with uploads.upload_only_the_model(self):
+            return super().push_to_hub(*args, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        with uploads.upload_only_the_model(self):
+            super()._push_from_checkpoint(checkpoint_folder)
+
+
+def get_session(trainer: GRPOTrainer) -> Session:
+    """Return the trainer's `Session`, for the commands and the test kit."""
+    return trainer._session
+
+
+def _verify_models(arguments: Mapping[str, Any]) -> None:
+    """Raise if the policy or a reward model comes from a damaged checkpoint.
+
+    A policy that is already loaded is checked too, since TRL loads the reference model from the same folder.
+    """
+    rewards = arguments.get("reward_funcs")
+    for model in (arguments["model"], *(rewards if isinstance(rewards, list) else [rewards])):
         name = model if isinstance(model, str) else getattr(model, "name_or_path", None)
         manifest.verify_model(name)
 
 
-def _reference_as_planned(config: Any, pipeline: Pipeline | None) -> AbstractContextManager[None]:
-    """TRL keeps a reference model if there is a KL penalty. Plugins may need one without, or bring their own."""
+def _load_reference_only_if_needed(config: Any, pipeline: Pipeline | None) -> AbstractContextManager[None]:
+    """Change `beta` while TRL's constructor runs, since TRL loads a reference model exactly if `beta` is not 0.
+
+    Plugins may need the reference model without a KL penalty, or may bring a reference of their own.
+    """
     if pipeline is None or pipeline.loads_reference == bool(config.beta):
         return nullcontext()
     return patch_attributes(config, beta=float(pipeline.loads_reference))
 
 
-def get_session(trainer: GRPOTrainer) -> Session:
-    """The run behind a trainer, for the commands and the test kit."""
-    return trainer._session
-
-
-def _no_rows(_: object) -> list[Any]:
+def _collate_nothing(_: object) -> list[Any]:
     return []

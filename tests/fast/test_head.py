@@ -65,8 +65,8 @@ def assert_same_update(build, monkeypatch, **settings):
         return make_trainer(ROLLOUTS, model=build(), fast=fast, **{"temperature": 0.8} | settings | more)
 
     plain, trainer = weight_update(trainer_with(False)), trainer_with(HEAD_ALONE)
-    calls, run = [], head.run
-    monkeypatch.setattr(head, "run", lambda *arguments: calls.append(trainer.model.training) or run(*arguments))
+    calls, run = [], head.sweep_head
+    monkeypatch.setattr(head, "sweep_head", lambda *arguments: calls.append(trainer.model.training) or run(*arguments))
     update = weight_update(trainer)
     assert trainer.fast_paths.disabled.get("one_pass_head") is None
     assert any(calls)
@@ -193,8 +193,8 @@ def test_the_head_takes_fewer_products_and_less_memory_than_trls(kind, tokens, o
 
 
 def test_prompts_and_padding_do_not_reach_the_kernel(monkeypatch):
-    trainer, counts, run = make_trainer(ROLLOUTS, fast=HEAD_ALONE), [], head.run
-    monkeypatch.setattr(head, "run", lambda hidden, *rest: counts.append(len(hidden)) or run(hidden, *rest))
+    trainer, counts, run = make_trainer(ROLLOUTS, fast=HEAD_ALONE), [], head.sweep_head
+    monkeypatch.setattr(head, "sweep_head", lambda hidden, *rest: counts.append(len(hidden)) or run(hidden, *rest))
     trainer.train()
     assert counts[-1] == sum(len(text) + 1 for texts in ROLLOUTS.values() for text in texts)
 

@@ -86,7 +86,7 @@ def test_a_state_is_copied_as_its_turn_begins_and_what_get_reward_adds_falls_on_
 @pytest.mark.parametrize(("name", "value"), [("turn_state", object()), ("reward_so_far", "high")])
 def test_an_attribute_that_cannot_serve_is_named(name, value):
     odd = type("Odd", (), {"reset": lambda self, **_: setattr(self, name, value), "get_reward": lambda self: 0})
-    with pytest.raises(UsageError, match="environment Odd, one is"):
+    with pytest.raises(UsageError, match=f"environment Odd, {name} is"):
         drawn("environment", environment_factory=odd)
 
 
@@ -243,7 +243,7 @@ def test_an_episode_that_is_scored_again_shows_the_rewards_all_its_messages():
 @pytest.mark.parametrize("kind", ["tools", "environment"])
 def test_a_plugin_of_one_turn_is_refused_with_the_reason(kind):
     writer = plugin(setup=lambda self: Needs(traits=("writes single-turn answers",)))
-    with pytest.raises(UsageError, match="'mine' does not work with tools or environments: it trains on answers"):
+    with pytest.raises(UsageError, match="'mine' does not work with tools or environments: it trains on single-turn"):
         trainer_for(kind, plugins=[writer])
     with pytest.raises(UsageError, match="changes how a completion is sampled"):
         trainer_for(kind, plugins=[plugin(shape_requests=lambda self, requests: requests)])

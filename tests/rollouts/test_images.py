@@ -114,7 +114,7 @@ def test_a_row_built_by_hand_gets_its_prompts_image_or_is_refused():
     rebuilt = trainer_for("images", plugins=[plugin(edit_groups=each_rollout(by_hand))])
     assert relative_error(weight_update(rebuilt), expected) < 1e-6
     blind = plugin(end_step=lambda self, drawn, run: run.logprobs([by_hand(drawn[0].rollouts[0])]))
-    with pytest.raises(UsageError, match="the row has no image"):
+    with pytest.raises(UsageError, match="the rollout has no image"):
         trainer_for("images", plugins=[blind]).train()
 
 

@@ -87,7 +87,7 @@ def test_with_plugins_its_own_forward_pass_is_used_and_its_own_loss_gets_a_warni
         relative_error(update(Forward, GRPOTrainer, plugins=["rloo"]), 2 * update(GRPOTrainer, plugins=["rloo"])) < 1e-4
     )
     update(Loss, GRPOTrainer, plugins=["rloo"])
-    assert "own _compute_loss gets the core's batches" in caplog.text
+    assert "own _compute_loss gets trl-ext's batches" in caplog.text
 
 
 def with_override(build, where, name, method):

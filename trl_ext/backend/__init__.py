@@ -1,1 +1,1 @@
-"""Every use of TRL's internals. Only this package and `trl_ext.trainer` import TRL."""
+"""The only code, with `trainer.py`, that imports TRL or uses its internals. `facade.Backend` is the way in."""

@@ -1,7 +1,7 @@
 """`Backend`, through which the layers above reach TRL's trainer without naming any of its internals.
 
-Unless a docstring says otherwise, a method of the backend takes this rank's shard of the work, and every rank must call
-it the same number of times.
+A method that samples, scores or runs a model takes this rank's shard of the work, and every rank must call it the same
+number of times.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from trl_ext.utils.distributed import Ranks
 
 
 class TrainerInfo:
-    """What may still change between building a trainer and training it."""
+    """The trainer's data and set-up. They are read afresh each time, since a user may change them before `train`."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -33,24 +33,24 @@ class TrainerInfo:
 
     @property
     def eval_datasets(self) -> Mapping[str, Any]:
-        """The sets that the trainer itself evaluates on, by name."""
-        held_out = self._trainer.eval_dataset
-        if held_out is None or self._trainer.args.eval_strategy == "no":
+        """The datasets that `eval_strategy` evaluates on, by name. A single dataset has an empty name."""
+        datasets = self._trainer.eval_dataset
+        if datasets is None or self._trainer.args.eval_strategy == "no":
             return {}
-        return held_out if isinstance(held_out, Mapping) else {"": held_out}
+        return datasets if isinstance(datasets, Mapping) else {"": datasets}
 
     @property
     def setup(self) -> FastPathSetup:
-        """What the choice of fast paths rests on."""
+        """The facts from which the fast paths are chosen."""
         trainer, args = self._trainer, self._trainer.args
-        elsewhere = trainer.use_vllm or args.use_transformers_continuous_batching or trainer.rollout_func
+        bypasses_generate = trainer.use_vllm or args.use_transformers_continuous_batching or trainer.rollout_func
         return FastPathSetup(
             args=args,
             model=trainer.accelerator.unwrap_model(trainer.model),
             is_sharded=bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled),
             has_aux_loss=bool(trainer.aux_loss_enabled),
             has_custom_forward=fallback.FORWARD_METHOD in trainer._overridden,
-            generation_config=None if elsewhere else trainer.generation_config,
+            generation_config=None if bypasses_generate else trainer.generation_config,
             temperature=trainer.temperature,
             stop_ids=frozenset(trainer.eos_token_ids),
         )

@@ -563,11 +563,13 @@ def _check_per_row_temperatures_supported(trainer: Any) -> None:
     config = trainer.generation_config
     if trainer.args.use_transformers_continuous_batching:
         raise UsageError(
-            "A request's own temperature does not work with use_transformers_continuous_batching. Unset that."
+            "A plugin samples at a temperature of its own, which continuous batching does not support. Unset "
+            "use_transformers_continuous_batching."
         )
     if not config.do_sample or (config.num_beams or 1) > 1:
         raise UsageError(
-            "A request's own temperature needs plain sampling. Take do_sample and num_beams out of generation_kwargs."
+            "A plugin samples at a temperature of its own, which needs plain sampling. Take do_sample and num_beams "
+            "out of generation_kwargs."
         )
 
 

@@ -9,7 +9,7 @@ TRL samples the nth turn of all its unfinished episodes in one call of `_generat
 
 import math
 from array import array
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from numbers import Real
@@ -133,17 +133,14 @@ class TurnRecorder:
 
 
 def _read_environment(environment: Any) -> _EnvironmentReading:
-    state, reward = None, None
-    try:
-        if hasattr(environment, _STATE_ATTRIBUTE):
-            state = (_to_state_key(getattr(environment, _STATE_ATTRIBUTE)),)
-        if hasattr(environment, _REWARD_ATTRIBUTE):
-            reward = _to_reward(getattr(environment, _REWARD_ATTRIBUTE))
-    except ValueError as error:
-        raise UsageError(
-            f"Of the attributes {_STATE_ATTRIBUTE} and {_REWARD_ATTRIBUTE} of the environment "
-            f"{type(environment).__name__}, one {error}."
-        ) from None
+    def read(attribute: str, convert: Callable[[Any], Any]) -> Any:
+        try:
+            return convert(getattr(environment, attribute))
+        except ValueError as error:
+            raise UsageError(f"In the environment {type(environment).__name__}, {attribute} {error}.") from None
+
+    state = (read(_STATE_ATTRIBUTE, _to_state_key),) if hasattr(environment, _STATE_ATTRIBUTE) else None
+    reward = read(_REWARD_ATTRIBUTE, _to_reward) if hasattr(environment, _REWARD_ATTRIBUTE) else None
     return _EnvironmentReading(state, reward)
 
 

@@ -1,14 +1,9 @@
-"""TRL's fused head, with another kernel in the place of its own.
+"""Forward passes through TRL's policy and reference model, and TRL's loss on a finished forward pass.
 
-The rest of that head stays TRL's. It runs inside the wrapped model's forward pass, where FSDP has made the weight
-whole, and gathers it under ZeRO 3. It also finds a multimodal wrapper's body, reads the logits' scale and cap from the
-config, and adds the router's loss. So each of these is as on the plain path.
-
-What a vision-language model reads besides token ids, for any rows whose ids already hold their images' tokens.
-
-Forward passes through TRL's policy and reference model.
-
-TRL's own loss, on a forward pass that is already done.
+Every pass goes through TRL's fused LM head, and the fast paths replace only the kernel inside that head. The rest of it
+runs within the wrapped model's forward pass, where FSDP has gathered the weight, and it gathers the weight itself under
+ZeRO 3. It also finds a multimodal model's backbone, reads the logits' scale and cap from the config, and computes the
+router loss. So all of that is the same with and without the fast paths.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,77 +20,24 @@ from trl.trainer import utils
 from trl.trainer.utils import use_adapter
 
 from trl_ext.backend.records import ForwardOutput, HeadKernel, Images, Model
-from trl_ext.backend.weights import add_head
+from trl_ext.backend.weights import add_fused_head
 from trl_ext.kernels.head import LogitTransform
 from trl_ext.utils.patching import patch_attributes
 
 
-@contextmanager
-def replace_head_kernel(kernel: HeadKernel) -> Iterator[None]:
-    function = SimpleNamespace(apply=partial(_call, kernel))
-    # Unless `_use_triton` is true, the head hands its kernel every position, prompts and padding too.
-    with patch_attributes(utils, _ChunkedLogProbFunction=function, _use_triton=lambda device: True):
-        yield
-
-
-@contextmanager
-def gather_head_with_fsdp(model: Any) -> Iterator[None]:
-    """Within it, a trained head that FSDP 2 has left sharded is gathered by FSDP, which then averages its gradient.
-
-    TRL reads the head's weight without calling the head, so FSDP gathers it only if it shares a unit with the last norm
-    or the embeddings. In a multimodal wrapper it need not. TRL would then gather it alone, and each rank would train
-    its shard on its own rows, with no error.
-    """
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    head = model.get_output_embeddings()
-    if not (hasattr(head, "unshard") and torch.is_grad_enabled()):
-        yield
-        return
-
-    def after_the_body(*_: object) -> None:
-        if any(isinstance(weight, DTensor) and weight.requires_grad for weight in head.parameters()):
-            head.unshard()
-
-    with model.base_model.register_forward_hook(after_the_body):
-        yield
-
-
-def _call(
-    kernel: HeadKernel,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    temperature: float,
-    tile_width: int,
-    cap: float | None,
-    multiplier: float,
-    outputs: tuple[str, ...],
-    support_ids: Tensor | None,
-    score_ids: Tensor | None,
-    vocab_size: int | None,
-) -> tuple[Tensor | None, ...]:
-    """Takes and gives what TRL's kernel does. That multiplies the logits, caps them, and divides by the temperature."""
-    if set(outputs) - {"log_probs", "entropy"} or support_ids is not None or score_ids is not None:
-        raise NotImplementedError("TRL's head was asked for more than the targets' log-probs and the entropy")
-    if vocab_size is not None and vocab_size < len(weight):
-        raise NotImplementedError("the model leaves the padding rows of its head out of the softmax")
-    if torch.is_autocast_enabled(hidden.device.type):
-        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
-    curve = LogitTransform(multiplier / temperature, None if cap is None else cap / multiplier)
-    logps, entropy = kernel(hidden, weight, targets, bias, curve, utils.maybe_gather_lm_head_ctx)
-    return logps, entropy, None, None, None, None
-
-
 class TrlPolicy:
-    """The model. Beneath DDP's wrapper gradients would not be averaged, so each method takes the model to call."""
+    """Runs the policy, or another model that has TRL's head.
+
+    The forward methods take the model to call, because a training pass must go through the wrapper that the training
+    loop provides. Beneath DDP's wrapper, gradients would not be averaged over the ranks.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     @property
     def model(self) -> Model:
-        """The policy, without any wrapper."""
+        """The policy, without any distributed wrapper."""
         return self.unwrap(self._trainer.model)
 
     @property
@@ -104,7 +46,7 @@ class TrlPolicy:
 
     @property
     def has_aux_loss(self) -> bool:
-        """Whether the loss includes a mixture of experts' router loss."""
+        """Whether the loss includes the router loss of a mixture of experts."""
         return bool(self._trainer.aux_loss_enabled)
 
     def unwrap(self, model: Model) -> Model:
@@ -115,70 +57,76 @@ class TrlPolicy:
         return context
 
     def forward_padded(
-        self, model: Model, ids: Tensor, attended: Tensor, last: int, aux_loss: bool, images: Images
+        self, model: Model, ids: Tensor, attention_mask: Tensor, logits_to_keep: int, aux_loss: bool, images: Images
     ) -> ForwardOutput:
-        """The trainer's own forward pass, for the `last` tokens of each padded row."""
-        is_reference = model is self._trainer.ref_model  # TRL gives that a head without entropy
-        seen = {"images": list(images)} if any(images) else {}
+        """Run TRL's own forward pass on padded rows, and score the last `logits_to_keep` tokens of each.
+
+        The entropy is 0 for TRL's reference model, whose head does not compute it.
+        """
+        trainer = self._trainer
+        options: dict[str, Any] = {"compute_entropy": model is not trainer.ref_model, "compute_aux_loss": aux_loss}
+        if any(images):
+            options["images"] = list(images)
         with gather_head_with_fsdp(self.unwrap(model)):
-            logps, entropy, aux = self._trainer._get_per_token_logps_and_entropies(
-                model, ids, attended, last, compute_entropy=not is_reference, compute_aux_loss=aux_loss, **seen
+            logps, entropy, router_loss = trainer._get_per_token_logps_and_entropies(
+                model, ids, attention_mask, logits_to_keep, **options
             )
-        return ForwardOutput(logps, torch.zeros_like(logps) if entropy is None else entropy, aux)
+        return ForwardOutput(logps, torch.zeros_like(logps) if entropy is None else entropy, router_loss)
 
     def forward_packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> ForwardOutput:
-        """The trainer's own head on one packed row, in the shape of `labels`: the tokens that are predicted."""
+        """Run the model on one packed sequence. `labels` holds each position's next token, and shapes the results."""
         with gather_head_with_fsdp(self.unwrap(model)), self.autocast():
             output = model(**inputs, shift_labels=labels, fused_lm_head=True)
         logps = output.log_probs
         return ForwardOutput(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
 
     def use_head_kernel(self, kernel: HeadKernel) -> AbstractContextManager[None]:
-        """Within it, the trainer's head leaves its work to this kernel, and passes it only the scored tokens."""
-        return replace_head_kernel(kernel)
+        """Have TRL's head call this kernel in the block, on only the tokens that are scored."""
+        function = SimpleNamespace(apply=partial(_call_head_kernel, kernel))
+        # Unless `_use_triton` is true, the head passes its kernel every position, including prompts and padding.
+        return patch_attributes(utils, _ChunkedLogProbFunction=function, _use_triton=lambda device: True)
 
     @contextmanager
     def no_grad_model(self, reference: bool) -> Iterator[Model]:
-        """The policy, or the reference model, ready for forward passes without gradient."""
+        """Yield the reference model or the policy, with gradients and gradient checkpointing turned off."""
         trainer = self._trainer
         model, adapter = trainer.model, nullcontext()
         if reference and trainer.ref_model is not None:
             model = trainer.ref_model
-        elif reference:  # the policy without its adapter, or with the copy that it started from
+        elif reference:  # the policy with its adapter disabled, or with TRL's copy of the starting adapter
             adapter = use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None)
-        no_checkpoints = disable_gradient_checkpointing(trainer.model, trainer.args.gradient_checkpointing_kwargs)
-        with torch.no_grad(), no_checkpoints, adapter:
+        no_checkpointing = disable_gradient_checkpointing(trainer.model, trainer.args.gradient_checkpointing_kwargs)
+        with torch.no_grad(), no_checkpointing, adapter:
             yield model
 
     @contextmanager
     def use_temperature(self, temperature: float | None, model: Model) -> Iterator[None]:
-        """Within it, the model's log-probs and entropy are at this temperature. None is the run's.
+        """Compute the model's log-probs and entropy at this temperature in the block. None means the run's.
 
-        TRL's head has its temperature built in, so a second one stands in front of it for a while.
+        TRL fixes a head's temperature when it adds the head, so a second head is added for the length of the block.
         """
         if temperature is None or temperature == self.temperature:
             yield
             return
-        model = self.unwrap(model)
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        model = _without_adapter_wrapper(self.unwrap(model))
         with (
-            patch_attributes(model, forward=model.forward),
+            patch_attributes(model, forward=model.forward),  # restores the first head afterwards
             patch_attributes(self._trainer, temperature=temperature),
             self.autocast(),
         ):
-            add_head(self._trainer, model, temperature)
+            add_fused_head(self._trainer, model, temperature)
             yield
 
 
 class TrlLoss:
-    weighs_kl_by_sequence = False
+    """TRL's policy loss, computed on the results of a forward pass that we have already run."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     @property
     def beta(self) -> float:
-        """The weight of the KL penalty."""
+        """The coefficient of the KL penalty."""
         return float(self._trainer.beta)
 
     def policy_loss(
@@ -191,13 +139,19 @@ class TrlLoss:
         level: str,
         batch_tokens: int,
     ) -> Tensor:
-        """The trainer's loss on a finished forward pass, without the KL penalty.
+        """Return the result of TRL's `_compute_loss`, without the KL penalty. Every rank must call this.
 
-        `level` is that of importance sampling, and `batch_tokens` the denominator of a token-level `loss_type`. A
-        sampler's log-prob of NaN gets no correction.
+        Args:
+            output: The forward pass, with `(B, T)` log-probs.
+            mask: Which of the `(B, T)` tokens are trained on.
+            advantages: One for each row, or one for each token.
+            old_logps: The denominators of the importance ratio.
+            sampler_logps: vLLM's log-probs, for its importance-sampling correction. NaN leaves a token uncorrected.
+            level: The `importance_sampling_level` to use.
+            batch_tokens: The number of tokens by which a token-level `loss_type`, such as "dapo", divides.
         """
         trainer = self._trainer
-        ids = torch.zeros_like(mask, dtype=torch.long)  # TRL only hands them to the forward pass
+        ids = torch.zeros_like(mask, dtype=torch.long)  # TRL only passes them to the forward pass, which is replaced
         inputs = {
             "prompt_ids": ids[:, :0],
             "prompt_mask": ids[:, :0],
@@ -212,7 +166,7 @@ class TrlLoss:
         accelerator, gather = trainer.accelerator, trainer.accelerator.gather
 
         def gather_uneven(values: Tensor) -> Any:
-            """TRL gathers a metric for each row, and here the ranks differ in rows. It skips NaN."""
+            # TRL gathers per-row metrics, and our ranks differ in their numbers of rows. TRL's statistics skip NaN.
             return gather(accelerator.pad_across_processes(values, pad_index=torch.nan) if values.dim() else values)
 
         with (
@@ -224,6 +178,67 @@ class TrlLoss:
         return loss
 
     def log_kl(self, kl: Tensor, mask: Tensor) -> None:
-        own = torch.stack([torch.where(mask, kl, 0.0).sum(), mask.sum()])
-        total, count = self._trainer.accelerator.reduce(own, "sum")
-        self._trainer._metrics["train"]["kl"].append((total / count).item())  # TRL skips the NaN of no tokens
+        """Log the mean KL over the masked tokens of all ranks, as TRL's `kl` metric. Every rank must call this."""
+        local = torch.stack([torch.where(mask, kl, 0.0).sum(), mask.sum()])
+        total, count = self._trainer.accelerator.reduce(local, "sum")
+        self._trainer._metrics["train"]["kl"].append((total / count).item())  # NaN without tokens, which TRL skips
+
+
+@contextmanager
+def gather_head_with_fsdp(model: Any) -> Iterator[None]:
+    """Have FSDP 2 gather a trained LM head in the block's forward pass, so that FSDP also averages its gradient.
+
+    TRL reads the head's weight without calling the head. So FSDP gathers the weight only if it shares a unit with the
+    final norm or the embeddings, which in a multimodal model it may not. TRL would then gather the weight by itself,
+    and each rank would silently train its shard of the head on only its own rows.
+    """
+    model = _without_adapter_wrapper(model)
+    head = model.get_output_embeddings()
+    if not (hasattr(head, "unshard") and torch.is_grad_enabled()):
+        yield
+        return
+
+    def unshard_head(*_: object) -> None:
+        if any(isinstance(weight, DTensor) and weight.requires_grad for weight in head.parameters()):
+            head.unshard()
+
+    with model.base_model.register_forward_hook(unshard_head):
+        yield
+
+
+def _without_adapter_wrapper(model: Model) -> Model:
+    """Return the transformers model inside a `PeftModel`. Its layers keep their adapters."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _call_head_kernel(
+    kernel: HeadKernel,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    softcap: float | None,
+    logit_scale: float,
+    outputs: tuple[str, ...],
+    support_ids: Tensor | None,
+    score_ids: Tensor | None,
+    vocab_size: int | None,
+) -> tuple[Tensor | None, ...]:
+    """Call our kernel with the arguments and results of TRL's `ChunkedLogProbFunction.apply`.
+
+    TRL's kernel multiplies the logits by their scale, soft-caps them, and then divides them by the temperature.
+
+    Raises:
+        NotImplementedError: If our kernel cannot do what is asked. In the self-test this turns the fast path off.
+    """
+    if set(outputs) - {"log_probs", "entropy"} or support_ids is not None or score_ids is not None:
+        raise NotImplementedError("TRL's head was asked for more than the targets' log-probs and the entropy")
+    if vocab_size is not None and vocab_size < len(weight):
+        raise NotImplementedError("the model leaves the padding rows of its head out of the softmax")
+    if torch.is_autocast_enabled(hidden.device.type):
+        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+    transform = LogitTransform(logit_scale / temperature, None if softcap is None else softcap / logit_scale)
+    logps, entropy = kernel(hidden, weight, targets, bias, transform, utils.maybe_gather_lm_head_ctx)
+    return logps, entropy, None, None, None, None  # TRL's four other outputs were not asked for

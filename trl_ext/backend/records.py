@@ -11,23 +11,17 @@ from trl_ext.api.episodes import Episode
 
 Ids = Sequence[int]
 Model = Any
-"""A transformers model, perhaps with an adapter, perhaps in a wrapper such as DDP's."""
+"""A transformers model, which may have a PEFT adapter, and may be inside a wrapper such as DDP's."""
 Images = Sequence[Sequence[Any]]
-"""For each of some rows, its images."""
+"""A list of images for each row."""
+HeadKernel = Callable[..., tuple[Tensor, Tensor]]
+"""A function with the signature of `kernels.head.trainable_head`. It returns log-probs and entropy."""
+
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
-class Sampler(Protocol):
-    """Stands in for a model's `generate`. All ranks take part in each call."""
-
-    def __call__(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any, **others: Any) -> Tensor: ...
-
-    def generate_dummy(self) -> None:
-        """Take part in a call for which this rank has no rows."""
-
-
 class Settings(Protocol):
-    """The fields of `trl.GRPOConfig` that the adapter reads."""
+    """The fields of `trl.GRPOConfig` that the layers above the backend read."""
 
     seed: int
     output_dir: str
@@ -57,70 +51,76 @@ class Settings(Protocol):
 
 
 class SamplingOptions(NamedTuple):
-    """How to sample after one context."""
+    """How to sample one completion."""
 
     max_tokens: int | None
-    """The most tokens. None is no limit."""
+    """The most tokens to sample. None means no limit."""
     temperature: float | None = None
-    """0 is greedy, and None the run's."""
+    """0 means greedy decoding, and None the run's temperature."""
 
 
 class Completions(NamedTuple):
-    """What was sampled after some contexts."""
+    """Sampled completions, one for each prompt."""
 
     ids: Sequence[Ids]
     logps: Sequence[Sequence[float | None]] | None
-    """What the sampler reported for each token, if it reports anything. None and NaN both mean "unknown"."""
+    """The sampler's log-prob of each token, if it reports any. For a token, None and NaN both mean "unknown"."""
 
 
 class GenerationOutput(NamedTuple):
-    """The policy's own rollouts, as the trainer samples and scores them."""
+    """The completions that TRL sampled and scored. Each field covers this rank's rows, unless it says otherwise."""
 
     prompt_ids: Sequence[Ids]
     completions: Completions
     texts: Sequence[str]
     """The completions, decoded without special tokens."""
     episodes: Sequence[Episode] | None
-    """None if the policy wrote each completion whole, with nothing else taking part. They lack their images."""
+    """None for plain single-turn completions. The episodes' `images` are not filled in: see `tool_images`."""
     turn_field_error: str | None
-    """Why the rewards or states that a `rollout_func` gave for the turns were passed over."""
+    """Why a `rollout_func`'s `turn_rewards` or `turn_states` were ignored, if they were."""
     prompt_images: Images
     tool_images: Images
+    """The images that tools returned."""
     scores: list[list[float]]
-    """For the rows of all ranks: each reward function's score, or NaN."""
+    """For the rows of all ranks, each reward function's score. NaN means that the function returned None."""
     log_columns: dict[str, list[Any]]
-    """For the rows of all ranks: what the reward functions gave to `log_extra`."""
+    """For the rows of all ranks, the columns that the reward functions passed to `log_extra`."""
     metrics: Mapping[str, Sequence[float]]
-    """What the trainer would have logged for these rows."""
+    """The metrics that TRL would have logged for this call."""
     rollout_fields: set[str]
-    """The names of what a `rollout_func` gave the rewards besides the dataset's columns."""
+    """The names of the extra fields that a `rollout_func` returned for the reward functions."""
 
 
 class ForwardOutput(NamedTuple):
-    """A forward pass: `(B, T)` tensors, and the auxiliary loss of a mixture of experts."""
+    """The result of a forward pass: two `(B, T)` tensors, and the router loss of a mixture of experts."""
 
     logps: Tensor
     entropy: Tensor
     aux_loss: Tensor | None = None
 
 
-HeadKernel = Callable[..., tuple[Tensor, Tensor]]
-"""Takes and gives what `kernels.head.trainable_head` does."""
+class Sampler(Protocol):
+    """A replacement for a model's `generate`. Every rank must take part in each call."""
+
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any, **others: Any) -> Tensor: ...
+
+    def generate_dummy(self) -> None:
+        """Take part in a call for which this rank has no rows."""
 
 
 class Shard(Protocol):
-    """This rank's part of one weight, which without sharding is all of it."""
+    """This rank's part of one of the policy's weights. Without sharding it is the whole weight."""
 
     values: Tensor
-    """The policy's own memory."""
+    """The local values. They share memory with the policy, so writing to them changes the policy."""
     shape: torch.Size
-    """Of the whole weight."""
+    """The shape of the whole weight."""
 
     def gather_full(self, part: Tensor) -> Tensor:
-        """The whole tensor, from every rank's part of one that is cut as `values` is."""
+        """Join every rank's part of a tensor that is sharded like `values`. Every rank must call this."""
 
     def local_shard(self, whole: Tensor) -> Tensor:
-        """The reverse, which any one rank may call."""
+        """Return this rank's part of a tensor that has the weight's shape. A rank may call this on its own."""
 
 
 def encode_png(image: Any) -> bytes:
@@ -135,12 +135,3 @@ def decode_png(data: bytes) -> Any:
     from PIL import Image  # only a run with images needs Pillow
 
     return Image.open(io.BytesIO(data))
-
-
-def __getattr__(name: str) -> Any:
-    """Serves the modules that still import `Backend` or `Facts` from here."""
-    if name not in ("Backend", "Facts"):
-        raise AttributeError(name)
-    from trl_ext.backend import facade
-
-    return facade.Backend if name == "Backend" else facade.TrainerInfo

@@ -1,8 +1,6 @@
-"""The private parts of TRL's trainer that the adapter relies on.
+"""What trl-ext relies on in TRL, and the check that the installed TRL provides it. A port to a new TRL starts here.
 
-The parts of TRL that other layers use as they are. Only the adapter imports TRL itself.
-
-TRL's settings, with one rollout a prompt allowed.
+This module also re-exports the public parts of TRL that the layers above use, since they may not import TRL themselves.
 """
 
 import inspect
@@ -23,7 +21,19 @@ from trl.trainer.utils import get_callable_name
 
 from trl_ext.errors import UsageError
 
-SUPPORTED = "trl>=1.21,<1.22"
+__all__ = [
+    "DatasetMixtureConfig",
+    "GRPOScriptArguments",
+    "ModelConfig",
+    "TrlGRPOConfig",
+    "TrlGRPOTrainer",
+    "get_callable_name",
+    "get_peft_config",
+    "get_quantization_config",
+    "rewards",
+]
+
+_REQUIREMENT = "trl>=1.21,<1.22"
 
 _METHODS = {
     "_calculate_rewards": "inputs, prompts, completions, completion_ids_list",
@@ -90,17 +100,18 @@ def check_trl_methods() -> None:
     """Raise unless the installed TRL has the private methods and functions that we rely on."""
     for name, parameters in _METHODS.items():
         if not _has_parameters(getattr(trl.GRPOTrainer, name, None), parameters.split(", ")):
-            raise _mismatch(f"GRPOTrainer.{name}({parameters})")
+            raise _unsupported_trl_error(f"GRPOTrainer.{name}({parameters})")
     if not hasattr(trl.trainer.grpo_trainer, "gather"):
-        raise _mismatch("grpo_trainer.gather")
+        raise _unsupported_trl_error("grpo_trainer.gather")
     if not hasattr(trl.trainer.utils, "add_fused_lm_head"):
-        raise _mismatch("fused language-model head")
+        raise _unsupported_trl_error("fused language-model head")
 
 
 def check_trl_attributes(trainer: Any) -> None:
+    """Raise unless TRL's constructor has set the attributes that we rely on."""
     for name in _ATTRIBUTES:
         if not hasattr(trainer, name):
-            raise _mismatch(f"GRPOTrainer.{name}")
+            raise _unsupported_trl_error(f"GRPOTrainer.{name}")
 
 
 def _has_parameters(method: Any, expected: list[str]) -> bool:
@@ -110,34 +121,24 @@ def _has_parameters(method: Any, expected: list[str]) -> bool:
     return actual[: len(expected) - 1] == expected[:-1] if expected[-1] == "..." else actual == expected
 
 
-def _mismatch(missing: str) -> UsageError:
-    return UsageError(f"TRL {trl.__version__} has no {missing}, which trl-ext needs. Run: pip install '{SUPPORTED}'")
-
-
-__all__ = [
-    "DatasetMixtureConfig",
-    "GRPOScriptArguments",
-    "ModelConfig",
-    "TrlGRPOConfig",
-    "TrlGRPOTrainer",
-    "get_callable_name",
-    "get_peft_config",
-    "get_quantization_config",
-    "rewards",
-]
+def _unsupported_trl_error(missing: str) -> UsageError:
+    return UsageError(f"TRL {trl.__version__} has no {missing}, which trl-ext needs. Run: pip install '{_REQUIREMENT}'")
 
 
 class GRPOConfig(trl.GRPOConfig):  # type: ignore[misc]
-    """`trl.GRPOConfig`, except that `num_generations` may be 1. For any other number, TRL's own class does as well.
+    """The same as `trl.GRPOConfig`, except that `num_generations` may be 1. Otherwise TRL's class works as well.
 
-    The trainer then needs a plugin with the [trait](plugins.md#traits) "learns from single rows".
+    With one rollout per prompt, the trainer needs a plugin that has the [trait](plugins.md#traits)
+    "learns from single rows".
     """
+
+    __module__ = "trl_ext"  # `training_args.bin` pickles this path, so it must outlast any move of this file
 
     def __post_init__(self) -> None:
         if self.num_generations != 1:
             super().__post_init__()
             return
-        self.num_generations: int = _Enough(1)
+        self.num_generations: int = _NeverTooSmall(1)
         try:
             super().__post_init__()
         finally:
@@ -145,13 +146,13 @@ class GRPOConfig(trl.GRPOConfig):  # type: ignore[misc]
 
 
 def default_config(model: Any) -> Any:
-    """The settings of a trainer that was given none, as TRL would make them, but before the weights load."""
+    """Return the config that TRL gives a trainer without `args`. We need it before TRL's constructor runs."""
     name = model if isinstance(model, str) else model.config.name_or_path
     return trl.GRPOConfig(output_dir=f"{name.rpartition('/')[2]}-GRPO")
 
 
-class _Enough(int):
-    """Passes TRL's test of a minimum, and is its own value in all else that TRL works out and checks."""
+class _NeverTooSmall(int):
+    """An integer that passes TRL's check for a minimum, and keeps its value in all of TRL's other arithmetic."""
 
     def __lt__(self, other: int) -> bool:
         return False

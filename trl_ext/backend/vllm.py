@@ -1,10 +1,14 @@
-"""vLLM, beneath TRL's calls of it: each request's budget and temperature, a server's limits, one waking a batch."""
+"""Adjusts the calls that TRL makes to vLLM, in colocate mode and in server mode.
+
+TRL samples all prompts of a call with the same settings. These classes give each prompt its own `max_tokens` and
+temperature, keep a colocated engine awake through a batch, and keep each request within a server's limits.
+"""
 
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from requests.adapters import HTTPAdapter
@@ -14,40 +18,42 @@ from trl_ext.errors import UsageError
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.patching import patch_attributes
 
-_MOST_PROMPTS = 1024
-"""In one request to a server: vLLM's default for VLLM_MAX_COMPLETION_PROMPTS."""
-_MOST_CONNECTIONS = 256
+_MAX_PROMPTS_PER_REQUEST = 1024
+"""vLLM's default for VLLM_MAX_COMPLETION_PROMPTS."""
+_MAX_CONNECTIONS = 256
 _INITS_THAT_KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 """Values of LoRA's `init_lora_weights`. Others, such as PiSSA, OLoRA and LoftQ, move weight into the adapter."""
 
 
 class ColocatedVllm:
-    """An engine in each process. `generation` is TRL's `VLLMGeneration`."""
+    """vLLM in colocate mode, with an engine in each process. `generation` is TRL's `VLLMGeneration`."""
 
     def __init__(self, generation: Any, ranks: Ranks) -> None:
         self._generation, self._ranks = generation, ranks
         self.max_length: int | None = generation.llm.llm_engine.model_config.max_model_len
-        self.logprobs_mode: str | None = "processed_logprobs"  # as TRL starts the engine
+        self.logprobs_mode: str | None = "processed_logprobs"  # TRL starts the engine in this mode
 
-    @contextmanager
-    def use_sampling_options(self, orders: Sequence[SamplingOptions]) -> Iterator[None]:
-        """`orders` has one for each prompt of one call, over all ranks in rank order. Ranks have equal shares."""
+    def use_sampling_options(self, options: Sequence[SamplingOptions]) -> AbstractContextManager[None]:
+        """Sample each prompt with its own options, in the one call that the block makes.
+
+        `options` covers the prompts of all ranks, in rank order. Every rank must have the same number of prompts.
+        """
         engine = self._generation.llm
         generate = engine.generate
 
-        def generate_each(prompts: list[Any], sampling_params: Any, **settings: Any) -> Any:
+        def generate_with_options(prompts: list[Any], sampling_params: Any, **settings: Any) -> Any:
             # Under tensor parallelism, an engine gets the prompts of all the consecutive ranks that share it.
             first = self._ranks.index // self._generation.tensor_parallel_size * len(prompts)
-            each = []
-            for budget, temperature in orders[first : first + len(prompts)]:
-                each.append(sampling_params.clone())
-                each[-1].max_tokens = _least(sampling_params.max_tokens, budget)
+            all_params = []
+            for max_tokens, temperature in options[first : first + len(prompts)]:
+                params = sampling_params.clone()
+                params.max_tokens = _min_limit(sampling_params.max_tokens, max_tokens)
                 if temperature is not None:
-                    each[-1].temperature = temperature
-            return generate(prompts, sampling_params=each, **settings)
+                    params.temperature = temperature
+                all_params.append(params)
+            return generate(prompts, sampling_params=all_params, **settings)
 
-        with patch_attributes(engine, generate=generate_each):
-            yield
+        return patch_attributes(engine, generate=generate_with_options)
 
     @contextmanager
     def keep_awake(self) -> Iterator[None]:
@@ -62,71 +68,78 @@ class ColocatedVllm:
 
 
 class VllmServer:
-    """A server. Only the first rank has TRL's client, and sends the prompts of all."""
+    """vLLM in server mode. Only the first rank has TRL's client, and it sends the prompts of all ranks.
+
+    Every rank must construct this. `generation` is TRL's `VLLMGeneration`.
+    """
 
     def __init__(self, generation: Any, ranks: Ranks) -> None:
-        self._orders: Sequence[SamplingOptions] = ()
+        self._options: Sequence[SamplingOptions] = ()
         if generation.lora_sync:
             _check_adapter_can_be_sent_alone(generation.model)
-        context = mode = None
+        max_length = logprobs_mode = None
         with ranks.propagate_errors():
             if ranks.index == 0:
                 client = generation.vllm_client
-                context = client.session.get(f"{client.base_url}/v1/models").json()["data"][0].get("max_model_len")
-                info = client.session.get(f"{client.base_url}/server_info", params={"config_format": "json"})
-                if info.ok:
-                    mode = info.json().get("vllm_config", {}).get("model_config", {}).get("logprobs_mode")
+                max_length, logprobs_mode = _query_server(client)
                 retries = client.session.get_adapter(client.base_url).max_retries
-                client.session.mount(client.base_url, HTTPAdapter(max_retries=retries, pool_maxsize=_MOST_CONNECTIONS))
+                client.session.mount(client.base_url, HTTPAdapter(max_retries=retries, pool_maxsize=_MAX_CONNECTIONS))
                 if generation.lora_sync:
                     # The server's prefix cache knows an adapter by its name and path. Each run numbers its adapters
-                    # from 1, so a resumed run would otherwise sample with the keys and values of older weights.
+                    # from 1, so a resumed run could otherwise sample with the keys and values of older weights.
                     client.reset_prefix_cache()
-                self._send, client.generate = client.generate, self._send_in_parts
-        self.max_length: int | None = ranks.broadcast(context)
-        self.logprobs_mode: str | None = ranks.broadcast(mode)
-        """What the server reports as a token's log-prob. None if it does not say."""
+                self._send_request, client.generate = client.generate, self._generate_in_requests
+        self.max_length: int | None = ranks.broadcast(max_length)
+        self.logprobs_mode: str | None = ranks.broadcast(logprobs_mode)
+        """The server's `--logprobs-mode`, or None if the server does not say."""
 
-    @contextmanager
-    def use_sampling_options(self, orders: Sequence[SamplingOptions]) -> Iterator[None]:
-        with patch_attributes(self, _orders=orders):
-            yield
+    def use_sampling_options(self, options: Sequence[SamplingOptions]) -> AbstractContextManager[None]:
+        """Sample each prompt with its own options in the block. They cover the prompts of all ranks, in rank order."""
+        return patch_attributes(self, _options=options)
 
-    @contextmanager
-    def keep_awake(self) -> Iterator[None]:
-        """TRL never puts a server to sleep."""
-        yield
+    def keep_awake(self) -> AbstractContextManager[None]:
+        """Do nothing, since TRL never puts a server to sleep."""
+        return nullcontext()
 
-    def _send_in_parts(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The client's `generate`, as requests that the server accepts. They go side by side, for it to batch."""
-        call = inspect.signature(self._send).bind(*args, **kwargs)
+    def _generate_in_requests(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Replace the client's `generate`: split the call into requests, and send them together so that they batch."""
+        call = inspect.signature(self._send_request).bind(*args, **kwargs)
         call.apply_defaults()
-        settings = call.arguments
-        parts = self._parts(settings)
-        if not parts:
-            return dict(self._send(**settings))
-        with ThreadPoolExecutor(min(len(parts), _MOST_CONNECTIONS)) as pool:
-            replies = list(pool.map(lambda part: self._send(**_narrowed(settings, *part)), parts))
-        return _joined(replies, [places for places, _ in parts])
+        arguments = call.arguments
+        requests = self._split_into_requests(arguments)
+        if not requests:
+            return dict(self._send_request(**arguments))
+        with ThreadPoolExecutor(min(len(requests), _MAX_CONNECTIONS)) as pool:
+            replies = list(pool.map(lambda part: self._send_request(**_request_arguments(arguments, *part)), requests))
+        return _merge_replies(replies, [indices for indices, _ in requests])
 
-    def _parts(self, settings: dict[str, Any]) -> list[tuple[list[int], SamplingOptions]]:
-        """The places of the prompts that share a request, and its `max_tokens` and temperature.
+    def _split_into_requests(self, arguments: dict[str, Any]) -> list[tuple[list[int], SamplingOptions]]:
+        """Group the prompts that have the same options. Return each request's prompt indices, and its options.
 
-        vLLM 0.32 cuts a completion at the end of its context, but some earlier servers refuse the whole request.
+        `max_tokens` is lowered to the room that the server's maximum length leaves. vLLM 0.32 would cut the completion
+        there itself, but some earlier versions reject the whole request.
         """
-        limit = (settings["generation_kwargs"] or {}).get("max_tokens", settings["max_tokens"])
-        alike: dict[SamplingOptions, list[int]] = defaultdict(list)
-        for place, prompt in enumerate(settings["prompts"]):
+        call_limit = (arguments["generation_kwargs"] or {}).get("max_tokens", arguments["max_tokens"])
+        indices_by_options: dict[SamplingOptions, list[int]] = defaultdict(list)
+        for index, prompt in enumerate(arguments["prompts"]):
             room = None
             if self.max_length and not isinstance(prompt, str):  # a rollout_func may send text
                 room = max(self.max_length - len(prompt), 1)
-            own = self._orders[place] if self._orders else SamplingOptions(None)
-            alike[SamplingOptions(_least(limit, own.max_tokens, room), own.temperature)].append(place)
+            max_tokens, temperature = self._options[index] if self._options else SamplingOptions(None)
+            indices_by_options[SamplingOptions(_min_limit(call_limit, max_tokens, room), temperature)].append(index)
         return [
-            (places[start : start + _MOST_PROMPTS], order)
-            for order, places in alike.items()
-            for start in range(0, len(places), _MOST_PROMPTS)
+            (indices[start : start + _MAX_PROMPTS_PER_REQUEST], options)
+            for options, indices in indices_by_options.items()
+            for start in range(0, len(indices), _MAX_PROMPTS_PER_REQUEST)
         ]
+
+
+def _query_server(client: Any) -> tuple[int | None, str | None]:
+    """Return the server's maximum length and its `logprobs_mode`. Each is None if the server does not report it."""
+    max_length = client.session.get(f"{client.base_url}/v1/models").json()["data"][0].get("max_model_len")
+    info = client.session.get(f"{client.base_url}/server_info", params={"config_format": "json"})
+    model_config = info.json().get("vllm_config", {}).get("model_config", {}) if info.ok else {}
+    return max_length, model_config.get("logprobs_mode")
 
 
 def _check_adapter_can_be_sent_alone(model: Any) -> None:
@@ -147,36 +160,36 @@ def _check_adapter_can_be_sent_alone(model: Any) -> None:
     )
 
 
-def _narrowed(settings: dict[str, Any], places: list[int], order: SamplingOptions) -> dict[str, Any]:
-    """The client's arguments for some of the prompts."""
-    further = dict(settings["generation_kwargs"] or {})
-    further.pop("max_tokens", None)
-    if order.temperature is not None:  # these settings win over the client's other arguments
-        further["temperature"] = order.temperature
-    if further.get("min_tokens"):  # which must not exceed max_tokens
-        further["min_tokens"] = _least(further["min_tokens"], order.max_tokens)
-    narrowed = settings | {"max_tokens": order.max_tokens, "generation_kwargs": further}
+def _request_arguments(arguments: dict[str, Any], indices: list[int], options: SamplingOptions) -> dict[str, Any]:
+    """Return the client's arguments for a request that holds only the prompts at these indices."""
+    generation_kwargs = dict(arguments["generation_kwargs"] or {})  # these override the client's other arguments
+    generation_kwargs.pop("max_tokens", None)
+    if options.temperature is not None:
+        generation_kwargs["temperature"] = options.temperature
+    if generation_kwargs.get("min_tokens"):  # vLLM rejects a min_tokens above max_tokens
+        generation_kwargs["min_tokens"] = _min_limit(generation_kwargs["min_tokens"], options.max_tokens)
+    request = arguments | {"max_tokens": options.max_tokens, "generation_kwargs": generation_kwargs}
     for name in ("prompts", "features"):
-        if settings[name] is not None:
-            narrowed[name] = [settings[name][place] for place in places]
-    return narrowed
+        if arguments[name] is not None:
+            request[name] = [arguments[name][index] for index in indices]
+    return request
 
 
-def _joined(replies: list[dict[str, Any]], places: list[list[int]]) -> dict[str, Any]:
-    """One reply, in the prompts' order. A field is None, or has equally many entries for each prompt."""
-    joined: dict[str, Any] = dict.fromkeys(replies[0])
-    for field in joined:
+def _merge_replies(replies: list[dict[str, Any]], request_indices: list[list[int]]) -> dict[str, Any]:
+    """Join the replies in the prompts' original order. A field is None, or has equally many entries for each prompt."""
+    merged: dict[str, Any] = dict.fromkeys(replies[0])
+    for field in merged:
         if replies[0][field] is None:
             continue
-        by_place = {}
-        for reply, own_places in zip(replies, places, strict=True):
-            each = len(reply[field]) // len(own_places)
-            for i, place in enumerate(own_places):
-                by_place[place] = reply[field][i * each : (i + 1) * each]
-        joined[field] = [entry for place in sorted(by_place) for entry in by_place[place]]
-    return joined
+        by_index = {}
+        for reply, indices in zip(replies, request_indices, strict=True):
+            per_prompt = len(reply[field]) // len(indices)
+            for i, index in enumerate(indices):
+                by_index[index] = reply[field][i * per_prompt : (i + 1) * per_prompt]
+        merged[field] = [entry for index in sorted(by_index) for entry in by_index[index]]
+    return merged
 
 
-def _least(*limits: int | None) -> int | None:
-    """None stands for no limit."""
+def _min_limit(*limits: int | None) -> int | None:
+    """Return the tightest of some limits, where None means no limit."""
     return min((limit for limit in limits if limit is not None), default=None)
