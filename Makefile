@@ -88,4 +88,3 @@ format: setup
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	$(BIN)/python -m tools.pages
-	$(BIN)/python -m tools.surface

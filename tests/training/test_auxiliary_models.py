@@ -293,7 +293,11 @@ def test_named_values_arrive_padded_and_survive_a_checkpoint(tmp_path):
 @pytest.mark.parametrize(
     ("plugins", "settings", "message"),
     [
-        ([Trails(every=1), Reads(models={"r": Snapshot(reference=True)})], {}, "only one plugin can replace the reference"),
+        (
+            [Trails(every=1), Reads(models={"r": Snapshot(reference=True)})],
+            {},
+            "only one plugin can replace the reference",
+        ),
         ([Trails(every=1)], {"beta": 0.1, "sync_ref_model": True}, "Switch sync_ref_model off"),
         ([Distils(model=Frozen())], {"entropy_coef": 0.1}, "the entropy bonus would be lost"),
         ([Distils(model=Frozen("http://localhost:1"))], {}, "needs whole distributions"),
