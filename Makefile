@@ -42,13 +42,12 @@ test-stacks: $(DEEPSPEED)/.installed
 test-vllm: setup
 	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/rollouts/test_real_vllm.py
 
-# Try another release of TRL, by default the newest. It goes into a folder of its own, ahead of the one in .venv.
-TRL ?= trl
+# Try another minor version of TRL, as in TRL=1.22, or else the newest. It gets a folder of its own, ahead of .venv.
 TESTS ?= tests/training tests/rollouts plugins
 OTHER_TRL := .venv/other-trl
 test-trl: setup
 	rm -rf $(OTHER_TRL)
-	$(BIN)/python -m pip install --quiet --no-deps --target $(OTHER_TRL) "$(TRL)"
+	$(BIN)/python -m pip install --quiet --no-deps --target $(OTHER_TRL) "trl$(if $(TRL),==$(TRL).*)"
 	ls -d $(OTHER_TRL)/trl-*
 	PYTHONPATH=$(CURDIR)/$(OTHER_TRL) $(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
