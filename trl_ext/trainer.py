@@ -122,6 +122,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if fallback.uses_tensor_parallelism(self):  # a model that was sharded as it loaded shows this only now
             fallback.check_plugins_supported(self.plugins, fallback.TENSOR_PARALLELISM)
             pipeline, fallback_reason = None, fallback.TENSOR_PARALLELISM
+        if pipeline is not None and pipeline.models.comparison_request:
+            policy.check_head_can_be_compared(self.model)
 
         # Last, build our own parts around it.
         backend = Backend.from_trainer(self)

@@ -10,6 +10,7 @@ from peft import LoraConfig
 
 from benchmarks.speed import head as benchmark
 from tests.helpers import sharded_runs, stacks
+from trl_ext import UsageError
 from trl_ext.fast.packing import IGNORE_INDEX
 from trl_ext.fast.paths import FAST_PATH_NAMES
 from trl_ext.kernels import head
@@ -127,6 +128,8 @@ def test_a_head_with_padding_rows_is_left_to_trl():
         relative_error(weight_update(trainer), weight_update(make_trainer(ROLLOUTS, model=padded(), fast=False))) < 1e-4
     )
     assert "padding rows of its head" in trainer.fast_paths.disabled["one_pass_head"]
+    with pytest.raises(UsageError, match=r"compares two models.*unpadded_vocab_size"):
+        make_trainer(ROLLOUTS, model=padded(), plugins=["sdpo"])
 
 
 def probe(model, change=None):

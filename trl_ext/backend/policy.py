@@ -21,6 +21,7 @@ from trl.trainer.utils import use_adapter
 
 from trl_ext.backend.records import ForwardOutput, HeadKernel, Images, Model
 from trl_ext.backend.weights import add_fused_head
+from trl_ext.errors import UsageError
 from trl_ext.kernels.head import LogitTransform
 from trl_ext.utils.patching import patch_attributes
 
@@ -204,6 +205,17 @@ def gather_head_with_fsdp(model: Any) -> Iterator[None]:
 
     with model.base_model.register_forward_hook(unshard_head):
         yield
+
+
+def check_head_can_be_compared(model: Model) -> None:
+    """Raise if our kernel cannot run this model's head. A plugin that compares whole distributions needs the kernel."""
+    config = model.config.get_text_config()
+    if (getattr(config, "unpadded_vocab_size", None) or config.vocab_size) < config.vocab_size:
+        raise UsageError(
+            "A plugin compares two models' distributions over the vocabulary, which does not work with a model that "
+            "leaves rows of its LM head out of the softmax (unpadded_vocab_size). Use another model, or remove the "
+            "plugin."
+        )
 
 
 def _without_adapter_wrapper(model: Model) -> Model:
