@@ -2,7 +2,8 @@
 
 A run takes one of two loops. In trl-ext's pipeline, `training_step` hands each micro-step to `training/step.py`, which
 builds the batch with the plugins, and calls back into TRL to sample, score and compute the policy loss. In TRL's own
-loop, which runs only without plugins, the overrides here merely add checks, complete checkpoints and the run folder.
+loop, which runs only without plugins, the overrides here merely add checks, save extra state in checkpoints, and
+write the run folder.
 """
 
 import inspect
@@ -116,7 +117,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         make_hub_kernels_optional()
         with _load_reference_only_if_needed(config, pipeline):
             super().__init__(*trl_call.args[1:], **trl_call.kwargs)
-        self.beta = self.args.beta  # TRL has copied the temporary value
+        self.beta = self.args.beta  # undo the value that made TRL load, or not load, a reference model
         trl_api.check_trl_attributes(self)
         keep_4bit_model_trainable(self.model)
         if fallback.uses_tensor_parallelism(self):  # a model that was sharded as it loaded shows this only now
@@ -333,7 +334,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return position
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Return no batches once the run is over. Resumed from its last checkpoint, it would take one more step."""
+        """Return no batches once the run is over. Otherwise transformers adds a step when a finished run resumes."""
         if self.state.global_step >= self.state.max_steps:
             return [], None
         return super().get_batch_samples(*args, **kwargs)

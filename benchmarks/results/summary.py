@@ -19,9 +19,9 @@ _DEFAULTS_COLUMNS = {
     "plugin": "plugin",
     "on": "task",
     "plain GRPO": "GRPO",
-    "at its defaults": "defaults",
+    "at its defaults": "with our defaults",
     "difference": "difference",
-    "with the paper's setting": "paper's setting",
+    "with the paper's setting": "with the paper's settings",
 }
 SUMMARIES: dict[str, tuple[str, Mapping[str, str]]] = {
     "tuned-summary": ("second-round", _CLAIM_COLUMNS),

@@ -313,7 +313,9 @@ class Needs:
 
 TRAITS = {
     "drops flat groups": "It does not train on groups that are all correct or all wrong.",
-    "acts on first attempts": "It has an effect only if the originally sampled groups are trained on.",
+    "acts on first attempts": (
+        "It changes the groups as first sampled, so it does nothing if another plugin trains only on retries."
+    ),
     "retries or replaces rows": "It picks newly sampled rollouts to retry or to replace.",
     "gives rows their own loss": "It sets `Rollout.objective` on some rollouts, such as expert solutions.",
     "ranks rewards": "It replaces each reward with a function of its rank in the group.",
@@ -323,7 +325,8 @@ TRAITS = {
     "compares rows": "It compares the rollouts of a group, so `num_generations` must be above 1.",
     "masks tokens": "It removes tokens from `Rollout.mask`, so they are not trained on.",
     "corrects for the sampler": (
-        "Its loss uses `Tokens.sampler_logps`, which replaces TRL's vLLM importance correction."
+        "Its loss makes its own importance correction from `Tokens.sampler_logps`, so "
+        "TRL's correction for vLLM is not applied."
     ),
     "credits turns": "It gives each turn of an episode its own advantage.",
     "writes single-turn answers": "It trains on answers that it produces without tools, so it cannot run on episodes.",

@@ -56,7 +56,7 @@ class GenerationContext:
     With the default arguments the context changes nothing, and only records.
 
     Args:
-        rows: The dataset rows, one for each completion. They are given only if the pipeline takes the results.
+        rows: The dataset rows, one for each completion. There are none in TRL's own loop.
         starts: How the episode of each of those rows begins.
         sampler: Samples in place of the model's `generate`.
         given: Completions that TRL takes for its first turn, so that nothing is sampled.
@@ -167,7 +167,7 @@ class GenerationContext:
         with ExitStack() as stack:
             if self._replayer is not None:
                 prompt_ids = self._replayer.select_prompts(prompt_ids, has_images=bool(images))
-                # The samples would all be discarded. Under vLLM, though, one rank's limit may apply to all ranks.
+                # If every turn is replayed, sample only one token. Not with vLLM, where the ranks may share the limit.
                 if self._replayer.replays_every_row and not self._trainer.use_vllm:
                     stack.enter_context(limit_new_tokens(self._trainer, 1))
             if self.sampler is not None:
@@ -443,7 +443,7 @@ class TrlGeneration:
     def context_for(self, method: str) -> GenerationContext:
         """Return the context that our override of this method must apply.
 
-        That is a blank one if no context is open, or if the open one is applied around a user's override.
+        The context does nothing if none is open, or if our wrapper around a user's override already applies it.
         """
         if self._context is None or method in self._context.wrapped_overrides:
             return GenerationContext(self._trainer)

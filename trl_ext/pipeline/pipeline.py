@@ -98,7 +98,7 @@ class Pipeline:
         self.metrics.reset()
         self.prompt_sampler = PromptSampler(self.dataset_size or 0, self.args.seed, self.args.shuffle_dataset)
         self.health = HealthChecks(self, self.registry, self.add_grpo_advantages)
-        self._editors_with_work: set[str] = set()
+        self._plugins_that_received_groups: set[str] = set()
         """The plugins whose `edit_groups` has received at least one sampled group."""
 
     @property
@@ -131,7 +131,7 @@ class Pipeline:
         return self.models.key(plugin, name)
 
     def describe_overrun(self, length: int, unit: Literal["steps", "batches"]) -> str | None:
-        """Return the start of a warning if the run is known to be shorter than `length`, and None otherwise."""
+        """Return a sentence that says so if the run ends before `length` steps or batches, and None otherwise."""
         if self.dataset_size is None and self.args.max_steps <= 0:
             return None
         return Schedule.from_args(self.args, self.dataset_size).describe_overrun(length, unit)
@@ -192,8 +192,8 @@ class Pipeline:
         summaries = []
         for name in self.plugin_names:
             summary = self.metrics.summarize(name, seconds)
-            received_no_groups = name in self.plugins_with("edit_groups") and name not in self._editors_with_work
-            if summary.idle_reason and received_no_groups and self._editors_with_work:
+            received_no_groups = name in self.plugins_with("edit_groups") and name not in self._plugins_that_received_groups
+            if summary.idle_reason and received_no_groups and self._plugins_that_received_groups:
                 summary = replace(summary, idle_reason="the plugins before it dropped every sampled group")
             summaries.append(summary)
         return summaries
@@ -272,7 +272,7 @@ class Pipeline:
         for name in self.plugins_with("edit_groups"):
             prompts_before = {group.prompt_id for group in groups if group.drawn}
             if prompts_before:
-                self._editors_with_work.add(name)
+                self._plugins_that_received_groups.add(name)
             groups = self.registry.call(name, "edit_groups", check, groups=groups)
             groups = [_attach_images(group) for group in groups]
             prompts_after = {group.prompt_id for group in groups if group.drawn}

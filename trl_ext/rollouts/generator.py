@@ -94,7 +94,7 @@ class RolloutGenerator:
         self._trl_reports: dict[tuple[int | None, tuple[int, ...]], TrlReport] = {}
         """By each rollout's id and prompt ids."""
         self._group_cache_keys: set[CacheKey] = set()
-        """The log-prob cache keys of the rollouts from `generate_groups`, whose records must not be evicted."""
+        """The log-prob cache keys of the rollouts from `generate_groups`, whose cached log-probs must be kept."""
         self._generated_tokens: dict[int | None, int] = {}
         """By rollout id, how many of the tokens of a plugin's rollout were generated for this batch."""
         # Rollouts from text have a counter of their own, since `run.once` may create them on one rank alone.
@@ -145,7 +145,7 @@ class RolloutGenerator:
         ]
         groups = self._scorer.equalize_tied_rewards(groups)
 
-        metrics, num_skipped = dict(output.metrics), sum(bool(rollout.rewards) for rollout, _ in unscored)
+        metrics, num_skipped = dict(output.metrics), sum(_was_skipped(rollout) for rollout, _ in unscored)
         if requests and self._backend.generation.vllm_max_length:
             metrics["completions/skipped_ratio"] = [num_skipped / len(unscored)]
         lengths = [rollout.length for rollout, _ in unscored]
@@ -254,7 +254,7 @@ class RolloutGenerator:
         rollouts = []
         results = self._backend.ranks.map(self._generate_shard, requests, self._rollouts_per_call)
         for request, (rollout, sampled_tokens) in zip(requests, results, strict=True):
-            prefix_tokens = 0 if rollout.rewards else len(request.prefix)  # a placeholder does not count as injected
+            prefix_tokens = 0 if _was_skipped(rollout) else len(request.prefix)
             kept_tokens = len(rollout.completion_ids) - prefix_tokens
             rollouts.append(self.register_rollout(rollout, sampled_tokens, kept_tokens))
         self.evict_oldest_records()
@@ -343,6 +343,7 @@ class RolloutGenerator:
         return max_length is None or length < max_length
 
     def _is_placeholder(self, ids: Ids) -> bool:
+        """The placeholder has two tokens, so reading a third rules out any longer completion."""
         return self._backend.generation.vllm_max_length is not None and tuple(ids[:3]) == self._placeholder
 
     def _mark_skipped(self, rollout: Rollout) -> Rollout:
@@ -449,3 +450,8 @@ def _read_sampler_logps(output: GenerationOutput) -> list[PackedValues | None]:
         return [None] * len(output.completions.ids)
     arrays = (pack_floats(logps).array for logps in output.completions.logps)
     return [pack_floats(np.where(logps > VLLM_MINUS_INFINITY, logps, np.nan)) for logps in arrays]
+
+
+def _was_skipped(unscored: Rollout) -> bool:
+    """Return whether a rollout stands for a skipped request. Before scoring, only such placeholders have rewards."""
+    return bool(unscored.rewards)

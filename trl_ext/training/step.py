@@ -1,8 +1,8 @@
 """The training step: build a batch when one is due, and run its forward and backward passes.
 
 A *micro-step* is one call of the trainer's `training_step`, and an optimiser step has `gradient_accumulation_steps` of
-them. An *update* is a part of a batch that is trained on within one optimiser step. By default a batch is one update,
-and so is an optimiser step. A *pass* is one forward and backward pass on one rank.
+them. An *update* is a part of a batch that is trained on within one optimiser step. By default, one batch is one
+update and one optimiser step. A *pass* is one forward and backward pass on one rank.
 
 Plugins may leave a batch with any number of rollouts, but transformers gives each batch a fixed number of micro-steps.
 So all the passes of an update run in its last micro-step, and its other micro-steps do no training.
@@ -209,7 +209,8 @@ class StepRunner:
         elif loop.ends_optimizer_step:
             loop.allow_step_without_gradients()
 
-        # Snapshots are refreshed here: this step has finished using them, and DeepSpeed steps inside the last pass.
+        # Refresh the snapshots now. This step has finished using them, and DeepSpeed changes the weights as early as
+        # the last backward pass.
         if loop.ends_optimizer_step:
             self._services.auxiliary_models.copies.before_step(loop.step + 1)
         return passes
@@ -255,7 +256,7 @@ class StepRunner:
 
     def _run_and_log_passes(self, passes: Sequence[TrainingPass]) -> Tensor:
         """Run the passes, merge the metrics that TRL logs for each of them, and return the sum of their losses."""
-        partial_metrics = self._find_partial_metrics()
+        partial_metrics = self._metrics_on_trained_rollouts_only()
         metric_weights = [training_pass.metric_weight for training_pass in passes]
         with self._backend.log.merge_pass_metrics(metric_weights, partial_metrics):
             loss = self._run_passes(passes)
@@ -337,7 +338,7 @@ class StepRunner:
 
     # Metrics
 
-    def _find_partial_metrics(self) -> list[str]:
+    def _metrics_on_trained_rollouts_only(self) -> list[str]:
         """Return the prefixes of TRL's metrics that may cover only some of the sampled rollouts in this run.
 
         The log gives such a metric the suffix `/trained`, so that TRL's names keep TRL's meaning.
