@@ -35,7 +35,7 @@ def test_two_ranks_give_the_update_of_one(tmp_path, subtests):
         "cannot be saved",
         "ZeroDivisionError",
         "ZeroDivisionError",
-        "different batches",
+        *["different batches"] * 3,
     ]
     for name, cause in zip(one_rank["FAULTS"], causes, strict=True):
         assert cause in first[name]

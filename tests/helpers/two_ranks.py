@@ -1,7 +1,6 @@
 """Scenarios that test_ranks.py runs on one rank and on two."""
 
 import os
-import random
 import zlib
 
 import torch
@@ -44,8 +43,13 @@ class OneOddRow(Plugin):
 
 
 class Drifting(Plugin):
+    """Sets a field of every rollout to a value that differs between the ranks."""
+
+    field: str
+
     def shape_advantages(self, groups):
-        return [group.with_rollouts([r.replace(advantage=random.random()) for r in group.rollouts]) for group in groups]
+        change = {self.field: 1.0 + int(os.environ["RANK"])}
+        return [group.with_rollouts([r.replace(**change) for r in group.rollouts]) for group in groups]
 
 
 class FailsOnOneRank(Plugin):
@@ -79,7 +83,7 @@ FAULTS = {
     "state_dict": {"plugins": [FailsOnOneRank(hook="state_dict")], "save_strategy": "steps", "save_steps": 1},
     "reward": {"plugins": SIX, "reward_funcs": failing_reward},
     "reward in TRL's loop": {"fast": False, "reward_funcs": failing_reward},
-    "drift": {"plugins": [Drifting()]},
+    **{f"drifting {field}": {"plugins": [Drifting(field=field)]} for field in ("advantage", "weight", "kl_weight")},
 }
 
 

@@ -192,7 +192,9 @@ class Pipeline:
         summaries = []
         for name in self.plugin_names:
             summary = self.metrics.summarize(name, seconds)
-            received_no_groups = name in self.plugins_with("edit_groups") and name not in self._plugins_that_received_groups
+            received_no_groups = (
+                name in self.plugins_with("edit_groups") and name not in self._plugins_that_received_groups
+            )
             if summary.idle_reason and received_no_groups and self._plugins_that_received_groups:
                 summary = replace(summary, idle_reason="the plugins before it dropped every sampled group")
             summaries.append(summary)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trl_ext.api.episodes import Episode, ImageKey
-from trl_ext.api.types import Group, Prompt, Request, Rollout
+from trl_ext.api.types import Group, Prompt, Request, Rollout, was_skipped
 from trl_ext.backend.facade import Backend
 from trl_ext.backend.records import Completions, GenerationOutput, Ids, Sampler, SamplingOptions
 from trl_ext.backend.tokenization import CompletionEncoder, decode_ids
@@ -145,7 +145,7 @@ class RolloutGenerator:
         ]
         groups = self._scorer.equalize_tied_rewards(groups)
 
-        metrics, num_skipped = dict(output.metrics), sum(_was_skipped(rollout) for rollout, _ in unscored)
+        metrics, num_skipped = dict(output.metrics), sum(was_skipped(rollout) for rollout, _ in unscored)
         if requests and self._backend.generation.vllm_max_length:
             metrics["completions/skipped_ratio"] = [num_skipped / len(unscored)]
         lengths = [rollout.length for rollout, _ in unscored]
@@ -254,7 +254,7 @@ class RolloutGenerator:
         rollouts = []
         results = self._backend.ranks.map(self._generate_shard, requests, self._rollouts_per_call)
         for request, (rollout, sampled_tokens) in zip(requests, results, strict=True):
-            prefix_tokens = 0 if _was_skipped(rollout) else len(request.prefix)
+            prefix_tokens = 0 if was_skipped(rollout) else len(request.prefix)
             kept_tokens = len(rollout.completion_ids) - prefix_tokens
             rollouts.append(self.register_rollout(rollout, sampled_tokens, kept_tokens))
         self.evict_oldest_records()
@@ -450,8 +450,3 @@ def _read_sampler_logps(output: GenerationOutput) -> list[PackedValues | None]:
         return [None] * len(output.completions.ids)
     arrays = (pack_floats(logps).array for logps in output.completions.logps)
     return [pack_floats(np.where(logps > VLLM_MINUS_INFINITY, logps, np.nan)) for logps in arrays]
-
-
-def _was_skipped(unscored: Rollout) -> bool:
-    """Return whether a rollout stands for a skipped request. Before scoring, only such placeholders have rewards."""
-    return bool(unscored.rewards)

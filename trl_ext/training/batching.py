@@ -219,7 +219,7 @@ class PassPlanner:
         """Return the rollouts' indices in each pass of each rank.
 
         Without fast paths, each micro-batch is one pass. With them, the update's rollouts are regrouped, but no pass
-        needs more memory than the batch's largest padded micro-batch.
+        needs more memory than `per_device_train_batch_size` padded rollouts.
         """
         paths, num_ranks = self._forward.paths, self._backend.ranks.count
         indices = flatten_micro_batches(micro_batches)

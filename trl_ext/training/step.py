@@ -324,9 +324,15 @@ class StepRunner:
         if ranks.count == 1:
             return
         fingerprints = [
-            (group.prompt_id, hash(r.prompt_ids + r.completion_ids), hash(r.mask), hash(r.advantage), r.objective)
+            (
+                group.prompt_id,
+                hash(rollout.prompt_ids + rollout.completion_ids),
+                hash(rollout.mask),
+                hash((rollout.advantage, rollout.weight, rollout.kl_weight)),
+                rollout.objective,
+            )
             for group in groups
-            for r in group.rollouts
+            for rollout in group.rollouts
         ]
         checksums = ranks.gather([zlib.crc32(repr(fingerprints).encode())])
         if len(set(checksums)) > 1:
