@@ -27,11 +27,14 @@ from trl_ext.backend.multi_turn import TURN_PROMPTS_FIELD, guard_rollout_func
 from trl_ext.backend.reward_funcs import RewardGuard, get_reward_names
 from trl_ext.backend.trl_api import GenerateResult, TurnResult, default_config
 from trl_ext.backend.weights import (
+    copy_adapter_to_reference,
+    has_reference_adapter,
     keep_4bit_model_trainable,
     load_renamed_weights,
     make_hub_kernels_optional,
     make_pissa_reproducible,
     prepare_fsdp_optimizer_for_saving,
+    warn_if_base_was_changed_twice,
 )
 from trl_ext.checkpoint import manifest
 from trl_ext.errors import UsageError
@@ -115,11 +118,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if arguments.get("peft_config") is not None:
             arguments["peft_config"] = make_pissa_reproducible(arguments["peft_config"])
         make_hub_kernels_optional()
+        user_gave_reference = has_reference_adapter(arguments["model"])
         with _load_reference_only_if_needed(config, pipeline):
             super().__init__(*trl_call.args[1:], **trl_call.kwargs)
         self.beta = self.args.beta  # undo the value that made TRL load, or not load, a reference model
         trl_api.check_trl_attributes(self)
         keep_4bit_model_trainable(self.model)
+        if has_reference_adapter(self.model) and not user_gave_reference:
+            copy_adapter_to_reference(self.model)
         if fallback.uses_tensor_parallelism(self):  # a model that was sharded as it loaded shows this only now
             fallback.check_plugins_supported(self.plugins, fallback.TENSOR_PARALLELISM)
             pipeline, fallback_reason = None, fallback.TENSOR_PARALLELISM
@@ -250,6 +256,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._reward_guard.reasoning.record_prompts(result.prompt_ids)
         return context.finish_generation(self._generation.drop_unusable_logps(result))
 
+    def _tokenize_prompts(self, prompts: Any) -> Any:
+        """Tokenise as TRL does, except that TRL lets a batch's first text decide whether all get a BOS token."""
+        bos, tokenize = self._tokenizer.bos_token, super()._tokenize_prompts
+        if bos and isinstance(prompts[0], str) and len({prompt.startswith(bos) for prompt in prompts}) > 1:
+            return [ids for prompt in prompts for ids in tokenize([prompt])[0]], None  # texts have no images
+        return tokenize(prompts)
+
     def _generate_single_turn(self, prompt_ids: Any, images: Any, num_generations: int) -> TurnResult:
         context = self._generation.context_for("_generate_single_turn")
         if context.given_turn is not None:
@@ -325,7 +338,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             # The real loader would read a whole generation batch for every micro-step.
             with patch_attributes(self, train_dataset=range(pipeline.dataset_size), data_collator=_collate_nothing):
                 return super().get_train_dataloader()
-        return super().get_train_dataloader()
+        loader = super().get_train_dataloader()
+        if self._resumed_state and isinstance(self.train_dataset, Sized) and hasattr(loader, "set_epoch"):
+            # transformers does this too, but only after it has wrapped the loader to skip the epoch's first batches.
+            # On several ranks that call no longer reaches TRL's sampler, which would use the first epoch's order.
+            loader.set_epoch(int(self._resumed_state.epoch + 1e-9))
+        return loader
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         position = super()._init_training_state(*args, **kwargs)
@@ -350,6 +368,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._session.last_checkpoint = folder
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        warn_if_base_was_changed_twice(resume_from_checkpoint, self._session.backend.log.warn)
         with load_renamed_weights(self, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 

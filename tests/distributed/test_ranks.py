@@ -27,6 +27,8 @@ def test_two_ranks_give_the_update_of_one(tmp_path, subtests):
     assert relative_error(*first["bnpo"]) < 1e-4  # without plugins, rows meet in micro-batches as in TRL
     assert relative_error(first["LoRA with checkpointing"][0], first["plain"]) < 1e-4
     assert torch.equal(first["resumed"], first["saved"])
+    for rank in (first, second):
+        assert rank["second epoch, resumed"] == rank["second epoch"][5:]
     on_one = one_rank["train"](**one_rank["RESUMED"], resume=tmp_path / "saved" / "checkpoint-3")[0]
     assert relative_error(on_one, first["saved"]) < 1e-4
     causes = [

@@ -134,6 +134,21 @@ def train(script=script, resume=None, **settings):
     return update, trainer.state.log_history[0], [outcome.effects for outcome in getattr(trainer, "outcomes", ())]
 
 
+def prompts_in_trls_loop(folder, resume=None):
+    """The prompt that this rank trains on at each step. An epoch has four steps."""
+    seen = []
+
+    def reward(prompts, **_):
+        seen.append(prompts[0])
+        return [0.0, 1.0]
+
+    sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 2, "max_steps": 10}
+    saving = {"output_dir": folder, "save_strategy": "steps", "save_steps": 5}
+    trainer = make_trainer(list("abcdefgh"), reward_funcs=reward, fast=False, shuffle_dataset=True, **sizes, **saving)
+    trainer.train(resume_from_checkpoint=resume)
+    return seen
+
+
 def on_each_rank(folder):
     results = {name: train(**settings) for name, settings in SCENARIOS.items()}
     results["bnpo"] = [train(loss_type="bnpo", **more)[0] for more in ({}, {"trainer_class": trl.GRPOTrainer})]
@@ -141,6 +156,8 @@ def on_each_rank(folder):
     saving = {"output_dir": folder / "saved", "save_strategy": "steps", "save_steps": 3}
     results["saved"] = train(**RESUMED, **saving)[0]
     results["resumed"] = train(**RESUMED, resume=saving["output_dir"] / "checkpoint-3")[0]
+    results["second epoch"] = prompts_in_trls_loop(folder / "whole")
+    results["second epoch, resumed"] = prompts_in_trls_loop(folder / "resumed", folder / "whole" / "checkpoint-5")
     for name, settings in FAULTS.items():
         try:
             train(**settings)

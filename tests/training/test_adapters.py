@@ -125,6 +125,36 @@ def test_a_trained_adapter_on_the_embeddings_starts_as_its_own_reference(more, l
     assert logged(trainer, "kl") == pytest.approx([0], abs=1e-8)
 
 
+def test_the_reference_adapter_has_the_dtype_of_the_trained_one():
+    """ZeRO 3 cannot gather weights of mixed dtypes."""
+    model = peft.get_peft_model(tiny_model().bfloat16(), lora(), autocast_adapter_dtype=False)
+    trainer = make_trainer(["a"], SCRIPT, model=model, beta=0.5)
+    dtypes = {weight.dtype for name, weight in trainer.model.named_parameters() if ".ref." in name}
+    assert dtypes == {torch.bfloat16}
+
+
+def test_a_reference_adapter_of_the_users_own_is_kept(logged):
+    model = peft.get_peft_model(tiny_model(), peft.LoraConfig(r=4, target_modules="all-linear"))
+    model.add_adapter("ref", lora())
+    trainer = make_trainer(["a"], SCRIPT, model=model, beta=0.5)
+    trainer.train()
+    assert logged(trainer, "kl")[0] > 1e-5
+
+
+@pytest.mark.parametrize("saved_with", ["pissa", True])
+def test_resuming_warns_if_the_saved_reference_adapter_changed_the_base_weights(saved_with, tmp_path, caplog):
+    def build():
+        model = peft.get_peft_model(tiny_model(), peft.LoraConfig(r=4, init_lora_weights="pissa"))
+        saving = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 1}
+        return make_trainer(["a"], SCRIPT, model=model, beta=0.5, max_steps=2, **saving)
+
+    first = build()
+    first.model.peft_config["ref"].init_lora_weights = saved_with  # release 74e4672 left "pissa" there
+    first.train()
+    build().train(resume_from_checkpoint=tmp_path / "checkpoint-1")
+    assert ("changed a second time" in caplog.text) == (saved_with == "pissa")
+
+
 @pytest.mark.parametrize("start", ["pissa", "olora", "pissa_niter_1"])
 def test_an_adapter_that_changes_the_base_weights_loads_as_the_model_that_was_trained(start, tmp_path):
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=start)

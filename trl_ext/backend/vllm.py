@@ -14,6 +14,7 @@ from typing import Any
 from requests.adapters import HTTPAdapter
 
 from trl_ext.backend.records import SamplingOptions
+from trl_ext.backend.weights import INITS_THAT_KEEP_BASE_WEIGHTS
 from trl_ext.errors import UsageError
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.patching import patch_attributes
@@ -21,8 +22,6 @@ from trl_ext.utils.patching import patch_attributes
 _MAX_PROMPTS_PER_REQUEST = 1024
 """vLLM's default for VLLM_MAX_COMPLETION_PROMPTS."""
 _MAX_CONNECTIONS = 256
-_INITS_THAT_KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-"""Values of LoRA's `init_lora_weights`. Others, such as PiSSA, OLoRA and LoftQ, move weight into the adapter."""
 
 
 class ColocatedVllm:
@@ -148,7 +147,7 @@ def _check_adapter_can_be_sent_alone(model: Any) -> None:
     TRL sends only those matrices to a server that was started with `--enable-lora`.
     """
     config = model.peft_config[model.active_adapters[0]]
-    if config.init_lora_weights not in _INITS_THAT_KEEP_BASE_WEIGHTS:
+    if config.init_lora_weights not in INITS_THAT_KEEP_BASE_WEIGHTS:
         cause = f"init_lora_weights={config.init_lora_weights!r} changes the base weights too"
     elif config.trainable_token_indices:
         cause = "trainable_token_indices trains some embeddings too"

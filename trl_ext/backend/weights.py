@@ -5,12 +5,14 @@ The functions at the end work around faults in loading and saving weights, in tr
 
 import copy
 import functools
+import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -30,6 +32,9 @@ from trl_ext.utils.imports import find_adapter_base
 from trl_ext.utils.patching import patch_attributes
 
 logger = logging.getLogger("trl_ext")
+
+INITS_THAT_KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+"""Values of LoRA's `init_lora_weights`. Others, such as PiSSA, OLoRA and LoftQ, move weight into the adapter."""
 
 _WRAPPER_PREFIXES = re.compile(r"(_checkpoint_wrapped_module|_orig_mod)\.")
 """What activation checkpointing and `torch.compile` insert into the names of weights."""
@@ -251,6 +256,36 @@ def keep_4bit_model_trainable(model: Any) -> None:
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
+
+
+def has_reference_adapter(model: Any) -> bool:
+    """Return whether the model has an adapter named "ref", which TRL uses as the reference model."""
+    return "ref" in getattr(model, "peft_config", ())
+
+
+def copy_adapter_to_reference(model: Any) -> None:
+    """Make TRL's frozen "ref" adapter an exact copy of the trained adapter, in the same dtype.
+
+    TRL creates it in float32, and fills it before it casts a QLoRA adapter to bf16. The reference would then differ
+    from the initial policy by that rounding, and ZeRO 3 cannot gather weights of mixed dtypes.
+    """
+    for name, weight in model.named_parameters():
+        reference_name = re.sub(r"\.default(?=\.|$)", ".ref", name)
+        if reference_name != name:
+            model.get_parameter(reference_name).data = weight.data.clone()
+
+
+def warn_if_base_was_changed_twice(checkpoint: str, warn: Callable[[str], None]) -> None:
+    """Warn if the checkpoint's reference adapter was initialised in a way that changed the base weights again."""
+    config = Path(checkpoint, "ref", "adapter_config.json")
+    if not config.is_file():
+        return
+    method = json.loads(config.read_text(encoding="utf-8")).get("init_lora_weights", True)
+    if method not in INITS_THAT_KEEP_BASE_WEIGHTS:
+        warn(
+            f"{checkpoint} was trained on base weights that init_lora_weights={method!r} had changed a second time, by "
+            "mistake. The run resumes on the correct base weights, so the policy will differ. Consider starting afresh."
+        )
 
 
 def make_pissa_reproducible(peft_config: Any) -> Any:
