@@ -314,7 +314,7 @@ class Needs:
 TRAITS = {
     "drops flat groups": "It does not train on groups that are all correct or all wrong.",
     "acts on first attempts": (
-        "It changes the groups as first sampled, so it does nothing if another plugin trains only on retries."
+        "It changes only the original groups, so it has no effect if another plugin trains only on retries."
     ),
     "retries or replaces rows": "It picks newly sampled rollouts to retry or to replace.",
     "gives rows their own loss": "It sets `Rollout.objective` on some rollouts, such as expert solutions.",
