@@ -106,6 +106,8 @@ def test_each_of_a_pair_does_its_job_in_either_order_or_it_is_refused_with_both_
     episodes = not FOR_EPISODES.isdisjoint(pair) and REFUSED_ON_EPISODES.isdisjoint(pair)
     first, second = (with_options(name, episodes) for name in pair)
     settings = {"episodes": episodes} | ROOMY.get(pair[0], {}) | ROOMY.get(pair[1], {})
+    if "tba" in pair and not ROOMY.keys().isdisjoint(pair):
+        settings["max_grad_norm"] = 1.0  # TRL's default. Unclipped, tba alone diverges on such long completions.
     build = functools.partial(make_short_run, **settings)
     fault = find_pair_problem(first, second, build, lambda plugin, case: alone(*plugin, case, **settings))
     if pair == ("bapo", "text2grad"):  # this annotator only praises, which leaves no negative advantage to balance

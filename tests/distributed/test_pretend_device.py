@@ -9,7 +9,7 @@ import torch
 from benchmarks.work import sampler_counts
 from tests.helpers import pretend_device
 from tests.helpers.device_cases import FAST_PATHS, OTHER_MODES, train, with_options
-from tests.helpers.plugin_options import NAMES
+from tests.helpers.plugin_options import FOR_EPISODES, NAMES
 from tests.helpers.taught_plugins import Distils, Revisits, Trails
 from trl_ext import MovingAverage, Needs, Plugin, PluginError
 from trl_ext.testing import relative_error
@@ -61,6 +61,8 @@ def test_all_four_fast_paths_run_on_it(on_device):
 
 def test_a_plugin_runs_on_it_with_the_fast_paths(bundled, on_device, request):
     settings = {} if request.config.getoption("all") else {"max_steps": 2}
+    if FOR_EPISODES.intersection(bundled):
+        settings |= {"episodes": True, "peft_config": None}
     paths = assert_trains_as_on_the_cpu(on_device, [bundled], **settings)
     assert paths >= FAST_PATHS - {"dead_rows"}  # which a plugin may rule out
 
