@@ -46,6 +46,7 @@ def route_attention(model: Any) -> Iterator[None]:
         yield
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend_with_layout(
     implementation: str,
     layer: object,
@@ -58,6 +59,8 @@ def _attend_with_layout(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Delegate one layer's attention to the layout. `route_attention` registers this function with transformers.
+
+    It stays outside a compiled layer, which would otherwise be compiled again for every layout.
 
     Raises:
         NotImplementedError: If the layer asks for something that the layout does not support.
