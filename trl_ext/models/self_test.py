@@ -20,8 +20,8 @@ from trl_ext.errors import UsageError
 from trl_ext.fast.packing import RolloutInput
 from trl_ext.fast.paths import FastPaths, why_setup_is_unsupported
 from trl_ext.fast.routing import find_packing_problem
-from trl_ext.fast.sampler import SamplingSettings, sample_completions
 from trl_ext.models.forward import ForwardRunner
+from trl_ext.models.sampler_self_test import list_sampler_checks
 from trl_ext.utils.patching import without_dropout
 
 _TEXTS = (
@@ -35,7 +35,7 @@ _MAX_TEST_TOKENS = 32_768
 _MAX_MEASURED_PROMPTS = 1000
 _DEFAULT_LENGTH = 1024
 """Stands in for the length of a prompt or a completion that cannot be known before training."""
-_Check = Callable[["_Checks"], str | None]
+Check = Callable[["Checks"], str | None]
 
 
 def validate_fast_paths(backend: Backend, forward: ForwardRunner, paths: FastPaths) -> FastPaths:
@@ -49,11 +49,11 @@ def validate_fast_paths(backend: Backend, forward: ForwardRunner, paths: FastPat
     setup = backend.trainer_info.setup
     if why_setup_is_unsupported(setup):
         return paths
-    checks_by_path: dict[str, list[_Check]] = {
-        "dead_rows": [_Checks.check_padding],
-        "shared_prompt": [_Checks.check_padding, _Checks.check_packing, _Checks.check_shared_prompt],
-        "one_pass_head": [_Checks.check_logit_transform, _Checks.check_head],
-        "group_sampler": [_Checks.check_padding, _Checks.check_packing, _Checks.check_sampler],
+    checks_by_path: dict[str, list[Check]] = {
+        "dead_rows": [Checks.check_padding],
+        "shared_prompt": [Checks.check_padding, Checks.check_packing, Checks.check_shared_prompt],
+        "one_pass_head": [Checks.check_logit_transform, Checks.check_head],
+        "group_sampler": list_sampler_checks(Checks),
     }
     disabled = dict(paths.disabled)
     policy = backend.policy
@@ -76,12 +76,10 @@ class _CheckRunner:
         is_float32 = not is_mixed and all(p.dtype == torch.float32 for p in backend.policy.model.parameters())
         # In half precision, rounding may route one token to another expert. A real problem shows on every text.
         texts = _TEXTS[:1] if is_float32 else _TEXTS
-        self._checks_by_text = [
-            _Checks(backend, forward, model, text, length, is_float32, is_sharded) for text in texts
-        ]
+        self._checks_by_text = [Checks(backend, forward, model, text, length, is_float32, is_sharded) for text in texts]
         self.find_problem = cache(self._find_problem)
 
-    def _find_problem(self, check: _Check) -> str | None:
+    def _find_problem(self, check: Check) -> str | None:
         """Return None if the check passes on all ranks for some text. Otherwise describe what went wrong."""
         problems = []
         for checks in self._checks_by_text:
@@ -90,7 +88,7 @@ class _CheckRunner:
                 return None
         return problems[0]
 
-    def _run_on_this_rank(self, check: _Check, checks: "_Checks") -> str | None:
+    def _run_on_this_rank(self, check: Check, checks: "Checks") -> str | None:
         try:
             difference = check(checks)
         except Exception as error:  # an unknown architecture may raise anything
@@ -104,7 +102,7 @@ class _CheckRunner:
         return difference and f"in the self-test on this model {difference}"
 
 
-class _Checks:
+class Checks:
     """The checks, on inputs that are made from one text.
 
     Each `check_` method returns a description of what differs, or None. It runs all its passes whatever it finds, so
@@ -125,40 +123,40 @@ class _Checks:
         is_float32: bool,
         is_sharded: bool,
     ) -> None:
-        self._backend, self._forward, self._policy, self._model = backend, forward, backend.policy, model
+        self.backend, self._forward, self._policy, self._model = backend, forward, backend.policy, model
         self._length, self._is_float32, self._is_sharded = length, is_float32, is_sharded
         text_ids = tuple(backend.generation.tokenizer(text, add_special_tokens=False)["input_ids"]) or (0,)
         self._ids = ids = text_ids * (max(length, 16) // len(text_ids) + 1)
-        self._short_inputs = [  # two that share a prompt, and one with left padding
+        self.short_inputs = [  # two that share a prompt, and one with left padding
             RolloutInput(ids[:6], ids[6:10]),
             RolloutInput(ids[:6], ids[12:14]),
             RolloutInput(ids[9:13], ids[13:16], left_pad=2),
         ]
-        self._long_input = RolloutInput(ids[: length - _SCORED_TOKENS], ids[length - _SCORED_TOKENS : length])
+        self.long_input = RolloutInput(ids[: length - _SCORED_TOKENS], ids[length - _SCORED_TOKENS : length])
         self._plain_result = cache(lambda: self._run_short_inputs(()))
 
     def check_padding(self) -> str | None:
         """Check that the result for an input does not depend on how much padding follows it."""
         middle, differences = self._length // 2, []
         medium_input = RolloutInput(self._ids[:middle], self._ids[middle : middle + _SCORED_TOKENS])
-        for item in (self._short_inputs[0], medium_input):
-            padded = self._run_no_grad([item], (), width=max(self._length - len(item.prompt_ids), _SCORED_TOKENS))
-            differences.append(self._compare(padded, self._run_no_grad([item], ()), "with the length of the batch"))
+        for item in (self.short_inputs[0], medium_input):
+            padded = self.run_no_grad([item], (), width=max(self._length - len(item.prompt_ids), _SCORED_TOKENS))
+            differences.append(self.compare(padded, self.run_no_grad([item], ()), "with the length of the batch"))
         return differences[0] or differences[1]
 
     def check_packing(self) -> str | None:
         """Check that the model can run on a packed sequence as long as a micro-batch."""
-        length = min(self._length * self._backend.args.per_device_train_batch_size, _MAX_TEST_TOKENS)
+        length = min(self._length * self.backend.args.per_device_train_batch_size, _MAX_TEST_TOKENS)
         tolerance = 1e-4 if self._is_float32 else 0.03
-        ids = torch.tensor(self._ids[:8], device=self._backend.device)
+        ids = torch.tensor(self._ids[:8], device=self.backend.device)
         with self._policy.autocast():
             return find_packing_problem(self._model, self._policy.model, ids, length, tolerance)
 
     def check_shared_prompt(self) -> str | None:
         """Check that packed passes give the same results as padded ones."""
-        long_inputs = [self._long_input]
-        short = self._compare(self._run_short_inputs(["shared_prompt"]), self._plain_result())
-        long = self._compare(self._run_no_grad(long_inputs, ["shared_prompt"]), self._run_no_grad(long_inputs, ()))
+        long_inputs = [self.long_input]
+        short = self.compare(self._run_short_inputs(["shared_prompt"]), self._plain_result())
+        long = self.compare(self.run_no_grad(long_inputs, ["shared_prompt"]), self.run_no_grad(long_inputs, ()))
         return short or long
 
     def check_logit_transform(self) -> None:
@@ -167,22 +165,9 @@ class _Checks:
 
     def check_head(self) -> str | None:
         """Check that the head's kernel gives the same results as TRL's head."""
-        return self._compare(self._run_short_inputs(["one_pass_head"]), self._plain_result())
+        return self.compare(self._run_short_inputs(["one_pass_head"]), self._plain_result())
 
-    def check_sampler(self) -> str | None:
-        """Check that the log-probs and entropy that the group sampler records are those of a forward pass."""
-        prompts = [item.prompt_ids for item in (*self._short_inputs, self._long_input)]
-        settings = SamplingSettings(_SCORED_TOKENS, frozenset(), self._policy.temperature)
-        with self._policy.autocast():
-            samples = sample_completions(self._model, prompts, settings, key=0)
-        inputs = [RolloutInput(prompt, ids) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
-        # The long input runs separately, so that the short ones are not padded to its length.
-        short, long = self._run_no_grad(inputs[:-1], ()), self._run_no_grad(inputs[-1:], ())
-        expected = [torch.cat(pair) for pair in zip(short, long, strict=True)]
-        recorded = torch.tensor([(record.logps, record.entropy) for _, record in samples], device=expected[0].device)
-        return self._compare([recorded[:, 0], recorded[:, 1]], expected)
-
-    def _compare(self, actual: list[Tensor], expected: list[Tensor], how: str = "from the plain path's") -> str | None:
+    def compare(self, actual: list[Tensor], expected: list[Tensor], how: str = "from the plain path's") -> str | None:
         """Compare log-probs, entropy and any gradient, and describe the first that differs. `how` ends that phrase."""
         # In half precision, the order of summation alone causes differences this large.
         tolerances = (1e-4, 1e-4, 1e-3) if self._is_float32 else (0.05, 0.05, 0.3)
@@ -195,7 +180,7 @@ class _Checks:
         return None
 
     @torch.no_grad()
-    def _run_no_grad(
+    def run_no_grad(
         self, inputs: list[RolloutInput], paths: Container[str], width: int = _SCORED_TOKENS
     ) -> list[Tensor]:
         """Return the log-probs and the entropy from a pass with these fast paths."""
@@ -208,8 +193,8 @@ class _Checks:
         The gradient is that of the first trainable weight, so it has come back through every later layer.
         """
         if self._is_sharded:  # no gradient, since FSDP and DeepSpeed would add it to that of the first step
-            return self._run_no_grad(self._short_inputs, paths)
-        logps, entropy, _ = self._forward.run(self._model, self._short_inputs, _SCORED_TOKENS, paths)
+            return self.run_no_grad(self.short_inputs, paths)
+        logps, entropy, _ = self._forward.run(self._model, self.short_inputs, _SCORED_TOKENS, paths)
         # The decoder's weights come first, since a vision tower's get no gradient from text.
         weights = (*self._model.get_decoder().parameters(), *self._model.parameters())
         first_weight = next(weight for weight in weights if weight.requires_grad)
