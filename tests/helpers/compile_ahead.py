@@ -1,53 +1,66 @@
-"""Compiles each Triton kernel for two GPUs, with the argument types of its real launches. It needs no GPU."""
+"""Compiles Triton kernels for an A100 and an H100, exactly as their real launches would. It needs no GPU."""
 
-import itertools
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
-import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-
-from trl_ext.kernels import triton_ops
-from trl_ext.kernels.divergence import HeadInputs
-from trl_ext.kernels.divergence_tiles import DivergenceFormula
-from trl_ext.kernels.head import LogitTransform, no_gather
-
-TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.uint8: "*u8", torch.int32: "*i32", torch.int64: "*i64"}
-TYPES |= {int: "i32", float: "fp32"}
-launches = set()
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+"""The most bytes that a program may ask for, by architecture. A launch that asks for more fails."""
 
 
-def record(kernel, like, by_block, *arguments):
-    launches.add((kernel, tuple(TYPES[getattr(value, "dtype", type(value))] for value in (*arguments, like.shape[1]))))
+class Compiled(NamedTuple):
+    name: str
+    architecture: int
+    shared_bytes: int
+    ptx: str
 
 
-triton_ops._launch = record
-for dtype in (torch.float32, torch.bfloat16):
-    x, mask = torch.ones(2, 3, dtype=dtype, requires_grad=True), torch.ones(2, 3, dtype=torch.bool)
-    losses = [
-        triton_ops.masked_row_mean(x, mask).sum(),
-        triton_ops.token_covariance(x, x, mask).sum(),
-        triton_ops.weighted_sum(x, x, mask),
-        triton_ops.clipped_surrogate(x, x, x, mask),
-        triton_ops.trainable_head(x, x, torch.tensor([0, 1]), None, LogitTransform(1, cap=30))[0].sum(),
-    ]
-    sum(losses).backward()
-sides = (
-    x,
-    x,
-    None,
-    LogitTransform(1, cap=30),
-    HeadInputs(x.float(), x.float(), None, LogitTransform(1)),
-)  # one in bf16, and one in float32
-triton_ops.head_divergence(*sides, DivergenceFormula(0, None), no_gather)
-triton_ops.head_top_k(*sides, 1, False, no_gather)
+def compile_ahead(function):
+    """Call a function, named as "module:name", and return a `Compiled` for each kernel it launches, on each GPU.
 
-for kernel, types in launches:
-    signature = dict(zip(kernel.arg_names, (*types, "constexpr"), strict=True))
-    ones = {name: 1 for name, kind in signature.items() if kind == "i32"}  # Triton makes an argument of 1 a constant
-    for architecture, constants in itertools.product((80, 90), ({}, ones)):
-        source = ASTSource(
-            kernel, signature | dict.fromkeys(constants, "constexpr"), constants | {"BLOCK": triton_ops.BLOCK}
+    The function runs in a process of its own, outside Triton's interpreter, and may use CPU or meta tensors. Its
+    launches are compiled and not run, so their outputs stay uninitialised. Triton itself specialises the arguments.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | {"TRITON_CACHE_DIR": folder}
+        results = Path(folder, "compiled.json")
+        command = [sys.executable, "-m", "tests.helpers.compile_ahead", function, results]
+        subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True)
+        return [Compiled(*fields) for fields in json.loads(results.read_text())]
+
+
+def main(function, results):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    compiled, run = set(), triton.JITFunction.run
+
+    def use_gpu(architecture):
+        driver = SimpleNamespace(
+            get_current_device=lambda: architecture,  # Triton keeps the kernels of each device apart
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
-        assert triton.compile(source, target=GPUTarget("cuda", architecture, 32)).asm["cubin"]
-        print(kernel.__name__, architecture, *types)
+        triton.runtime.driver.set_active(driver)
+
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        for architecture, limit in SHARED_MEMORY.items():
+            use_gpu(architecture)
+            binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
+            assert binary.asm["cubin"]
+            assert binary.metadata.shared <= limit, f"{kernel.__name__} needs {binary.metadata.shared} shared bytes"
+            compiled.add(Compiled(kernel.__name__, architecture, binary.metadata.shared, binary.asm["ptx"]))
+
+    triton.JITFunction.run = compile_only
+    pkgutil.resolve_name(function)()
+    Path(results).write_text(json.dumps(sorted(compiled)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

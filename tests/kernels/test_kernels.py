@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from tests.helpers.kernel_checks import DEVICE, assert_agrees, random
 from trl_ext import kernels
 
 MASK = torch.tensor([[True, True, False], [False, False, False], [True, False, True]])
@@ -16,6 +17,51 @@ def test_statistics_ignore_whatever_lies_outside_the_mask():
     total = kernels.weighted_sum(values, torch.tensor([[2.0], [math.inf], [0.5]]), MASK)
     total.backward()
     assert (total.item(), values.grad.tolist()) == (10, [[2, 2, 0], [0, 0, 0], [0.5, 0, 0.5]])
+
+
+def row_mean(values, mask):
+    return torch.stack([row[keep].sum() / max(int(keep.sum()), 1) for row, keep in zip(values, mask, strict=True)])
+
+
+def covariance(x, y, mask):
+    return torch.zeros_like(x).masked_scatter(mask, (x[mask] - x[mask].mean()) * (y[mask] - y[mask].mean()))
+
+
+def weighted_sum(values, weights, mask):
+    return (values[mask] * weights.detach().expand_as(mask)[mask]).sum()
+
+
+def surrogate(log_ratio, advantages, weights, mask, lower=0.0, upper=math.inf):
+    ratio, advantages = log_ratio[mask].exp(), advantages.detach().expand_as(mask)[mask]
+    losses = -torch.minimum(ratio * advantages, ratio.clamp(lower, upper) * advantages)
+    return (losses * weights.detach().expand_as(mask)[mask]).sum()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (5, 1031)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_token_kernels(shape, dtype):
+    mask = random(*shape, seed=1) > -0.5
+    mask[0, 0], mask[1:2] = True, False  # a row without tokens
+    x, y = (random(*shape, dtype=dtype, seed=seed) + 0.3 for seed in (2, 3))
+    x[~mask], y[~mask] = math.nan, math.inf
+    column = random(shape[0], 1, dtype=dtype, seed=4)
+    limits = {
+        "gradient_tolerance": 2**-8 if dtype == torch.bfloat16 else None
+    }  # a gradient is rounded to its input's type
+    assert_agrees(kernels.masked_row_mean, row_mean, x, mask, **limits)
+    assert_agrees(kernels.token_covariance, covariance, x, y, mask, **limits)
+    for weights in (y.abs(), column.abs()):
+        assert_agrees(kernels.weighted_sum, weighted_sum, x, weights, mask, **limits)
+    for advantages, bounds in ((y, (0.8, 1.28)), (column, (0.8, 1.28)), (y, ())):
+        assert_agrees(kernels.clipped_surrogate, surrogate, x / 2, advantages, y.abs(), mask, *bounds, **limits)
+
+
+def test_a_huge_ratio_that_is_clipped_has_no_gradient():
+    log_ratio = torch.tensor([[200.0, 200.0, -200.0]], device=DEVICE, requires_grad=True)
+    advantages, ones = torch.tensor([[1.0, 0.0, -1.0]], device=DEVICE), torch.ones(1, 3, device=DEVICE)
+    loss = kernels.clipped_surrogate(log_ratio, advantages, ones, ones.bool(), 0.5, 2.0)
+    loss.backward()
+    assert (loss.item(), log_ratio.grad.tolist()) == (pytest.approx(-1.5), [[0, 0, 0]])
 
 
 def test_bf16_is_summed_in_float32():

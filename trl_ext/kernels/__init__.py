@@ -4,8 +4,7 @@ Each is a pure function that runs on the device of its tensors, without a host s
 argument. Masks are boolean, and values outside the mask are ignored even if they are not finite. Sums are computed in
 at least float32.
 
-`masked_row_mean`, `token_covariance`, `weighted_sum`, `clipped_surrogate` and `one_pass_head` also have a Triton
-implementation, which is used automatically on a GPU.
+`one_pass_head` also has a Triton implementation, which is used automatically on a GPU.
 """
 
 from trl_ext.kernels.head import one_pass_head

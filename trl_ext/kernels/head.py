@@ -100,7 +100,7 @@ def trainable_head(
     A sharded weight and bias must be gathered during this call. The backward pass of a trained head reads them again,
     inside `gather_weights`, so every rank must run it.
     """
-    return sweep_head(hidden, targets, TiledHead(weight, bias, transform, _fold_tile), gather_weights, _scale_rows)
+    return sweep_head(hidden, targets, TiledHead(weight, bias, transform, _fold_tile), gather_weights)
 
 
 class RunningSoftmax(NamedTuple):
@@ -190,12 +190,8 @@ def sweep_head(
     targets: Tensor,
     head: TiledHead,
     gather_weights: GatherWeights,
-    scale_rows: Callable[[Tensor, Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
-    """Return the targets' log-probs, with gradients attached for whatever requires one, and the entropy.
-
-    `scale_rows` multiplies each row of a matrix by a factor. Like `head.fold`, it is a torch or a Triton function.
-    """
+    """Return the targets' log-probs, with gradients attached for whatever requires one, and the entropy."""
     with_gradient, trains_weight, trains_bias = map(needs_gradient, (hidden, head.weight, head.bias))
     with torch.no_grad(), without_autocast(hidden):
         store = TermStore(head.weight, hidden, sum_dtype(hidden)) if trains_weight else None
@@ -204,7 +200,7 @@ def sweep_head(
         softmaxes, gradients = zip(*results, strict=True)
         logps, entropy = (torch.cat(part) for part in zip(*map(_compute_logps_and_entropy, softmaxes), strict=True))
     if with_gradient:
-        logps = _AttachHiddenGradient.apply(hidden, logps, torch.cat(gradients), scale_rows)  # type: ignore[no-untyped-call]
+        logps = _AttachHiddenGradient.apply(hidden, logps, torch.cat(gradients))  # type: ignore[no-untyped-call]
     if trains_weight or trains_bias:
         sweep = head, list(map(_TokenChunk, chunks, softmaxes)), store
         arguments = logps, head.weight, head.bias, hidden.detach(), targets, sweep, gather_weights
@@ -270,23 +266,18 @@ def _compute_logps_and_entropy(softmax: RunningSoftmax) -> tuple[Tensor, Tensor]
     return gap - log_total, log_total - (softmax.moment + gap.exp() * gap) / softmax.total
 
 
-def _scale_rows(rows: Tensor, factors: Tensor) -> Tensor:
-    """Multiply each row by its factor."""
-    return rows * factors[:, None]
-
-
 class _AttachHiddenGradient(torch.autograd.Function):
     """Returns the log-probs unchanged. Its backward pass scales the hidden states' gradient from the sweep."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, logps: Tensor, gradient: Tensor, scale_rows: Any) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, logps: Tensor, gradient: Tensor) -> Tensor:
         ctx.save_for_backward(gradient)
-        ctx.scale_rows, ctx.dtype = scale_rows, hidden.dtype
+        ctx.dtype = hidden.dtype
         return logps.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.scale_rows(ctx.saved_tensors[0], upstream).to(ctx.dtype), None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return (ctx.saved_tensors[0] * upstream[:, None]).to(ctx.dtype), None, None
 
 
 class _TokenChunk(NamedTuple):

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trl_ext.kernels.dispatch import with_triton
 from trl_ext.utils.packed import as_array
 
 _NUMPY_DTYPES = {torch.bool: np.bool_, torch.int64: np.int64, torch.float32: np.float32}
@@ -40,13 +39,11 @@ def _zero_outside_mask(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, values.to(torch.promote_types(values.dtype, torch.float32)), 0.0)
 
 
-@with_triton(lambda random: (random(5, 1300), random(5, 1300) > 0))
 def masked_row_mean(values: Tensor, /, mask: Tensor) -> Tensor:
     """Return the mean of each row's values inside the mask, as `(B,)`. A row with an empty mask gives 0."""
     return _zero_outside_mask(values, mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
 
 
-@with_triton(lambda random: (random(5, 1300) + 1, random(5, 1300) - 1, random(5, 1300) > 0))
 def token_covariance(x: Tensor, /, y: Tensor, mask: Tensor) -> Tensor:
     """Return each token's term (x − x̄)(y − ȳ) of the covariance of `x` and `y`, as `(B, T)`.
 
@@ -57,7 +54,6 @@ def token_covariance(x: Tensor, /, y: Tensor, mask: Tensor) -> Tensor:
     return _zero_outside_mask((x - x.sum() / count) * (y - y.sum() / count), mask)
 
 
-@with_triton(lambda random: (random(5, 1300) + 1, random(5, 1).abs(), random(5, 1300) > 0))
 def weighted_sum(values: Tensor, /, weights: Tensor, mask: Tensor) -> Tensor:
     """Return Σ values · weights over the tokens inside the mask.
 
@@ -67,9 +63,6 @@ def weighted_sum(values: Tensor, /, weights: Tensor, mask: Tensor) -> Tensor:
     return (_zero_outside_mask(values, mask) * _zero_outside_mask(weights.detach(), mask)).sum()
 
 
-@with_triton(
-    lambda random: (random(5, 1300) / 4, random(5, 1300) + 1, random(5, 1).abs(), random(5, 1300) > 0, 0.8, 1.3)
-)
 def clipped_surrogate(
     log_ratio: Tensor, /, advantages: Tensor, weights: Tensor, mask: Tensor, lower: float = 0.0, upper: float = math.inf
 ) -> Tensor:

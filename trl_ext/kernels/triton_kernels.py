@@ -1,68 +1,12 @@
 # mypy: disable-error-code="no-untyped-def,untyped-decorator"
 """The Triton programs, which `triton_ops` launches.
 
-Each `(B, T)` operand is a pointer with a row stride and a column stride. Either stride may be 0, so views and
-broadcasts need no copy. Offsets are 64-bit, and the arithmetic is float32. `head` and `divergence_tiles` define the
-"terms" that some of these programs write.
+Offsets are 64-bit, and the arithmetic is float32. `head` and `divergence_tiles` define the "terms" that some of these
+programs write.
 """
 
 import triton
 import triton.language as tl
-
-
-@triton.jit
-def _load(pointer, row_stride, column_stride, row, columns, mask):
-    """Load some columns of one row of a strided operand, with 0 outside the mask."""
-    return tl.load(pointer + row * row_stride + columns * column_stride, mask=mask, other=0)
-
-
-@triton.jit
-def row_dot_kernel(A, a_row, a_col, B, b_row, b_col, MASK, m_row, m_col, SUMS, COUNTS, width, BLOCK: tl.constexpr):
-    """For one row, store Σ a · b inside the mask, and the number of tokens inside the mask."""
-    row = tl.program_id(0).to(tl.int64)
-    sums = tl.zeros((BLOCK,), tl.float32)
-    counts = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, width, BLOCK):
-        columns = (start + tl.arange(0, BLOCK)).to(tl.int64)
-        mask = _load(MASK, m_row, m_col, row, columns, columns < width) != 0
-        a = _load(A, a_row, a_col, row, columns, mask).to(tl.float32)
-        sums += a * _load(B, b_row, b_col, row, columns, mask).to(tl.float32)
-        counts += mask.to(tl.int32)
-    tl.store(SUMS + row, tl.sum(sums))
-    tl.store(COUNTS + row, tl.sum(counts))
-
-
-@triton.jit
-def product_kernel(A, a_row, a_col, B, b_row, b_col, MASK, m_row, m_col, SHIFTS, OUT, width, BLOCK: tl.constexpr):
-    """For one block of a row, store (a − s₀)(b − s₁) − s₂ inside the mask, and 0 outside it."""
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = _load(MASK, m_row, m_col, row, columns, columns < width) != 0
-    a = _load(A, a_row, a_col, row, columns, mask).to(tl.float32) - tl.load(SHIFTS)
-    b = _load(B, b_row, b_col, row, columns, mask).to(tl.float32) - tl.load(SHIFTS + 1)
-    tl.store(OUT + row * width + columns, tl.where(mask, a * b - tl.load(SHIFTS + 2), 0.0), mask=columns < width)
-
-
-@triton.jit
-def surrogate_kernel(
-    LOG_RATIO, r_row, r_col, ADVANTAGES, a_row, a_col, WEIGHTS, w_row, w_col, MASK, m_row, m_col,
-    SUMS, GRADIENT, floor, ceiling, width, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """For one row, store the weighted clipped loss and its gradient. `floor` and `ceiling` bound the log-ratio."""
-    row = tl.program_id(0).to(tl.int64)
-    sums = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, width, BLOCK):
-        columns = (start + tl.arange(0, BLOCK)).to(tl.int64)
-        mask = _load(MASK, m_row, m_col, row, columns, columns < width) != 0
-        log_ratio = _load(LOG_RATIO, r_row, r_col, row, columns, mask).to(tl.float32)
-        advantages = _load(ADVANTAGES, a_row, a_col, row, columns, mask).to(tl.float32)
-        weights = _load(WEIGHTS, w_row, w_col, row, columns, mask).to(tl.float32)
-        clipped = tl.where(advantages > 0, log_ratio > ceiling, log_ratio < floor)
-        exponent = tl.where(clipped, tl.where(advantages > 0, ceiling, floor), log_ratio)
-        loss = -tl.exp(tl.where(advantages == 0, 0.0, exponent)) * advantages * weights
-        sums += loss
-        tl.store(GRADIENT + row * width + columns, tl.where(clipped, 0.0, loss), mask=columns < width)
-    tl.store(SUMS + row, tl.sum(sums))
 
 
 @triton.jit
