@@ -19,7 +19,7 @@ TOKEN_HOOKS = ("token_weights", "objective")
 aten = torch.ops.aten
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 waits: Counter[str] = Counter()
-"""How often each operator has made the CPU wait, copies to the device included: on a GPU they block as well."""
+"""How often each operator has made the CPU wait, copies to the device included, unless they are `non_blocking`."""
 
 
 class DeviceFault(RuntimeError):
@@ -92,7 +92,7 @@ def _run(operator, args, kwargs):
     if from_device and (not to_device or _waits(operator, args, kwargs)):
         waits[str(operator)] += 1
         _refuse_in_token_hook(operator)
-    else:
+    elif not (kwargs.get("non_blocking") or (operator is aten.copy_.default and args[2:] == (True,))):
         waits.update([str(operator)] * _uploads(operator, tensors))
 
     keywords = {name: _mapped(_held, value) for name, value in kwargs.items()}
@@ -149,7 +149,9 @@ def _empty(size, stride, dtype=None, **_):
 
 
 def _copy(source, target, non_blocking=False):
-    if isinstance(source, OnDevice) != isinstance(target, OnDevice):
+    if isinstance(source, OnDevice) != isinstance(target, OnDevice) and not (
+        non_blocking and isinstance(target, OnDevice)
+    ):
         waits["a copy"] += 1
     if not isinstance(target, OnDevice):
         _refuse_in_token_hook("a copy to the CPU")
