@@ -105,3 +105,9 @@ def test_a_draw_follows_the_weights_and_never_takes_a_zero():
     grid = torch.cartesian_prod(torch.arange(8) / 8, torch.tensor([0.0, 1 / 3 + 1e-6, 1 - 2**-24]))
     drawn = kernels.ops.sample_categorical(weights.expand(len(grid), -1), grid).tolist()
     assert [drawn.count(column) for column in (3, 255, 256, 699)] == [3, 6, 12, 3]
+
+
+def test_keyed_numbers_can_be_taken_in_any_columns():
+    key, rows, columns = 2**63 + 5, torch.tensor([7, 0]), torch.tensor([[40_000, 3], [0, 9]], dtype=torch.int32)
+    whole = kernels.keyed_uniform(key, rows, 40_001)
+    assert torch.equal(kernels.ops.keyed_uniform_at(key, rows, columns), whole.gather(1, columns.long()))

@@ -85,8 +85,13 @@ def keyed_uniform(key: int, rows: Tensor, width: int) -> Tensor:
     Each number depends only on the 64-bit `key`, its row's id and its column. So a row gets the same numbers however
     the rows are batched.
     """
+    return keyed_uniform_at(key, rows, torch.arange(width, device=rows.device))
+
+
+def keyed_uniform_at(key: int, rows: Tensor, columns: Tensor) -> Tensor:
+    """Return the `(B, T)` numbers of `keyed_uniform` in any columns, which are given as `(B, T)` or `(T,)` integers."""
     by_row = _hash32(_hash32(rows.long() & _LOW_32) ^ (key & _LOW_32))
-    by_column = _hash32(_hash32(torch.arange(width, device=rows.device)) ^ ((key >> 32) & _LOW_32))
+    by_column = _hash32(_hash32(columns.long()) ^ ((key >> 32) & _LOW_32))
     return (_hash32((by_row[:, None] + by_column * 3) & _LOW_32) >> 8).float() / 2**24
 
 
