@@ -196,7 +196,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         model.train()
         if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimiser swaps the weights
             self.optimizer.train()
-        self._session.before_micro_step()
+        self._session.ensure_fast_paths_chosen()
         start = time.perf_counter()
         loss = step_runner.run_micro_step(model, inputs)
         self._step += 1

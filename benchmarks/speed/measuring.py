@@ -72,7 +72,7 @@ def own_time():
 
     step_methods = ("_build_next_batch", "_start_update", "_raise_plugin_errors", "after_optimizer_step")
     ours = [*((step.StepRunner, name) for name in step_methods), (loss.PassLoss, "compute")]
-    model = [(group_sampler, "sample_completions"), (forward.ForwardRunner, "run")]
+    model = [(group_sampler.Sampler, "sample"), (forward.ForwardRunner, "run")]
     with ExitStack() as stack:
         for account, targets in (("ours", ours), ("model", model)):
             for owner, name in targets:

@@ -22,7 +22,10 @@ def run(_):
             1.2,
             None,
         ),
-        ("waits for the device in the sampler, for each token", sampler_counts.waits_per_token(), 0.125, None),
+        ("waits for the device in the sampler, for each token", sampler_counts.waits_per_token(), 1 / 32, None),
+        ("calls from the host in the sampler, for each token", sampler_counts.host_calls_per_token(), 3, None),
+        ("KV cache held, over each prompt and live token once", sampler_counts.held_over_needed(), 1.15, None),
+        ("the same with completions of up to 192 tokens", sampler_counts.held_over_needed(128, 192), "", None),
         ("bytes of the global batch, for each token", batch_memory.bytes_per_token(), 32, None),
     ]
     table(

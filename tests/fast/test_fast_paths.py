@@ -91,13 +91,13 @@ def test_the_paths_hold_under_other_settings(settings):
 @pytest.mark.parametrize(
     ("architecture", "config", "on"),
     [
-        ("mistral", {"sliding_window": 12}, UPDATE_PATHS),
+        ("mistral", {"sliding_window": 12}, FAST_PATH_NAMES),
         (
             "gemma2",
             {"final_logit_softcapping": 2.0, "sliding_window": 12, "attn_implementation": "eager"},
-            UPDATE_PATHS,
+            FAST_PATH_NAMES,
         ),
-        ("gemma2", {"layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}, UPDATE_PATHS),
+        ("gemma2", {"layer_types": ["full_attention"] * 2, "attn_implementation": "eager"}, FAST_PATH_NAMES),
         ("granite", {"logits_scaling": 3.0}, FAST_PATH_NAMES),
         ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.0}, FAST_PATH_NAMES),
         ("qwen3_moe", MOE | {"router_aux_loss_coef": 0.5}, ["one_pass_head", "group_sampler"]),

@@ -5,41 +5,32 @@ from collections import Counter
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from transformers import GenerationConfig
 
 from benchmarks.work import sampler_counts
+from tests.helpers import traced_steps
 from tests.helpers.rollout_funcs import caller
+from tests.helpers.sampler_cases import (
+    PROMPTS,
+    STOPS,
+    assert_all_are_the_models,
+    assert_is_the_models,
+    counting_positions,
+    settings_of,
+    shrunk,
+    tokens_of,
+)
 from trl_ext import LogProbs, Plugin
 from trl_ext.backend.multi_turn import TurnSampler
-from trl_ext.fast import kv_cache, sampler
-from trl_ext.fast.sampler import SamplingSettings, sample_completions
+from trl_ext.fast import prefill, sampling_weights
+from trl_ext.fast.sampler import Sampler
 from trl_ext.testing import Recorder, make_trainer, tiny_model
+from trl_ext.trainer import get_session
 
 pytestmark = pytest.mark.self_test
 
-PROMPTS = [(5, 9, 20), (7,), (5, 9, 20), (5, 9), (30, 31, 32, 33, 34, 35, 36), (8, 8), (40, 3, 3, 3)]
-STOPS = list(range(1, 103, 9))
-
-
-def settings_of(model, **config):
-    return SamplingSettings.from_generation_config(
-        model, GenerationConfig(**{"max_new_tokens": 20, "eos_token_id": STOPS, "top_k": 0} | config)
-    )
-
-
-@torch.no_grad()
-def assert_is_the_models(record, model, prompt, ids):
-    logps = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(dim=1)
-    assert record.logps == pytest.approx(logps[range(len(ids)), ids].tolist(), abs=1e-4)
-    assert record.entropy == pytest.approx((-logps.exp() * logps).sum(dim=1).tolist(), abs=1e-4)
-
-
-def counting_positions(model):
-    """A list that gets the number of positions in each pass."""
-    sizes = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
-    return sizes
+LONG_PROMPT = tuple(random.Random(0).choices(range(2, 100), k=24))
 
 
 def beginnings(sequences):
@@ -48,18 +39,93 @@ def beginnings(sequences):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_greedy_output_is_generates_and_the_records_are_the_models(architecture, monkeypatch):
-    monkeypatch.setattr(kv_cache, "_GROWTH", 3)
-    monkeypatch.setattr(sampler, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(sampling_weights, "_LEAST_WEIGHTS", 0)
     model = tiny_model(architecture).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # they start at zero, which would hide a path that drops them
             parameter.data = torch.arange(len(parameter)).cos() / 20
-    samples = sample_completions(model, PROMPTS, settings_of(model, do_sample=False), key=0)
+    samples = Sampler(model).sample(PROMPTS, settings_of(model, do_sample=False), key=0)
     assert len({len(ids) for ids, _ in samples}) > 1  # so rows retire while others go on
     for prompt, (ids, record) in zip(PROMPTS, samples, strict=True):
         whole = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20, eos_token_id=STOPS)
         assert ids == tuple(whole[0, len(prompt) :].tolist())
         assert_is_the_models(record, model, prompt, ids)
+
+
+class RecordsAreTheModels(Plugin):
+    """Compares what the sampler recorded for each turn with a plain forward pass, before the step's update."""
+
+    _model = None
+    _most_turns = ()
+
+    def end_step(self, drawn, trained, run):
+        rollouts = [rollout for group in drawn for rollout in group.rollouts]
+        for rollout, record in zip(rollouts, run.logprobs(rollouts), strict=True):
+            for begin, end in rollout.episode.spans if rollout.episode else [(0, rollout.length)]:
+                turn = LogProbs(record.logps[begin:end], record.entropy[begin:end])
+                context = rollout.prompt_ids + rollout.completion_ids[:begin]
+                assert_is_the_models(turn, self._model, context, rollout.completion_ids[begin:end])
+        self._most_turns += (max(len(rollout.turns) for rollout in rollouts),)
+
+
+FAMILIES = ["llama", "qwen3", "qwen3_moe", "gemma3_text", "mistral", "olmo3", "gpt_oss", "qwen3_5_text", "gemma3"]
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("weights", ["LoRA", pytest.param("all", marks=pytest.mark.long)])
+def test_it_is_on_for_each_family_and_follows_windows_sinks_and_states(architecture, weights):
+    lora = LoraConfig(r=4, target_modules=["q_proj", "v_proj", "o_proj"], init_lora_weights=False)
+    settings = {"peft_config": lora} if weights == "LoRA" else {}
+    check, model = (
+        RecordsAreTheModels(),
+        shrunk(architecture, **({"vocab_size": 103} if architecture != "gemma3" else {})),
+    )
+    trainer = make_trainer(
+        ["a", "as long as a window is"], model=model, plugins=[check], max_completion_length=20, **settings
+    )
+    check._model = trainer.model
+    trainer.train()
+    assert "group_sampler" in trainer.fast_paths, trainer.fast_paths.disabled
+    assert check._most_turns == (1,)
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "qwen3_5_text", "lfm2"])
+def test_a_prefill_in_several_passes_changes_nothing(architecture, monkeypatch):
+    monkeypatch.setattr(prefill, "_MAX_QUERIES", 10)
+    layers = {"layer_types": ["conv", "full_attention"] * 2} if architecture == "lfm2" else {}
+    model, prompts = shrunk(architecture, **layers), [*PROMPTS, LONG_PROMPT, LONG_PROMPT, (*LONG_PROMPT[:15], 4, 4)]
+    prefilled, _ = counting_positions(model)
+    samples = Sampler(model).sample(prompts, settings_of(model, do_sample=True, max_new_tokens=5), key=0)
+    assert_all_are_the_models(samples, model, prompts)
+    assert max(prefilled) == (10 if architecture == "mistral" else len(LONG_PROMPT) - 1)
+
+
+def test_it_samples_without_dropout_and_leaves_the_model_in_its_mode():
+    model = tiny_model("gpt2", resid_pdrop=0.5, attn_pdrop=0.5).train()
+    samples = Sampler(model).sample(PROMPTS, settings_of(model, do_sample=True), key=0)
+    assert all(module.training for module in model.modules())
+    assert_all_are_the_models(samples, model.eval(), PROMPTS)
+
+
+def test_under_autocast_weights_are_cast_once_for_a_call_and_stay_as_they_were(monkeypatch):
+    model = get_peft_model(tiny_model(tie_word_embeddings=True), LoraConfig(r=4, init_lora_weights=False)).eval()
+    settings, weights = settings_of(model, do_sample=True), dict(model.named_parameters())
+    monkeypatch.setattr(sampling_weights, "_LEAST_CAST_WEIGHTS", 0)
+    sampler, dtypes = Sampler(model), set()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda layer, _: dtypes.add(layer.weight.dtype))
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            samples = sampler.sample(PROMPTS, settings, key=0)
+            assert dtypes == {torch.bfloat16}
+            with monkeypatch.context() as patch:
+                patch.setattr(sampling_weights.SamplingWeights, "_cast", lambda *_: {})
+                assert Sampler(model).sample(PROMPTS, settings, key=0) == samples
+        dtypes.clear()
+        for name, weight in model.named_parameters():
+            assert weight is weights[name]
+            weight.data.mul_(1.1)  # a copy that is kept must follow
 
 
 def distribution(model, ids, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -92,7 +158,7 @@ def test_pairs_of_tokens_come_as_often_as_the_model_says(options):
         (5, 9),
     )  # two blocks of tokens
     settings = settings_of(model, do_sample=True, max_new_tokens=2, eos_token_id=[], **options)
-    seen = Counter(ids for ids, _ in sample_completions(model, [prompt] * count, settings, key=11))
+    seen = Counter(ids for ids, _ in Sampler(model).sample([prompt] * count, settings, key=11))
     expected = {
         (first, second): count * p * q
         for first, p in distribution(model, prompt, **options).items()
@@ -110,8 +176,8 @@ def test_pairs_of_tokens_come_as_often_as_the_model_says(options):
 def test_a_draw_does_not_depend_on_the_other_rows():
     model = tiny_model().eval()
     settings = settings_of(model, do_sample=True)
-    whole = [ids for ids, _ in sample_completions(model, PROMPTS, settings, key=3)]
-    assert [ids for ids, _ in sample_completions(model, PROMPTS[2:5], settings, key=3, first_row=2)] == whole[2:5]
+    whole = [ids for ids, _ in Sampler(model).sample(PROMPTS, settings, key=3)]
+    assert [ids for ids, _ in Sampler(model).sample(PROMPTS[2:5], settings, key=3, first_row=2)] == whole[2:5]
     assert whole[0] != whole[2]
 
 
@@ -131,7 +197,7 @@ def test_a_diverged_model_is_an_error():
     model = tiny_model()
     model.lm_head.weight.data[4] = torch.nan
     with pytest.raises(RuntimeError, match="not finite"):
-        sample_completions(model, PROMPTS, settings_of(model, do_sample=True), key=0)
+        Sampler(model).sample(PROMPTS, settings_of(model, do_sample=True), key=0)
 
 
 # Waiting for the device
@@ -139,21 +205,23 @@ def test_a_diverged_model_is_an_error():
 
 def test_on_a_cpu_no_row_runs_past_its_end_or_its_budget():
     model, budgets = tiny_model().eval(), [3, 1, 50, 2, 20, 5, 4]
-    settings, sizes = settings_of(model, do_sample=True), counting_positions(model)
-    samples = sample_completions(model, PROMPTS, settings, key=3, budgets=budgets)
-    assert sum(sizes[1:]) == sum(len(ids) - 1 for ids, _ in samples)
-    whole = [ids for ids, _ in sample_completions(model, PROMPTS, settings, key=3)]
-    assert [ids for ids, _ in samples] == [ids[:budget] for ids, budget in zip(whole, budgets, strict=True)] != whole
+    settings, (_, decoded) = settings_of(model, do_sample=True), counting_positions(model)
+    samples = tokens_of(Sampler(model).sample(PROMPTS, settings, key=3, budgets=budgets))
+    assert sum(decoded) == sum(map(len, samples))
+    whole = tokens_of(Sampler(model).sample(PROMPTS, settings, key=3))
+    assert samples == [ids[:budget] for ids, budget in zip(whole, budgets, strict=True)] != whole
 
 
-def test_rows_that_run_on_between_waits_give_the_same_samples_and_still_retire(monkeypatch):
-    model = tiny_model().eval()
-    settings, budgets = settings_of(model, do_sample=True, max_new_tokens=60), [60, 60, 2] * 7
-    expected = [ids for ids, _ in sample_completions(model, PROMPTS * 3, settings, key=3, budgets=budgets)]
-    monkeypatch.setattr(sampler, "_tokens_between_waits", lambda device: 4)
-    sizes = counting_positions(model)
-    assert [ids for ids, _ in sample_completions(model, PROMPTS * 3, settings, key=3, budgets=budgets)] == expected
-    assert sum(sizes[1:]) == sum(len(ids) + -len(ids) % 4 - 1 for ids in expected)
+def test_rows_that_end_between_waits_give_the_same_samples_and_leave_at_the_next(monkeypatch):
+    model = tiny_model("gpt2", n_positions=67).eval()  # a row that ran on would pass the last position
+    settings, budgets = settings_of(model, do_sample=True, max_new_tokens=60, eos_token_id=[1, 51]), [60, 60, 2] * 7
+    prompts, budgets = [*PROMPTS * 3, LONG_PROMPT * 2], [*budgets, 19]
+    expected = tokens_of(Sampler(model).sample(prompts, settings, key=3, budgets=budgets))
+    assert len(expected[-1]) == 19
+    traced_steps.chunk_as_on_a_gpu(monkeypatch)
+    _, decoded = counting_positions(model)
+    assert tokens_of(Sampler(model).sample(prompts, settings, key=3, budgets=budgets)) == expected
+    assert sum(decoded) == sum(next(end for end in (16, 48, 60) if len(ids) <= end) for ids in expected)
 
 
 # Turns
@@ -169,25 +237,21 @@ def next_contexts(rng, rows):
     return contexts
 
 
-@pytest.mark.parametrize(("architecture", "between_waits"), [("llama", 1), ("gpt2", 4)])
-def test_a_lasting_cache_reads_only_what_is_new_and_changes_no_sample(architecture, between_waits, monkeypatch):
-    monkeypatch.setattr(kv_cache, "_GROWTH", 3)
-    monkeypatch.setattr(kv_cache, "_BLOCK", 3)
-    monkeypatch.setattr(sampler, "_tokens_between_waits", lambda device: between_waits)
+@pytest.mark.parametrize(("architecture", "as_on_a_gpu"), [("llama", False), ("gpt2", True)])
+def test_a_kept_cache_reads_only_what_is_new_and_changes_no_sample(architecture, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        traced_steps.chunk_as_on_a_gpu(monkeypatch)
     model, rng = tiny_model(architecture).eval(), random.Random(0)
-    settings, sizes = settings_of(model, do_sample=True, max_new_tokens=10), counting_positions(model)
-    lasting, contexts, held = kv_cache.KVCache(persistent=True), PROMPTS, set()
+    settings, (prefilled, _) = settings_of(model, do_sample=True, max_new_tokens=10), counting_positions(model)
+    sampler, contexts, held = Sampler(model), PROMPTS, set()
+    sampler.sample(contexts, settings, key=0)  # learns the cache's shapes, with a pass of its own
     for turn in range(6):
-        sizes.clear()
-        samples = sample_completions(model, contexts, settings, key=turn, cache=lasting)
-        assert sizes[0] == len(beginnings(contexts) - held | set(contexts))  # each end is read, for its logits
-        assert [ids for ids, _ in samples] == [
-            ids for ids, _ in sample_completions(model, contexts, settings, key=turn)
-        ]
-        rows = []
-        for context, (ids, record) in zip(contexts, samples, strict=True):
-            assert_is_the_models(record, model, context, ids)
-            rows.append(context + ids)
+        prefilled.clear()
+        samples = sampler.sample(contexts, settings, key=turn, keep_cache=True)
+        assert sum(prefilled) == len(beginnings(context[:-1] for context in contexts) - held)
+        assert tokens_of(samples) == tokens_of(Sampler(model).sample(contexts, settings, key=turn))
+        assert_all_are_the_models(samples, model, contexts)
+        rows = [context + ids for context, (ids, _) in zip(contexts, samples, strict=True)]
         contexts, held = next_contexts(rng, rows), beginnings(row[:-1] for row in rows)
 
 
@@ -199,7 +263,8 @@ def test_episodes_read_no_position_twice_and_sample_none_that_trl_would_cut():
     rollouts, dictation = sampler_counts.dictated_step(turns=3, median=10, max_completion_length=95)
     assert {len(rollout.completion_ids) for rollout in rollouts if not rollout.finished} == {95}
     spans = [span for rollout in rollouts for span in rollout.episode.spans]
-    assert dictation.decoded == sum(end - start - 1 for start, end in spans)
+    without_room = sum(row.episode.spans[-1][1] < 95 for row in rollouts if not row.finished)  # each gets one token
+    assert dictation.decoded == sum(end - start for start, end in spans) + without_room
     prompts = sampler_counts.GROUPS * sampler_counts.PROMPT
     assert dictation.prefilled + dictation.decoded <= prompts + sum(len(row.completion_ids) for row in rollouts)
 
@@ -224,29 +289,24 @@ def test_budgets_change_no_episode_even_if_one_prompt_continues_another(monkeypa
     assert played(prompts, **settings) == rollouts
 
 
-def test_each_step_samples_from_its_own_weights_and_frees_the_cache_before_the_rewards(monkeypatch):
-    caches, start, checked = set(), kv_cache.KVCache.start, []
-    monkeypatch.setattr(kv_cache.KVCache, "start", lambda self, *args: caches.add(self) or start(self, *args))
+@pytest.mark.parametrize("captured", [False, True])
+def test_each_step_samples_from_its_own_weights_and_frees_the_cache_before_the_rewards(captured, monkeypatch):
+    if captured:
+        traced_steps.install(monkeypatch, batch_sizes=(8,))
 
     def reward(completions, **_):
-        assert not any(own._layers for own in caches)
+        layers = get_session(trainer).forward.sampler._cache._layers
+        assert [pages.pool.untyped_storage().nbytes() for pages in layers] == [0] * len(layers) != []
         return [float(row % 2) for row in range(len(completions))]
 
-    class Check(Plugin):
-        def end_step(self, drawn, trained, run):
-            rollouts = [rollout for group in drawn for rollout in group.rollouts]
-            for rollout, record in zip(rollouts, run.logprobs(rollouts), strict=True):
-                for begin, end in rollout.episode.spans:
-                    turn = LogProbs(record.logps[begin:end], record.entropy[begin:end])
-                    context = rollout.prompt_ids + rollout.completion_ids[:begin]
-                    assert_is_the_models(turn, trainer.model, context, rollout.completion_ids[begin:end])
-            checked.append(max(len(rollout.turns) for rollout in rollouts))
-
-    trainer = make_trainer(["a", "bb"], plugins=[Check()], reward_funcs=reward, max_steps=2, **caller())
+    check = RecordsAreTheModels()
+    trainer = make_trainer(["a", "bb"], plugins=[check], reward_funcs=reward, max_steps=2, **caller())
+    check._model = trainer.model
     trainer.train()
     assert "group_sampler" in trainer.fast_paths
-    assert len(checked) == 2
-    assert min(checked) > 2
+    assert get_session(trainer).forward.sampler.graphs.is_on == captured
+    assert len(check._most_turns) == 2
+    assert min(check._most_turns) > 2
 
 
 def test_a_tool_that_generates_without_the_adapter_does_not_get_the_episodes_cache():
@@ -262,14 +322,14 @@ def test_a_tool_that_generates_without_the_adapter_does_not_get_the_episodes_cac
             n: Any number.
         """
         with trainer.model.disable_adapter():
-            sizes.clear()
-            trainer.model.generate(**asked)
-            results.append(sizes[0])
+            results.append(trainer.model.generate(**asked).tolist())
         return "ok"
 
     lora = LoraConfig(r=4, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
-    sizes = counting_positions(settings["model"])
     trainer = make_trainer(["a"], peft_config=lora, **(settings | {"tools": [double]}))
+    with trainer.model.disable_adapter():
+        expected = trainer.model.generate(**asked).tolist()
+    assert trainer.model.generate(**asked).tolist() != expected
     trainer.train()
     assert "group_sampler" in trainer.fast_paths
-    assert set(results) == {ids.numel()}
+    assert results == [expected] * len(results) != []

@@ -5,6 +5,7 @@ import torch
 
 from tests.helpers.kernel_checks import DEVICE, assert_agrees, random
 from trl_ext import kernels
+from trl_ext.kernels import sampling
 
 MASK = torch.tensor([[True, True, False], [False, False, False], [True, False, True]])
 VALUES = torch.tensor([[1.0, 3.0, math.nan], [math.inf, 0.0, 0.0], [-2.0, math.nan, 6.0]])
@@ -103,7 +104,7 @@ def test_a_draw_follows_the_weights_and_never_takes_a_zero():
     weights = torch.zeros(700)
     weights[[3, 255, 256, 699]] = torch.tensor([1.0, 2.0, 4.0, 1.0])
     grid = torch.cartesian_prod(torch.arange(8) / 8, torch.tensor([0.0, 1 / 3 + 1e-6, 1 - 2**-24]))
-    drawn = kernels.ops.sample_categorical(weights.expand(len(grid), -1), grid).tolist()
+    drawn = sampling._draw(weights.expand(len(grid), -1), grid).tolist()
     assert [drawn.count(column) for column in (3, 255, 256, 699)] == [3, 6, 12, 3]
 
 

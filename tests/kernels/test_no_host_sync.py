@@ -20,14 +20,11 @@ CALLS = {
     "one_pass_head": lambda x, mask: kernels.one_pass_head(x, x.detach().repeat(900, 1), mask.sum(dim=1), None, 0.7)[0],
     "keyed_uniform": lambda x, mask: kernels.keyed_uniform(2**63 + 1, mask.sum(dim=1), 7),
     "select_in_window": lambda x, mask: kernels.select_in_window(x, mask, x.sin().abs(), -1, 1, 0.3),
-    "sample_categorical": lambda x, mask: kernels.ops.sample_categorical(x.exp(), x[:, :2].sigmoid()),
 }
 
 
 def test_every_kernel_is_covered():
-    assert set(CALLS) == {*kernels.__all__, "sample_categorical"} - {
-        "pad_rows"
-    }  # the sampler's own, and one that takes lists
+    assert set(CALLS) == set(kernels.__all__) - {"pad_rows"}  # it takes lists
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -21,6 +21,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
@@ -41,7 +42,6 @@ from trl_ext.backend.tokenization import DecodeCache, find_context_limit
 from trl_ext.backend.trl_api import GenerateResult, TurnResult
 from trl_ext.backend.vllm import ColocatedVllm, VllmServer
 from trl_ext.errors import UsageError
-from trl_ext.fast.sampler import apply_temperatures
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import find_images
 from trl_ext.utils.patching import patch_attributes
@@ -171,7 +171,7 @@ class GenerationContext:
                 if self._replayer.replays_every_row and not self._trainer.use_vllm:
                     stack.enter_context(limit_new_tokens(self._trainer, 1))
             if self.sampler is not None:
-                stack.enter_context(self.sampler.sample_turn(prompt_ids))
+                stack.enter_context(self.sampler.sample_turn(prompt_ids, has_images=any(images or ())))
             yield prompt_ids
 
     def finish_turn(self, sampled: TurnResult) -> TurnResult:
@@ -319,7 +319,7 @@ class TrlGeneration:
         trainer, dataset_columns = self._trainer, set(rows[0])
         fallback.check_ranks_sample_separately(trainer)
         starts = starts or [EpisodeStart()] * len(rows)
-        turn_sampler = TurnSampler(trainer, sampler) if sampler is not None and given is None else None
+        turn_sampler = TurnSampler(trainer, self._log, sampler) if sampler is not None and given is None else None
         context = GenerationContext(trainer, rows, starts, turn_sampler, given)
         self._log.clear_completions_table(len(rows) * self._ranks.count)
         metrics: dict[str, list[float]] = defaultdict(list)
@@ -417,9 +417,13 @@ class TrlGeneration:
         if any(option.temperature is not None for option in options):
             _check_per_row_temperatures_supported(trainer)
             temperatures = [option.temperature for option in self._ranks.shard(options)]
-        if sampler is not None:
-            return self._use_context(GenerationContext(trainer, sampler=TurnSampler(trainer, sampler, temperatures)))
-        return _use_per_row_temperatures(trainer, temperatures) if temperatures else nullcontext()
+        with ExitStack() as stack:
+            if temperatures:  # even with a sampler, which leaves images to `generate`
+                stack.enter_context(_use_per_row_temperatures(trainer, temperatures))
+            if sampler is not None:
+                turn_sampler = TurnSampler(trainer, self._log, sampler, temperatures)
+                stack.enter_context(self._use_context(GenerationContext(trainer, sampler=turn_sampler)))
+            return stack.pop_all()
 
     def keep_vllm_awake(self) -> AbstractContextManager[None]:
         """Keep a colocated vLLM from sleeping between the calls in the block. The weights must not change in it."""
@@ -457,12 +461,12 @@ class TrlGeneration:
 
     @contextmanager
     def _use_context(self, context: GenerationContext) -> Iterator[GenerationContext]:
-        with (
-            patch_attributes(self, _context=context),
-            context.wrap_user_overrides(),
-            nullcontext() if context.sampler is None else context.sampler.replace_generate(),
-        ):
-            yield context
+        try:
+            with patch_attributes(self, _context=context), context.wrap_user_overrides():
+                yield context
+        finally:
+            if context.sampler is not None:
+                context.sampler.release()
 
     def drop_unusable_logps(self, result: GenerateResult) -> GenerateResult:
         """Remove the log-probs of a vLLM server that reports the wrong kind. The policy's own are then used."""
@@ -518,16 +522,13 @@ class TrlGeneration:
         with self.open_context() as context, self._ranks.propagate_errors(), self._limit_to_server_length():
             sampler = context.sampler
             syncs_turns = sampler is not None or (is_sharded and not trainer.use_vllm)
-            with (
-                patch_attributes(context, in_tool_loop=True, syncs_turns=syncs_turns),
-                nullcontext() if sampler is None else sampler.later_turns(prompt_ids),
-            ):
-                yield
-            while syncs_turns and any_rank_has_turn(self._ranks, has_turn=False):
-                if sampler is None:
-                    self._sample_dummy_turn(prompt_ids, images)
-                else:
-                    sampler.generate_dummy()
+            with nullcontext() if sampler is None else sampler.later_turns(prompt_ids):
+                with patch_attributes(context, in_tool_loop=True, syncs_turns=syncs_turns):
+                    yield
+                while syncs_turns and any_rank_has_turn(self._ranks, has_turn=False):
+                    uses_sampler = sampler is not None and sampler.join_turn()
+                    if is_sharded and not uses_sampler:
+                        self._sample_dummy_turn(prompt_ids, images)
 
     def _sample_dummy_turn(self, prompt_ids: list[list[int]], images: Any) -> None:
         """Sample one token, only to take part in gathering the sharded weights, the vision layers' included."""
@@ -581,7 +582,10 @@ def _use_per_row_temperatures(trainer: Any, temperatures: Sequence[float | None]
 
     def rescale(_: Tensor, scores: Tensor) -> Tensor:
         # `generate` calls this after its penalties. It then divides by the run's temperature, and applies its filters.
-        return apply_temperatures(scores, scores.new_tensor(row_temperatures)) * run_temperature
+        temperature = scores.new_tensor(row_temperatures)[:, None]
+        is_likeliest = torch.arange(scores.shape[1], device=scores.device) == scores.argmax(dim=1, keepdim=True)
+        greedy = scores.masked_fill(~is_likeliest, -torch.inf)
+        return torch.where(temperature == 0, greedy, scores / temperature) * run_temperature
 
     processors = transformers.LogitsProcessorList([rescale])
     return patch_attributes(model, generate=partial(model.generate, logits_processor=processors))

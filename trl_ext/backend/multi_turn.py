@@ -2,7 +2,7 @@
 
 - `TurnRecorder` finds each turn's span, reward and state.
 - `TurnReplayer` and `build_guided_prompt` let an episode begin with given turns, or with a plugin's prompt.
-- `TurnSampler` runs the group sampler on the turns, with one KV cache for all of them.
+- `TurnSampler` runs the group sampler on the turns, with one KV cache and one gathering of the weights for all of them.
 
 TRL samples the nth turn of all its unfinished episodes in one call of `_generate_single_turn`.
 """
@@ -10,17 +10,18 @@ TRL samples the nth turn of all its unfinished episodes in one call of `_generat
 import math
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 from trl_ext.api.episodes import Episode, EpisodeStart, Ids, find_spans
 from trl_ext.api.types import Prompt
+from trl_ext.backend.loop import TrlLog
 from trl_ext.backend.records import Sampler
 from trl_ext.backend.trl_api import GenerateResult, TurnResult
+from trl_ext.backend.whole_weights import gather_weights, has_room_for_weights
 from trl_ext.errors import UsageError
-from trl_ext.fast.kv_cache import KVCache
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import as_content_parts, prompt_with_images
 from trl_ext.utils.patching import patch_attributes
@@ -307,50 +308,84 @@ class TurnReplayer:
 
 
 class TurnSampler:
-    """Puts a sampler in the place of the model's `generate`, for one call of TRL's generation.
+    """Puts a sampler in the place of the model's `generate`, in the turns of one call of TRL's generation.
 
-    An episode's turns share one KV cache, so the weights must not change during the call.
+    The turns share one KV cache and one gathered copy of sharded weights, so the weights must not change during the
+    call. Both are freed after the last turn, since a reward model may need the room.
+
+    The sampler reads only text. From the first turn in which any rank has an image, all ranks use `generate`.
 
     Args:
         temperatures: A temperature for each row, or None for the run's. Only a single turn may have these.
     """
 
-    def __init__(self, trainer: Any, sampler: Sampler, temperatures: Sequence[float | None] = ()) -> None:
-        self._trainer, self._sampler, self._temperatures = trainer, sampler, temperatures
-        self._model = trainer.accelerator.unwrap_model(trainer.model)
-        self._cache = KVCache(persistent=True)
+    def __init__(self, trainer: Any, log: TrlLog, sampler: Sampler, temperatures: Sequence[float | None] = ()) -> None:
+        self._trainer, self._log, self._sampler, self._temperatures = trainer, log, sampler, temperatures
+        self._model, self._ranks = trainer.accelerator.unwrap_model(trainer.model), Ranks(trainer.accelerator)
+        self._gathered_weights: ExitStack | None = None
+        self._uses_generate = False
         self._prompt_lengths: dict[bytes, int] = {}
         """The length of each episode's prompt, by the prompt's ids. It is empty during the first turn."""
 
     @contextmanager
-    def replace_generate(self) -> Iterator[None]:
-        """Make the sampler the model's `generate` in the block, and free the cache afterwards."""
-        try:
-            with patch_attributes(self._model, generate=self._sampler):
-                yield
-        finally:
-            self._cache.clear()
+    def sample_turn(self, prompt_ids: list[list[int]], has_images: bool) -> Iterator[None]:
+        """Make the sampler the model's `generate` for one of TRL's turns, if it can sample that turn.
 
-    def sample_turn(self, prompt_ids: list[list[int]]) -> AbstractContextManager[None]:
-        """Give the sampler the cache, and each row's remaining tokens and temperature, for one of TRL's turns.
-
-        Other calls of `generate` get no cache: a tool may make one too, and with another adapter.
+        Every rank must call this or `join_turn`. Between the turns a tool finds the model's own `generate`.
         """
-        budgets = [self._remaining_tokens(ids) for ids in prompt_ids] if self._prompt_lengths else None
-        cache = self._cache if self._trainer.tools else None
-        sample = partial(self._sampler, budgets=budgets, cache=cache, temperatures=self._temperatures)
-        return patch_attributes(self._model, generate=sample)
+        if not self._start_turn(has_images):
+            yield
+            return
+        is_later_turn = bool(self._prompt_lengths)
+        budgets = [self._remaining_tokens(ids) for ids in prompt_ids] if is_later_turn else None
+        keep_cache = bool(self._trainer.tools)
+        sample = partial(self._sampler, budgets=budgets, keep_cache=keep_cache, temperatures=self._temperatures)
+        with (
+            nullcontext() if is_later_turn else self._ranks.propagate_errors(),  # the tool loop propagates its own
+            patch_attributes(self._model, generate=sample),
+        ):
+            yield
+        if not self._trainer.tools:
+            self.release()
+
+    def join_turn(self) -> bool:
+        """Take part in a turn for which this rank has no rows. Return False if the other ranks use `generate` in it."""
+        uses_sampler = self._start_turn(has_images=False)
+        if uses_sampler:
+            self._sampler.generate_dummy()
+        return uses_sampler
 
     @contextmanager
     def later_turns(self, prompt_ids: Sequence[Sequence[int]]) -> Iterator[None]:
-        """Wrap TRL's tool loop for these prompts. The cache is freed after it, since a reward model may need room."""
+        """Wrap TRL's tool loop for these prompts, and any turns that this rank joins after it."""
         with patch_attributes(self, _prompt_lengths={_as_bytes(ids): len(ids) for ids in prompt_ids}):
             yield
-        self._cache.clear()
+        self.release()
 
-    def generate_dummy(self) -> None:
-        """Take part in a turn for which this rank has no rows."""
-        self._sampler.generate_dummy()
+    def release(self) -> None:
+        """Free the KV cache and the gathered weights."""
+        self._sampler.release()
+        if self._gathered_weights is not None:
+            self._gathered_weights.close()
+            self._gathered_weights = None
+
+    def _start_turn(self, has_images: bool) -> bool:
+        """Agree with the other ranks on whether the sampler takes this turn. If it does, have the weights gathered."""
+        lacks_room = self._gathered_weights is None and not has_room_for_weights(self._trainer)
+        any_images, any_lacks_room = map(any, zip(*self._ranks.gather([(has_images, lacks_room)]), strict=True))
+        if any_lacks_room:
+            self._log.warn_once(
+                "no room for whole weights",
+                "The whole weights do not fit into a device's free memory at the moment. Whenever that is so, the "
+                "model's slower `generate` samples in place of group_sampler.",
+            )
+        self._uses_generate |= any_images or any_lacks_room
+        if self._uses_generate:
+            self.release()
+        elif self._gathered_weights is None:
+            self._gathered_weights = ExitStack()
+            self._gathered_weights.enter_context(gather_weights(self._trainer))
+        return not self._uses_generate
 
     def _remaining_tokens(self, context: list[int]) -> int:
         """Return the most tokens that TRL would keep of the turn after this context, but at least one.

@@ -107,6 +107,9 @@ class Sampler(Protocol):
     def generate_dummy(self) -> None:
         """Take part in a call for which this rank has no rows."""
 
+    def release(self) -> None:
+        """Free the KV cache that calls with `keep_cache` have left. A rank may call this on its own."""
+
 
 class Shard(Protocol):
     """This rank's part of one of the policy's weights. Without sharding it is the whole weight."""

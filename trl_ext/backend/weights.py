@@ -10,7 +10,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from trl.models.utils import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import add_fused_lm_head, create_model_from_path
 
 from trl_ext.backend.records import Model, Shard
+from trl_ext.backend.whole_weights import free_gathered_weights, gather_weights, why_weights_cannot_be_gathered
 from trl_ext.errors import UsageError
 from trl_ext.utils.imports import find_adapter_base
 from trl_ext.utils.patching import patch_attributes
@@ -66,14 +67,17 @@ class TrlWeights:
         Any gathered copies of the weights are freed, so that the next forward pass sees changes to the shards.
         """
         trainer = self._trainer
-        if trainer.accelerator.is_fsdp2:
-            for module in trainer.model.modules():
-                if hasattr(module, "reshard"):
-                    module.reshard()
-        elif trainer.is_deepspeed_enabled:
-            trainer.model_wrapped.empty_partition_cache()
+        free_gathered_weights(trainer)
         weights = trainer.accelerator.unwrap_model(trainer.model).named_parameters()
         return {_WRAPPER_PREFIXES.sub("", name): _get_shard(weight) for name, weight in weights if weight.requires_grad}
+
+    def why_cannot_gather(self) -> str | None:
+        """Return the reason that `gather` cannot be used in this run, or None. Every rank must call this."""
+        return why_weights_cannot_be_gathered(self._trainer)
+
+    def gather(self) -> AbstractContextManager[None]:
+        """Make the policy a plain module with whole weights in the block. Every rank must call this."""
+        return gather_weights(self._trainer)
 
     def load_frozen_model(self, source: str) -> Model:
         """Load a frozen model or adapter, sharded like the reference model. Every rank must call this."""
@@ -205,11 +209,8 @@ def prepare_fsdp_optimizer_for_saving(trainer: Any) -> None:
     if not trainer.accelerator.is_fsdp2 or trainer.optimizer.state:
         return
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict  # slow to import
-    from torch.distributed.fsdp import FSDPModule
 
-    for module in trainer.model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # without a backward pass, the outermost weights are still gathered
+    free_gathered_weights(trainer)  # without a backward pass, the outermost weights are still gathered
     optimizer = trainer.optimizer.optimizer  # beneath accelerate's wrapper
     get_optimizer_state_dict(trainer.model, optimizer)  # takes the step on zero gradients
     for state in optimizer.state.values():

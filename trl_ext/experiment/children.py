@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 
 _ECHO_SECONDS = 1.0
 """A second SIGTERM within this time is taken to be the first one again, forwarded by a wrapper such as `timeout`."""

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from trl_ext.utils.devices import upload_arrays
 from trl_ext.utils.patching import patch_attributes
 
 _MIN_BLOCK_QUERIES, _MAX_BLOCK_QUERIES = 64, 512
@@ -55,9 +56,8 @@ class Segments:
     def __init__(self, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> None:
         self.queries, self.keys = list(queries), list(keys)
         """The number of queries and of keys in each segment."""
-        self.query_offsets, self.key_offsets = (
-            torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device) for lengths in (queries, keys)
-        )
+        offsets = [np.cumsum([0, *lengths]) for lengths in (queries, keys)]
+        self.query_offsets, self.key_offsets = upload_arrays(offsets, device, np.int32)
         self.masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
         """The blockwise kernel's masks by window and dtype, cached here so that all layers share them."""
 

@@ -1,310 +1,209 @@
-"""The group sampler's key-value cache, and the plan of the prefill pass that fills it.
+"""What the group sampler keeps on the device for each sequence, and the attention that reads it.
 
-The cache is a batch of slots. Each sequence that is being sampled has one slot, with one column for each position. A
-context is the tokens that a sequence starts from: a prompt, or an episode so far. The prefill pass computes a prefix
-only once if several contexts share it, and not at all if the cache still holds it from the previous turn.
+`KVCache` holds the keys and values, in the pages that the scheduler hands out. `RecurrentStates` holds what the other
+layers of a hybrid model carry from one token to the next. `PrefillAttention` and `DecodingAttention` are the two
+layouts to which the model's attention is routed.
 """
 
-from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+from transformers import DynamicCache
 
-from trl_ext.api.episodes import Ids
-from trl_ext.fast.packing import common_prefix_length
+from trl_ext.fast.attention import AttentionOptions, Segments, choose_kernel
+from trl_ext.kernels.paged_attention import Pages, paged_attention
+from trl_ext.utils.devices import upload_arrays
 
-_GROWTH = 128
-"""The number of columns added at a time, so that a high length limit costs no memory until it is used."""
-_BLOCK = 128
-"""The most new tokens of one context in one attention call during prefill.
-
-This bounds the size of the mask, and the padding of contexts that have few new tokens.
-"""
+STATEFUL_LAYER_TYPES = frozenset({"linear_attention", "conv", "hybrid", "hybrid_sliding"})
+_STATE_FIELDS = ("conv_states", "recurrent_states")
+"""The attributes in which a layer of transformers' cache holds states, each a dict of tensors with the batch first."""
 
 
-class QueryBlock(NamedTuple):
-    """The queries of one attention call during prefill: some new tokens from each of the first slots."""
+def get_layer_types(config: Any) -> set[str]:
+    """Return the types of the language model's layers, such as `full_attention` or `sliding_attention`."""
+    config = config.get_text_config()
+    if layer_types := getattr(config, "layer_types", None):
+        return set(layer_types)
+    if getattr(config, "attention_chunk_size", None):
+        return {"chunked_attention"}
+    return {"sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"}
 
-    tokens: Tensor
-    """`(slots, at most _BLOCK)`: indices into the N prefill tokens. A slot with fewer tokens repeats its last."""
-    width: int
-    """The number of cache columns that these tokens attend to."""
 
-
-@dataclass(frozen=True)
-class Prefill:
-    """The plan of a prefill pass: the N tokens to run as one sequence, and how they fill the slots of B contexts."""
-
-    order: list[int]
-    """The index of the context in each slot."""
-    rows: Tensor
-    """`order`, as a tensor on the device."""
-    ids: Tensor
-    positions: Tensor
-    """`(N,)`: the position id of each token in `ids`."""
-    ends: Tensor
-    """`(B,)`: the index of each slot's last token, whose logits give the first sampled token."""
-    sources: Tensor
-    """`(B,)`: the slot of the previous call from which each slot copies its first columns."""
-    reused: int
-    """The most columns that any slot copies from the previous call."""
-    slots: Tensor
-    tokens: Tensor
-    """Token `tokens[i]` is stored in slot `slots[i]`. A shared token appears once for each slot that needs it."""
-    blocks: list[QueryBlock]
-    output_index: Tensor
-    """`(N,)`: the index of each token in the flattened and concatenated blocks."""
+def is_hybrid(config: Any) -> bool:
+    """Return whether the model has layers that carry a state from one token to the next."""
+    return not get_layer_types(config).isdisjoint(STATEFUL_LAYER_TYPES)
 
 
 class KVCache:
-    """Holds the keys and values of the sequences being sampled, and computes attention over them.
+    """The pages of all layers. It learns their shapes in the model's first pass."""
 
-    This is an `AttentionLayout`. After `start`, the model's next call is the prefill pass. After each `advance`, its
-    next call takes one new token for every active sequence. The active sequences always fill the first slots.
+    def __init__(self) -> None:
+        self._layers: list[Pages] = []
+        self.num_pages = 0
+
+    @property
+    def bytes_per_page(self) -> int:
+        return sum(pages.bytes_per_page for pages in self._layers)
+
+    def addresses(self) -> list[Tensor]:
+        """Return the tensors from which a captured step reads where the pages are."""
+        return [pages.address for pages in self._layers]
+
+    def resize(self, num_pages: int) -> None:
+        """Make room for exactly this many pages, and keep the contents of the first ones. 0 frees the memory."""
+        self.num_pages = num_pages
+        for pages in self._layers:
+            pages.resize(num_pages)
+
+    def get_layer(self, number: int, key: Tensor, value: Tensor) -> Pages:
+        """Return the pages for a pass's nth call of attention. A module that runs twice in a pass has two numbers."""
+        if number == len(self._layers):
+            self._layers.append(Pages(key, value))
+            self._layers[number].resize(self.num_pages)
+        return self._layers[number]
+
+
+class PrefillAttention:
+    """The `AttentionLayout` of one pass that stores some new tokens of several sequences.
 
     Args:
-        persistent: Whether to keep finished sequences, so that the next `start` can reuse them, as the next turn of an
-            episode does. Prefixes are matched by token ids, so a context that was cut or rewritten is computed from
-            where it differs. Only the latest call's sequences are kept. The owner must call `clear` before the model's
-            weights or adapters change.
+        segments: For each sequence, its number of queries in this pass, and of keys up to the last of those.
+        key_pages: The pages of all those keys, one sequence after another.
+        new_tokens: The tokens to store, as indices into the pass's flattened input.
+        new_pages: The page for each of those.
+        queries: The indices of the tokens that are not padding, or None if there is no padding.
     """
 
-    def __init__(self, persistent: bool = False) -> None:
-        self._persistent = persistent
-        self._layers: dict[object, list[Tensor]] = {}
-        """Each layer's keys and values, both `(slots, heads, columns, D)`."""
-        self._cached_ids: list[Ids] = []
-        self._prefill: Prefill | None = None
-        """The plan of the prefill pass, from `start` until the first `advance`."""
-
-    def clear(self) -> None:
-        """Free all keys and values."""
-        self._layers, self._cached_ids, self._prefill = {}, [], None
-
-    def start(self, contexts: Sequence[Ids], max_new_tokens: int, device: torch.device) -> Prefill:
-        """Assign each context a slot, and return the plan of the prefill pass that the model must run next."""
-        self._prefill = prefill = _plan_prefill(contexts, self._cached_ids, device)
-        self._contexts, self._cached_ids, self._num_new = contexts, [], 0
-        self._longest = max(map(len, contexts))
-        self._max_length = self._longest + max_new_tokens
-        self._order = list(prefill.order)
-        self.active = list(prefill.order)
-        """The index of the context in each active slot."""
-        self.rows = prefill.rows
-        """`active`, as a tensor on the device."""
-        self.positions = prefill.positions[prefill.ends]
-        """The position of each active sequence's latest token."""
-        return prefill
-
-    def advance(self) -> None:
-        """Prepare for a forward pass on one new token of every active sequence."""
-        self._prefill, self._num_new, self.positions = None, self._num_new + 1, self.positions + 1
-        self._slots = torch.arange(len(self.active), device=self.rows.device)
-        self._visible = _make_visibility_mask(self.positions[:, None], self._longest + self._num_new)
-
-    def retire(self, finished: Tensor) -> None:
-        """Stop sampling the sequences flagged in `finished`, which has one flag per active slot.
-
-        Active sequences from the last slots move into the freed slots. This costs one host sync.
-        """
-        is_finished = finished.tolist()
-        num_active = is_finished.count(False)
-        if num_active == len(is_finished):
-            return
-        holes = [slot for slot in range(num_active) if is_finished[slot]]
-        movers = [slot for slot in range(num_active, len(is_finished)) if not is_finished[slot]]
-        for hole, mover in zip(holes, movers, strict=True):
-            self._order[hole], self._order[mover] = self._order[mover], self._order[hole]
-        if holes:  # find the same slots on the device, since sending them would be another host sync
-            target = _find_first_true(finished[:num_active], len(holes))
-            source = _find_first_true(~finished[num_active:], len(holes)) + num_active
-            if self._persistent:
-                target, source = torch.cat([target, source]), torch.cat([source, target])
-            self._copy_slots(target, source)
-        self.active = self._order[:num_active]
-        self.rows, self.positions = self.rows[:num_active], self.positions[:num_active]
-        self._longest = max((len(self._contexts[row]) for row in self.active), default=0)
-
-    def finish(self, completions: Sequence[Ids]) -> None:
-        """End a call. A persistent cache records the tokens in each slot, and any other cache is cleared.
-
-        The last token of a completion was never an input to the model, so it is not in the cache.
-        """
-        if self._persistent:
-            self._cached_ids = [self._contexts[row] + completions[row][:-1] for row in self._order]
-        else:
-            self.clear()
+    def __init__(
+        self,
+        cache: KVCache,
+        segments: Segments,
+        key_pages: Tensor,
+        new_tokens: Tensor,
+        new_pages: Tensor,
+        queries: Tensor | None,
+    ) -> None:
+        self._cache, self._segments, self._key_pages = cache, segments, key_pages
+        self._new_tokens, self._new_pages, self._queries = new_tokens, new_pages, queries
+        self._num_calls = 0
 
     def attend(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, implementation: str
     ) -> Tensor:
         """Store one layer's new keys and values, and return the attention output of its queries."""
-        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        if (prefill := self._prefill) is None:
-            return _attend_to_cache(query[:, None], self._append(layer, key, value), self._visible, scale, dropout)
-        stored = self._store_prefill(layer, prefill, key, value)
-        outputs = [
-            _attend_to_cache(
-                query[tokens], stored, _make_visibility_mask(prefill.positions[tokens], width), scale, dropout
-            )
-            for tokens, width in prefill.blocks
-        ]
-        return torch.cat(outputs)[prefill.output_index]
-
-    def _store_prefill(self, layer: object, prefill: Prefill, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Replace the layer's keys and values with those of the contexts, and return them.
-
-        Columns past the end of a context may hold any finite values.
-        """
-        pair, columns = [], prefill.positions[prefill.tokens]
-        for i, states in enumerate((key, value)):
-            _, heads, head_size = states.shape
-            stored = states.new_zeros(
-                len(self.active), heads, min(self._longest + _GROWTH, self._max_length), head_size
-            )
-            if prefill.reused:
-                earlier = self._layers[layer][i][:, :, : prefill.reused]
-                stored[:, :, : prefill.reused] = earlier.index_select(0, prefill.sources)
-            stored[prefill.slots, :, columns] = states[prefill.tokens]
-            pair.append(stored)
-        self._layers[layer] = pair
-        return pair
-
-    def _append(self, layer: object, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Store one new key and value per active sequence, growing the cache if needed. Return the layer's cache."""
-        pair, width = self._layers[layer], self._longest + self._num_new
-        for i, states in enumerate((key, value)):
-            if pair[i].shape[2] < width:
-                kept = pair[i] if self._persistent else pair[i][: len(self.active)]
-                growth = min(_GROWTH, self._max_length - width + 1)
-                pair[i] = torch.nn.functional.pad(kept, (0, 0, 0, growth)).contiguous()
-            pair[i][self._slots, :, self.positions] = states
-        return pair
-
-    def _copy_slots(self, target: Tensor, source: Tensor) -> None:
-        """Copy the contents of the `source` slots into the `target` slots, in every layer."""
-        width = self._longest + self._num_new
-        used = [stored[:, :, :width] for pair in self._layers.values() for stored in pair]
-        self.rows, self.positions = self.rows.clone(), self.positions.clone()
-        for stored in (self.rows, self.positions, *used):
-            stored.index_copy_(0, target, stored.index_select(0, source))
+        query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+        pages = self._cache.get_layer(self._num_calls, key, value)
+        self._num_calls += 1
+        pages.store(self._new_pages, key[self._new_tokens], value[self._new_tokens])
+        kernel = choose_kernel(layer, implementation, query, value, options)
+        if self._queries is None:
+            return kernel(query, *pages.load(self._key_pages), self._segments, options)
+        output = kernel(query[self._queries], *pages.load(self._key_pages), self._segments, options)
+        return output.new_zeros(len(query), *output.shape[1:]).index_copy_(0, self._queries, output)
 
 
-def _attend_to_cache(
-    query: Tensor, stored: list[Tensor], visible: Tensor, scale: float | None, dropout: float
-) -> Tensor:
-    """Attend from `(B, T, heads, D)` queries to the first B slots of the cache. Return `(B × T, heads, D)`."""
-    slots, tokens, width = visible.shape
-    keys, values = (states[:slots, :, :width] for states in stored)
-    # Query heads that share a key head are folded into the sequence dimension, so the keys are read only once.
-    queries = query.transpose(1, 2).reshape(slots, keys.shape[1], -1, query.shape[3])
-    mask = visible if tokens == 1 else visible.repeat(1, queries.shape[2] // tokens, 1)
-    output = torch.nn.functional.scaled_dot_product_attention(
-        queries, keys, values, mask[:, None], dropout, scale=scale
-    )
-    return output.reshape(slots, -1, tokens, values.shape[3]).transpose(1, 2).flatten(0, 1)
+class DecodingAttention:
+    """The `AttentionLayout` of one pass on one new token of each sequence. See `paged_attention` for the arguments."""
+
+    def __init__(self, cache: KVCache, table: Tensor, lengths: Tensor) -> None:
+        self._cache, self._table, self._lengths = cache, table, lengths
+        self._num_calls = 0
+
+    def attend(
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, implementation: str
+    ) -> Tensor:
+        """Store one layer's new keys and values, and return the attention output of its queries."""
+        query, key, value = (states[:, :, 0] for states in (query, key, value))
+        pages = self._cache.get_layer(self._num_calls, key, value)
+        self._num_calls += 1
+        return paged_attention(
+            query,
+            key,
+            value,
+            pages,
+            self._table,
+            self._lengths,
+            options.scale,
+            options.window,
+            options.cap,
+            options.sinks,
+        )
 
 
-def _make_visibility_mask(positions: Tensor, width: int) -> Tensor:
-    """Return the `(B, T, width)` mask of the columns that tokens at these `(B, T)` positions attend to."""
-    return torch.arange(width, device=positions.device) <= positions[:, :, None]
+class StatesOnlyCache(DynamicCache):  # type: ignore[misc]
+    """A transformers cache that keeps the recurrent layers' states, and leaves keys and values to `KVCache`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(config=model.config)
+        parameters = inspect.signature(model.get_decoder().forward).parameters
+        self.keyword = "cache" if "cache" in parameters else "past_key_values"
+        """The argument by which the model takes its cache, which depends on the release of transformers."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+    def states(self) -> Iterator[Tensor]:
+        """Yield all the states, in a fixed order."""
+        for layer in self.layers:
+            for field in _STATE_FIELDS:
+                yield from (state for state in getattr(layer, field, {}).values() if state is not None)
+
+    def with_states(self, states: Sequence[Tensor]) -> "StatesOnlyCache":
+        """Return a cache like this one, which reads and updates these tensors in the place of its `states`."""
+        other, replacements = copy.copy(self), iter(states)
+        other.layers = [copy.copy(layer) for layer in self.layers]
+        for layer in other.layers:
+            for field in filter(vars(layer).__contains__, _STATE_FIELDS):
+                old_states = getattr(layer, field).items()
+                setattr(layer, field, {name: None if old is None else next(replacements) for name, old in old_states})
+        return other
 
 
-def _find_first_true(flags: Tensor, count: int) -> Tensor:
-    """Return the indices of the first `count` true flags. Unlike `nonzero`, this needs no host sync."""
-    return (~flags).int().argsort(stable=True)[:count]
+def cache_arguments(states: StatesOnlyCache | None) -> dict[str, Any]:
+    """Return the keyword arguments that give the model these states, or no cache at all."""
+    return {"use_cache": False} if states is None else {"use_cache": True, states.keyword: states}
 
 
-def to_device(arrays: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:
-    """Convert integer arrays to tensors on the device. They are sent in one copy, since each copy is a host sync."""
-    int_arrays = [np.asarray(array, dtype=np.int64) for array in arrays]
-    joined = torch.from_numpy(np.concatenate(int_arrays, axis=None)).to(device)
-    parts = joined.split([array.size for array in int_arrays])  # type: ignore[no-untyped-call]
-    return [part.view(array.shape) for part, array in zip(parts, int_arrays, strict=True)]
+class RecurrentStates:
+    """The states of a hybrid model's recurrent and convolutional layers. Their size is fixed for each sequence.
 
-
-class _ContextPlan(NamedTuple):
-    """Where the keys and values of one context come from."""
-
-    source: int
-    reused: int
-    """The number of leading tokens that are copied from slot `source` of the previous call."""
-    tokens: NDArray[np.int64]
-    """The rest of the context, as indices into the N prefill tokens."""
-    own: int
-    """How many of `tokens`, at the end, are not shared with an earlier context."""
-
-
-def _plan_prefill(contexts: Sequence[Ids], cached_ids: Sequence[Ids], device: torch.device) -> Prefill:
-    """Plan the prefill pass for these contexts. `cached_ids` has the tokens that each slot of the cache holds."""
-    plans, ids, positions = _plan_contexts(contexts, cached_ids)
-    order = sorted(plans, key=lambda row: -plans[row].own)  # so each block covers the first slots
-    slot_plans = [plans[row] for row in order]
-    blocks = [_get_query_block(slot_plans, start) for start in range(0, slot_plans[0].own, _BLOCK)]
-    arrays: dict[str, ArrayLike] = {
-        "rows": order,
-        "ids": ids,
-        "positions": positions,
-        "ends": [plan.tokens[-1] for plan in slot_plans],
-        "sources": [plan.source for plan in slot_plans],
-        "slots": np.repeat(np.arange(len(slot_plans)), [len(plan.tokens) for plan in slot_plans]),
-        "tokens": np.concatenate([plan.tokens for plan in slot_plans]),
-        "output_index": np.unique(np.concatenate(blocks, axis=None), return_index=True)[1],
-    }
-    tensors = to_device([*arrays.values(), *blocks], device)
-    widths = [int(positions[block].max()) + 1 for block in blocks]
-    return Prefill(
-        order=order,
-        reused=max(plan.reused for plan in slot_plans),
-        blocks=list(map(QueryBlock, tensors[len(arrays) :], widths)),
-        **dict(zip(arrays, tensors, strict=False)),
-    )
-
-
-def _plan_contexts(
-    contexts: Sequence[Ids], cached_ids: Sequence[Ids]
-) -> tuple[dict[int, _ContextPlan], NDArray[np.int64], NDArray[np.int64]]:
-    """Return each context's plan by its index, and the ids and positions of the N prefill tokens.
-
-    The contexts are visited in sorted order, in which neighbours share the longest prefixes.
+    Args:
+        example: The cache of a finished pass on one sequence.
     """
-    candidates = sorted((ids, slot) for slot, ids in enumerate(cached_ids))
-    plans: dict[int, _ContextPlan] = {}
-    ids: list[int] = []
-    positions: list[int] = []
-    previous: int | None = None
-    for row in sorted(range(len(contexts)), key=contexts.__getitem__):
-        context = contexts[row]
-        reused, source = _find_longest_match(context[:-1], candidates)  # the last token must run, for its logits
-        borrowed = np.arange(0)
-        if previous is not None and (common := common_prefix_length(context, contexts[previous])) > reused:
-            # Both contexts agree beyond the cached prefix, so the previous one reuses the same number of tokens.
-            borrowed = plans[previous].tokens[: common - reused]
-        start = reused + len(borrowed)
-        own = len(ids) + np.arange(len(context) - start)
-        ids += context[start:]
-        positions += range(start, len(context))
-        plans[row], previous = _ContextPlan(source, reused, np.concatenate([borrowed, own]), len(own)), row
-    return plans, np.array(ids), np.array(positions)
 
+    def __init__(self, example: StatesOnlyCache) -> None:
+        self._example = example
+        self.bytes_per_row = sum(state.nbytes for state in example.states())
+        self.resize(0)
 
-def _find_longest_match(ids: Ids, candidates: Sequence[tuple[Ids, int]]) -> tuple[int, int]:
-    """Return the length of the longest prefix that `ids` shares with any candidate, and that candidate's slot.
+    def resize(self, num_slots: int) -> None:
+        """Forget all states, and make room for those of this many sequences. 0 frees the memory."""
+        self._slots: dict[int, int] = {}
+        """The slot of each running sequence, by its row."""
+        self.tensors = [state.new_zeros(num_slots, *state.shape[1:]) for state in self._example.states()]
 
-    `candidates` is a sorted list of (cached ids, slot).
-    """
-    index = bisect_left(candidates, (ids, 0))
-    neighbours = candidates[max(index - 1, 0) : index + 1]
-    return max(((common_prefix_length(ids, cached_ids), slot) for cached_ids, slot in neighbours), default=(0, 0))
+    def arrange(self, rows: Sequence[int], started: Sequence[int]) -> None:
+        """Put the states of these running rows into the first slots. Rows that have just `started` get empty ones."""
+        previous = {row: slot for row, slot in self._slots.items() if row not in started}
+        self._slots = {row: slot for slot, row in enumerate(rows)}
+        moved = [row for row in rows if previous.get(row, self._slots[row]) != self._slots[row]]
+        if not moved and not started:
+            return
+        slots = [[previous[row] for row in moved], *([self._slots[row] for row in some] for some in (moved, started))]
+        sources, targets, emptied = upload_arrays(slots, self.tensors[0].device)
+        for tensor in self.tensors:
+            tensor.index_copy_(0, targets, tensor[sources]).index_fill_(0, emptied, 0)
 
+    def fill(self, cache: StatesOnlyCache, rows_by_sequence: Sequence[Sequence[int]]) -> None:
+        """Copy the states of each sequence of a prefill pass to all the rows that start from that sequence."""
+        pairs = [(source, self._slots[row]) for source, rows in enumerate(rows_by_sequence) for row in rows]
+        sources, targets = upload_arrays(list(zip(*pairs, strict=True)), self.tensors[0].device)
+        for tensor, states in zip(self.tensors, cache.states(), strict=True):
+            tensor.index_copy_(0, targets, states[sources])
 
-def _get_query_block(slot_plans: Sequence[_ContextPlan], start: int) -> NDArray[np.int64]:
-    """Return up to `_BLOCK` unshared tokens, from number `start` on, of each slot that has that many."""
-    remaining = [plan.tokens[start - plan.own :] for plan in slot_plans if plan.own > start]
-    columns = np.arange(min(len(remaining[0]), _BLOCK))
-    return np.stack([tokens.take(columns, mode="clip") for tokens in remaining])
+    def view(self, num_slots: int) -> StatesOnlyCache:
+        """Return a cache through which the model reads and updates the first slots."""
+        return self._example.with_states([tensor[:num_slots] for tensor in self.tensors])

@@ -6,17 +6,20 @@ reason that rules a path out, in words that are shown to the user, or None if no
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import transformers
 
 from trl_ext.errors import UsageError, describe_unknown
-from trl_ext.fast.sampler import SamplingSettings
+from trl_ext.fast.kv_cache import STATEFUL_LAYER_TYPES, get_layer_types
+from trl_ext.fast.sampling_settings import SamplingSettings
 from trl_ext.pipeline.pipeline import Pipeline
 
 FAST_PATH_NAMES = ("dead_rows", "shared_prompt", "one_pass_head", "group_sampler")
 FastSetting = bool | Mapping[str, bool]
 """The `fast` setting: True for all paths, False for none, or a mapping that sets some paths to False."""
+_ROUTED_LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
 
 
 @dataclass(frozen=True)
@@ -78,19 +81,26 @@ def requested_fast_paths(fast: FastSetting) -> list[str]:
     return [name for name in FAST_PATH_NAMES if fast.get(name, True)]
 
 
-def choose_fast_paths(setup: FastPathSetup, pipeline: Pipeline, fast: FastSetting) -> FastPaths:
-    """Return the fast paths that `fast` asks for and that the run's settings, plugins and model allow."""
+def choose_fast_paths(
+    setup: FastPathSetup, pipeline: Pipeline, fast: FastSetting, why_not_gathered: str | None = None
+) -> FastPaths:
+    """Return the fast paths that `fast` asks for and that the run's settings, plugins and model allow.
+
+    Args:
+        why_not_gathered: The reason that a sharded model's weights cannot be gathered for sampling, if there is one.
+    """
     length_dependent = _why_length_dependent(setup.model)
     coupled = _why_rollouts_are_coupled(setup, pipeline) or length_dependent
     unsupported = why_setup_is_unsupported(setup)
     if setup.has_custom_forward:
         unsupported = "it would bypass a subclass's own way of computing log-probs"
     needs_trl_batches = unsupported or length_dependent
+    cannot_sample = _why_generation_is_unsupported(setup) or why_not_gathered
     reasons = {
         "dead_rows": coupled or _why_no_dead_rows(setup, pipeline),
         "shared_prompt": needs_trl_batches or _why_no_shared_prompt(setup),
         "one_pass_head": unsupported or _why_no_one_pass_head(setup),
-        "group_sampler": _why_generation_is_unsupported(setup) or needs_trl_batches or _why_no_group_sampler(setup),
+        "group_sampler": cannot_sample or needs_trl_batches or _why_no_group_sampler(setup),
     }
     requested = requested_fast_paths(fast)
     disabled = {
@@ -136,11 +146,16 @@ def _why_no_shared_prompt(setup: FastPathSetup) -> str | None:
         return "the router's auxiliary loss counts every copy of a prompt"
     if setup.args.neftune_noise_alpha:
         return "NEFTune scales its noise by the length of the sequence"
-    if unsupported_types := sorted(_get_layer_types(setup.model.config) - {"full_attention", "sliding_attention"}):
+    if unsupported_types := sorted(get_layer_types(setup.model.config) - _ROUTED_LAYER_TYPES):
         return (
             f"the model has {unsupported_types[0]} layers, and only full attention and sliding windows "
             "can keep packed rollouts apart"
         )
+    return _why_routing_is_unsafe(setup)
+
+
+def _why_routing_is_unsafe(setup: FastPathSetup) -> str | None:
+    """Return the reason that the self-test must not try our attention on this model, or None."""
     if setup.is_sharded and not setup.model.is_backend_compatible():
         return "the model may not pass keyword arguments on to its attention, which is unsafe with sharded weights"
     return None
@@ -159,14 +174,9 @@ def _why_no_one_pass_head(setup: FastPathSetup) -> str | None:
 
 def _why_no_group_sampler(setup: FastPathSetup) -> str | None:
     """Return the reason that the group sampler cannot run this model, or None."""
-    config = setup.model.config
-    if setup.is_sharded:
-        return "FSDP or DeepSpeed manages the weights"
-    if config.get_text_config() is not config:
-        return "the model is multimodal"
-    if _get_layer_types(config) != {"full_attention"}:
-        return "the model has layers without full attention, such as a sliding window"
-    return None
+    if unsupported_types := sorted(get_layer_types(setup.model.config) - _ROUTED_LAYER_TYPES - STATEFUL_LAYER_TYPES):
+        return f"the sampler has no cache for the model's {unsupported_types[0]} layers"
+    return _why_routing_is_unsafe(setup)
 
 
 def _why_generation_is_unsupported(setup: FastPathSetup) -> str | None:
@@ -176,7 +186,7 @@ def _why_generation_is_unsupported(setup: FastPathSetup) -> str | None:
     model = setup.model
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if (
-        any("generate" in vars(module) for module in (model, base))
+        any(map(_has_replaced_generate, (model, base)))
         or type(base).generate is not transformers.GenerationMixin.generate
     ):
         return "the model overrides `generate`"
@@ -187,6 +197,14 @@ def _why_generation_is_unsupported(setup: FastPathSetup) -> str | None:
     if settings.temperature != setup.temperature or settings.stop_ids != setup.stop_ids:
         return "generation_kwargs changes the temperature or the end tokens"
     return None
+
+
+def _has_replaced_generate(model: Any) -> bool:
+    """Return whether another function was set as the model's `generate`. FSDP's wrapper around it does not count."""
+    generate = model.generate
+    while getattr(generate, "__globals__", {}).get("__name__", "").startswith("torch.distributed.fsdp."):
+        generate = generate.__wrapped__
+    return "generate" in vars(model) and generate != MethodType(type(model).generate, model)
 
 
 def _why_rollouts_are_coupled(setup: FastPathSetup, pipeline: Pipeline) -> str | None:
@@ -232,13 +250,3 @@ def _why_length_dependent(model: Any) -> str | None:
 def _is_block_sparse(model: Any) -> bool:
     """Return whether the model uses block-sparse attention, as BigBird does."""
     return getattr(model.config, "attention_type", None) == "block_sparse"
-
-
-def _get_layer_types(config: Any) -> set[str]:
-    """Return the types of the language model's layers, such as `full_attention` or `sliding_attention`."""
-    config = config.get_text_config()
-    if layer_types := getattr(config, "layer_types", None):
-        return set(layer_types)
-    if getattr(config, "attention_chunk_size", None):
-        return {"chunked_attention"}
-    return {"sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"}

@@ -1,8 +1,8 @@
 """Routes a model's attention layers to our own attention, and checks that the model allows that.
 
 Inside `route_attention`, each call of the model passes a layout as the keyword `trl_ext_layout`: a `PackedSequence` for
-a packed pass, or the sampler's `KVCache`. transformers hands the keyword down to every attention layer, and the layout
-computes the attention. `find_packing_problem` checks the assumptions behind this on the user's model.
+a packed pass, or one of the sampler's in `kv_cache.py`. transformers hands the keyword down to every attention layer,
+and the layout computes the attention. `find_packing_problem` checks the assumptions behind this on the user's model.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,6 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trl_ext.fast.attention import AttentionOptions
-from trl_ext.fast.packing import PackedSequence
 from trl_ext.utils.patching import patch_attributes
 
 _ROUTED_ATTENTION = "trl_ext"
@@ -25,12 +24,15 @@ _CAUSAL, _UNKNOWN = 0, -1
 
 
 class AttentionLayout(Protocol):
-    """An object that computes plain causal attention in a layer's place, such as the sampler's `KVCache`."""
+    """An object that computes causal attention in a layer's place."""
 
     def attend(
-        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, implementation: str
     ) -> Tensor:
-        """Map queries, keys and values, each `(1, heads, N, D)`, to the attention output `(N, heads, D)`."""
+        """Map queries, keys and values, each `(B, heads, T, D)`, to the attention output `(B × T, heads, D)`.
+
+        `implementation` is the `attn_implementation` that the model was loaded with.
+        """
 
 
 @contextmanager
@@ -46,7 +48,6 @@ def route_attention(model: Any) -> Iterator[None]:
         yield
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend_with_layout(
     implementation: str,
     layer: object,
@@ -55,12 +56,10 @@ def _attend_with_layout(
     value: Tensor,
     mask: Tensor | None,
     *,
-    trl_ext_layout: PackedSequence | AttentionLayout,
+    trl_ext_layout: AttentionLayout,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Delegate one layer's attention to the layout. `route_attention` registers this function with transformers.
-
-    It stays outside a compiled layer, which would otherwise be compiled again for every layout.
 
     Raises:
         NotImplementedError: If the layer asks for something that the layout does not support.
@@ -69,11 +68,8 @@ def _attend_with_layout(
     if mask is not None or keywords.get("position_bias") is not None:
         raise NotImplementedError("the model's attention has a mask or a bias of its own")
     query, key = query.to(value.dtype), key.to(value.dtype)
-    if isinstance(layout, PackedSequence):
-        return layout.attend(layer, query, key, value, options, implementation)[None], None
-    if options.window is not None or options.changes_softmax:
-        raise NotImplementedError("the model's attention has a sliding window, a soft cap or sinks")
-    return layout.attend(layer, query, key, value, options.scale, options.dropout)[None], None
+    output = layout.attend(layer, query, key, value, options, implementation)
+    return torch.unflatten(output, 0, (len(query), -1)), None
 
 
 @contextmanager
@@ -99,7 +95,9 @@ def _read_attention_options(scaling: float | None = None, dropout: float = 0.0, 
 
 
 @torch.no_grad()
-def find_packing_problem(model: Any, unwrapped_model: Any, ids: Tensor, length: int, tolerance: float) -> str | None:
+def find_packing_problem(
+    model: Any, unwrapped_model: Any, ids: Tensor, length: int, tolerance: float | None
+) -> str | None:
     """Return the reason that rollouts cannot be packed for this model, or None if they can.
 
     Packing assumes that attention has a known form, and that all other layers treat each token independently. To check
@@ -117,7 +115,8 @@ def find_packing_problem(model: Any, unwrapped_model: Any, ids: Tensor, length: 
         unwrapped_model: The same model without wrappers.
         ids: A few token ids, `(T,)`.
         length: About how many tokens to run in total. There are at least two copies.
-        tolerance: The largest relative difference allowed between the first and the last copy.
+        tolerance: The largest relative difference allowed between the first and the last copy. None checks only the
+            form of the attention, for a hybrid model that is never packed.
     """
     copies = max(length // len(ids), 2)
     tokens = ids.repeat(1, copies)
@@ -164,7 +163,7 @@ def _describe_mask(
 class _AttentionProbe:
     """An attention function in which each token attends only to itself. It records a problem, or None, per layer."""
 
-    def __init__(self, copy_length: int, tolerance: float, implementation: str) -> None:
+    def __init__(self, copy_length: int, tolerance: float | None, implementation: str) -> None:
         self._copy_length, self._tolerance, self._implementation = copy_length, tolerance, implementation
         self.problems: list[str | None] = []
 
@@ -191,6 +190,8 @@ class _AttentionProbe:
 
     def _check_states(self, *all_states: Tensor) -> str | None:
         """Return a problem if the queries, keys or values of the last copy differ from those of the first, or None."""
+        if self._tolerance is None:
+            return None
         for states in all_states:
             first, last = states[:, :, : self._copy_length].float(), states[:, :, -self._copy_length :].float()
             if not (last - first).norm() <= self._tolerance * first.norm():

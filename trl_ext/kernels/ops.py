@@ -128,32 +128,6 @@ def select_in_window(
     return torch.zeros_like(mask).flatten().scatter(0, order, within_quota).view(mask.shape) & candidates
 
 
-def sample_categorical(weights: Tensor, noise: Tensor) -> Tensor:
-    """Sample a column from each row with probability proportional to its weight, and return the `(B,)` indices.
-
-    `noise` holds `(B, 2)` uniform random numbers. The CDF is inverted twice: first to choose a block of columns, then
-    to choose within that block. One cumulative sum over a whole vocabulary would be slower, and in float32 it could not
-    resolve rare tokens.
-    """
-    block_size = 256
-    blocks = (
-        torch.nn.functional.pad(weights, (0, -weights.shape[1] % block_size))
-        if weights.shape[1] % block_size
-        else weights
-    )
-    blocks = blocks.reshape(len(weights), -1, block_size)
-    block = _invert_cdf(blocks.sum(dim=2), noise[:, :1])
-    return block * block_size + _invert_cdf(
-        blocks[torch.arange(len(blocks), device=blocks.device), block], noise[:, 1:]
-    )
-
-
-def _invert_cdf(weights: Tensor, noise: Tensor) -> Tensor:
-    """Return, for each row, the first column at which the normalised cumulative weight exceeds `noise`."""
-    sums = weights.to(_widest_float(weights)).cumsum(dim=1)
-    return (sums <= noise * sums[:, -1:]).sum(dim=1).clamp(max=weights.shape[1] - 1)
-
-
 def _widest_float(like: Tensor) -> torch.dtype:
     """Return the most precise float dtype that the tensor's device supports."""
     return torch.float32 if like.device.type == "mps" else torch.float64

@@ -25,6 +25,7 @@ from trl_ext.errors import UsageError
 from trl_ext.fast.packing import IGNORE_INDEX, PackedSequence, RolloutInput
 from trl_ext.fast.paths import FastPaths
 from trl_ext.fast.routing import route_attention
+from trl_ext.fast.sampler import Sampler
 from trl_ext.kernels.divergence import HeadInputs
 from trl_ext.kernels.head import GatherWeights, LogitTransform, trainable_head
 from trl_ext.utils.images import find_images, has_images, prompt_with_images
@@ -53,6 +54,7 @@ class ForwardRunner:
         self._backend = backend
         self.images = ImageStore(backend.trainer_info)
         self.head = OnePassHead(backend)
+        self.sampler = Sampler(backend.policy.model)
         self.paths = FastPaths()
         """The run's fast paths. `Session` sets them after the self-test."""
 

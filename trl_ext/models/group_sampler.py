@@ -5,7 +5,6 @@ The sampling loop is in `fast/sampler.py`. This module seeds it, and keeps its l
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,10 @@ from torch import Tensor
 from trl_ext.api.episodes import Ids
 from trl_ext.api.types import LogProbs, Rollout
 from trl_ext.backend.facade import Backend
-from trl_ext.fast.kv_cache import KVCache
-from trl_ext.fast.sampler import SamplingSettings, sample_completions
+from trl_ext.fast.sampler import Sampler
+from trl_ext.fast.sampling_settings import SamplingSettings
 from trl_ext.kernels import pad_rows
+from trl_ext.utils.devices import upload
 
 
 class GroupSampler:
@@ -27,8 +27,8 @@ class GroupSampler:
     completion's index over all ranks.
     """
 
-    def __init__(self, backend: Backend, batch_number: int) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, sampler: Sampler, batch_number: int) -> None:
+        self._backend, self._sampler = backend, sampler
         self._key_generator = np.random.default_rng([backend.args.seed % 2**32, batch_number])
         self._samples: dict[Ids, list[tuple[Ids, LogProbs]]] = defaultdict(list)
         """For each context, the tokens that this rank has sampled after it, with their log-probs."""
@@ -39,7 +39,7 @@ class GroupSampler:
         attention_mask: Tensor,
         generation_config: Any,
         budgets: Sequence[int] | None = None,
-        cache: KVCache | None = None,
+        keep_cache: bool = False,
         temperatures: Sequence[float | None] = (),
         **_: Any,
     ) -> Tensor:
@@ -47,26 +47,30 @@ class GroupSampler:
 
         Args:
             budgets: For each row, a further limit on its new tokens.
-            cache: A KV cache that is kept from one turn of an episode to the next.
+            keep_cache: Whether to keep the KV cache for the episodes' next turn, until `release` is called.
             temperatures: For each row, its temperature, or None for that of `generation_config`.
         """
-        model = self._backend.policy.model
+        policy = self._backend.policy
         padded = input_ids.masked_fill(attention_mask == 0, -1).cpu()
         contexts = [tuple(ids[ids >= 0].tolist()) for ids in padded]
         key, first_row = self._start_call(len(contexts))
-        settings = SamplingSettings.from_generation_config(model, generation_config)
+        settings = SamplingSettings.from_generation_config(policy.model, generation_config)
         row_temperatures = tuple(settings.temperature if value is None else value for value in temperatures)
-        settings = replace(settings, row_temperatures=row_temperatures)
-        samples = sample_completions(model, contexts, settings, key, first_row, budgets, cache)
+        with policy.autocast():
+            samples = self._sampler.sample(contexts, settings, key, first_row, budgets, row_temperatures, keep_cache)
         for context, sample in zip(contexts, samples, strict=True):
             self._samples[context].append(sample)
         pad_id = self._backend.generation.tokenizer.pad_token_id
-        completions = pad_rows([ids for ids, _ in samples], pad_id, dtype=torch.int64, device=input_ids.device)
-        return torch.cat([input_ids, completions], dim=1)
+        completions = pad_rows([ids for ids, _ in samples], pad_id, dtype=torch.int64)
+        return torch.cat([input_ids, upload(completions, input_ids.device)], dim=1)
 
     def generate_dummy(self) -> None:
         """Take part in a call for which this rank has nothing to sample."""
         self._start_call(0)
+
+    def release(self) -> None:
+        """Free the KV cache."""
+        self._sampler.release()
 
     def pop_records(self, rollouts: Sequence[Rollout]) -> list[LogProbs | None]:
         """Return the recorded log-probs of each of this rank's rollouts, and then forget all that was recorded."""
@@ -77,6 +81,7 @@ class GroupSampler:
     def _start_call(self, num_rows: int) -> tuple[int, int]:
         """Return the call's random key, and the index of this rank's first row among the rows of all ranks."""
         ranks = self._backend.ranks
+        ranks.sync_errors()
         return int(self._key_generator.integers(2**63)), sum(ranks.gather([num_rows])[: ranks.index])
 
     def _find_record(self, rollout: Rollout) -> LogProbs | None:

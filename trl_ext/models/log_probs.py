@@ -43,7 +43,7 @@ class LogProbStore:
 
     def __init__(self, backend: Backend, forward: ForwardRunner, batch_number: int) -> None:
         self._backend, self._forward = backend, forward
-        self._sampler = GroupSampler(backend, batch_number)
+        self._sampler = GroupSampler(backend, forward.sampler, batch_number)
         self._computed: dict[CacheKey, LogProbs] = {}
         self.recorded: dict[CacheKey, LogProbs] = {}
         """What the group sampler recorded, on any rank."""

@@ -17,11 +17,12 @@ from torch import Tensor
 from trl_ext.backend.facade import Backend
 from trl_ext.backend.records import Model
 from trl_ext.errors import UsageError
+from trl_ext.fast.kv_cache import is_hybrid
 from trl_ext.fast.packing import RolloutInput
 from trl_ext.fast.paths import FastPaths, why_setup_is_unsupported
 from trl_ext.fast.routing import find_packing_problem
 from trl_ext.models.forward import ForwardRunner
-from trl_ext.models.sampler_self_test import list_sampler_checks
+from trl_ext.models.sampler_self_test import find_sampler_problem
 from trl_ext.utils.patching import without_dropout
 
 _TEXTS = (
@@ -53,7 +54,7 @@ def validate_fast_paths(backend: Backend, forward: ForwardRunner, paths: FastPat
         "dead_rows": [Checks.check_padding],
         "shared_prompt": [Checks.check_padding, Checks.check_packing, Checks.check_shared_prompt],
         "one_pass_head": [Checks.check_logit_transform, Checks.check_head],
-        "group_sampler": list_sampler_checks(Checks),
+        "group_sampler": [Checks.check_padding, Checks.check_packing],
     }
     disabled = dict(paths.disabled)
     policy = backend.policy
@@ -63,6 +64,8 @@ def validate_fast_paths(backend: Backend, forward: ForwardRunner, paths: FastPat
         for name, checks in checks_by_path.items():
             if name in paths and (problem := next(filter(None, map(runner.find_problem, checks)), None)):
                 disabled[name] = problem
+        if "group_sampler" not in disabled and (problem := find_sampler_problem(backend, forward, runner.find_problem)):
+            disabled["group_sampler"] = problem
     return replace(paths, disabled=disabled)
 
 
@@ -147,7 +150,7 @@ class Checks:
     def check_packing(self) -> str | None:
         """Check that the model can run on a packed sequence as long as a micro-batch."""
         length = min(self._length * self.backend.args.per_device_train_batch_size, _MAX_TEST_TOKENS)
-        tolerance = 1e-4 if self._is_float32 else 0.03
+        tolerance = None if is_hybrid(self._policy.model.config) else 1e-4 if self._is_float32 else 0.03
         ids = torch.tensor(self._ids[:8], device=self.backend.device)
         with self._policy.autocast():
             return find_packing_problem(self._model, self._policy.model, ids, length, tolerance)

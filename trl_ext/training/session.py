@@ -119,11 +119,14 @@ class Session:
             reason = f"TRL's own loop handles {self._fallback_reason}"
             chosen = paths.FastPaths(dict.fromkeys(paths.FAST_PATH_NAMES, reason))
         else:
-            allowed = paths.choose_fast_paths(self.backend.trainer_info.setup, self.pipeline, self._fast)
+            setup, why_not_gathered = self.backend.trainer_info.setup, self.backend.weights.why_cannot_gather()
+            allowed = paths.choose_fast_paths(setup, self.pipeline, self._fast, why_not_gathered)
             chosen = validate_fast_paths(self.backend, self.forward, allowed)
         self.forward.paths = chosen
         for line in chosen.describe():
             self.backend.log.info(line)
+        if "group_sampler" in chosen:
+            self.backend.log.info(self.forward.sampler.describe())
 
     def _log_correctness_rule(self) -> None:
         """Say which reward function decides whether a completion is correct, unless the run has exactly one."""
@@ -152,8 +155,8 @@ class Session:
 
     # During training
 
-    def before_micro_step(self) -> None:
-        """Choose a sharded model's fast paths at the first micro-step. Every rank must call this.
+    def ensure_fast_paths_chosen(self) -> None:
+        """Choose a sharded model's fast paths at the first micro-step or evaluation. Every rank must call this.
 
         FSDP and DeepSpeed wrap the model only once training starts, and the self-test needs the wrapped model.
         """
@@ -209,6 +212,7 @@ def sample_held_out_groups(
         at_once: The most completions that a rank generates in one call.
         key: Seeds the sampling, together with the run's seed. Runs that share a seed get the same random numbers.
     """
+    session.ensure_fast_paths_chosen()
     # Separate services, so that the run's token counts, metrics and cached log-probs stay as they are.
     services = Services(session.backend, session.forward, session.aggregator, at_once)
     services.start_batch(_FIRST_HELD_OUT_BATCH + key)

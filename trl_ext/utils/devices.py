@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
+def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
     """Copy a CPU tensor to the device. A plain `to` would first wait for all the work that is queued there."""
+    device = torch.device(device)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type != "mps")
 
 

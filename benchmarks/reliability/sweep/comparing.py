@@ -10,7 +10,8 @@ import trl
 
 from benchmarks.reliability.sweep.models import THRESHOLD, build, settings_of, with_full_attention
 from trl_ext.fast.paths import FAST_PATH_NAMES
-from trl_ext.fast.sampler import SamplingSettings, sample_completions
+from trl_ext.fast.sampler import Sampler
+from trl_ext.fast.sampling_settings import SamplingSettings
 from trl_ext.testing import make_trainer, relative_error, tiny_tokenizer, weight_update
 from trl_ext.trainer import get_session
 
@@ -128,7 +129,7 @@ def _sampler_error(model):
     """The recorded log-probs, against a plain forward pass over each row alone."""
     prompts = [tuple(ids) for ids in tiny_tokenizer()(list(ROLLOUTS) * 2)["input_ids"]]
     recorded, expected = [], []
-    samples = sample_completions(model, prompts, SamplingSettings(32, frozenset(range(1, 128, 40))), key=0)
+    samples = Sampler(model).sample(prompts, SamplingSettings(32, frozenset(range(1, 128, 40))), key=0)
     for prompt, (ids, record) in zip(prompts, samples, strict=True):
         logits = model(input_ids=torch.tensor([prompt + ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         recorded += record.logps

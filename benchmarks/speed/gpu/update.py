@@ -14,7 +14,8 @@ import trl
 
 import trl_ext
 from benchmarks.speed.gpu.workload import ROLLOUTS, build_model, build_trainer, texts, trained
-from trl_ext.fast.sampler import SamplingSettings, sample_completions
+from trl_ext.fast.sampler import Sampler
+from trl_ext.fast.sampling_settings import SamplingSettings
 from trl_ext.testing import relative_error, tiny_tokenizer
 
 FP32_LIMIT = 1e-4
@@ -86,8 +87,8 @@ def _flat(model):
 def _sampled(size, model):
     """Prompts with their completions, which end at ragged lengths, and the log-probs that the sampler recorded."""
     prompts = [tuple(ids) for ids in tiny_tokenizer()(texts(4, size.prompt_tokens, seed=0) * 4)["input_ids"]]
-    samples = sample_completions(
-        model, prompts, SamplingSettings(32, frozenset(range(0, size.model["vocab_size"], 24))), key=0
+    samples = Sampler(model).sample(
+        prompts, SamplingSettings(32, frozenset(range(0, size.model["vocab_size"], 24))), key=0
     )
     rows = [(prompt, ids) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
     return rows, torch.tensor([logp for _, record in samples for logp in record.logps])

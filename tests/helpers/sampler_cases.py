@@ -1,0 +1,52 @@
+"""Prompts, models and a plain formula for the tests of the group sampler."""
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from benchmarks.reliability.sweep import models
+from trl_ext.fast.sampling_settings import SamplingSettings
+
+PROMPTS = [(5, 9, 20), (7,), (5, 9, 20), (5, 9), (30, 31, 32, 33, 34, 35, 36), (8, 8), (40, 3, 3, 3)]
+STOPS = list(range(1, 103, 9))
+
+
+def settings_of(model, **config):
+    return SamplingSettings.from_generation_config(
+        model, GenerationConfig(**{"max_new_tokens": 20, "eos_token_id": STOPS, "top_k": 0} | config)
+    )
+
+
+def shrunk(architecture, **settings):
+    """The sweep's model of four layers, whose windows hold 16 tokens."""
+    return models.build(architecture, models.settings_of(architecture) | settings).eval()
+
+
+def tokens_of(samples):
+    return [ids for ids, _ in samples]
+
+
+@torch.no_grad()
+def assert_is_the_models(record, model, prompt, ids):
+    logits = model(input_ids=torch.tensor([prompt + ids], device=model.device)).logits[0, len(prompt) - 1 : -1]
+    logps = logits.log_softmax(dim=1)
+    assert record.logps == pytest.approx(logps[range(len(ids)), ids].tolist(), abs=1e-4)
+    assert record.entropy == pytest.approx((-logps.exp() * logps).sum(dim=1).tolist(), abs=1e-4)
+
+
+def assert_all_are_the_models(samples, model, prompts):
+    for prompt, (ids, record) in zip(prompts, samples, strict=True):
+        assert_is_the_models(record, model, prompt, ids)
+
+
+def counting_positions(model):
+    """Two lists, which get the number of positions in each prefill pass and in each decoding step."""
+    prefilled, decoded = [], []
+
+    def count(_, args, kwargs):
+        if (layout := kwargs.get("trl_ext_layout")) is not None:
+            sizes = {"PrefillAttention": prefilled, "DecodingAttention": decoded}.get(type(layout).__name__, [])
+            sizes.append(kwargs["input_ids"].numel())
+
+    model.register_forward_pre_hook(count, with_kwargs=True)
+    return prefilled, decoded
