@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from benchmarks.work.dictation import Dictation, with_tool_calls
 from tests.helpers import pretend_device, traced_steps
+from tests.helpers.sampler_cases import every_other
 from trl_ext.fast import graphs, sampler
 from trl_ext.fast.scheduler import Scheduler
 from trl_ext.models.group_sampler import GroupSampler
@@ -47,17 +48,13 @@ def dictated_step(turns, median, groups=GROUPS, **settings):
         "max_completion_length": sum(map(max, lengths)) + 40 * turns,
         "num_generations": ROLLOUTS,
         "per_device_train_batch_size": rows,
-        "reward_funcs": _every_other,
+        "reward_funcs": every_other,
     }
     trainer = make_trainer(prompts, plugins=[recorder], callbacks=[dictation], **(defaults | settings))
     with redirect_stdout(io.StringIO()):
         trainer.train()
     assert "group_sampler" in trainer.fast_paths
     return [rollout for group in recorder.drawn[0] for rollout in group.rollouts], dictation
-
-
-def _every_other(completions, **_):
-    return [float(row % 2) for row in range(len(completions))]
 
 
 def prefilled_over_length() -> float:

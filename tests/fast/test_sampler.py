@@ -14,14 +14,15 @@ from tests.helpers.rollout_funcs import caller
 from tests.helpers.sampler_cases import (
     PROMPTS,
     STOPS,
+    RecordsAreTheModels,
     assert_all_are_the_models,
     assert_is_the_models,
     counting_positions,
+    every_other,
     settings_of,
     shrunk,
     tokens_of,
 )
-from trl_ext import LogProbs, Plugin
 from trl_ext.backend.multi_turn import TurnSampler
 from trl_ext.fast import prefill, sampling_weights
 from trl_ext.fast.sampler import Sampler
@@ -52,22 +53,6 @@ def test_greedy_output_is_generates_and_the_records_are_the_models(architecture,
         assert_is_the_models(record, model, prompt, ids)
 
 
-class RecordsAreTheModels(Plugin):
-    """Compares what the sampler recorded for each turn with a plain forward pass, before the step's update."""
-
-    _model = None
-    _most_turns = ()
-
-    def end_step(self, drawn, trained, run):
-        rollouts = [rollout for group in drawn for rollout in group.rollouts]
-        for rollout, record in zip(rollouts, run.logprobs(rollouts), strict=True):
-            for begin, end in rollout.episode.spans if rollout.episode else [(0, rollout.length)]:
-                turn = LogProbs(record.logps[begin:end], record.entropy[begin:end])
-                context = rollout.prompt_ids + rollout.completion_ids[:begin]
-                assert_is_the_models(turn, self._model, context, rollout.completion_ids[begin:end])
-        self._most_turns += (max(len(rollout.turns) for rollout in rollouts),)
-
-
 FAMILIES = ["llama", "qwen3", "qwen3_moe", "gemma3_text", "mistral", "olmo3", "gpt_oss", "qwen3_5_text", "gemma3"]
 
 
@@ -86,7 +71,7 @@ def test_it_is_on_for_each_family_and_follows_windows_sinks_and_states(architect
     check._model = trainer.model
     trainer.train()
     assert "group_sampler" in trainer.fast_paths, trainer.fast_paths.disabled
-    assert check._most_turns == (1,)
+    assert check.most_turns == (1,)
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "qwen3_5_text", "lfm2"])
@@ -297,7 +282,7 @@ def test_each_step_samples_from_its_own_weights_and_frees_the_cache_before_the_r
     def reward(completions, **_):
         layers = get_session(trainer).forward.sampler._cache._layers
         assert [pages.pool.untyped_storage().nbytes() for pages in layers] == [0] * len(layers) != []
-        return [float(row % 2) for row in range(len(completions))]
+        return every_other(completions)
 
     check = RecordsAreTheModels()
     trainer = make_trainer(["a", "bb"], plugins=[check], reward_funcs=reward, max_steps=2, **caller())
@@ -305,8 +290,8 @@ def test_each_step_samples_from_its_own_weights_and_frees_the_cache_before_the_r
     trainer.train()
     assert "group_sampler" in trainer.fast_paths
     assert get_session(trainer).forward.sampler.graphs.is_on == captured
-    assert len(check._most_turns) == 2
-    assert min(check._most_turns) > 2
+    assert len(check.most_turns) == 2
+    assert min(check.most_turns) > 2
 
 
 def test_a_tool_that_generates_without_the_adapter_does_not_get_the_episodes_cache():

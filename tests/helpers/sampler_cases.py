@@ -5,6 +5,7 @@ import torch
 from transformers import GenerationConfig
 
 from benchmarks.reliability.sweep import models
+from trl_ext import LogProbs, Plugin
 from trl_ext.fast.sampling_settings import SamplingSettings
 
 PROMPTS = [(5, 9, 20), (7,), (5, 9, 20), (5, 9), (30, 31, 32, 33, 34, 35, 36), (8, 8), (40, 3, 3, 3)]
@@ -37,6 +38,34 @@ def assert_is_the_models(record, model, prompt, ids):
 def assert_all_are_the_models(samples, model, prompts):
     for prompt, (ids, record) in zip(prompts, samples, strict=True):
         assert_is_the_models(record, model, prompt, ids)
+
+
+class RecordsAreTheModels(Plugin):
+    """Compares what the sampler recorded for each turn with a plain forward pass, before the step's update.
+
+    Set `_model` to the trainer's model.
+    """
+
+    _model = None
+    _most_turns = ()
+
+    @property
+    def most_turns(self):
+        return self._most_turns
+
+    def end_step(self, drawn, trained, run):
+        rollouts = [rollout for group in drawn for rollout in group.rollouts]
+        for rollout, record in zip(rollouts, run.logprobs(rollouts), strict=True):
+            for begin, end in rollout.episode.spans if rollout.episode else [(0, rollout.length)]:
+                turn = LogProbs(record.logps[begin:end], record.entropy[begin:end])
+                context = rollout.prompt_ids + rollout.completion_ids[:begin]
+                assert_is_the_models(turn, self._model, context, rollout.completion_ids[begin:end])
+        self._most_turns += (max(len(rollout.turns) for rollout in rollouts),)
+
+
+def every_other(completions, **_):
+    """A reward under which no group is flat."""
+    return [float(row % 2) for row in range(len(completions))]
 
 
 def counting_positions(model):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from tests.helpers.sampler_cases import RecordsAreTheModels, every_other
 from trl_ext import Plugin, Request
 from trl_ext.testing import make_trainer, relative_error, standardise, tiny_model, tiny_tokenizer, weights
 
@@ -33,6 +34,19 @@ def quantised(folder):
 def logps(model, text):
     ids = torch.tensor([tiny_tokenizer()(f"a{text}<eos>")["input_ids"]])
     return model(ids).logits[0, :-1].float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
+
+
+@pytest.mark.self_test
+def test_the_sampler_records_a_quantised_models_own_log_probs(tmp_path):
+    check = RecordsAreTheModels()
+    settings = {"peft_config": lora(), "reward_funcs": every_other, "max_steps": 2}
+    trainer = make_trainer(["a", "bb"], model=quantised(tmp_path), plugins=[check], **settings)
+    for parameter in filter(lambda weight: weight.requires_grad, trainer.model.parameters()):
+        parameter.data = parameter.data.float()  # TRL keeps a quantised model's adapter in bf16
+    check._model = trainer.model
+    trainer.train()
+    assert "group_sampler" in trainer.fast_paths
+    assert check.most_turns == (1, 1)
 
 
 @pytest.mark.parametrize("kind", ["lora", "trained", "qlora"])

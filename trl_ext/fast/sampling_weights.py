@@ -1,7 +1,8 @@
 """Prepares the policy's layers for decoding, which reads every weight for each token. No trained weight is changed.
 
-LoRA adapters are not merged, not even into a copy. In bf16, adding a young adapter to the weights rounds much of it
-away, so the samples and their log-probs would be another model's.
+LoRA adapters are not merged, not even into a copy. In bf16, adding a young adapter to the weights rounds most of it
+away, so the samples and their log-probs would be another model's. On SmolLM2-135M, with rank 16 and ten Adam steps at
+1e-5 on one text, a merged copy kept a quarter of the adapter's effect on that text's log-prob.
 """
 
 from collections.abc import Iterator

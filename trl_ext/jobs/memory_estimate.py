@@ -57,7 +57,8 @@ _FIXES = {
     "gradients": "Set use_peft, or under FSDP `accelerator_config: {gradient_accumulation_kwargs: "
     "{sync_each_batch: true}}`.",
     "activations": "Lower per_device_train_batch_size or max_completion_length, and keep activation_checkpointing on.",
-    "keys and values": "Set use_vllm, or lower generation_batch_size or max_completion_length.",
+    "keys and values": "That is their size at full length, and group_sampler makes rows wait if they do not fit. "
+    "Without that fast path, set use_vllm, or lower generation_batch_size or max_completion_length.",
     "vLLM": "Lower vllm_gpu_memory_utilization, keep vllm_enable_sleep_mode on, or use `vllm_mode: server`.",
 }
 """The advice to give when a part is the largest, by the part's name."""
@@ -400,12 +401,15 @@ class MemoryEstimate:
         policy, dtype_bytes = self._policy, self._compute_bytes
         generating: float = 0
         updating: float = self._trained_parameters * dtype_bytes if dtype_bytes < self._trained_bytes else 0
+        if not self._args.use_vllm:  # the sampler casts the weights once, and not for each token
+            is_cast = dtype_bytes < self._loaded_bytes and not self._is_quantised
+            generating = dtype_bytes * (policy.parameters * is_cast + policy.adapter * self._is_mixed)
         if self._sharding.stage == 3:
             largest = max(
                 size.gathered_parameters
                 for size in (policy, *(self._auxiliary_sizes[name] for name in _teacher_sources(self._job)))
             )
-            generating = largest * dtype_bytes
+            generating = max(generating, largest * dtype_bytes)
             updating = policy.gathered_parameters * (dtype_bytes + 4)  # with their float32 gradients
             if not self._args.use_vllm:
                 generating = max(generating, policy.parameters * dtype_bytes)
