@@ -5,8 +5,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from peft import LoraConfig
 
-from benchmarks.work import sampler_counts
+from benchmarks.work import loss_counts, sampler_counts
 from tests.helpers import pretend_device
 from tests.helpers.device_cases import FAST_PATHS, OTHER_MODES, train, with_options
 from tests.helpers.plugin_options import FOR_EPISODES, NAMES
@@ -113,6 +114,20 @@ def test_the_sampler_plays_the_same_episodes_on_it(process):
 @pytest.mark.slow
 def test_the_sampler_waits_for_it_once_in_eight_tokens_at_most():
     assert 0 < sampler_counts.waits_per_token() <= 1 / 8
+
+
+def test_token_weighting_takes_a_third_of_the_baselines_launches_and_no_pass_waits(process):
+    counts = process.submit(loss_counts.count).result()
+    assert 20 < counts.launches_per_pass <= loss_counts.BASELINE / 3
+    assert counts.waits["passes"] == 0
+
+
+@pytest.mark.slow
+def test_a_pass_does_not_wait_for_its_hooks_its_old_log_probs_or_its_kl_penalty(process):
+    settings = {"num_iterations": 2, "beta": 0.1, "peft_config": LoraConfig(r=2)}
+    counts = process.submit(loss_counts.count, "micro_batch", **settings).result()
+    assert counts.waits["passes"] == 0
+    assert 0 < counts.waits["rest"] < counts.passes
 
 
 FAULTS = {

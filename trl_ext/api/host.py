@@ -255,7 +255,18 @@ class MetricsTracker:
 
 def _to_floats(records: list[tuple[_Key, Any, Any]]) -> list[tuple[_Key, float, float]]:
     """Convert the records' values and weights to floats, and drop the records whose weight is 0."""
-    return [(key, float(value), float(weight)) for key, value, weight in records if weight]
+    numbers = [number for _, value, weight in records for number in (value, weight)]
+    by_kind = defaultdict(list)
+    for index, number in enumerate(numbers):
+        if not isinstance(number, float):
+            by_kind[number.device, number.dtype].append(index)
+    for indices in by_kind.values():  # each read of a tensor would wait for its device, so read them together
+        import torch
+
+        for index, number in zip(indices, torch.stack([numbers[i].view(()) for i in indices]).tolist(), strict=True):
+            numbers[index] = float(number)
+    triples = zip((key for key, _, _ in records), numbers[::2], numbers[1::2], strict=True)
+    return [(key, value, weight) for key, value, weight in triples if weight]
 
 
 def normalization_weights(

@@ -74,6 +74,11 @@ class TrlLoop:
         return int(self._trainer.current_gradient_accumulation_steps)
 
     @property
+    def micro_batches_per_batch(self) -> int:
+        """How many micro-batches TRL expects in a batch, over all ranks. It gives each the same weight in the loss."""
+        return int(self._trainer.args.steps_per_generation * self._ranks.count)
+
+    @property
     def ends_optimizer_step(self) -> bool:
         """Whether the optimiser steps after the current micro-step."""
         return bool(self._trainer.accelerator.sync_gradients)
@@ -152,7 +157,7 @@ class TrlLoop:
         model.zero_grad()
         # DeepSpeed clips, steps and advances its schedule inside the last backward pass.
         hold_schedule = patch_attributes(model, lr_scheduler=None) if trainer.is_deepspeed_enabled else nullcontext()
-        with patch_attributes(trainer, _metrics={"train": defaultdict(list)}), hold_schedule:
+        with self._log.capture_metrics(), hold_schedule:
             yield
         if trainer.args.max_grad_norm > 0:
             trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
@@ -317,8 +322,15 @@ class TrlLog:
         self._metrics[name] = [value]
 
     @contextmanager
+    def capture_metrics(self) -> Iterator[dict[str, list[float]]]:
+        """Yield the metrics that are added in the block, and keep them out of the log."""
+        captured: defaultdict[str, list[float]] = defaultdict(list)
+        with patch_attributes(self._trainer, _metrics={"train": captured}):
+            yield captured
+
+    @contextmanager
     def merge_pass_metrics(self, weights: Sequence[float], partial_metrics: Sequence[str]) -> Iterator[None]:
-        """Combine the metrics that TRL logs for each of the block's passes into values for the whole update.
+        """Combine the metrics that are logged for each of the block's passes into values for the whole update.
 
         Args:
             weights: The fraction of the update that each pass holds. They add up to less than 1 if zero-advantage
@@ -326,8 +338,7 @@ class TrlLog:
             partial_metrics: Names, or prefixes before a "/", of metrics that then cover fewer rollouts than in TRL.
                 These get the suffix `/trained`.
         """
-        logged: defaultdict[str, list[float]] = defaultdict(list)
-        with patch_attributes(self._trainer, _metrics={"train": logged}):
+        with self.capture_metrics() as logged:
             yield
         covered = math.fsum(weights)
         for name, values in logged.items():

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import trl
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from trl.models.utils import disable_gradient_checkpointing
@@ -24,6 +25,9 @@ from trl_ext.backend.weights import add_fused_head
 from trl_ext.errors import UsageError
 from trl_ext.kernels.head import LogitTransform
 from trl_ext.utils.patching import patch_attributes
+
+_PPO_LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
+"""The loss types that differ from one another only in their normalisation."""
 
 
 class TrlPolicy:
@@ -130,6 +134,26 @@ class TrlLoss:
         """The coefficient of the KL penalty."""
         return float(self._trainer.beta)
 
+    @property
+    def is_plain_ppo(self) -> bool:
+        """Whether `policy_loss` is PPO's clipped loss and nothing more. A callback may change that during a run."""
+        trainer = self._trainer
+        is_overridden = getattr(trainer._compute_loss, "__func__", None) is not trl.GRPOTrainer._compute_loss
+        return trainer.loss_type in _PPO_LOSS_TYPES and not (
+            is_overridden
+            or trainer.args.delta is not None
+            or trainer.off_policy_mask_threshold is not None
+            or trainer.top_entropy_quantile < 1
+            or trainer._entropy_bonus_enabled
+            or trainer.aux_loss_enabled
+            or (trainer.use_vllm and trainer.vllm_importance_sampling_correction)
+        )
+
+    @property
+    def clip_bounds(self) -> tuple[float, float]:
+        """The lowest and the highest importance ratio that PPO's loss does not clip."""
+        return 1 - self._trainer.epsilon_low, 1 + self._trainer.epsilon_high
+
     def policy_loss(
         self,
         output: ForwardOutput,
@@ -177,12 +201,6 @@ class TrlLoss:
         ):
             loss: Tensor = trainer._compute_loss(None, inputs)
         return loss
-
-    def log_kl(self, kl: Tensor, mask: Tensor) -> None:
-        """Log the mean KL over the masked tokens of all ranks, as TRL's `kl` metric. Every rank must call this."""
-        local = torch.stack([torch.where(mask, kl, 0.0).sum(), mask.sum()])
-        total, count = self._trainer.accelerator.reduce(local, "sum")
-        self._trainer._metrics["train"]["kl"].append((total / count).item())  # NaN without tokens, which TRL skips
 
 
 @contextmanager

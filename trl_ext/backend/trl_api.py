@@ -64,6 +64,8 @@ _ATTRIBUTES = (
     *("_buffered_inputs", "_current_train_step_time", "_logs", "_metrics", "_pending_extra_logs"),
     *("_pending_metrics", "_step", "_tokenizer", "_tp_size", "aux_loss_enabled", "beta", "eos_token_ids"),
     *("importance_sampling_level", "reward_func_names", "reward_weights", "rollout_func", "use_vllm"),
+    *("_entropy_bonus_enabled", "epsilon_high", "epsilon_low", "loss_type", "off_policy_mask_threshold"),
+    *("top_entropy_quantile", "vllm_importance_sampling_correction"),
 )
 
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trl_ext.utils.devices import upload
 from trl_ext.utils.packed import as_array
 
 _NUMPY_DTYPES = {torch.bool: np.bool_, torch.int64: np.int64, torch.float32: np.float32}
@@ -25,13 +26,14 @@ def pad_rows(
 ) -> Tensor:
     """Pad rows of different lengths on the right with `fill`, and return them as one `(B, width)` tensor.
 
-    `width` defaults to the length of the longest row. The result is sent to the device in one copy.
+    `width` defaults to the length of the longest row. The result is sent to the device in one copy, without waiting.
     """
     width = max(map(len, rows), default=0) if width is None else width
     padded: NDArray[Any] = np.full((len(rows), width), fill, dtype=_NUMPY_DTYPES.get(dtype, np.float64))
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = as_array(row, padded.dtype) if isinstance(row, list | tuple) else row
-    return torch.from_numpy(padded).to(device=device, dtype=dtype)
+    result = torch.from_numpy(padded).to(dtype)
+    return result if device is None else upload(result, torch.device(device))
 
 
 def _zero_outside_mask(values: Tensor, mask: Tensor) -> Tensor:
@@ -71,12 +73,20 @@ def clipped_surrogate(
     ρ is exp(log_ratio), and A is the advantage. `advantages` and `weights` are `(B, T)` or `(B, 1)`, and get no
     gradient.
     """
-    log_ratio, advantages = _zero_outside_mask(log_ratio, mask), _zero_outside_mask(advantages.detach(), mask)
-    # Clipped before the exponential, so that a huge ratio which is clipped has a gradient of 0 and not NaN.
-    floor, ceiling = math.log(lower) if lower > 0 else -math.inf, math.log(upper)
-    clipped = torch.where(advantages > 0, log_ratio.clamp(max=ceiling), log_ratio.clamp(min=floor))
-    ratio = torch.where(advantages == 0, 0.0, clipped).exp()
-    return -(ratio * advantages * _zero_outside_mask(weights.detach(), mask)).sum()
+    advantages = _zero_outside_mask(advantages.detach(), mask)
+    log_ratio, _ = clip_log_ratio(_zero_outside_mask(log_ratio, advantages != 0), advantages, lower, upper)
+    return -(log_ratio.exp() * advantages * _zero_outside_mask(weights.detach(), mask)).sum()
+
+
+def clip_log_ratio(log_ratio: Tensor, advantages: Tensor, lower: float, upper: float) -> tuple[Tensor, Tensor]:
+    """Return the log of the ratio that PPO's loss multiplies by the advantage, and a mask of where it was clipped.
+
+    A ratio is clipped if it lies beyond the bound towards which its advantage pushes it. Clipping comes before the
+    exponential, so that a huge ratio which is clipped has a gradient of 0 and not NaN.
+    """
+    bounded = log_ratio.detach().clamp(math.log(lower) if lower > 0 else -math.inf, math.log(upper))
+    is_clipped = (log_ratio.detach() - bounded) * advantages > 0
+    return torch.where(is_clipped, bounded, log_ratio), is_clipped
 
 
 def keyed_uniform(key: int, rows: Tensor, width: int) -> Tensor:
@@ -90,9 +100,15 @@ def keyed_uniform(key: int, rows: Tensor, width: int) -> Tensor:
 
 def keyed_uniform_at(key: int, rows: Tensor, columns: Tensor) -> Tensor:
     """Return the `(B, T)` numbers of `keyed_uniform` in any columns, which are given as `(B, T)` or `(T,)` integers."""
-    by_row = _hash32(_hash32(rows.long() & _LOW_32) ^ (key & _LOW_32))
-    by_column = _hash32(_hash32(columns.long()) ^ ((key >> 32) & _LOW_32))
+    by_row, by_column = _hash32_both(rows.long() & _LOW_32, columns.long())
+    by_row, by_column = _hash32_both(by_row ^ (key & _LOW_32), by_column ^ ((key >> 32) & _LOW_32))
     return (_hash32((by_row[:, None] + by_column * 3) & _LOW_32) >> 8).float() / 2**24
+
+
+def _hash32_both(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Hash two small tensors as one, which takes half the launches."""
+    hashed = _hash32(torch.cat([rows, columns.flatten()]))
+    return hashed[: len(rows)], hashed[len(rows) :].view(columns.shape)
 
 
 def _hash32(x: Tensor) -> Tensor:

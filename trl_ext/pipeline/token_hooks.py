@@ -4,6 +4,7 @@ Checking a tensor's values here would mean waiting for the device. So an invalid
 the `MetricsTracker`, and the step runner raises the error just before the optimiser steps.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from trl_ext.api.types import Group, Surrogate, Tokens, flatten_groups
 from trl_ext.kernels import clipped_surrogate, masked_row_mean, weighted_sum
 from trl_ext.pipeline.batch import PerToken
 from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.utils.devices import upload_arrays
 from trl_ext.utils.packed import PackedValues, pack_floats
 
 ComparisonFields = Mapping[str, Any]
@@ -91,11 +93,13 @@ def _pack_weights(weights: NDArray[np.float32]) -> PackedValues | None:
     return PackedValues(is_one.astype(np.uint8)) if (is_one | (weights == 0)).all() else pack_floats(weights)
 
 
-def compute_micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor:
-    """Multiply the token weights of the plugins whose scope is not "batch". The shape is `(B, T)` or `(B, 1)`."""
+def compute_micro_batch_weights(pipeline: Pipeline, tokens: Tokens) -> Tensor | None:
+    """Multiply the `(B, T)` or `(B, 1)` weights of the plugins whose scope is not "batch". None if there are none."""
     plugins = [
         name for name in pipeline.plugins_with("token_weights") if pipeline.registry.needs[name].token_scope != "batch"
     ]
+    if not plugins:
+        return None
     with _on_micro_batch(pipeline):
         return _multiply_token_weights(pipeline, plugins, replace(tokens, logps=tokens.logps.detach()))
 
@@ -183,7 +187,9 @@ def _compute_objective(
     pipeline: Pipeline, name: str, tokens: Tokens, weights: Tensor, normalization: LossNormalization
 ) -> Tensor:
     """Return one plugin's loss on the rollouts that name it, with token weights and normalisation applied."""
-    is_assigned = torch.tensor([rollout.objective == name for rollout in tokens.rollouts], device=tokens.mask.device)
+    (is_assigned,) = upload_arrays(
+        [[rollout.objective == name for rollout in tokens.rollouts]], tokens.mask.device, bool
+    )
     mask = tokens.mask & is_assigned[:, None]
     tokens = _restrict_to_mask(tokens, mask)
 
@@ -220,15 +226,15 @@ def _sum_sequence_losses(losses: Tensor, tokens: Tokens, weights: Tensor) -> Ten
 
 def _multiply_token_weights(pipeline: Pipeline, plugins: Sequence[str], tokens: Tokens) -> Tensor:
     """Multiply these plugins' token weights. An invalid weight counts as 0, and records an error flag."""
-    product = torch.ones(len(tokens.rollouts), 1, device=tokens.mask.device)
-    check = partial(_check_shape, shapes=[tokens.mask.shape, product.shape])
+    factors = []
+    check = partial(_check_shape, shapes=[tokens.mask.shape, tokens.mask[:, :1].shape])
     for name in plugins:
         weights = pipeline.registry.call(name, "token_weights", check, tokens=tokens).detach().float()
-        valid = weights.isfinite() & (weights >= 0)
+        valid = (weights >= 0) & (weights < torch.inf)
         any_invalid = (tokens.mask & ~valid).any()
         pipeline.metrics.record(name, "token_weights: a weight is negative or not finite", "error", any_invalid)
-        product = product * torch.where(valid, weights, 0.0)
-    return product
+        factors.append(torch.where(valid, weights, 0.0))
+    return math.prod(factors[1:], start=factors[0])
 
 
 def _check_shape(result: object, shapes: Sequence[torch.Size]) -> Tensor:

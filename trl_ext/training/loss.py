@@ -1,8 +1,10 @@
 """The loss of one forward and backward pass.
 
-TRL computes the policy loss and the entropy bonus. Each of its loss types is proportional to the advantage, so token
-weights and normalisation weights are multiplied into the advantages that TRL gets. Plugins' objectives and the KL
-penalty are added here, since TRL can weight neither for each rollout.
+Each of TRL's loss types is proportional to the advantage, so token weights and normalisation weights are multiplied
+into the advantages that the policy loss gets. Plugins' objectives and the KL penalty are added here, since TRL can
+weight neither for each rollout.
+
+Nothing here waits for the device. The factors that need no forward pass are multiplied on the host, and uploaded once.
 
 In shapes, `B` is the number of rollouts in the pass, and `T` the length of their longest completion.
 """
@@ -10,23 +12,29 @@ In shapes, `B` is the number of rollouts in the pass, and `T` the length of thei
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trl_ext.api.host import normalization_weights
 from trl_ext.api.tensors import pad_advantages, pad_masks, pad_with_fallback
 from trl_ext.api.types import Tokens, count_loss_tokens
 from trl_ext.backend.facade import Backend
 from trl_ext.backend.records import ForwardOutput, Model
 from trl_ext.errors import PluginError, UsageError
 from trl_ext.fast.packing import RolloutInput
-from trl_ext.kernels import masked_row_mean, pad_rows, weighted_sum
+from trl_ext.fast.paths import FAST_PATH_NAMES
+from trl_ext.kernels import pad_rows, weighted_sum
 from trl_ext.models.distillation import HeadComparison, TeacherOutput
 from trl_ext.models.forward import ForwardRunner, find_input_with_image
 from trl_ext.pipeline import token_hooks
 from trl_ext.pipeline.batch import Batch
 from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.training.pass_metrics import PassMetrics
+from trl_ext.training.policy_loss import PolicyInputs, PolicyLoss
+from trl_ext.utils.devices import upload, upload_arrays
+
+_HOST = torch.device("cpu")
 
 
 class TrainingPass(NamedTuple):
@@ -50,18 +58,18 @@ class PassResult(NamedTuple):
 
     loss: Tensor
     weights: Tensor | None = None
-    """`(B, T)`: the token weights that were applied. None for a dummy pass."""
+    """`(B, T)`: the token weights that were applied, on the host unless a hook gave some. None for a dummy pass."""
     error: Exception | None = None
     """The first error that a hook raised. The pass is finished without that hook, so that the ranks stay in step."""
 
 
 class PassLoss:
-    """Computes the loss of a `TrainingPass`."""
+    """Computes the loss of each `TrainingPass` of one run."""
 
     def __init__(self, backend: Backend, forward: ForwardRunner, pipeline: Pipeline) -> None:
         self._backend, self._forward, self._pipeline = backend, forward, pipeline
-        self._trl_micro_batches = backend.args.steps_per_generation * backend.ranks.count
-        """How many micro-batches TRL expects in a batch, over all ranks. It gives each the same weight in the loss."""
+        self._metrics = PassMetrics(backend.ranks)
+        self._policy_loss = PolicyLoss(backend, self._metrics)
 
     def compute(self, model: Model, training_pass: TrainingPass) -> PassResult:
         """Run the model on the pass's rollouts, and return their loss. Every rank must call this equally often."""
@@ -72,36 +80,55 @@ class PassLoss:
         result = self._compute_terms(model, training_pass, comparison)
         return result._replace(loss=result.loss + comparison.zero_loss().to(result.loss))
 
+    def log_metrics(self) -> None:
+        """Log the metrics of each pass since the last call, which waits for the device. Every rank must call this."""
+        for name, values in self._metrics.pop().items():
+            for value in values:
+                self._backend.log.add(name, value)
+
     def _compute_terms(
         self, model: Model, training_pass: TrainingPass, comparison: HeadComparison | None
     ) -> PassResult:
         """Add up the terms of the loss."""
         if not training_pass.indices:
             return PassResult(self._compute_dummy_loss(model, training_pass, comparison))
-        batch, indices, pipeline = training_pass.batch, training_pass.indices, self._pipeline
-        output, tokens, advantages = self._run_model(model, training_pass, comparison)
-        error: Exception | None = None
+        batch, indices, pipeline, loop = training_pass.batch, training_pass.indices, self._pipeline, self._backend.loop
+        rollouts, device = [batch.rollouts[i] for i in indices], self._backend.device
+        mask, lengths = pad_masks(rollouts, _HOST), [count_loss_tokens(rollout) for rollout in rollouts]
+        output = self._run_model(model, training_pass, mask.shape[1], comparison)
 
-        # 1. The token weights: `Rollout.weight`, times the `token_weights` hooks of this pass and of the whole batch.
-        weights = self._to_column([rollout.weight for rollout in tokens.rollouts])
+        # 1. What the batch says of each token: its advantage, `Rollout.weight` times the weights of "batch" scope, and
+        # its normalisation. A rollout with a plugin's objective has no policy loss.
+        advantages = pad_advantages(rollouts, mask.shape[1], _HOST)
+        applied_weights = _to_column([rollout.weight for rollout in rollouts])
+        if any(batch.weights[i] is not None for i in indices):
+            batch_weights = pad_rows([batch.weights[i] or () for i in indices], 1.0, width=mask.shape[1])
+            applied_weights = applied_weights * batch_weights
+        step_scale = loop.micro_batches_per_batch / loop.accumulation_steps
+        scales = _to_column([training_pass.scales[i] * step_scale for i in indices])
+        weighted = advantages * applied_weights * (scales * _to_column([not rollout.objective for rollout in rollouts]))
+        advantages, weights, scales, weighted = upload_arrays(
+            [values.numpy() for values in (advantages, applied_weights, scales, weighted)], device, np.float32
+        )
+        tokens = self._build_tokens(training_pass, output, advantages, upload(mask, device))
+
+        # 2. The weights from the `token_weights` hooks of this pass.
+        error: Exception | None = None
         try:
-            weights = weights * token_hooks.compute_micro_batch_weights(pipeline, tokens)
+            if (hook_weights := token_hooks.compute_micro_batch_weights(pipeline, tokens)) is not None:
+                applied_weights = weights = weights * hook_weights
+                weighted = weighted * hook_weights
         except (PluginError, UsageError) as hook_error:
             error = hook_error
-        batch_weights = [batch.weights[i] for i in indices]
-        if any(row is not None for row in batch_weights):
-            width = tokens.mask.shape[1]
-            weights = weights * pad_rows([row or () for row in batch_weights], 1.0, width=width, device=weights.device)
 
-        # 2. TRL's policy loss, on the rollouts that have no plugin's objective.
-        scales = [training_pass.scales[i] * self._trl_micro_batches for i in indices]
-        loss = self._compute_trl_loss(training_pass, output, tokens, advantages * weights, scales)
+        # 3. The policy loss.
+        reported = None if batch.sampler_logps is None else [batch.sampler_logps[i] for i in indices]
+        loss = self._compute_policy_loss(
+            PolicyInputs(output, tokens.old_logps, weighted, tokens.mask, lengths, reported, len(batch.micro_batches))
+        )
 
-        # 3. Plugins' objectives, on the other rollouts, and plugins' extra losses, on all rollouts.
-        accumulation_steps = self._backend.loop.accumulation_steps  # TRL has divided its own term by this
-        token_scales = self._to_column(scales) / accumulation_steps
-        sequence_scale = self._trl_micro_batches / len(batch.rollouts) / accumulation_steps
-        normalization = token_hooks.LossNormalization(token=token_scales, sequence=sequence_scale)
+        # 4. Plugins' objectives, on the rollouts that name them, and plugins' extra losses, on all rollouts.
+        normalization = token_hooks.LossNormalization(token=scales, sequence=step_scale / len(batch.rollouts))
         comparison_fields = {} if comparison is None else comparison.to_token_fields(tokens.mask)
         try:
             for term in token_hooks.compute_objectives(pipeline, tokens, comparison_fields, weights, normalization):
@@ -111,31 +138,27 @@ class PassLoss:
         except (PluginError, UsageError) as hook_error:
             error = error or hook_error
 
-        # 4. The KL penalty, on all rollouts.
+        # 5. The KL penalty, on all rollouts.
         if self._backend.loss.beta and tokens.ref_logps is not None:
-            loss = loss + self._backend.loss.beta * self._compute_kl_penalty(tokens, tokens.ref_logps, token_scales)
-        return PassResult(loss, weights.expand_as(tokens.mask), error)
+            loss = loss + self._backend.loss.beta * self._compute_kl_penalty(tokens, tokens.ref_logps, scales)
+        return PassResult(loss, applied_weights.expand(mask.shape), error)
 
     def _run_model(
-        self, model: Model, training_pass: TrainingPass, comparison: HeadComparison | None
-    ) -> tuple[ForwardOutput, Tokens, Tensor]:
-        """Run the forward pass.
-
-        Returns:
-            The model's output, the `Tokens` that hooks see, and the advantages. The advantages are `(B, 1)`, unless
-            some rollout has one for each token. In the `Tokens` they are always `(B, T)`.
-        """
-        batch, indices, device = training_pass.batch, training_pass.indices, self._backend.device
-        rollouts = tuple(batch.rollouts[i] for i in indices)
-        mask = pad_masks(rollouts, device)
-        inputs = [training_pass.inputs[i] for i in indices]
-        width = max(1, *(len(rollout_input.completion_ids) for rollout_input in inputs))
-        output = self._run_forward(model, training_pass, inputs, width, comparison)
-        if missing := mask.shape[1] - width:  # the longest completion is fully masked, so the model did not run on it
+        self, model: Model, training_pass: TrainingPass, width: int, comparison: HeadComparison | None
+    ) -> ForwardOutput:
+        """Run the forward pass, and return its results as `(B, width)` tensors."""
+        inputs = [training_pass.inputs[i] for i in training_pass.indices]
+        longest = max(1, *(len(rollout_input.completion_ids) for rollout_input in inputs))
+        output = self._run_forward(model, training_pass, inputs, longest, comparison)
+        if missing := width - longest:  # the longest completion is fully masked, so the model did not run on it
             output = ForwardOutput(pad(output.logps, (0, missing)), pad(output.entropy, (0, missing)), output.aux_loss)
+        return output
 
-        current_logps = output.logps.detach()
-        advantages = pad_advantages(rollouts, mask.shape[1], device)
+    def _build_tokens(
+        self, training_pass: TrainingPass, output: ForwardOutput, advantages: Tensor, mask: Tensor
+    ) -> Tokens:
+        """Return the `Tokens` that hooks see."""
+        batch, indices, current_logps = training_pass.batch, training_pass.indices, output.logps.detach()
         ref_logps = None
         if self._pipeline.uses_reference:
             ref_logps = pad_with_fallback([batch.ref_logps[i] for i in indices], current_logps, mask)
@@ -143,7 +166,8 @@ class PassLoss:
         old_logps = sampler_logps = pad_with_fallback(stored_old_logps, current_logps, mask)
         if batch.sampler_logps is not None and self._pipeline.plugin_names:
             sampler_logps = pad_with_fallback([batch.sampler_logps[i] for i in indices], old_logps, mask)
-        tokens = Tokens(
+        rows, groups = upload_arrays([indices, [batch.groups[i] for i in indices]], mask.device)
+        return Tokens(
             logps=output.logps,
             old_logps=old_logps,
             sampler_logps=sampler_logps,
@@ -151,11 +175,10 @@ class PassLoss:
             entropy=output.entropy.detach(),
             advantages=advantages.expand_as(mask),
             mask=mask,
-            rollouts=rollouts,
-            rows=torch.tensor(indices, device=device),
-            groups=torch.tensor([batch.groups[i] for i in indices], device=device),
+            rollouts=tuple(batch.rollouts[i] for i in indices),
+            rows=rows,
+            groups=groups,
         )
-        return output, tokens, advantages
 
     def _run_forward(
         self,
@@ -174,64 +197,22 @@ class PassLoss:
             head_callback=comparison,
         )
 
-    def _compute_trl_loss(
-        self,
-        training_pass: TrainingPass,
-        output: ForwardOutput,
-        tokens: Tokens,
-        advantages: Tensor,
-        scales: list[float],
-    ) -> Tensor:
-        """Return TRL's loss on the pass, with each rollout's token losses weighted by its entry in `scales`.
-
-        TRL normalises a pass as if it were one of its own micro-batches. To correct that, each rollout's advantages are
-        multiplied by the weight that the rollout should have, and divided by the weight that TRL will give it. A
-        rollout with a plugin's objective gets advantages of 0.
-        """
-        args, batch, mask = self._backend.args, training_pass.batch, tokens.mask
-        # This factor multiplies TRL's whole loss, so that it also reaches the entropy bonus and an MoE's router loss.
-        micro_batch_factor = self._trl_micro_batches / len(batch.micro_batches)
-        lengths = [count_loss_tokens(rollout) for rollout in tokens.rollouts]
-        trl_scales = normalization_weights(args.loss_type, lengths, [range(len(lengths))], args.max_completion_length)
-        corrections = [
-            0.0 if rollout.objective else scale / (trl_scale * micro_batch_factor)
-            for rollout, scale, trl_scale in zip(tokens.rollouts, scales, trl_scales, strict=True)
-        ]
-        advantages = advantages * self._to_column(corrections)
-
-        level, shift = args.importance_sampling_level, torch.zeros_like(tokens.old_logps)
-        if level == "sequence" and advantages.shape[1] > 1:
-            # One ratio for the sequence would spread each token's advantage over the whole rollout. GSPO-token has the
-            # same value and keeps the tokens apart: it is the token-level loss, with each token's log-ratio shifted to
-            # the rollout's mean log-ratio.
-            log_ratio = output.logps.detach() - tokens.old_logps
-            level, shift = "token", log_ratio - masked_row_mean(log_ratio, mask)[:, None]
-        sampler_logps = None
-        if batch.sampler_logps is not None:
-            # Where the sampler's log-probs are unknown, NaN tells TRL to apply no correction. But TRL's off-policy mask
-            # would then never mask such a rollout, so with that mask the old log-probs stand in.
-            has_off_policy_mask = args.off_policy_mask_threshold is not None
-            fallback = tokens.old_logps if has_off_policy_mask else torch.full_like(shift, torch.nan)
-            reported = [batch.sampler_logps[i] for i in training_pass.indices]
-            sampler_logps = pad_with_fallback(reported, fallback, mask) + shift
-        # dapo, cispo and vespo divide by the batch's token count. With this count they normalise as `trl_scales` says.
-        batch_tokens = max(sum(lengths), 1) * self._trl_micro_batches
-        return micro_batch_factor * self._backend.loss.policy_loss(
-            output, mask, advantages, tokens.old_logps + shift, sampler_logps, level, batch_tokens
-        )
+    def _compute_policy_loss(self, inputs: PolicyInputs) -> Tensor:
+        has_fast_paths = any(name in self._forward.paths for name in FAST_PATH_NAMES)
+        return self._policy_loss.compute(inputs, may_bypass_trl=has_fast_paths)
 
     def _compute_kl_penalty(self, tokens: Tokens, ref_logps: Tensor, token_scales: Tensor) -> Tensor:
-        """Return the KL penalty, before it is multiplied by β, and log the KL.
+        """Return the KL penalty, before it is multiplied by β, and record the KL.
 
         It is the k3 estimator. With `use_bias_correction_kl` it is weighted by each token's importance ratio.
         """
-        args, trl_loss = self._backend.args, self._backend.loss
         ref_log_ratio, log_ratio = ref_logps - tokens.logps, tokens.logps - tokens.old_logps
         kl = ref_log_ratio.exp() - ref_log_ratio - 1
-        if args.use_bias_correction_kl:
+        if self._backend.args.use_bias_correction_kl:
             kl = kl * log_ratio.exp()
-        kl_weights = self._to_column([rollout.kl_weight for rollout in tokens.rollouts])
-        trl_loss.log_kl(kl.detach(), tokens.mask & (kl_weights != 0))
+        kl_weights = upload(_to_column([rollout.kl_weight for rollout in tokens.rollouts]), kl.device)
+        lengths = [count_loss_tokens(rollout) if rollout.kl_weight else 0 for rollout in tokens.rollouts]
+        self._metrics.add_kl(torch.where(tokens.mask & (kl_weights != 0), kl.detach(), 0.0).sum(dim=1), lengths)
         return weighted_sum(kl, kl_weights * token_scales, tokens.mask)
 
     def _compute_dummy_loss(
@@ -242,22 +223,22 @@ class PassLoss:
         The pass takes part in the same collective operations as a real pass, and gives every trainable weight a
         gradient of 0.
         """
-        trl_loss = self._backend.loss
         width = 2  # TRL's metrics would take a single column for one value per rollout, and count it despite the mask
         eos = (self._backend.generation.tokenizer.eos_token_id,)
         output = self._run_forward(model, training_pass, [RolloutInput(eos, eos)], width, comparison)
-        zeros = torch.zeros_like(output.logps)
-        sampler_logps = None if training_pass.batch.sampler_logps is None else torch.full_like(zeros, torch.nan)
-        loss = trl_loss.policy_loss(
-            output, zeros.bool(), zeros, output.logps.detach(), sampler_logps, "token", self._trl_micro_batches
+        batch, zeros = training_pass.batch, torch.zeros_like(output.logps)
+        reported = None if batch.sampler_logps is None else [None]
+        loss = self._compute_policy_loss(
+            PolicyInputs(output, output.logps.detach(), zeros, zeros.bool(), [0], reported, len(batch.micro_batches))
         )
-        if trl_loss.beta:
-            trl_loss.log_kl(zeros, zeros.bool())
+        if self._backend.loss.beta:
+            self._metrics.add_kl(zeros[:, 0], [0])
         return loss * 0
 
-    def _to_column(self, values: Sequence[float]) -> Tensor:
-        """Return one value for each rollout as a `(B, 1)` tensor."""
-        return torch.tensor(values, dtype=torch.float32, device=self._backend.device)[:, None]
+
+def _to_column(values: Sequence[float]) -> Tensor:
+    """Return one value for each rollout as a `(B, 1)` tensor on the host."""
+    return torch.tensor(values, dtype=torch.float32, device=_HOST)[:, None]
 
 
 def build_model_inputs(batch: Batch, has_aux_loss: bool) -> list[RolloutInput]:

@@ -54,13 +54,13 @@ class StepRunner:
         self.pipeline = pipeline
         self._backend, self._forward, self._services = backend, forward, services
         self._builder = BatchBuilder(backend, services, pipeline)
-        self._loss = PassLoss(backend, forward, pipeline)
         pipeline.services = services
         plugin_needs = pipeline.registry.needs.values()
         services.generator.needs_turns = any("credits turns" in needs.traits for needs in plugin_needs)
         self._reset()
 
     def _reset(self) -> None:
+        self._loss = PassLoss(self._backend, self._forward, self.pipeline)
         self.groups: list[Group] = []
         """The current batch's groups. The list is empty if the batch was restored from a checkpoint."""
         self._planner: PassPlanner | None = None
@@ -255,7 +255,7 @@ class StepRunner:
     # Forward and backward passes
 
     def _run_and_log_passes(self, passes: Sequence[TrainingPass]) -> Tensor:
-        """Run the passes, merge the metrics that TRL logs for each of them, and return the sum of their losses."""
+        """Run the passes, merge the metrics of each of them, and return the sum of their losses."""
         partial_metrics = self._metrics_on_trained_rollouts_only()
         metric_weights = [training_pass.metric_weight for training_pass in passes]
         with self._backend.log.merge_pass_metrics(metric_weights, partial_metrics):
@@ -270,15 +270,16 @@ class StepRunner:
         def compute_loss(training_pass: TrainingPass, model: Model) -> Tensor:
             result = self._loss.compute(model, training_pass)
             self._record_pass_result(training_pass, result)
-            return result.loss * scale
+            return result.loss if scale == 1 else result.loss * scale
 
-        loss = torch.zeros((), device=self._backend.device)
+        losses = []
         for training_pass in passes:
             is_packed, is_last = self._forward.can_pack(training_pass.inputs), training_pass is passes[-1]
             # The context covers the backward pass too, since gradient checkpointing runs the layers again in it.
             with self._forward.attention_context(self._model, is_packed):
-                loss += self._backend.loop.backward(self._model, partial(compute_loss, training_pass), is_last=is_last)
-        return loss
+                losses.append(self._backend.loop.backward(self._model, partial(compute_loss, training_pass), is_last))
+        self._loss.log_metrics()
+        return torch.stack(losses).sum() if losses else torch.zeros((), device=self._backend.device)
 
     def _record_pass_result(self, training_pass: TrainingPass, result: PassResult) -> None:
         """Keep a pass's token weights for the run folder, and raise or hold any error from its hooks."""

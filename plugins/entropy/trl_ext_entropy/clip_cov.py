@@ -78,17 +78,19 @@ class ClipCov(Plugin):
 
     def token_weights(self, tokens: Tokens, run: Run) -> Tensor:
         args = run.args
-        clipped = torch.zeros_like(tokens.mask)
         if args.loss_type in _CLIPPING_LOSSES:
             log_ratio = tokens.logps - tokens.old_logps
             if args.importance_sampling_level == "sequence":
                 log_ratio = masked_row_mean(log_ratio, tokens.mask)[:, None]
             clipped = already_clipped(log_ratio, tokens.advantages, *run.epsilons)
+        else:
+            clipped = torch.zeros_like(tokens.mask)
         dropped = tokens_to_drop(
             tokens.logps, tokens.advantages, tokens.mask, clipped, run.noise(tokens), self.ratio, self.lower, self.upper
         )
-        run.count("tokens_dropped", dropped.sum())
-        run.log("dropped_share", dropped.sum() / tokens.mask.sum().clamp(min=1), weight=tokens.mask.sum())
+        count, total = dropped.sum(), tokens.mask.sum()
+        run.count("tokens_dropped", count)
+        run.log("dropped_share", count / total.clamp(min=1), weight=total)
         return (~dropped).float()
 
     def diagnose(self, history: History, run: Run) -> list[Finding]:
