@@ -1,7 +1,5 @@
 """Both paths of each kernel against float64 formulas: Triton on a GPU if there is one, else in its interpreter."""
 
-from importlib.metadata import version
-
 import pytest
 import torch
 from peft import LoraConfig
@@ -17,22 +15,6 @@ from trl_ext.testing import make_trainer, relative_error, weight_update
 pytestmark = pytest.mark.self_test
 
 triton_ops = pytest.importorskip("trl_ext.kernels.triton_ops", reason="needs Triton")
-
-
-@pytest.fixture(autouse=True)
-def loops_in_an_old_interpreter(monkeypatch):
-    """Triton 3.6's interpreter takes a loop's bound from an array of one element, which newer NumPy refuses."""
-    if DEVICE == "cuda" or not version("triton").startswith("3.6."):
-        return
-    from triton.runtime import interpreter
-
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def with_index(tensor, scope):
-        patch_tensor(tensor, scope)
-        tensor.__index__ = lambda self: int(self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", with_index)
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -154,12 +136,6 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     compiled = compile_ahead("tests.helpers.head_launches:launch_every_kernel")
     names = [name for name in vars(triton_ops) if name.endswith("_kernel")]
     assert {(kernel.name, kernel.architecture) for kernel in compiled} == {(n, a) for n in names for a in (80, 90)}
-
-
-@pytest.fixture
-def forced(monkeypatch):
-    monkeypatch.setenv("TRL_EXT_KERNELS", "triton")
-    monkeypatch.setattr(dispatch, "_chosen", {})
 
 
 @pytest.mark.usefixtures("forced")

@@ -1,12 +1,59 @@
 """Draws each row's next token from its logits, and gives the token's log-prob and the entropy."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
+
+from trl_ext.kernels.dispatch import Place, is_readable, with_triton_variants
 
 DRAW_BLOCK = 256
 """The number of tokens in a block. A draw first chooses a block, and then a token within it."""
 
 
+class _Variant(NamedTuple):
+    """What the Triton kernels are compiled for."""
+
+    dtype: torch.dtype
+    width: int
+    has_row_temperatures: bool
+    has_top_k: bool
+    has_top_p: bool
+    has_min_p: bool
+
+    def run_example(self, function: Callable[..., Any], place: Place) -> list[Tensor]:
+        """Draw from rows that range from nearly flat to sharply peaked. Their logits are rounded, so many tie."""
+        generator = torch.Generator().manual_seed(0)
+        logits = (torch.randn(6, self.width, generator=generator) * torch.arange(4, 40, 6)[:, None]).round() / 8
+        noise, temperatures = torch.rand(6, 2, generator=generator), torch.tensor([1.3, 0, 0.6, 1, 2, 1.5])
+        return list(
+            function(
+                place(logits.to(self.dtype)),
+                place(noise),
+                place(temperatures) if self.has_row_temperatures else None,
+                0.9,
+                min(40, self.width - 1) if self.has_top_k else 0,
+                0.83 if self.has_top_p else 1.0,
+                0.03 if self.has_min_p else 0.0,
+            )
+        )
+
+
+def _get_variant(
+    logits: Tensor,
+    noise: Tensor,
+    row_temperatures: Tensor | None,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+) -> _Variant:
+    width = logits.shape[1]
+    return _Variant(logits.dtype, width, row_temperatures is not None, 0 < top_k < width, top_p < 1, min_p > 0)
+
+
+@with_triton_variants("triton_sampling", _get_variant)
 def sample_tokens(
     logits: Tensor,
     /,
@@ -32,20 +79,27 @@ def sample_tokens(
     logits = logits.float()
     scores = logits if temperature == 1 else logits / temperature
     logps, probabilities = scores.log_softmax(dim=1), scores.softmax(dim=1)  # on a CPU, faster than `exp`
-    weights = probabilities
-    if row_temperatures is not None:
-        weights = (logits / row_temperatures.masked_fill(row_temperatures == 0, 1)[:, None]).softmax(dim=1)
+    filters = top_k, top_p, min_p
+    if row_temperatures is None:
+        tokens = _draw(_filter(probabilities, logits, *filters), noise)
+    else:
+        tokens, is_greedy = logits.max(dim=1).indices, row_temperatures == 0
+        if not (is_readable(is_greedy) and is_greedy.all()):
+            weights = (logits / row_temperatures.masked_fill(is_greedy, 1)[:, None]).softmax(dim=1)
+            tokens = tokens.where(is_greedy, _draw(_filter(weights, logits, *filters), noise))
+    chosen = logps.gather(1, tokens[:, None])[:, 0]
+    return tokens, chosen, -logps.mul_(probabilities).nansum(dim=1)  # a logit of −∞ adds nothing
+
+
+def _filter(weights: Tensor, logits: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """Return the weights, with 0 for each token that a filter removes."""
     if 0 < top_k < logits.shape[1]:
         weights = weights * (logits >= logits.topk(top_k, dim=1).values[:, -1:])
     if top_p < 1:
         weights = weights * _find_nucleus(weights, top_p)
     if min_p > 0:
         weights = weights * (weights >= min_p * weights.amax(dim=1, keepdim=True))
-    tokens = _draw(weights, noise)
-    if row_temperatures is not None:
-        tokens = torch.where(row_temperatures == 0, logits.max(dim=1).indices, tokens)
-    chosen = logps.gather(1, tokens[:, None])[:, 0]
-    return tokens, chosen, -logps.mul_(probabilities).nansum(dim=1)  # a logit of −∞ adds nothing
+    return weights
 
 
 def _find_nucleus(weights: Tensor, top_p: float) -> Tensor:
