@@ -10,6 +10,7 @@ import transformers
 
 from benchmarks.speed import divergence, head, overhead, timed
 from benchmarks.speed.measuring import BF16, GPU
+from benchmarks.speed.workload import MODEL
 from benchmarks.work import counted
 
 PARTS = {
@@ -24,7 +25,7 @@ PARTS = {
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
 parser.add_argument("--data", type=Path, help="JSON Lines with a `question` in each; by default, generated problems")
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--model", default=MODEL)
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--prompts", type=int, default=16 if GPU else 4, help="prompts in a step, with 8 rollouts each")
 parser.add_argument("--new-tokens", type=int, default=256 if GPU else 96)

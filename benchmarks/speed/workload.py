@@ -1,10 +1,11 @@
-"""The model, the word problems, and a trainer that times its steps."""
+"""The word problems, and the builder of the trainers whose steps are timed."""
 
 import io
 import json
 import random
 import tempfile
 from contextlib import redirect_stdout
+from dataclasses import fields
 
 import datasets
 import peft
@@ -13,6 +14,7 @@ import trl
 
 from benchmarks.speed.measuring import BF16, DTYPE, GPU, now, peak_megabytes, reset_peak_memory
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLOUTS = 8
 
 
@@ -25,6 +27,15 @@ def questions(options):
         f"morning and twice as many in the afternoon, and then receives {draw(2, 9)} more boxes. "
         "How many pencils does the shop have at the end of the day?"
         for _ in range(1000)
+    ]
+
+
+def question_rows(options, seed, flat_share=0.0):
+    """The dataset of one step. Each seed picks other questions."""
+    chosen = questions(options)[seed * options.prompts : (seed + 1) * options.prompts]
+    return [
+        {"prompt": [{"role": "user", "content": question}], "flat": i < flat_share * len(chosen)}
+        for i, question in enumerate(chosen)
     ]
 
 
@@ -51,40 +62,51 @@ def lora(dropout=0.0):
     return peft.LoraConfig(r=8, lora_dropout=dropout, task_type="CAUSAL_LM")
 
 
+def step_settings(num_prompts, micro_batch, new_tokens):
+    """The settings of a config, or of a recipe, under which each step has all the prompts."""
+    return {
+        "use_cpu": not GPU,
+        "bf16": BF16,
+        "num_generations": ROLLOUTS,
+        "max_completion_length": new_tokens,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": num_prompts * ROLLOUTS // micro_batch,
+        "activation_checkpointing": False,
+        "max_steps": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+
+
+def build_trainer(trainer_class, model, rows, micro_batch, new_tokens, **keywords):
+    """`model` is a model or its name. `keywords` are arguments of the trainer, or settings of its config."""
+    settings = step_settings(len(rows), micro_batch, new_tokens)
+    settings |= {field.name: keywords.pop(field.name) for field in fields(trl.GRPOConfig) if field.name in keywords}
+    if isinstance(model, str):
+        settings["model_init_kwargs"] = {"dtype": DTYPE}
+    folder = tempfile.TemporaryDirectory()
+    trainer = trainer_class(
+        model,
+        args=trl.GRPOConfig(folder.name, **settings),
+        train_dataset=datasets.Dataset.from_list(rows),
+        **{"reward_funcs": fixed_rewards} | keywords,
+    )
+    trainer.temporary_folder = folder  # removed along with the trainer
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
 def train(options, trainer_class, seed, micro_batch, flat_share=0.0, steps=1, gauge=float, prepare=None, **keywords):
     """Train from the base model on the prompts that the seed picks. Returns the trainer, and `Steps.figures`."""
-    chosen = questions(options)[seed * options.prompts : (seed + 1) * options.prompts]
-    rows = [
-        {"prompt": [{"role": "user", "content": question}], "flat": i < flat_share * len(chosen)}
-        for i, question in enumerate(chosen)
-    ]
-    timer = Steps(gauge)
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        config = trl.GRPOConfig(
-            folder,
-            seed=seed,
-            use_cpu=not GPU,
-            bf16=BF16,
-            model_init_kwargs={"dtype": DTYPE},
-            num_generations=ROLLOUTS,
-            max_completion_length=options.new_tokens,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=options.prompts * ROLLOUTS // micro_batch,
-            activation_checkpointing=False,
-            max_steps=steps,
-            logging_steps=1,
-            save_strategy="no",
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
+    rows, timer = question_rows(options, seed, flat_share), Steps(gauge)
+    defaults = {"model": options.model, "peft_config": lora(), "seed": seed, "max_steps": steps}
+    with redirect_stdout(io.StringIO()):
+        trainer = build_trainer(
+            trainer_class, rows=rows, micro_batch=micro_batch, new_tokens=options.new_tokens, **defaults | keywords
         )
-        trainer = trainer_class(
-            options.model,
-            fixed_rewards,
-            config,
-            datasets.Dataset.from_list(rows),
-            callbacks=[timer],
-            **{"peft_config": lora()} | keywords,
-        )
+        trainer.add_callback(timer)
         if prepare:
             prepare(trainer.model)
         trainer.train()
