@@ -55,8 +55,7 @@ test-trl: setup
 ON_ONE_GPU = visible=$${CUDA_VISIBLE_DEVICES:-0}; CUDA_VISIBLE_DEVICES=$${visible%%,*}
 test-gpu: $(DEEPSPEED)/.installed
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(ON_ONE_GPU) $(WITH_DEEPSPEED) $(BIN)/python -m pytest -q tests/kernels/test_triton.py tests/fast/test_attention.py \
-		tests/distributed/test_gpu.py tests/distributed/test_gpu_plugins.py tests/distributed/test_gpu_commands.py
+	$(ON_ONE_GPU) $(WITH_DEEPSPEED) $(BIN)/python -m pytest -q $$($(BIN)/python -m benchmarks.speed.gpu.tests)
 	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks tests/distributed/test_stacks.py
 
 # What `bash tools/gpu.sh OUT_DIR` needs on a machine without a network, for the Python of that machine.

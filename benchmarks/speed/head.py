@@ -25,7 +25,8 @@ def sides(vocabulary, size, rows, width, kind, device=DEVICE, dtype=DTYPE):
     config = transformers.LlamaConfig(
         vocab_size=vocabulary, hidden_size=size, num_hidden_layers=0, num_attention_heads=1, final_logit_softcapping=cap
     )
-    model = transformers.LlamaForCausalLM(config).to(device, dtype).requires_grad_(False)
+    with torch.device(device):
+        model = transformers.LlamaForCausalLM(config).to(dtype).requires_grad_(False)
     model.model.norm = torch.nn.Identity()
     add_fused_lm_head(model, outputs=("log_probs", "entropy"))
     weight = model.lm_head.weight.requires_grad_(is_trained)

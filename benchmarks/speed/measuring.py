@@ -29,6 +29,15 @@ def now():
     return time.perf_counter()
 
 
+def seconds_per_call(function, calls=10):
+    """The mean of calls that are queued together, after one call that may compile."""
+    function()
+    start = now()
+    for _ in range(calls):
+        function()
+    return (now() - start) / calls
+
+
 def reset_peak_memory():
     gc.collect()
     if GPU:

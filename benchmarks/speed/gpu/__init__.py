@@ -1,1 +1,1 @@
-"""The stages of `tools/gpu.sh`. They need no download, and print each result as soon as they have it."""
+"""The stages of `tools/gpu.sh`. They need no download, and record each result as soon as they have it."""

@@ -1,26 +1,43 @@
+"""Measures trl-ext's speed on one GPU beside TRL's, and prints each target with its figure."""
+
 import argparse
-import platform
+import signal
+import subprocess
 import sys
-import warnings
-from importlib.metadata import version
+import time
+from pathlib import Path
 
-import torch
+from benchmarks.speed.gpu.report import find_fault, read, render
+from benchmarks.speed.gpu.schedule import DEFAULT_SECONDS, DEFAULT_STAGES, STAGES, run_stages, skip_stages
 
-from benchmarks.speed.gpu import kernels, memory, step, update
-from benchmarks.speed.gpu.workload import FULL, TINY
-from benchmarks.speed.measuring import GPU
+parser = argparse.ArgumentParser(prog="bash tools/gpu.sh OUT_DIR", description=__doc__)
+parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"by default, {', '.join(DEFAULT_STAGES)}")
+parser.add_argument("--seconds", type=float, default=DEFAULT_SECONDS, help="for the whole run; by default %(default)s")
+parser.add_argument("--out", type=Path, required=True, help=argparse.SUPPRESS)
+parser.add_argument("--install-in", required=True, help=argparse.SUPPRESS)
+parser.add_argument("--rehearse", action="store_true", help=argparse.SUPPRESS)
+parser.epilog = f"These stages run only if named: {', '.join(name for name in STAGES if name not in DEFAULT_STAGES)}."
+options, start = parser.parse_intermixed_args(), time.monotonic()
+wanted = {*(options.stages or DEFAULT_STAGES)}
+if strays := wanted - set(STAGES):
+    parser.error(f"There is no stage {strays.pop()!r}. The stages are: {', '.join(STAGES)}.")
+if "restart" in wanted:
+    wanted.add("step")  # it fills the caches that `restart` starts from
 
-STAGES = {"update": update, "kernels": kernels, "step": step, "memory": memory}
-
-parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.gpu")
-parser.add_argument("stage", choices=STAGES)
-parser.add_argument("--rehearse", action="store_true", help="at a tiny size, which a CPU can run")
-options = parser.parse_args()
-if not GPU and not options.rehearse:
-    sys.exit(f"torch {torch.__version__} sees no GPU.")
-
-warnings.filterwarnings("error", "The Triton kernel")  # or the torch path would be measured under Triton's name
-versions = ", ".join(f"{name} {version(name)}" for name in ("trl", "transformers", "peft", "torch"))
-print(f"\n{torch.cuda.get_device_name() if GPU else 'CPU'}, Python {platform.python_version()}, {versions}\n")
-faults = STAGES[options.stage].run(TINY if options.rehearse else FULL)
-sys.exit("\n".join(f"FAILED: {fault}" for fault in faults) or 0)
+path = options.out / "figures.jsonl"
+child = [sys.executable, "-m", "benchmarks.speed.gpu.stage", "--wait", *["--rehearse"] * options.rehearse, path]
+commands = {name: [*child, name] for name in STAGES if name in wanted}
+pip = "pip install --quiet --no-index --no-deps --no-compile --no-cache-dir --disable-pip-version-check --target"
+install = [sys.executable, "-m", *pip.split(), options.install_in, *Path(".gpu-kit").glob("*.whl")]
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+path.touch()
+try:
+    if subprocess.run(install).returncode:
+        skip_stages(commands, path, options.rehearse, "the kit could not be installed")
+    else:
+        run_stages(commands, path, options.seconds - (time.monotonic() - start), options.rehearse)
+finally:
+    results = read(path)
+    (options.out / "table.md").write_text(render(results), encoding="utf-8")
+    print(f"\n{render(results)}")
+sys.exit(any(find_fault(results[name]) for name in commands))

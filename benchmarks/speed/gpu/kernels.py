@@ -1,4 +1,4 @@
-"""Forward and backward: the head, the divergences and attention beside TRL's, and each twin beside its torch path."""
+"""Each kernel beside its torch path, and beside what TRL would run. A kernel with a gradient is timed with that too."""
 
 import os
 from functools import partial
@@ -7,76 +7,113 @@ from unittest import mock
 import torch
 
 from benchmarks.speed import divergence, head
-from benchmarks.speed.gpu.workload import ROLLOUTS, texts
-from benchmarks.speed.measuring import DEVICE, DTYPE, alternate, now, table
-from trl_ext import kernels
+from benchmarks.speed.gpu.workload import texts
+from benchmarks.speed.measuring import DEVICE, DTYPE, alternate, seconds_per_call
+from benchmarks.speed.workload import ROLLOUTS
 from trl_ext.fast.attention import AttentionOptions
 from trl_ext.fast.packing import PackedSequence, RolloutInput
-from trl_ext.kernels.divergence import compute_divergence, compute_top_k_logps
+from trl_ext.kernels.paged_attention import Pages, paged_attention
+from trl_ext.kernels.sampling import sample_tokens
 from trl_ext.testing import tiny_tokenizer
 
-REPEATS = 5
+OURS, TORCH, TRL, BARE = "trl-ext", "its torch path", "TRL", head.BARE
+TRAINED_HEAD = "the head, trained"
 
 
-def run(size):
-    rows, width = size.kernel_rows, size.kernel_width
-    vocabulary, hidden_size = size.model["vocab_size"], size.model["hidden_size"]
-    head.compare([(vocabulary, hidden_size)], rows, width, REPEATS)
-    divergence.compare(2 * width, vocabulary, hidden_size, REPEATS)
-
-    x = torch.randn(rows, width, device=DEVICE, requires_grad=True)
-    y = torch.randn(rows, width, device=DEVICE)
-    mask = y > -1
-    hidden = torch.randn(rows * width, hidden_size, device=DEVICE, dtype=DTYPE, requires_grad=True)
-    weight = 0.02 * torch.randn(vocabulary, hidden_size, device=DEVICE, dtype=DTYPE)
-    targets = torch.randint(vocabulary, (rows * width,), device=DEVICE)
-    heads = divergence.make_heads(2 * width, vocabulary, hidden_size, is_trained=False)
-    calls = {
-        "one_pass_head": lambda: kernels.one_pass_head(hidden, weight, targets)[0],
-        f"divergence, on {2 * width:,} tokens": lambda: compute_divergence(*heads, 0.5, None),
-        f"top_k, on {2 * width:,} tokens": lambda: compute_top_k_logps(*heads, divergence.K, False)[0],
-        "clipped_surrogate": lambda: kernels.clipped_surrogate(x, y, y, mask, 0.8, 1.2),
-        "weighted_sum": lambda: kernels.weighted_sum(x, y, mask),
-        "masked_row_mean": lambda: kernels.masked_row_mean(x, mask),
-        "token_covariance": lambda: kernels.token_covariance(x, y, mask),
-    }
-    lines = []
-    for name, call in calls.items():
-        # "auto" is Triton on a GPU, and torch again in a rehearsal.
-        sides = {setting: partial(_milliseconds, call, setting) for setting in ("torch", "auto")}
-        alternate(sides, 1)  # compiles the twin, and checks it
-        lines.append([name, *(f"{figure:.3f}" for (figure,) in alternate(sides, REPEATS).values())])
-    table([f"{rows * width:,} tokens", "torch path, ms", "as dispatched, ms"], lines)
-    _compare_attention(size)
-    return []
+def run(size, report):
+    """A rehearsal has no Triton, so there a kernel and its torch path are the same."""
+    ratios = {}
+    for list_cases in (_heads, _draws, _paged_attention, _divergences, _packed_attention):
+        for name, sides in list_cases(size):
+            times = _time_in_turn(sides)
+            figures = "; ".join(f"{side} {milliseconds:.3g} ms" for side, milliseconds in times.items())
+            report.note(f"{name}: {figures}")
+            ratios |= {f"{name}, over {side}": times[OURS] / times[side] for side in (TORCH, TRL) if side in times}
+            if name == TRAINED_HEAD:
+                report.figure("head", times[OURS] / times[BARE], figures)
+    worst, slower = max(ratios, key=ratios.get), sum(ratio > 1 for ratio in ratios.values())
+    report.figure("kernels", ratios[worst], f"{worst}; slower in {slower} of {len(ratios)} comparisons")
 
 
-def _compare_attention(size):
-    """One layer on two groups: as packed rows, and as the padded rows that TRL gives to torch's attention."""
-    tokenizer, heads = tiny_tokenizer(), size.model["num_attention_heads"]
+def _time_in_turn(sides):
+    """Each side's milliseconds. The sides take turns, since a card slows as it warms."""
+
+    def time_once(side, _):
+        with mock.patch.dict(os.environ, {"TRL_EXT_KERNELS": "torch"} if side == TORCH else {}):
+            return [1000 * seconds_per_call(sides[side], calls=4)]
+
+    medians = alternate({side: partial(time_once, side) for side in sides}, repeats=3)
+    return {side: milliseconds for side, [milliseconds] in medians.items()}
+
+
+def _both_paths(call):
+    return {OURS: call, TORCH: call}
+
+
+def _random(*shape):
+    return torch.randn(shape, device=DEVICE, dtype=DTYPE)
+
+
+def _heads(size):
+    shape = size.kernel_rows, size.kernel_width, size.model["hidden_size"]
+    hidden = (3 * _random(*shape)).requires_grad_()
+    for kind in ("trained", "frozen"):
+        functions = head.sides(size.model["vocab_size"], shape[2], *shape[:2], kind)
+        calls = {side: partial(functions[side], hidden) for side in (OURS, TRL, BARE)}
+        yield f"the head, {kind}", _both_paths(calls[OURS]) | calls
+
+
+def _divergences(size):
+    for state in ("trained", "frozen"):
+        shape = 2 * size.kernel_width, size.model["vocab_size"], size.model["hidden_size"]
+        heads = divergence.make_heads(*shape, is_trained=state == "trained")
+        for kind in ("forward KL", "JSD", divergence.TOP_K):
+            rivals = {TRL: partial(divergence.trls, kind, *heads), BARE: partial(divergence.bare, *heads)}
+            yield f"{kind}, {state}", _both_paths(partial(divergence.ours, kind, *heads)) | rivals
+
+
+def _draws(size):
+    rows = size.prompts * ROLLOUTS
+    logits, noise = 3 * _random(rows, size.model["vocab_size"]), torch.rand(rows, 2, device=DEVICE)
+    for name, top_k, top_p in (("no filter", 0, 1.0), ("top-p", 0, 0.95), ("top-k and top-p", 50, 0.95)):
+        yield f"sample_tokens, {name}", _both_paths(partial(sample_tokens, logits, noise, None, 1.0, top_k, top_p, 0.0))
+
+
+def _head_counts_and_size(size):
+    """The heads of the queries, of the keys and of the values, and the size of one."""
+    heads, key_heads = size.model["num_attention_heads"], size.model["num_key_value_heads"]
+    return (heads, key_heads, key_heads), size.model["hidden_size"] // heads
+
+
+def _paged_attention(size):
+    """One layer of a decoding step. The times include the launches, which a CUDA graph saves."""
+    (counts, head_size), many = _head_counts_and_size(size), size.prompts * ROLLOUTS
+    shallow, deep = size.long_prompt_tokens, size.long_prompt_tokens + 2 * size.long_new_tokens
+    for rows, length in ((many, shallow), (many, deep), (size.prompts, deep)):
+        query, key, value = (_random(rows, count, head_size) for count in counts)
+        pages = Pages(key, value)
+        pages.resize(1 + rows * length)
+        pages.pool.normal_()
+        table = torch.arange(1, 1 + rows * length, dtype=torch.int32, device=DEVICE).view(rows, length)
+        lengths = table.new_full((rows,), length)
+        call = partial(paged_attention, query, key, value, pages, table, lengths, None, None, None, None)
+        yield f"paged_attention, {rows} rows of {length:,}", _both_paths(call)
+
+
+def _packed_attention(size):
+    """One layer on two groups. TRL's padded rows are spared their mask, which would slow them."""
+    tokenizer, (counts, head_size) = tiny_tokenizer(), _head_counts_and_size(size)
     rows = [
         RolloutInput(tuple(tokenizer(prompt)["input_ids"]), tuple(tokenizer(completion)["input_ids"]))
         for prompt in texts(2, 8 * size.prompt_tokens, seed=0)
         for completion in texts(ROLLOUTS, 4 * size.new_tokens, seed=prompt)
     ]
     packing = PackedSequence(rows, DEVICE)
-    shape = packing.ids.numel(), size.model["hidden_size"] // heads
-    packed = [torch.randn(1, n, *shape, device=DEVICE, dtype=DTYPE, requires_grad=True) for n in (heads, 2, 2)]
+    packed = [_random(1, count, packing.ids.numel(), head_size).requires_grad_() for count in counts]
     padded = [states[0][:, packing.unpack_index].transpose(0, 1).detach().requires_grad_() for states in packed]
-    attend = torch.nn.functional.scaled_dot_product_attention
-    calls = {
-        "packed": lambda: packing.attend(None, *packed, AttentionOptions(), "sdpa"),
-        "padded, causal, without a mask": lambda: attend(*padded, is_causal=True, enable_gqa=True),
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    sides = {
+        OURS: lambda: torch.autograd.grad(packing.attend(None, *packed, AttentionOptions(), "sdpa").sum(), packed),
+        TRL: lambda: torch.autograd.grad(attend(*padded).sum(), padded),
     }
-    sides = {name: partial(_milliseconds, call, "auto") for name, call in calls.items()}
-    alternate(sides, 1)
-    table(["attention", "ms"], [[name, f"{ms:.3f}"] for name, (ms,) in alternate(sides, REPEATS).items()])
-
-
-def _milliseconds(call, setting, _):
-    calls = 3
-    with mock.patch.dict(os.environ, TRL_EXT_KERNELS=setting):
-        start = now()
-        for _ in range(calls):
-            call().sum().backward()
-        return (1000 * (now() - start) / calls,)
+    yield "attention with shared prompts", sides

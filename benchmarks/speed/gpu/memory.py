@@ -12,8 +12,8 @@ from unittest import mock
 import torch
 import transformers
 
-from benchmarks.speed.gpu.workload import base_model, texts
-from benchmarks.speed.measuring import GPU, peak_megabytes, reset_peak_memory, table
+from benchmarks.speed.gpu.workload import build_model, texts
+from benchmarks.speed.measuring import GPU, peak_megabytes, reset_peak_memory
 from trl_ext.backend import trl_api
 from trl_ext.jobs import job, memory_estimate
 from trl_ext.jobs.memory_estimate import Sharding
@@ -34,7 +34,7 @@ MICRO_BATCH, PROMPTS, ROLLOUTS = 8, 16, 2
 """With two rollouts, rows share little, so that the passes are as full as the estimate takes them to be."""
 
 
-def run(size):
+def run(size, report):
     prompt_tokens, new_tokens = 5 * size.prompt_tokens, size.new_tokens // 3
     shared = {
         "model_name_or_path": "model",
@@ -51,27 +51,23 @@ def run(size):
         "disable_tqdm": True,
         "bf16": True,
     }
-    lines, faults = [], []
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         _write_model_and_data(size, prompt_tokens)
         for name, settings in RECIPES.items():
             if settings.get("load_in_4bit") and not find_spec("bitsandbytes"):
-                print(f"{name} is left out, since bitsandbytes is not installed")
+                report.note(f"{name} is left out, since bitsandbytes is not installed")
                 continue
             ready = job.prepare_job(shared | settings)
             estimated, measured = _estimated(ready, prompt_tokens + new_tokens), _measured(ready)
-            figures = [f"{ours:.1f}, {real:.1f}" for ours, real in zip(estimated, measured, strict=True)]
-            print(name, *figures, sep=" | ")
-            lines.append([name, *figures])
+            parts = zip(("tensors generating", "tensors updating", "in all"), estimated, measured, strict=True)
+            figures = "; ".join(f"{part} {ours:.1f}, {real:.1f}" for part, ours, real in parts)
+            report.note(f"{name}, GiB estimated and measured: {figures}")
             if GPU and measured[-1] > estimated[-1]:
-                faults.append(f"{name} took more memory than its estimate")
-    print()
-    table(["GiB: estimated, measured", "tensors, generating", "tensors, updating", "in all"], lines)
-    return faults
+                report.wrong(f"{name} took more memory than its estimate")
 
 
 def _write_model_and_data(size, prompt_tokens):
-    base_model(size).save_pretrained("model")
+    build_model(size).save_pretrained("model")
     tiny_tokenizer().save_pretrained("model")
     prompts = [text[:prompt_tokens] for text in texts(PROMPTS, 3 * prompt_tokens, seed=0)]
     Path("data.jsonl").write_text("\n".join(json.dumps({"prompt": prompt, "flat": False}) for prompt in prompts))
@@ -108,6 +104,7 @@ def _measured(ready):
             peaks["updating"] = peak_megabytes()
             peaks["in all"] = _megabytes_taken()
 
+    torch.compiler.reset()
     gc.collect()  # the trainer before, and its model
     torch.cuda.empty_cache()
     with redirect_stdout(io.StringIO()), mock.patch.object(StepRunner, "_run_passes", after_generating):
