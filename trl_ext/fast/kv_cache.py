@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from trl_ext.fast.attention import AttentionOptions, Segments, choose_kernel
+from trl_ext.kernels.page_table import PageTable
 from trl_ext.kernels.paged_attention import Pages, paged_attention
 from trl_ext.utils.devices import upload_arrays
 
@@ -106,10 +107,10 @@ class PrefillAttention:
 
 
 class DecodingAttention:
-    """The `AttentionLayout` of one pass on one new token of each sequence. See `paged_attention` for the arguments."""
+    """The `AttentionLayout` of one pass on one new token of each sequence. See `PageTable` for the arguments."""
 
     def __init__(self, cache: KVCache, table: Tensor, lengths: Tensor) -> None:
-        self._cache, self._table, self._lengths = cache, table, lengths
+        self._cache, self._table = cache, PageTable(table, lengths)
         self._num_calls = 0
 
     def attend(
@@ -120,16 +121,7 @@ class DecodingAttention:
         pages = self._cache.get_layer(self._num_calls, key, value)
         self._num_calls += 1
         return paged_attention(
-            query,
-            key,
-            value,
-            pages,
-            self._table,
-            self._lengths,
-            options.scale,
-            options.window,
-            options.cap,
-            options.sinks,
+            query, key, value, pages, self._table, options.scale, options.window, options.cap, options.sinks
         )
 
 
