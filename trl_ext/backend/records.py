@@ -48,6 +48,7 @@ class Settings(Protocol):
     vllm_importance_sampling_correction: bool
     mixed_precision: str
     tf32: bool | None
+    activation_checkpointing: bool
 
 
 class SamplingOptions(NamedTuple):

@@ -53,11 +53,11 @@ class Segments:
     right.
     """
 
-    def __init__(self, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> None:
+    def __init__(self, queries: Sequence[int], keys: Sequence[int], device: torch.device | str) -> None:
         self.queries, self.keys = list(queries), list(keys)
         """The number of queries and of keys in each segment."""
         offsets = [np.cumsum([0, *lengths]) for lengths in (queries, keys)]
-        self.query_offsets, self.key_offsets = upload_arrays(offsets, device, np.int32)
+        self.query_offsets, self.key_offsets = upload_arrays(offsets, torch.device(device), np.int32)
         self.masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
         """The blockwise kernel's masks by window and dtype, cached here so that all layers share them."""
 

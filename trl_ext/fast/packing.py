@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from trl_ext.api.episodes import Episode, ImageKey, Span
 from trl_ext.api.types import Rollout
 from trl_ext.fast.attention import AttentionOptions, Segments, choose_kernel
+from trl_ext.utils.devices import upload_arrays
 from trl_ext.utils.packed import as_array
 
 IGNORE_INDEX = -100
@@ -115,9 +115,12 @@ class PackedSequence:
 
     Each position takes one token as input and predicts the next. This class is not a dataclass, because FSDP would take
     a dataclass apart on its way into each layer.
+
+    Args:
+        width: The width of `completion_index`. By default, the length of the longest completion.
     """
 
-    def __init__(self, rollouts: Sequence[RolloutInput], device: torch.device) -> None:
+    def __init__(self, rollouts: Sequence[RolloutInput], device: torch.device | str, width: int | None = None) -> None:
         unpack_index = np.zeros((len(rollouts), max(rollout.size for rollout in rollouts)), dtype=np.int64)
         ids, positions, labelled, key_index = [], [], [], []
         num_positions, previous = 0, None
@@ -127,28 +130,32 @@ class PackedSequence:
                 shared = rollout.shared_positions(rollouts[previous])
                 unpack_index[i, :shared] = unpack_index[previous, :shared]
             unpack_index[i, shared : rollout.size] = np.arange(num_positions, num_positions + rollout.size - shared)
-            labelled.append((unpack_index[i, len(rollout.prompt_ids) - 1 : rollout.size], rollout.completion_ids))
+            labelled.append((i, unpack_index[i, len(rollout.prompt_ids) - 1 : rollout.size]))
             if shared < rollout.size:
                 ids.append(as_array(rollout.prompt_ids + rollout.completion_ids, np.int64)[shared:-1])
                 positions.append(np.arange(shared, rollout.size) + rollout.left_pad)
                 key_index.append(unpack_index[i, : rollout.size])
             num_positions, previous = num_positions + rollout.size - shared, i
         labels = np.full(num_positions, IGNORE_INDEX)
-        for indices, completion_ids in labelled:
-            labels[indices] = as_array(completion_ids, np.int64)
+        width = max(len(indices) for _, indices in labelled) if width is None else width
+        # Padding points to many positions, since a GPU adds up the gradients of equal indices one after another.
+        completion_index = np.tile(-1 - np.arange(width) % num_positions, (len(rollouts), 1))
+        for i, indices in labelled:
+            labels[indices] = as_array(rollouts[i].completion_ids, np.int64)
+            completion_index[i, : len(indices)] = indices
 
-        def on_device(array: NDArray[np.int64]) -> Tensor:
-            return torch.from_numpy(array).long().to(device)
-
-        self.ids = on_device(np.concatenate(ids))[None]
-        self.positions = on_device(np.concatenate(positions))[None]
-        self.labels = on_device(labels)[None]
+        joined = [np.concatenate(ids)[None], np.concatenate(positions)[None], np.concatenate(key_index)]
+        self.ids, self.positions, self._key_index, *uploaded = upload_arrays(
+            [*joined, labels[None], completion_index], torch.device(device)
+        )
+        self.labels = uploaded[0]
         """The next token if it belongs to a completion, else `IGNORE_INDEX`. `(1, N)`, like `ids` and `positions`."""
+        self.completion_index = uploaded[1]
+        """`(B, width)`: the packed index of the position that predicts each completion token. Padding is negative."""
         self.num_labels = int(np.count_nonzero(labels != IGNORE_INDEX))
-        self.unpack_index = on_device(unpack_index)
-        """`(B, L)`: the packed index of each position of each rollout. Padding, on the right, has index 0."""
+        self.unpack_index = torch.from_numpy(unpack_index)
+        """`(B, L)`, on the CPU: the packed index of each position of each rollout. Padding, on the right, has 0."""
         self._segments = Segments(list(map(len, ids)), list(map(len, key_index)), device)
-        self._key_index = on_device(np.concatenate(key_index))
 
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, implementation: str

@@ -28,6 +28,8 @@ from trl_ext.fast.routing import route_attention
 from trl_ext.fast.sampler import Sampler
 from trl_ext.kernels.divergence import HeadInputs
 from trl_ext.kernels.head import GatherWeights, LogitTransform, trainable_head
+from trl_ext.models.compiled_layers import CompiledLayers
+from trl_ext.utils.devices import upload, upload_arrays
 from trl_ext.utils.images import find_images, has_images, prompt_with_images
 from trl_ext.utils.packed import as_array
 from trl_ext.utils.patching import patch_attributes
@@ -52,6 +54,7 @@ class ForwardRunner:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self.compiled_layers = CompiledLayers(backend)
         self.images = ImageStore(backend.trainer_info)
         self.head = OnePassHead(backend)
         self.sampler = Sampler(backend.policy.model)
@@ -72,7 +75,7 @@ class ForwardRunner:
 
         Args:
             width: At least the length of the longest completion.
-            paths: The fast paths to use in place of the run's.
+            paths: The fast paths to use in place of the run's. The layers are then not compiled.
             aux_loss: Whether to return the router loss of a mixture of experts too.
             image_input: Any input of the batch that has an image, if one does. The pass is then padded, and never
                 packed. Every rank must run the vision layers, since ranks share weights or gradients. So a rank whose
@@ -124,7 +127,9 @@ class ForwardRunner:
         with self.head.use_kernel() if "one_pass_head" in paths else nullcontext():
             if "shared_prompt" not in paths:
                 return self._run_padded(model, inputs, width, aux_loss, head_callback)
-            with route_attention(self._backend.policy.unwrap(model)):
+            unwrapped = self._backend.policy.unwrap(model)
+            layers = self.compiled_layers.use(unwrapped) if paths is self.paths else nullcontext()
+            with route_attention(unwrapped), layers:
                 return self._run_packed(model, inputs, width, head_callback)
 
     def _run_padded(
@@ -147,12 +152,13 @@ class ForwardRunner:
             ids[i, item.left_pad : end] = as_array(item.prompt_ids + item.completion_ids, np.int64)
             attended[i, item.left_pad : end] = 1
         images = [self.images.open(item.images) for item in inputs]
-        input_ids, attention_mask = torch.from_numpy(ids).to(device), torch.from_numpy(attended).to(device)
 
-        # The model scores every column after the shortest prompt. `columns` says where each completion is among them.
+        # The model scores every column after the shortest prompt. `index` says where each completion is among them.
         num_scored = length - min(starts)
-        columns = torch.tensor(starts, device=device)[:, None] - min(starts) + torch.arange(width, device=device)
-        in_range, columns = columns < num_scored, columns.clamp(max=num_scored - 1)
+        index = np.array(starts)[:, None] - min(starts) + np.arange(width)
+        input_ids, attention_mask, columns, in_range = upload_arrays(
+            [ids, attended, index.clip(max=num_scored - 1), index < num_scored], device
+        )
 
         def select_completions(values: Tensor) -> Tensor:
             return values.to(device).gather(1, columns) * in_range
@@ -166,17 +172,12 @@ class ForwardRunner:
         self, model: Model, inputs: Sequence[RolloutInput], width: int, head_callback: HeadCallback | None
     ) -> ForwardOutput:
         """Run all the inputs as one sequence, in which each prefix that they share appears once."""
-        device = self._backend.device
-        packed = PackedSequence(inputs, device)
+        packed = PackedSequence(inputs, self._backend.device, width)
         model_kwargs = {"input_ids": packed.ids, "position_ids": packed.positions, "trl_ext_layout": packed}
-        # For each input: the position that predicts its first completion token, and the completion's length.
-        spans = torch.tensor([[len(item.prompt_ids) - 1, len(item.completion_ids)] for item in inputs], device=device)
-        offsets = torch.arange(width, device=device)
-        in_completion = offsets < spans[:, 1:]
-        packed_index = packed.unpack_index.gather(1, (spans[:, :1] + offsets) * in_completion)
+        in_completion = packed.completion_index >= 0
 
         def select_completions(values: Tensor) -> Tensor:
-            return values[0, packed_index] * in_completion
+            return torch.where(in_completion, values.flatten()[packed.completion_index], 0)
 
         is_scored = packed.labels != IGNORE_INDEX
         with self._install_callback(head_callback, is_scored, packed.num_labels, select_completions):
@@ -233,7 +234,7 @@ def _make_turn_joiner(
             offset += turn_width
 
     def join_turns(values: Tensor) -> Tensor:
-        index = source_index.to(values.device)
+        index = upload(source_index, values.device)
         return torch.where(index >= 0, values.flatten()[index.clamp(min=0)], 0)
 
     return join_turns

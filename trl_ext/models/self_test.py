@@ -5,8 +5,8 @@ run's longest rollout, which cross the same attention windows and length thresho
 costs about as much as training on one micro-batch of such rollouts.
 """
 
-from collections.abc import Callable, Container, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Sequence, Sized
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -67,6 +67,19 @@ def validate_fast_paths(backend: Backend, forward: ForwardRunner, paths: FastPat
         if "group_sampler" not in disabled and (problem := find_sampler_problem(backend, forward, runner.find_problem)):
             disabled["group_sampler"] = problem
     return replace(paths, disabled=disabled)
+
+
+def validate_compiled_layers(backend: Backend, forward: ForwardRunner) -> None:
+    """Compare the compiled layers with the plain ones, and switch them off if they fail on any rank.
+
+    Every rank must call this, once `shared_prompt` has passed its own test.
+    """
+    layers, model = forward.compiled_layers, backend.policy.model
+    if layers.is_on:
+        with without_dropout(model), _randomize_new_adapter(model):
+            runner = _CheckRunner(backend, forward, model, is_sharded=False)
+            if problem := runner.find_problem(Checks.check_compiled_layers):
+                layers.switch_off(problem)
 
 
 class _CheckRunner:
@@ -162,6 +175,32 @@ class Checks:
         long = self.compare(self.run_no_grad(long_inputs, ["shared_prompt"]), self.run_no_grad(long_inputs, ()))
         return short or long
 
+    def check_compiled_layers(self) -> str | None:
+        """Check that packed passes give the same results with compiled layers, and every gradient of the first layer.
+
+        The compiled layers run as they will in training, so that the run goes on with the very graphs that were tested.
+        """
+        paths, compiler = ["shared_prompt"], self._forward.compiled_layers.compiler_for(self._model)
+        weights = compiler.first_trained_weights()
+
+        def run() -> list[list[Tensor]]:
+            return [self._run_short_inputs(paths, weights), self.run_no_grad([self.long_input], paths)]
+
+        expected = run()
+        mode = nullcontext() if self._has_dropout() else _training_mode(self._model)
+        with mode, compiler.use(always_checkpoint=self.backend.args.activation_checkpointing):
+            actual = run()
+        if compiler.problem:
+            return f"compiling failed ({compiler.problem})"
+        return next(filter(None, map(self.compare, actual, expected)), None)
+
+    def _has_dropout(self) -> bool:
+        """Return whether the model's results change in training mode."""
+        device = self.backend.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device]), _training_mode(self._model):
+            in_training = self.run_no_grad(self.short_inputs, ())
+        return not torch.equal(in_training[0], self.run_no_grad(self.short_inputs, ())[0])
+
     def check_logit_transform(self) -> None:
         """Raise `NotImplementedError` unless the model scales and caps its logits as the head's kernel does."""
         self._forward.head.check_logit_transform(self._model, self._ids[:_SCORED_TOKENS])
@@ -190,21 +229,21 @@ class Checks:
         logps, entropy, _ = self._forward.run(self._model, inputs, width, paths)
         return [logps[:, :_SCORED_TOKENS], entropy[:, :_SCORED_TOKENS]]
 
-    def _run_short_inputs(self, paths: Container[str]) -> list[Tensor]:
+    def _run_short_inputs(self, paths: Container[str], weights: Sequence[Tensor] = ()) -> list[Tensor]:
         """Return the log-probs, the entropy and a gradient from a pass on the short inputs.
 
-        The gradient is that of the first trainable weight, so it has come back through every later layer.
+        The gradient is by default that of the first trainable weight, so it has come back through every later layer.
         """
         if self._is_sharded:  # no gradient, since FSDP and DeepSpeed would add it to that of the first step
             return self.run_no_grad(self.short_inputs, paths)
         logps, entropy, _ = self._forward.run(self._model, self.short_inputs, _SCORED_TOKENS, paths)
         # The decoder's weights come first, since a vision tower's get no gradient from text.
-        weights = (*self._model.get_decoder().parameters(), *self._model.parameters())
-        first_weight = next(weight for weight in weights if weight.requires_grad)
+        all_weights = (*self._model.get_decoder().parameters(), *self._model.parameters())
+        weights = weights or [next(weight for weight in all_weights if weight.requires_grad)]
         upstream = torch.arange(logps.numel(), device=logps.device).view_as(logps).cos()
-        # The model is in evaluation mode, so gradient checkpointing runs no layer again here.
-        (gradient,) = torch.autograd.grad(logps, first_weight, upstream)
-        return [logps.detach(), entropy.detach(), gradient.float()]
+        # In evaluation mode, the plain layers ignore gradient checkpointing. The compiled ones are never reentrant.
+        gradients = torch.autograd.grad(logps, weights, upstream)
+        return [logps.detach(), entropy.detach(), torch.cat([gradient.flatten() for gradient in gradients]).float()]
 
 
 def _estimate_longest_rollout(backend: Backend) -> int:
@@ -242,3 +281,11 @@ def _randomize_new_adapter(model: Any) -> Iterator[Model]:
     finally:
         for parameter, data in zeros.items():
             parameter.data = data
+
+
+@contextmanager
+def _training_mode(model: Any) -> Iterator[None]:
+    """Within `without_dropout`, put the model's modules back in training mode during the block."""
+    with without_dropout(model):  # restores the modes afterwards
+        model.train()
+        yield

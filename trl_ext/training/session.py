@@ -23,7 +23,7 @@ from trl_ext.checkpoint.state import choose_checkpoint, load_trl_loop_position, 
 from trl_ext.fast import paths
 from trl_ext.models.auxiliary import AuxiliaryModels
 from trl_ext.models.forward import ForwardRunner
-from trl_ext.models.self_test import validate_fast_paths
+from trl_ext.models.self_test import validate_compiled_layers, validate_fast_paths
 from trl_ext.pipeline.health import print_plugin_summary
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.preflight.lengths import check_run_lengths
@@ -123,7 +123,9 @@ class Session:
             allowed = paths.choose_fast_paths(setup, self.pipeline, self._fast, why_not_gathered)
             chosen = validate_fast_paths(self.backend, self.forward, allowed)
         self.forward.paths = chosen
-        for line in chosen.describe():
+        if "shared_prompt" in chosen:
+            validate_compiled_layers(self.backend, self.forward)
+        for line in chosen.describe() + self.forward.compiled_layers.describe(chosen):
             self.backend.log.info(line)
         if "group_sampler" in chosen:
             self.backend.log.info(self.forward.sampler.describe())
