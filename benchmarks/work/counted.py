@@ -1,7 +1,7 @@
 """The table of counted work. The tests hold each line to its limit."""
 
 from benchmarks.speed.measuring import table
-from benchmarks.work import batch_memory, counting, sampler_counts
+from benchmarks.work import batch_memory, counting, loss_counts, sampler_counts
 
 
 def run(_):
@@ -26,6 +26,12 @@ def run(_):
         ("calls from the host in the sampler, for each token", sampler_counts.host_calls_per_token(), 3, None),
         ("KV cache held, over each prompt and live token once", sampler_counts.held_over_needed(), 1.15, None),
         ("the same with completions of up to 192 tokens", sampler_counts.held_over_needed(128, 192), "", None),
+        (
+            "launches of a pass's loss with those two plugins, over fb1f24c's",
+            loss_counts.launches_over_baseline(),
+            1 / 3,
+            None,
+        ),
         ("bytes of the global batch, for each token", batch_memory.bytes_per_token(), 32, None),
     ]
     table(

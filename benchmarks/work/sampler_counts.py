@@ -93,6 +93,7 @@ def host_calls_per_token() -> float:
         patch.setattr(
             graphs.GraphCapturer, "capture", counter.count_as(0, lambda *args: counter.count_as(1, capture(*args)))
         )
+        patch.setattr(graphs.GraphCapturer, "warm_up", counter.count_as(0, graphs.GraphCapturer.warm_up))
         patch.setattr(sampler, "prefill", counter.count_as(0, sampler.prefill))
         original = GroupSampler.__call__
 

@@ -1,5 +1,7 @@
 """Decoding steps that are captured once and replayed: as traces on a CPU, and as CUDA graphs where there is a GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -7,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from benchmarks.work import sampler_counts
 from tests.helpers import traced_steps
 from tests.helpers.sampler_cases import PROMPTS, assert_all_are_the_models, settings_of, shrunk, tokens_of
-from trl_ext.fast import decoding, graphs
+from trl_ext.fast import decoding, graphs, sampling_weights
 from trl_ext.fast.sampler import Sampler
 from trl_ext.testing import make_trainer, tiny_model
 from trl_ext.trainer import get_session
@@ -58,13 +60,36 @@ def test_a_capture_lasts_until_something_that_it_assumed_changes(monkeypatch):
     weight.data.mul_(3)
     assert count_captures() == count_captures(PROMPTS[:2]) == 0
     weight.data = weight.data * -1
-    assert count_captures() == 2
+    assert count_captures() == 1
     adapter.scaling["default"] *= 2
     assert count_captures() == 2
     with model.disable_adapter():
         assert count_captures(PROMPTS[:2]) == 1
-    assert count_captures() == 2
+    assert count_captures() == 1
     assert count_captures([(3,) * 40]) == 1  # needs a wider page table
+
+
+@pytest.mark.parametrize("moving", ["states", "casts"])
+def test_tensors_that_move_cost_one_capture_for_each_size_that_a_call_needs(moving, monkeypatch):
+    monkeypatch.setattr(sampling_weights, "_LEAST_CAST_WEIGHTS", 0)
+    captured, warmed_up = traced_steps.install(monkeypatch), []
+    monkeypatch.setattr(graphs.GraphCapturer, "warm_up", lambda _, step: warmed_up.append(step()))
+    model = MODELS["qwen3_5" if moving == "states" else "llama"]()
+    sampler, settings = Sampler(model), settings_of(model, do_sample=True, max_new_tokens=5)
+    with torch.autocast("cpu", enabled=moving == "casts"):
+        samples = [sampler.sample(PROMPTS, settings, key=0) for _ in range(2)]  # the traces keep the old tensors' place
+    assert ([step.size for step in captured], len(warmed_up)) == ([8, 2, 8], 2)
+    assert samples[0] == samples[1]
+
+
+def test_a_capture_without_enough_memory_is_tried_again_in_the_next_call(monkeypatch):
+    captured, model = traced_steps.install(monkeypatch), tiny_model().eval()
+    sampler, settings = Sampler(model), settings_of(model, do_sample=True)
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="no memory for a CUDA graph"):
+        patch.setattr(graphs.GraphCapturer, "capture", mock.Mock(side_effect=torch.OutOfMemoryError))
+        samples = sampler.sample(PROMPTS, settings, key=0)
+    assert tokens_of(sampler.sample(PROMPTS, settings, key=0)) == tokens_of(samples)
+    assert len(captured) == 2
 
 
 def test_each_choice_of_tokens_has_its_own_graph(monkeypatch):

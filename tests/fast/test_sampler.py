@@ -24,6 +24,7 @@ from tests.helpers.sampler_cases import (
     tokens_of,
 )
 from trl_ext.backend.multi_turn import TurnSampler
+from trl_ext.errors import UsageError
 from trl_ext.fast import prefill, sampling_weights
 from trl_ext.fast.sampler import Sampler
 from trl_ext.testing import Recorder, make_trainer, tiny_model
@@ -176,6 +177,19 @@ def test_the_recipe_overrides_the_models_top_k_and_either_stop_token_finishes(fa
     assert ("group_sampler" in trainer.fast_paths) == fast
     assert len({rollout.completion_ids for rollout in rollouts}) == 8
     assert len({rollout.completion_ids[-1] for rollout in rollouts if rollout.finished}) > 1
+
+
+def test_the_generation_config_of_gemmas_checkpoints_is_accepted():
+    model = tiny_model()
+    expected = settings_of(model)
+    model.generation_config.cache_implementation = "hybrid"
+    assert settings_of(model) == expected
+
+
+def test_an_empty_prompt_is_refused():
+    model = tiny_model()
+    with pytest.raises(UsageError, match="A prompt has no tokens"):
+        Sampler(model).sample([(5,), ()], settings_of(model), key=0)
 
 
 def test_a_diverged_model_is_an_error():

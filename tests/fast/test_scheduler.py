@@ -102,7 +102,12 @@ def test_the_cache_takes_only_its_share_of_the_free_memory(monkeypatch):
     settings = settings_of(model, do_sample=True, max_new_tokens=10, eos_token_id=[])
     sampler, sizes, resize = Sampler(model), [], kv_cache.KVCache.resize
     expected = sampler.sample(prompts, settings, key=1)
-    monkeypatch.setattr("trl_ext.fast.sampler.free_memory", lambda _: 50 * sampler._cache.bytes_per_page)
+    monkeypatch.setattr(
+        "trl_ext.fast.sampler.free_memory", lambda _: (90 - sampler._cache.num_pages) * sampler._cache.bytes_per_page
+    )
     monkeypatch.setattr(kv_cache.KVCache, "resize", lambda self, size: sizes.append(size) or resize(self, size))
     assert tokens_of(sampler.sample(prompts, settings, key=1)) == tokens_of(expected)
-    assert 30 < max(sizes) < 50
+    assert 30 < max(sizes) <= 46
+    for turn in range(3):  # a kept cache does not take another share of what is left
+        sampler.sample([(turn + 2, *prompt) for prompt in prompts], settings, key=1, keep_cache=True)
+    assert max(sizes) <= 46

@@ -26,11 +26,14 @@ def install(monkeypatch, batch_sizes=(2, 8)):
 
         supports = staticmethod(lambda device: True)
 
-        def start_new_pool(self):
+        def discard_graphs(self):
             pass
 
-        def capture(self, step):
+        def warm_up(self, step):
+            assert not step.buffers.sequences[2].any(), "a slot is not idle"
             step()
+
+        def capture(self, step):
             trace = make_fx(lambda: step(), tracing_mode="fake", _allow_non_fake_inputs=True)()
             for node in trace.graph.find_nodes(op="get_attr"):
                 tensor = getattr(trace, node.target)

@@ -4,11 +4,11 @@ An eager step launches a thousand small kernels, and the GPU mostly waits for Py
 It runs no Python, so it keeps the addresses of its tensors and whatever the model's code decided during the capture.
 """
 
+import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from itertools import chain
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -17,13 +17,16 @@ from torch import Tensor
 from trl_ext.fast.compiling import LayerCompiler
 
 Step = Callable[[], None]
-Key = TypeVar("Key", bound=Hashable)
 
 
 class CapturedSteps:
     """The graphs of one model's steps, which are kept for as long as they are valid.
 
     A step that cannot be captured with compiled layers is captured without them. If that fails too, it runs eagerly.
+
+    An optimiser changes weights in place, which a graph follows. But gathered weights, half-precision copies of weights
+    and recurrent states are somewhere else in each call. A step is then captured again when it is first needed, which
+    takes about as long as one eager step.
     """
 
     def __init__(self, model: Any, is_on: bool) -> None:
@@ -31,7 +34,14 @@ class CapturedSteps:
         self._capturer = GraphCapturer(model.device) if is_on and GraphCapturer.supports(model.device) else None
         self._compiler = None if self._capturer is None else LayerCompiler(model)
         self._graphs: dict[Hashable, Step] = {}
-        self._assumptions: Hashable = None
+        self._addresses: list[int] = []
+        """Where the tensors were when `_graphs` were captured."""
+        self._form: Hashable = None
+        """Everything else that decides which kernels a step launches."""
+        self._warmed_up: set[tuple[Hashable, Hashable]] = set()
+        """Each form and key for which the step has run, so that capturing it compiles and checks nothing."""
+        self._steps: Mapping[Hashable, Step] = {}
+        """The steps that may be captured in the current call."""
 
     @property
     def is_on(self) -> bool:
@@ -50,41 +60,66 @@ class CapturedSteps:
     def fall_back(self, cause: str) -> None:
         """Give up compiled layers or, if there are none, graphs. The warning gives this cause."""
         tried = self.describe()
-        self._forget()
-        if not self._is_compiled:
-            self._capturer = None
-        self._compiler = None
+        self._discard_graphs()
+        self._capturer = GraphCapturer(self._model.device) if self._is_compiled else None
+        self._compiler, self._warmed_up, self._steps = None, set(), {}
         message = f"group_sampler cannot run its steps {tried} ({cause}). It runs them {self.describe()}, more slowly."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def get(self, steps: Mapping[Key, Step], tensors: Iterable[Tensor]) -> dict[Key, Step] | None:
-        """Return a graph for each of these steps, or None if they must run eagerly.
+    def prepare(self, steps: Mapping[Hashable, Step], tensors: Iterable[Tensor]) -> None:
+        """Start a call of the sampler, which may `get` these steps.
 
         Args:
             steps: Steps with equal keys must do the same. They may be run here, so all their slots must be idle.
             tensors: The tensors that the steps use and that may have moved, besides the model's own.
         """
         if self._capturer is None:
-            return None
-        assumptions = _describe_model_state(self._model), tuple((tensor.data_ptr(), tensor.shape) for tensor in tensors)
-        if assumptions != self._assumptions:
-            self._forget()
-            self._assumptions = assumptions
-        while self._capturer is not None:
-            try:
+            return
+        tensors = [*tensors, *_list_tensors(self._model)]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        form = _describe_settings(self._model), tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+        if (addresses, form) != (self._addresses, self._form):
+            self._discard_graphs()
+            self._addresses, self._form = addresses, form
+        while (capturer := self._capturer) is not None:
+            self._steps = steps
+            with self._fall_back_on_error():
                 for key, step in steps.items():
-                    if key not in self._graphs:
-                        with nullcontext() if self._compiler is None else self._compiler.use():
-                            self._graphs[key] = self._capturer.capture(step)
-                return {key: self._graphs[key] for key in steps}
-            except Exception as error:  # from the compiler, the driver or the model
-                self.fall_back(f"{type(error).__name__}: " + str(error).partition("\n")[0])
-        return None
+                    if (form, key) not in self._warmed_up:
+                        with self._use_compiled_layers():
+                            capturer.warm_up(step)
+                            self._graphs[key] = capturer.capture(step)
+                        self._warmed_up.add((form, key))
+            if self._capturer is capturer:
+                break
 
-    def _forget(self) -> None:
+    def get(self, key: Hashable) -> Step | None:
+        """Return the graph of one of the prepared steps, or None if the step must run eagerly."""
+        if key not in self._graphs and key in self._steps and self._capturer is not None:
+            with self._fall_back_on_error(), self._use_compiled_layers():
+                self._graphs[key] = self._capturer.capture(self._steps[key])
+        return self._graphs.get(key)
+
+    def _use_compiled_layers(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._compiler is None else self._compiler.use()
+
+    @contextmanager
+    def _fall_back_on_error(self) -> Iterator[None]:
+        """If the block fails, fall back to a slower kind of step. A lack of memory counts only for the current call."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self._discard_graphs()
+            self._steps = {}
+            message = "group_sampler has no memory for a CUDA graph at the moment, so it samples more slowly."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        except Exception as error:  # from the compiler, the driver or the model
+            self.fall_back(f"{type(error).__name__}: " + str(error).partition("\n")[0])
+
+    def _discard_graphs(self) -> None:
         self._graphs.clear()
         if self._capturer is not None:
-            self._capturer.start_new_pool()
+            self._capturer.discard_graphs()
 
 
 class GraphCapturer:
@@ -93,18 +128,15 @@ class GraphCapturer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self.start_new_pool()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @staticmethod
     def supports(device: torch.device) -> bool:
         return device.type == "cuda"
 
-    def start_new_pool(self) -> None:
-        """Give later graphs new working memory. torch cannot reuse a pool once all its graphs are deleted."""
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def capture(self, step: Step) -> Step:
-        """Run the step twice to warm it up, and return a function that replays its kernels."""
+    def warm_up(self, step: Step) -> None:
+        """Run the step twice, and raise if it cannot be captured."""
         with torch.cuda.device(self._device):
             self._stream.wait_stream(torch.cuda.current_stream())
             try:
@@ -114,16 +146,34 @@ class GraphCapturer:
                         step()
             finally:
                 torch.cuda.current_stream().wait_stream(self._stream)
-            graph = torch.cuda.CUDAGraph()
+            torch.cuda.empty_cache()  # during the capture, torch cannot give up cached memory to make room
+
+    def capture(self, step: Step) -> Step:
+        """Return a function that replays the kernels of a step that has been warmed up. The step itself is not run."""
+        graph = torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would wait for the device and empty torch's memory cache, which is slow in every batch.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), ExitStack() as stack:
+            if gc.isenabled():  # collecting another graph would spoil the capture
+                gc.disable()
+                stack.callback(gc.enable)
             # The casts of weights that autocast has cached must be neither taken into the graph nor out of it.
             torch.clear_autocast_cache()
-            try:
-                # Other threads, such as a data loader's and NCCL's, may go on using CUDA.
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                    step()
-            finally:
-                torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            # Other threads, such as a data loader's and NCCL's, may go on using CUDA.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            self._graphs.append(graph)
+            stack.callback(graph.capture_end)
+            step()
         return graph.replay
+
+    def discard_graphs(self) -> None:
+        """Give up all the graphs so far. None of them may be replayed afterwards.
+
+        They go together, since deleting a graph frees a cuBLAS workspace that all graphs of its stream use (see
+        https://github.com/pytorch/pytorch/issues/193402). The very first is never deleted, which keeps the pool's memory for later captures.
+        """
+        while len(self._graphs) > 1:
+            self._graphs.pop().reset()
 
 
 @contextmanager
@@ -139,18 +189,18 @@ def _forbid_waits() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
-def _describe_model_state(model: Any) -> Hashable:
-    """Return what a graph assumes about the model: its precision, where its tensors are, and which adapters apply.
-
-    An optimiser changes weights in place, which a graph follows. Gathering sharded weights or swapping in a teacher's
-    moves them, and the step must then be captured again.
-    """
-    device_type = model.device.type
-    state: list[Hashable] = [torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)]
+def _list_tensors(model: Any) -> Iterator[Tensor]:
     for module in model.modules():
-        tensors = chain(module._parameters.values(), module._buffers.values())
-        state += [(tensor.data_ptr(), tensor.dtype) for tensor in tensors if tensor is not None]
+        for table in (module._parameters, module._buffers):
+            yield from (tensor for tensor in table.values() if tensor is not None)
+
+
+def _describe_settings(model: Any) -> Hashable:
+    """Return the precision in which the model runs, and how its adapters apply."""
+    device_type = model.device.type
+    settings: list[Hashable] = [torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)]
+    for module in model.modules():
         if isinstance(module, BaseTunerLayer):
-            state += [module.disable_adapters, module.merged, *module.active_adapters]
-            state += getattr(module, "scaling", {}).values()
-    return tuple(state)
+            settings += [module.disable_adapters, module.merged, *module.active_adapters]
+            settings += getattr(module, "scaling", {}).values()
+    return tuple(settings)

@@ -46,6 +46,10 @@ class KVCache:
         self.num_pages = 0
 
     @property
+    def num_layers(self) -> int:
+        return len(self._layers)
+
+    @property
     def bytes_per_page(self) -> int:
         return sum(pages.bytes_per_page for pages in self._layers)
 

@@ -24,8 +24,8 @@ from trl_ext.utils.devices import upload_arrays
 
 _MAX_QUERIES = 8192
 """The most tokens in a pass, which bounds its activations. Only one context of a hybrid model can exceed it."""
-_MAX_KEYS = 2**18
-"""The most keys that one pass reads, unless a single sequence has more. They are copied, for one layer at a time."""
+_MAX_KEY_BYTES = 2**28
+"""The most keys and values that a layer reads in one pass, unless a single sequence has more. They are copied."""
 
 
 class _Piece(NamedTuple):
@@ -38,13 +38,16 @@ class _Piece(NamedTuple):
 
 def prefill(model: Any, cache: KVCache, states: RecurrentStates | None, starts: Sequence[Start]) -> None:
     """Fill the pages of these sequences, and their recurrent states if the model has any."""
+    if not starts:
+        return
+    max_keys = _MAX_KEY_BYTES * cache.num_layers // cache.bytes_per_page
     if states is None:
         pieces = [
             _Piece(start, begin, min(begin + _MAX_QUERIES, len(start.ids)))
             for start in starts
             for begin in range(start.num_cached, len(start.ids), _MAX_QUERIES)
         ]
-        for pass_pieces in _split_into_passes(pieces, is_padded=False):
+        for pass_pieces in _split_into_passes(pieces, max_keys, is_padded=False):
             _run_pass(model, cache, pass_pieces, None)
         return
     pieces, rows_by_piece = [], {}
@@ -55,7 +58,7 @@ def prefill(model: Any, cache: KVCache, states: RecurrentStates | None, starts: 
         elif len(start.ids):
             pieces.append(_Piece(start, 0, len(start.ids)))
             rows_by_piece[start.row] = rows_by_context[start.ids.tobytes()] = [start.row]
-    for pass_pieces in _split_into_passes(pieces, is_padded=True):
+    for pass_pieces in _split_into_passes(pieces, max_keys, is_padded=True):
         new_states = StatesOnlyCache(model)
         _run_pass(model, cache, pass_pieces, new_states)
         states.fill(new_states, [rows_by_piece[piece.start.row] for piece in pass_pieces])
@@ -71,14 +74,14 @@ def discover_cache(model: Any) -> tuple[KVCache, RecurrentStates | None]:
     return cache, None if example is None else RecurrentStates(example)
 
 
-def _split_into_passes(pieces: Sequence[_Piece], is_padded: bool) -> Iterator[list[_Piece]]:
+def _split_into_passes(pieces: Sequence[_Piece], max_keys: int, is_padded: bool) -> Iterator[list[_Piece]]:
     """Yield consecutive pieces that fit in one pass. They keep their order, as a piece may read an earlier one."""
     current: list[_Piece] = []
     num_queries = num_keys = longest = 0
     for piece in pieces:
         length = piece.end - piece.begin
         size = max(longest, length) * (len(current) + 1) if is_padded else num_queries + length
-        if current and (size > _MAX_QUERIES or num_keys + piece.end > _MAX_KEYS):
+        if current and (size > _MAX_QUERIES or num_keys + piece.end > max_keys):
             yield current
             current, num_queries, num_keys, longest = [], 0, 0, 0
         current.append(piece)

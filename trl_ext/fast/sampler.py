@@ -9,8 +9,12 @@ Generation proceeds in chunks of decoding steps, and the host waits for the devi
     prefill.py      puts the contexts of those that start into the cache (kv_cache.py)
     decoding.py     runs each step; on a GPU, as one CUDA graph (graphs.py)
     scheduler.py    reads the tokens, and frees the pages of the sequences that have ended
+
+A *sequence* is a prompt with its completion so far. Its *row* is the index of its prompt in the call, and while it runs
+it has a *slot* in the step's batch. A *page* of the cache holds one token, not a block of them as in vLLM.
 """
 
+from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -23,8 +27,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trl_ext.api.episodes import Ids
 from trl_ext.api.types import LogProbs
+from trl_ext.errors import UsageError
 from trl_ext.fast.decoding import MAX_CHUNK_STEPS, DecodingBuffers, DecodingStep, TokenChoice
-from trl_ext.fast.graphs import CapturedSteps, Step
+from trl_ext.fast.graphs import CapturedSteps
 from trl_ext.fast.kv_cache import KVCache, RecurrentStates, is_hybrid
 from trl_ext.fast.prefill import discover_cache, prefill
 from trl_ext.fast.routing import route_attention
@@ -37,9 +42,13 @@ from trl_ext.utils.devices import free_memory
 BATCH_SIZES = (16, 64, 128, 256, 512)
 """A step is captured for each of these numbers of sequences. No more than the last run at once, on any device."""
 _CACHE_SHARE = 0.8
-"""The share of the free memory that the KV cache may take. The rest is for the passes."""
+"""The largest share of the free memory that the KV cache may take."""
+_PREFILL_BYTES = 2 * 2**30
+"""The memory that is left for a prefill pass, unless that is more than half of the free memory."""
 _STATES_SHARE = 0.4
+"""The largest share of the free memory that a hybrid model's recurrent states may take."""
 _FIRST_CHUNK_STEPS = 16
+"""The steps that a GPU runs before the host first looks at the tokens."""
 # cuDNN is left out. It builds and keeps a graph for each shape, and nearly every eager call has a new shape.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -98,8 +107,11 @@ class Sampler:
             `settings.temperature`, before top-k, top-p and min-p.
 
         Raises:
+            UsageError: If a prompt is empty.
             RuntimeError: If the model's logits are not finite.
         """
+        if not all(prompts):
+            raise UsageError("A prompt has no tokens, so nothing can be sampled after it. Give it some text.")
         limits = np.minimum(budgets or [settings.max_new_tokens] * len(prompts), settings.max_new_tokens).tolist()
         row_temperatures = np.array([0] * len(prompts) if settings.greedy else temperatures, dtype=np.float32)
         keep_cache = keep_cache and not is_hybrid(self._model.config)  # its prefill starts from the beginning anyway
@@ -136,8 +148,8 @@ class Sampler:
 
     def list_batch_sizes(self, num_prompts: int) -> list[int]:
         """Return the batch sizes of a call on this many prompts. The last is the most sequences that run at once."""
-        sizes = [size for size in BATCH_SIZES if size < num_prompts]
-        sizes = list(BATCH_SIZES[: len(sizes) + 1])
+        num_too_small = bisect_left(BATCH_SIZES, num_prompts)
+        sizes = list(BATCH_SIZES[: num_too_small + 1])
         if self._states is not None:
             room = _STATES_SHARE * free_memory(self._model.device)
             sizes = [size for size in sizes if size * self._states.bytes_per_row <= room] or sizes[:1]
@@ -170,23 +182,23 @@ class Sampler:
         buffers = self._prepare_slots(sizes[-1], scheduler.max_length, choice)
         make_step = partial(DecodingStep, self._model, self._cache, self._states, buffers, choice)
         tensors = [buffers.table, *self._cache.addresses(), *(self._states.tensors if self._states else ())]
-        graphs = self.graphs.get({(choice, size): make_step(size, buffers.width) for size in sizes[::-1]}, tensors)
+        self.graphs.prepare({(choice, size): make_step(size, buffers.width) for size in sizes[::-1]}, tensors)
         max_pages = self._max_pages or self._count_pages_that_fit()
-        largest_cache = min(max_pages, scheduler.most_pages()) + 1
+        largest_cache = 1 + min(max_pages, scheduler.most_pages())  # page 0 is not handed out
         records = np.zeros((2, len(limits), max(limits) + MAX_CHUNK_STEPS), dtype=np.float32)
         steps_so_far = 0
         while not scheduler.is_done:
             chunk = scheduler.plan(_count_chunk_steps(buffers.device, steps_so_far), max_pages, sizes[-1])
             if (needed := scheduler.pool.size) > self._cache.num_pages:
-                self._cache.resize(max(needed, min(2 * needed, largest_cache)))
+                with_room_to_grow = min(2 * needed, largest_cache)
+                self._cache.resize(max(needed, with_room_to_grow))
             if self._states is not None:
                 self._states.arrange(chunk.rows.tolist(), [start.row for start in chunk.starts])
             prefill(self._model, self._cache, self._states, chunk.starts)
             noise = _draw_noise(chunk, key, first_row)
             buffers.load(chunk, noise, temperatures[chunk.rows] if has_temperatures else None)
-            step: Step = make_step(*chunk.table.shape)
-            if graphs is not None:
-                step = graphs[choice, next(size for size in sizes if size >= len(chunk.rows))]
+            size = next(size for size in sizes if size >= len(chunk.rows))
+            step = self.graphs.get((choice, size)) or make_step(*chunk.table.shape)
             for _ in range(chunk.num_steps):
                 step()
             results = buffers.read(chunk)
@@ -213,7 +225,10 @@ class Sampler:
         return buffers
 
     def _count_pages_that_fit(self) -> int:
-        return self._cache.num_pages + int(_CACHE_SHARE * free_memory(self._model.device) / self._cache.bytes_per_page)
+        """Return the largest size for the cache, which may hold the pages of earlier turns already."""
+        room = free_memory(self._model.device) + self._cache.num_pages * self._cache.bytes_per_page
+        cache_bytes = min(_CACHE_SHARE * room, max(room - _PREFILL_BYTES, room / 2))
+        return int(cache_bytes / self._cache.bytes_per_page)
 
 
 def _count_chunk_steps(device: torch.device, steps_so_far: int) -> int:

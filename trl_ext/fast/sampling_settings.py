@@ -8,7 +8,14 @@ _IGNORED_KEYS = {
     *("_from_model_config", "bos_token_id", "disable_compile", "max_length", "output_attentions"),
     *("output_hidden_states", "pad_token_id", "transformers_version", "use_cache"),
 }
-_NEUTRAL_VALUES = {"repetition_penalty": 1.0, "num_beams": 1, "typical_p": 1.0, "min_length": 0, "min_new_tokens": 0}
+_NEUTRAL_VALUES = {
+    "repetition_penalty": 1.0,
+    "num_beams": 1,
+    "typical_p": 1.0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "cache_implementation": "hybrid",  # in Gemma's checkpoints; transformers ignores it
+}
 """Generation settings that the sampler does not implement, with the value at which each has no effect."""
 
 

@@ -8,7 +8,7 @@ away, so the samples and their log-probs would be another model's. On SmolLM2-13
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from trl_ext.utils.patching import patch_attributes
 _WEIGHT_BLOCK_ROWS = 32
 _MAX_BLOCKED_INPUTS = 32
 _LEAST_WEIGHTS = 2**16
+"""On a CPU, a layer with this many weights is multiplied block by block, for up to `_MAX_BLOCKED_INPUTS` inputs."""
 _LEAST_CAST_WEIGHTS = 2**21
 """Smaller layers are not cast, unless they are adapters. A router is among them, and may compute in float32."""
 
@@ -35,11 +36,7 @@ class SamplingWeights:
     def use(self) -> Iterator[None]:
         """Within the block, run the model without dropout, and with its linear layers at their fastest."""
         modules, device = dict(self._model.named_modules()), self._model.device
-        linears = {
-            name: layer
-            for name, layer in modules.items()
-            if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.weight.dtype == torch.float32
-        }
+        linears = {name: layer for name, layer in modules.items() if _is_plain_float32_linear(layer)}
         with ExitStack() as stack:
             stack.enter_context(_replace_items([(vars(module), "training", False) for module in modules.values()]))
             if torch.is_autocast_enabled(device.type):
@@ -90,11 +87,17 @@ def _replace_items(replacements: list[tuple[dict[str, Any], str, Any]]) -> Itera
             items[key] = value
 
 
+def _is_plain_float32_linear(layer: nn.Module) -> TypeGuard[nn.Linear]:
+    """A layer whose `forward` was replaced is not plain. TRL does that to the head for `cast_lm_head_to_fp32`."""
+    is_plain = type(layer) is nn.Linear and "forward" not in vars(layer) and type(layer.weight) is nn.Parameter
+    return is_plain and layer.weight.dtype == torch.float32
+
+
 def _benefits_from_blocking(layer: nn.Linear) -> bool:
     """Return whether this float32 layer is on the CPU, is large, and divides evenly into blocks."""
     weight = layer.weight
-    is_plain = "forward" not in vars(layer) and weight.is_cpu and weight.is_contiguous()
-    return is_plain and len(weight) % _WEIGHT_BLOCK_ROWS == 0 and weight.numel() >= _LEAST_WEIGHTS
+    divides_evenly = weight.is_contiguous() and len(weight) % _WEIGHT_BLOCK_ROWS == 0
+    return weight.is_cpu and divides_evenly and weight.numel() >= _LEAST_WEIGHTS
 
 
 def _blocked_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trl_ext.api.episodes import Ids
-from trl_ext.fast.packing import common_prefix_length
+from trl_ext.utils.packed import as_array
 
 Integers = NDArray[np.integer]
 
@@ -107,15 +107,15 @@ class Scheduler:
         keep_pages: bool = False,
     ) -> None:
         order = sorted(range(len(contexts)), key=contexts.__getitem__)
-        self._rows, self._contexts = np.array(order), [contexts[row] for row in order]
+        self._rows = np.array(order)
         self._stop_ids, self._keep_pages = np.array(list(stop_ids), dtype=np.int64), keep_pages
-        self._context_lengths = np.array([len(context) for context in self._contexts])
+        self._context_lengths = np.array([len(contexts[row]) for row in order])
         self._lengths = self._context_lengths.copy()
         self._max_lengths = self._lengths + np.asarray(limits)[order]
         self.max_length = int(self._max_lengths.max())
         self._ids = np.zeros((len(order), self.max_length), dtype=np.int32)
-        for ids, context in zip(self._ids, self._contexts, strict=True):
-            ids[: len(context)] = context
+        for ids, row in zip(self._ids, order, strict=True):
+            ids[: len(contexts[row])] = as_array(contexts[row], np.int32)
         self._table = np.zeros(self._ids.shape, dtype=np.int32)
         self._num_pages = np.zeros_like(self._lengths)
         """How many pages each sequence holds, at the start of its row of the table."""
@@ -131,8 +131,8 @@ class Scheduler:
 
     def most_pages(self) -> int:
         """Return the pages that the call holds if no sequence waits or stops early, with each prefix counted once."""
-        pairs = zip(self._contexts, self._contexts[1:], strict=False)
-        shared = sum(common_prefix_length(first[:-1], second[:-1]) for first, second in pairs)
+        contexts = [ids[: length - 1] for ids, length in zip(self._ids, self._context_lengths, strict=True)]
+        shared = sum(map(_count_shared_tokens, contexts, contexts[1:]))
         return int((self._max_lengths - 1).sum()) - shared
 
     def plan(self, num_steps: int, max_pages: int, max_rows: int) -> Chunk:
@@ -163,9 +163,8 @@ class Scheduler:
         """Take the `(B, steps)` tokens of the planned chunk. What follows a sequence's end in them is ignored."""
         running, num_steps = np.array(self._running), tokens.shape[1]
         is_stop = (tokens[:, :, None] == self._stop_ids).any(axis=2)
-        is_kept = (is_stop.cumsum(axis=1) == is_stop) & (
-            np.arange(num_steps) < self._growth(running, num_steps)[:, None]
-        )
+        follows_stop = is_stop.cumsum(axis=1) > is_stop
+        is_kept = ~follows_stop & (np.arange(num_steps) < self._growth(running, num_steps)[:, None])
         index, offset = np.nonzero(is_kept)
         self._ids[running[index], self._lengths[running[index]] + offset] = tokens[is_kept]
         self._lengths[running] += is_kept.sum(axis=1)
@@ -208,11 +207,10 @@ class Scheduler:
 
     def _borrow_from_neighbours(self, sequence: int) -> None:
         """Share the pages of the nearest running sequences, if one of them has more of this sequence's prefix."""
-        place = bisect_left(self._running, sequence)
+        context, place = self._ids[sequence, : self._lengths[sequence] - 1], bisect_left(self._running, sequence)
         for neighbour in self._running[max(place - 1, 0) : place + 1]:
-            most = min(self._num_pages[neighbour], self._lengths[sequence] - 1)
-            differences = np.flatnonzero(self._ids[sequence, :most] != self._ids[neighbour, :most])
-            self._borrow(sequence, self._table[neighbour, : differences[0] if len(differences) else most])
+            cached = self._ids[neighbour, : self._num_pages[neighbour]]
+            self._borrow(sequence, self._table[neighbour, : _count_shared_tokens(context, cached)])
 
     def _borrow(self, sequence: int, pages: Integers) -> None:
         """Let these pages replace those of the sequence, if they are more."""
@@ -246,11 +244,20 @@ class Scheduler:
 
     def _take_over(self, previous: "Scheduler") -> None:
         """Give each sequence the longest of its prefixes that the previous call kept, and release the rest."""
-        counts = previous._num_pages.tolist()
-        kept = sorted((tuple(previous._ids[other, :count].tolist()), other) for other, count in enumerate(counts))
-        for sequence, context in enumerate(self._contexts):
-            place = bisect_left(kept, (context[:-1], 0))
-            for ids, other in kept[max(place - 1, 0) : place + 1]:
-                self._borrow(sequence, previous._table[other, : common_prefix_length(context[:-1], ids)])
-        for other in range(len(counts)):
+        kept = [ids[:count] for ids, count in zip(previous._ids, previous._num_pages, strict=True)]
+        # In any lexicographic order, the longest shared prefix is that of a neighbour. Bytes compare quickest.
+        ordered = sorted((ids.tobytes(), other) for other, ids in enumerate(kept))
+        for sequence, length in enumerate(self._lengths):
+            context = self._ids[sequence, : length - 1]
+            place = bisect_left(ordered, (context.tobytes(), 0))
+            for _, other in ordered[max(place - 1, 0) : place + 1]:
+                self._borrow(sequence, previous._table[other, : _count_shared_tokens(context, kept[other])])
+        for other in range(len(kept)):
             previous._keep_only(other, 0)
+
+
+def _count_shared_tokens(first: Integers, second: Integers) -> int:
+    """Return the length of the longest prefix that two arrays of ids share."""
+    size = min(len(first), len(second))
+    differences = np.flatnonzero(first[:size] != second[:size])
+    return int(differences[0]) if len(differences) else size

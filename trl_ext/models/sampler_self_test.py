@@ -1,14 +1,14 @@
 """The group sampler's part of the self-test, which `trl_ext.models.self_test` runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from trl_ext.api.episodes import Ids
 from trl_ext.api.types import LogProbs
 from trl_ext.backend.facade import Backend
 from trl_ext.fast.packing import RolloutInput
@@ -16,15 +16,25 @@ from trl_ext.fast.sampler import Sampler
 from trl_ext.fast.sampling_settings import SamplingSettings
 from trl_ext.models.forward import ForwardRunner
 
-if TYPE_CHECKING:
-    from trl_ext.models.self_test import Check, Checks
-
 _COMPARED_ROWS = 3
 """How many of a call's short prompts are compared with a forward pass."""
+_Sample = tuple[RolloutInput, LogProbs]
+
+
+class Checks(Protocol):
+    """What the sampler's check needs of the self-test's `Checks`."""
+
+    backend: Backend
+    short_inputs: list[RolloutInput]
+    long_input: RolloutInput
+
+    def run_no_grad(self, inputs: list[RolloutInput], paths: Container[str]) -> list[Tensor]: ...
+
+    def compare(self, actual: list[Tensor], expected: list[Tensor]) -> str | None: ...
 
 
 def find_sampler_problem(
-    backend: Backend, forward: ForwardRunner, find_problem: "Callable[[Check], str | None]"
+    backend: Backend, forward: ForwardRunner, find_problem: Callable[[Callable[[Checks], str | None]], str | None]
 ) -> str | None:
     """Return the reason that the group sampler must be off, or None. Every rank must call this.
 
@@ -46,45 +56,42 @@ def find_sampler_problem(
     return None
 
 
-def _check_sampler(sampler: Sampler, checks: "Checks") -> str | None:
+def _check_sampler(sampler: Sampler, checks: Checks) -> str | None:
     """Check that the log-probs and entropy that the sampler records are those of a forward pass."""
     backend = checks.backend
     try:
         with backend.ranks.propagate_errors(), backend.weights.gather(), backend.policy.autocast():
-            samples_by_call = _sample_at_each_batch_size(sampler, checks)
+            batches = list(_sample_at_each_batch_size(sampler, checks))
     except Exception as error:  # unlike a failed pass through FSDP or DeepSpeed, this leaves the weights in order
         return f"the sampler failed ({type(error).__name__}: {next(iter(str(error).splitlines()), '')})"
-    long, *short = [item for samples in samples_by_call for item, _ in samples]
-    # The long input runs separately, so that the short ones are not padded to its length.
-    passes = zip(checks.run_no_grad([long], ()), checks.run_no_grad(short, ()), strict=True)
-    expected_rows = iter(torch.stack([torch.cat(pair) for pair in passes], dim=1).cpu())
-    for samples in samples_by_call:
-        expected = torch.cat([next(expected_rows)[:, : len(record.logps)] for _, record in samples], dim=1)
-        recorded = torch.cat([torch.tensor([record.logps, record.entropy]) for _, record in samples], dim=1)
-        if difference := checks.compare(list(recorded), list(expected)):
-            return difference
-    return None
+    num_passes = max(backend.ranks.gather([len(batches)]))  # with sharded weights, all ranks must run equally many
+    differences = [_compare_with_forward_pass(batch, checks) for batch in islice(cycle(batches), num_passes)]
+    return next(filter(None, differences), None)
 
 
-def _sample_at_each_batch_size(sampler: Sampler, checks: "Checks") -> list[list[tuple[RolloutInput, LogProbs]]]:
+def _sample_at_each_batch_size(sampler: Sampler, checks: Checks) -> Iterator[list[_Sample]]:
     """Sample a few tokens with the run's settings, in one call for each step that the run's batches will replay.
 
-    Returns:
-        Some samples of each call. The very first is that of the long prompt.
+    Yields:
+        For each call, the long prompt's sample and then, separately, some samples of the short prompts.
     """
     backend = checks.backend
-    settings = SamplingSettings.from_generation_config(
-        backend.policy.model, backend.trainer_info.setup.generation_config
-    )
+    config = backend.trainer_info.setup.generation_config
+    settings = SamplingSettings.from_generation_config(backend.policy.model, config)
     settings = replace(settings, max_new_tokens=len(checks.long_input.completion_ids))
     rows_per_rank = backend.args.generation_batch_size // backend.ranks.count
     sizes = sampler.list_batch_sizes(rows_per_rank) if sampler.graphs.is_on else [1 + len(checks.short_inputs)]
-    samples_by_call: list[list[tuple[RolloutInput, LogProbs]]] = []
     # The largest call comes first, so that the later ones fit the buffers for which the steps were captured.
     for size in reversed(sizes):
-        long: list[Ids] = [] if samples_by_call else [checks.long_input.prompt_ids]
-        prompts = long + [item.prompt_ids for item in islice(cycle(checks.short_inputs), size - len(long))]
-        samples = sampler.sample(prompts, settings, key=0)
-        rows = sorted({*range(len(long)), *range(size)[-_COMPARED_ROWS:]})
-        samples_by_call.append([(RolloutInput(prompts[row], samples[row][0]), samples[row][1]) for row in rows])
-    return samples_by_call
+        prompts = [item.prompt_ids for item in (checks.long_input, *islice(cycle(checks.short_inputs), size - 1))]
+        samples = zip(prompts, sampler.sample(prompts, settings, key=0), strict=True)
+        long, *short = [(RolloutInput(prompt, ids), record) for prompt, (ids, record) in samples]
+        yield [long]
+        yield short[-_COMPARED_ROWS:]
+
+
+def _compare_with_forward_pass(samples: list[_Sample], checks: Checks) -> str | None:
+    recorded = torch.cat([torch.tensor([record.logps, record.entropy]) for _, record in samples], dim=1)
+    padded = torch.stack(checks.run_no_grad([item for item, _ in samples], ()), dim=1).cpu()
+    expected = [values[:, : len(item.completion_ids)] for values, (item, _) in zip(padded, samples, strict=True)]
+    return checks.compare(list(recorded), list(torch.cat(expected, dim=1)))
