@@ -37,7 +37,7 @@ $(DEEPSPEED)/.installed: $(INSTALLED)
 	touch $@
 
 test-stacks: $(DEEPSPEED)/.installed
-	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks -m stacks tests/distributed/test_stacks.py tests/fast/test_head.py $(ARGS)
+	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks -m stacks tests/distributed tests/fast/test_head.py $(ARGS)
 
 test-vllm: setup
 	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/rollouts/test_real_vllm.py

@@ -121,6 +121,7 @@ SCENARIOS = {
     },
     "frozen teacher": {"plugins": [Distils(model=Frozen("teacher")), Revisits(when="before")], "max_steps": 2},
     "no plugins": {"reward_funcs": flat_at_first, "max_steps": 3},
+    "generate": {"uses_generate": True, "plugins": [Resized(sizes=(9, 3))], "max_steps": 2},
     # One rank's episodes have more turns than the other's, and with a branch one rank has no turn to sample.
     "episodes": {"case": "environment", "plugins": [Branches()], "max_steps": 2, "learning_rate": 0.03},
     # With one row, one rank has no image to show to the vision layers.
@@ -203,7 +204,7 @@ def build_on_episodes(model_folder, case, **settings):
     return trainer
 
 
-def build(model_folder, script=None, **settings):
+def build(model_folder, script=None, uses_generate=False, **settings):
     if "case" in settings:
         return build_on_episodes(model_folder, **settings)
     defaults = {
@@ -222,7 +223,7 @@ def build(model_folder, script=None, **settings):
         trainer = make_trainer(ROWS, model=str(model_folder), **settings)
     if script:
         scripted(trainer.model, script)
-    else:
+    elif uses_generate:
         sample_alike_on_any_ranks(trainer)
     return trainer
 
@@ -276,7 +277,7 @@ def on_each_rank(stack, model_folder, folder):
     results, sharded = {}, stacks.settings_of(stack)
 
     def run(name, variant, settings, resume=None):
-        trainer = build(model_folder, **SCENARIOS[name], **settings)
+        trainer = build(model_folder, **({"uses_generate": stack == "fsdp1"} | SCENARIOS[name]), **settings)
         results[name, variant] = train(trainer, folder / f"{name}, {variant}", stack, resume)
 
     with stacks.gpu_for_each_rank() if torch.cuda.is_available() else stacks.cpus_as_accelerators(stack):
@@ -291,7 +292,7 @@ def on_each_rank(stack, model_folder, folder):
                 continue
             run(name, "whole", sharded | {"output_dir": folder / name, "save_strategy": "steps", "save_steps": step})
             run(name, "resumed", sharded, resume=folder / name / f"checkpoint-{step}")
-        for name in ("two batches in a step", "LoRA", "no plugins", "episodes", "images"):
+        for name in ("two batches in a step", "LoRA", "no plugins", "generate", "episodes", "images"):
             run(name, "whole", sharded)
         run("dictated rows", "bf16", sharded | {"bf16": True})
         if "deepspeed" not in sharded:

@@ -118,10 +118,11 @@ class GenerationContext:
 
     def start_generation(self, prompts: list[Prompt]) -> list[Prompt]:
         """Note that the environments have been reset, and return the prompts to sample from."""
+        if self._rows:
+            self.turn_recorder.read_environments()  # it may fail on one rank, so it is guarded too
         self._reset_guards.close()
         if not self._rows:
             return prompts
-        self.turn_recorder.read_environments()
         self.observed_prompts = list(prompts)
         self.prompts = list(map(build_guided_prompt, self._starts, self._rows, prompts))
         return self.prompts
@@ -160,10 +161,10 @@ class GenerationContext:
     @contextmanager
     def start_turn(self, prompt_ids: list[list[int]], images: Any) -> Iterator[list[list[int]]]:
         """Prepare for sampling one turn in the block, and yield those of the prompts that have to be sampled."""
+        if self._rows and self.in_tool_loop:
+            self.turn_recorder.read_environments()  # before the ranks meet, which is where they learn of an error
         if self.syncs_turns:
             any_rank_has_turn(Ranks(self._trainer.accelerator), has_turn=True)
-        if self._rows and self.in_tool_loop:
-            self.turn_recorder.read_environments()
         with ExitStack() as stack:
             if self._replayer is not None:
                 prompt_ids = self._replayer.select_prompts(prompt_ids, has_images=bool(images))
@@ -326,6 +327,7 @@ class TrlGeneration:
         with (
             self._use_context(context),
             patch_attributes(trainer, _metrics={"train": metrics, "eval": metrics}),
+            patch_attributes(trainer, log_multimodal=False),  # see `_log_images`
             # The old and reference log-probs are computed later, once it is known which rollouts are trained on.
             patch_attributes(trainer, beta=0.0, _get_per_token_logps_and_entropies=lambda *_, **__: (None, None, None)),
         ):
@@ -334,6 +336,7 @@ class TrlGeneration:
                 with self._ranks.propagate_errors():
                     fallback.check_batch_unchanged(context.trl_batch, batch)
 
+        self._log_images(batch.get("images") or [None] * len(rows))
         generated, scores = context.generated, context.scores
         assert generated is not None
         assert scores is not None
@@ -357,6 +360,15 @@ class TrlGeneration:
             metrics=metrics,
             rollout_fields=set(rows[0]) - dataset_columns,
         )
+
+    def _log_images(self, images: list[Any]) -> None:
+        """Add each row's images to TRL's table of completions, unless that is rewritten for plugins.
+
+        TRL would gather them only on the ranks that have an image, which would then be out of step with the others.
+        """
+        trainer = self._trainer
+        if trainer.log_multimodal and not trainer.plugins and any(all_images := self._ranks.gather(images)):
+            trainer._logs["images"].extend(all_images)
 
     def _find_tool_images(self, generated: GenerateResult, prompt_images: Images) -> Images:
         """Return the images that tools returned in each row. TRL lists them after those of the prompt it tokenised."""
@@ -526,8 +538,8 @@ class TrlGeneration:
                 with patch_attributes(context, in_tool_loop=True, syncs_turns=syncs_turns):
                     yield
                 while syncs_turns and any_rank_has_turn(self._ranks, has_turn=False):
-                    uses_sampler = sampler is not None and sampler.join_turn()
-                    if is_sharded and not uses_sampler:
+                    has_whole_weights = sampler is not None and sampler.join_turn()
+                    if is_sharded and not has_whole_weights:
                         self._sample_dummy_turn(prompt_ids, images)
 
     def _sample_dummy_turn(self, prompt_ids: list[list[int]], images: Any) -> None:

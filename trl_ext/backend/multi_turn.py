@@ -10,7 +10,7 @@ TRL samples the nth turn of all its unfinished episodes in one call of `_generat
 import math
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
@@ -313,7 +313,8 @@ class TurnSampler:
     The turns share one KV cache and one gathered copy of sharded weights, so the weights must not change during the
     call. Both are freed after the last turn, since a reward model may need the room.
 
-    The sampler reads only text. From the first turn in which any rank has an image, all ranks use `generate`.
+    The sampler reads only text. From the first turn in which any rank has an image, all ranks use `generate`. It runs
+    on the gathered weights too, since sharded vision layers would wait for a rank that has no image.
 
     Args:
         temperatures: A temperature for each row, or None for the run's. Only a single turn may have these.
@@ -333,27 +334,25 @@ class TurnSampler:
 
         Every rank must call this or `join_turn`. Between the turns a tool finds the model's own `generate`.
         """
-        if not self._start_turn(has_images):
+        self._start_turn(has_images)
+        is_later_turn, has_tools = bool(self._prompt_lengths), bool(self._trainer.tools)
+        with ExitStack() as stack:
+            if self._gathered_weights is not None and not is_later_turn:  # the tool loop propagates its own errors
+                stack.enter_context(self._ranks.propagate_errors())
+            if not self._uses_generate:
+                budgets = [self._remaining_tokens(ids) for ids in prompt_ids] if is_later_turn else None
+                sample = partial(self._sampler, budgets=budgets, keep_cache=has_tools, temperatures=self._temperatures)
+                stack.enter_context(patch_attributes(self._model, generate=sample))
             yield
-            return
-        is_later_turn = bool(self._prompt_lengths)
-        budgets = [self._remaining_tokens(ids) for ids in prompt_ids] if is_later_turn else None
-        keep_cache = bool(self._trainer.tools)
-        sample = partial(self._sampler, budgets=budgets, keep_cache=keep_cache, temperatures=self._temperatures)
-        with (
-            nullcontext() if is_later_turn else self._ranks.propagate_errors(),  # the tool loop propagates its own
-            patch_attributes(self._model, generate=sample),
-        ):
-            yield
-        if not self._trainer.tools:
+        if not has_tools:
             self.release()
 
     def join_turn(self) -> bool:
-        """Take part in a turn for which this rank has no rows. Return False if the other ranks use `generate` in it."""
-        uses_sampler = self._start_turn(has_images=False)
-        if uses_sampler:
+        """Take part in a turn for which this rank has no rows. Return whether the ranks have whole weights in it."""
+        self._start_turn(has_images=False)
+        if not self._uses_generate:
             self._sampler.generate_dummy()
-        return uses_sampler
+        return self._gathered_weights is not None
 
     @contextmanager
     def later_turns(self, prompt_ids: Sequence[Sequence[int]]) -> Iterator[None]:
@@ -369,23 +368,20 @@ class TurnSampler:
             self._gathered_weights.close()
             self._gathered_weights = None
 
-    def _start_turn(self, has_images: bool) -> bool:
-        """Agree with the other ranks on whether the sampler takes this turn. If it does, have the weights gathered."""
-        lacks_room = self._gathered_weights is None and not has_room_for_weights(self._trainer)
-        any_images, any_lacks_room = map(any, zip(*self._ranks.gather([(has_images, lacks_room)]), strict=True))
-        if any_lacks_room:
+    def _start_turn(self, has_images: bool) -> None:
+        """Gather the weights unless they are whole, and agree with the other ranks on what samples this turn."""
+        if self._gathered_weights is None and has_room_for_weights(self._trainer):
+            self._gathered_weights = ExitStack()
+            self._gathered_weights.enter_context(gather_weights(self._trainer))
+        if self._gathered_weights is None:
             self._log.warn_once(
                 "no room for whole weights",
                 "The whole weights do not fit into a device's free memory at the moment. Whenever that is so, the "
                 "model's slower `generate` samples in place of group_sampler.",
             )
-        self._uses_generate |= any_images or any_lacks_room
+        self._uses_generate |= self._gathered_weights is None or any(self._ranks.gather([has_images]))
         if self._uses_generate:
-            self.release()
-        elif self._gathered_weights is None:
-            self._gathered_weights = ExitStack()
-            self._gathered_weights.enter_context(gather_weights(self._trainer))
-        return not self._uses_generate
+            self._sampler.release()
 
     def _remaining_tokens(self, context: list[int]) -> int:
         """Return the most tokens that TRL would keep of the turn after this context, but at least one.

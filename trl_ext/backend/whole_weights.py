@@ -6,6 +6,7 @@ pass may communicate with another rank, or wait for another stream.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +14,12 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from trl_ext.utils.devices import free_memory
-from trl_ext.utils.distributed import Ranks
+from trl_ext.utils.distributed import Ranks, without_fsdp_wrapper
 from trl_ext.utils.patching import patch_attributes
 
 _SHARDING_PACKAGES = ("torch.distributed.fsdp.", "deepspeed.")
 _MAX_SHARE_OF_FREE_MEMORY = 2 / 3
 """What whole weights may take. The rest is for FSDP's buffer while it gathers, and then for the sampler's KV cache."""
-_OPTIMIZER_STATES = 2
-"""Adam keeps this many tensors of the size of each trained weight."""
 
 
 def why_weights_cannot_be_gathered(trainer: Any) -> str | None:
@@ -29,30 +28,24 @@ def why_weights_cannot_be_gathered(trainer: Any) -> str | None:
         return "FSDP 1 manages the weights, and only FSDP 2 and DeepSpeed are supported"
     if _get_zero3_weights(trainer) and not trainer.args.ds3_gather_for_generation:
         return "ds3_gather_for_generation is false, and the sampler needs whole weights"
-    # Before the first step, neither the gradients nor the optimiser's state have taken their memory yet.
-    copies = 1 if getattr(trainer.optimizer, "state", None) else 1 + _OPTIMIZER_STATES
-    if not all(Ranks(trainer.accelerator).gather([has_room_for_weights(trainer, copies)])):
+    if not has_room_for_weights(trainer):
         return "the whole weights would not fit into a device's memory beside FSDP's shards"
     return None
 
 
-def has_room_for_weights(trainer: Any, copies_to_come: int = 0) -> bool:
-    """Return whether this rank's device has room for `gather_weights`, and for sampling afterwards.
+def has_room_for_weights(trainer: Any) -> bool:
+    """Return whether every rank has room for `gather_weights`, and for sampling afterwards. Every rank must call this.
 
     Only FSDP can lack it. Under ZeRO 3, TRL gathers all the weights for `generate` too.
-
-    Args:
-        copies_to_come: How many further copies of this rank's trained shards to leave room for.
     """
-    if not _get_fsdp_modules(trainer):
+    if not trainer.is_fsdp_enabled:
         return True
     free_gathered_weights(trainer)
-    device, policy = trainer.accelerator.device, trainer.accelerator.state.fsdp_plugin.mixed_precision_policy
+    accelerator = trainer.accelerator
+    dtype = getattr(accelerator.state.fsdp_plugin.mixed_precision_policy, "param_dtype", None)
     weights = [weight for weight in trainer.model.parameters() if isinstance(weight, DTensor)]
-    needed = sum(weight.numel() * (getattr(policy, "param_dtype", None) or weight.dtype).itemsize for weight in weights)
-    trained = [weight.to_local() for weight in weights if weight.requires_grad]
-    reserved = copies_to_come * sum(shard.nbytes for shard in trained if shard.device.type == device.type)
-    return bool(needed <= _MAX_SHARE_OF_FREE_MEMORY * (free_memory(device) - reserved))
+    needed = sum(weight.numel() * (dtype or weight.dtype).itemsize for weight in weights)
+    return all(Ranks(accelerator).gather([needed <= _MAX_SHARE_OF_FREE_MEMORY * free_memory(accelerator.device)]))
 
 
 @contextmanager
@@ -61,18 +54,17 @@ def gather_weights(trainer: Any) -> Iterator[None]:
 
     Every rank must enter the block, and each may leave it on its own. Without sharding, nothing changes.
     """
-    fsdp_modules, zero3_weights = _get_fsdp_modules(trainer), _get_zero3_weights(trainer)
-    if not fsdp_modules and not trainer.is_deepspeed_enabled:
+    if not trainer.is_fsdp_enabled and not trainer.is_deepspeed_enabled:
         yield
         return
     with ExitStack() as stack:
         free_gathered_weights(trainer)
-        if zero3_weights:
+        if zero3_weights := _get_zero3_weights(trainer):
             import deepspeed
 
             stack.enter_context(deepspeed.zero.GatheredParameters(zero3_weights))
             stack.enter_context(patch_attributes(trainer.args, ds3_gather_for_generation=False))  # or TRL would, too
-        for module in fsdp_modules:
+        for module in _get_fsdp_modules(trainer):
             stack.callback(module.reshard)
             module.unshard()
         for module in trainer.model.modules():
@@ -81,6 +73,10 @@ def gather_weights(trainer: Any) -> Iterator[None]:
             # FSDP's activation checkpointing reads the device's random state, even without gradients.
             if (inner := module._modules.get("_checkpoint_wrapped_module")) is not None:
                 stack.enter_context(patch_attributes(module, forward=inner))
+        # By default, `generate` on a sharded model waits for the other ranks at every token.
+        model = trainer.accelerator.unwrap_model(trainer.model)
+        generate = partial(without_fsdp_wrapper(model.generate), synced_gpus=False)
+        stack.enter_context(patch_attributes(model, generate=generate))
         yield
 
 

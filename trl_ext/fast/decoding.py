@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trl_ext.fast.kv_cache import DecodingAttention, KVCache, RecurrentStates, cache_arguments
 from trl_ext.fast.scheduler import Chunk
+from trl_ext.fast.suppression import Draw, draw_without
 from trl_ext.kernels.sampling import sample_tokens
 from trl_ext.utils.devices import upload
 
@@ -30,6 +31,7 @@ class TokenChoice(NamedTuple):
     top_p: float
     min_p: float
     has_row_temperatures: bool
+    suppressed_ids: frozenset[int]
 
 
 class DecodingBuffers:
@@ -50,12 +52,12 @@ class DecodingBuffers:
         self.noise = torch.zeros(MAX_CHUNK_STEPS, num_slots, 2, device=device)
         self.results = torch.zeros(MAX_CHUNK_STEPS, 3, num_slots, device=device)
         """Each step's tokens, log-probs and entropy. float32 holds every token id below 2**24 exactly."""
-        self.stop_ids: dict[frozenset[int], Tensor] = {}
-        """Each set of stop tokens that a step may use."""
+        self.token_sets: dict[frozenset[int], Tensor] = {}
+        """Each set of stop tokens or suppressed tokens that a step may use, in ascending order."""
 
-    def add_stop_ids(self, ids: frozenset[int]) -> None:
-        if ids not in self.stop_ids:
-            self.stop_ids[ids] = upload(torch.tensor(sorted(ids), dtype=torch.int64), self.device)
+    def add_token_sets(self, choice: TokenChoice) -> None:
+        for ids in {choice.stop_ids, choice.suppressed_ids} - self.token_sets.keys():
+            self.token_sets[ids] = upload(torch.tensor(sorted(ids), dtype=torch.int64), self.device)
 
     def clear(self) -> None:
         """Make every slot idle, and start a new chunk."""
@@ -107,17 +109,20 @@ class DecodingStep:
             trl_ext_layout=DecodingAttention(self.cache, buffers.table[:size, : self.width], lengths),
             **cache_arguments(None if self.states is None else self.states.view(size)),
         ).logits[:, 0]
-        tokens, logps, entropy = sample_tokens(
-            logits,
-            buffers.noise[:, :size].index_select(0, buffers.step)[0],
-            buffers.temperatures[:size] if choice.has_row_temperatures else None,
-            choice.temperature,
-            choice.top_k,
-            choice.top_p,
-            choice.min_p,
-        )
+        # A model's image token may lie beyond its head.
+        if count := sum(token < logits.shape[1] for token in choice.suppressed_ids):
+            suppressed = buffers.token_sets[choice.suppressed_ids][:count]
+            tokens, logps, entropy = draw_without(suppressed, self._draw, logits, choice.temperature)
+        else:
+            tokens, logps, entropy = self._draw(logits)
         buffers.results[:, :, :size].index_copy_(0, buffers.step, torch.stack([tokens.float(), logps, entropy])[None])
         buffers.step.add_(1)
         last_ids.copy_(tokens)
-        remaining.sub_(1).masked_fill_((tokens[:, None] == buffers.stop_ids[choice.stop_ids]).any(dim=1), 0)
+        remaining.sub_(1).masked_fill_((tokens[:, None] == buffers.token_sets[choice.stop_ids]).any(dim=1), 0)
         positions.add_(remaining > 0)  # an idle slot must not move past the model's last position
+
+    def _draw(self, logits: Tensor) -> Draw:
+        buffers, choice, size = self.buffers, self.choice, self.size
+        noise = buffers.noise[:, :size].index_select(0, buffers.step)[0]
+        temperatures = buffers.temperatures[:size] if choice.has_row_temperatures else None
+        return sample_tokens(logits, noise, temperatures, choice.temperature, choice.top_k, choice.top_p, choice.min_p)

@@ -15,6 +15,7 @@ from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.fast.kv_cache import STATEFUL_LAYER_TYPES, get_layer_types
 from trl_ext.fast.sampling_settings import SamplingSettings
 from trl_ext.pipeline.pipeline import Pipeline
+from trl_ext.utils.distributed import without_fsdp_wrapper
 
 FAST_PATH_NAMES = ("dead_rows", "shared_prompt", "one_pass_head", "group_sampler")
 FastSetting = bool | Mapping[str, bool]
@@ -201,9 +202,7 @@ def _why_generation_is_unsupported(setup: FastPathSetup) -> str | None:
 
 def _has_replaced_generate(model: Any) -> bool:
     """Return whether another function was set as the model's `generate`. FSDP's wrapper around it does not count."""
-    generate = model.generate
-    while getattr(generate, "__globals__", {}).get("__name__", "").startswith("torch.distributed.fsdp."):
-        generate = generate.__wrapped__
+    generate = without_fsdp_wrapper(model.generate)
     return "generate" in vars(model) and generate != MethodType(type(model).generate, model)
 
 

@@ -175,8 +175,9 @@ class Sampler:
     ) -> NDArray[np.float32]:
         """Run chunks until every sequence has ended. Return `(2, prompts, T)` log-probs and entropy."""
         has_temperatures = len(temperatures) > 0
+        filters = settings.top_k, settings.top_p, settings.min_p
         choice = TokenChoice(
-            settings.stop_ids, settings.temperature, settings.top_k, settings.top_p, settings.min_p, has_temperatures
+            settings.stop_ids, settings.temperature, *filters, has_temperatures, settings.suppressed_ids
         )
         sizes = self.list_batch_sizes(len(limits))
         buffers = self._prepare_slots(sizes[-1], scheduler.max_length, choice)
@@ -217,7 +218,7 @@ class Sampler:
                 max(num_slots, least[0]), max(width, least[1]), self._model.device
             )
         buffers.clear()
-        buffers.add_stop_ids(choice.stop_ids)
+        buffers.add_token_sets(choice)
         if self._states is not None:
             self._states.resize(num_slots)
         if not self._cache.num_pages:

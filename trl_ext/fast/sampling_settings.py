@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-_SUPPORTED_KEYS = {"do_sample", "eos_token_id", "max_new_tokens", "min_p", "temperature", "top_k", "top_p"}
+_SUPPORTED_KEYS = {
+    *("do_sample", "eos_token_id", "max_new_tokens", "min_p", "suppress_tokens", "temperature", "top_k", "top_p"),
+}
 _IGNORED_KEYS = {
     *("_from_model_config", "bos_token_id", "disable_compile", "max_length", "output_attentions"),
     *("output_hidden_states", "pad_token_id", "transformers_version", "use_cache"),
@@ -30,6 +32,7 @@ class SamplingSettings:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    suppressed_ids: frozenset[int] = frozenset()
 
     @classmethod
     def from_generation_config(cls, model: Any, config: Any) -> "SamplingSettings":
@@ -55,4 +58,5 @@ class SamplingSettings:
             top_k=values.get("top_k", 50),  # transformers' default
             top_p=values.get("top_p", 1.0),
             min_p=values.get("min_p", 0.0),
+            suppressed_ids=frozenset(values.get("suppress_tokens", ())),
         )

@@ -97,6 +97,13 @@ class Ranks:
         return results
 
 
+def without_fsdp_wrapper(method: Any) -> Any:
+    """Return a model's method as it was before FSDP 2 wrapped it, as transformers has it do with `generate`."""
+    while getattr(method, "__globals__", {}).get("__name__", "").startswith("torch.distributed.fsdp."):
+        method = method.__wrapped__
+    return method
+
+
 def get_process_context(modules: list[str]) -> Any:
     """Return a `multiprocessing` context for starting children that train on the CPU.
 
