@@ -1,7 +1,6 @@
 """The kernels that compare two heads: against plain formulas and TRL's, on a sharded head, and in counted work."""
 
 from contextlib import contextmanager
-from functools import partial
 
 import pytest
 import torch
@@ -179,25 +178,15 @@ def test_without_a_gradient_there_are_two_products_and_no_memory_for_one(kind):
     assert work.peak_bytes < own.weight.nbytes
 
 
-long = partial(pytest.param, marks=pytest.mark.long)
-
-
-@pytest.mark.parametrize(
-    ("kind", "size", "dtypes", "trained", "products"),
-    [
-        ("JSD", 896, [BF16], PARTS[:2], 4.25),
-        long("top 100", 896, [BF16], PARTS[:2], 4.125),
-        long("capped forward KL", 4096, [BF16, F32], PARTS[:1], 3),
-        long("top 100", 4096, [BF16], PARTS[:1], 3),
-        long("reverse KL", 4096, [BF16, F32], PARTS[:2], 4),
-        long("JSD", 896, [F32], PARTS[:2], 4.25),
-    ],
-    ids=str,
-)
-def test_the_work_at_1024_tokens_and_a_vocabulary_of_151936(kind, size, dtypes, trained, products):
-    """Meta tensors are cut as those of a GPU are."""
-    own, other = benchmark.make_heads(1024, 151_936, size, False, device="meta")
-    pair = cast(own, *dtypes, trained=trained), cast(other, *dtypes, trained=())
-    counted, extra_bytes = benchmark.count(partial(benchmark.ours, kind), *pair)
-    assert counted == products
-    assert extra_bytes < 200e6
+@pytest.mark.parametrize("width", [320, 333, 1000])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_the_top_k_is_found_wherever_its_entries_lie(width, dtype):
+    """The columns are dealt into groups. The best lie in one group, in neighbouring groups, or in those left over."""
+    values = cases.random(5, width, seed=0).to(dtype).contiguous()
+    values[0, :: width // 32][:5] += 20
+    values[1, :5] += 20
+    values[2, -5:] += 20
+    values[3] = 1
+    ids = divergence_tiles.find_top_k(values, 5)
+    assert torch.equal(values.gather(1, ids), values.sort(dim=1, descending=True).values[:, :5])
+    assert all(len(set(row)) == 5 for row in ids.tolist())

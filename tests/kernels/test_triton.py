@@ -15,6 +15,7 @@ from trl_ext.testing import make_trainer, relative_error, weight_update
 pytestmark = pytest.mark.self_test
 
 triton_ops = pytest.importorskip("trl_ext.kernels.triton_ops", reason="needs Triton")
+PLAIN = LogitTransform(1.0)
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -61,12 +62,12 @@ def test_the_head(tiles_of, tokens, vocabulary, tiles, dtype):
 
 
 def small_head(dtype=torch.float32, weight_dtype=None):
-    """Eleven tokens, of which four keep their terms in float32, and eight in bf16. Some have the same target."""
+    """Eleven tokens, which are too many to keep all their terms in float32. Some have the same target."""
     weight, bias = (random(*shape, dtype=weight_dtype or dtype, seed=1) for shape in ((70, 4), (70,)))
     return random(11, 4, dtype=dtype), weight, (torch.arange(11, device=DEVICE) % 7 * 32 - 1) % 70, bias
 
 
-@pytest.mark.parametrize("curve", [LogitTransform(1.0), LogitTransform(1.3, cap=2.0)], ids=["plain", "capped"])
+@pytest.mark.parametrize("curve", [PLAIN, LogitTransform(1.3, cap=2.0)], ids=["plain", "capped"])
 @pytest.mark.parametrize(
     "dtypes", [[torch.float32], [torch.bfloat16], [torch.bfloat16, torch.float32]], ids=["fp32", "bf16", "mixed"]
 )
@@ -101,7 +102,44 @@ def test_the_head_keeps_the_gradient_of_a_token_that_is_all_but_certain(trainabl
     targets = torch.tensor([0, 2], device=DEVICE)
     hidden = 2.5 * weight[targets]
     assert (frozen_head(hidden.double(), weight.double(), targets)[0] > -1e-5).all()
-    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, None, LogitTransform(1.0), tolerance=1e-4)
+    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, None, PLAIN, tolerance=1e-4)
+
+
+def test_a_tile_of_forbidden_entries_and_a_steeply_rising_peak_are_harmless(trainable_head, tiles_of):
+    tiles_of(4, 16)
+    hidden, weight, _, bias = small_head()
+    bias[:16], bias[40:] = -1e9, bias[40:] + 70
+    targets = torch.arange(11, device=DEVICE) * 5 + 16
+    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, bias, PLAIN, tolerance=1e-4)
+
+
+def test_hidden_states_wider_than_a_block_are_rescaled_whole(trainable_head, tiles_of):
+    tiles_of(4, 8)
+    hidden, weight, targets = random(2, 2100), random(20, 2100, seed=1) / 40, torch.tensor([3, 9], device=DEVICE)
+    assert_agrees(trainable_head, log_softmax_head, hidden, weight, targets, torch.arange(20.0).to(DEVICE) / 2, PLAIN)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("tokens", "columns"), [(512, 64), (512, 1), (0, 64)])
+def test_a_gpu_adds_a_product_unrounded_and_can_overwrite_nans(dtype, tokens, columns):
+    a, b = random(tokens, 96, dtype=dtype).contiguous().T, random(tokens, columns, dtype=dtype, seed=1).contiguous()
+    total = torch.full((96, columns), torch.nan, device=DEVICE)
+    head.add_product(total, a, b, overwrite=True)
+    head.add_product(total, a, b)
+    expected = 2 * a.double() @ b.double()
+    assert (total - expected).norm() <= 1e-5 * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("curve", [PLAIN, LogitTransform(1.3, cap=30.0)], ids=["plain", "capped"])
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_trained_head_in_the_tiles_of_a_gpu(trainable_head, weight_dtype, curve):
+    """Two chunks of tokens go through three tiles. Some terms are stored, and the others are recomputed."""
+    hidden, weight = random(4500, 1024, dtype=torch.bfloat16), random(36_000, 1024, dtype=weight_dtype, seed=1) / 16
+    targets = torch.arange(4500, device=DEVICE) * 17 % 36_000
+    arguments = hidden.contiguous(), weight.contiguous(), targets, None, curve
+    assert_agrees(trainable_head, log_softmax_head, *arguments, tolerance=2**-6)
 
 
 @pytest.fixture
@@ -121,7 +159,24 @@ def test_a_comparison_of_two_heads(kind, monkeypatch):
 @pytest.mark.parametrize("kind", ["mixed", "other's top"])
 @pytest.mark.usefixtures("comparing_twins")
 def test_a_comparison_in_bf16_over_several_blocks(kind):
-    own, other = comparison_cases.heads(tokens=2, rows=(1031, 1040))
+    own, other = comparison_cases.heads(tokens=2, rows=(triton_ops.BLOCK + 7, triton_ops.BLOCK + 16))
+    comparison_cases.assert_agrees(kind, comparison_cases.cast(own, torch.bfloat16), other, tolerance=2**-6)
+
+
+@pytest.mark.parametrize("kind", ["capped reverse", "own top"])
+@pytest.mark.usefixtures("comparing_twins")
+def test_a_comparison_in_float32_over_several_blocks(kind):
+    sides = comparison_cases.heads(tokens=2, rows=(2 * triton_ops.BLOCK + 7,) * 2)
+    comparison_cases.assert_agrees(kind, *(comparison_cases.cast(side, torch.float32) for side in sides))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["forward", "mixed", "other's top"])
+@pytest.mark.usefixtures("comparing_twins")
+def test_a_comparison_in_the_tiles_of_a_gpu(kind):
+    """There are several chunks of tokens, in both passes. The other model is in float32, so its top has no ties."""
+    own, other = comparison_cases.heads(tokens=4500, rows=(36_000, 36_000))
+    other = other._replace(hidden=other.hidden + random(4500, 6) / 100)
     comparison_cases.assert_agrees(kind, comparison_cases.cast(own, torch.bfloat16), other, tolerance=2**-6)
 
 

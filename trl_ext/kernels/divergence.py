@@ -28,18 +28,16 @@ from torch import Tensor
 
 from trl_ext.kernels.dispatch import with_triton
 from trl_ext.kernels.divergence_tiles import (
-    TILE_WEIGHTS,
     TORCH_STEPS,
     ComparisonPlan,
     ComparisonSteps,
     DivergenceFormula,
     HeadInputs,
     HeadOutputs,
-    gather_logps,
-    overwrite_columns,
+    compute_logps,
+    find_top_k,
     project,
     project_into,
-    split_range,
 )
 from trl_ext.kernels.head import (
     GatherWeights,
@@ -48,7 +46,8 @@ from trl_ext.kernels.head import (
     add_product,
     needs_gradient,
     no_gather,
-    split_tokens,
+    scale_rows,
+    split_range,
     sum_dtype,
     without_autocast,
 )
@@ -89,10 +88,10 @@ def _detach(head: HeadInputs) -> HeadInputs:
 def _make_example(
     soft_cap: float | None, extra_arguments: tuple[Any, ...], random: Callable[..., Tensor]
 ) -> tuple[Any, ...]:
-    """Build self-check arguments for a trained head, with more tokens than `TermStore` can hold."""
-    other = HeadInputs(random(6, 8), random(1100, 8) / 2, None, LogitTransform(0.8, soft_cap))
-    weight, bias = random(1110, 4).requires_grad_(), random(1110).requires_grad_()
-    return random(6, 4), weight, bias, LogitTransform(1.4, soft_cap), other, *extra_arguments, no_gather
+    """Build self-check arguments for a trained head."""
+    other = HeadInputs(random(3, 8), random(4200, 8) / 2, None, LogitTransform(0.8, soft_cap))
+    weight, bias = random(4210, 4).requires_grad_(), random(4210).requires_grad_()
+    return random(3, 4), weight, bias, LogitTransform(1.4, soft_cap), other, *extra_arguments, no_gather
 
 
 @with_triton(
@@ -114,7 +113,7 @@ def head_divergence(
     return sweep_divergence(HeadInputs(hidden, weight, bias, transform), other, formula, gather_weights, TORCH_STEPS)
 
 
-@with_triton(partial(_make_example, 3.0, (3, True)))
+@with_triton(partial(_make_example, None, (3, False)), partial(_make_example, 3.0, (3, True)))
 def head_top_k(
     hidden: Tensor,
     /,
@@ -170,28 +169,29 @@ def sweep_top_k(
     collector = _GradientCollector(own, other, plan)
     shape = len(own.hidden), min(k, plan.size)
     ids = own.hidden.new_empty(shape, dtype=torch.int64)
-    logps, other_logps, slopes = (plan.normalisers.new_ones(shape) for _ in range(3))
+    own_top, other_top = (head.hidden.new_empty(shape) for head in (own, other))
+    zeros = plan.normalisers.new_zeros(shape)
     with torch.no_grad(), without_autocast(own.hidden):
         for tokens, own_outputs, other_outputs in _iterate_chunks(own, other, plan):
-            steps.normalise(own_outputs)
-            steps.normalise(other_outputs)
             # The raw outputs can be ranked, because a `LogitTransform` preserves their order.
-            ids[tokens] = (other_outputs if rank_by_other else own_outputs).values.topk(shape[1], dim=1).indices
-            other_logps[tokens], _ = gather_logps(other_outputs, ids[tokens])
-            logps[tokens], slope = gather_logps(own_outputs, ids[tokens])
-            if slope is not None:
-                slopes[tokens] = slope
+            ids[tokens] = find_top_k((other_outputs if rank_by_other else own_outputs).values, shape[1])
+            for outputs, top in ((own_outputs, own_top), (other_outputs, other_top)):
+                steps.normalise(outputs)
+                torch.gather(outputs.values, 1, ids[tokens], out=top[tokens])
             if collector.is_needed:
                 steps.write_probabilities(own_outputs)
-                overwrite_columns(own_outputs.values, ids[tokens], torch.zeros_like(logps[tokens]))
+                steps.overwrite_entries(own_outputs.values, 0, ids[tokens], zeros[tokens])
                 collector.add_chunk(tokens, own_outputs.values)
+        logps, slopes = compute_logps(HeadOutputs(own_top, own.transform, plan.normalisers[0]))
+        other_logps, _ = compute_logps(HeadOutputs(other_top, other.transform, plan.normalisers[1]))
 
     def recompute_terms(own: HeadInputs, other: HeadInputs, tokens: slice, tile: slice) -> Tensor:
         own_outputs = HeadOutputs(project(own, tokens, tile), own.transform, plan.normalisers[0, tokens])
         steps.write_probabilities(own_outputs)
         return own_outputs.values
 
-    return collector.attach(logps, recompute_terms, gather_weights, _TopKEntries(ids, logps.exp(), slopes)), other_logps
+    entries = _TopKEntries(ids, logps.exp(), 1.0 if slopes is None else slopes, steps.overwrite_entries)
+    return collector.attach(logps, recompute_terms, gather_weights, entries), other_logps
 
 
 def _iterate_chunks(
@@ -222,7 +222,9 @@ class _TopKEntries(NamedTuple):
 
     ids: Tensor
     probabilities: Tensor
-    slopes: Tensor
+    slopes: Tensor | float
+    overwrite: Callable[[Tensor, int, Tensor, Tensor], None]
+    """The torch or Triton step `overwrite_entries`."""
 
 
 class _GradientCollector:
@@ -235,17 +237,20 @@ class _GradientCollector:
         self.is_needed = trains_hidden or self.trains_head
         self.weighted_rows = _new_weighted_rows(own.hidden) if trains_hidden else None
         """Σ term[v] · W[v] for each token: the hidden states' gradient, up to the factor from the loss."""
-        self.store = _new_store(own) if trains_weight else None
+        self.store = None
+        if trains_weight:
+            self.store = TermStore(own.weight, own.hidden, _gradient_dtype(own), plan.tiles, plan.tile_tokens)
 
     def add_chunk(self, tokens: slice, terms: Tensor) -> None:
         """Multiply one chunk's terms with the weight, and store as many of them as fit if the weight is trained."""
         if self.weighted_rows is not None:
             for entries in self.plan.product_slices(self.own):
                 add_product(self.weighted_rows[tokens], terms[:, entries], self.own.weight[entries].to(terms.dtype))
-        if self.store is not None and tokens.start < self.store.capacity:
+        if self.store is not None:
             for tile in self.plan.tiles:
-                slot = self.store.slot(tokens, tile)  # it may have room for only some of the tokens
-                slot.copy_(terms[: len(slot), tile])
+                slot = self.store.slot(tokens, tile)
+                if slot is not None:  # it may have room for only some of the tokens
+                    slot.copy_(terms[: len(slot), tile])
 
     def attach(
         self, result: Tensor, recompute_terms: RecomputeTerms, gather_weights: GatherWeights, top_k: _TopKEntries | None
@@ -260,10 +265,10 @@ class _GradientCollector:
 
 
 class _OutputGradient(NamedTuple):
-    """The gradient of each token's outputs. It is `factors` times the terms, except at `ids`, where it is `direct`."""
+    """The gradient of each token's outputs. It is `factors` times the terms, except that a top-k gets `direct`."""
 
     factors: Tensor
-    ids: Tensor | None = None
+    top_k: _TopKEntries | None = None
     direct: Tensor | None = None
 
 
@@ -300,7 +305,9 @@ class _AttachGradient(torch.autograd.Function):
         # This does not depend on a rank's tokens, so either all ranks gather or none does.
         reads_head = trains_weight or trains_bias or ctx.top_k is not None
         with ctx.gather_weights(weight, bias) if reads_head else nullcontext(), without_autocast(hidden):
-            grad_hidden = None if weighted_rows is None else _compute_grad_hidden(own, weighted_rows, upstream)
+            grad_hidden = (
+                None if weighted_rows is None else _compute_grad_hidden(own, ctx.plan, weighted_rows, upstream)
+            )
             grad_weight = grad_bias = None
             if trains_weight or trains_bias:
                 head = _TrainedHeadBackward(own, other, ctx.plan, upstream, ctx.recompute_terms)
@@ -313,17 +320,20 @@ def _make_output_gradient(grad_result: Tensor, top_k: _TopKEntries | None) -> _O
     if top_k is None:
         return _OutputGradient(grad_result[:, None])
     total = grad_result.sum(dim=1, keepdim=True)  # each log-prob gives −p[v] to every logit, and 1 to its own
-    return _OutputGradient(-total, top_k.ids, (grad_result - top_k.probabilities * total) * top_k.slopes)
+    return _OutputGradient(-total, top_k, ((grad_result - top_k.probabilities * total) * top_k.slopes).contiguous())
 
 
-def _compute_grad_hidden(own: HeadInputs, weighted_rows: Tensor, upstream: _OutputGradient) -> Tensor:
+def _compute_grad_hidden(
+    own: HeadInputs, plan: ComparisonPlan, weighted_rows: Tensor, upstream: _OutputGradient
+) -> Tensor:
     """Return the gradient of the hidden states."""
-    gradient, dtype = weighted_rows * upstream.factors, own.hidden.dtype
-    if upstream.ids is not None and upstream.direct is not None:
-        weights_per_token = upstream.ids.shape[1] * weighted_rows.shape[1]
-        for tokens in split_range(len(weighted_rows), max(TILE_WEIGHTS // weights_per_token, 1)):
-            rows = own.weight[upstream.ids[tokens]].to(dtype)
-            gradient[tokens] += torch.bmm(upstream.direct[tokens, None].to(dtype), rows)[:, 0]
+    (factors, top_k, direct), dtype = upstream, own.hidden.dtype
+    if top_k is None or direct is None:
+        return scale_rows(weighted_rows, factors[:, 0], dtype)
+    gradient, direct = weighted_rows * factors, direct[:, None].to(dtype)
+    weights_per_token = top_k.ids.shape[1] * weighted_rows.shape[1]
+    for tokens in split_range(len(weighted_rows), max(plan.tile_weights // weights_per_token, 1)):
+        gradient[tokens].add_(torch.bmm(direct[tokens], own.weight[top_k.ids[tokens]].to(dtype))[:, 0])
     return gradient.to(dtype)
 
 
@@ -342,33 +352,49 @@ class _TrainedHeadBackward(NamedTuple):
         `store` is None if the weight is frozen, and in a second backward pass. All terms are then recomputed.
         """
         hidden, weight, bias, _ = self.own
-        num_stored, dtype = store.capacity if store else 0, sum_dtype(hidden)
-        grad_weight = (store or _new_store(self.own)).memory if trains_weight else None
-        grad_bias = hidden.new_zeros((len(weight), 1), dtype=dtype) if trains_bias else None
-        for tile in self.plan.tiles:
-            grad_tile = None if grad_weight is None else torch.zeros_like(grad_weight[tile], dtype=dtype)
-            for tokens in split_tokens(len(hidden), self.plan.tile_tokens, num_stored):
-                grad_outputs = self._compute_grad_outputs(store if tokens.stop <= num_stored else None, tokens, tile).T
-                if grad_tile is not None:
-                    add_product(grad_tile, grad_outputs, hidden[tokens])
-                if grad_bias is not None:
-                    add_product(grad_bias[tile], grad_outputs, torch.ones_like(hidden[tokens, :1]))
-                del grad_outputs  # free it before the next chunk allocates its own
-            if grad_weight is not None and grad_tile is not None:
-                grad_weight[tile] = grad_tile
-            del grad_tile
-        if grad_weight is not None:
-            grad_weight[self.plan.size :] = 0
-            grad_weight = grad_weight.to(weight.dtype)
-        return grad_weight, None if grad_bias is None or bias is None else grad_bias[:, 0].to(bias.dtype)
+        grad_weight = None
+        if trains_weight:
+            grad_weight = store.memory if store else weight.new_empty(weight.shape, dtype=_gradient_dtype(self.own))
+            grad_weight[self.plan.size :].zero_()
+        grad_bias = hidden.new_zeros((len(weight), 1), dtype=sum_dtype(hidden)) if trains_bias else None
+        for tile in reversed(self.plan.tiles):
+            self._write_tile(store, tile, *(None if grad is None else grad[tile] for grad in (grad_weight, grad_bias)))
+            if store is not None:
+                store.release(tile)
+        return (
+            None if grad_weight is None else grad_weight.to(weight.dtype),
+            None if grad_bias is None or bias is None else grad_bias[:, 0].to(bias.dtype),
+        )
+
+    def _write_tile(
+        self, store: TermStore | None, tile: slice, grad_weight: Tensor | None, grad_bias: Tensor | None
+    ) -> None:
+        """Write one tile's rows of the gradients, which are given."""
+        hidden, total = self.own.hidden, grad_weight
+        chunks = split_range(len(hidden), self.plan.tile_tokens)
+        # A single product rounds only its result, so it can write in half precision. A sum of products cannot.
+        exact_dtypes = sum_dtype(hidden), hidden.dtype if len(chunks) == 1 else None
+        if grad_weight is not None and grad_weight.dtype not in exact_dtypes:
+            total = torch.empty_like(grad_weight, dtype=sum_dtype(hidden))
+        for tokens in chunks:
+            grad_outputs = self._compute_grad_outputs(store, tokens, tile).T
+            if total is not None:
+                add_product(total, grad_outputs, hidden[tokens], overwrite=tokens.start == 0)
+            if grad_bias is not None:
+                add_product(grad_bias, grad_outputs, torch.ones_like(hidden[tokens, :1]))
+            del grad_outputs  # free it before the next chunk allocates its own
+        if grad_weight is not None and total is not None and total is not grad_weight:
+            grad_weight.copy_(total)
 
     def _compute_grad_outputs(self, store: TermStore | None, tokens: slice, tile: slice) -> Tensor:
         """Return the gradient of the head's outputs on one tile, from the stored terms or from recomputed ones."""
-        factors, ids, direct = self.upstream
-        terms = store.slot(tokens, tile) if store else self.recompute_terms(self.own, self.other, tokens, tile)
+        factors, top_k, direct = self.upstream
+        terms = None if store is None else store.slot(tokens, tile)
+        if terms is None:
+            terms = self.recompute_terms(self.own, self.other, tokens, tile)
         terms.mul_(factors[tokens].to(terms.dtype))
-        if ids is not None and direct is not None:
-            overwrite_columns(terms, ids[tokens] - tile.start, direct[tokens])
+        if top_k is not None and direct is not None:
+            top_k.overwrite(terms, tile.start, top_k.ids[tokens], direct[tokens])
         return terms
 
 
@@ -378,6 +404,6 @@ def _new_weighted_rows(hidden: Tensor) -> Tensor:
     return zeros.T if hidden.is_cpu else zeros
 
 
-def _new_store(own: HeadInputs) -> TermStore:
-    """Allocate the weight's gradient, in a dtype that is wide enough to store terms in the meantime."""
-    return TermStore(own.weight, own.hidden, torch.promote_types(own.weight.dtype, own.hidden.dtype))
+def _gradient_dtype(own: HeadInputs) -> torch.dtype:
+    """Return the dtype of the weight's gradient while it is computed. It is wide enough to store terms."""
+    return torch.promote_types(own.weight.dtype, own.hidden.dtype)

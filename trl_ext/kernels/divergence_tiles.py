@@ -23,19 +23,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trl_ext.kernels.head import LOWEST_EXPONENT, LogitTransform, sum_dtype
+from trl_ext.kernels.head import LOWEST_EXPONENT, LogitTransform, linear, split_range, sum_dtype
 
 CHUNK_BYTES = 150 * 2**20
 """The memory for both heads' outputs on one chunk of tokens. With 151,936 entries in bf16, a chunk has 256 tokens."""
-TILES = {"cpu": (2048, 4096), "other": (2048, 8192)}
+GPU_CHUNK_GROWTH = 512, 4
+"""On a GPU a chunk gets `CHUNK_BYTES` for every 512 tokens of the call, up to 4 times. TRL's tiles take more.
+
+Each chunk reads both weights, and with 256 tokens that takes a GPU as long as the products do.
+"""
+TILES = {"cpu": (2048, 4096), "other": (4096, 16384)}
 """The maximum number of tokens and of vocabulary entries in a tile."""
-TILE_WEIGHTS = 2**23
+TILE_WEIGHTS = {"cpu": 2**23, "other": 2**26}
 """The maximum number of a weight's elements to copy at once. A head with a large hidden size gets narrower tiles."""
-BLOCK_ENTRIES = {"cpu": 2**18, "other": 2**20}
+BLOCK_ENTRIES = {"cpu": 2**18, "other": 2**22}
 """How many outputs the torch steps upcast at once, but at least one row. On a CPU this many fit in the cache."""
 LOWEST_LOGIT = -1e30
 """Used in place of −∞, which would make 0 · log 0 a NaN."""
 _FEW_TOKENS = 256
+_GROUP_ENTRIES = 32
 
 
 class HeadInputs(NamedTuple):
@@ -78,10 +84,13 @@ class ComparisonPlan:
         self.size = min(len(own.weight), len(other.weight))
         """The size of the vocabulary that both heads have."""
         token_bytes = self.size * (own.hidden.element_size() + other.hidden.element_size())
-        self.chunk_tokens = _round_down(CHUNK_BYTES // token_bytes)
-        self.tile_tokens, tile_entries = TILES["cpu" if own.hidden.is_cpu else "other"]
+        device = "cpu" if own.hidden.is_cpu else "other"
+        growth = 1 if device == "cpu" else min(max(len(own.hidden) / GPU_CHUNK_GROWTH[0], 1), GPU_CHUNK_GROWTH[1])
+        self.chunk_tokens = _round_down(int(CHUNK_BYTES * growth) // token_bytes)
+        self.tile_tokens, tile_entries = TILES[device]
+        self.tile_weights = TILE_WEIGHTS[device]
         widest = max(own.hidden.shape[1], other.hidden.shape[1])
-        self.tiles = split_range(self.size, min(tile_entries, _round_down(TILE_WEIGHTS // widest)))
+        self.tiles = split_range(self.size, min(tile_entries, _round_down(self.tile_weights // widest)))
         self.normalisers = own.hidden.new_empty((2, len(own.hidden), 2), dtype=sum_dtype(own.hidden))
         """`HeadOutputs.normaliser` for `own` and for `other`. The sweep fills them in."""
 
@@ -95,11 +104,6 @@ class ComparisonPlan:
         return [slice(0, self.size)]
 
 
-def split_range(count: int, max_size: int) -> list[slice]:
-    """Divide `range(count)` into consecutive slices of at most `max_size`."""
-    return [slice(start, min(start + max_size, count)) for start in range(0, count, max_size)]
-
-
 def _round_down(count: int) -> int:
     """Round down to a multiple of 32, at which products are fastest. A count below 32 is kept, but is at least 1."""
     return count - count % 32 or max(count, 1)
@@ -108,10 +112,8 @@ def _round_down(count: int) -> int:
 def project(head: HeadInputs, tokens: slice, entries: slice, out: Tensor | None = None) -> Tensor:
     """Return the head's raw outputs for these tokens and these entries of the vocabulary."""
     hidden = head.hidden[tokens]
-    weight = head.weight[entries].to(hidden.dtype).T
-    if head.bias is None:
-        return torch.mm(hidden, weight, out=out)
-    return torch.addmm(head.bias[entries].to(hidden.dtype), hidden, weight, out=out)
+    bias = None if head.bias is None else head.bias[entries].to(hidden.dtype)
+    return linear(hidden, head.weight[entries].to(hidden.dtype), bias, out)
 
 
 def project_into(out: Tensor, head: HeadInputs, tokens: slice, entries: slice) -> None:
@@ -125,13 +127,32 @@ def project_into(out: Tensor, head: HeadInputs, tokens: slice, entries: slice) -
         project(head, tokens, entries, out=out)
 
 
-def overwrite_columns(tile: Tensor, columns: Tensor, values: Tensor) -> None:
-    """In each row of `tile`, write `values` at `columns`, ignoring columns that lie outside the tile.
+def find_top_k(values: Tensor, k: int) -> Tensor:
+    """Return the columns of each row's k largest values, largest first.
 
-    Filtering those columns out would be a host sync. They are redirected to column 0 instead, with the value that
+    `topk` is slow on a whole vocabulary, so the columns are dealt into groups. The k largest values all lie in the k
+    groups that have the largest maxima, or in the few columns that are left over.
+    """
+    width, groups = values.shape[1], values.shape[1] // _GROUP_ENTRIES
+    if groups < 2 * k:
+        return values.topk(k, dim=1).indices
+    dealt = groups * _GROUP_ENTRIES
+    maxima = values[:, :dealt].unflatten(1, (_GROUP_ENTRIES, groups)).amax(dim=1)
+    best = maxima.topk(k, dim=1, sorted=False).indices
+    columns = (best[:, :, None] + torch.arange(0, dealt, groups, device=values.device)).flatten(1)
+    if dealt < width:
+        columns = torch.cat([columns, torch.arange(dealt, width, device=values.device).expand(len(values), -1)], dim=1)
+    return columns.gather(1, values.gather(1, columns).topk(k, dim=1).indices)
+
+
+def overwrite_entries(tile: Tensor, start: int, ids: Tensor, values: Tensor) -> None:
+    """In each row of a tile whose first entry is `start`, write `values` at the entries `ids` that lie in the tile.
+
+    Filtering the other entries out would be a host sync. They are redirected to column 0 instead, with the value that
     column 0 should get anyway. `scatter_` is avoided, because on a CPU it makes a float32 copy of a half-precision
     tile.
     """
+    columns = ids - start
     is_first, is_inside = columns == 0, (columns >= 0) & (columns < tile.shape[1])
     first = torch.where(is_first.any(dim=1, keepdim=True), (values * is_first).sum(dim=1, keepdim=True), tile[:, :1])
     rows = torch.arange(len(tile), device=tile.device)[:, None]
@@ -145,6 +166,7 @@ class ComparisonSteps(NamedTuple):
     write_probabilities: Callable[[HeadOutputs], None]
     sum_divergence: Callable[[HeadOutputs, HeadOutputs, DivergenceFormula, bool], Tensor]
     write_terms: Callable[[HeadOutputs, HeadOutputs, DivergenceFormula, Tensor], None]
+    overwrite_entries: Callable[[Tensor, int, Tensor, Tensor], None]
 
 
 class _Softmax(NamedTuple):
@@ -201,12 +223,12 @@ def write_terms(own: HeadOutputs, other: HeadOutputs, formula: DivergenceFormula
         _store_terms(own.rows(rows), u.addcmul_(own_softmax.probabilities, sums[rows, 1:], value=-1), own_softmax.slope)
 
 
-TORCH_STEPS = ComparisonSteps(normalise, write_probabilities, sum_divergence, write_terms)
+TORCH_STEPS = ComparisonSteps(normalise, write_probabilities, sum_divergence, write_terms, overwrite_entries)
 
 
-def gather_logps(outputs: HeadOutputs, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Return the log-probs of each row's entries `ids`, and the soft cap's slope at each, or None without a cap."""
-    logps, _, slope = _compute_softmax(outputs._replace(values=outputs.values.gather(1, ids)), fill_normaliser=False)
+def compute_logps(outputs: HeadOutputs) -> tuple[Tensor, Tensor | None]:
+    """Return the log-probs of some outputs of each row, and the soft cap's slope at each, or None without a cap."""
+    logps, _, slope = _compute_softmax(outputs, fill_normaliser=False)
     return logps, slope
 
 

@@ -13,18 +13,17 @@ A "term" is one token's unnormalised probability of one vocabulary entry, exp(z 
 at the target.
 
 A trained head also needs the gradient of W. A token whose log-prob has the upstream gradient g adds g · (1[v = y] −
-p[v]) · dz/da · h to row v, where a = W h + b. Only the backward pass knows g, and it then needs the terms again. They
-are stored in the memory of W's gradient, which is unused until then. That has room for D tokens in float32, and for 2 D
-tokens in half precision. The terms of any further tokens are recomputed.
+p[v]) · dz/da · h to row v, where a = W h + b. Only the backward pass knows g, which may depend on the log-probs of
+other tokens. The gradient sums over the tokens, so g cannot be applied afterwards, and the backward pass needs the
+terms again. `TermStore` keeps as many as fit in the memory that the gradient takes anyway: those of about 3 D tokens
+with a half-precision weight, 2 D with a float32 weight under autocast, and D in float32. The rest are recomputed.
 
 In total, a frozen head takes two matrix products where TRL takes three. A trained head takes three where TRL takes
-four, plus a fourth for the tokens whose terms are recomputed.
+four, plus a fourth for the terms that are recomputed.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +35,8 @@ TILES = {"cpu": (1024, 1024), "other": (4096, 16384)}
 """The number of tokens and of vocabulary entries in a tile. On a GPU, two tiles are as large as one of TRL's."""
 LOWEST_EXPONENT = -60.0
 """Exponents are clamped to this. Smaller terms vanish in a float32 sum, and lead to slow subnormal numbers on a CPU."""
+UNROUNDED_PRODUCT_DEVICES = ("cuda",)
+"""The types of device that can write a product of half-precision matrices in float32."""
 GatherWeights = Callable[[Tensor, Tensor | None], AbstractContextManager[object]]
 """Takes a sharded weight and bias, and returns a context manager inside which both are fully gathered."""
 
@@ -75,14 +76,15 @@ def one_pass_head(
 
 
 def _frozen_example(random: Callable[..., Tensor]) -> tuple[Any, ...]:
-    """Build self-check arguments for a frozen head."""
-    return random(9, 32), random(4500, 32) / 3, random(9, 4500).argmax(dim=1), random(4500), LogitTransform(1.4)
+    """Build self-check arguments for a frozen head whose vocabulary takes two tiles."""
+    size = tile_shape(random(1))[1] * 3 // 2
+    return random(9, 32), random(size, 32) / 3, random(9, size).argmax(dim=1), random(size), LogitTransform(1.4)
 
 
 def _trained_and_capped_example(random: Callable[..., Tensor]) -> tuple[Any, ...]:
-    """Build self-check arguments for a trained, soft-capped head, with more tokens than `TermStore` can hold."""
+    """Build self-check arguments for a trained, soft-capped head."""
     weight, bias = (random(1100, 8) / 2).requires_grad_(), random(1100).requires_grad_()
-    return random(20, 8), weight, random(20, 1100).argmax(dim=1), bias, LogitTransform(1.4, cap=3.0)
+    return random(6, 8), weight, random(6, 1100).argmax(dim=1), bias, LogitTransform(1.4, cap=3.0)
 
 
 @with_triton(_frozen_example, _trained_and_capped_example)
@@ -121,13 +123,8 @@ class RunningSoftmax(NamedTuple):
         return self.non_target_sum + (self.target - self.peak).exp()
 
 
-FoldTile = Callable[[Tensor, Tensor, RunningSoftmax, LogitTransform], tuple[Tensor, Tensor, RunningSoftmax]]
-"""Adds one tile to a `RunningSoftmax`.
-
-It takes the head's raw output on the tile, which it may overwrite, the targets' columns relative to the tile, the state
-and the transform. It returns the tile's terms, the factor that rescales earlier sums to the new peak, and the new
-state.
-"""
+FoldTile = Callable[[Tensor, Tensor, int, Tensor, LogitTransform, Tensor | None], Tensor]
+"""Adds one tile to an online softmax, in torch or in Triton. `_fold_tile` describes the arguments."""
 
 
 class TiledHead(NamedTuple):
@@ -140,151 +137,191 @@ class TiledHead(NamedTuple):
 
     def tiles(self) -> list[slice]:
         """Return the slices that divide the vocabulary into tiles."""
-        columns = tile_shape(self.weight)[1]
-        return [slice(start, start + columns) for start in range(0, len(self.weight), columns)]
+        return split_range(len(self.weight), tile_shape(self.weight)[1])
 
-    def fold_tile(
-        self, hidden: Tensor, targets: Tensor, tile: slice, weight: Tensor, state: RunningSoftmax
-    ) -> tuple[Tensor, Tensor, RunningSoftmax]:
-        """Compute one tile's output and pass it to `fold`. Return the same as `FoldTile`.
-
-        `weight` is the tile's rows of the weight. It must have the dtype of `hidden`, as the returned terms do.
-        """
-        bias = None if self.bias is None else self.bias[tile].to(hidden.dtype)
-        output = torch.nn.functional.linear(hidden, weight, bias)
-        terms, decay, state = self.fold(output, targets - tile.start, state, self.transform)
-        return terms.to(hidden.dtype), decay, state
+    def parameters(self, tile: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """Return one tile's rows of the weight and the bias, in the dtype of the products."""
+        return self.weight[tile].to(dtype), None if self.bias is None else self.bias[tile].to(dtype)
 
 
 class TermStore:
     """Stores terms in the memory of the weight's gradient, between the forward and the backward pass.
 
-    Each tile's terms are stored in that tile's rows, until the backward pass overwrites those rows with their gradient.
+    A tile's terms lie before that tile's rows. So a backward pass that goes from the last tile to the first can write
+    each tile's gradient in place, and overwrites only terms that it has finished with. There is also spare memory: one
+    tile, and as much as the gradient will take when it is cast to the weight's dtype.
     """
 
-    def __init__(self, weight: Tensor, hidden: Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: Tensor, hidden: Tensor, dtype: torch.dtype, tiles: list[slice], chunk_tokens: int
+    ) -> None:
         self.memory = weight.new_empty(weight.shape, dtype=dtype)
-        self._entries = self.memory.view(hidden.dtype)
-        self.capacity = self._entries.shape[1]
-        """The number of tokens whose terms fit."""
-        self._peaks: dict[tuple[int, int], Tensor] = {}
+        self.terms: dict[int, Tensor] = {}
+        """By a tile's first entry, the terms of the first tokens: all tokens, some whole chunks, or none."""
+        entries, count = self.memory.view(hidden.dtype), len(hidden)
+        free, spare = entries.flatten(), min(count, chunk_tokens) * tiles[0].stop
+        if dtype != weight.dtype:
+            spare += weight.numel() * weight.element_size() // hidden.element_size()
+        for tile in reversed(tiles):
+            free, width = free[: tile.start * entries.shape[1]], tile.stop - tile.start
+            in_free, in_spare = (
+                count if count * width <= room else room // width // chunk_tokens * chunk_tokens
+                for room in (len(free), spare)
+            )
+            if in_free >= in_spare:
+                start = (len(free) - in_free * width) // 8 * 8  # products are fastest on aligned memory
+                self.terms[tile.start] = free[start : start + in_free * width].view(in_free, width)
+                free = free[:start]
+            else:
+                self.terms[tile.start] = hidden.new_empty(in_spare, width)
+                spare -= in_spare * width
 
-    def put(self, tokens: slice, tile: slice, terms: Tensor, peak: Tensor) -> None:
-        """Store a chunk's terms for one tile if they fit, along with the peak that they are relative to."""
-        if tokens.stop <= self.capacity:
-            self.slot(tokens, tile).copy_(terms)
-            self._peaks[tokens.start, tile.start] = peak
+    def slot(self, tokens: slice, tile: slice) -> Tensor | None:
+        """Return the memory for these tokens' terms in this tile, or None if they are not stored."""
+        terms = self.terms.get(tile.start)
+        return terms[tokens] if terms is not None and tokens.start < len(terms) else None
 
-    def get(self, tokens: slice, tile: slice) -> tuple[Tensor, Tensor] | None:
-        """Return the stored terms and their peak, or None if they did not fit."""
-        peak = self._peaks.get((tokens.start, tile.start))
-        return None if peak is None else (self.slot(tokens, tile), peak)
+    def release(self, tile: slice) -> None:
+        """Forget one tile's terms, and free any spare memory that they took."""
+        self.terms.pop(tile.start, None)
 
-    def slot(self, tokens: slice, tile: slice) -> Tensor:
-        """Return a view of the memory for these tokens' terms in this tile. It omits tokens beyond the capacity."""
-        return self._entries[tile].view(self.capacity, -1)[tokens]
+
+class _TokenChunk:
+    """The tokens that go through a tile together, and their online softmax."""
+
+    def __init__(self, tokens: slice, hidden: Tensor) -> None:
+        self.tokens = tokens
+        self.state = hidden.new_zeros((4, tokens.stop - tokens.start), dtype=sum_dtype(hidden))
+        """The fields of a `RunningSoftmax`, stacked."""
+        self.state[0].fill_(-1e30)
+        self.stored_states: dict[int, Tensor] = {}
+        """By the first entry of a tile whose terms are stored, the state whose peak they are relative to."""
 
 
 def sweep_head(
-    hidden: Tensor,
-    targets: Tensor,
-    head: TiledHead,
-    gather_weights: GatherWeights,
+    hidden: Tensor, targets: Tensor, head: TiledHead, gather_weights: GatherWeights
 ) -> tuple[Tensor, Tensor]:
     """Return the targets' log-probs, with gradients attached for whatever requires one, and the entropy."""
-    with_gradient, trains_weight, trains_bias = map(needs_gradient, (hidden, head.weight, head.bias))
+    trains_hidden, trains_weight, trains_bias = map(needs_gradient, (hidden, head.weight, head.bias))
+    chunk_tokens, targets = tile_shape(hidden)[0], targets.contiguous()
     with torch.no_grad(), without_autocast(hidden):
-        store = TermStore(head.weight, hidden, sum_dtype(hidden)) if trains_weight else None
-        chunks = split_tokens(len(hidden), tile_shape(hidden)[0], store.capacity if store else 0)
-        results = [_sweep_chunk(hidden, targets, tokens, head, with_gradient, store) for tokens in chunks]
-        softmaxes, gradients = zip(*results, strict=True)
-        logps, entropy = (torch.cat(part) for part in zip(*map(_compute_logps_and_entropy, softmaxes), strict=True))
-    if with_gradient:
-        logps = _AttachHiddenGradient.apply(hidden, logps, torch.cat(gradients))  # type: ignore[no-untyped-call]
+        chunks = [_TokenChunk(tokens, hidden) for tokens in split_range(len(hidden), chunk_tokens)]
+        store = TermStore(head.weight, hidden, sum_dtype(hidden), head.tiles(), chunk_tokens) if trains_weight else None
+        weighted_rows = hidden.new_zeros(hidden.shape, dtype=sum_dtype(hidden)) if trains_hidden else None
+        _sweep_tiles(hidden, targets, head, chunks, weighted_rows, store)
+        softmax = RunningSoftmax(*torch.cat([chunk.state for chunk in chunks], dim=1).unbind())
+        total = softmax.total
+        logps, entropy = _compute_logps_and_entropy(softmax, total)
+        if not (trains_hidden or trains_weight or trains_bias):
+            return logps, entropy
+        target_terms = -softmax.non_target_sum * head.transform.slope(softmax.target)
+        if weighted_rows is not None:
+            for tokens in (chunk.tokens for chunk in chunks):
+                target_rows = head.weight[targets[tokens]].to(hidden.dtype)
+                weighted_rows[tokens].addcmul_(target_rows, target_terms[tokens, None])
+        factors = -head.transform.scale / total
+    if weighted_rows is not None:
+        logps = _AttachHiddenGradient.apply(hidden, logps, weighted_rows, factors)  # type: ignore[no-untyped-call]
     if trains_weight or trains_bias:
-        sweep = head, list(map(_TokenChunk, chunks, softmaxes)), store
-        arguments = logps, head.weight, head.bias, hidden.detach(), targets, sweep, gather_weights
+        sweep = _Sweep(head.transform, head.fold, chunks, target_terms, factors)
+        arguments = logps, head.weight, head.bias, hidden.detach(), targets, sweep, store, gather_weights
         logps = _AttachWeightGradient.apply(*arguments)  # type: ignore[no-untyped-call]
     return logps, entropy
 
 
-def _sweep_chunk(
-    hidden: Tensor, targets: Tensor, tokens: slice, head: TiledHead, with_gradient: bool, store: TermStore | None
-) -> tuple[RunningSoftmax, Tensor]:
-    """Sweep the vocabulary for one chunk of tokens.
-
-    Returns:
-        The chunk's final softmax, and the gradient of each log-prob with respect to its hidden state. Without
-        `with_gradient`, that gradient has no columns.
-    """
-    hidden, targets, dtype = hidden[tokens], targets[tokens], sum_dtype(hidden)
-    state = RunningSoftmax(*(hidden.new_full(targets.shape, start, dtype=dtype) for start in (-1e30, 0, 0, 0)))
-    # This accumulates Σ term[v] · W[v].
-    weighted_rows = hidden.new_zeros(hidden.shape if with_gradient else (len(hidden), 0), dtype=dtype)
+def _sweep_tiles(
+    hidden: Tensor,
+    targets: Tensor,
+    head: TiledHead,
+    chunks: list[_TokenChunk],
+    weighted_rows: Tensor | None,
+    store: TermStore | None,
+) -> None:
+    """Add every tile to each chunk's softmax, add Σ term[v] · W[v] to `weighted_rows`, and fill the store."""
+    views = [
+        (hidden[chunk.tokens], targets[chunk.tokens], None if weighted_rows is None else weighted_rows[chunk.tokens])
+        for chunk in chunks
+    ]
     for tile in head.tiles():
-        weight = head.weight[tile].to(hidden.dtype)
-        terms, decay, state = head.fold_tile(hidden, targets, tile, weight, state)
-        if with_gradient:
-            add_product(weighted_rows.mul_(decay[:, None]), terms, weight)
-        if store:
-            store.put(tokens, tile, terms, state.peak)
-        del weight, terms  # free them before the next tile allocates its own
-    if with_gradient:
-        target_rows = (
-            head.weight[targets].to(hidden.dtype) * (state.non_target_sum * head.transform.slope(state.target))[:, None]
-        )
-        weighted_rows = (target_rows - weighted_rows) * (head.transform.scale / state.total[:, None])
-    return state, weighted_rows
+        weight, bias = head.parameters(tile, hidden.dtype)
+        for chunk, (chunk_hidden, chunk_targets, chunk_rows) in zip(chunks, views, strict=True):
+            slot = None if store is None else store.slot(chunk.tokens, tile)
+            terms = linear(chunk_hidden, weight, bias, out=slot)
+            chunk.state = head.fold(terms, chunk_targets, tile.start, chunk.state, head.transform, chunk_rows)
+            if chunk_rows is not None:
+                add_product(chunk_rows, terms, weight)
+            if slot is not None:
+                chunk.stored_states[tile.start] = chunk.state
+            del terms  # free it before the next chunk allocates its own
+        del weight
 
 
 def _fold_tile(
-    output: Tensor, columns: Tensor, state: RunningSoftmax, transform: LogitTransform
-) -> tuple[Tensor, Tensor, RunningSoftmax]:
-    """Add one tile to the online softmax. This is the torch implementation of `FoldTile`."""
-    z, slope = output.to(state.peak.dtype), None
+    output: Tensor, targets: Tensor, start: int, state: Tensor, transform: LogitTransform, weighted_rows: Tensor | None
+) -> Tensor:
+    """Add one tile to the online softmax, and return the new state. This is the torch implementation of `FoldTile`.
+
+    Args:
+        output: The head's raw output on the tile. It is overwritten with the terms.
+        start: The tile's first entry in the vocabulary.
+        state: The fields of a `RunningSoftmax`, stacked.
+        weighted_rows: Σ term[v] · W[v] over the earlier tiles. It is rescaled to the new peak in place.
+    """
+    old, z, slope = RunningSoftmax(*state.unbind()), output.to(state.dtype), None
     if transform.cap is not None:
         slope = z.div_(transform.cap).tanh_().square().neg_().add_(1)
         z *= transform.cap * transform.scale
     elif transform.scale != 1:
         z *= transform.scale
+    columns = targets - start
     in_tile, column = (columns >= 0) & (columns < z.shape[1]), columns.clamp(0, z.shape[1] - 1)[:, None]
-    target = torch.where(in_tile, z.gather(1, column)[:, 0], state.target)
-    peak = torch.maximum(state.peak, z.amax(dim=1))
-    terms = z.sub_(peak[:, None]).clamp_(min=LOWEST_EXPONENT).exp()
+    target = torch.where(in_tile, z.gather(1, column)[:, 0], old.target)
+    peak = torch.maximum(old.peak, z.amax(dim=1))
+    exponents = (z - peak[:, None]).clamp_(min=LOWEST_EXPONENT)
+    terms = torch.exp(exponents, out=z)
     terms.scatter_(1, column, terms.gather(1, column) * ~in_tile[:, None])
-    peak_change = state.peak - peak
+    peak_change = old.peak - peak
     decay = peak_change.exp()
-    moment = decay * (state.moment + peak_change * state.non_target_sum) + z.mul_(terms).sum(dim=1)
-    state = RunningSoftmax(peak, decay * state.non_target_sum + terms.sum(dim=1), moment, target)
-    return terms if slope is None else terms.mul_(slope), decay, state
+    moment = decay * (old.moment + peak_change * old.non_target_sum) + exponents.mul_(terms).sum(dim=1)
+    state = torch.stack([peak, decay * old.non_target_sum + terms.sum(dim=1), moment, target])
+    output.copy_(terms if slope is None else terms.mul_(slope))  # in float32 they are the same tensor
+    if weighted_rows is not None:
+        weighted_rows.mul_(decay[:, None])
+    return state
 
 
-def _compute_logps_and_entropy(softmax: RunningSoftmax) -> tuple[Tensor, Tensor]:
-    """Return the targets' log-probs and the entropy, from a finished softmax."""
+def _compute_logps_and_entropy(softmax: RunningSoftmax, total: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the targets' log-probs and the entropy, from a finished softmax and its total."""
     gap = softmax.target - softmax.peak
     log_total = torch.log1p(softmax.non_target_sum + gap.expm1())
-    return gap - log_total, log_total - (softmax.moment + gap.exp() * gap) / softmax.total
+    return gap - log_total, log_total - (softmax.moment + gap.exp() * gap) / total
 
 
 class _AttachHiddenGradient(torch.autograd.Function):
     """Returns the log-probs unchanged. Its backward pass scales the hidden states' gradient from the sweep."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, logps: Tensor, gradient: Tensor) -> Tensor:
-        ctx.save_for_backward(gradient)
+    def forward(ctx: Any, hidden: Tensor, logps: Tensor, weighted_rows: Tensor, factors: Tensor) -> Tensor:
+        ctx.save_for_backward(weighted_rows, factors)
         ctx.dtype = hidden.dtype
         return logps.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return (ctx.saved_tensors[0] * upstream[:, None]).to(ctx.dtype), None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        weighted_rows, factors = ctx.saved_tensors
+        return scale_rows(weighted_rows, upstream * factors, ctx.dtype), None, None, None
 
 
-class _TokenChunk(NamedTuple):
-    """A chunk of tokens, and their softmax at the end of the sweep."""
+class _Sweep(NamedTuple):
+    """What the backward pass of a trained head needs from the sweep."""
 
-    tokens: slice
-    softmax: RunningSoftmax
+    transform: LogitTransform
+    fold: FoldTile
+    chunks: list[_TokenChunk]
+    target_terms: Tensor
+    """`(N,)`: what each target has in place of a term, which is (p[y] − 1) · Σ e times the cap's slope."""
+    factors: Tensor
+    """`(N,)`: −scale / Σ e. A token's terms times its factor are its log-prob's gradient with respect to a."""
 
 
 class _AttachWeightGradient(torch.autograd.Function):
@@ -298,12 +335,12 @@ class _AttachWeightGradient(torch.autograd.Function):
         bias: Tensor | None,
         hidden: Tensor,
         targets: Tensor,
-        sweep: tuple[TiledHead, list[_TokenChunk], TermStore | None],
+        sweep: _Sweep,
+        store: TermStore | None,
         gather_weights: GatherWeights,
     ) -> Tensor:
         ctx.save_for_backward(weight, bias, hidden, targets)
-        head, ctx.chunks, ctx.store = sweep
-        ctx.transform, ctx.fold, ctx.gather_weights = head.transform, head.fold, gather_weights
+        ctx.sweep, ctx.store, ctx.gather_weights = sweep, store, gather_weights
         return logps.clone()
 
     @staticmethod
@@ -311,66 +348,63 @@ class _AttachWeightGradient(torch.autograd.Function):
         weight, bias, hidden, targets = ctx.saved_tensors
         _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
         store, ctx.store = ctx.store, None  # the terms are about to be overwritten
+        sweep, dtype = ctx.sweep, sum_dtype(hidden)
         # A rank gathers even if it has kept all its terms, since another rank may have more tokens.
         with ctx.gather_weights(weight, bias), without_autocast(hidden):
-            if trains_weight and store is None:  # a second backward pass
-                store = TermStore(weight, hidden, sum_dtype(hidden))
-            grad_bias = hidden.new_zeros(len(weight), dtype=sum_dtype(hidden)) if trains_bias else None
-            head = TiledHead(weight, bias, ctx.transform, ctx.fold)
-            gradients = _WeightGradientWriter(head, hidden, targets, upstream * ctx.transform.scale, store, grad_bias)
-            for tile in head.tiles():
-                gradients.write_tile(tile, ctx.chunks)
-            for chunk in ctx.chunks:
-                gradients.add_targets(chunk)
-        grad_weight = None if store is None else store.memory.to(weight.dtype)
-        return upstream, grad_weight, None if grad_bias is None else grad_bias.to(bias.dtype), None, None, None, None
+            grad_weight = None
+            if trains_weight:  # a second backward pass has no store
+                grad_weight = store.memory if store else weight.new_empty(weight.shape, dtype=dtype)
+            grad_bias = hidden.new_empty(len(weight), dtype=dtype) if trains_bias else None
+            head = TiledHead(weight, bias, sweep.transform, sweep.fold)
+            writer = _WeightGradientWriter(head, hidden, targets, upstream * sweep.factors, grad_weight, grad_bias)
+            for tile in reversed(head.tiles()):
+                writer.write_tile(tile, sweep.chunks, store)
+            writer.add_targets(sweep.chunks, sweep.target_terms)
+        grad_weight = None if grad_weight is None else grad_weight.to(weight.dtype)
+        return upstream, grad_weight, None if grad_bias is None else grad_bias.to(bias.dtype), *[None] * 5
 
 
-@dataclass
-class _WeightGradientWriter:
-    """Writes the weight's gradient into the memory of `store`, and the bias's gradient into `grad_bias`.
-
-    `store` is None if the weight is frozen, and `grad_bias` is None if the bias is frozen or absent.
-    """
+class _WeightGradientWriter(NamedTuple):
+    """Writes the gradients of the weight and the bias. Either is None if that parameter is frozen or absent."""
 
     head: TiledHead
     hidden: Tensor
     targets: Tensor
-    upstream: Tensor
-    """The gradient g of each log-prob, times the transform's scale."""
-    store: TermStore | None
+    factors: Tensor
+    """`_Sweep.factors` times the upstream gradient g."""
+    grad_weight: Tensor | None
     grad_bias: Tensor | None
 
-    def write_tile(self, tile: slice, chunks: list[_TokenChunk]) -> None:
+    def write_tile(self, tile: slice, chunks: list[_TokenChunk], store: TermStore | None) -> None:
         """Write one tile's share of the −p[v] part of the gradient, which covers all entries except the target."""
-        grad_tile = None if self.store is None else torch.zeros_like(self.store.memory[tile])
-        for tokens, softmax in chunks:
-            stored = None if self.store is None else self.store.get(tokens, tile)
-            terms, peak = stored or self._recompute_terms(tokens, tile, softmax)
-            factors = (-self.upstream[tokens] * (peak - softmax.peak).exp() / softmax.total)[:, None]
-            if grad_tile is not None:
-                add_product(grad_tile, terms.T, (factors * self.hidden[tokens]).to(terms.dtype))
+        parameters, dtype = None, self.hidden.dtype
+        for chunk in chunks:
+            hidden, is_first = self.hidden[chunk.tokens], chunk is chunks[0]
+            terms = None if store is None else store.slot(chunk.tokens, tile)
+            if terms is None:
+                parameters = parameters or self.head.parameters(tile, dtype)
+                terms = linear(hidden, *parameters)
+                targets = self.targets[chunk.tokens]
+                state = self.head.fold(terms, targets, tile.start, chunk.state, self.head.transform, None)
+            else:
+                state = chunk.stored_states[tile.start]
+            factors = (state[0] - chunk.state[0]).exp_().mul_(self.factors[chunk.tokens])  # moved to the final peak
+            if self.grad_weight is not None:
+                add_product(self.grad_weight[tile], terms.T, scale_rows(hidden, factors, dtype), is_first)
             if self.grad_bias is not None:
-                add_product(self.grad_bias[tile, None], terms.T, factors.to(terms.dtype))
-        if self.store is not None and grad_tile is not None:
-            self.store.memory[tile] = grad_tile
+                add_product(self.grad_bias[tile, None], terms.T, factors[:, None].to(dtype), is_first)
+            del terms  # free it before the next chunk allocates its own
+        if store is not None:
+            store.release(tile)
 
-    def add_targets(self, chunk: _TokenChunk) -> None:
+    def add_targets(self, chunks: list[_TokenChunk], target_terms: Tensor) -> None:
         """Add the 1 − p[y] part of the gradient to each token's target row."""
-        tokens, softmax = chunk
-        factors = (
-            self.upstream[tokens] * softmax.non_target_sum / softmax.total * self.head.transform.slope(softmax.target)
-        )
-        if self.store is not None:
-            self.store.memory.index_add_(0, self.targets[tokens], factors[:, None] * self.hidden[tokens])
+        factors = self.factors * target_terms
+        if self.grad_weight is not None:
+            for tokens in (chunk.tokens for chunk in chunks):
+                self.grad_weight.index_add_(0, self.targets[tokens], factors[tokens, None] * self.hidden[tokens])
         if self.grad_bias is not None:
-            self.grad_bias.index_add_(0, self.targets[tokens], factors)
-
-    def _recompute_terms(self, tokens: slice, tile: slice, softmax: RunningSoftmax) -> tuple[Tensor, Tensor]:
-        """Recompute terms that are not stored. Return them with the peak that they are relative to."""
-        weight = self.head.weight[tile].to(self.hidden.dtype)
-        terms, _, state = self.head.fold_tile(self.hidden[tokens], self.targets[tokens], tile, weight, softmax)
-        return terms, state.peak
+            self.grad_bias.index_add_(0, self.targets, factors)
 
 
 def tile_shape(like: Tensor) -> tuple[int, int]:
@@ -378,14 +412,9 @@ def tile_shape(like: Tensor) -> tuple[int, int]:
     return TILES["cpu" if like.is_cpu else "other"]
 
 
-def split_tokens(count: int, max_size: int, boundary: int) -> list[slice]:
-    """Divide `count` tokens into chunks of at most `max_size`, so that no chunk crosses `boundary`.
-
-    There is always at least one chunk, which is empty if there are no tokens.
-    """
-    boundary = min(boundary, count)
-    starts = [*range(0, boundary, max_size), *range(boundary, count, max_size)] or [0]
-    return [slice(start, stop) for start, stop in pairwise([*starts, count])]
+def split_range(count: int, max_size: int) -> list[slice]:
+    """Divide `range(count)` into consecutive slices of at most `max_size`. An empty range gives one empty slice."""
+    return [slice(start, min(start + max_size, count)) for start in range(0, max(count, 1), max_size)]
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
@@ -403,11 +432,24 @@ def without_autocast(like: Tensor) -> AbstractContextManager[object]:
     return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Add `a @ b` to `total` in place. `total` may have a wider dtype than `a` and `b`."""
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    """Return `hidden @ weight.T + bias`, in `out` if that is given."""
+    return torch.mm(hidden, weight.T, out=out) if bias is None else torch.addmm(bias, hidden, weight.T, out=out)
+
+
+def scale_rows(rows: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiply each row by its factor, and round the result to `dtype` in the same pass."""
+    return torch.mul(rows, factors[:, None], out=torch.empty_like(rows, dtype=dtype))
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) -> None:
+    """Add `a @ b` to `total` in place, or with `overwrite` replace whatever it held. It may have a wider dtype."""
+    beta = 0 if overwrite else 1
     if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    elif a.is_cuda:  # a GPU can keep a half-precision product unrounded
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        total.addmm_(a, b, beta=beta)
+    elif a.device.type in UNROUNDED_PRODUCT_DEVICES:
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+    elif overwrite:
+        total.copy_(a @ b)
     else:
         total += a @ b

@@ -17,20 +17,25 @@ from trl_ext.kernels.head import (
     LOWEST_EXPONENT,
     GatherWeights,
     LogitTransform,
-    RunningSoftmax,
     TiledHead,
     no_gather,
     sweep_head,
+    tile_shape,
 )
 from trl_ext.kernels.triton_kernels import (
     divergence_kernel,
     fold_kernel,
+    normalise_kernel,
+    overwrite_kernel,
     probabilities_kernel,
     terms_kernel,
-    totals_kernel,
 )
 
-BLOCK = 1024
+BLOCK, WARPS = 4096, 16
+"""With these, each thread loads 16 bytes of half-precision outputs at once."""
+FOLD_REGISTERS = 64
+"""With this many registers for a thread, a multiprocessor holds two rows of `fold_kernel`, so one can load while the
+other computes. A soft cap needs more registers, and only NVIDIA's compiler takes such a limit."""
 
 
 def trainable_head(
@@ -76,23 +81,20 @@ def head_top_k(
 
 
 def _fold_tile(
-    output: Tensor, columns: Tensor, state: RunningSoftmax, transform: LogitTransform
-) -> tuple[Tensor, Tensor, RunningSoftmax]:
-    """Add one tile to the online softmax. This is the Triton implementation of `FoldTile`."""
-    tile, out = output.contiguous(), _empty(output, 5, len(output))
-    numbers = float(transform.scale), float(transform.cap or 0), LOWEST_EXPONENT
-    _launch(fold_kernel, tile, False, tile, columns.contiguous(), *state, out, *numbers)
-    return tile, out[4], RunningSoftmax(*out[:4])
+    output: Tensor, targets: Tensor, start: int, state: Tensor, transform: LogitTransform, weighted_rows: Tensor | None
+) -> Tensor:
+    """Compute `head._fold_tile` with Triton."""
+    new_state = torch.empty_like(state)
+    rows = (state, 0) if weighted_rows is None else (weighted_rows, weighted_rows.shape[1])
+    arguments = output, targets, start, state, new_state, *rows, *_transform_arguments(transform), LOWEST_EXPONENT
+    limit = {"maxnreg": FOLD_REGISTERS} if transform.cap is None and torch.version.hip is None else {}
+    _launch(fold_kernel, output, False, *arguments, block=triton.next_power_of_2(tile_shape(output)[1]), **limit)
+    return new_state
 
 
 def _normalise(outputs: HeadOutputs) -> None:
     """Compute `divergence_tiles.normalise` with Triton."""
-    values, _, *transform = _outputs_arguments(outputs)
-    peaks, totals = _empty(values, 2, len(values), triton.cdiv(values.shape[1], BLOCK))
-    _launch(totals_kernel, values, True, values, peaks, totals, *transform)
-    peak = peaks.amax(dim=1, keepdim=True)
-    total = (totals * (peaks - peak).exp()).sum(dim=1, keepdim=True)
-    torch.cat([peak, total.log()], dim=1, out=outputs.normaliser)
+    _launch(normalise_kernel, outputs.values, False, *_outputs_arguments(outputs))
 
 
 def _write_probabilities(outputs: HeadOutputs) -> None:
@@ -104,17 +106,9 @@ def _sum_divergence(own: HeadOutputs, other: HeadOutputs, formula: DivergenceFor
     """Compute `divergence_tiles.sum_divergence` with Triton."""
     _normalise(own)
     _normalise(other)
-    by_block = _empty(own.values, len(own.values), triton.cdiv(own.values.shape[1], BLOCK), 2)
-    _launch(
-        divergence_kernel,
-        own.values,
-        True,
-        *_outputs_arguments(own),
-        *_outputs_arguments(other),
-        *_formula_arguments(formula),
-        by_block,
-    )
-    sums = by_block.sum(dim=1)
+    sums = torch.empty_like(own.normaliser)
+    arguments = *_outputs_arguments(own), *_outputs_arguments(other), *_formula_arguments(formula), sums
+    _launch(divergence_kernel, own.values, False, *arguments)
     if with_terms:
         _write_terms(own, other, formula, sums)
     return sums
@@ -122,23 +116,26 @@ def _sum_divergence(own: HeadOutputs, other: HeadOutputs, formula: DivergenceFor
 
 def _write_terms(own: HeadOutputs, other: HeadOutputs, formula: DivergenceFormula, sums: Tensor) -> None:
     """Compute `divergence_tiles.write_terms` with Triton."""
-    _launch(
-        terms_kernel,
-        own.values,
-        True,
-        *_outputs_arguments(own),
-        *_outputs_arguments(other),
-        *_formula_arguments(formula),
-        sums,
-    )
+    arguments = *_outputs_arguments(own), *_outputs_arguments(other), *_formula_arguments(formula), sums
+    _launch(terms_kernel, own.values, True, *arguments)
 
 
-_STEPS = ComparisonSteps(_normalise, _write_probabilities, _sum_divergence, _write_terms)
+def _overwrite_entries(tile: Tensor, start: int, ids: Tensor, values: Tensor) -> None:
+    """Compute `divergence_tiles.overwrite_entries` with Triton. All three tensors must be contiguous."""
+    _launch(overwrite_kernel, ids, True, tile, tile.shape[1], start, ids, values)
 
 
-def _outputs_arguments(outputs: HeadOutputs) -> tuple[Tensor, Tensor, float, float]:
-    """Return the kernel arguments for a head's outputs: values, normaliser, scale and cap. A cap of 0 means no cap."""
-    return outputs.values, outputs.normaliser, float(outputs.transform.scale), float(outputs.transform.cap or 0)
+_STEPS = ComparisonSteps(_normalise, _write_probabilities, _sum_divergence, _write_terms, _overwrite_entries)
+
+
+def _outputs_arguments(outputs: HeadOutputs) -> tuple[Tensor, Tensor, float, float | None]:
+    """Return the kernel arguments for a head's outputs: values, normaliser, scale and cap."""
+    return outputs.values, outputs.normaliser, *_transform_arguments(outputs.transform)
+
+
+def _transform_arguments(transform: LogitTransform) -> tuple[float, float | None]:
+    """Return the scale and the cap. Given None for the cap, Triton compiles a kernel without its arithmetic."""
+    return float(transform.scale), None if transform.cap is None else float(transform.cap)
 
 
 def _formula_arguments(formula: DivergenceFormula) -> tuple[float, ...]:
@@ -147,13 +144,9 @@ def _formula_arguments(formula: DivergenceFormula) -> tuple[float, ...]:
     return float(formula.mix), 1.0 - formula.mix, float(cap), LOWEST_EXPONENT
 
 
-def _launch(kernel: Any, like: Tensor, by_block: bool, *arguments: Any) -> None:
+def _launch(kernel: Any, like: Tensor, by_block: bool, *arguments: Any, block: int = BLOCK, **options: int) -> None:
     """Launch a kernel with one program per row of `like`, or with `by_block` one per block of each row."""
     rows, width = like.shape
+    grid = (rows, triton.cdiv(width, block)) if by_block else (rows,)
     with torch.cuda.device(like.device) if like.is_cuda else nullcontext():
-        kernel[(rows, triton.cdiv(width, BLOCK)) if by_block else (rows,)](*arguments, width, BLOCK=BLOCK)
-
-
-def _empty(like: Tensor, *shape: int) -> Tensor:
-    """Allocate a float32 tensor on the device of `like`."""
-    return like.new_empty(shape, dtype=torch.float32)
+        kernel[grid](*arguments, width, BLOCK=block, num_warps=WARPS, **options)
