@@ -193,7 +193,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         step_runner = self._session.step_runner
         if step_runner is None:
             return super().training_step(model, inputs, num_items_in_batch)
-        model.train()
+        if not (step_runner.is_idle and model.training):  # setting the mode takes milliseconds with LoRA
+            model.train()
         if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimiser swaps the weights
             self.optimizer.train()
         self._session.ensure_fast_paths_chosen()
@@ -226,7 +227,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     # Generation and scoring. These run in TRL's own loop too. backend/generation.py shows how they call one another.
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
+        is_for_pipeline = self._session.step_runner is not None and self.model.training
         with (
+            policy.keep_checkpointing() if is_for_pipeline else nullcontext(),
             self._reward_guard.expect_groups(len(inputs)),
             self._generation.open_context() as context,
             context.guard_resets(),

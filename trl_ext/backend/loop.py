@@ -118,15 +118,25 @@ class TrlLoop:
         trainer = self._trainer
         return int(trainer._step % (trainer.args.steps_per_generation * trainer.num_iterations))
 
-    def backward(self, model: Model, compute_loss: Callable[[Model], Tensor], is_last: bool) -> Tensor:
+    def backward(self, model: Model, compute_loss: Callable[[Model], Tensor], is_first: bool, is_last: bool) -> Tensor:
         """Run one forward and backward pass through transformers' `training_step`, and return its loss.
 
         Args:
             compute_loss: Runs the forward pass on the model that it is given.
+            is_first: Whether this is the micro-step's first pass. Only that pass needs transformers to put the model
+                into training mode, which takes milliseconds with LoRA.
             is_last: Whether this is the micro-step's last pass. Only that pass may sync the gradients.
         """
-        with nullcontext() if is_last else self._accumulate_only(model):
-            loss: Tensor = transformers.Trainer.training_step(self._trainer, model, PendingLoss(compute_loss))
+        until_forward = ExitStack()
+
+        def compute(wrapped: Model) -> Tensor:
+            until_forward.close()
+            return compute_loss(wrapped)
+
+        with until_forward, nullcontext() if is_last else self._accumulate_only(model):
+            if model.training and not is_first:
+                until_forward.enter_context(patch_attributes(model, train=lambda: model))
+            loss: Tensor = transformers.Trainer.training_step(self._trainer, model, PendingLoss(compute))
         return loss
 
     @contextmanager

@@ -8,7 +8,7 @@ router loss. So all of that is the same with and without the fast paths.
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +17,7 @@ import trl
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from trl.models.utils import disable_gradient_checkpointing
-from trl.trainer import utils
+from trl.trainer import grpo_trainer, utils
 from trl.trainer.utils import use_adapter
 
 from trl_ext.backend.records import ForwardOutput, HeadKernel, Images, Model
@@ -39,6 +39,8 @@ class TrlPolicy:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        # accelerate walks through all the modules to unwrap a model, which takes milliseconds with LoRA.
+        self._unwrap = lru_cache(maxsize=4)(trainer.accelerator.unwrap_model)
 
     @property
     def model(self) -> Model:
@@ -55,7 +57,7 @@ class TrlPolicy:
         return bool(self._trainer.aux_loss_enabled)
 
     def unwrap(self, model: Model) -> Model:
-        return self._trainer.accelerator.unwrap_model(model)
+        return self._unwrap(model)
 
     def autocast(self) -> AbstractContextManager[None]:
         context: AbstractContextManager[None] = self._trainer.accelerator.autocast()
@@ -223,6 +225,14 @@ def gather_head_with_fsdp(model: Any) -> Iterator[None]:
 
     with model.base_model.register_forward_hook(unshard_head):
         yield
+
+
+def keep_checkpointing() -> AbstractContextManager[None]:
+    """Keep TRL from turning gradient checkpointing off and on again around its passes for old and reference log-probs.
+
+    The pipeline leaves those passes out, and each switch visits every module several times.
+    """
+    return patch_attributes(grpo_trainer, disable_gradient_checkpointing=lambda *_: nullcontext())
 
 
 def check_head_can_be_compared(model: Model) -> None:

@@ -82,6 +82,19 @@ class StepRunner:
 
     # What the trainer's loop calls
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the current micro-step neither builds a batch nor ends an update, and so never runs the model."""
+        return not self._needs_batch and not self._ends_update
+
+    @property
+    def _needs_batch(self) -> bool:
+        return self._backend.loop.micro_step % self._builder.micro_steps_per_batch == 0 or self._batch is None
+
+    @property
+    def _ends_update(self) -> bool:
+        return (self._backend.loop.micro_step + 1) % self._builder.micro_steps_per_update == 0
+
     def run_micro_step(self, model: Model, loader_rows: Sequence[Mapping[str, Any]]) -> Tensor:
         """Do this rank's work for the current micro-step, and return the sum of its passes' losses.
 
@@ -92,14 +105,12 @@ class StepRunner:
         """
         loop = self._backend.loop
         self._begin_micro_step(model)
-        position = loop.micro_step % self._builder.micro_steps_per_batch
-        if position == 0 or self._batch is None:
+        if self._needs_batch:
             with self._backend.generation.keep_vllm_awake():
                 self._build_next_batch(loader_rows)
 
-        update_index, position_in_update = divmod(position, self._builder.micro_steps_per_update)
-        ends_update = position_in_update == self._builder.micro_steps_per_update - 1
-        passes = self._start_update(update_index) if ends_update else []
+        update_index = loop.micro_step % self._builder.micro_steps_per_batch // self._builder.micro_steps_per_update
+        passes = self._start_update(update_index) if self._ends_update else []
         self._services.generator.log_generation_metrics()
         loss = self._run_and_log_passes(passes)
 
@@ -274,10 +285,11 @@ class StepRunner:
 
         losses = []
         for training_pass in passes:
-            is_packed, is_last = self._forward.can_pack(training_pass.inputs), training_pass is passes[-1]
+            is_first, is_last = training_pass is passes[0], training_pass is passes[-1]
             # The context covers the backward pass too, since gradient checkpointing runs the layers again in it.
-            with self._forward.attention_context(self._model, is_packed):
-                losses.append(self._backend.loop.backward(self._model, partial(compute_loss, training_pass), is_last))
+            with self._forward.attention_context(self._model, self._forward.can_pack(training_pass.inputs)):
+                compute = partial(compute_loss, training_pass)
+                losses.append(self._backend.loop.backward(self._model, compute, is_first, is_last))
         self._loss.log_metrics()
         return torch.stack(losses).sum() if losses else torch.zeros((), device=self._backend.device)
 
