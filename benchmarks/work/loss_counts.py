@@ -38,7 +38,8 @@ _PARTS = {
         (token_hooks, "compute_batch_weights"),
         (Pipeline, "_shape_advantages"),
     ],
-    None: [(ForwardRunner, "run"), (log_probs, "compute_log_probs")],
+    "model": [(ForwardRunner, "run")],
+    None: [(log_probs, "compute_log_probs")],
 }
 """The functions in which each part of the count is made. The innermost call decides, and None is not counted."""
 
@@ -46,14 +47,14 @@ _PARTS = {
 class Counts(NamedTuple):
     passes: int
     launches: Counter
-    """For the "passes" and for the "rest": the operators that compute on the device, or copy to it or from it."""
+    """For each of `_PARTS`: the operators that compute on the device, or copy to it or from it."""
     waits: Counter
     """The same for reads of the device, and for copies to it that block."""
 
     @property
     def launches_per_pass(self):
-        """With the rest of the launches shared among the passes."""
-        return self.launches.total() / self.passes
+        """Without the model's, and with the rest shared among the passes."""
+        return (self.launches["passes"] + self.launches["rest"]) / self.passes
 
 
 def _is_launch(operator, *tensors):
@@ -104,7 +105,7 @@ class _Counter(TorchDispatchMode, TrainerCallback):
         return mock.patch.object(owner, name, counted)
 
     def _enter_the_model(self, _):
-        self.switch(None)
+        self.switch("model")
 
 
 def count(scope="batch", **settings):

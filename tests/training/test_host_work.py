@@ -45,11 +45,13 @@ class EvaluatesInItsForwardPass(GRPOTrainer):
     def _get_per_token_logps_and_entropies(self, model, *args, **kwargs):
         results = super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
         model.eval()
+        assert not model.model.norm.training
+        model.train()
         return results
 
 
 @pytest.mark.parametrize("where", ["callback", "hook", "forward pass"])
-def test_every_pass_runs_in_training_mode_whoever_left_it(where):
+def test_every_pass_runs_in_training_mode_whoever_changes_the_mode(where):
     model, modes = tiny_model(), []
 
     class Callback(TrainerCallback):

@@ -23,6 +23,7 @@ from trl.trainer.utils import use_adapter
 from trl_ext.backend.records import ForwardOutput, HeadKernel, Images, Model
 from trl_ext.backend.weights import add_fused_head
 from trl_ext.errors import UsageError
+from trl_ext.fast.packing import IGNORE_INDEX
 from trl_ext.kernels.head import LogitTransform
 from trl_ext.utils.patching import patch_attributes
 
@@ -82,7 +83,9 @@ class TrlPolicy:
 
     def forward_packed(self, model: Model, labels: Tensor, inputs: Mapping[str, Any]) -> ForwardOutput:
         """Run the model on one packed sequence. `labels` holds each position's next token, and shapes the results."""
-        with gather_head_with_fsdp(self.unwrap(model)), self.autocast():
+        layout = inputs.get("trl_ext_layout")
+        selection = nullcontext() if layout is None else _select_without_waiting(labels, layout.num_labels)
+        with gather_head_with_fsdp(self.unwrap(model)), self.autocast(), selection:
             output = model(**inputs, shift_labels=labels, fused_lm_head=True)
         logps = output.log_probs
         return ForwardOutput(logps, torch.zeros_like(logps) if output.entropy is None else output.entropy)
@@ -249,6 +252,25 @@ def check_head_can_be_compared(model: Model) -> None:
 def _without_adapter_wrapper(model: Model) -> Model:
     """Return the transformers model inside a `PeftModel`. Its layers keep their adapters."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _select_without_waiting(labels: Tensor, num_labels: int) -> AbstractContextManager[None]:
+    """If TRL's head calls our kernel in the block, have it pass every position, and select the scored ones here.
+
+    TRL selects them with a boolean index. Not knowing their number, it waits for the device four times in a pass.
+    """
+    function = utils._ChunkedLogProbFunction
+    if not isinstance(function, SimpleNamespace):
+        return nullcontext()
+    scored = (labels.flatten() == IGNORE_INDEX).to(torch.uint8).argsort(stable=True)[:num_labels]
+
+    def apply(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *rest: Any) -> list[Tensor | None]:
+        results = function.apply(hidden.index_select(0, scored), weight, bias, targets.index_select(0, scored), *rest)
+        return [
+            None if values is None else values.new_zeros(len(hidden)).scatter(0, scored, values) for values in results
+        ]
+
+    return patch_attributes(utils, _ChunkedLogProbFunction=SimpleNamespace(apply=apply), _use_triton=lambda _: False)
 
 
 def _call_head_kernel(
