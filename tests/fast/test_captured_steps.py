@@ -18,8 +18,16 @@ pytestmark = pytest.mark.self_test
 
 RAGGED = {"do_sample": True, "max_new_tokens": 70, "eos_token_id": [1, 20, 40]}
 FILTERS = {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
+
+
+def llama_with_lora():
+    model = tiny_model()
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(r=4, init_lora_weights=False)).eval()
+
+
 MODELS = {
-    "llama": lambda: get_peft_model(tiny_model(), LoraConfig(r=4, init_lora_weights=False)).eval(),
+    "llama": llama_with_lora,
     "gemma3": lambda: shrunk("gemma3"),
     "gpt_oss": lambda: shrunk("gpt_oss", experts_implementation="batched_mm"),  # grouped products need bf16
     "qwen3_5": lambda: shrunk("qwen3_5_text"),
@@ -85,8 +93,8 @@ def test_tensors_that_move_cost_one_capture_for_each_size_that_a_call_needs(movi
 def test_a_capture_without_enough_memory_is_tried_again_in_the_next_call(monkeypatch):
     captured, model = traced_steps.install(monkeypatch), tiny_model().eval()
     sampler, settings = Sampler(model), settings_of(model, do_sample=True)
-    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="no memory for a CUDA graph"):
-        patch.setattr(graphs.GraphCapturer, "capture", mock.Mock(side_effect=torch.OutOfMemoryError))
+    out_of_memory = mock.patch.object(graphs.GraphCapturer, "capture", side_effect=torch.OutOfMemoryError)
+    with out_of_memory, pytest.warns(RuntimeWarning, match="no memory for a CUDA graph"):
         samples = sampler.sample(PROMPTS, settings, key=0)
     assert tokens_of(sampler.sample(PROMPTS, settings, key=0)) == tokens_of(samples)
     assert len(captured) == 2

@@ -29,7 +29,7 @@ def is_second_rank():
 
 
 class ByEntropy(Plugin):
-    """Makes the update depend on each row's log-probs and entropy, whether they were recorded or have to be computed."""
+    """Makes the update depend on each row's log-probs and entropy, whether recorded or computed."""
 
     def edit_groups(self, groups, run):
         run.count("batches", 1)

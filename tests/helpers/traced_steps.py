@@ -30,11 +30,13 @@ def install(monkeypatch, batch_sizes=(2, 8)):
             pass
 
         def warm_up(self, step):
-            assert not step.buffers.sequences[2].any(), "a slot is not idle"
+            assert step.buffers.sequences[2].max() <= 0, "a slot is not idle"
             step()
 
         def capture(self, step):
+            number = step.buffers.step.clone()  # the tracer really runs an `add_` that has no fake operand
             trace = make_fx(lambda: step(), tracing_mode="fake", _allow_non_fake_inputs=True)()
+            step.buffers.step.copy_(number)
             for node in trace.graph.find_nodes(op="get_attr"):
                 tensor = getattr(trace, node.target)
                 if not any(tensor is pool for pool in pools):  # the Triton kernel looks the pool's address up

@@ -17,7 +17,10 @@ F32, BF16 = torch.float32, torch.bfloat16
 )
 def test_terms_outlive_the_gradients_of_all_later_tiles(hidden_dtype, weight_dtype, gradient_dtype):
     for tokens, vocabulary, size in product((1, 3, 4, 9, 14, 40), (5, 16, 17, 70), (3, 8)):
-        weight, hidden = torch.empty(vocabulary, size, dtype=weight_dtype), torch.empty(tokens, size, dtype=hidden_dtype)
+        weight, hidden = (
+            torch.empty(vocabulary, size, dtype=weight_dtype),
+            torch.empty(tokens, size, dtype=hidden_dtype),
+        )
         tiles = split_range(vocabulary, 16)
         store = TermStore(weight, hidden, gradient_dtype, tiles, chunk_tokens=4)
         slots = {}

@@ -170,7 +170,8 @@ class GraphCapturer:
         """Give up all the graphs so far. None of them may be replayed afterwards.
 
         They go together, since deleting a graph frees a cuBLAS workspace that all graphs of its stream use (see
-        https://github.com/pytorch/pytorch/issues/193402). The very first is never deleted, which keeps the pool's memory for later captures.
+        https://github.com/pytorch/pytorch/issues/193402). The very first is never deleted, which keeps the pool's
+        memory for later captures.
         """
         while len(self._graphs) > 1:
             self._graphs.pop().reset()

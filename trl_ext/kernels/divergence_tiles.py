@@ -137,7 +137,7 @@ def find_top_k(values: Tensor, k: int) -> Tensor:
     if groups < 2 * k:
         return values.topk(k, dim=1).indices
     dealt = groups * _GROUP_ENTRIES
-    maxima = values[:, :dealt].unflatten(1, (_GROUP_ENTRIES, groups)).amax(dim=1)
+    maxima = values[:, :dealt].view(len(values), _GROUP_ENTRIES, groups).amax(dim=1)
     best = maxima.topk(k, dim=1, sorted=False).indices
     columns = (best[:, :, None] + torch.arange(0, dealt, groups, device=values.device)).flatten(1)
     if dealt < width:
