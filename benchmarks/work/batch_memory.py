@@ -32,6 +32,9 @@ class Recorder:
     def __call__(self, input_ids, generation_config, **_):
         return self._stub.generate(input_ids, generation_config)
 
+    def release(self):
+        """There is no cache to free."""
+
     def pop_records(self, rollouts):
         return [LogProbs(*map(tuple, torch.rand(2, len(row.completion_ids)).tolist())) for row in rollouts]
 

@@ -41,7 +41,7 @@ def test_windows_caps_and_a_trained_head_give_the_plain_update(architecture, con
         return weight_update(trainer), trainer.fast_paths.disabled
 
     (update, off), (exact, _) = train(True, bf16), train(False, False)
-    assert not off
+    assert list(off) == ["group_sampler"]  # the script replaces `generate`
     limit = 2 * relative_error(train(False, True)[0], exact) if bf16 else 1e-4
     assert relative_error(update, exact) < limit
 

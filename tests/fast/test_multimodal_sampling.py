@@ -15,7 +15,7 @@ IMAGE, IMAGE_START = 126, 127
 
 def qwen_vl():
     settings = models.settings_of("qwen2_5_vl") | {"image_token_id": IMAGE, "vision_start_token_id": IMAGE_START}
-    settings["vision_config"] |= {"depth": 1, "out_hidden_size": 32}
+    settings["vision_config"] |= {"depth": 1, "out_hidden_size": 32, "window_size": 56}
     settings["text_config"]["rope_parameters"]["mrope_section"] = [2, 1, 1]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model("qwen2_5_vl", **settings)

@@ -30,7 +30,8 @@ CHUNK_BYTES = 150 * 2**20
 GPU_CHUNK_GROWTH = 512, 4
 """On a GPU a chunk gets `CHUNK_BYTES` for every 512 tokens of the call, up to 4 times. TRL's tiles take more.
 
-Each chunk reads both weights, and with 256 tokens that takes a GPU as long as the products do.
+Each chunk reads both weights, and with 256 tokens that takes a GPU as long as the products do. Products in float32 are
+much slower, so their chunks do not grow.
 """
 TILES = {"cpu": (2048, 4096), "other": (4096, 16384)}
 """The maximum number of tokens and of vocabulary entries in a tile."""
@@ -85,7 +86,8 @@ class ComparisonPlan:
         """The size of the vocabulary that both heads have."""
         token_bytes = self.size * (own.hidden.element_size() + other.hidden.element_size())
         device = "cpu" if own.hidden.is_cpu else "other"
-        growth = 1 if device == "cpu" else min(max(len(own.hidden) / GPU_CHUNK_GROWTH[0], 1), GPU_CHUNK_GROWTH[1])
+        grows = device != "cpu" and own.hidden.dtype.itemsize == 2
+        growth = min(max(len(own.hidden) / GPU_CHUNK_GROWTH[0], 1), GPU_CHUNK_GROWTH[1]) if grows else 1
         self.chunk_tokens = _round_down(int(CHUNK_BYTES * growth) // token_bytes)
         self.tile_tokens, tile_entries = TILES[device]
         self.tile_weights = TILE_WEIGHTS[device]
