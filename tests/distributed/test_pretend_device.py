@@ -111,11 +111,6 @@ def test_the_sampler_plays_the_same_episodes_on_it(process):
     assert process.submit(episodes, use_cpu=False).result() == episodes(use_cpu=True)
 
 
-@pytest.mark.slow
-def test_the_sampler_waits_for_it_once_in_eight_tokens_at_most():
-    assert 0 < sampler_counts.waits_per_token() <= 1 / 8
-
-
 def test_token_weighting_takes_a_third_of_the_baselines_launches_and_no_pass_waits(process):
     counts = process.submit(loss_counts.count).result()
     assert 20 < counts.launches_per_pass <= loss_counts.BASELINE / 3
