@@ -83,6 +83,9 @@ def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
     """Compute attention one block of queries at a time. This `AttentionKernel` works on any device and dtype."""
+    if query.is_cpu and query.element_size() == 2:  # on short segments, a CPU's backward pass is faster in float32
+        with torch.autocast("cpu", enabled=False):
+            return attend_in_blocks(query.float(), key.float(), value.float(), segments, options).to(query.dtype)
     outputs = []
     per_segment = zip(
         *map(torch.split, (query, key, value), (segments.queries, segments.keys, segments.keys)), strict=True
