@@ -2,9 +2,12 @@ import functools
 import gc
 import json
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # read when the hub's client is imported
+os.environ["TRACKIO_DIR"] = tempfile.mkdtemp()  # read when TRL imports trackio
 
 import accelerate.utils.imports
 import datasets
@@ -43,6 +46,7 @@ def pytest_collection_finish():
 
 def pytest_unconfigure():
     gc.unfreeze()
+    shutil.rmtree(os.environ["TRACKIO_DIR"])
 
 
 def pytest_runtest_setup(item):

@@ -8,6 +8,7 @@ markdown_extensions: [pymdownx.superfences]
 nav:
   - README.md
   - Using:
+      - docs/from-trl.md
       - docs/recipes.md
       - docs/data.md
       - docs/check.md

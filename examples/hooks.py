@@ -47,6 +47,15 @@ class GrowBatch(Plugin):
         return reduced
 
 
+class BestSpread(Plugin):
+    """Samples one prompt more than the batch needs, and leaves out the group whose rewards differ least."""
+
+    def draw_groups(self, count, run):
+        groups = sorted(run.draw(count + 1), key=lambda group: -np.ptp(group.total_rewards))
+        run.count("groups_left_out", len(groups[count:]))
+        return groups[:count]
+
+
 class HeadStart(Plugin):
     """Starts one rollout in each group with the first token of the solution."""
 
@@ -222,6 +231,7 @@ class Brief(Plugin):
 EXAMPLES = {
     "setup": EasyFirst,
     "count_prompts": GrowBatch,
+    "draw_groups": BestSpread,
     "filter_prompts": EasyFirst,
     "select_prompts": AtRandom,
     "shape_requests": HeadStart,

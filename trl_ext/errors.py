@@ -26,6 +26,10 @@ class PluginError(_SanitisedError, RuntimeError):
     """A plugin raised an error or returned an invalid result. The message names the plugin, the hook and the step."""
 
 
+class ServerError(_SanitisedError, RuntimeError):
+    """The vLLM server has died or hangs. Commands print the message, and exit with status 1."""
+
+
 def mark_on_all_ranks(error: Exception) -> Exception:
     """Record on the error that every rank already knows of it, and return the error."""
     vars(error)["_on_all_ranks"] = True

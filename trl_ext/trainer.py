@@ -43,10 +43,13 @@ from trl_ext.pipeline.compatibility import check_dataset_size
 from trl_ext.pipeline.hooks import PluginSpec, resolve_plugins
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.preflight import teachers
+from trl_ext.preflight.arguments import check_trainer_arguments
 from trl_ext.preflight.plan import plan_run
 from trl_ext.rollouts.scorer import RewardAggregator, find_correctness_index
+from trl_ext.training.evaluation import Evaluation, EvaluationSettings
 from trl_ext.training.output_dir import OutputDir
 from trl_ext.training.recorder import RunRecorder
+from trl_ext.training.run_description import describe_plugins, name_code
 from trl_ext.training.session import Session
 from trl_ext.utils.patching import patch_attributes
 from trl_ext.utils.redaction import redact_secrets, remember_secrets
@@ -59,11 +62,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         plugins: The plugins, in the order in which they run. Each is a name, `{name: {option: value}}` or a `Plugin`.
         fast: Whether to use the fast paths. A mapping turns single paths off, as in `{"group_sampler": False}`. With
             `fast=False` and no plugins, training gives exactly TRL's result.
+        generate_ahead: Whether a vLLM server samples [the next batch](scaling.md#generating-ahead) during each update.
         correctness_reward: The name of the reward function that decides `Rollout.correct`. By default it is the first.
         correct_threshold: The lowest score from that function at which a rollout counts as correct.
         tool_timeout: The seconds that one tool call may take, by default 120. A call that takes longer returns an error
             message to its episode.
         overwrite_output_dir: Whether `train` may replace an earlier run in `output_dir`. Otherwise it raises an error.
+        eval_accuracy: Whether to measure [held-out accuracy](comparing.md#held-out-accuracy) on `eval_dataset`, before
+            and after training. The other `eval_` arguments are the keys of the same names on that page.
 
     Once `train` has started, `name in trainer.fast_paths` says whether a fast path is on. After training,
     `trainer.outcomes` holds the closing summary: for each `plugin`, its `effects`, `idle_reason` and `time_share`.
@@ -74,18 +80,36 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         *args: Any,
         plugins: Sequence[PluginSpec] | None = None,
         fast: paths.FastSetting = True,
+        generate_ahead: bool = False,
         correctness_reward: str | None = None,
         correct_threshold: float = 1.0,
         tool_timeout: float | None = None,
         overwrite_output_dir: bool = False,
+        eval_accuracy: bool = False,
+        eval_every: float | None = None,
+        eval_samples: int | None = None,
+        eval_k: Sequence[int] | None = None,
+        eval_temperature: float | None = None,
+        eval_by: Sequence[str] | None = None,
+        eval_limit: int | None = None,
+        eval_batch_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         # First, make every check that needs no weights, since loading them can take minutes.
         trl_api.check_trl_methods()
         tools.check_tool_timeout(tool_timeout)
+        eval_keys: dict[str, Any] = {
+            "eval_accuracy": eval_accuracy,
+            "eval_every": eval_every,
+            "eval_samples": eval_samples,
+        }
+        eval_keys |= {"eval_k": eval_k, "eval_temperature": eval_temperature, "eval_by": eval_by}
+        eval_keys |= {"eval_limit": eval_limit, "eval_batch_size": eval_batch_size}
+        eval_settings = EvaluationSettings.from_keys(eval_keys | {"correct_threshold": correct_threshold})
+        check_trainer_arguments(args, kwargs)
         trl_call = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs)
         arguments = trl_call.arguments  # TRL's arguments by name; changing one changes what TRL is given
-        self.plugins = resolve_plugins(plugins)
+        self.plugins, self.generate_ahead = resolve_plugins(plugins), generate_ahead
         self._overridden = fallback.find_overridden_methods(self, GRPOTrainer)
         self._resumed_state: Any = None
         self._overwrite_output_dir = overwrite_output_dir
@@ -105,11 +129,24 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             AgentSetup.from_arguments(arguments),
             find_rewards=partial(fallback.has_rewards, arguments),
             fast=bool(fast),
+            generate_ahead=generate_ahead,
             subclass_override=self._find_blocking_override(),
         )
         pipeline = None if plan.uses_trl_loop else plan.pipeline
         fallback_reason = plan.fallback_reason
         teachers.check_for_trainer(pipeline, arguments)
+        eval_settings.check_has_rewards(plan.has_rewards)
+        self._evaluation = _build_evaluation(eval_settings, config, arguments.get("eval_dataset"))
+        self._eval_keys = eval_settings.model_dump(exclude_defaults=True) | name_code(arguments)
+        self._eval_keys |= {"correctness_reward": correctness_reward} if correctness_reward else {}
+        self._tracker_settings = {
+            "plugins": list(self.plugins),
+            "plugin_options": describe_plugins(self.plugins),
+            "fast": paths.requested_fast_paths(fast),
+            "generate_ahead": generate_ahead,
+            "correctness_reward": correctness_reward,
+            "correct_threshold": correct_threshold,
+        }
         plan.log_warnings()
 
         # Then let TRL load the models.
@@ -127,7 +164,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if has_reference_adapter(self.model) and not user_gave_reference:
             copy_adapter_to_reference(self.model)
         if fallback.uses_tensor_parallelism(self):  # a model that was sharded as it loaded shows this only now
-            fallback.check_plugins_supported(self.plugins, fallback.TENSOR_PARALLELISM)
+            self._check_can_use_trl_loop(fallback.TENSOR_PARALLELISM)
             pipeline, fallback_reason = None, fallback.TENSOR_PARALLELISM
         if pipeline is not None and pipeline.models.comparison_request:
             policy.check_head_can_be_compared(self.model)
@@ -175,7 +212,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         has_own_records = path == self._own_run_folder
         output = OutputDir(path, resume, model_name, self._overwrite_output_dir, has_own_records=has_own_records)
         with output.claim(self._session.backend.ranks) as delete_earlier_run:
-            recorder = RunRecorder(self._session, output, delete_earlier_run)
+            recorder = RunRecorder(self._session, output, delete_earlier_run, self._evaluation, None, self._eval_keys)
             self.add_callback(recorder)
             try:
                 yield
@@ -184,7 +221,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                 if recorder.owns_folder:
                     self._own_run_folder = path
             recorder.finish()
-        recorder.show_findings()
+        recorder.show_results()
 
     # One micro-step
 
@@ -197,7 +234,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             model.train()
         if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimiser swaps the weights
             self.optimizer.train()
-        self._session.ensure_fast_paths_chosen()
+        self._session.begin_micro_step()
         start = time.perf_counter()
         loss = step_runner.run_micro_step(model, inputs)
         self._step += 1
@@ -315,18 +352,27 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
         Without plugins that is any override of a method that the pipeline replaces, since TRL's loop can run instead.
         """
-        if self.plugins:
+        if self.plugins or self.generate_ahead:
             return fallback.find_unsupported_override(self, GRPOTrainer)
         return f"a subclass's own {self._overridden[0]}" if self._overridden else None
+
+    def _check_can_use_trl_loop(self, reason: str) -> None:
+        """Raise if the run needs the pipeline, although it has something that only TRL's loop supports."""
+        fallback.check_plugins_supported(self.plugins, reason)
+        if self.generate_ahead:
+            fallback.check_can_generate_ahead(self.args, AgentSetup(), reason)
 
     def _check_user_overrides(self) -> None:
         """Look for overrides again as training starts, since methods may have been set on the instance meanwhile."""
         self._overridden = fallback.find_overridden_methods(self, GRPOTrainer)
         if fallback_reason := self._find_blocking_override():
-            fallback.check_plugins_supported(self.plugins, fallback_reason)
+            self._check_can_use_trl_loop(fallback_reason)
             self._session.fall_back_to_trl_loop(fallback_reason)
         for name in self._overridden:
-            if self.plugins and name not in (fallback.GENERATION_METHOD, fallback.FORWARD_METHOD):
+            if (self.plugins or self.generate_ahead) and name not in (
+                fallback.GENERATION_METHOD,
+                fallback.FORWARD_METHOD,
+            ):
                 self._session.backend.log.warn(
                     f"With plugins, a subclass's own {name} gets trl-ext's batches and not TRL's, so its changes may "
                     "be lost or distorted. Make them in a plugin (docs/porting.md)."
@@ -354,11 +400,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             return loop.find_stream_position(self._resumed_state, self.args)
         return position
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         """Return no batches once the run is over. Otherwise transformers adds a step when a finished run resumes."""
         if self.state.global_step >= self.state.max_steps:
             return [], None
-        return super().get_batch_samples(*args, **kwargs)
+        if self.generate_ahead and not isinstance(self.train_dataset, Sized):
+            epoch_iterator = self._loop.allow_peeking(epoch_iterator)
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     # Checkpoints
 
@@ -413,6 +461,23 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 def get_session(trainer: GRPOTrainer) -> Session:
     """Return the trainer's `Session`, for the commands and the test kit."""
     return trainer._session
+
+
+def _build_evaluation(settings: EvaluationSettings, config: Any, held_out: Any) -> Evaluation | None:
+    """Return the held-out evaluation, or None if the run has none."""
+    if not settings.is_on:
+        if unused := sorted(settings.model_dump(exclude_defaults=True).keys() - {"correct_threshold"}):
+            raise UsageError(f"{unused[0]} has no effect without held-out accuracy. Pass eval_accuracy=True too.")
+        return None
+    if held_out is None or isinstance(held_out, Mapping):
+        raise UsageError(
+            "Held-out accuracy needs one dataset as eval_dataset. To measure several, concatenate them, and name a "
+            "column that tells them apart in eval_by."
+        )
+    evaluation = Evaluation(settings, config, held_out)
+    if not evaluation.rows:
+        raise UsageError("eval_dataset is empty. Check the file, the split and any filter.")
+    return evaluation
 
 
 def _verify_models(arguments: Mapping[str, Any]) -> None:

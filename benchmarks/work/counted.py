@@ -1,7 +1,7 @@
 """The table of counted work. The tests hold each line to its limit."""
 
 from benchmarks.speed.measuring import table
-from benchmarks.work import batch_memory, counting, loss_counts, sampler_counts
+from benchmarks.work import batch_memory, counting, loss_counts, partial_rollouts, sampler_counts
 
 
 def run(_):
@@ -32,6 +32,7 @@ def run(_):
             1 / 3,
             None,
         ),
+        ("decoding steps with `partial-rollouts`, over those without", partial_rollouts.steps_over_plain(), 0.5, None),
         ("bytes of the global batch, for each token", batch_memory.bytes_per_token(), 32, None),
     ]
     table(

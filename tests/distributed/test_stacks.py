@@ -46,7 +46,7 @@ def test_every_plugin_of_the_scenarios_has_an_effect(name, on_one_rank):
     _, result = on_one_rank(name, False)
     for plugin, effects in result.effects.items():
         assert any(effects.values()), plugin
-    replaces_generate = sharded_runs.SCENARIOS[name].keys() & {"uses_generate", "case", "script"}
+    replaces_generate = sharded_runs.SCENARIOS[name].keys() & {"uses_generate", "uses_server", "case", "script"}
     assert ("group_sampler" in result.paths_off) == bool(replaces_generate)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.work import counting
+from benchmarks.work import counting, partial_rollouts
 
 
 def test_an_update_reads_little_more_than_each_live_token_once():
@@ -38,3 +38,10 @@ def test_no_choice_of_paths_does_more_than_trl(paths, prompt_tokens):
     assert counting.positions_over_trls(paths, prompt_tokens) <= 1
     ours, stock = (counting.work(side, prompt_tokens=prompt_tokens) for side in (paths, None))
     assert max(ours.passes) <= max(stock.passes)
+
+
+def test_partial_rollouts_halve_the_decoding_steps_with_twice_as_many_rollouts_in_flight():
+    plain, partial = partial_rollouts.count(), partial_rollouts.count("partial-rollouts")
+    assert partial.trained_rollouts == plain.trained_rollouts
+    assert partial.steps <= plain.steps / 2
+    assert partial.most_in_flight <= 2 * plain.most_in_flight

@@ -13,8 +13,8 @@ from unittest import mock
 def serving(respond, threaded=True):
     """Yield a running server, whose address is `server.url`.
 
-    `respond(request)` returns a status, a body to send as JSON, and optionally headers. A request has `path`,
-    `headers`, and its JSON as `body`.
+    `respond(request)` returns a status, a body as bytes or to send as JSON, and optionally headers. A request has
+    `path`, `headers`, and its JSON as `body`.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -25,7 +25,7 @@ def serving(respond, threaded=True):
             for header in dict(*headers).items():
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
+            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
         do_POST = do_GET
 

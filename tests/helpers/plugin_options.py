@@ -76,4 +76,4 @@ ROOMY = {"expo": {"max_completion_length": 128}}
 """Settings for plugins that need completions which end. A random model seldom ends one within a few tokens."""
 FOR_EPISODES = {"flow-grpo", "gigpo", "mt-grpo", "refuel"}
 """These have little or nothing to do on rows of one turn."""
-REFUSED_ON_EPISODES = {"edge-correction", "expo", "fcp", "hbpo", "rank-grpo", "thinktuning"}
+REFUSED_ON_EPISODES = {"edge-correction", "expo", "fcp", "hbpo", "partial-rollouts", "rank-grpo", "thinktuning"}

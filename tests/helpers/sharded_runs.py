@@ -16,6 +16,7 @@ from transformers import GenerationMixin, TrainerCallback
 
 from tests.helpers import episode_cases, stacks
 from tests.helpers.taught_plugins import Distils, Revisits, Trails
+from tests.helpers.vllm_server import standing_in
 from trl_ext import Frozen, MovingAverage, Plugin, Request, UsageError
 from trl_ext.testing import make_trainer, scripted, tiny_model, tiny_tokenizer
 from trl_ext.testing.agents import script_agent, script_by_question, tiny_vision_model
@@ -126,6 +127,9 @@ SCENARIOS = {
     "episodes": {"case": "environment", "plugins": [Branches()], "max_steps": 2, "learning_rate": 0.03},
     # With one row, one rank has no image to show to the vision layers.
     "images": {"case": "images and tools", "plugins": [OneRowAtFirst()], "max_steps": 2, "learning_rate": 0.03},
+    # The head is read again for the candidate sets, and with one row a rank has none.
+    "a batch ahead": {"uses_server": True, "plugins": [OneRowAtFirst()], "max_steps": 3, "beta": 0.1},
+    "partial rollouts": {"plugins": ["partial-rollouts"], "max_completion_length": 60, "max_steps": 3},
     # In bf16, rounding would change what is sampled.
     "dictated rows": {
         "plugins": [Resized(sizes=(9, 0))],
@@ -204,7 +208,7 @@ def build_on_episodes(model_folder, case, **settings):
     return trainer
 
 
-def build(model_folder, script=None, uses_generate=False, **settings):
+def build(model_folder, script=None, uses_generate=False, uses_server=False, **settings):
     if "case" in settings:
         return build_on_episodes(model_folder, **settings)
     defaults = {
@@ -219,9 +223,16 @@ def build(model_folder, script=None, uses_generate=False, **settings):
     settings = copy.deepcopy(defaults | settings)  # plugins have state, and transformers writes into a stack's
     for key in settings.keys() & {"gradient_accumulation_steps", "steps_per_generation"}:
         settings[key] //= int(os.environ.get("WORLD_SIZE", 1))
+    until_trained = contextlib.ExitStack()
+    if uses_server:
+        server = until_trained.enter_context(standing_in(tiny_model(tie_word_embeddings=True)))
+        server.script = lambda prompt, sample: "abcdef"[sample : 2 * sample + 1]
+        settings |= server.settings | {"generate_ahead": True, "top_k": 20, "top_p": 0.9}
     with contextlib.chdir(model_folder):  # where the teacher is
         trainer = make_trainer(ROWS, model=str(model_folder), **settings)
-    if script:
+    if uses_server:
+        trainer.until_trained = until_trained
+    elif script:
         scripted(trainer.model, script)
     elif uses_generate:
         sample_alike_on_any_ranks(trainer)
@@ -240,7 +251,8 @@ def saved_weights(trainer, folder):
 def train(trainer, folder, stack=None, resume=None):
     counter = StepCounter()
     trainer.add_callback(counter)
-    trainer.train(resume_from_checkpoint=resume)
+    with getattr(trainer, "until_trained", contextlib.nullcontext()):
+        trainer.train(resume_from_checkpoint=resume)
     return Result(
         weights=saved_weights(trainer, folder),
         losses=[entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
@@ -286,13 +298,14 @@ def on_each_rank(stack, model_folder, folder):
                 build(model_folder, **SCENARIOS["moving teacher"], **sharded)
         else:
             run("moving reference under LoRA", "whole", sharded)
+            run("partial rollouts", "whole", sharded)
         run("frozen teacher", "whole", sharded)
         for name, step in STOPS.items():
             if (stack, name) == ("fsdp1", "moving teacher"):
                 continue
             run(name, "whole", sharded | {"output_dir": folder / name, "save_strategy": "steps", "save_steps": step})
             run(name, "resumed", sharded, resume=folder / name / f"checkpoint-{step}")
-        for name in ("two batches in a step", "LoRA", "no plugins", "generate", "episodes", "images"):
+        for name in ("two batches in a step", "LoRA", "no plugins", "generate", "episodes", "images", "a batch ahead"):
             run(name, "whole", sharded)
         run("dictated rows", "bf16", sharded | {"bf16": True})
         if "deepspeed" not in sharded:

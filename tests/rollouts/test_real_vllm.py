@@ -19,6 +19,7 @@ import pytest
 import requests
 import torch
 
+from tests.helpers.vllm_formula import TRUNCATED, Formula
 from trl_ext import Plugin, Request
 from trl_ext.testing import (
     PlainPolicy,
@@ -66,6 +67,7 @@ def train(request, tmp_path_factory):
         usual = {"use_vllm": True, "vllm_mode": request.param, "temperature": TEMPERATURE, "reward_funcs": reward}
         return make_trainer(prompts, model=model, **usual | own | settings)
 
+    trainer.mode = request.param
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ENVIRONMENT.items():
             patch.setenv(name, value)
@@ -171,6 +173,24 @@ def test_the_update_is_the_formula_on_the_rows_that_vllm_sampled(train, with_col
     origins = {row.origin for groups in recorder.trained for group in groups for row in group.rollouts}
     assert origins == {"policy", "critique", "rlep"}
     assert len(recorder.drawn[0]) > len(recorder.trained[0]) == 2
+
+
+@pytest.mark.parametrize("generate_ahead", [False, True])
+@pytest.mark.parametrize("filters", [{}, TRUNCATED], ids=["whole", "truncated"])
+def test_under_truncation_and_a_batch_ahead_the_update_is_the_formula(train, with_columns, filters, generate_ahead):
+    """The formula finds the candidate sets, and the sampler's log-probs, from its own copies of the policy."""
+    if generate_ahead and train.mode == "colocate":
+        pytest.skip("only a server can generate ahead")
+    prompts, recorder = [f"{i}+{i}=" for i in range(4)], Recorder()
+    plugins = ["dynamic-sampling", "rlep", {"replay": {"min_cache_to_replay": 4, "replay_strategy": "all"}}, recorder]
+    data = with_columns(prompts, solution=["1234"] * 4)
+    update = weight_update(train(data, plugins=plugins, max_steps=4, generate_ahead=generate_ahead, **filters))
+    formula = Formula(new_model(), TEMPERATURE, prompts_ahead=2 * generate_ahead, **filters)
+    error = relative_error(update, formula.update(recorder))
+    print(f"relative error: {error:.1e}")
+    assert error < 1e-4
+    assert formula.kinds == {"policy", "rlep", "replay", *["lagging"] * generate_ahead}
+    assert max(map(len, recorder.drawn)) > 2
 
 
 def generated(train, requests):

@@ -1,7 +1,4 @@
-"""TRL's real vLLM client, against a stand-in server on loopback that samples from a copy of the tiny model.
-
-The transfer of weights needs NCCL, so it alone is replaced, by a copy within the process.
-"""
+"""TRL's real vLLM client, against a stand-in server on loopback that samples from a copy of the tiny model."""
 
 import math
 
@@ -61,13 +58,10 @@ def test_a_drifting_server_is_corrected_as_trl_corrects_it(server):
     assert relative_error(ours, faithful) > 0.05
 
 
-def test_a_loss_that_reads_the_samplers_log_probs_is_corrected_once_and_not_warned_of(server, caplog):
+def test_a_loss_that_reads_the_samplers_log_probs_is_corrected_once(server):
     server.drift = -0.05
     update = weight_update(make_trainer(SCRIPT, plugins=["dppo"], **server.settings))
     assert relative_error(update, math.exp(0.05) * weight_update(make_trainer(SCRIPT))) < 1e-4
-    assert "no effect" not in caplog.text
-    make_trainer(SCRIPT, plugins=["rec"], **server.settings)
-    assert "the vLLM correction has no effect" in caplog.text
 
 
 CLIP_COV = {"clip-cov": {"scope": "batch", "ratio": 1, "lower": 0.1, "upper": 100}}

@@ -9,11 +9,10 @@ import pytest
 from trl_ext import UsageError
 from trl_ext.cli import main
 from trl_ext.experiment import runner
-from trl_ext.jobs.evaluation import Evaluation, print_summary
-from trl_ext.recipe.schema import ExtraKeys
 from trl_ext.report import page_data
 from trl_ext.runs import comparison, folder, statistics
 from trl_ext.runs.folder import RunFolder
+from trl_ext.training.evaluation import Evaluation, EvaluationSettings, print_summary
 
 REWARDS = """
 def judge(question, **_):
@@ -97,7 +96,9 @@ def test_only_the_deciding_rewards_arguments_change_the_protocol():
     args = SimpleNamespace(generation_batch_size=8, world_size=1, temperature=1.0, use_vllm=False)
     scorer = SimpleNamespace(weights={"a": 1, "b": 1}, correctness_reward="b")
     given = [(), [{"k": 1}, {}], [{}, {"k": 1}], [{}, {"k": 2}]]
-    bare, other, one, two = (Evaluation(ExtraKeys(), args, [{"prompt": "p"}], a)._protocol(scorer) for a in given)
+    bare, other, one, two = (
+        Evaluation(EvaluationSettings(), args, [{"prompt": "p"}], a)._protocol(scorer) for a in given
+    )
     assert bare == other
     assert len({bare, one, two}) == 3
 

@@ -3,7 +3,9 @@ not need. If several plugins implement a hook, they are called in the order in w
 during evaluation.
 
 The hooks are listed in the order in which they are called, except that `end_step` is called before `start_update`.
-A *batch* is TRL's generation batch: the groups that are sampled together and then trained on.
+A *batch* is TRL's generation batch: the groups that are sampled together and then trained on. With
+[`generate_ahead`](scaling.md#generating-ahead), the next batch's hooks up to `shape_requests` are called right after
+`end_step`, and so before this batch's `start_update` and token hooks.
 
 **Batch hooks** are `end_step` and the hooks from `count_prompts` to `shape_advantages`. Every rank calls them with the
 same data: the whole batch, not that rank's shard. Write them as single-process code, and take all randomness from
@@ -53,6 +55,15 @@ class HookSpecs(Protocol):
 
         It is called once per batch, and each plugin receives the previous plugin's result. Use it if your plugin fills
         the rest of the batch itself, for example from a replay buffer.
+        """
+
+    @spec
+    def draw_groups(self, count: int, run: Run) -> Sequence[Group]:
+        """Return up to `count` sampled groups, in place of the usual draw of `count` prompts.
+
+        Get them from `run.draw` or `run.draw_until`, which call the next three hooks. It is called once per batch, and
+        again whenever dropped groups have to be replaced. Only one plugin in a run may implement it. It does not work
+        with `generate_ahead`, or with a streamed dataset.
         """
 
     @spec
@@ -188,8 +199,9 @@ class HookSpecs(Protocol):
         that have neither a reward nor an advantage. Otherwise the plugin must set `objective=run.name` on some rollouts
         itself, and it is refused if it has no hook that could do so.
 
-        Token weights, the KL penalty and the entropy bonus still apply to these rollouts. TRL's clipping,
-        `top_entropy_quantile`, `off_policy_mask_threshold` and the vLLM importance correction do not.
+        Token weights, the KL penalty and the entropy bonus still apply to these rollouts. So does the vLLM importance
+        correction, as a token weight, unless the plugin has the trait "corrects for the sampler". TRL's clipping,
+        `top_entropy_quantile` and `off_policy_mask_threshold` do not.
         """
 
     @spec

@@ -213,6 +213,8 @@ class Plugin(BaseModel):
     """The ways in which the implementation differs from the paper."""
     remedies: ClassVar[tuple[Remedy, ...]] = ()
     """The [findings](diagnose.md#the-findings) for which `trl-ext diagnose` should suggest this plugin."""
+    replaces_configs: ClassVar[tuple[str, ...]] = ()
+    """The config classes of TRL's other trainers for this method, by name. Whoever passes one is told of the plugin."""
     state_version: ClassVar[int] = 1
     """Increase it when the format of `state_dict` changes. `load_state_dict` receives the version that was saved."""
 
@@ -251,6 +253,12 @@ class Needs:
     """Whether it takes extra optimiser steps with `Run.further_step`.
 
     If so, `steps_per_generation` must be a multiple of `gradient_accumulation_steps`.
+    """
+    stops_draws: bool = False
+    """Whether it calls `Run.draw_until`.
+
+    If so, the run needs the `group_sampler` fast path, and cannot have episodes, a streamed dataset or a plugin that
+    implements `shape_requests`.
     """
     entropy: bool = True
     """Whether its `token_weights` reads `Tokens.entropy` when `token_scope` is "batch".
@@ -343,6 +351,7 @@ spaces, which distinguishes it from the name of a plugin or a hook.
 NOT_ON_EPISODES = {
     "writes single-turn answers": "it trains on single-turn answers, which use no tools and no environment",
     "reads one turn": "it treats a completion as a single turn, without tool results",
+    "draw_groups": "it takes over the sampling of groups, and TRL samples each turn separately",
     "shape_requests": "it changes how a completion is sampled, and TRL samples each turn separately",
 }
 """The traits and hooks that prevent a plugin from running on multi-turn episodes, each with the reason."""

@@ -34,7 +34,10 @@ if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
-_COLLECTIVE_SERVICES = ("divergences", "draw", "further_step", "generate", "logprobs", "once", "sample", "score")
+_COLLECTIVE_SERVICES = (
+    *("divergences", "draw", "draw_until", "further_step", "generate"),
+    *("logprobs", "once", "sample", "score"),
+)
 """The services that communicate between ranks."""
 
 
@@ -52,7 +55,8 @@ class Run:
     def __init__(self, name: str, host: Host) -> None:
         self.name = name
         self._host = host
-        self._rng: tuple[tuple[int, int], np.random.Generator] | None = None
+        self._rngs: dict[bool, tuple[tuple[int, int], np.random.Generator]] = {}
+        """One generator for building a batch and one for an update, since `generate_ahead` interleaves the two."""
         self._warned: set[str] = set()
 
     # The run's settings and position
@@ -118,8 +122,13 @@ class Run:
 
     @property
     def on_policy(self) -> bool:
-        """Whether all training on a batch happens in one optimiser step, so that fresh rollouts have a ratio of 1."""
-        return not self.args.gradient_accumulation_steps % (self.args.steps_per_generation * self.args.num_iterations)
+        """Whether fresh rollouts always have an importance ratio of 1.
+
+        It is false if a batch is trained on in several optimiser steps, with `generate_ahead`, and if a plugin has a
+        `draw_groups` hook.
+        """
+        micro_steps_per_batch = self.args.steps_per_generation * self.args.num_iterations
+        return not self.args.gradient_accumulation_steps % micro_steps_per_batch and not self._host.has_lag
 
     @property
     def epsilons(self) -> tuple[float, float]:
@@ -186,10 +195,11 @@ class Run:
         self._refuse_on_micro_batch("run.rng")
         clock = self._host.clock
         position = clock.batch, clock.update
-        if self._rng is None or self._rng[0] != position:
-            seed = self._derive_seed(0, clock.update) if clock.update else self._derive_seed()
-            self._rng = position, np.random.default_rng(seed)
-        return self._rng[1]
+        is_update = bool(clock.update)
+        if is_update not in self._rngs or self._rngs[is_update][0] != position:
+            seed = self._derive_seed(0, clock.update) if is_update else self._derive_seed()
+            self._rngs[is_update] = position, np.random.default_rng(seed)
+        return self._rngs[is_update][1]
 
     def noise(self, tokens: Tokens) -> torch.Tensor:
         """Return `(B, T)` uniform random numbers in [0, 1), for use in a token hook.
@@ -312,6 +322,26 @@ class Run:
         if isinstance(prompts, int | np.integer):
             prompts = self._host.select_prompts(int(prompts))
         return self._host.generate_groups(prompts)
+
+    def draw_until(
+        self, count: int, unfinished: Sequence[Group] = (), new_prompts: int = 0
+    ) -> tuple[list[Group], list[Group]]:
+        """Like `draw`, but stop sampling once `count` groups are complete. It requires `Needs.stops_draws`.
+
+        Args:
+            count: How many complete groups to wait for.
+            unfinished: Groups from an earlier call, even in an earlier batch. Their rollouts go on where they stopped.
+            new_prompts: How many more prompts to choose and start on.
+
+        Returns:
+            Up to `count` complete groups, the oldest first. They are scored, and added to `drawn`. A rollout that began
+            in an earlier call has `behaviour_logps`: the log-prob of each token under the policy that sampled it.
+
+            And all the other groups, which are unscored. To checkpoint one, keep its `prompt_id` and its `rollouts`,
+            and rebuild it with `group`.
+        """
+        self._get_services("draw_until")
+        return self._host.generate_groups_until(count, unfinished, new_prompts)
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
         """Sample one unscored completion for each request, in order, with the run's sampling settings.
@@ -550,7 +580,8 @@ class Run:
 
     def snapshot(self, model: str) -> None:
         """Copy the policy's current weights into the `Snapshot` that has this name in `Needs.models`."""
-        self._get_services("snapshot").snapshot(self._host.model_key(self.name, model))
+        self._get_services("snapshot")
+        self._host.take_snapshot(self._host.model_key(self.name, model))
 
     def further_step(self, groups: Sequence[Group], when: Literal["before", "after"] = "after") -> None:
         """Schedule an extra optimiser step on these groups, before the batch's first step or after its last.
@@ -571,10 +602,15 @@ class Run:
         """Return copies of the rollouts with the current policy's log-probs saved in `behaviour_logps`.
 
         Call it before adding rollouts to a replay buffer, so that the importance ratio is right when they are replayed.
-        Without it, a replayed rollout's ratio starts at 1.
+        Without it, a replayed rollout's ratio starts at 1. A `fresh` rollout that has `behaviour_logps` keeps them,
+        since an earlier policy sampled it.
         """
-        pairs = zip(rollouts, self.logprobs(rollouts), strict=True)
-        return [rollout.replace(behaviour_logps=get_packed_field(result, "logps")) for rollout, result in pairs]
+        keeps = [rollout.fresh and get_packed_field(rollout, "behaviour_logps") is not None for rollout in rollouts]
+        results = iter(self.logprobs([rollout for rollout, keep in zip(rollouts, keeps, strict=True) if not keep]))
+        return [
+            rollout if keep else rollout.replace(behaviour_logps=get_packed_field(next(results), "logps"))
+            for rollout, keep in zip(rollouts, keeps, strict=True)
+        ]
 
     def tokens(self, groups: Sequence[Group]) -> Tokens:
         """Return the groups' rollouts as padded tensors, with the current policy's log-probs, without gradient.

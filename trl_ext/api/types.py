@@ -81,7 +81,8 @@ class Rollout:
     behaviour_logps: tuple[float, ...] | None = None
     """The log-probs in the denominator of the importance ratio.
 
-    None means the log-probs of the policy as it was when the batch was generated.
+    None means the log-probs of the policy as it is when training on the batch begins. trl-ext fills them in if an
+    earlier policy sampled the rollout, as with `generate_ahead`.
     """
     advantage: float | tuple[float, ...] | None = None
     """One number, or one number per token. It is filled in before `shape_advantages` is called.
@@ -151,6 +152,10 @@ class Rollout:
             type(self),
             self._fields() | {name: as_array(getattr(self, name), np.int64) for name in _ID_FIELDS},
         )
+
+    def __deepcopy__(self, memo: object) -> Rollout:
+        """Return the rollout itself. It is immutable, so copying a replay buffer need not copy its tokens."""
+        return self
 
     def _fields(self) -> dict[str, Any]:
         """Return the constructor's arguments, without unpacking the per-token fields."""

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import trl
 
+from trl_ext.api.episodes import AgentSetup
+from trl_ext.backend import vllm_logps
 from trl_ext.backend.reward_funcs import get_reward_names
 from trl_ext.errors import UsageError
 from trl_ext.pipeline.requirements import NO_REWARD
@@ -41,24 +43,30 @@ def find_unsupported_setting(args: Any) -> str | None:
     """Describe a setting in the `GRPOConfig` that only TRL's loop supports. Return None if there is no such setting."""
     if args.parallelism_config is not None and args.parallelism_config.tp_size > 1:
         return TENSOR_PARALLELISM
-    if args.use_vllm and args.vllm_importance_sampling_correction:
-        is_truncated = args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p
-        if is_truncated or _uses_structured_outputs(args):
-            return (
-                "the vLLM correction under top_p, top_k, min_p or structured outputs "
-                "(set vllm_importance_sampling_correction to false)"
-            )
     return None
-
-
-def _uses_structured_outputs(args: Any) -> bool:
-    return args.vllm_structured_outputs_regex is not None or "structured_outputs" in (args.generation_kwargs or {})
 
 
 def check_plugins_supported(plugins: Collection[str], fallback_reason: str | None) -> None:
     """Raise if the run has plugins, and also something that only TRL's loop supports."""
     if plugins and fallback_reason:
         raise UsageError(f"Plugins ({', '.join(plugins)}) do not work with {fallback_reason}. Remove one or the other.")
+
+
+def check_can_generate_ahead(args: Any, agent: AgentSetup, fallback_reason: str | None) -> None:
+    """Raise if the run cannot work with `generate_ahead`, whichever way its vLLM server was started."""
+    if not args.use_vllm or args.vllm_mode != "server":
+        raise UsageError(
+            "generate_ahead samples on a vLLM server's GPUs while these GPUs train. Set use_vllm to true and vllm_mode "
+            "to server, or remove generate_ahead."
+        )
+    if agent.environment or agent.rollout_func:
+        fallback_reason = "an environment or a rollout_func, whose prompts exist only once their batch is built"
+    if fallback_reason:
+        raise UsageError(f"generate_ahead does not work with {fallback_reason}. Remove one or the other.")
+    has_candidates = vllm_logps.can_return_candidates(args)
+    modes = ("raw_logprobs", "processed_logprobs")
+    if all(problems := [vllm_logps.why_logps_are_unusable(args, mode, has_candidates) for mode in modes]):
+        raise UsageError(f"generate_ahead corrects for its lag with vLLM's log-probs. {problems[-1]}")
 
 
 def uses_tensor_parallelism(trainer: Any) -> bool:
@@ -78,7 +86,7 @@ def check_ranks_sample_separately(trainer: Any) -> None:
 def check_sampling_settings(args: Any) -> None:
     """Raise for settings under which the first call of the sampler would fail."""
     if args.use_vllm:
-        check_vllm_temperature((args.generation_kwargs or {}).get("temperature", args.temperature), "The run")
+        check_vllm_temperature(vllm_logps.get_sampling_setting(args, "temperature"), "The run")
 
 
 def check_vllm_temperature(temperature: float | None, subject: str) -> None:

@@ -27,7 +27,7 @@ from torch import Tensor
 
 from trl_ext.api.episodes import AgentSetup, EpisodeStart
 from trl_ext.api.types import Prompt
-from trl_ext.backend import fallback
+from trl_ext.backend import fallback, vllm_logps
 from trl_ext.backend.loop import TrlLog
 from trl_ext.backend.multi_turn import (
     TurnRecorder,
@@ -40,7 +40,7 @@ from trl_ext.backend.multi_turn import (
 from trl_ext.backend.records import Completions, GenerationOutput, Images, Sampler, SamplingOptions
 from trl_ext.backend.tokenization import DecodeCache, find_context_limit
 from trl_ext.backend.trl_api import GenerateResult, TurnResult
-from trl_ext.backend.vllm import ColocatedVllm, VllmServer
+from trl_ext.backend.vllm import CallAhead, ColocatedVllm, VllmServer
 from trl_ext.errors import UsageError
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import find_images
@@ -72,7 +72,7 @@ class GenerationContext:
     ) -> None:
         self._trainer, self._rows, self._starts = trainer, rows, starts
         self.sampler = sampler
-        self.given_turn = None if given is None else TurnResult(given.ids, given.logps, None)
+        self.given_turn = None if given is None else TurnResult(given.ids, given.logps, given.candidates)
         self._replayer = TurnReplayer(starts) if any(start.turns for start in starts) else None
         self.turn_recorder = TurnRecorder(trainer)
         self.decode_cache = DecodeCache(trainer._tokenizer)
@@ -146,6 +146,7 @@ class GenerationContext:
             completion_ids=_last_entries(result.completion_ids),
             tool_mask=_last_entries(result.tool_mask),
             logprobs=_last_entries(result.logprobs),
+            sampling_mask=None,
             completions=[""] * len(result.completions) if self._trainer.plugins else result.completions,
         )
         return self._shortened
@@ -230,16 +231,29 @@ class TrlGeneration:
         self._trainer, self._ranks, self._log = trainer, ranks, log
         self._context: GenerationContext | None = None
         self._vllm: ColocatedVllm | VllmServer | None = None
-        if trainer.use_vllm:
-            vllm_class = VllmServer if trainer.args.vllm_mode == "server" else ColocatedVllm
-            self._vllm = vllm_class(trainer.vllm_generation, ranks)
-        if not self._has_usable_logps and trainer.args.vllm_importance_sampling_correction:
-            trainer.args.vllm_importance_sampling_correction = trainer.vllm_importance_sampling_correction = False
-            log.warn(
-                "The vLLM server does not report the log-probs that it samples from, so the trainer computes its "
-                "own, and vllm_importance_sampling_correction is off. To have the correction, start the server "
-                "with `--logprobs-mode processed_logprobs`."
-            )
+        if trainer.use_vllm and trainer.args.vllm_mode == "server":
+            patience = trainer.args.vllm_server_timeout if trainer.generate_ahead else None
+            self._vllm = VllmServer(trainer.vllm_generation, ranks, patience)
+        elif trainer.use_vllm:
+            self._vllm = ColocatedVllm(trainer.vllm_generation, ranks)
+        self._why_no_logps = self._vllm and self._set_up_vllm_logps(self._vllm)
+
+    def _set_up_vllm_logps(self, vllm: ColocatedVllm | VllmServer) -> str | None:
+        """Ask vLLM for candidate sets if they are needed, and return why its log-probs are unusable, or None."""
+        trainer, args = self._trainer, self._trainer.args
+        trainer.vllm_generation.return_sampling_mask = has_candidates = bool(
+            (args.vllm_importance_sampling_correction or trainer.generate_ahead)
+            and vllm_logps.can_return_candidates(args)
+            and vllm.offers_candidates
+            and vllm.logprobs_mode == "processed_logprobs"
+        )
+        problem = vllm_logps.why_logps_are_unusable(args, vllm.logprobs_mode, has_candidates)
+        if problem and trainer.generate_ahead:
+            raise UsageError(f"generate_ahead corrects for its lag with vLLM's log-probs. {problem}")
+        if problem and args.vllm_importance_sampling_correction:
+            args.vllm_importance_sampling_correction = trainer.vllm_importance_sampling_correction = False
+            self._log.warn(f"{problem} Until then, vllm_importance_sampling_correction is off.")
+        return problem
 
     # The trainer's configuration
 
@@ -258,6 +272,11 @@ class TrlGeneration:
         return {"chat_template": self._trainer.chat_template, **(self._trainer.chat_template_kwargs or {})}
 
     @property
+    def config(self) -> Any:
+        """The `GenerationConfig` that the model samples with. A run with vLLM has none."""
+        return self._trainer.generation_config
+
+    @property
     def stop_ids(self) -> Sequence[int]:
         """The tokens that end a completion."""
         return list(self._trainer.eos_token_ids)
@@ -273,6 +292,12 @@ class TrlGeneration:
         """The most tokens that vLLM allows a prompt and its completion together. None without vLLM, or if unknown."""
         return self._vllm.max_length if self._vllm else None
 
+    def find_completion_limit(self, prompt_length: int) -> int:
+        """Return the most tokens that the model samples after a prompt of this length, without vLLM."""
+        trainer = self._trainer
+        limit, most = find_context_limit(trainer.model.config, trainer.args), trainer.generation_config.max_new_tokens
+        return int(min(most, limit.tokens - prompt_length) if limit and limit.is_hard else most)
+
     @property
     def reports_policy_logps(self) -> bool:
         """Whether the sampler's log-probs equal the policy's at the run's temperature, apart from rounding.
@@ -280,18 +305,8 @@ class TrlGeneration:
         vLLM reports the log-probs of the distribution that it samples from, which any filter or penalty changes.
         """
         args = self._trainer.args
-        is_filtered = args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p or args.repetition_penalty != 1
-        is_constrained = args.generation_kwargs or args.vllm_structured_outputs_regex
-        return self._vllm is not None and not (self._trainer.rollout_func or is_filtered or is_constrained)
-
-    @property
-    def _has_usable_logps(self) -> bool:
-        """False for a vLLM server that reports logits, or log-probs from before a temperature other than 1."""
-        if self._vllm is None or self._vllm.logprobs_mode == "processed_logprobs":
-            return True
-        args = self._trainer.args
-        temperatures = {args.temperature, (args.generation_kwargs or {}).get("temperature", args.temperature)}
-        return self._vllm.logprobs_mode == "raw_logprobs" and temperatures == {1}
+        is_changed = vllm_logps.is_truncated(args) or args.repetition_penalty != 1 or args.generation_kwargs
+        return self._vllm is not None and not (self._trainer.rollout_func or is_changed)
 
     # For the layers above
 
@@ -349,7 +364,7 @@ class TrlGeneration:
         prompt_images = [find_images(prompt) for prompt in context.prompts]
         return GenerationOutput(
             prompt_ids=generated.prompt_ids,
-            completions=Completions(generated.completion_ids, generated.logprobs),
+            completions=Completions(generated.completion_ids, generated.logprobs, generated.sampling_mask),
             texts=context.decode_cache.decode(generated.completion_ids),
             episodes=episodes,
             turn_field_error=context.turn_recorder.field_error,
@@ -414,7 +429,7 @@ class TrlGeneration:
         ):
             # With num_generations above 1, TRL would send a vLLM server only every nth prompt.
             turn = TurnResult(*trainer._generate_single_turn(contexts, trl_images, 1))
-        return Completions(turn.completion_ids, turn.logprobs)
+        return Completions(*turn)
 
     def _use_sampling_options(
         self, options: Sequence[SamplingOptions], sampler: Sampler | None
@@ -436,6 +451,24 @@ class TrlGeneration:
                 turn_sampler = TurnSampler(trainer, self._log, sampler, temperatures)
                 stack.enter_context(self._use_context(GenerationContext(trainer, sampler=turn_sampler)))
             return stack.pop_all()
+
+    def send_ahead(self) -> AbstractContextManager[list[CallAhead]]:
+        """Send the block's calls to the vLLM server without waiting, and yield a list of them, for `take_replies`."""
+        assert isinstance(self._vllm, VllmServer)
+        return self._vllm.send_ahead()
+
+    def take_replies(self, calls: Sequence[CallAhead] | None) -> AbstractContextManager[None]:
+        """Have the block's calls take the replies to these, which had the same prompts."""
+        return self._vllm.take_replies(calls) if calls and isinstance(self._vllm, VllmServer) else nullcontext()
+
+    def abandon_calls_afterwards(self) -> AbstractContextManager[None]:
+        """After the block, stop waiting for any calls that were sent ahead."""
+        return self._vllm.abandon_calls_afterwards() if isinstance(self._vllm, VllmServer) else nullcontext()
+
+    def sample_first_turn(self, prompts: list[Prompt]) -> None:
+        """Make the first call to the sampler that `generate_and_score` would make for this rank's prompts."""
+        prompt_ids, images = self._trainer._tokenize_prompts(prompts)
+        self._trainer._generate_single_turn(prompt_ids, images, self._trainer.num_generations)
 
     def keep_vllm_awake(self) -> AbstractContextManager[None]:
         """Keep a colocated vLLM from sleeping between the calls in the block. The weights must not change in it."""
@@ -481,8 +514,8 @@ class TrlGeneration:
                 context.sampler.release()
 
     def drop_unusable_logps(self, result: GenerateResult) -> GenerateResult:
-        """Remove the log-probs of a vLLM server that reports the wrong kind. The policy's own are then used."""
-        return result if self._has_usable_logps else result._replace(logprobs=None)
+        """Remove vLLM's log-probs if they cannot be compared with the policy's. The policy's own are then used."""
+        return result._replace(logprobs=None, sampling_mask=None) if self._why_no_logps else result
 
     @contextmanager
     def guard_turn(self, prompt_ids: list[list[int]]) -> Iterator[None]:

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from trl_ext.utils.text import sanitise_text
 logger = logging.getLogger("trl_ext")
 
 _CLIP_FRACTIONS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
+_TOKEN_MEANS = ("entropy", "kl", "lag/logp_difference")
 
 
 class PendingLoss(NamedTuple):
@@ -48,6 +50,8 @@ class TrlLoop:
         self._save_arguments: tuple[Model, Any] | None = None
         """The model and the trial that transformers would pass to `_save_checkpoint`."""
         self._until_step_ends = ExitStack()
+        self._loader: Iterator[Any] | None = None
+        """The data loader's iterator for the current epoch, if `allow_peeking` has been given it."""
 
     # Where the loop stands
 
@@ -91,6 +95,18 @@ class TrlLoop:
             return True
         has_learning_rate = any(group["lr"] != 0 for group in trainer.optimizer.param_groups)
         return has_learning_rate and not trainer.accelerator.optimizer_step_was_skipped
+
+    def allow_peeking(self, loader: Iterator[Any]) -> Iterator[Any]:
+        """Return an iterator that an optimiser step reads in place of the epoch's, so that `peek` can look ahead."""
+        if loader is not self._loader:
+            self._loader, self._position = loader, loader
+        self._position, self._step_start = tee(self._position)
+        return self._position
+
+    def peek(self, micro_steps: int) -> Any:
+        """Return what the loader yields so many micro-steps after the optimiser step's first. None after the epoch."""
+        self._step_start, copy = tee(self._step_start)
+        return next(islice(copy, micro_steps, None), None)
 
     # Passes and optimiser steps
 
@@ -210,8 +226,13 @@ class TrlLoop:
 
     # Checkpoints
 
+    @property
+    def can_save_checkpoint(self) -> bool:
+        """Whether a step has ended within `observe_steps`."""
+        return self._save_arguments is not None
+
     def save_checkpoint(self) -> None:
-        """Save a checkpoint now. Every rank must call this, from the `after_step` of `observe_steps`."""
+        """Save a checkpoint now. Every rank must call this, and only if `can_save_checkpoint`."""
         assert self._save_arguments is not None
         self._trainer._save_checkpoint(*self._save_arguments)
 
@@ -331,6 +352,11 @@ class TrlLog:
         """Replace a metric's values with this one."""
         self._metrics[name] = [value]
 
+    def send_now(self, metrics: Mapping[str, float]) -> None:
+        """Give these metrics to the trackers and the other callbacks, at a time when TRL does not log."""
+        trainer = self._trainer
+        trainer.callback_handler.on_log(trainer.args, trainer.state, trainer.control, dict(metrics))
+
     @contextmanager
     def capture_metrics(self) -> Iterator[dict[str, list[float]]]:
         """Yield the metrics that are added in the block, and keep them out of the log."""
@@ -358,7 +384,7 @@ class TrlLog:
                 values = [0.0]
             elif not covered:  # with no tokens on any rank, TRL would log an entropy of 0
                 continue
-            elif name in ("entropy", "kl"):  # the KL is NaN for a pass that has no tokens under the penalty
+            elif name in _TOKEN_MEANS:  # the value is NaN for a pass that has none of the tokens in question
                 known_weights = np.where(np.isnan(values), 0, weights)
                 has_value = known_weights.any()
                 values = [float(np.average(np.nan_to_num(values), weights=known_weights))] if has_value else []

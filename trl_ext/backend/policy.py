@@ -6,7 +6,7 @@ ZeRO 3. It also finds a multimodal model's backbone, reads the logits' scale and
 router loss. So all of that is the same with and without the fast paths.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from types import SimpleNamespace
@@ -24,7 +24,8 @@ from trl_ext.backend.records import ForwardOutput, HeadKernel, Images, Model
 from trl_ext.backend.weights import add_fused_head
 from trl_ext.errors import UsageError
 from trl_ext.fast.packing import IGNORE_INDEX
-from trl_ext.kernels.head import LogitTransform
+from trl_ext.kernels.divergence import HeadInputs
+from trl_ext.kernels.head import GatherWeights, LogitTransform
 from trl_ext.utils.patching import patch_attributes
 
 _PPO_LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
@@ -95,6 +96,18 @@ class TrlPolicy:
         function = SimpleNamespace(apply=partial(_call_head_kernel, kernel))
         # Unless `_use_triton` is true, the head passes its kernel every position, including prompts and padding.
         return patch_attributes(utils, _ChunkedLogProbFunction=function, _use_triton=lambda device: True)
+
+    def observe_head(self, observer: Callable[[HeadInputs, GatherWeights], None]) -> AbstractContextManager[None]:
+        """In the block, show `observer` the scored tokens' inputs to the head's kernel, whichever kernel that is."""
+        function = utils._ChunkedLogProbFunction
+
+        def apply(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *rest: Any) -> Any:
+            temperature, _, softcap, logit_scale, *_ = rest
+            head = _to_head_inputs(hidden, weight, bias, temperature, softcap, logit_scale)
+            observer(head, utils.maybe_gather_lm_head_ctx)
+            return function.apply(hidden, weight, bias, targets, *rest)
+
+        return patch_attributes(utils, _ChunkedLogProbFunction=SimpleNamespace(apply=apply), _use_triton=lambda _: True)
 
     @contextmanager
     def no_grad_model(self, reference: bool) -> Iterator[Model]:
@@ -290,8 +303,6 @@ def _call_head_kernel(
 ) -> tuple[Tensor | None, ...]:
     """Call our kernel with the arguments and results of TRL's `ChunkedLogProbFunction.apply`.
 
-    TRL's kernel multiplies the logits by their scale, soft-caps them, and then divides them by the temperature.
-
     Raises:
         NotImplementedError: If our kernel cannot do what is asked. In the self-test this turns the fast path off.
     """
@@ -299,8 +310,16 @@ def _call_head_kernel(
         raise NotImplementedError("TRL's head was asked for more than the targets' log-probs and the entropy")
     if vocab_size is not None and vocab_size < len(weight):
         raise NotImplementedError("the model leaves the padding rows of its head out of the softmax")
+    hidden, _, _, transform = _to_head_inputs(hidden, weight, bias, temperature, softcap, logit_scale)
+    logps, entropy = kernel(hidden, weight, targets, bias, transform, utils.maybe_gather_lm_head_ctx)
+    return logps, entropy, None, None, None, None  # TRL's four other outputs were not asked for
+
+
+def _to_head_inputs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float, softcap: float | None, logit_scale: float
+) -> HeadInputs:
+    """TRL's kernel multiplies the logits by their scale, soft-caps them, and then divides them by the temperature."""
     if torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
     transform = LogitTransform(logit_scale / temperature, None if softcap is None else softcap / logit_scale)
-    logps, entropy = kernel(hidden, weight, targets, bias, transform, utils.maybe_gather_lm_head_ctx)
-    return logps, entropy, None, None, None, None  # TRL's four other outputs were not asked for
+    return HeadInputs(hidden, weight, bias, transform)

@@ -46,6 +46,9 @@ class Settings(Protocol):
     sync_ref_model: bool
     use_vllm: bool
     vllm_importance_sampling_correction: bool
+    vllm_importance_sampling_mode: str
+    vllm_importance_sampling_clip_min: float | None
+    vllm_importance_sampling_clip_max: float | None
     mixed_precision: str
     tf32: bool | None
     activation_checkpointing: bool
@@ -66,6 +69,8 @@ class Completions(NamedTuple):
     ids: Sequence[Ids]
     logps: Sequence[Sequence[float | None]] | None
     """The sampler's log-prob of each token, if it reports any. For a token, None and NaN both mean "unknown"."""
+    candidates: Sequence[Sequence[Ids]] | None = None
+    """For each token, the candidate set that vLLM sampled it from, if `logps` are normalised over such sets."""
 
 
 class GenerationOutput(NamedTuple):

@@ -29,7 +29,10 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
 
 @contextmanager
 def redact_settings(trainer: Any) -> Iterator[None]:
-    """Keep secrets out of `training_args.bin` and the experiment trackers in the block. `args` itself keeps them."""
+    """Keep secrets out of `training_args.bin` and the experiment trackers in the block. `args` itself keeps them.
+
+    The trackers also get trl-ext's own settings, so that they can tell runs apart.
+    """
     args = trainer.args
     to_dict = type(args).to_dict
 
@@ -45,7 +48,10 @@ def redact_settings(trainer: Any) -> Iterator[None]:
         return call
 
     # Trackers call `to_dict`, and pickle calls `__getstate__`.
-    methods = {"to_dict": lambda: redact_secrets(to_dict(args)), "__getstate__": redacted_fields}
+    methods = {
+        "to_dict": lambda: redact_secrets(to_dict(args) | trainer._tracker_settings),
+        "__getstate__": redacted_fields,
+    }
     with patch_attributes(args, **methods), ExitStack() as stack:
         for tracker in trainer.callback_handler.callbacks:
             if isinstance(tracker, ClearMLCallback):  # this tracker reads the fields directly

@@ -1,19 +1,20 @@
 """Adjusts the calls that TRL makes to vLLM, in colocate mode and in server mode.
 
 TRL samples all prompts of a call with the same settings. These classes give each prompt its own `max_tokens` and
-temperature, keep a colocated engine awake through a batch, and keep each request within a server's limits.
+temperature, keep a colocated engine awake through a batch, and keep each request within a server's limits. They
+can also send a call to a server ahead of time, and hand its reply to TRL when TRL makes the same call later.
 """
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
-
-from requests.adapters import HTTPAdapter
+from functools import partial
+from typing import Any, NamedTuple
 
 from trl_ext.backend.records import SamplingOptions
+from trl_ext.backend.vllm_connection import MAX_CONNECTIONS, ServerConnection, run_on_thread
 from trl_ext.backend.weights import INITS_THAT_KEEP_BASE_WEIGHTS
 from trl_ext.errors import UsageError
 from trl_ext.utils.distributed import Ranks
@@ -21,7 +22,13 @@ from trl_ext.utils.patching import patch_attributes
 
 _MAX_PROMPTS_PER_REQUEST = 1024
 """vLLM's default for VLLM_MAX_COMPLETION_PROMPTS."""
-_MAX_CONNECTIONS = 256
+
+
+class CallAhead(NamedTuple):
+    """A call that was sent to the server before its reply is needed. Only the first rank has these."""
+
+    prompts: list[Any]
+    reply: Future[dict[str, Any]]
 
 
 class ColocatedVllm:
@@ -31,6 +38,7 @@ class ColocatedVllm:
         self._generation, self._ranks = generation, ranks
         self.max_length: int | None = generation.llm.llm_engine.model_config.max_model_len
         self.logprobs_mode: str | None = "processed_logprobs"  # TRL starts the engine in this mode
+        self.offers_candidates: bool = generation.return_sampling_mask
 
     def use_sampling_options(self, options: Sequence[SamplingOptions]) -> AbstractContextManager[None]:
         """Sample each prompt with its own options, in the one call that the block makes.
@@ -69,28 +77,37 @@ class ColocatedVllm:
 class VllmServer:
     """vLLM in server mode. Only the first rank has TRL's client, and it sends the prompts of all ranks.
 
-    Every rank must construct this. `generation` is TRL's `VLLMGeneration`.
+    Every rank must construct this. `generation` is TRL's `VLLMGeneration`, and `patience` is `ServerConnection`'s.
     """
 
-    def __init__(self, generation: Any, ranks: Ranks) -> None:
+    def __init__(self, generation: Any, ranks: Ranks, patience: float | None) -> None:
+        self._ranks, self._client = ranks, generation.vllm_client if ranks.index == 0 else None
         self._options: Sequence[SamplingOptions] = ()
+        self._calls_to_send: list[CallAhead] | None = None
+        self._calls_to_take: list[CallAhead] = []
+        self._in_flight: list[CallAhead] = []
+        self._holds_errors = False
+        """False while a `rollout_func` calls the client itself, and so gets its errors at once."""
+        self._error: Exception | None = None
         if generation.lora_sync:
             _check_adapter_can_be_sent_alone(generation.model)
-        max_length = logprobs_mode = None
+        max_length, model_config = None, dict[str, Any]()
         with ranks.propagate_errors():
-            if ranks.index == 0:
-                client = generation.vllm_client
-                max_length, logprobs_mode = _query_server(client)
-                retries = client.session.get_adapter(client.base_url).max_retries
-                client.session.mount(client.base_url, HTTPAdapter(max_retries=retries, pool_maxsize=_MAX_CONNECTIONS))
+            if (client := self._client) is not None:
+                self._connection = ServerConnection(client, patience)
+                max_length, model_config = _query_server(client)
                 if generation.lora_sync:
                     # The server's prefix cache knows an adapter by its name and path. Each run numbers its adapters
                     # from 1, so a resumed run could otherwise sample with the keys and values of older weights.
                     client.reset_prefix_cache()
-                self._send_request, client.generate = client.generate, self._generate_in_requests
+                self._send_request, client.generate = client.generate, self._answer_call
+        generation.generate = partial(self._generate_on_all_ranks, generation.generate)
+        generation.sync_weights = partial(self._sync_weights_when_idle, generation.sync_weights)
         self.max_length: int | None = ranks.broadcast(max_length)
-        self.logprobs_mode: str | None = ranks.broadcast(logprobs_mode)
+        self.logprobs_mode: str | None = ranks.broadcast(model_config.get("logprobs_mode"))
         """The server's `--logprobs-mode`, or None if the server does not say."""
+        self.offers_candidates: bool = ranks.broadcast(bool(model_config.get("return_sampling_mask")))
+        """Whether the server can return each token's candidate set."""
 
     def use_sampling_options(self, options: Sequence[SamplingOptions]) -> AbstractContextManager[None]:
         """Sample each prompt with its own options in the block. They cover the prompts of all ranks, in rank order."""
@@ -100,15 +117,78 @@ class VllmServer:
         """Do nothing, since TRL never puts a server to sleep."""
         return nullcontext()
 
-    def _generate_in_requests(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Replace the client's `generate`: split the call into requests, and send them together so that they batch."""
+    @contextmanager
+    def send_ahead(self) -> Iterator[list[CallAhead]]:
+        """Send the block's calls without waiting, and yield a list of them. The block gets placeholders as replies."""
+        calls: list[CallAhead] = []
+        with patch_attributes(self, _calls_to_send=calls):
+            yield calls
+
+    def take_replies(self, calls: Sequence[CallAhead]) -> AbstractContextManager[None]:
+        """In the block, answer a call from the reply to one of these calls, if it has the same prompts."""
+        return patch_attributes(self, _calls_to_take=list(calls))
+
+    @contextmanager
+    def abandon_calls_afterwards(self) -> Iterator[None]:
+        """After the block, stop waiting for any call in flight. Its threads would keep the process alive."""
+        try:
+            yield
+        finally:
+            if self._client is not None and self._in_flight:
+                with self._connection.abandon_requests():
+                    wait([call.reply for call in self._in_flight])
+                self._in_flight = []
+
+    def _sync_weights_when_idle(self, sync_weights: Callable[[], None]) -> None:
+        """Send the weights once the calls in flight have ended, so that no completion comes from two policies."""
+        with self._ranks.propagate_errors():
+            if self._client is not None:
+                for call in self._in_flight:
+                    call.reply.result()
+                self._in_flight = []
+                # An error in the transfer could leave the other ranks waiting to gather sharded weights.
+                self._client.session.get(f"{self._client.base_url}/health")
+        with self._ranks.propagate_errors():
+            sync_weights()
+
+    def _generate_on_all_ranks(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call TRL's `generate`, and only then raise its client's error. The other ranks wait for a reply in there."""
+        with patch_attributes(self, _holds_errors=True):
+            result = generate(*args, **kwargs)
+        error, self._error = self._error, None
+        with self._ranks.propagate_errors():
+            if error is not None:
+                raise error
+        return result
+
+    def _answer_call(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Replace the client's `generate`."""
         call = inspect.signature(self._send_request).bind(*args, **kwargs)
         call.apply_defaults()
-        arguments = call.arguments
-        requests = self._split_into_requests(arguments)
+        prompts = call.arguments["prompts"]
+        send = partial(self._send_together, call.arguments, self._split_into_requests(call.arguments))
+        try:
+            if self._calls_to_send is not None:
+                self._calls_to_send.append(CallAhead(prompts, run_on_thread(send)))
+                self._in_flight.append(self._calls_to_send[-1])
+            elif self._calls_to_take and self._calls_to_take[0].prompts == prompts:
+                return self._calls_to_take.pop(0).reply.result()
+            else:
+                return send()
+        except Exception as error:
+            if not self._holds_errors:
+                raise
+            self._error = error
+        count = len(prompts) * call.arguments["n"]
+        return {"prompt_ids": prompts, "completion_ids": [[0]] * count, "logprobs": [[[0.0]]] * count}
+
+    def _send_together(
+        self, arguments: dict[str, Any], requests: list[tuple[list[int], SamplingOptions]]
+    ) -> dict[str, Any]:
+        """Send a call's requests all at once, so that the server batches them."""
         if not requests:
             return dict(self._send_request(**arguments))
-        with ThreadPoolExecutor(min(len(requests), _MAX_CONNECTIONS)) as pool:
+        with ThreadPoolExecutor(min(len(requests), MAX_CONNECTIONS)) as pool:
             replies = list(pool.map(lambda part: self._send_request(**_request_arguments(arguments, *part)), requests))
         return _merge_replies(replies, [indices for indices, _ in requests])
 
@@ -133,12 +213,11 @@ class VllmServer:
         ]
 
 
-def _query_server(client: Any) -> tuple[int | None, str | None]:
-    """Return the server's maximum length and its `logprobs_mode`. Each is None if the server does not report it."""
+def _query_server(client: Any) -> tuple[int | None, dict[str, Any]]:
+    """Return the server's maximum length and its model's settings, as far as the server reports them."""
     max_length = client.session.get(f"{client.base_url}/v1/models").json()["data"][0].get("max_model_len")
     info = client.session.get(f"{client.base_url}/server_info", params={"config_format": "json"})
-    model_config = info.json().get("vllm_config", {}).get("model_config", {}) if info.ok else {}
-    return max_length, model_config.get("logprobs_mode")
+    return max_length, info.json().get("vllm_config", {}).get("model_config", {}) if info.ok else {}
 
 
 def _check_adapter_can_be_sent_alone(model: Any) -> None:

@@ -6,10 +6,10 @@ any batch that is still being trained on. The keys of its document are a stored 
 
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from safetensors import SafetensorError
@@ -31,12 +31,20 @@ _damaged_checkpoints: set[Path] = set()
 # Saving
 
 
-def save_state(checkpoint: Path, pipeline: Pipeline | None, position: dict[str, Any]) -> None:
+class RunState(NamedTuple):
+    """All that a checkpoint stores of a run, besides what TRL saves."""
+
+    position: dict[str, Any]
+    """Where training stands: from `StepRunner.to_state`, or else the state of TRL's loop."""
+    core: Mapping[str, Any] = {}
+    plugins: Mapping[str, Any] = {}
+    """This and `core` are from `Pipeline.to_state`."""
+
+
+def save_state(checkpoint: Path, pipeline: Pipeline | None, state: RunState) -> None:
     """Write the checkpoint's `trl_ext/` folder, either completely or not at all.
 
-    Args:
-        pipeline: None if TRL's loop is running.
-        position: Where training stands: from `StepRunner.to_state`, or else the state of TRL's loop.
+    `pipeline` is None if TRL's loop is running.
     """
     encoder = StateEncoder()
     partial, final = checkpoint / f"{STATE_FOLDER}.partial", checkpoint / STATE_FOLDER
@@ -45,9 +53,9 @@ def save_state(checkpoint: Path, pipeline: Pipeline | None, position: dict[str, 
     (checkpoint / manifest.MANIFEST_NAME).unlink(missing_ok=True)
     shutil.rmtree(final, ignore_errors=True)
     if pipeline is None:
-        contents = {"own_loop": encoder.encode(position)}
+        contents = {"own_loop": encoder.encode(state.position)}
     else:
-        contents = _encode_pipeline(pipeline, position, encoder)
+        contents = _encode_pipeline(pipeline, state, encoder)
     encoder.write({"format": FORMAT} | contents, partial / "state")
     partial.rename(final)
 
@@ -64,20 +72,17 @@ def finalize_checkpoint(folder: Path, limit: int | None, best: str | None) -> No
     manifest.rotate_checkpoints(folder, limit, best, _damaged_checkpoints)
 
 
-def _encode_pipeline(pipeline: Pipeline, position: dict[str, Any], encoder: StateEncoder) -> dict[str, Any]:
+def _encode_pipeline(pipeline: Pipeline, state: RunState, encoder: StateEncoder) -> dict[str, Any]:
     plugins = {}
     for name, plugin in pipeline.registry.plugins.items():
         plugins[name] = {"version": plugin.state_version, "options": changes.serialize_options(plugin)}
-        if name in pipeline.plugins_with("state_dict"):
-            plugins[name]["state"] = pipeline.registry.call(name, "state_dict", encoder.encode)
+        if name in state.plugins:
+            try:
+                plugins[name]["state"] = encoder.encode(state.plugins[name])
+            except Exception as error:
+                raise pipeline.registry.plugin_error(name, f"state_dict: {type(error).__name__}: {error}") from error
             _warn_of_type_changes(pipeline, name, encoder.type_changes)
-    core = {
-        **pipeline.clock.to_state(),
-        "cursor": pipeline.prompt_sampler.state_dict(),
-        "rows": changes.compute_column_digests(pipeline.dataset),
-        "effects": pipeline.metrics.effects,
-        "position": position,
-    }
+    core = {**state.core, "rows": changes.compute_column_digests(pipeline.dataset), "position": state.position}
     return {"core": encoder.encode(core), "plugins": plugins}
 
 

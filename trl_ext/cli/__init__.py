@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import ServerError, UsageError
 from trl_ext.scaffold import KINDS
 from trl_ext.utils.text import print_traceback
 
@@ -18,9 +18,15 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def recipe_command(name: str, summary: str) -> argparse.ArgumentParser:
-        epilog = "Any key of the recipe can be overridden after it: --learning_rate 1e-5 --plugins vade clip-cov"
-        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
-        command.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as quickstart")
+        epilog = "Any key of a recipe may follow, or stand alone: --learning_rate 1e-5 --plugins vade clip-cov"
+        description = f"{summary}. RECIPE is a YAML file, or a shipped recipe such as quickstart."
+        usage = "%(prog)s [RECIPE | --config RECIPE] [options] [--KEY VALUE ...]"
+        command = commands.add_parser(
+            name, help=summary, usage=usage, description=description, epilog=epilog, allow_abbrev=False
+        )
+        # RECIPE is not declared, since argparse would take the value of an override for it. See `_take_recipe`.
+        command.add_argument("--config", metavar="RECIPE", help="the recipe, as `trl grpo` takes it")
+        command.set_defaults(recipe=None)
         return command
 
     def model_command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -35,7 +41,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--offline", action="store_true", help="skip what needs the model, the data or the machine")
     evaluate = model_command("eval", "measure held-out pass@k and mean rewards, with confidence intervals")
     evaluate.add_argument("--json", action="store_true", help="print JSON")
-    compare = recipe_command("compare", "train variants of a recipe over several seeds, and compare them")
+    compare = recipe_command(
+        "compare", "train variants of a recipe over several seeds and compare them, or compare finished runs"
+    )
     compare.add_argument(
         "--against",
         nargs="+",
@@ -57,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.add_argument("run", metavar="RUN", help="an output_dir, of trl-ext or of TRL; or a trainer_state.json")
     diagnose.add_argument("--json", action="store_true", help="print a JSON list of the findings")
     report = commands.add_parser("report", help="write one HTML page about runs or a comparison")
-    report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders of them")
+    report.add_argument("runs", metavar="RUN", nargs="+", help="what diagnose takes, or folders of runs")
     report.add_argument(
         "-o", "--output", metavar="FILE", help="the page to write (default: report.html in the first RUN)"
     )
@@ -108,6 +116,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _take_recipe(options: argparse.Namespace) -> None:
+    """Set `options.recipe` from `--config`, or from the first word that argparse left over. It may stay None."""
+    words = options.overrides
+    given = words.pop(0) if words and not words[0].startswith("--") else None
+    if given and options.config:
+        raise UsageError(f"Both {given} and --config {options.config} name a recipe. Keep one.")
+    options.recipe = given or options.config
+    if options.recipe is None and not words:
+        raise UsageError(f"Name a recipe, as in `trl-ext {options.command} quickstart`, or give its keys as flags.")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for bad input, 130 for Ctrl-C, and 141 for a closed pipe."""
     sys.excepthook = print_traceback
@@ -117,11 +136,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     options.overrides = overrides
     try:
+        if "config" in options:
+            _take_recipe(options)
         module = import_module("trl_ext.cli.compare" if options.command == "compare" else "trl_ext.cli.commands")
         getattr(module, f"run_{options.command}")(options)
-    except UsageError as error:
+    except (UsageError, ServerError) as error:
         print(f"trl-ext: error: {error}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has closed the pipe

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from trl_ext.errors import UsageError
 from trl_ext.recipe import loader
+from trl_ext.runs import folder
 from trl_ext.utils.text import print_table, sanitise_text
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def run_train(options: Namespace) -> None:
     values, launcher = split_launcher(values)
     if launcher:
         prepare_job(values, processes=launcher.processes)  # fail here: a launcher would hide the error and its status
-        launcher.run(["train", options.recipe, *options.overrides])
+        launcher.run(["train", *filter(None, [options.recipe]), *options.overrides])
     train_job(prepare_job(values))
 
 
@@ -54,7 +55,7 @@ def run_check(options: Namespace) -> None:
     from trl_ext.recipe.launch import split_launcher
 
     values, launcher = split_launcher(values)
-    job = prepare_job(values, options.offline, processes=launcher.processes if launcher else None)
+    job = prepare_job(values, options.offline, launcher.processes if launcher else None, only_plans=True)
     job.plan.log_warnings()
     if not options.offline:
         job.verify_checkpoint_to_resume()
@@ -66,19 +67,33 @@ def run_check(options: Namespace) -> None:
 
 def run_eval(options: Namespace) -> None:
     """Evaluate a model on a recipe's held-out set. Only the result goes to stdout."""
-    values = loader.read_recipe_for_model(options.model, options.recipe, options.overrides)
+    try:
+        values = loader.read_recipe_for_model(options.model, options.recipe, options.overrides)
+    except loader.IncompleteRunError as error:
+        run = folder.RunFolder(Path(options.model).expanduser())
+        recorded = list(filter(folder.is_evaluation_record, run.evals))
+        if options.overrides or not recorded:
+            raise
+        print(f"{error} Until then, this is the run's own evaluation at step {recorded[-1]['step']}.", file=sys.stderr)
+        _print_evaluation(recorded[-1], options.json)
+        return
     loader.apply_env(values)
-    from trl_ext.jobs import collect, evaluation
-    from trl_ext.runs import folder
+    from trl_ext.jobs import collect
 
     with redirect_stdout(sys.stderr), collect.load_for_sampling(values, held_out=True) as (job, session):
         assert job.evaluation is not None
         summary = job.evaluation(session)
     if len(job.reward_weights) > 1:
         print(job.describe_correctness(), file=sys.stderr if options.json else sys.stdout)
-    if options.json:
+    _print_evaluation(summary, options.json)
+
+
+def _print_evaluation(summary: dict[str, Any], as_json: bool) -> None:
+    if as_json:
         print(json.dumps({"format": folder.RECORD_FORMAT} | summary, indent=2))
         return
+    from trl_ext.training import evaluation
+
     evaluation.print_summary(summary)
     print(f"95% intervals. Samples of each prompt: {summary['samples']}, at temperature {summary['temperature']:g}.")
     if summary["unscorable"]:
@@ -123,7 +138,6 @@ def run_diagnose(options: Namespace) -> None:
     """Print the findings about a run, and what could not be checked because a metric is missing."""
     from trl_ext import diagnosis
     from trl_ext.diagnosis.case import reward_names
-    from trl_ext.runs.folder import to_json_safe
 
     case, source = diagnosis.open_run(Path(options.run).expanduser())
     findings = diagnosis.diagnose(case, source)
@@ -135,7 +149,7 @@ def run_diagnose(options: Namespace) -> None:
             f"ms-swift uses. It logs {', '.join(sorted(case.series))}."
         )
     if options.json:
-        print(json.dumps(to_json_safe(findings), indent=2))
+        print(json.dumps(folder.to_json_safe(findings), indent=2))
         return
     grave = sum(finding["grave"] for finding in findings)
     headline = f"{len(findings)} finding{'s' * (len(findings) > 1)}, {grave} grave" if findings else "no findings"
@@ -157,15 +171,16 @@ def run_diagnose(options: Namespace) -> None:
 def run_report(options: Namespace) -> None:
     """Write one HTML page about some runs or a comparison."""
     from trl_ext.report import render_page
+    from trl_ext.report.stock_runs import find_report_arms
     from trl_ext.runs import comparison
-    from trl_ext.runs.folder import find_arms
 
-    path = Path(options.output or Path(options.runs[0], "report.html")).expanduser()
+    first = Path(options.runs[0]).expanduser()
+    path = Path(options.output or (first.parent if first.is_file() else first) / "report.html").expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"The report is a web page, but --output is {path}. Give it a name that ends in .html.")
     if options.by is not None:
         comparison.check_measure_syntax(options.by)
-    text = render_page(find_arms(options.runs), options.by)
+    text = render_page(find_report_arms(options.runs), options.by)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -178,8 +193,8 @@ def run_new(options: Namespace) -> None:
     """Create a plugin package in a new folder."""
     from trl_ext.scaffold import create_plugin_package
 
-    folder = create_plugin_package(Path(options.name), options.kind)
-    print(f"Wrote the plugin {folder.name} in {folder}. There, run:\n")
+    package = create_plugin_package(Path(options.name), options.kind)
+    print(f"Wrote the plugin {package.name} in {package}. There, run:\n")
     print('  pip install -e ".[test]"\n  pytest\n  trl-ext compare recipe.yaml')
 
 

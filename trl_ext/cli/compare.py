@@ -4,9 +4,9 @@ Each variant is called an arm. `experiment/runner.py` trains the runs, and `runs
 """
 
 import re
+import shlex
 from argparse import Namespace
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 from trl_ext.errors import UsageError
@@ -14,7 +14,7 @@ from trl_ext.experiment import runner
 from trl_ext.recipe import loader, parsing
 from trl_ext.runs import comparison, statistics
 from trl_ext.runs.comparison import write_conclusion
-from trl_ext.runs.folder import move_baseline_first
+from trl_ext.runs.folder import RUN_FILE, Arm, find_arms, move_baseline_first
 from trl_ext.utils.redaction import redact_secrets
 from trl_ext.utils.text import print_table, sanitise_text
 
@@ -24,6 +24,9 @@ _DEFAULT_NUM_GENERATIONS = 8
 
 def run_compare(options: Namespace) -> None:
     """Train the runs that are missing, and print the conclusion and the tables."""
+    if folders := _list_finished_runs(options):
+        _compare_finished_runs(folders, options.by)
+        return
     if options.seeds < 2:
         raise UsageError("One seed cannot tell a gain from luck. Set --seeds to 2 or more.")
     if options.jobs < 1:
@@ -47,7 +50,34 @@ def run_compare(options: Namespace) -> None:
     ]
     root = Path(str(base.get("output_dir") or "trainer_output"), "compare").expanduser()
     arms = move_baseline_first(runner.run_comparison(plans, root, options.jobs))
-    measure = comparison.choose_measure(arms, options.by)
+    _print_comparison(arms, options.by, [str(root)])
+
+
+def _list_finished_runs(options: Namespace) -> list[str]:
+    """Return the folders that the command names, if it names runs to compare and not a recipe to train."""
+    words = [options.recipe or "", *options.overrides, *options.against]
+    folders = [Path(word).expanduser() for word in words]
+    if not all(words) or not all(folder.is_dir() for folder in folders):
+        return []
+    is_one_recipe = len(words) == 1 and ((folders[0] / RUN_FILE).is_file() or words[0] in loader.shipped_recipes())
+    return [] if is_one_recipe else words
+
+
+def _compare_finished_runs(folders: list[str], by: str | None) -> None:
+    """Group the runs under these folders into arms, and print how those differ. Nothing is trained."""
+    arms = find_arms(folders)
+    if len(arms) < 2:
+        raise UsageError(f"All these runs have the same settings ({arms[0].name}). Add runs that differ from them.")
+    for run in (run for arm in arms for run in arm.runs if not run.metadata["finished"]):
+        raise UsageError(f"The run in {run.path} has not finished. Wait for it, or leave it out.")
+    if by is not None:
+        comparison.check_measure_syntax(by)
+    _print_comparison(arms, by, folders)
+
+
+def _print_comparison(arms: list[Arm], by: str | None, folders: list[str]) -> None:
+    """Print the conclusion and the tables. `folders` hold the runs."""
+    measure = comparison.choose_measure(arms, by)
     if reason := comparison.why_incomparable(arms, measure):
         raise UsageError(f"The runs cannot be compared: {reason}")
     rows = comparison.compare_arms(arms, measure=measure)
@@ -58,9 +88,9 @@ def run_compare(options: Namespace) -> None:
         print_table(["", *headers[part]], [[row[0], *row[part]] for row in cells])
     for arm in arms:
         _print_correctness_reward(arm.name, arm.runs[0].metadata["recipe"])
-    flag = f" --by {options.by}" if options.by else ""
+    flag = f" --by {by}" if by else ""
     legend = comparison.comparison_legend(measure)
-    print(sanitise_text(f"{legend}\nFor the curves, run: trl-ext report {quote(str(root))}{flag}"))
+    print(sanitise_text(f"{legend}\nFor the curves, run: trl-ext report {shlex.join(folders)}{flag}"))
 
 
 def _arm_recipes(base: dict[str, Any], options: Namespace) -> list[tuple[str, dict[str, Any]]]:

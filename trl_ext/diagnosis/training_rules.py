@@ -285,17 +285,12 @@ def check_sampler_mismatch(case: Case) -> Iterator[Finding]:
         for name in ("sampling/sampling_logp_difference/mean", "sampling/importance_sampling_ratio/mean")
     )
     if gap is not None and gap >= _LOGP_GAP:
-        neutral_values = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-        changed = [key for key, neutral in neutral_values.items() if case.settings.get(key) not in (None, neutral)]
         yield Finding(
             name="sampler-mismatch",
             evidence=f"vLLM's log-prob of a token differed from the trainer's by {gap:.3g} {case.in_recent_steps}.",
-            advice=f"vLLM samples with {changed[0]}, but the trainer's log-probs ignore it. Turn {changed[0]} off."
-            if changed
-            else "Give vLLM and the trainer the same model, dtype and quantisation, and check that the updated weights "
-            "reach vLLM.",
-            setting=changed[0] if changed else "dtype",
-            value=neutral_values[changed[0]] if changed else None,
+            advice="Give vLLM and the trainer the same model, dtype and quantisation, and check that the updated "
+            "weights reach vLLM.",
+            setting="dtype",
             grave=gap >= _GRAVE_LOGP_GAP,
         )
     elif ratio is not None and ratio < _LOW_IMPORTANCE_RATIO:

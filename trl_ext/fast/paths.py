@@ -110,6 +110,16 @@ def choose_fast_paths(
     return FastPaths({name: reason for name, reason in disabled.items() if reason}, can_regroup=coupled is None)
 
 
+def check_required_paths(paths: FastPaths, pipeline: Pipeline) -> None:
+    """Refuse a plugin that needs a fast path which is off."""
+    for name, needs in pipeline.registry.needs.items():
+        if needs.stops_draws and "group_sampler" not in paths:
+            raise UsageError(
+                f"Plugin {name!r} needs the fast path group_sampler, which is off: {paths.disabled['group_sampler']}. "
+                "Change that, or remove the plugin."
+            )
+
+
 def why_setup_is_unsupported(setup: FastPathSetup) -> str | None:
     """Return the reason that the model can only be called exactly as TRL calls it, or None.
 

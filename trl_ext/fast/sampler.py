@@ -15,7 +15,7 @@ it has a *slot* in the step's batch. A *page* of the cache holds one token, not 
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -90,6 +90,7 @@ class Sampler:
         budgets: Sequence[int] | None = None,
         temperatures: Sequence[float] = (),
         keep_cache: bool = False,
+        should_stop: Callable[[Scheduler], bool] = lambda _: False,
     ) -> list[tuple[Ids, LogProbs]]:
         """Sample one completion for each prompt.
 
@@ -101,6 +102,7 @@ class Sampler:
             temperatures: If given, the temperature at which each prompt is sampled, with 0 for greedy decoding.
             keep_cache: Whether this is a turn of episodes. It then reuses the cache of the turn before, and leaves its
                 own for the next. Call `release` after the last turn, and before the weights or adapters change.
+            should_stop: Is asked after each chunk. If it returns True, the completions are returned as they are.
 
         Returns:
             For each prompt, the completion's ids, and their log-probs and entropy. These are computed at
@@ -121,7 +123,7 @@ class Sampler:
             with route_attention(self._model), self._weights.use(), sdpa_kernel(_ATTENTION_BACKENDS):
                 self._find_shapes()
                 scheduler = Scheduler(prompts, limits, settings.stop_ids, self._previous, keep_cache)
-                records = self._decode(scheduler, limits, settings, key, first_row, row_temperatures)
+                records = self._decode(scheduler, limits, settings, key, first_row, row_temperatures, should_stop)
         except BaseException:
             self.release()
             raise
@@ -172,6 +174,7 @@ class Sampler:
         key: int,
         first_row: int,
         temperatures: NDArray[np.float32],
+        should_stop: Callable[[Scheduler], bool],
     ) -> NDArray[np.float32]:
         """Run chunks until every sequence has ended. Return `(2, prompts, T)` log-probs and entropy."""
         has_temperatures = len(temperatures) > 0
@@ -206,6 +209,8 @@ class Sampler:
             scheduler.record(results[0].astype(np.int64))
             records[:, chunk.rows[:, None], chunk.num_sampled[:, None] + np.arange(chunk.num_steps)] = results[1:]
             steps_so_far += chunk.num_steps
+            if should_stop(scheduler):
+                break
         return records
 
     def _prepare_slots(self, num_slots: int, max_length: int, choice: TokenChoice) -> DecodingBuffers:

@@ -89,6 +89,7 @@ class Scheduler:
     """Follows the sequences of one call of the sampler. Call `plan` and `record` in turn, until `is_done`.
 
     The sequences are numbered in the sorted order of their contexts, in which neighbours share the longest prefixes.
+    If there is no room for all, those that the caller lists first run first.
 
     Args:
         contexts: The tokens that each sequence starts from: a prompt, or an episode so far.
@@ -120,7 +121,7 @@ class Scheduler:
         self._num_pages = np.zeros_like(self._lengths)
         """How many pages each sequence holds, at the start of its row of the table."""
         self._running: list[int] = []
-        self._waiting = list(range(len(order)))
+        self._waiting: list[int] = self._rows.argsort().tolist()
         self.pool: PagePool = PagePool() if previous is None else previous.pool
         if previous is not None:
             self._take_over(previous)
@@ -128,6 +129,12 @@ class Scheduler:
     @property
     def is_done(self) -> bool:
         return not self._running and not self._waiting
+
+    def list_ended(self) -> NDArray[np.bool_]:
+        """Return whether each context's completion has ended, in the caller's order."""
+        has_ended = np.ones(len(self._rows), np.bool_)
+        has_ended[self._rows[self._running + self._waiting]] = False
+        return has_ended
 
     def most_pages(self) -> int:
         """Return the pages that the call holds if no sequence waits or stops early, with each prefix counted once."""
@@ -230,9 +237,10 @@ class Scheduler:
             return True
         if len(self._running) <= 1:
             return False
-        sequence = self._running.pop()
+        sequence = max(self._running, key=self._rows.__getitem__)
+        self._running.remove(sequence)
         self._keep_only(sequence, 0)
-        insort(self._waiting, sequence)
+        insort(self._waiting, sequence, key=self._rows.__getitem__)
         return True
 
     def _evict_idle(self, but: int | None = None) -> bool:

@@ -30,7 +30,7 @@ _TRAINING_ONLY = (
     *("auto_find_batch_size", "beta", "deepspeed", "eval_strategy", "fsdp", "fsdp_config", "generation_batch_size"),
     *("gradient_accumulation_steps", "load_best_model_at_end", "parallelism_config", "plugins", "push_to_hub"),
     *("resume_from_checkpoint", "steps_per_generation", "sync_ref_model", "use_peft", "vllm_enable_sleep_mode"),
-    "warmup_steps",
+    *("generate_ahead", "warmup_steps"),
 )
 """The keys that are dropped from a recipe when it is used only for sampling."""
 _MAX_VLLM_SEQUENCES = 4096

@@ -114,7 +114,9 @@ class _WorstCaseServices:
         """Return `length` tokens whose text has the same length when it is tokenised again."""
         return [self._policy.tokenizer.encode("x x", add_special_tokens=False)[-1]] * length
 
-    def generate_groups(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
+    def generate_groups(
+        self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None, in_flight: object = None
+    ) -> list[Group]:
         groups = []
         for i, group in enumerate(prompts):
             if requests:
@@ -125,6 +127,12 @@ class _WorstCaseServices:
                 group.with_rollouts([self._with_score(rollout, correct=j == 0) for j, rollout in enumerate(rollouts)])
             )
         return groups
+
+    def generate_groups_until(self, groups: Sequence[Group], count: int) -> tuple[list[Group], list[Group]]:
+        return self.generate_groups(groups[:count], None), list(groups[count:])
+
+    def request_groups(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> Sequence[Any]:
+        return ()
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
         rollouts = [self._complete_request(request) for request in requests]

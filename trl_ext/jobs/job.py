@@ -21,7 +21,6 @@ from trl_ext.backend.trl_api import GRPOConfig
 from trl_ext.checkpoint import manifest, state
 from trl_ext.data import sources
 from trl_ext.errors import UsageError
-from trl_ext.jobs.evaluation import Evaluation, print_summary
 from trl_ext.jobs.model import (
     check_machine,
     check_model,
@@ -38,8 +37,8 @@ from trl_ext.preflight.lengths import HELD_OUT, TRAINING, LengthChecker, LengthR
 from trl_ext.preflight.plan import Plan, plan_run
 from trl_ext.recipe import agents, loader, reward_specs, schema, validation
 from trl_ext.rollouts import scorer
-from trl_ext.runs import statistics
 from trl_ext.trainer import GRPOTrainer, get_session
+from trl_ext.training.evaluation import Evaluation, EvaluationSettings
 from trl_ext.training.output_dir import OutputDir
 from trl_ext.training.recorder import RunRecorder
 from trl_ext.utils.distributed import Ranks
@@ -138,6 +137,7 @@ class Job:
                 eval_dataset=self.held_out if self.args.eval_strategy != "no" else None,
                 plugins=self.extras.plugins,
                 fast=self.extras.fast,
+                generate_ahead=self.extras.generate_ahead,
                 correctness_reward=self.extras.correctness_reward,
                 correct_threshold=self.extras.correct_threshold,
                 overwrite_output_dir=self.extras.overwrite_output_dir,
@@ -147,7 +147,11 @@ class Job:
 
 
 def prepare_job(
-    values: Mapping[str, Any], offline: bool = False, processes: int | None = None, training: bool = True
+    values: Mapping[str, Any],
+    offline: bool = False,
+    processes: int | None = None,
+    training: bool = True,
+    only_plans: bool = False,
 ) -> Job:
     """Check a recipe as far as possible without loading weights, and load its data, rewards and tokenizer.
 
@@ -160,6 +164,7 @@ def prepare_job(
         processes: The number of processes of a launch that has not happened yet. The recipe is then checked as if it
             had been launched, and the job must not be trained.
         training: False if the job only samples. It then needs no training data, if it evaluates.
+        only_plans: Whether the job may be meant for another machine. A missing package is then only a warning.
 
     Raises:
         UsageError: If the recipe cannot work.
@@ -181,12 +186,17 @@ def prepare_job(
     reward_funcs = reward_specs.load_reward_funcs(script_args)
     scorer.find_correctness_index(get_reward_names(reward_funcs) + agent_parts.reward_names, extras.correctness_reward)
     check_settings(args, model_args, len(reward_funcs), training)
-    evaluates = bool(extras.eval_accuracy or extras.eval_every)
+    evaluation_settings = EvaluationSettings.from_keys(vars(extras))
+    evaluates = evaluation_settings.is_on
     has_rewards = bool(reward_funcs or agent_parts.reward_names)
     if training and not plugins:  # the plan checks this too, but only after the data has been loaded
         requirements.check_learning_signal(None, args, has_rewards)
-    if not has_rewards:
-        _check_without_rewards(training, evaluates)
+    if not has_rewards and not training:
+        raise UsageError(
+            "The recipe has no reward, so nothing says which completions are correct. Name one, as in "
+            "--reward_funcs exact_answer."
+        )
+    evaluation_settings.check_has_rewards(has_rewards)
 
     # The data.
     needs_held_out, only_evaluates = evaluates or args.eval_strategy != "no", evaluates and not training
@@ -215,16 +225,25 @@ def prepare_job(
     agent = agent_parts.agent
     if train_set is None:
         agent = agent._replace(tools=agent.always_episodes, environment=False)
-    plan = plan_run(plugins, args, train_set, agent, find_rewards=lambda _: has_rewards, fast=bool(extras.fast))
+    plan = plan_run(
+        plugins,
+        args,
+        train_set,
+        agent,
+        find_rewards=lambda _: has_rewards,
+        fast=bool(extras.fast),
+        generate_ahead=extras.generate_ahead,
+    )
     compatibility.check_agent(plan.pipeline.registry, agent_parts.agent, has_data)
     check_reference(args, model_args, plan.pipeline.uses_reference)
-    evaluation = Evaluation(extras, args, held_out, reward_specs.saved_arguments(script_args)) if evaluates else None
+    reward_arguments = reward_specs.saved_arguments(script_args)
+    evaluation = Evaluation(evaluation_settings, args, held_out, reward_arguments) if evaluates else None
 
     # The machine and the models.
     model_name, policy = model_args.model_name_or_path, None
     output = OutputDir(Path(args.output_dir), args.resume_from_checkpoint, model_name, extras.overwrite_output_dir)
     if not offline:
-        check_machine(args, model_args)
+        check_machine(args, model_args, only_plans)
         output.check(is_first_rank=args.process_index == 0)
         for name in (model_name, script_args.reward_model_name_or_path):
             manifest.verify_model(name)
@@ -339,20 +358,6 @@ def bf16_is_faster_on_cpu() -> bool:
     return seconds(torch.bfloat16) < 0.75 * seconds(torch.float32)
 
 
-def _check_without_rewards(training: bool, evaluates: bool) -> None:
-    """Reject `eval`, `collect` and held-out accuracy in a recipe without rewards: all need correctness."""
-    if not training:
-        raise UsageError(
-            "The recipe has no reward, so nothing says which completions are correct. Name one, as in "
-            "--reward_funcs exact_answer."
-        )
-    if evaluates:
-        raise UsageError(
-            "Held-out accuracy (eval_accuracy, eval_every, and so `trl-ext compare`) needs a reward that says which "
-            f"completions are correct, and the recipe has none. Turn it off. {requirements.MEASURE_ONLY_ADVICE}"
-        )
-
-
 def _check_without_data(args: Any, lacks_held_out: bool) -> None:
     """Check a recipe that has no dataset, because its environment generates the tasks."""
     if args.max_steps <= 0:
@@ -389,21 +394,18 @@ def _train(job: Job, clear_output: Callable[[], None] | None) -> None:
     """Train in a locked `output_dir`. `clear_output` deletes the run that this one replaces, if there is such a run."""
     trainer, args = job.build_trainer(), job.args
     session = get_session(trainer)
-    resume, evaluation = args.resume_from_checkpoint, job.evaluation
+    resume = args.resume_from_checkpoint
     if resume and job.output.find_resumed_records() is None:
         trainer.accelerator.print("trl-ext: the checkpoint has no run folder, so tokens and seconds count from here.")
-    evaluate = None if evaluation is None else lambda: evaluation(session)
     recipe = loader.resolve_paths(job.values, Path())
-    recorder = RunRecorder(session, job.output, clear_output, recipe, evaluate, job.extras.eval_every)
+    recorder = RunRecorder(session, job.output, clear_output, job.evaluation, recipe)
     trainer.add_callback(recorder)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
     trainer.save_state()
     recorder.finish()
     trainer.accelerator.print(f"Saved the {'adapter' if job.model_args.use_peft else 'model'} in {args.output_dir}")
-    if recorder.evals and trainer.accelerator.is_main_process:
-        _print_held_out_change(recorder.evals[0], recorder.evals[-1])
-    recorder.show_findings()
+    recorder.show_results()
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=_hub_dataset_name(job.script_args.dataset_name))
     trainer.accelerator.end_training()
@@ -412,15 +414,3 @@ def _train(job: Job, clear_output: Callable[[], None] | None) -> None:
 def _hub_dataset_name(name: str | None) -> str | None:
     """Return the dataset's name for the model card if it is a hub id. Local paths and URLs must not be published."""
     return name if name and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) and not Path(name).exists() else None
-
-
-def _print_held_out_change(first: dict[str, Any], last: dict[str, Any]) -> None:
-    """Print the last evaluation, and how pass@1 and any graded reward have changed since the first."""
-    print_summary(last)
-    before, after = (summary["overall"].get("pass@1", {"mean": 0})["mean"] for summary in (first, last))
-    print(f"Held-out pass@1: {before:.3f} at step {first['step']}, {after:.3f} after training")
-    start, end = (statistics.scored_rewards(summary).get(statistics.TOTAL_REWARD) for summary in (first, last))
-    if start and end and any(map(statistics.has_graded_reward, (first, last))):
-        before, after = start["overall"]["mean"], end["overall"]["mean"]
-        places = statistics.decimal_places(before, after)
-        print(f"Held-out mean reward: {before:.{places}f} at step {first['step']}, {after:.{places}f} after training")

@@ -44,6 +44,8 @@ _FSDP_STAGES = {"no_shard": 0, "shard_grad_op": 2, "hybrid_shard_zero2": 2, "fal
 GIB = 2**30
 _RESERVE = 3 * GIB
 """A guess at the memory for the CUDA context, communication buffers, the LM head's tiles and fragmentation."""
+_USUAL_GPU_MEMORY = 80 * GIB
+"""What a job with vLLM is compared with, on a machine without a GPU. Such a job is meant for GPUs."""
 _BACKWARD_FRACTION = 0.5
 """The size of the gradients that are alive within a layer's backward pass, as a fraction of its activations."""
 _OPTIMIZER_MOMENTS = {"sgd": 0, "adafactor": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
@@ -108,8 +110,20 @@ def print_memory_estimate(job: Job, launch: Mapping[str, Any]) -> None:
             f"{_format_gib(capacity)}. The largest part is {sanitise_text(largest.name)!r}. "
             f"{_FIXES.get(largest.name, _DEFAULT_FIX)}"
         )
+    if args.use_vllm:
+        _print_engine_memory(args, estimate, capacity)
+
+
+def _print_engine_memory(args: Any, estimate: "MemoryEstimate", capacity: float) -> None:
+    """Print what vLLM holds, and warn if a colocated engine cannot start."""
+    weights, cache = map(_format_gib, estimate.vllm_parts())
+    holds = f"{weights} GiB of weights, and {cache} GiB of keys and values to sample a whole batch at once"
+    if args.vllm_mode == "server":
+        print(f"The vLLM server needs {holds}, over all its GPUs. With less, rows wait their turn.\n", flush=True)
+        return
     vllm_bytes = args.vllm_gpu_memory_utilization * capacity
-    if args.use_vllm and args.vllm_mode == "colocate" and estimate.vllm_needs() > vllm_bytes:
+    print(f"Of its {_format_gib(vllm_bytes)} GiB on each GPU, vLLM needs {holds}.\n", flush=True)
+    if estimate.vllm_needs() > vllm_bytes:
         logger.warning(
             f"vLLM needs about {_format_gib(estimate.vllm_needs())} GiB for the weights and one full context, and gets "
             f"{_format_gib(vllm_bytes)}. Raise vllm_gpu_memory_utilization or vllm_tensor_parallel_size, or lower "
@@ -125,7 +139,7 @@ def _gpu_capacity(job: Job) -> tuple[float, str] | None:
         return torch.cuda.get_device_properties(0).total_memory, "This machine's GPU has"
     if job.extras.gpu_memory:
         return job.extras.gpu_memory * GIB, "The recipe's gpu_memory is"
-    return None
+    return (_USUAL_GPU_MEMORY, "Without gpu_memory, a GPU is taken to have") if job.args.use_vllm else None
 
 
 def _adapter_config(model_args: Any) -> Any:
@@ -301,6 +315,14 @@ class MemoryEstimate:
         policy, args = self._policy, self._args
         cache = (args.vllm_max_model_length or policy.context) * policy.cache_bytes(2)
         return float((2 * policy.parameters + cache) / args.vllm_tensor_parallel_size)
+
+    def vllm_parts(self) -> tuple[float, float]:
+        """Return vLLM's bytes of weights, and of the KV cache for a batch: on a whole server, or else on one GPU."""
+        policy, args = self._policy, self._args
+        cache = args.generation_batch_size * self._sequence_length * policy.cache_bytes(2)
+        if args.vllm_mode == "server":
+            return 2 * policy.parameters, cache
+        return 2 * policy.parameters / args.vllm_tensor_parallel_size, cache / args.world_size
 
     # The bytes of one number
 

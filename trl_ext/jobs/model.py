@@ -5,6 +5,7 @@
 """
 
 import copy
+import logging
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -22,6 +23,8 @@ from trl_ext.backend.tokenization import TokenizerOnlyTrainer
 from trl_ext.checkpoint import state
 from trl_ext.errors import UsageError
 from trl_ext.utils.imports import find_adapter_base
+
+logger = logging.getLogger("trl_ext")
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "rope_parameters", "rope_scaling")
 """The keys of `model_init_kwargs` that change the model's context length."""
@@ -100,6 +103,12 @@ def check_settings(args: Any, model_args: Any, reward_count: int, training: bool
         f"reward_weights needs one weight for each of the {reward_count} rewards.": (
             args.reward_weights is not None and len(args.reward_weights) != reward_count
         ),
+        f"vllm_tensor_parallel_size must divide the number of processes, which is {args.world_size}. Change it.": (
+            training
+            and args.use_vllm
+            and args.vllm_mode == "colocate"
+            and args.world_size % args.vllm_tensor_parallel_size
+        ),
         "loss_type dr_grpo divides by max_completion_length. Set it.": (
             args.loss_type == "dr_grpo" and args.max_completion_length is None
         ),
@@ -116,14 +125,19 @@ def check_reference(args: Any, model_args: Any, uses_reference: bool) -> None:
         raise UsageError("sync_ref_model needs a reference model: set beta above 0, and do not use LoRA.")
 
 
-def check_machine(args: Any, model_args: Any) -> None:
-    """Check that the required packages are installed, `output_dir` is writable, and any resume has a checkpoint."""
+def check_machine(args: Any, model_args: Any, only_plans: bool) -> None:
+    """Check that the required packages are installed, `output_dir` is writable, and any resume has a checkpoint.
+
+    With `only_plans`, a missing package for GPUs gives a warning and not an error.
+    """
     for package, requirement, feature, used in (
         ("bitsandbytes", "bitsandbytes", "Quantisation", model_args.load_in_4bit or model_args.load_in_8bit),
         ("vllm", "'trl-ext[vllm]'", "use_vllm", args.use_vllm),
     ):
         if used and find_spec(package) is None:
-            raise UsageError(f"{feature} needs a package that is missing. Run: pip install {requirement}")
+            if not only_plans:
+                raise UsageError(f"{feature} needs a package that is missing. Run: pip install {requirement}")
+            logger.warning(f"{feature} needs a package that this machine lacks. To train: pip install {requirement}")
     try:
         for callback in get_reporting_integration_callbacks(args.report_to):
             callback()

@@ -27,6 +27,7 @@ from trl_ext.errors import UsageError
 from trl_ext.jobs import context_estimate
 from trl_ext.jobs.job import Job
 from trl_ext.jobs.model import count_parameters, trains_adapter
+from trl_ext.jobs.vllm_plan import print_vllm_plan
 from trl_ext.pipeline.hooks import HOOKS
 from trl_ext.pipeline.prompt_sampler import Schedule
 from trl_ext.pipeline.requirements import round_threshold
@@ -51,6 +52,7 @@ def print_preview(job: Job) -> None:
     _print_line(job.describe_correctness())
     _show_agent(job)
     _show_plugins(job)
+    print_vllm_plan(job)
     if job.policy is not None:
         _show_prompts(job, job.policy)
         _show_context_needs(job, job.policy)

@@ -70,6 +70,7 @@ class ForwardRunner:
         aux_loss: bool = False,
         image_input: RolloutInput | None = None,
         head_callback: HeadCallback | None = None,
+        head_observer: HeadCallback | None = None,
     ) -> ForwardOutput:
         """Run one forward pass, and return the completions' log-probs and entropy as `(B, width)` tensors.
 
@@ -81,14 +82,30 @@ class ForwardRunner:
                 packed. Every rank must run the vision layers, since ranks share weights or gradients. So a rank whose
                 own inputs have no image also runs this one, as a dummy.
             head_callback: Is called from inside the head. The head then uses trl-ext's kernel, whatever `paths` says.
+            head_observer: Is called in the same way, but leaves the choice of the kernel alone.
         """
+        callbacks = [callback for callback in (head_callback, head_observer) if callback]
+        with self.head.use_kernel() if head_callback else nullcontext():
+            return self._run_turns(model, inputs, width, paths, aux_loss, image_input, callbacks)
+
+    def _run_turns(
+        self,
+        model: Model,
+        inputs: Sequence[RolloutInput],
+        width: int,
+        paths: Container[str] | None,
+        aux_loss: bool,
+        image_input: RolloutInput | None,
+        callbacks: Sequence[HeadCallback],
+    ) -> ForwardOutput:
+        """Run inputs that may have several sequences each, and a dummy image if this rank needs one."""
         any_images = any(item.images for item in inputs)
         paths = self.paths if paths is None else paths
         if image_input or any_images:
             paths = ["one_pass_head"] if "one_pass_head" in paths else []
         dummy = image_input if self._backend.ranks.count > 1 and not any_images else None
         if not dummy and not any(item.turns for item in inputs):
-            return self._run_sequences(model, inputs, width, paths, aux_loss, head_callback)
+            return self._run_sequences(model, inputs, width, paths, aux_loss, callbacks)
 
         # An episode whose turns had prompts of their own runs as one sequence for each turn.
         turns_by_input = [item.sequences() for item in inputs]
@@ -98,11 +115,10 @@ class ForwardRunner:
         longest = max(1, *(len(sequence.completion_ids) for sequence in sequences))
         join_turns = _make_turn_joiner(turns_by_input, longest, width)
 
-        def joined_callback(head: HeadInputs, gather_weights: GatherWeights, hidden_index: Tensor) -> None:
-            if head_callback is not None:
-                head_callback(head, gather_weights, join_turns(hidden_index))
+        def join(callback: HeadCallback) -> HeadCallback:
+            return lambda head, gather_weights, hidden_index: callback(head, gather_weights, join_turns(hidden_index))
 
-        output = self._run_sequences(model, sequences, longest, paths, aux_loss, head_callback and joined_callback)
+        output = self._run_sequences(model, sequences, longest, paths, aux_loss, list(map(join, callbacks)))
         return ForwardOutput(join_turns(output.logps), join_turns(output.entropy), output.aux_loss)
 
     def can_pack(self, inputs: Iterable[RolloutInput]) -> bool:
@@ -120,17 +136,17 @@ class ForwardRunner:
         width: int,
         paths: Container[str],
         aux_loss: bool,
-        head_callback: HeadCallback | None,
+        callbacks: Sequence[HeadCallback],
     ) -> ForwardOutput:
         """Run inputs that are each a single sequence, either padded or packed."""
         self._check_images_present(inputs)
         with self.head.use_kernel() if "one_pass_head" in paths else nullcontext():
             if "shared_prompt" not in paths:
-                return self._run_padded(model, inputs, width, aux_loss, head_callback)
+                return self._run_padded(model, inputs, width, aux_loss, callbacks)
             unwrapped = self._backend.policy.unwrap(model)
             layers = self.compiled_layers.use(unwrapped) if paths is self.paths else nullcontext()
             with route_attention(unwrapped), layers:
-                return self._run_packed(model, inputs, width, head_callback)
+                return self._run_packed(model, inputs, width, callbacks)
 
     def _run_padded(
         self,
@@ -138,7 +154,7 @@ class ForwardRunner:
         inputs: Sequence[RolloutInput],
         width: int,
         aux_loss: bool,
-        head_callback: HeadCallback | None,
+        callbacks: Sequence[HeadCallback],
     ) -> ForwardOutput:
         """Run a tensor with one row for each input: its left padding, its prompt, its completion, and right padding."""
         device, pad_id = self._backend.device, self._backend.generation.tokenizer.pad_token_id
@@ -164,12 +180,12 @@ class ForwardRunner:
             return values.to(device).gather(1, columns) * in_range
 
         is_scored, num_tokens = attention_mask[:, -num_scored:], int(attended[:, -num_scored:].sum())
-        with self._install_callback(head_callback, is_scored, num_tokens, select_completions):
+        with self._install_callbacks(callbacks, is_scored, num_tokens, select_completions):
             output = self._backend.policy.forward_padded(model, input_ids, attention_mask, num_scored, aux_loss, images)
         return ForwardOutput(select_completions(output.logps), select_completions(output.entropy), output.aux_loss)
 
     def _run_packed(
-        self, model: Model, inputs: Sequence[RolloutInput], width: int, head_callback: HeadCallback | None
+        self, model: Model, inputs: Sequence[RolloutInput], width: int, callbacks: Sequence[HeadCallback]
     ) -> ForwardOutput:
         """Run all the inputs as one sequence, in which each prefix that they share appears once."""
         packed = PackedSequence(inputs, self._backend.device, width)
@@ -180,26 +196,42 @@ class ForwardRunner:
             return torch.where(in_completion, values.flatten()[packed.completion_index], 0)
 
         is_scored = packed.labels != IGNORE_INDEX
-        with self._install_callback(head_callback, is_scored, packed.num_labels, select_completions):
+        with self._install_callbacks(callbacks, is_scored, packed.num_labels, select_completions):
             output = self._backend.policy.forward_packed(model, packed.labels, model_kwargs)
         return ForwardOutput(select_completions(output.logps), select_completions(output.entropy))
 
-    def _install_callback(
-        self, head_callback: HeadCallback | None, is_scored: Tensor, num_tokens: int, select_completions: _Rearrange
-    ) -> AbstractContextManager[None]:
-        """Return a context in which the head calls `head_callback`, if there is one.
+    @contextmanager
+    def _install_callbacks(
+        self, callbacks: Sequence[HeadCallback], is_scored: Tensor, num_tokens: int, select_completions: _Rearrange
+    ) -> Iterator[None]:
+        """Have the head call the callbacks, in the one forward pass that the block runs.
 
         Args:
             is_scored: Marks the positions whose hidden states the head gets. It gets them in row-major order.
             num_tokens: The number of those positions.
             select_completions: Converts a tensor of the shape of `is_scored` to `(B, width)`.
+
+        Raises:
+            UsageError: The pass did not call the head exactly once, with that many tokens.
         """
-        if head_callback is None:
-            return nullcontext()
-        hidden_index = select_completions(is_scored.flatten().cumsum(0).view_as(is_scored) - 1)
-        return self.head.use_kernel_with_callback(
-            lambda head, gather_weights: head_callback(head, gather_weights, hidden_index), num_tokens
-        )
+        if not callbacks:
+            yield
+            return
+        hidden_index, tokens_per_call = select_completions(is_scored.flatten().cumsum(0).view_as(is_scored) - 1), []
+
+        def observe(head: HeadInputs, gather_weights: GatherWeights) -> None:
+            tokens_per_call.append(len(head.hidden))
+            for callback in callbacks if tokens_per_call == [num_tokens] else ():
+                callback(head, gather_weights, hidden_index)
+
+        with self._backend.policy.observe_head(observe):
+            yield
+        if tokens_per_call != [num_tokens]:
+            raise UsageError(
+                "Comparing two models, and normalising over vLLM's candidate sets, both happen inside TRL's language "
+                "model head, but this trainer computes log-probs in another way. Do not override how "
+                "trl_ext.GRPOTrainer computes them."
+            )
 
     def _check_images_present(self, inputs: Sequence[RolloutInput]) -> None:
         """Refuse a prompt that has image tokens but no image. The model would silently treat those tokens as text."""
@@ -249,38 +281,6 @@ class OnePassHead:
     def use_kernel(self) -> AbstractContextManager[None]:
         """Return a context in which forward passes use the kernel. The backward pass may run after it has ended."""
         return self._backend.policy.use_head_kernel(trainable_head)
-
-    @contextmanager
-    def use_kernel_with_callback(
-        self, callback: Callable[[HeadInputs, GatherWeights], None], num_tokens: int
-    ) -> Iterator[None]:
-        """Like `use_kernel`, for one forward pass that scores `num_tokens` tokens. `callback` gets the kernel's inputs.
-
-        Raises:
-            UsageError: The pass did not call the kernel exactly once, with that many tokens.
-        """
-        tokens_per_call = []
-
-        def kernel(
-            hidden: Tensor,
-            weight: Tensor,
-            targets: Tensor,
-            bias: Tensor | None,
-            transform: LogitTransform,
-            gather_weights: GatherWeights,
-        ) -> tuple[Tensor, Tensor]:
-            tokens_per_call.append(len(hidden))
-            if tokens_per_call == [num_tokens]:
-                callback(HeadInputs(hidden, weight, bias, transform), gather_weights)
-            return trainable_head(hidden, weight, targets, bias, transform, gather_weights)
-
-        with self._backend.policy.use_head_kernel(kernel):
-            yield
-        if tokens_per_call != [num_tokens]:
-            raise UsageError(
-                "A plugin compares two models inside TRL's language model head, but this trainer computes log-probs in "
-                "another way. Do not override how trl_ext.GRPOTrainer computes them."
-            )
 
     @torch.no_grad()
     def check_logit_transform(self, model: Model, ids: tuple[int, ...]) -> None:

@@ -4,11 +4,12 @@ The sampling loop is in `fast/sampler.py`. This module seeds it, and keeps its l
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trl_ext.api.episodes import Ids
@@ -16,7 +17,9 @@ from trl_ext.api.types import LogProbs, Rollout
 from trl_ext.backend.facade import Backend
 from trl_ext.fast.sampler import Sampler
 from trl_ext.fast.sampling_settings import SamplingSettings
+from trl_ext.fast.scheduler import Scheduler
 from trl_ext.kernels import pad_rows
+from trl_ext.pipeline.batch import split_evenly
 from trl_ext.utils.devices import upload
 
 
@@ -63,6 +66,38 @@ class GroupSampler:
         pad_id = self._backend.generation.tokenizer.pad_token_id
         completions = pad_rows([ids for ids, _ in samples], pad_id, dtype=torch.int64)
         return torch.cat([input_ids, upload(completions, input_ids.device)], dim=1)
+
+    def sample_until(
+        self, contexts: Sequence[Ids], budgets: Sequence[int], is_enough: Callable[[NDArray[np.bool_]], bool]
+    ) -> list[tuple[Ids, LogProbs]]:
+        """Sample after the contexts of all ranks, and return the tokens so far once `is_enough` says so.
+
+        Between chunks of steps, `is_enough` is told which completions have ended. A context that was still waiting for
+        room in the cache gets no tokens.
+        """
+        backend, ranks = self._backend, self._backend.ranks
+        local = split_evenly(range(len(contexts)), ranks.count)[ranks.index]
+        key, first_row = self._start_call(len(local))
+        settings = SamplingSettings.from_generation_config(backend.policy.model, backend.generation.config)
+        has_stopped, samples = False, []
+
+        def should_stop(scheduler: Scheduler | None) -> bool:
+            nonlocal has_stopped
+            ranks.sync_errors()
+            has_ended = np.ones(len(local), np.bool_) if scheduler is None else scheduler.list_ended()
+            ended_anywhere = np.concatenate(ranks.gather([has_ended]))
+            has_stopped = bool(ended_anywhere.all() or is_enough(ended_anywhere))
+            return has_stopped
+
+        with backend.weights.gather(), ranks.propagate_errors(), backend.policy.autocast():
+            if local:
+                own_contexts, own_budgets = [contexts[i] for i in local], [budgets[i] for i in local]
+                samples = self._sampler.sample(
+                    own_contexts, settings, key, first_row, own_budgets, (), False, should_stop
+                )
+            while not has_stopped:  # the other ranks are still sampling
+                should_stop(None)
+        return ranks.gather(samples)
 
     def generate_dummy(self) -> None:
         """Take part in a call for which this rank has nothing to sample."""

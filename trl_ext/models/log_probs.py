@@ -22,13 +22,17 @@ from trl_ext.fast.packing import (
     plan_padded_passes,
     plan_round_robin,
 )
+from trl_ext.models.candidates import CandidateScorer
 from trl_ext.models.forward import ForwardRunner, HeadCallback, find_input_with_image
 from trl_ext.models.group_sampler import GroupSampler
-from trl_ext.utils.packed import PackedValues, as_array, get_packed_field
+from trl_ext.utils.packed import PackedValues, RaggedIds, as_array, get_packed_field, pack_floats
 
 CacheKey = tuple[Hashable, ...]
 LogProbArray = NDArray[np.float32]
-"""`(2, T)`: the log-prob of each completion token, and the entropy at that token."""
+"""`(2, T)`: the log-prob of each completion token, and the entropy at that token.
+
+With candidate sets there is a third row: the log-mass of each token's set, or 0 where a token has none.
+"""
 
 _MAX_RECORDED_BATCHES = 16
 """The sampler's records of plugins' rollouts are kept for at most this many generation batches' worth of rollouts."""
@@ -92,9 +96,19 @@ class LogProbStore:
         self._fill_cache(dict(zip(keys, inputs, strict=True)))
         return [self._computed[key] for key in keys]
 
-    def compute_reference(self, inputs: Sequence[RolloutInput]) -> list[LogProbs]:
-        """Return the reference model's log-probs. They are not cached."""
-        return self._compute(inputs, reference=True)
+    def compute_with_log_mass(
+        self, inputs: Sequence[RolloutInput], candidates: Sequence[RaggedIds | None], reference: bool = False
+    ) -> list[tuple[PackedValues, PackedValues | None]]:
+        """Return each input's log-probs from a forward pass, and the log-mass of its candidate sets if it has any."""
+        if not any(candidates):
+            results = self._compute(inputs, reference=True) if reference else self.compute_policy(inputs)
+            return [(get_packed_field(result, "logps"), None) for result in results]
+        with self._backend.policy.no_grad_model(reference) as model:
+            arrays = compute_log_probs(self._backend, self._forward, InferenceModel(model), inputs, candidates)
+        if not reference:
+            self._computed.update(zip(map(make_cache_key, inputs), (LogProbs(*a[:2]) for a in arrays), strict=True))
+        pairs = zip(arrays, candidates, strict=True)
+        return [(pack_floats(logps), pack_floats(log_mass) if sets else None) for (logps, _, log_mass), sets in pairs]
 
     def sampled_entropy(self, groups: Sequence[Group]) -> float | None:
         """Return the mean entropy over these sampled groups' tokens, as TRL's `entropy` metric defines it.
@@ -188,14 +202,20 @@ class InferenceModel(NamedTuple):
 
 
 def compute_log_probs(
-    backend: Backend, forward: ForwardRunner, model: InferenceModel, inputs: Sequence[RolloutInput]
+    backend: Backend,
+    forward: ForwardRunner,
+    model: InferenceModel,
+    inputs: Sequence[RolloutInput],
+    candidates: Sequence[RaggedIds | None] = (),
 ) -> list[LogProbArray]:
     """Return the model's log-probs and entropy on each input. Every rank must call this, and gets all the results."""
     local_results: list[tuple[int, LogProbArray]] = []
     image_input = find_input_with_image(inputs)
     for indices in plan_no_grad_passes(backend, forward, inputs, model.supports_packing):
-        output = run_no_grad_pass(backend, forward, model, [inputs[i] for i in indices], image_input)
-        values = torch.stack([output.logps, output.entropy], dim=1).float().cpu().numpy()
+        scorer = CandidateScorer([candidates[i] for i in indices]) if candidates else None
+        output = run_no_grad_pass(backend, forward, model, [inputs[i] for i in indices], image_input, None, scorer)
+        log_mass = [] if scorer is None else [output.logps - scorer.normalize(output.logps)]
+        values = torch.stack([output.logps, output.entropy, *log_mass], dim=1).float().cpu().numpy()
         local_results += [(i, values[row, :, : len(inputs[i].completion_ids)].copy()) for row, i in enumerate(indices)]
     results = dict(backend.ranks.gather(local_results))
     return [results[i] for i in range(len(inputs))]
@@ -227,10 +247,11 @@ def run_no_grad_pass(
     inputs: Sequence[RolloutInput],
     image_input: RolloutInput | None,
     head_callback: HeadCallback | None = None,
+    head_observer: HeadCallback | None = None,
 ) -> ForwardOutput:
     """Run one pass. With no inputs it runs a dummy, since sharded weights need every rank in every pass.
 
-    `image_input` and `head_callback` are as in `ForwardRunner.run`.
+    The last three arguments are as in `ForwardRunner.run`.
     """
     eos_id = backend.generation.tokenizer.eos_token_id
     inputs = inputs or [RolloutInput((eos_id,), (eos_id,))]
@@ -238,7 +259,7 @@ def run_no_grad_pass(
         inputs = [_replace_unknown_tokens(item, model.vocab_size, eos_id) for item in inputs]
     paths = None if model.supports_packing else [name for name in ("one_pass_head",) if name in forward.paths]
     width = max(len(item.completion_ids) for item in inputs)
-    return forward.run(model.model, inputs, width, paths, image_input=image_input, head_callback=head_callback)
+    return forward.run(model.model, inputs, width, paths, False, image_input, head_callback, head_observer)
 
 
 def _replace_unknown_tokens(item: RolloutInput, vocab_size: int, eos_id: int) -> RolloutInput:

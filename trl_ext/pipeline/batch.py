@@ -10,16 +10,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from trl_ext.api.types import Rollout, count_loss_tokens
-from trl_ext.utils.packed import get_packed_field
+from trl_ext.utils.packed import RaggedIds, get_packed_field
 
 T = TypeVar("T")
 PerToken = Sequence[float] | None
 """One rollout's per-token values, or None if it has none."""
 Updates = list[list[list[int]]]
 """Rollout indices, nested by update and then by micro-batch."""
+
+
+class Truncation(NamedTuple):
+    """The candidate sets that vLLM sampled a rollout's tokens from, and the log-mass that two models give each set."""
+
+    candidates: RaggedIds | None = None
+    old_log_mass: PerToken = None
+    ref_log_mass: PerToken = None
 
 
 @dataclass
@@ -40,6 +48,12 @@ class Batch:
     ref_logps: list[PerToken]
     sampled_entropy: float | None = None
     """The mean entropy of all the tokens that the policy sampled, if the sampler recorded it."""
+    truncations: list[Truncation] | None = None
+    """None unless some rollout has candidate sets."""
+
+    def get_candidates(self, rows: Sequence[int]) -> list[RaggedIds | None]:
+        """Return the candidate sets of the rollouts at these indices."""
+        return [self.truncations[i].candidates if self.truncations else None for i in rows]
 
     def select_old_logps(self, rows: Sequence[int], policy_has_moved: bool) -> list[PerToken]:
         """Return the old log-probs of the rollouts at these indices. None means "use the current log-probs".
@@ -70,11 +84,13 @@ class Batch:
             "old_logps": self.old_logps,
             "ref_logps": self.ref_logps,
             "sampled_entropy": self.sampled_entropy,
+            "truncations": self.truncations and [(sets and tuple(sets), *rest) for sets, *rest in self.truncations],
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Batch":
         """Rebuild a batch from the result of `to_state`."""
+        truncations = [Truncation(sets and RaggedIds(*sets), *rest) for sets, *rest in state.get("truncations") or ()]
         return cls(
             rollouts=state["rollouts"],
             groups=state["groups"],
@@ -85,6 +101,7 @@ class Batch:
             old_logps=state["old_logps"],
             ref_logps=state["ref_logps"],
             sampled_entropy=state["sampled_entropy"],
+            truncations=truncations or None,
         )
 
 

@@ -82,6 +82,23 @@ def check_extra_steps(registry: PluginRegistry, args: Any) -> None:
                 )
 
 
+def check_draws(registry: PluginRegistry, args: Any, agent: AgentSetup, generate_ahead: bool) -> None:
+    """Refuse a plugin that takes over the sampling of groups, if the run's way of sampling does not allow that."""
+    for name, needs in registry.needs.items():
+        if needs.stops_draws and (args.use_vllm or args.use_transformers_continuous_batching or any(agent)):
+            raise UsageError(
+                f"Plugin {name!r} stops a draw early, which only trl-ext's own sampler can do. It does not work with "
+                "vLLM, continuous batching, tools, an environment or a rollout_func. Remove one or the other."
+            )
+        if needs.stops_draws and (others := registry.plugins_with("shape_requests")):
+            raise UsageError(
+                f"Plugins {name!r} and {others[0]!r} clash: an unfinished rollout cannot go on with the request that "
+                f"{others[0]!r} gave it. Remove one."
+            )
+        if generate_ahead and name in registry.plugins_with("draw_groups"):
+            raise UsageError(f"Plugin {name!r} samples its own groups, so generate_ahead cannot. Remove one.")
+
+
 def check_agent(registry: PluginRegistry, agent: AgentSetup, has_dataset: bool) -> None:
     """Refuse the plugins that cannot work with the run's tools, environment or `rollout_func`."""
     if agent.always_episodes:
@@ -113,8 +130,8 @@ def refuse_single_turn_plugins(registry: PluginRegistry, source: str) -> None:
 
 def _needs_indexed_dataset(registry: PluginRegistry, name: str) -> bool:
     """Return whether the plugin chooses prompts or remembers them by id, which requires an indexed dataset."""
-    chooses = any(name in registry.plugins_with(hook) for hook in ("filter_prompts", "select_prompts", "keep_group"))
-    return chooses or registry.needs[name].indexed_data
+    hooks, needs = ("draw_groups", "filter_prompts", "select_prompts", "keep_group"), registry.needs[name]
+    return any(name in registry.plugins_with(hook) for hook in hooks) or needs.indexed_data or needs.stops_draws
 
 
 def _matching_plugins(registry: PluginRegistry, name: str, entries: Iterable[str]) -> list[str]:
@@ -141,6 +158,7 @@ def _check_exclusive_roles(registry: PluginRegistry) -> None:
     """Refuse two plugins in a role that only one can have."""
     claims = {
         "implement select_prompts": registry.plugins_with("select_prompts"),
+        "implement draw_groups": registry.plugins_with("draw_groups"),
         "implement estimate_advantages": registry.plugins_with("estimate_advantages"),
         "replace the whole loss": registry.whole_loss_plugins,
     }
@@ -244,9 +262,7 @@ def _check_settings(registry: PluginRegistry, name: str, args: Any) -> None:
 
 def _warn_of_ignored_settings(registry: PluginRegistry, name: str, args: Any) -> None:
     """Warn about settings that affect only TRL's policy loss, which this plugin replaces."""
-    corrects_itself = "corrects for the sampler" in registry.needs[name].traits
     ignored = {
-        "the vLLM correction": args.use_vllm and args.vllm_importance_sampling_correction and not corrects_itself,
         "importance_sampling_level": args.importance_sampling_level != "token",
         f"the surrogate of {args.loss_type}": args.loss_type in ("cispo", "sapo", "vespo"),
         "top_entropy_quantile": args.top_entropy_quantile < 1,

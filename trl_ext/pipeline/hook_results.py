@@ -6,7 +6,7 @@ Each `check_` function returns the result in the form that the pipeline uses, or
 
 import math
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -56,6 +56,14 @@ def check_prompt_count(result: Any, maximum: int) -> int:
     if not 1 <= operator.index(result) <= maximum:
         raise ValueError(f"it must return a number from 1 to {maximum}, not {result}")
     return operator.index(result)
+
+
+def check_drawn_groups(result: object, count: int, sampled: Callable[[], Sequence[Group]]) -> list[Group]:
+    """Check the result of `draw_groups`. `sampled` returns the groups that the batch has sampled."""
+    known = set(map(id, sampled()))
+    if not isinstance(result, Sequence) or len(result) > count or not known.issuperset(map(id, result)):
+        raise TypeError(f"it must return a list of at most {count} groups, as run.draw or run.draw_until gave them")
+    return list(result)
 
 
 def check_requests(result: object, count: int) -> list[Request]:
@@ -183,7 +191,7 @@ def _check_rollout(rollout: object, objectives: Collection[str]) -> None:
 
 
 HOOKS_WITH_EFFECTS = (
-    *("count_prompts", "filter_prompts", "select_prompts", "shape_requests", "edit_groups"),
+    *("count_prompts", "draw_groups", "filter_prompts", "select_prompts", "shape_requests", "edit_groups"),
     *("shape_rewards", "estimate_advantages", "shape_advantages"),
     *("token_values", "token_weights", "objective", "extra_loss"),
 )

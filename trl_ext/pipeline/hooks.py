@@ -21,7 +21,7 @@ from trl_ext.api.hookspec import HookSpecs
 from trl_ext.api.host import Host
 from trl_ext.api.plugin import Needs, Plugin, hookimpl
 from trl_ext.api.run import Run
-from trl_ext.errors import PluginError, UsageError, check_each, describe_option_errors, describe_unknown
+from trl_ext.errors import PluginError, ServerError, UsageError, check_each, describe_option_errors, describe_unknown
 from trl_ext.pipeline import hook_results
 from trl_ext.utils.imports import EntryPointCatalogue, load_object, referenced_file
 from trl_ext.utils.redaction import redact_secrets
@@ -93,7 +93,7 @@ class PluginRegistry:
                 if name not in self._host.metrics.plugins_counting_effects and hook in hook_results.HOOKS_WITH_EFFECTS:
                     self._host.metrics.record(name, hook, "change", hook_results.has_changed(hook, arguments, result))
                 return result
-            except PluginError:
+            except (PluginError, ServerError):
                 raise
             except UsageError as error:
                 raise UsageError(f"Plugin {name!r}: {error}") from error

@@ -4,6 +4,7 @@ Start reading at `Pipeline.next_batch`. Every rank runs the same stages on the w
 the model, so the pipeline delegates them to its `services`.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
@@ -20,10 +21,12 @@ from trl_ext.errors import UsageError
 from trl_ext.pipeline import compatibility, hook_results
 from trl_ext.pipeline.advantages import apply_estimator, compute_advantages, merge_near_ties
 from trl_ext.pipeline.compatibility import INITIAL_POLICY, ModelTable
+from trl_ext.pipeline.draws import PLANNING_HOOKS, BatchStart, Draw, DrawAhead
 from trl_ext.pipeline.health import HealthChecks
 from trl_ext.pipeline.hooks import PluginRegistry
 from trl_ext.pipeline.prompt_sampler import PromptSampler, Schedule, prompts_per_batch, warm_up_steps
 from trl_ext.pipeline.refill import BatchRefiller
+from trl_ext.utils.patching import patch_attributes
 
 logger = logging.getLogger("trl_ext")
 
@@ -51,6 +54,7 @@ class Pipeline:
         dataset: The training set, or None if there is none or it has not been loaded.
         agent: Which of tools, an environment and a `rollout_func` the run uses.
         on_warning: If set, it receives each warning in place of the logger, so that the caller can hold it back.
+        generate_ahead: Whether each batch's first draw is sent to a vLLM server while the previous batch trains.
     """
 
     def __init__(
@@ -60,9 +64,10 @@ class Pipeline:
         dataset: Any,
         agent: AgentSetup | None = None,
         on_warning: Callable[[str], None] | None = None,
+        generate_ahead: bool = False,
     ) -> None:
         self.args, self.dataset, self.agent = args, dataset, agent or AgentSetup()
-        self.on_warning = on_warning
+        self.on_warning, self.generate_ahead = on_warning, generate_ahead
         self.dataset_size = len(dataset) if isinstance(dataset, Sized) else None
         self.batch_prompts = prompts_per_batch(args)
         self.clock, self.metrics = Clock(), MetricsTracker()
@@ -73,6 +78,8 @@ class Pipeline:
         self.extra_steps: list[ExtraStep] = []
         """The extra optimiser steps that plugins have requested for the current batch."""
         self._services: Services | None = None
+        self._postponed_snapshots: list[str] | None = None
+        """While the next batch is planned ahead, the snapshots that its hooks have asked for. Otherwise None."""
         self._normalizes_each_reward = args.multi_objective_aggregation == "normalize_then_sum"
         self.registry = PluginRegistry(plugins, self)
         self.reset()
@@ -84,6 +91,7 @@ class Pipeline:
         compatibility.check_plugins(self.registry, args, dataset)
         compatibility.check_agent(self.registry, self.agent, has_dataset=dataset is not None)
         compatibility.check_extra_steps(self.registry, args)
+        compatibility.check_draws(self.registry, args, self.agent, generate_ahead)
 
         self.models = ModelTable(self.registry.needs, args)
         self.uses_reference = bool(args.beta) or any(needs.reference for needs in self.registry.needs.values())
@@ -100,6 +108,7 @@ class Pipeline:
         self.health = HealthChecks(self, self.registry, self.add_grpo_advantages)
         self._plugins_that_received_groups: set[str] = set()
         """The plugins whose `edit_groups` has received at least one sampled group."""
+        self._ahead: DrawAhead | None = None
 
     @property
     def services(self) -> Services:
@@ -121,6 +130,11 @@ class Pipeline:
     def epochs(self) -> float | None:
         """The number of passes over the training set that the run will make, or None if its size is unknown."""
         return Schedule.from_args(self.args, self.dataset_size).epochs if self.dataset_size else None
+
+    @property
+    def has_lag(self) -> bool:
+        """Whether a batch's own rollouts may have been sampled before the previous batch was trained on."""
+        return self.generate_ahead or bool(self.plugins_with("draw_groups"))
 
     def plugins_with(self, hook: str) -> list[str]:
         """Return the names of the plugins that implement `hook`, in order."""
@@ -145,19 +159,27 @@ class Pipeline:
 
     # Building a batch
 
-    def next_batch(
-        self, step: int, progress: float, streamed: Sequence[Mapping[str, Any]] | None = None
-    ) -> list[Group]:
+    def next_batch(self, start: BatchStart, following: BatchStart | None = None) -> list[Group]:
         """Build the next batch, and return its groups with their advantages. Every rank must call this.
 
         Args:
-            step: The number of optimiser steps taken so far.
-            progress: `step` as a fraction of the run's total steps.
-            streamed: For a streamed dataset, this batch's dataset rows. Otherwise the pipeline selects the prompts.
+            following: With `generate_ahead`, where the batch after this one will begin. Unless a hook has a say in its
+                prompts, the server starts on them before this batch is even scored. Otherwise see `draw_ahead`.
         """
-        self.clock.start_batch(step, progress)
+        self.clock.start_batch(start.step, start.progress)
         self.sampled_groups, self.extra_steps = [], []
-        groups = self._drop_skipped(self._collect_groups(self._count_prompts(), streamed))
+        ahead, self._ahead = self._ahead, None
+        if ahead is None:
+            count, draw = self._plan_batch(start.streamed)
+        else:
+            count, draw = ahead.count, ahead.draw
+            self.sampled_groups, self.extra_steps = ahead.sampled_groups, ahead.extra_steps
+            for key in ahead.snapshots:
+                self.take_snapshot(key)
+        if not self._planning_plugins:
+            self.draw_ahead(following)
+        sampled = self._draw(self._first_round_size(count)) if draw is None else self._sample(draw, ahead)
+        groups = self._drop_skipped(self._edit_and_refill(sampled, count))
         groups = self._shape_rewards(groups)
         groups = self._estimate_advantages(groups)
         groups = self._shape_advantages(groups)
@@ -171,6 +193,30 @@ class Pipeline:
             self.registry.call(
                 name, "end_step", hook_results.ignore_result, drawn=self.sampled_groups, trained=list(trained)
             )
+
+    def draw_ahead(self, start: BatchStart | None) -> None:
+        """Have the vLLM server begin the next batch, if there is one and it has not begun. Every rank must call this.
+
+        The planning hooks see the run as it will be when that batch is built, except for the policy's weights.
+        """
+        if start is None or self._ahead is not None:
+            return
+        with self.services.propagate_errors():
+            states = copy.deepcopy(self._read_states(self._planning_plugins)) if self.args.should_save else {}
+        clock = replace(self.clock)
+        clock.start_batch(start.step, start.progress)
+        with patch_attributes(self, clock=clock, sampled_groups=[], extra_steps=[], _postponed_snapshots=[]):
+            count, draw = self._plan_batch(start.streamed)
+            assert draw is not None
+            in_flight, snapshots = self.services.request_groups(*draw), self._postponed_snapshots or []
+            self._ahead = DrawAhead(count, draw, in_flight, self.sampled_groups, self.extra_steps, snapshots, states)
+
+    def take_snapshot(self, key: str) -> None:
+        """Copy the policy into a snapshot: now, or if a batch is being planned ahead, when that batch begins."""
+        if self._postponed_snapshots is None:
+            self.services.snapshot(key)
+        else:
+            self._postponed_snapshots.append(key)
 
     def queue_extra_step(self, plugin: str, groups: Sequence[Group], when: ExtraStepTiming) -> None:
         """Score the groups, give them advantages and add them to `extra_steps`. Every rank must call this."""
@@ -200,7 +246,41 @@ class Pipeline:
             summaries.append(summary)
         return summaries
 
+    # Checkpoints
+
+    def to_state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the pipeline's own state, whose keys are a stored format, and the state of each plugin that has one.
+
+        A draw in flight is left out, and its prompts are put back. So a resumed run plans that batch again, and a
+        plugin need not save what its planning hooks leave for its later hooks.
+        """
+        ahead, cursor = self._ahead, self.prompt_sampler.state_dict()
+        if ahead is not None and self.dataset_size and not self.plugins_with("select_prompts"):
+            cursor["returned"] = [group.prompt_id for group in ahead.draw.groups] + cursor["returned"]
+        earlier_states = {} if ahead is None else ahead.plugin_states
+        states = self._read_states([name for name in self.plugin_names if name not in earlier_states]) | earlier_states
+        return {**self.clock.to_state(), "cursor": cursor, "effects": self.metrics.effects}, states
+
+    def _read_states(self, plugins: Sequence[str]) -> dict[str, Any]:
+        stateful = [name for name in plugins if name in self.plugins_with("state_dict")]
+        return {name: self.registry.call(name, "state_dict", lambda state: state) for name in stateful}
+
     # Selecting prompts, sampling and editing
+
+    @property
+    def _planning_plugins(self) -> list[str]:
+        """The plugins that have a say in what a batch samples."""
+        return [name for name in self.plugin_names if any(name in self.plugins_with(hook) for hook in PLANNING_HOOKS)]
+
+    def _plan_batch(self, streamed: Sequence[Mapping[str, Any]] | None) -> tuple[int, Draw | None]:
+        """Return the batch's number of prompts, and its first draw. That is None if a plugin has `draw_groups`."""
+        count = self._count_prompts()
+        if streamed is not None:
+            first_id = (self.clock.batch - 1) * self.batch_prompts
+            return count, self._plan_draw([Group(first_id + i, row, ()) for i, row in enumerate(streamed[:count])])
+        if self.plugins_with("draw_groups"):
+            return count, None
+        return count, self._plan_draw(self._make_groups(self.select_prompts(self._first_round_size(count))))
 
     def _count_prompts(self) -> int:
         """Return the number of prompts for this batch, after every plugin's `count_prompts`."""
@@ -210,26 +290,37 @@ class Pipeline:
             count = self.registry.call(name, "count_prompts", check, count=count)
         return count
 
-    def _collect_groups(self, count: int, streamed: Sequence[Mapping[str, Any]] | None) -> list[Group]:
-        """Sample and edit groups for `count` prompts. If a plugin has `keep_group`, replace the dropped ones."""
-        if streamed is not None:
-            first_id = (self.clock.batch - 1) * self.batch_prompts
-            empty_groups = [Group(first_id + i, row, ()) for i, row in enumerate(streamed[:count])]
-            return self.edit_groups(self._sample_rollouts(empty_groups))
-        if self.plugins_with("keep_group"):
-            return BatchRefiller(self, self.registry, self.health, self.edit_groups).fill(count)
-        return self.edit_groups(self.generate_groups(self.select_prompts(count)))
+    def _first_round_size(self, count: int) -> int:
+        """Return the number of prompts to sample first, for a batch that is to have `count`."""
+        filters = self.plugins_with("keep_group")
+        return max((self.registry.needs[name].prompts_per_round or count for name in filters), default=count)
 
-    def select_prompts(self, count: int) -> list[int]:
-        """Return the ids of up to `count` prompts that this batch has not sampled. Every rank must call this."""
+    def _edit_and_refill(self, sampled: list[Group], count: int) -> list[Group]:
+        """Edit the groups of the first draw. If a plugin has `keep_group`, replace the dropped ones."""
+        if not self.plugins_with("keep_group"):
+            return self.edit_groups(sampled)
+        return BatchRefiller(self, self.registry, self.health, self._draw, self.edit_groups).fill(sampled, count)
+
+    def _draw(self, count: int) -> list[Group]:
+        """Select up to `count` prompts and sample their groups, or have a plugin's `draw_groups` do that."""
+        for name in self.plugins_with("draw_groups"):
+            check = partial(hook_results.check_drawn_groups, count=count, sampled=lambda: self.sampled_groups)
+            return self.registry.call(name, "draw_groups", check, count=count)
+        return self.generate_groups(self.select_prompts(count))
+
+    def select_prompts(self, count: int, unfinished: Sequence[Group] = ()) -> list[int]:
+        """Return the ids of up to `count` prompts that this batch has not sampled. Every rank must call this.
+
+        The prompts of `unfinished` groups are left out too.
+        """
         if self.dataset_size is None:
             raise UsageError("Prompts cannot be selected from a streamed dataset. Load it without streaming.")
         allowed = np.ones(self.dataset_size, dtype=np.bool_)
-        allowed[[group.prompt_id for group in self.sampled_groups]] = False
+        allowed[[group.prompt_id for group in (*self.sampled_groups, *unfinished)]] = False
         for name in self.plugins_with("filter_prompts"):
             check_subset = partial(hook_results.check_filtered_prompts, allowed=allowed)
             kept = self.registry.call(name, "filter_prompts", check_subset, candidates=np.flatnonzero(allowed))
-            if kept.any() or self.sampled_groups:  # only a refill round may be left with no prompts
+            if kept.any() or self.sampled_groups or unfinished:  # a batch must have some prompt
                 allowed = kept
             else:
                 self.registry.runs[name].warn(
@@ -244,16 +335,37 @@ class Pipeline:
 
     def generate_groups(self, prompt_ids: Sequence[int]) -> list[Group]:
         """Sample and score one group for each of these prompt ids. Every rank must call this."""
-        return self._sample_rollouts([Group(int(i), self.dataset[int(i)], ()) for i in prompt_ids])
+        return self._sample(self._plan_draw(self._make_groups(prompt_ids)))
 
-    def _sample_rollouts(self, empty_groups: Sequence[Group]) -> list[Group]:
-        """Fill these empty groups with scored rollouts, and add them to `sampled_groups`."""
-        requests = None
-        if self.plugins_with("shape_requests"):
-            requests = [self._shape_requests(group) for group in empty_groups]
-        groups = [
-            replace(group, drawn=group.rollouts) for group in self.services.generate_groups(empty_groups, requests)
-        ]
+    def generate_groups_until(
+        self, count: int, unfinished: Sequence[Group], new_prompts: int
+    ) -> tuple[list[Group], list[Group]]:
+        """Do what `Run.draw_until` describes. Every rank must call this."""
+        if not any(needs.stops_draws for needs in self.registry.needs.values()):
+            raise ValueError("run.draw_until needs Needs.stops_draws")
+        new = self._make_groups(self.select_prompts(new_prompts, unfinished) if new_prompts > 0 else ())
+        complete, others = self.services.generate_groups_until([*unfinished, *new], count)
+        return self._add_sampled(complete), others
+
+    def _make_groups(self, prompt_ids: Sequence[int]) -> list[Group]:
+        return [Group(int(i), self.dataset[int(i)], ()) for i in prompt_ids]
+
+    def _plan_draw(self, empty_groups: list[Group]) -> Draw:
+        has_requests = self.plugins_with("shape_requests")
+        return Draw(empty_groups, [self._shape_requests(group) for group in empty_groups] if has_requests else None)
+
+    def _sample(self, draw: Draw, ahead: DrawAhead | None = None) -> list[Group]:
+        """Fill the draw's groups with scored rollouts. `ahead` is given if the server has been sent the draw."""
+        in_flight = None if ahead is None else ahead.in_flight
+        if self._postponed_snapshots is not None:  # a planning hook samples for the next batch, so these lag too
+            in_flight = ()
+        return self._add_sampled(self.services.generate_groups(*draw, in_flight))
+
+    def _add_sampled(self, scored: Sequence[Group]) -> list[Group]:
+        """Add newly sampled groups to `sampled_groups`, and return them with their `drawn`."""
+        groups = [replace(group, drawn=group.rollouts) for group in scored]
+        if not groups:
+            return []
         if any(rollout.length < len(rollout.completion_ids) for group in groups for rollout in group.rollouts):
             compatibility.refuse_single_turn_plugins(self.registry, "the episodes of this rollout_func")
         self.sampled_groups += groups

@@ -23,6 +23,8 @@ class PromptSampler:
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self._size, self._shuffle = size, shuffle
         self._generator = torch.Generator().manual_seed(seed)
+        self._returned: list[int] = []
+        """Ids to yield first. They were in flight when the checkpoint that the run resumed from was saved."""
         self._start_epoch()
 
     def take(self, count: int, allowed: NDArray[np.bool_] | None = None) -> list[int]:
@@ -30,9 +32,10 @@ class PromptSampler:
 
         At least `count` ids must be allowed, or this never returns.
         """
-        if self._position + count > self._size:  # like TRL, drop an epoch's incomplete last batch
+        taken = dict.fromkeys(i for i in self._returned[:count] if i < self._size and (allowed is None or allowed[i]))
+        del self._returned[:count]
+        if self._position + count - len(taken) > self._size:  # like TRL, drop an epoch's incomplete last batch
             self._start_epoch()
-        taken: dict[int, None] = {}
         while len(taken) < count:
             if self._position == self._size:
                 self._start_epoch()
@@ -44,13 +47,14 @@ class PromptSampler:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sampler's position. The order is not saved, since the generator's state reproduces it."""
-        return {"size": self._size, "generator": self._epoch_state, "position": self._position}
+        position = {"generator": self._epoch_state, "position": self._position, "returned": list(self._returned)}
+        return {"size": self._size, **position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the position that `state_dict` returned."""
         self._generator.set_state(state["generator"])
         self._start_epoch()
-        self._position = min(state["position"], self._size)
+        self._position, self._returned = min(state["position"], self._size), state.get("returned", [])
 
     def _start_epoch(self) -> None:
         """Reshuffle the prompts if shuffling is on, and start from the first."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 
 from trl_ext.api.host import Host
 from trl_ext.api.plugin import Needs
@@ -15,7 +14,9 @@ from trl_ext.pipeline.hooks import PluginRegistry
 class BatchRefiller:
     """Samples, edits and filters groups in rounds, until enough prompts have a group that was kept.
 
-    `edit_groups` is the pipeline's stage of that name.
+    Args:
+        draw: Selects up to so many prompts, and returns their sampled groups.
+        edit_groups: The pipeline's stage of that name.
     """
 
     def __init__(
@@ -23,33 +24,33 @@ class BatchRefiller:
         host: Host,
         registry: PluginRegistry,
         health: HealthChecks,
+        draw: Callable[[int], list[Group]],
         edit_groups: Callable[[list[Group]], list[Group]],
     ) -> None:
         self._host, self._registry, self._health, self._edit_groups = host, registry, health, edit_groups
-        self._filters = registry.plugins_with("keep_group")
+        self._draw, self._filters = draw, registry.plugins_with("keep_group")
 
-    def fill(self, count: int) -> list[Group]:
-        """Return the kept groups of up to `count` prompts. Every rank must call this.
+    def fill(self, sampled: list[Group], count: int) -> list[Group]:
+        """Return the kept groups of up to `count` prompts, given the first round's groups. Every rank must call this.
 
         Kept groups that a plugin added for other prompts, such as replayed ones, are returned in addition.
         """
         all_needs = [self._registry.needs[name] for name in self._filters]
         max_rounds = min((needs.max_rounds for needs in all_needs if needs.max_rounds), default=None)
-        per_round = max(needs.prompts_per_round or count for needs in all_needs)
 
         kept: list[Group] = []
         filled: list[int] = []  # the distinct prompts that have a place in the batch, in the order of sampling
         rounds = 0
-        while len(filled) < count and rounds != max_rounds:
-            prompt_ids = self._host.select_prompts(per_round)
-            if not prompt_ids:
-                break
-            newly_kept, newly_filled = self._run_round(prompt_ids, is_refill=rounds > 0)
+        while sampled:
+            newly_kept, newly_filled = self._run_round(sampled)
             kept += newly_kept
             filled = list(dict.fromkeys(filled + newly_filled))
             rounds += 1
-            missing, kept_fraction = count - len(filled), len(set(newly_filled)) / len(prompt_ids)
-            per_round = max(_refill_size(needs, count, missing, kept_fraction) for needs in all_needs)
+            if len(filled) >= count or rounds == max_rounds:
+                break
+            missing, kept_fraction = count - len(filled), len(set(newly_filled)) / len(sampled)
+            with self._host.metrics.timed(self._filters[0]):
+                sampled = self._draw(max(_refill_size(needs, count, missing, kept_fraction) for needs in all_needs))
         self._report(rounds, max_rounds, shortfall=max(count - len(filled), 0))
 
         # A group that a plugin added for a prompt is dropped along with that prompt's sampled group, unless the batch
@@ -61,18 +62,16 @@ class BatchRefiller:
         chosen = set(candidates[:count])
         return [group for group in kept if group.prompt_id in chosen or not self._belongs_to_sampled_prompt(group)]
 
-    def _run_round(self, prompt_ids: list[int], is_refill: bool) -> tuple[list[Group], list[int]]:
-        """Sample, edit and filter one round.
+    def _run_round(self, sampled: list[Group]) -> tuple[list[Group], list[int]]:
+        """Edit and filter one round's groups.
 
         Returns:
             The groups that were kept, and the ids of the prompts that now fill a place in the batch.
         """
-        with self._host.metrics.timed(self._filters[0]) if is_refill else nullcontext():
-            sampled = self._host.generate_groups(prompt_ids)
         edited = self._edit_groups(sampled)
         kept = [group for group in edited if all(self._keeps(name, group) for name in self._filters)]
         # A group that a plugin added fills its prompt's place only if `edit_groups` removed the sampled group.
-        removed_prompts = set(prompt_ids) - {group.prompt_id for group in edited if group.drawn}
+        removed_prompts = {group.prompt_id for group in sampled} - {group.prompt_id for group in edited if group.drawn}
         return kept, [group.prompt_id for group in kept if group.drawn or group.prompt_id in removed_prompts]
 
     def _keeps(self, name: str, group: Group) -> bool:

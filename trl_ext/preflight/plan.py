@@ -47,6 +47,7 @@ def plan_run(
     *,
     find_rewards: Callable[[bool], bool],
     fast: bool,
+    generate_ahead: bool = False,
     subclass_override: str | None = None,
 ) -> Plan:
     """Check the plugins against one another, the settings and the data, and return the plan of the run.
@@ -59,6 +60,7 @@ def plan_run(
         find_rewards: Returns whether the run has any reward. It is told whether some plugin learns without rewards,
             because the answer may require building an environment, which is worth its cost only in that case.
         fast: Whether any fast path is requested.
+        generate_ahead: Whether each batch is to be sampled while the previous one trains.
         subclass_override: A description of a method of a trainer's subclass that only TRL's loop would respect.
 
     Raises:
@@ -67,18 +69,21 @@ def plan_run(
     fallback.check_sampling_settings(args)
     fallback_reason = fallback.find_unsupported_setting(args) or subclass_override
     fallback.check_plugins_supported(plugins, fallback_reason)
-    if plugins:
+    if generate_ahead:
+        fallback.check_can_generate_ahead(args, agent, fallback_reason)
+    needs_pipeline = bool(plugins) or generate_ahead
+    if needs_pipeline:
         check_deepspeed_keeps_every_pass(args)
     elif dataset is not None and has_images(next(iter(dataset), {})):
         fallback_reason = "images"  # the pipeline would gain little: of the fast paths, only dead_rows takes images
 
     warnings: list[str] = []
-    pipeline = Pipeline(plugins, args, dataset, agent=agent, on_warning=warnings.append)
+    pipeline = Pipeline(plugins, args, dataset, agent, warnings.append, generate_ahead)
     registry = pipeline.registry
     has_rewards = find_rewards(bool(requirements.plugins_with_trait(registry, requirements.LEARNS_WITHOUT_REWARDS)))
     # A subclass in TRL's loop may compute its own advantages, and so may learn from groups of one rollout.
     if not (has_rewards and subclass_override):
         requirements.check_learning_signal(registry, args, has_rewards)
 
-    uses_trl_loop = not plugins and bool(fallback_reason or not fast)
+    uses_trl_loop = not needs_pipeline and bool(fallback_reason or not fast)
     return Plan(pipeline, uses_trl_loop, fallback_reason, has_rewards, warnings)

@@ -15,7 +15,7 @@ import yaml
 
 from trl_ext.errors import UsageError, describe_unknown
 from trl_ext.recipe.parsing import CommandLineText, parse_override, parse_yaml, read_text
-from trl_ext.runs.folder import RUN_FILE, RunFolder
+from trl_ext.runs.folder import HELD_OUT_FILE, RUN_FILE, RunFolder
 from trl_ext.utils.imports import referenced_file
 
 FORMAT_LOADERS = ("csv", "json", "parquet")
@@ -37,19 +37,23 @@ _MODEL_CONFIG_FILES = ("config.json", "adapter_config.json")
 _MAX_RECIPE_BYTES, _MAX_EXTENDS_DEPTH = 2**18, 32
 
 
+class IncompleteRunError(UsageError):
+    """The folder of a run from Python lacks something that sampling from its model needs."""
+
+
 # Reading
 
 
-def read_recipe(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:
+def read_recipe(name: str | None, flags: Sequence[str] = ()) -> dict[str, Any]:
     """Read a recipe, with its bases and the command line's overrides.
 
     A key in an extending file, or on the command line, replaces the earlier value. Lists and mappings are not merged.
 
     Args:
-        name: The path of a YAML file, or the name of a shipped recipe.
+        name: The path of a YAML file, or the name of a shipped recipe. With None, the flags are the whole recipe.
         flags: The command-line words that follow the recipe, such as `["--seed", "1"]`.
     """
-    return _read_with_bases(_find_recipe(name, Path()), ()) | _parse_overrides(flags)
+    return ({} if name is None else _read_with_bases(_find_recipe(name, Path()), ())) | _parse_overrides(flags)
 
 
 def read_recipe_for_model(model: str, recipe: str | None, flags: Sequence[str]) -> dict[str, Any]:
@@ -63,6 +67,8 @@ def read_recipe_for_model(model: str, recipe: str | None, flags: Sequence[str]) 
     """
     path = Path(model).expanduser()
     run_folders = [folder for folder in (path, path.resolve().parent) if path.is_dir() and _has_recipe(folder)]
+    if not recipe and not run_folders and (run := find_python_run(model)):
+        return _read_python_run(run, path, flags)
     if run_folders[:1] == [path] and not RunFolder(path).metadata["finished"]:
         raise UsageError(f"The run in {path} has not finished, so it has no final model. Name one of its checkpoints.")
     values = read_recipe(recipe) if recipe else RunFolder(run_folders[0]).metadata["recipe"] if run_folders else {}
@@ -76,14 +82,37 @@ def read_recipe_for_model(model: str, recipe: str | None, flags: Sequence[str]) 
     return values
 
 
-def read_recipe_for_comparison(name: str, flags: Sequence[str]) -> dict[str, Any]:
+def find_python_run(model: str) -> RunFolder | None:
+    """Return the run from Python that `model` is the folder or a checkpoint of, if it says how it was evaluated."""
+    path = Path(model).expanduser()
+    runs = (RunFolder(folder) for folder in (path, path.resolve().parent) if (folder / RUN_FILE).is_file())
+    return next((run for run in runs if path.is_dir() and isinstance(run.metadata.get("eval_recipe"), dict)), None)
+
+
+def _read_python_run(run: RunFolder, model: Path, flags: Sequence[str]) -> dict[str, Any]:
+    """Return what a run from Python has recorded of its sampling, rewards and held-out rows, with the overrides."""
+    if not names_a_model(str(model), Path()):
+        raise IncompleteRunError(f"{model} holds no model. Call trainer.save_model(), or name one of its checkpoints.")
+    overrides, held_out = _parse_overrides(flags), run.path / HELD_OUT_FILE
+    values: dict[str, Any] = run.metadata["eval_recipe"] | {"model_name_or_path": str(model)}
+    if not overrides.keys() & {"dataset_name", "datasets"}:
+        values["eval_dataset_name"] = str(held_out) if held_out.is_file() else None
+    if missing := [key for key, value in values.items() if value is None and key not in overrides]:
+        raise IncompleteRunError(
+            f"The run in {run.path} was made from Python, and its folder cannot say what its {' and '.join(missing)} "
+            f"were. Give {' and '.join(f'--{key}' for key in missing)}, or --recipe. Name code as file.py:function."
+        )
+    return values | overrides
+
+
+def read_recipe_for_comparison(name: str | None, flags: Sequence[str]) -> dict[str, Any]:
     """Read the recipe for `compare`. A run folder supplies its recipe, and then holds the comparison too."""
-    path = Path(name).expanduser()
-    if not (path / RUN_FILE).is_file():
+    if name is None or not ((path := Path(name).expanduser()) / RUN_FILE).is_file():
         return read_recipe(name, flags)
     if not _has_recipe(path):
         raise UsageError(
-            f"The run in {path} was made from Python, so it has no recipe. Write a recipe, and pass its file."
+            f"The run in {path} was made from Python, so it has no recipe to vary. Write a recipe, and pass its file. "
+            "To compare finished runs, name two or more."
         )
     new_run = {"output_dir": str(path), "resume_from_checkpoint": None}
     return dict(RunFolder(path).metadata["recipe"]) | new_run | _parse_overrides(flags)

@@ -40,6 +40,7 @@ class ExtraKeys:
 
     plugins: list[Any] | None = _field(None, "The plugins, in order. Each is a name, or `name: {option: value}`.")
     fast: bool | dict[str, bool] = _field(True, "Whether to use the fast paths. `{name: false}` turns one off.")
+    generate_ahead: bool = _field(False, "Sample the next batch on a vLLM server while the update runs.")
     correctness_reward: str | None = _field(None, "The reward function that decides what is correct.")
     correct_threshold: float = _field(1.0, "The lowest score at which a rollout counts as correct.")
     prompt_column: str = _field("prompt", "The column that holds the prompt, or `column.field`.")

@@ -15,6 +15,7 @@ from plotly.offline import get_plotlyjs
 
 from trl_ext import diagnosis
 from trl_ext.diagnosis.case import reward_names
+from trl_ext.report.stock_runs import StockRun
 from trl_ext.runs import comparison
 from trl_ext.runs.folder import Arm, RunFolder, move_baseline_first, to_json_safe
 from trl_ext.runs.statistics import HELD_OUT_PREFIX
@@ -25,6 +26,7 @@ _MAX_POINTS = 300
 _OVERVIEW_TITLES = {
     "held_out/pass@1": "Held-out pass@1",
     "reward": "Reward of the policy's own rollouts",
+    "eval_reward": "Reward on TRL's eval_dataset",
     "entropy": "Entropy",
     "entropy/trained": "Entropy of the tokens trained on",
     "frac_reward_zero_std": "Fraction of sampled groups with zero variance",
@@ -83,14 +85,15 @@ def _arm_findings(arm: Arm) -> list[dict[str, Any]]:
     occurrences: dict[tuple[str, str | None, int], list[tuple[RunFolder, dict[str, Any]]]] = {}
     for run in arm.runs:
         seen: Counter[tuple[str, str | None]] = Counter()
-        for entry in diagnosis.diagnose(diagnosis.case_from_folder(run), run.path):
+        case = run.case if isinstance(run, StockRun) else diagnosis.case_from_folder(run)
+        for entry in diagnosis.diagnose(case, run.path):
             key = entry["name"], entry["plugin"]
             seen[key] += 1  # two rewards may both be constant
             occurrences.setdefault((*key, seen[key]), []).append((run, entry))
     findings = []
     for found in occurrences.values():
         run, entry = max(found, key=lambda pair: pair[1]["grave"])
-        where = f"{arm.name}, seed {run.seed}" + f"; in {len(found)} of {len(arm.runs)} seeds" * (len(arm.runs) > 1)
+        where = arm.name + run.label + f"; in {len(found)} of {len(arm.runs)} seeds" * (len(arm.runs) > 1)
         shown = {key: entry[key] for key in ("name", "grave", "evidence")}
         findings.append(shown | {"where": where, "lines": diagnosis.advice_lines(entry)})
     return findings
@@ -118,7 +121,7 @@ def _comparison_data(arms: Sequence[Arm], by: str | None) -> dict[str, Any]:
     results = comparison.compare_arms(kept, measure=measure)
     conclusion = comparison.write_conclusion(kept, results)
     if left_out:
-        names = "; ".join(f"{arm.name}, seed {run.seed}" for arm in arms for run in arm.runs if run in left_out)
+        names = "; ".join(arm.name + run.label for arm in arms for run in arm.runs if run in left_out)
         conclusion.append(f"Left out because they are unfinished or have fewer than two held-out evaluations: {names}.")
     headers, rows = comparison.comparison_table(results)
     note = comparison.comparison_legend(measure)
@@ -137,8 +140,8 @@ def _curve_data(arm: Arm, metric: str) -> dict[str, list[float | None]] | None:
     values = np.array([[run.series[metric].get(step, np.nan) for step in steps.tolist()] for run in runs])
     columns = {"mean": np.nanmean(values, 0), "low": np.nanmin(values, 0), "high": np.nanmax(values, 0)}
     for budget in comparison.BUDGETS:
-        spent = np.array([[run.series[budget].get(step, np.nan) for step in steps.tolist()] for run in runs])
-        columns[budget] = np.nanmean(spent, 0)
+        spent = [[run.series.get(budget, {}).get(step, np.nan) for step in steps.tolist()] for run in runs]
+        columns[budget] = np.ma.masked_invalid(spent).mean(axis=0).filled(np.nan)  # a stock run counts only steps
     if metric.startswith(HELD_OUT_PREFIX) and (
         intervals := comparison.prompt_intervals(runs, metric[len(HELD_OUT_PREFIX) :])
     ):
@@ -153,4 +156,4 @@ def _curve_data(arm: Arm, metric: str) -> dict[str, list[float | None]] | None:
 
 def _run_data(run: RunFolder, with_groups: bool) -> dict[str, Any]:
     metadata = {key: run.metadata[key] for key in ("seed", "finished", "recipe", "versions")}
-    return {**redact_secrets(metadata), "groups": run.groups if with_groups else []}
+    return {**redact_secrets(metadata), "label": run.label, "groups": run.groups if with_groups else []}

@@ -178,7 +178,7 @@ data.arms.forEach((arm, index) => {
   byId("arms").append(label);
 });
 fill("section", data.sections.map(([title]) => title));
-fill("run", runs.map(({ arm, run }) => `${arm.name}, seed ${run.seed}${run.finished ? "" : " (unfinished)"}`));
+fill("run", runs.map(({ arm, run }) => `${arm.name}${run.label}${run.finished ? "" : " (unfinished)"}`));
 byId("run").value = Math.max(runs.findIndex(({ run }) => run.groups.some((group) => group.rows.some(isChanged))), 0);
 byId("section").onchange = chooseSection;
 byId("axis").onchange = matchMedia("(prefers-color-scheme: dark)").onchange = showCurves;

@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,10 +22,14 @@ from trl_ext.api.types import Group, Prompt, Request, Rollout, was_skipped
 from trl_ext.backend.facade import Backend
 from trl_ext.backend.records import Completions, GenerationOutput, Ids, Sampler, SamplingOptions
 from trl_ext.backend.tokenization import CompletionEncoder, decode_ids
+from trl_ext.backend.vllm import CallAhead
 from trl_ext.errors import UsageError
+from trl_ext.fast.packing import RolloutInput
+from trl_ext.models.candidates import pack_candidate_sets
 from trl_ext.models.forward import ImageStore
 from trl_ext.models.log_probs import CacheKey, LogProbStore, make_cache_key
 from trl_ext.models.remote import VLLM_MINUS_INFINITY
+from trl_ext.pipeline.batch import Truncation
 from trl_ext.pipeline.prompt_sampler import prompts_per_batch
 from trl_ext.rollouts.metrics import GenerationRecord, merge_generation_metrics
 from trl_ext.rollouts.scorer import RolloutScorer
@@ -34,6 +38,7 @@ from trl_ext.utils.packed import PackedValues, intern_ids, pack_floats
 
 _IDS_PER_BATCH = 2**32
 """Each batch numbers its rollouts in a range of this size, so that `Rollout.id` is unique within a run."""
+_GroupRequests = Sequence[Sequence[Request]] | None
 
 
 @dataclass
@@ -57,6 +62,8 @@ class TrlReport(NamedTuple):
     """The log-probs from vLLM or from a `rollout_func`, with NaN where one is unknown."""
     log_columns: Mapping[str, Any] = {}
     """What the reward functions passed to `log_extra` for the rollout."""
+    truncation: Truncation = Truncation()
+    """The candidate sets over which `logps` are normalised, if they are."""
 
 
 class RolloutGenerator:
@@ -108,38 +115,78 @@ class RolloutGenerator:
 
     # The policy's groups
 
-    def generate_groups(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
+    def request_groups(self, prompts: Sequence[Group], requests: _GroupRequests) -> list[CallAhead]:
+        """Have the vLLM server start on what `generate_groups` would ask of it, and return without waiting."""
+        with self._backend.generation.send_ahead() as calls:
+            for chunk in self._split_into_chunks(len(prompts)):
+                rows, local_requests = self._take_shard(prompts[chunk], requests and requests[chunk])
+                if local_requests:
+                    self._complete_requests(local_requests)
+                else:
+                    self._backend.generation.sample_first_turn(list(map(prompt_with_images, rows)))
+        return calls
+
+    def generate_groups(
+        self, prompts: Sequence[Group], requests: _GroupRequests, in_flight: Sequence[CallAhead] | None = None
+    ) -> list[Group]:
         """Sample and score `num_generations` rollouts for each prompt, and return the groups on every rank.
 
         Args:
             prompts: Groups that have no rollouts yet.
             requests: For each prompt, one request for each rollout, if a plugin has a `shape_requests` hook.
+            in_flight: What `request_groups` returned for these prompts. Unless it is None, the rollouts are trained on
+                by a later policy than the one that samples them, and get `behaviour_logps`.
         """
-        chunk_size = prompts_per_batch(self._backend.args)
         groups: list[Group] = []
         self.images.index_dataset_images(prompts)
-        for start in range(0, len(prompts), chunk_size):
-            chunk = slice(start, start + chunk_size)
-            groups += self._generate_chunk(prompts[chunk], requests[chunk] if requests else None)
+        with self._backend.generation.take_replies(in_flight):
+            for chunk in self._split_into_chunks(len(prompts)):
+                groups += self._generate_chunk(prompts[chunk], requests and requests[chunk])
         prefix_tokens = sum(len(request.prefix) for group_requests in requests or () for request in group_requests)
         self._token_counts.generated += sum(r.length for group in groups for r in group.rollouts) - prefix_tokens
         self._token_counts.injected += prefix_tokens
-        return groups
+        return groups if in_flight is None else self._add_behaviour_logps(groups)
 
-    def _generate_chunk(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
-        """Generate the groups of at most one generation batch of prompts, in one call to TRL."""
-        ranks, group_size = self._backend.ranks, self._backend.args.num_generations
-        local = ranks.shard([(i, j) for i in self._pad_prompt_indices(len(prompts)) for j in range(group_size)])
+    def score_sampled(self, groups: Sequence[Group]) -> list[Group]:
+        """Return what `generate_groups` would, had it sampled the completions that these groups hold."""
+        chunks = self._split_into_chunks(len(groups))
+        return [group for chunk in chunks for group in self._generate_chunk(groups[chunk], None)]
+
+    def _split_into_chunks(self, num_prompts: int) -> Iterator[slice]:
+        """Yield slices of at most one generation batch of prompts, each of which takes one call to TRL."""
+        size = prompts_per_batch(self._backend.args)
+        return (slice(start, start + size) for start in range(0, num_prompts, size))
+
+    def _list_local_rollouts(self, num_prompts: int) -> list[tuple[int, int]]:
+        """Return the index of the prompt, and the index in its group, of each rollout that this rank samples."""
+        indices, group_size = self._pad_prompt_indices(num_prompts), self._backend.args.num_generations
+        return self._backend.ranks.shard([(i, j) for i in indices for j in range(group_size)])
+
+    def _take_shard(
+        self, prompts: Sequence[Group], requests: _GroupRequests
+    ) -> tuple[list[dict[str, Any]], list[Request] | None]:
+        """Return the dataset row and any request of each rollout that this rank samples."""
+        local = self._list_local_rollouts(len(prompts))
         rows = [copy.deepcopy(dict(prompts[i].row)) for i, _ in local]
-        local_requests = [requests[i][j] for i, j in local] if requests else None
+        return rows, [requests[i][j] for i, j in local] if requests else None
+
+    def _generate_chunk(self, prompts: Sequence[Group], requests: _GroupRequests) -> list[Group]:
+        """Generate one chunk's groups. If they have rollouts already, those completions are scored instead."""
+        ranks, group_size = self._backend.ranks, self._backend.args.num_generations
+        rows, local_requests = self._take_shard(prompts, requests)
         completions = self._complete_shaped_requests(local_requests, rows) if local_requests else None
+        if prompts[0].rollouts:
+            local = self._list_local_rollouts(len(prompts))
+            completions = Completions([list(prompts[i].rollouts[j].completion_ids) for i, j in local], None)
         output = self._backend.generation.generate_and_score(rows, self.sampler, completions)
         self._scorer.rollout_fields |= output.rollout_fields
 
         local_rollouts = self.to_rollouts(output, local_requests)
-        gathered = ranks.gather(list(zip(local_rollouts, _read_sampler_logps(output), strict=True)))
+        gathered = ranks.gather(list(zip(local_rollouts, _read_sampler_reports(output.completions), strict=True)))
         unscored = gathered[: len(prompts) * group_size]  # without the padding samples
-        rollouts = [self._add_id_and_rewards(rollout, logps, output, i) for i, (rollout, logps) in enumerate(unscored)]
+        rollouts = [
+            self._add_id_and_rewards(rollout, report, output, i) for i, (rollout, report) in enumerate(unscored)
+        ]
         groups = [
             group.with_rollouts(rollouts[i * group_size : (i + 1) * group_size]) for i, group in enumerate(prompts)
         ]
@@ -173,14 +220,35 @@ class RolloutGenerator:
         if sampled.logps is None:
             return Completions(completion_ids, None)
         temperature = self._backend.args.temperature
-        logps = []
-        for row, request, ids, sampled_logps in zip(rows, requests, completion_ids, sampled.logps, strict=True):
+        logps, candidates = [], []
+        for i, (row, request, ids) in enumerate(zip(rows, requests, completion_ids, strict=True)):
             is_on_policy = request.prompt == prompt_with_images(row) and request.temperature in (None, temperature)
-            if is_on_policy and not self._is_placeholder(ids):
-                logps.append([*[math.nan] * len(request.prefix), *sampled_logps][: len(ids)])
-            else:
-                logps.append([math.nan] * len(ids))
-        return Completions(completion_ids, logps)
+            num_unknown = len(request.prefix) if is_on_policy and not self._is_placeholder(ids) else len(ids)
+            logps.append([*[math.nan] * num_unknown, *sampled.logps[i]][: len(ids)])
+            if sampled.candidates is not None:
+                candidates.append([*[()] * num_unknown, *sampled.candidates[i]][: len(ids)])
+        return Completions(completion_ids, logps, candidates or None)
+
+    def _add_behaviour_logps(self, groups: Sequence[Group]) -> list[Group]:
+        """Make vLLM's log-probs the rollouts' `behaviour_logps`. TRL's correction then finds nothing left to correct.
+
+        Like all log-probs that plugins see, these are over the whole vocabulary, so each candidate set's log-mass is
+        added. That takes a forward pass, which also supplies any log-prob that vLLM did not report.
+        """
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        reports = list(map(self.trl_report, rollouts))
+        logps = {i: report.logps.array for i, report in enumerate(reports) if report.logps is not None}
+        logps = {i: values for i, values in logps.items() if not np.isnan(values).all()}
+        to_run = [i for i, values in logps.items() if reports[i].truncation.candidates or np.isnan(values).any()]
+        results = self._log_probs.compute_with_log_mass(
+            [RolloutInput.from_rollout(rollouts[i]) for i in to_run], [reports[i].truncation.candidates for i in to_run]
+        )
+        for i, (current, log_mass) in zip(to_run, results, strict=True):
+            logps[i] = np.where(np.isnan(logps[i]), current.array, logps[i] + (log_mass.array if log_mass else 0))
+            truncation = reports[i].truncation._replace(old_log_mass=log_mass)
+            self._trl_reports[rollouts[i].id, rollouts[i].prompt_ids] = reports[i]._replace(truncation=truncation)
+        lagged = (rollout.replace(behaviour_logps=logps.get(i)) for i, rollout in enumerate(rollouts))
+        return [group.with_rollouts([next(lagged) for _ in group.rollouts]) for group in groups]
 
     def to_rollouts(self, output: GenerationOutput, requests: Sequence[Request] | None = None) -> list[Rollout]:
         """Convert this rank's generation output to rollouts that have no rewards yet. Every rank must call this."""
@@ -191,18 +259,16 @@ class RolloutGenerator:
             if output.episodes is not None:
                 episode = dataclasses.replace(output.episodes[i], images=self.images.to_keys(output.tool_images[i]))
             images, meta = self.images.to_keys(output.prompt_images[i]), requests[i].meta if requests else {}
-            rollout = self._make_rollout(output.prompt_ids[i], ids, images, episode, meta, output.texts[i])
+            rollout = self.make_rollout(output.prompt_ids[i], ids, images, episode, meta, output.texts[i])
             rollouts.append(self._mark_skipped(rollout) if requests and self._is_placeholder(ids) else rollout)
         self._log_probs.gather_records(rollouts)
         return rollouts
 
-    def _add_id_and_rewards(
-        self, rollout: Rollout, sampler_logps: PackedValues | None, output: GenerationOutput, index: int
-    ) -> Rollout:
+    def _add_id_and_rewards(self, rollout: Rollout, report: TrlReport, output: GenerationOutput, index: int) -> Rollout:
         """Give a sampled rollout its id and rewards, and keep its `TrlReport`. `index` counts over all ranks."""
         rollout = rollout.replace(id=next(self._sampled_rollout_ids))
         log_columns = {name: values[index] for name, values in output.log_columns.items()}
-        self._trl_reports[rollout.id, rollout.prompt_ids] = TrlReport(sampler_logps, log_columns)
+        self._trl_reports[rollout.id, rollout.prompt_ids] = report._replace(log_columns=log_columns)
         if self.sampler is not None:
             self._group_cache_keys.add(make_cache_key(rollout))
         was_skipped = bool(rollout.rewards)
@@ -282,7 +348,7 @@ class RolloutGenerator:
         images = [self.images.to_keys(find_images(request.prompt)) for request in requests]
         results = []
         for i, request in enumerate(requests):
-            rollout = self._make_rollout(prompt_ids[i], completion_ids[i], images[i], meta=request.meta)
+            rollout = self.make_rollout(prompt_ids[i], completion_ids[i], images[i], meta=request.meta)
             if self._is_placeholder(completion_ids[i]):
                 results.append((self._mark_skipped(rollout), 0))
             else:
@@ -400,13 +466,13 @@ class RolloutGenerator:
         """
         prompt_ids = self._backend.generation.tokenize(prompt)
         if self._is_placeholder(prefix):
-            rollout = self._mark_skipped(self._make_rollout(prompt_ids, prefix))
+            rollout = self._mark_skipped(self.make_rollout(prompt_ids, prefix))
         else:
             text_ids = self._encoder.encode(prompt, prompt_ids, text, finished, prefix)
             completion_ids = [*prefix, *text_ids[: max_tokens or self._backend.args.max_completion_length]]
             if not completion_ids:
                 raise ValueError("an unfinished rollout needs some text")
-            rollout = self._make_rollout(prompt_ids, completion_ids, self.images.to_keys(find_images(prompt)))
+            rollout = self.make_rollout(prompt_ids, completion_ids, self.images.to_keys(find_images(prompt)))
         return rollout.replace(id=next(self._text_rollout_ids))
 
     def count_injected(self, rollouts: Sequence[Rollout]) -> None:
@@ -415,7 +481,7 @@ class RolloutGenerator:
             if not rollout.fresh:
                 self._token_counts.injected += rollout.length - self._generated_tokens.get(rollout.id, 0)
 
-    def _make_rollout(
+    def make_rollout(
         self,
         prompt_ids: Ids,
         completion_ids: Ids,
@@ -441,12 +507,17 @@ class RolloutGenerator:
         )
 
 
-def _read_sampler_logps(output: GenerationOutput) -> list[PackedValues | None]:
-    """Return the log-probs that the sampler reported for each of this rank's rollouts, with NaN for unknown ones.
+def _read_sampler_reports(completions: Completions) -> list[TrlReport]:
+    """Return the log-probs and candidate sets that the sampler reported for each of this rank's rollouts.
 
     A reported −inf counts as unknown, since it cannot be the log-prob of a token that was sampled.
     """
-    if output.completions.logps is None:
-        return [None] * len(output.completions.ids)
-    arrays = (pack_floats(logps).array for logps in output.completions.logps)
-    return [pack_floats(np.where(logps > VLLM_MINUS_INFINITY, logps, np.nan)) for logps in arrays]
+    if completions.logps is None:
+        return [TrlReport()] * len(completions.ids)
+    reports = []
+    for i, ids in enumerate(completions.ids):
+        logps = pack_floats(completions.logps[i]).array
+        sets = pack_candidate_sets(ids, completions.candidates[i]) if completions.candidates else None
+        known = pack_floats(np.where(logps > VLLM_MINUS_INFINITY, logps, np.nan))
+        reports.append(TrlReport(known, truncation=Truncation(sets)))
+    return reports

@@ -22,7 +22,9 @@ from trl_ext.models.forward import ForwardRunner
 from trl_ext.models.log_probs import LogProbStore, policy_token_mask
 from trl_ext.pipeline.compatibility import ModelTable
 from trl_ext.rollouts.generator import RolloutGenerator, TokenCounts
+from trl_ext.rollouts.partial import PartialDraw
 from trl_ext.rollouts.scorer import RewardAggregator, RolloutScorer
+from trl_ext.utils.packed import get_packed_field
 from trl_ext.utils.text import escape_control_tokens
 
 T = TypeVar("T")
@@ -71,9 +73,22 @@ class Services:
 
     # Creating and scoring rollouts
 
-    def generate_groups(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> list[Group]:
+    def request_groups(self, prompts: Sequence[Group], requests: Sequence[Sequence[Request]] | None) -> Sequence[Any]:
+        """Have the vLLM server start on the groups, and return the `in_flight` argument of `generate_groups`."""
+        return self.generator.request_groups(prompts, requests)
+
+    def generate_groups(
+        self,
+        prompts: Sequence[Group],
+        requests: Sequence[Sequence[Request]] | None,
+        in_flight: Sequence[Any] | None = None,
+    ) -> list[Group]:
         """Sample and score the policy's group for each prompt, as part of the batch."""
-        return self.generator.generate_groups(prompts, requests)
+        return self.generator.generate_groups(prompts, requests, in_flight)
+
+    def generate_groups_until(self, groups: Sequence[Group], count: int) -> tuple[list[Group], list[Group]]:
+        """Go on sampling the groups until `count` are complete. Return those, scored, and the others."""
+        return PartialDraw(self._backend, self.generator, self.log_probs, self.token_counts).sample(groups, count)
 
     def generate(self, requests: Sequence[Request]) -> list[Rollout]:
         """Sample one unscored, single-turn rollout for each request."""
@@ -100,7 +115,12 @@ class Services:
     def logprobs_without_entropy(self, rollouts: Sequence[Rollout]) -> list[LogProbs]:
         """Like `logprobs`, but skip the forward pass where vLLM's log-probs will do. Those results have no entropy."""
         can_use_reported = self._backend.generation.reports_policy_logps
-        reported = [self.generator.trl_report(rollout).logps if can_use_reported else None for rollout in rollouts]
+        reported = [
+            self.generator.trl_report(rollout).logps
+            if can_use_reported and get_packed_field(rollout, "behaviour_logps") is None  # or an earlier policy's
+            else None
+            for rollout in rollouts
+        ]
         return self.log_probs.get_or_use_reported(rollouts, reported)
 
     def auxiliary_logprobs(self, key: str, rollouts: Sequence[Rollout], temperature: float | None) -> list[LogProbs]:

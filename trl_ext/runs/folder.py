@@ -29,6 +29,8 @@ RECORD_FORMAT = 1
 RUN_FILE, METRICS_FILE, EVALS_FILE, GROUPS_FILE = "run.json", "metrics.jsonl", "evals.jsonl", "groups.jsonl"
 PRIVATE_GROUPS_FILE = f"_{GROUPS_FILE}"
 """Replaces `GROUPS_FILE` in a run started from Python. The underscore keeps `push_to_hub` from uploading it."""
+HELD_OUT_FILE = "_held_out.parquet"
+"""The held-out rows of a run started from Python."""
 COMPARISON_FILE = "comparison.json"
 """Lists the arms of a comparison, and the run folders of each arm."""
 COST_FIELDS = ("generated_tokens", "injected_tokens", "seconds")
@@ -84,6 +86,11 @@ class RunFolder:
     @property
     def seed(self) -> int:
         return int(self.metadata["seed"])
+
+    @property
+    def label(self) -> str:
+        """The words that tell this run from the others of its arm. A stock run has no known seed."""
+        return "" if self.metadata["seed"] is None else f", seed {self.seed}"
 
     @cached_property
     def evals(self) -> list[Record]:
@@ -303,7 +310,7 @@ def find_arms(paths: Sequence[str]) -> list[Arm]:
     """
     saved_names: dict[RunFolder, str | None] = {}
     for path in map(Path, paths):
-        found = _find_runs(path.expanduser().resolve())
+        found = find_runs(path.expanduser().resolve())
         if not found:
             raise UsageError(f"There is no run in {path}. Give the output_dir of trl-ext train or trl-ext compare.")
         saved_names |= found
@@ -332,7 +339,7 @@ def move_baseline_first(arms: Sequence[Arm]) -> list[Arm]:
     return sorted(arms, key=lambda arm: arm is not (controls or plain_arms or arms)[0])
 
 
-def _find_runs(path: Path) -> dict[RunFolder, str | None]:
+def find_runs(path: Path) -> dict[RunFolder, str | None]:
     """Map each run folder under `path` to the arm name that a `COMPARISON_FILE` gives it, or else to None."""
     found: dict[RunFolder, str | None] = {}
     for parent, children, files in os.walk(path):

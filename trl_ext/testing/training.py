@@ -259,4 +259,5 @@ def _run_rank(rank: int, job: bytes, port: int, folder: str) -> None:
     tempfile.tempdir = folder
     torch.set_num_threads(1)
     Path(folder, str(rank)).write_bytes(cloudpickle.dumps(cloudpickle.loads(job)()))
-    torch.distributed.destroy_process_group()
+    if torch.distributed.is_initialized():  # a command ends the group itself
+        torch.distributed.destroy_process_group()

@@ -26,7 +26,7 @@ from trl_ext.models.auxiliary import AuxiliaryModels
 from trl_ext.models.distillation import ComparisonTarget, TeacherOutput, TeacherRunner
 from trl_ext.models.forward import ForwardRunner
 from trl_ext.pipeline import token_hooks
-from trl_ext.pipeline.batch import Batch, PerToken, Updates, is_trainable, partition_batch, split_evenly
+from trl_ext.pipeline.batch import Batch, PerToken, Truncation, Updates, is_trainable, partition_batch, split_evenly
 from trl_ext.pipeline.compatibility import ComparisonRequest
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.rollouts.services import Services
@@ -74,6 +74,7 @@ class BatchBuilder:
             old_logps=[get_packed_field(rollout, "behaviour_logps") for rollout in rollouts],
             ref_logps=[None] * len(rollouts),
             sampled_entropy=services.log_probs.sampled_entropy(pipeline.sampled_groups),
+            truncations=self._collect_truncations(rollouts),
         )
         fits_in_one_step = self._backend.args.gradient_accumulation_steps % self.micro_steps_per_batch == 0
         if is_extra_step or not fits_in_one_step:
@@ -83,10 +84,17 @@ class BatchBuilder:
 
     def add_old_logps(self, batch: Batch, skips_dead_rows: bool) -> None:
         """Fill in the missing old log-probs. They are needed only if the policy changes before the batch is used up."""
-        indices = [i for i in _find_trained_indices(batch, skips_dead_rows) if batch.old_logps[i] is None]
-        results = self._services.log_probs.compute_policy(_select_inputs(batch, indices))
-        for i, result in zip(indices, results, strict=True):
-            batch.old_logps[i] = get_packed_field(result, "logps")
+        truncations = batch.truncations or [Truncation()] * len(batch.rollouts)
+        indices = [
+            i
+            for i in _find_trained_indices(batch, skips_dead_rows)
+            if batch.old_logps[i] is None or (truncations[i].candidates and truncations[i].old_log_mass is None)
+        ]
+        inputs, candidates = _select_inputs(batch, indices), batch.get_candidates(indices)
+        results = self._services.log_probs.compute_with_log_mass(inputs, candidates)
+        for i, (logps, log_mass) in zip(indices, results, strict=True):
+            batch.old_logps[i] = batch.old_logps[i] or logps
+            truncations[i] = truncations[i]._replace(old_log_mass=log_mass)
 
     def _add_ref_logps(self, batch: Batch, skips_dead_rows: bool) -> None:
         """Fill in the reference log-probs of the trained rollouts, or of all if a `start_update` hook will see them."""
@@ -96,9 +104,12 @@ class BatchBuilder:
             return
         needs_all = bool(pipeline.plugins_with("start_update"))
         indices = range(len(batch.rollouts)) if needs_all else _find_trained_indices(batch, skips_dead_rows)
-        results = self._services.log_probs.compute_reference(_select_inputs(batch, indices))
-        for i, result in zip(indices, results, strict=True):
-            batch.ref_logps[i] = get_packed_field(result, "logps")
+        inputs, candidates = _select_inputs(batch, indices), batch.get_candidates(indices)
+        results = self._services.log_probs.compute_with_log_mass(inputs, candidates, reference=True)
+        for i, (logps, log_mass) in zip(indices, results, strict=True):
+            batch.ref_logps[i] = logps
+            if batch.truncations:
+                batch.truncations[i] = batch.truncations[i]._replace(ref_log_mass=log_mass)
 
     def _partition(self, rollouts: Sequence[Rollout], group_indices: Sequence[int], num_updates: int) -> Updates:
         """Shuffle the rollouts, and split them into updates and micro-batches.
@@ -147,6 +158,12 @@ class BatchBuilder:
         logps: list[PerToken] = [self._services.generator.trl_report(rollout).logps for rollout in rollouts]
         uses_correction = args.use_vllm and args.vllm_importance_sampling_correction
         return logps if uses_correction or any(logps) else None
+
+    def _collect_truncations(self, rollouts: Sequence[Rollout]) -> list[Truncation] | None:
+        """Return the candidate sets that vLLM reported. The model does not run on a fully masked completion."""
+        get_report = self._services.generator.trl_report
+        truncations = [get_report(r).truncation if count_loss_tokens(r) else Truncation() for r in rollouts]
+        return truncations if any(truncation.candidates for truncation in truncations) else None
 
 
 def _find_trained_indices(batch: Batch, skips_dead_rows: bool) -> list[int]:

@@ -10,6 +10,7 @@ In shapes, `B` is the number of rollouts in the pass, and `T` the length of thei
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,16 +26,18 @@ from trl_ext.errors import PluginError, UsageError
 from trl_ext.fast.packing import RolloutInput
 from trl_ext.fast.paths import FAST_PATH_NAMES
 from trl_ext.kernels import pad_rows, weighted_sum
+from trl_ext.models.candidates import CandidateScorer
 from trl_ext.models.distillation import HeadComparison, TeacherOutput
 from trl_ext.models.forward import ForwardRunner, find_input_with_image
 from trl_ext.pipeline import token_hooks
 from trl_ext.pipeline.batch import Batch
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.training.pass_metrics import PassMetrics
-from trl_ext.training.policy_loss import PolicyInputs, PolicyLoss
+from trl_ext.training.policy_loss import PolicyInputs, PolicyLoss, compute_vllm_correction
 from trl_ext.utils.devices import upload, upload_arrays
 
 _HOST = torch.device("cpu")
+_LAG_METRIC = "lag/logp_difference"
 
 
 class TrainingPass(NamedTuple):
@@ -95,7 +98,7 @@ class PassLoss:
         batch, indices, pipeline, loop = training_pass.batch, training_pass.indices, self._pipeline, self._backend.loop
         rollouts, device = [batch.rollouts[i] for i in indices], self._backend.device
         mask, lengths = pad_masks(rollouts, _HOST), [count_loss_tokens(rollout) for rollout in rollouts]
-        output = self._run_model(model, training_pass, mask.shape[1], comparison)
+        output, truncated_logps = self._run_model(model, training_pass, mask.shape[1], comparison)
 
         # 1. What the batch says of each token: its advantage, `Rollout.weight` times the weights of "batch" scope, and
         # its normalisation. A rollout with a plugin's objective has no policy loss.
@@ -111,6 +114,9 @@ class PassLoss:
             [values.numpy() for values in (advantages, applied_weights, scales, weighted)], device, np.float32
         )
         tokens = self._build_tokens(training_pass, output, advantages, upload(mask, device))
+        tokens, trl_tokens = self._apply_truncation(training_pass, tokens, truncated_logps)
+        if pipeline.has_lag:
+            self._record_lag(trl_tokens, lengths)
 
         # 2. The weights from the `token_weights` hooks of this pass.
         error: Exception | None = None
@@ -123,13 +129,15 @@ class PassLoss:
 
         # 3. The policy loss.
         reported = None if batch.sampler_logps is None else [batch.sampler_logps[i] for i in indices]
+        output, micro_batches = output._replace(logps=trl_tokens.logps), len(batch.micro_batches)
         loss = self._compute_policy_loss(
-            PolicyInputs(output, tokens.old_logps, weighted, tokens.mask, lengths, reported, len(batch.micro_batches))
+            PolicyInputs(output, trl_tokens.old_logps, weighted, tokens.mask, lengths, reported, micro_batches)
         )
 
         # 4. Plugins' objectives, on the rollouts that name them, and plugins' extra losses, on all rollouts.
         normalization = token_hooks.LossNormalization(token=scales, sequence=step_scale / len(batch.rollouts))
         comparison_fields = {} if comparison is None else comparison.to_token_fields(tokens.mask)
+        weights = self._add_vllm_correction(weights, trl_tokens)
         try:
             for term in token_hooks.compute_objectives(pipeline, tokens, comparison_fields, weights, normalization):
                 loss = loss + term
@@ -139,20 +147,22 @@ class PassLoss:
             error = error or hook_error
 
         # 5. The KL penalty, on all rollouts.
-        if self._backend.loss.beta and tokens.ref_logps is not None:
-            loss = loss + self._backend.loss.beta * self._compute_kl_penalty(tokens, tokens.ref_logps, scales)
+        kl_tokens = tokens if pipeline.models.reference_key else trl_tokens  # a snapshot has no log-mass
+        if self._backend.loss.beta and kl_tokens.ref_logps is not None:
+            loss = loss + self._backend.loss.beta * self._compute_kl_penalty(kl_tokens, kl_tokens.ref_logps, scales)
         return PassResult(loss, applied_weights.expand(mask.shape), error)
 
     def _run_model(
         self, model: Model, training_pass: TrainingPass, width: int, comparison: HeadComparison | None
-    ) -> ForwardOutput:
-        """Run the forward pass, and return its results as `(B, width)` tensors."""
+    ) -> tuple[ForwardOutput, Tensor]:
+        """Do as `_run_forward` does for the pass's rollouts, and return `(B, width)` tensors."""
         inputs = [training_pass.inputs[i] for i in training_pass.indices]
         longest = max(1, *(len(rollout_input.completion_ids) for rollout_input in inputs))
-        output = self._run_forward(model, training_pass, inputs, longest, comparison)
+        output, truncated_logps = self._run_forward(model, training_pass, inputs, longest, comparison)
         if missing := width - longest:  # the longest completion is fully masked, so the model did not run on it
             output = ForwardOutput(pad(output.logps, (0, missing)), pad(output.entropy, (0, missing)), output.aux_loss)
-        return output
+            truncated_logps = pad(truncated_logps, (0, missing))
+        return output, truncated_logps
 
     def _build_tokens(
         self, training_pass: TrainingPass, output: ForwardOutput, advantages: Tensor, mask: Tensor
@@ -180,6 +190,50 @@ class PassLoss:
             groups=groups,
         )
 
+    def _apply_truncation(self, training_pass: TrainingPass, tokens: Tokens, logps: Tensor) -> tuple[Tokens, Tokens]:
+        """Return the tokens for hooks, and those for TRL's loss, in which `logps` are normalised over candidate sets.
+
+        vLLM's log-probs are normalised over the sets too. Hooks get them with each set's log-mass added, so that they
+        can compare them with their other log-probs.
+        """
+        batch, indices, mask = training_pass.batch, training_pass.indices, tokens.mask
+        if batch.truncations is None:
+            return tokens, tokens
+        truncations, log_mass = [batch.truncations[i] for i in indices], (tokens.logps - logps).detach()
+        old_rows = batch.select_old_logps(indices, self._pipeline.clock.policy_has_moved)
+        stored = [row and truncation.old_log_mass for row, truncation in zip(old_rows, truncations, strict=True)]
+        old_log_mass = pad_with_fallback(stored, log_mass, mask)
+        # Both differences are exactly 0 where the old log-probs are the current ones.
+        old_logps = logps.detach() + (tokens.old_logps - tokens.logps.detach()) + (log_mass - old_log_mass)
+        reported = [batch.sampler_logps[i] if batch.sampler_logps else None for i in indices]
+        sampler_logps, ref_logps = pad_with_fallback(reported, old_logps, mask), tokens.ref_logps
+        if ref_logps is not None:
+            ref_logps = ref_logps - pad_with_fallback([row.ref_log_mass for row in truncations], log_mass, mask)
+        return (
+            replace(tokens, sampler_logps=tokens.old_logps + (sampler_logps - old_logps)),
+            replace(tokens, logps=logps, old_logps=old_logps, sampler_logps=sampler_logps, ref_logps=ref_logps),
+        )
+
+    def _record_lag(self, tokens: Tokens, lengths: Sequence[int]) -> None:
+        """Record how far the policy's log-probs of its own rollouts are from those that they were sampled with."""
+        is_fresh = [rollout.fresh for rollout in tokens.rollouts]
+        differences = torch.where(tokens.mask, tokens.logps.detach() - tokens.old_logps, 0.0).abs().sum(dim=1)
+        sums = differences * upload(_to_column(is_fresh)[:, 0], differences.device)
+        self._metrics.add_mean(_LAG_METRIC, sums, np.multiply(lengths, is_fresh).tolist())
+
+    def _add_vllm_correction(self, weights: Tensor, tokens: Tokens) -> Tensor:
+        """Return the token weights for plugins' objectives. TRL applies vLLM's correction only to its own loss."""
+        args, needs = self._backend.args, self._pipeline.registry.needs
+        is_corrected = [
+            rollout.objective is not None and "corrects for the sampler" not in needs[rollout.objective].traits
+            for rollout in tokens.rollouts
+        ]
+        if not (args.use_vllm and args.vllm_importance_sampling_correction and any(is_corrected)):
+            return weights
+        assert tokens.sampler_logps is not None
+        correction = compute_vllm_correction(tokens.old_logps - tokens.sampler_logps, tokens.mask, args)
+        return weights * torch.where(upload(_to_column(is_corrected).bool(), weights.device), correction, 1.0)
+
     def _run_forward(
         self,
         model: Model,
@@ -187,15 +241,20 @@ class PassLoss:
         inputs: Sequence[RolloutInput],
         width: int,
         comparison: HeadComparison | None,
-    ) -> ForwardOutput:
-        return self._forward.run(
+    ) -> tuple[ForwardOutput, Tensor]:
+        """Run the forward pass. Also return its log-probs with each normalised over any candidate set that it has."""
+        batch = training_pass.batch
+        scorer = CandidateScorer(batch.get_candidates(training_pass.indices)) if batch.truncations else None
+        output = self._forward.run(
             model,
             inputs,
             width,
             aux_loss=self._backend.policy.has_aux_loss,
             image_input=find_input_with_image(training_pass.inputs),
             head_callback=comparison,
+            head_observer=scorer,
         )
+        return output, output.logps if scorer is None else scorer.normalize(output.logps)
 
     def _compute_policy_loss(self, inputs: PolicyInputs) -> Tensor:
         has_fast_paths = any(name in self._forward.paths for name in FAST_PATH_NAMES)
@@ -212,7 +271,7 @@ class PassLoss:
             kl = kl * log_ratio.exp()
         kl_weights = upload(_to_column([rollout.kl_weight for rollout in tokens.rollouts]), kl.device)
         lengths = [count_loss_tokens(rollout) if rollout.kl_weight else 0 for rollout in tokens.rollouts]
-        self._metrics.add_kl(torch.where(tokens.mask & (kl_weights != 0), kl.detach(), 0.0).sum(dim=1), lengths)
+        self._metrics.add_mean("kl", torch.where(tokens.mask & (kl_weights != 0), kl.detach(), 0.0).sum(dim=1), lengths)
         return weighted_sum(kl, kl_weights * token_scales, tokens.mask)
 
     def _compute_dummy_loss(
@@ -225,14 +284,17 @@ class PassLoss:
         """
         width = 2  # TRL's metrics would take a single column for one value per rollout, and count it despite the mask
         eos = (self._backend.generation.tokenizer.eos_token_id,)
-        output = self._run_forward(model, training_pass, [RolloutInput(eos, eos)], width, comparison)
+        output, logps = self._run_forward(model, training_pass, [RolloutInput(eos, eos)], width, comparison)
+        output = output._replace(logps=logps)
         batch, zeros = training_pass.batch, torch.zeros_like(output.logps)
         reported = None if batch.sampler_logps is None else [None]
         loss = self._compute_policy_loss(
             PolicyInputs(output, output.logps.detach(), zeros, zeros.bool(), [0], reported, len(batch.micro_batches))
         )
         if self._backend.loss.beta:
-            self._metrics.add_kl(zeros[:, 0], [0])
+            self._metrics.add_mean("kl", zeros[:, 0], [0])
+        if self._pipeline.has_lag:
+            self._metrics.add_mean(_LAG_METRIC, zeros[:, 0], [0])
         return loss * 0
 
 

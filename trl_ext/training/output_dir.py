@@ -33,6 +33,7 @@ _RECORD_PATTERNS = (
     folder.EVALS_FILE,
     folder.GROUPS_FILE,
     folder.PRIVATE_GROUPS_FILE,
+    folder.HELD_OUT_FILE,
     "completions/completions_*.parquet",
 )
 

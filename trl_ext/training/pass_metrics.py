@@ -1,7 +1,7 @@
 """The metrics of an update's passes, which stay on the device until the update's last pass has been queued.
 
 Reading a metric during a pass would wait for the forward pass, and leave the device idle while the host starts the
-backward pass. The names and the meanings are TRL's.
+backward pass. Where TRL has a metric of the same name, it has the same meaning.
 """
 
 import math
@@ -32,7 +32,7 @@ class PassMetrics:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._policy_records: list[_PassRecord] = []
-        self._kl_records: list[_PassRecord] = []
+        self._mean_records: defaultdict[str, list[_PassRecord]] = defaultdict(list)
 
     def add_policy_sums(self, sums: Tensor, lengths: Sequence[int], by_rollout: bool) -> None:
         """Record the sums that `clipped_policy_loss` returned.
@@ -44,9 +44,9 @@ class PassMetrics:
         counts = [(length, 1 if by_rollout else length) for length in lengths]
         self._policy_records.append(_PassRecord(sums, np.array(counts, np.float64)))
 
-    def add_kl(self, kl: Tensor, lengths: Sequence[int]) -> None:
-        """Record the `(B,)` sums of the rollouts' KL, and how many tokens each sum covers."""
-        self._kl_records.append(_PassRecord(kl[:, None], np.array(lengths, np.float64)[:, None]))
+    def add_mean(self, name: str, sums: Tensor, lengths: Sequence[int]) -> None:
+        """Record a mean over tokens, from the `(B,)` sums of the rollouts and how many tokens each sum covers."""
+        self._mean_records[name].append(_PassRecord(sums[:, None], np.array(lengths, np.float64)[:, None]))
 
     def pop(self) -> dict[str, list[float]]:
         """Return each metric's value in each pass since the last call, over the rollouts of all ranks."""
@@ -59,9 +59,10 @@ class PassMetrics:
                 metrics[f"clip_ratio/{name}_mean"].append(float(fractions @ counts / max(counts.sum(), 1)))
             metrics["clip_ratio/low_min"].append(float(min(low[counts > 0], default=math.nan)))
             metrics["clip_ratio/high_max"].append(float(max(high[counts > 0], default=math.nan)))
-        for kl, lengths in self._read(self._kl_records):
-            metrics["kl"].append(float(kl.sum() / lengths.sum()) if lengths.any() else math.nan)  # TRL skips a NaN
-        self._policy_records, self._kl_records = [], []
+        for name, records in sorted(self._mean_records.items()):
+            for sums, lengths in self._read(records):  # TRL skips a NaN
+                metrics[name].append(float(sums.sum() / lengths.sum()) if lengths.any() else math.nan)
+        self._policy_records, self._mean_records = [], defaultdict(list)
         return metrics
 
     def _read(self, records: Sequence[_PassRecord]) -> list[NDArray[np.float64]]:

@@ -18,7 +18,7 @@ from torch import Tensor
 from trl_ext.api.host import normalization_weights
 from trl_ext.api.tensors import pad_with_fallback
 from trl_ext.backend.facade import Backend
-from trl_ext.backend.records import ForwardOutput
+from trl_ext.backend.records import ForwardOutput, Settings
 from trl_ext.kernels.ops import clip_log_ratio, masked_row_mean, pad_rows
 from trl_ext.pipeline.batch import PerToken
 from trl_ext.training.pass_metrics import PassMetrics
@@ -66,6 +66,16 @@ def clipped_policy_loss(
     sides = advantages.sign() * is_clipped
     sums = torch.stack([output.entropy.detach() * mask, sides.abs(), sides], dim=1).sum(dim=2)
     return -(log_ratio.exp() * advantages).sum(), sums
+
+
+def compute_vllm_correction(log_ratio: Tensor, mask: Tensor, args: Settings) -> Tensor:
+    """Return the weights of TRL's correction for vLLM, `(B, T)` or `(B, 1)`, from each token's log(π_old / π_vLLM)."""
+    level, _, remedy = args.vllm_importance_sampling_mode.partition("_")
+    log_ratio = torch.where(mask, log_ratio, 0.0)
+    ratio = (log_ratio.sum(dim=1, keepdim=True) if level == "sequence" else log_ratio).exp()
+    low, high = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
+    truncated = ratio.clamp(low or 0.0, high)
+    return truncated if remedy == "truncate" else torch.where(truncated == ratio, ratio, 0.0)
 
 
 class PolicyLoss:

@@ -1,37 +1,35 @@
 """Writes the run folder during training.
 
 `RunRecorder` records costs, metrics, held-out evaluations and a sample of the groups. `DiagnosisMonitor` diagnoses the
-run from those records as they grow. The functions at the end build the contents of `run.json`.
+run from those records as they grow.
 """
 
 import math
-import platform
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING, asdict, fields
-from functools import cache
-from importlib.metadata import version
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import datasets
+import pyarrow.parquet
 import transformers
-from pydantic import BaseModel
 
 from trl_ext import diagnosis
 from trl_ext.api.plugin import History
 from trl_ext.diagnosis.case import Case
 from trl_ext.errors import PluginError, UsageError
-from trl_ext.fast.paths import FAST_PATH_NAMES
 from trl_ext.pipeline.hook_results import check_findings
-from trl_ext.pipeline.hooks import installed_plugins
 from trl_ext.rollouts.metrics import compute_batch_metrics
 from trl_ext.runs import folder
 from trl_ext.runs.folder import EVALS_FILE, GROUPS_FILE, METRICS_FILE, PRIVATE_GROUPS_FILE, RUN_FILE, to_json_safe
 from trl_ext.runs.samples import IMAGE_PLACEHOLDER, SampleDecoder, sample_batch
 from trl_ext.runs.statistics import evaluation_metrics
+from trl_ext.training.evaluation import Evaluation, print_held_out_change
 from trl_ext.training.output_dir import OutputDir
+from trl_ext.training.run_description import describe_progress, describe_setup
 from trl_ext.training.session import Session
 from trl_ext.training.step import StepRunner
 from trl_ext.utils.redaction import redact_secrets
@@ -48,9 +46,12 @@ _DECODING_CONTEXT = 4
 """How many earlier tokens are decoded along with a token, and the most tokens that one character may take."""
 _DIAGNOSIS_GROWTH = 1.05
 """A diagnosis reads the whole history, so the next one waits until the step count has grown by this factor."""
-_CORE_PACKAGES = ("trl-ext", "trl", "transformers", "accelerate", "peft", "datasets", "torch")
-_GENERATED_SETTINGS = ("logging_dir", "local_rank")
-"""Settings that transformers fills in by itself for each run."""
+_SAMPLING_SETTINGS = (
+    *("bf16", "chat_template_kwargs", "fp16", "generation_kwargs", "max_completion_length"),
+    *("max_tool_calling_iterations", "min_p", "repetition_penalty", "reward_weights", "seed", "temperature"),
+    *("top_k", "top_p", "trust_remote_code"),
+)
+"""The settings of a run from Python that `trl-ext eval` takes over."""
 
 
 class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
@@ -61,11 +62,11 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
 
     Args:
         delete_earlier_run: What `OutputDir.claim` yielded.
+        evaluation: The held-out evaluation. It runs before training, after it, and as `eval_every` says.
         recipe: The recipe's values, or None for a run from Python. A run from Python continues if its records cannot
             be written.
-        evaluate: Returns a summary of a held-out evaluation. It is called before training, after it, and as
-            `eval_every` says.
-        eval_every: The number of steps between evaluations. A value below 1 is a fraction of the run.
+        eval_keys: For a run from Python, the keys of a recipe that `trl-ext eval` needs, besides TRL's settings and the
+            data. None stands for a value that a recipe cannot name.
     """
 
     def __init__(
@@ -73,15 +74,17 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
         session: Session,
         output: OutputDir,
         delete_earlier_run: Callable[[], None] | None,
+        evaluation: Evaluation | None,
         recipe: Mapping[str, Any] | None = None,
-        evaluate: Callable[[], dict[str, Any]] | None = None,
-        eval_every: float | None = None,
+        eval_keys: Mapping[str, Any] | None = None,
     ) -> None:
         self.evals: list[dict[str, Any]] = []
         self.owns_folder = False
         """Whether this run has replaced whatever the folder held before."""
         self._session, self._backend, self._ranks = session, session.backend, session.backend.ranks
-        self._recipe, self._evaluate, self._eval_every = recipe, evaluate, eval_every
+        self._recipe, self._evaluation, self._eval_keys = recipe, evaluation, eval_keys
+        self._own_metrics: set[str] = set()
+        """The metrics that this class computes. It hands them to TRL's log too, for the trackers."""
         self._path, self._resumed_folder = output.path, output.find_resumed_records()
         self._delete_earlier_run = delete_earlier_run
         self._is_writing_rank: bool = session.backend.args.should_save
@@ -107,6 +110,8 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Continue a resumed run's records, or start new ones with an evaluation of the starting model."""
         self._setup = describe_setup(self._session, self._recipe)
+        if self._eval_keys is not None:
+            self._setup["eval_recipe"] = self._describe_eval_recipe(self._eval_keys)
         records = self._read_resumed_records(state.global_step)
         metrics, groups = records[METRICS_FILE], records[GROUPS_FILE]
         self._pending_records, self.evals = records, list(records[EVALS_FILE])
@@ -119,7 +124,9 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
         if self._ranks.broadcast(self._resumed_folder is None and self._delete_earlier_run is None):
             self._take_over_folder()
         if not has_metrics:
-            self._append_record(METRICS_FILE, self._costs | self._run_evaluation())
+            self._record_own_metrics(record := self._costs | self._run_evaluation())
+            if self.evals:
+                self._backend.log.send_now(record)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._step_start_time = time.perf_counter()
@@ -133,17 +140,17 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
             self._record_groups_if_due(step_runner, step, state.max_steps)
             record |= self._compute_batch_metrics(step_runner)
         if self._is_evaluation_due(step, state.max_steps):
-            scores = self._run_evaluation()
-            for name, value in scores.items():
-                self._backend.log.add(name, value)
-                control.should_log = True
-            record |= scores
-        self._append_record(METRICS_FILE, record)
+            record |= (scores := self._run_evaluation())
+            control.should_log |= bool(scores)
+        self._record_own_metrics(record)
+        for name, value in record.items():  # TRL logs the mean since its last log, which would not suit a total
+            (self._backend.log.set if name in self._costs else self._backend.log.add)(name, value)
         self._take_over_folder()
         self._diagnose_if_due(step)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: Any) -> None:
-        self._append_record(METRICS_FILE, logs)
+        if others := {name: value for name, value in logs.items() if name not in self._own_metrics}:
+            self._append_record(METRICS_FILE, others)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._take_over_folder()  # a resumed run may have had no step left
@@ -155,12 +162,34 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
         if self._is_writing_rank:
             self._write_run_file(self._monitor.build_history(), finished=True)
 
-    def show_findings(self) -> None:
-        """Log all the findings of the run's diagnosis."""
+    def show_results(self) -> None:
+        """Print any held-out results, and log all the findings of the run's diagnosis."""
+        if self.evals and self._ranks.index == 0:
+            print_held_out_change(self.evals[0], self.evals[-1])
         if self._is_writing_rank:
             self._monitor.log_all_findings(self._metadata, self.evals)
 
     # What is recorded
+
+    def _record_own_metrics(self, metrics: Mapping[str, float]) -> None:
+        self._own_metrics |= metrics.keys()
+        self._append_record(METRICS_FILE, metrics)
+
+    def _describe_eval_recipe(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the recipe with which `trl-ext eval` repeats the evaluation of a run from Python."""
+        settings = self._setup["settings"]
+        sampling = {name: settings[name] for name in _SAMPLING_SETTINGS if settings.get(name) is not None}
+        return dict(redact_secrets(to_json_safe(sampling | dict(keys))))
+
+    def _save_held_out_rows(self) -> None:
+        """Keep the held-out rows of a run from Python, for `trl-ext eval`. No recipe says where they came from."""
+        if self._recipe is not None or self._evaluation is None or not self._can_write:
+            return
+        try:
+            table = datasets.Dataset.from_list(self._evaluation.rows).data.table
+            pyarrow.parquet.write_table(table, self._path / folder.HELD_OUT_FILE)
+        except (OSError, pyarrow.ArrowException) as error:
+            self._backend.log.warn(f"The held-out rows cannot be saved, so `trl-ext eval` must be given them: {error}")
 
     def _add_step_costs(self) -> None:
         token_counts = self._session.services.token_counts.pop_counts()
@@ -173,16 +202,16 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
         return compute_batch_metrics(sampled, trained, self._session.aggregator, has_groups)
 
     def _is_evaluation_due(self, step: int, max_steps: int) -> bool:
-        interval = self._eval_every
+        interval = self._evaluation and self._evaluation.settings.eval_every
         if interval and interval < 1:
             interval = math.ceil(interval * max_steps)
         return step >= max_steps or bool(interval and step % interval == 0)
 
     def _run_evaluation(self) -> dict[str, float]:
         """Run and record the held-out evaluation, if the run has one, and return its metrics."""
-        if self._evaluate is None:
+        if self._evaluation is None:
             return {}
-        self.evals.append({"step": self._backend.loop.step} | self._evaluate())
+        self.evals.append({"step": self._backend.loop.step} | self._evaluation(self._session))
         self._append_record(EVALS_FILE, self.evals[-1])
         return evaluation_metrics(self.evals[-1])
 
@@ -249,6 +278,7 @@ class RunRecorder(transformers.TrainerCallback):  # type: ignore[misc]
                 self._write_run_file(self._monitor.build_history(), finished=False)
                 for name, records in self._pending_records.items():
                     self._write_file(folder.write_records, name, records)
+                self._save_held_out_rows()
         self._pending_records, self.owns_folder = {}, True
 
     def _write_run_file(self, history: History, finished: bool) -> None:
@@ -308,7 +338,8 @@ class DiagnosisMonitor:
         """Return the metrics so far, with those that TRL has not logged yet, so that `logging_steps` delays nothing."""
         step, series = self._session.backend.loop.step, dict(self._series)
         for name, values in folder.to_metric_series([{"step": step, **self._log.pending_metrics()}]).items():
-            series[name] = series.get(name, {}) | values
+            if step not in series.get(name, {}):
+                series[name] = series.get(name, {}) | values
         return History(series=series, step=step)
 
     def collect_plugin_findings(self, history: History) -> list[dict[str, Any]]:
@@ -359,98 +390,3 @@ class DiagnosisMonitor:
         except Exception as error:
             self._next_diagnosis_step = math.inf
             self._log.warn(f"The run could not be diagnosed ({type(error).__name__}: {error}). It is not affected.")
-
-
-# The contents of `run.json`
-
-
-def describe_setup(session: Session, recipe: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return the entries of `run.json` that are known before training, with secrets removed."""
-    args: Any = session.backend.args
-    pipeline, aggregator = session.pipeline, session.aggregator
-    plugins = pipeline.registry.plugins if pipeline else {}
-    settings = args.to_dict()
-    setup = {
-        "seed": args.seed,
-        "plugins": {name: _replace_objects_with_names(dict(plugin)) for name, plugin in plugins.items()},
-        "recipe": _drop_credentials(_approximate_recipe(session, args, settings) if recipe is None else recipe),
-        "from_python": recipe is None,
-        "versions": _collect_versions(tuple(plugins)),
-        "processes": args.world_size,
-        "settings": settings,
-        "columns": sorted(getattr(session.backend.trainer_info.train_dataset, "column_names", None) or ()),
-        "traits": {name: needs.traits for name, needs in pipeline.registry.needs.items()} if pipeline else {},
-        "chooses_prompts": bool(
-            pipeline and (pipeline.plugins_with("select_prompts") or pipeline.plugins_with("filter_prompts"))
-        ),
-    }
-    setup |= {key: redact_secrets(to_json_safe(setup[key])) for key in ("plugins", "recipe", "settings")}
-    rewards = {"rewards": aggregator.weights, "correctness_reward": aggregator.correctness_reward}
-    return dict(to_json_safe(setup | rewards))
-
-
-def describe_progress(session: Session, finished: bool) -> dict[str, Any]:
-    """Return the entries of `run.json` that change during training."""
-    return {
-        "finished": finished,
-        "steps": session.backend.loop.max_steps,
-        "fast_paths": [name for name in FAST_PATH_NAMES if name in session.forward.paths],
-        "outcomes": [asdict(outcome) for outcome in (session.outcomes if finished else session.summarize_plugins())],
-    }
-
-
-def _approximate_recipe(session: Session, args: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Describe a run from Python in the form of a recipe, so that runs can be told apart.
-
-    The result names the model, the reward functions and the plugins, and has the settings that are not the defaults.
-    """
-    defaults = {field.name: field.default for field in fields(args)}
-    changed = {key: value for key, value in settings.items() if defaults.get(key, MISSING) not in (value, MISSING)}
-    plugins = []
-    for name, plugin in (session.pipeline.registry.plugins if session.pipeline else {}).items():
-        options = {key: _replace_objects_with_names(value) for key, value in plugin if key in plugin.model_fields_set}
-        plugins.append({name: options} if options else name)
-    return {
-        "model_name_or_path": session.backend.policy.model.config.name_or_path,
-        "reward_funcs": list(session.aggregator.weights),
-        "plugins": plugins,
-    } | {key: value for key, value in changed.items() if key not in _GENERATED_SETTINGS}
-
-
-def _drop_credentials(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the recipe without its `env` and its Hub tokens.
-
-    They get no placeholder, since whoever reruns the saved recipe has an environment and a Hub login of their own.
-    """
-    kept = {key: value for key, value in recipe.items() if key not in ("env", "hub_token", "push_to_hub_token")}
-    if init_kwargs := kept.get("model_init_kwargs"):
-        kept["model_init_kwargs"] = {key: value for key, value in init_kwargs.items() if key != "token"}
-    return kept
-
-
-def _replace_objects_with_names(value: Any) -> Any:
-    """Replace each function or object in a plugin's option with its name, if its text has a memory address.
-
-    The address differs from run to run, which would make equal options look different.
-    """
-    if isinstance(value, Mapping):
-        return {key: _replace_objects_with_names(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_replace_objects_with_names(item) for item in value]
-    if isinstance(value, BaseModel):
-        return _replace_objects_with_names(dict(value))
-    if " at 0x" in str(value) and not isinstance(value, str):
-        return getattr(value, "__qualname__", type(value).__qualname__)
-    return redact_secrets(value)  # a dataclass's secret fields must be found before it is converted to text
-
-
-_package_version = cache(version)
-
-
-@cache
-def _collect_versions(plugins: tuple[str, ...]) -> dict[str, str]:
-    """Return the versions of Python, of the core packages, and of the packages that provide these plugins."""
-    installed = installed_plugins()
-    entry_points = [point for name in plugins for point in installed.get_entry_points(name)]
-    packages = (*_CORE_PACKAGES, *sorted({point.dist.name for point in entry_points if point.dist}))
-    return {"python": platform.python_version()} | {name: _package_version(name) for name in packages}

@@ -5,6 +5,7 @@ restores a checkpoint. During training it saves trl-ext's part of each checkpoin
 summary. `sample_held_out_groups` generates and scores completions for an evaluation, without disturbing the run.
 """
 
+import copy
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,8 @@ from trl_ext.api.episodes import EpisodeStart
 from trl_ext.api.host import PluginSummary
 from trl_ext.api.types import Group
 from trl_ext.backend.facade import Backend
-from trl_ext.checkpoint.state import choose_checkpoint, load_trl_loop_position, read_global_step, save_state
+from trl_ext.checkpoint.state import RunState, choose_checkpoint, load_trl_loop_position, read_global_step, save_state
+from trl_ext.errors import ServerError
 from trl_ext.fast import paths
 from trl_ext.models.auxiliary import AuxiliaryModels
 from trl_ext.models.forward import ForwardRunner
@@ -66,6 +68,8 @@ class Session:
         """The checkpoint that the run last saved, or resumed from."""
         self._fast, self._fallback_reason = fast, fallback_reason
         self._awaits_wrapped_model = False
+        self._state_before_step: RunState | None = None
+        """With `generate_ahead`, a copy of the state from before the current optimiser step, while that step lasts."""
         self._start_time = time.perf_counter()
 
     @property
@@ -98,6 +102,8 @@ class Session:
         with (
             InterruptHandler(self.backend).handle_signals(),
             self.backend.loop.call_after_optimizer_step(self._after_optimizer_step),
+            self._save_if_server_fails(),
+            self.backend.generation.abandon_calls_afterwards(),
         ):
             yield folder
         self._finish()
@@ -108,13 +114,18 @@ class Session:
         """Set the plugins up again if the user has replaced `trainer.train_dataset` since the trainer was built."""
         pipeline, dataset = self.pipeline, self.backend.trainer_info.train_dataset
         if pipeline is not None and dataset is not pipeline.dataset:
-            pipeline = Pipeline(pipeline.registry.plugins, self.backend.args, dataset, agent=pipeline.agent)
+            plugins, args = pipeline.registry.plugins, self.backend.args
+            pipeline = Pipeline(plugins, args, dataset, pipeline.agent, generate_ahead=pipeline.generate_ahead)
             self.step_runner = StepRunner(self.backend, self.forward, self.services, pipeline)
 
     def choose_fast_paths(self) -> None:
         """Turn on the fast paths that this run allows and that pass the self-test. Every rank must call this."""
-        if not self._fast:
-            return
+        if self._fast:
+            self._choose_and_report_fast_paths()
+        if self.pipeline is not None:
+            paths.check_required_paths(self.forward.paths, self.pipeline)
+
+    def _choose_and_report_fast_paths(self) -> None:
         if self.pipeline is None:
             reason = f"TRL's own loop handles {self._fallback_reason}"
             chosen = paths.FastPaths(dict.fromkeys(paths.FAST_PATH_NAMES, reason))
@@ -146,6 +157,7 @@ class Session:
     def _restore(self, folder: Path | None) -> None:
         """Restore trl-ext's state from a checkpoint. With None, reset it to the start of the run."""
         log = self.backend.log
+        self._state_before_step = None
         self.last_checkpoint = None if folder is None else folder.resolve()
         self.services.token_counts.pop_counts()  # discards the counts of an earlier call of `train`
         if folder and self.backend.args.sync_ref_model:
@@ -166,7 +178,28 @@ class Session:
             self._awaits_wrapped_model = False
             self.choose_fast_paths()
 
+    def begin_micro_step(self) -> None:
+        """Do what must precede a micro-step of the pipeline. Every rank must call this."""
+        self.ensure_fast_paths_chosen()
+        if self.pipeline is not None and self.pipeline.generate_ahead and self._state_before_step is None:
+            self._state_before_step = copy.deepcopy(self._read_state())
+
+    @contextmanager
+    def _save_if_server_fails(self) -> Iterator[None]:
+        """With `generate_ahead`, save a checkpoint of the last finished step if the vLLM server fails in the block."""
+        try:
+            yield
+        except ServerError as error:
+            loop = self.backend.loop
+            if not (self.pipeline and self.pipeline.generate_ahead and loop.can_save_checkpoint):
+                raise
+            loop.save_checkpoint()
+            raise ServerError(
+                f"{error} The run is saved at step {loop.step}: continue it with resume_from_checkpoint."
+            ) from error.__cause__
+
     def _after_optimizer_step(self) -> None:
+        self._state_before_step = None
         if self.step_runner is not None:
             self.step_runner.after_optimizer_step()
 
@@ -176,11 +209,20 @@ class Session:
 
     def save(self, folder: Path) -> None:
         """Write trl-ext's part of the checkpoint `folder`. Every rank must call this."""
-        position = self.backend.loop.trl_loop_state() if self.step_runner is None else self.step_runner.to_state()
+        state = self._state_before_step or self._read_state()
         with self.backend.ranks.propagate_errors():
             if self.backend.args.should_save:
-                save_state(folder, self.pipeline, position)
+                save_state(folder, self.pipeline, state)
         self.services.auxiliary_models.copies.save(folder)
+
+    def _read_state(self) -> RunState:
+        """Return the run's state, which is whole only on a rank that saves. Every rank must call this."""
+        if self.step_runner is None:
+            return RunState(self.backend.loop.trl_loop_state())
+        with self.backend.ranks.propagate_errors():
+            if not self.backend.args.should_save:
+                return RunState({})
+            return RunState(self.step_runner.to_state(), *self.step_runner.pipeline.to_state())
 
     def summarize_plugins(self) -> list[PluginSummary]:
         """Return what each plugin has done so far in this run."""

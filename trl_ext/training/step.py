@@ -27,6 +27,7 @@ from trl_ext.errors import PluginError
 from trl_ext.fast.packing import RolloutInput
 from trl_ext.models.forward import ForwardRunner
 from trl_ext.pipeline.batch import Batch
+from trl_ext.pipeline.draws import BatchStart
 from trl_ext.pipeline.hook_results import ignore_result
 from trl_ext.pipeline.pipeline import Pipeline
 from trl_ext.rollouts.services import Services
@@ -141,25 +142,40 @@ class StepRunner:
     def _build_next_batch(self, loader_rows: Sequence[Mapping[str, Any]]) -> None:
         """Have the pipeline generate, score and edit the next groups, and make them the current batch."""
         pipeline, loop = self.pipeline, self._backend.loop
-        streamed_rows = self._gather_streamed_rows(loader_rows)
+        start, following = self._describe_start(loop.step, loader_rows), self._predict_following_start()
         self._forward.images.start_batch()
         self._services.start_batch(pipeline.clock.batch)
 
-        groups = pipeline.next_batch(loop.step, loop.step / max(loop.max_steps, 1), streamed_rows)
+        groups = pipeline.next_batch(start, following)
         self._check_and_log_groups(groups)
         batch = self._builder.build(groups, self._skips_dead_rows)
         pipeline.end_step(groups)
         self._build_extra_steps(batch)
+        pipeline.draw_ahead(following)
 
         self.groups = groups
         self._set_batch(batch)
 
-    def _gather_streamed_rows(self, loader_rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]] | None:
-        """Return the batch's dataset rows from all ranks if the dataset is streamed, and None otherwise."""
-        if self.pipeline.dataset_size is not None:
+    def _describe_start(self, step: int, loader_rows: Sequence[Mapping[str, Any]]) -> BatchStart:
+        """Describe a batch that begins at this step. If the dataset is streamed, gather its rows from all ranks."""
+        streamed = None
+        if self.pipeline.dataset_size is None:  # the loader repeats each row once for each completion
+            streamed = self._backend.ranks.gather(list(loader_rows))[:: self._backend.args.num_generations]
+        return BatchStart(step, step / max(self._backend.loop.max_steps, 1), streamed)
+
+    def _predict_following_start(self) -> BatchStart | None:
+        """With `generate_ahead`, describe the batch after the one that is due. None if the run or its stream ends."""
+        if not self.pipeline.generate_ahead:
             return None
-        # The loader repeats each row once for each completion.
-        return self._backend.ranks.gather(list(loader_rows))[:: self._backend.args.num_generations]
+        loop, per_batch = self._backend.loop, self._builder.micro_steps_per_batch
+        offset = (loop.micro_step // per_batch + 1) * per_batch - self._first_micro_step
+        step = loop.step
+        if offset >= loop.accumulation_steps:
+            step += 1 + (offset - loop.accumulation_steps) // self._backend.args.gradient_accumulation_steps
+        if step >= loop.max_steps:
+            return None
+        loader_rows = loop.peek(offset) if self.pipeline.dataset_size is None else ()
+        return None if loader_rows is None else self._describe_start(step, loader_rows)
 
     def _check_and_log_groups(self, groups: Sequence[Group]) -> None:
         """Count the injected tokens. With plugins, also compare the ranks' groups and fill the completions table."""

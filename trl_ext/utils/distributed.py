@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate.utils import gather_object
 
-from trl_ext.errors import PluginError, UsageError, is_on_all_ranks, mark_on_all_ranks
+from trl_ext.errors import PluginError, ServerError, UsageError, is_on_all_ranks, mark_on_all_ranks
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,7 +37,7 @@ class Ranks:
         """
         if self.count == 1:
             return
-        kind = next((kind for kind in (UsageError, PluginError) if isinstance(error, kind)), RuntimeError)
+        kind = next((kind for kind in (UsageError, PluginError, ServerError) if isinstance(error, kind)), RuntimeError)
         message = repr(error) if kind is RuntimeError else str(error)
         failures = self.gather([] if error is None else [(kind, f"On rank {self.index}: {message}")])
         if error is not None:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -64,6 +64,9 @@ class PackedValues(Sequence[Any]):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.array, dtype, copy=True) if copy else np.asarray(self.array, dtype)
 
+    def __deepcopy__(self, memo: object) -> "PackedValues":
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pack_flags if self.array.dtype == np.bool_ else PackedValues, (self.array,)
 
@@ -97,6 +100,14 @@ def pack_floats(values: Any) -> PackedValues:
     with np.errstate(over="ignore"):
         narrow = wide.astype(np.float32)
     return PackedValues(narrow if ((narrow == wide) | np.isnan(wide)).all() else wide.copy())
+
+
+class RaggedIds(NamedTuple):
+    """Lists of token ids of any lengths, one after another."""
+
+    ids: NDArray[np.int32]
+    counts: NDArray[np.int32]
+    """The length of each list."""
 
 
 class NamedValues(Mapping[str, tuple[float, ...]]):

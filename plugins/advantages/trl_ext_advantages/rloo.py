@@ -18,6 +18,7 @@ class Rloo(Plugin):
 
     paper = "Back to Basics, arXiv 2402.14740"
     sourcing = "TRL's RLOOTrainer; matches its outputs"
+    replaces_configs = ("RLOOConfig",)
     departures = (
         "Only the baseline is RLOO's. The ratio, the loss normalisation and the KL penalty stay GRPO's; see the "
         "recipe.",

@@ -25,8 +25,22 @@ def base_share(batch: int, start: int) -> float:
     return max(1 - 0.1 * math.ceil(max(batch - start, 0) / 10), 0.5)
 
 
+def _with_start_logps(groups: list[Group], run: Run) -> list[Group]:
+    """Store log π_k, the centre of the clip, in each rollout that this plugin replays or that was sampled ahead."""
+
+    def is_older(row: Rollout) -> bool:
+        return row.origin == run.name or (row.fresh and row.behaviour_logps is not None)
+
+    at_start = iter(run.logprobs([row for group in groups for row in group.rollouts if is_older(row)]))
+
+    def mark(row: Rollout) -> Rollout:
+        return row.replace(values={**row.values, _START: next(at_start).logps}) if is_older(row) else row
+
+    return [group.with_rollouts([mark(row) for row in group.rollouts]) for group in groups]
+
+
 def _start_logps(tokens: Tokens) -> Tensor:
-    """Return log π_k. Replayed rollouts store it. Fresh ones were sampled by π_k, so it is their old log-prob."""
+    """Return log π_k. For a rollout that π_k sampled, that is its old log-prob. The others store it."""
     start = tokens.values(_START, missing=tokens.old_logps)
     in_meta = [row.meta.get(_START, ()) for row in tokens.rollouts]  # in a batch that an earlier release saved
     if not any(in_meta):
@@ -66,6 +80,7 @@ class Remix(Plugin):
     """Whether the recent policy is π_(k−1) instead of π_k. This keeps another copy of the trainable weights."""
 
     _batch: int = PrivateAttr()
+    """How many batches have been built. While one is being built, its number is one more."""
     _history: list[list[tuple[int, list[Rollout]]]] = PrivateAttr()
     """For each of the last N batches, its groups as prompt ids and rollouts."""
     _due: int = PrivateAttr(0)
@@ -109,8 +124,7 @@ class Remix(Plugin):
         )
 
     def count_prompts(self, count: int, run: Run) -> int:
-        self._batch += 1
-        if run.args.beta and self.new_reference and self._batch == self.mixing_batches + 1:
+        if run.args.beta and self.new_reference and self._batch == self.mixing_batches:
             run.snapshot("reference")
             run.count("references_replaced", 1)
         stored = sum(len(batch) for batch in self._history)
@@ -124,16 +138,12 @@ class Remix(Plugin):
         self._due = 0
         run.count("groups_replayed", len(chosen))
 
-        # π_k, the policy at the start of this batch, is the centre of the clip.
-        at_start = iter(run.logprobs([row for _, rows in chosen for row in rows]))
-        for prompt_id, rows in chosen:
-            marked = [row.replace(origin=run.name, values={_START: next(at_start).logps}) for row in rows]
-            groups.append(run.group(prompt_id, marked))
-        return groups
+        replayed = [run.group(prompt_id, [row.replace(origin=run.name) for row in rows]) for prompt_id, rows in chosen]
+        return _with_start_logps([*groups, *replayed], run)
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
         """Scale TRL's KL penalty to β · λ · KL(π‖π_base). `extra_loss` or `objective` adds the other part."""
-        share = base_share(self._batch, self.convex_from)
+        share = base_share(self._batch + 1, self.convex_from)
         run.count("batches_reanchored", share < 1)
         rows = [row.replace(kl_weight=row.kl_weight * share) for group in groups for row in group.rollouts]
         if self.lagged_anchor and share < 1:
@@ -143,6 +153,7 @@ class Remix(Plugin):
         return [group.with_rollouts([next(shaped) for _ in group.rollouts]) for group in groups]
 
     def end_step(self, trained: list[Group], run: Run) -> None:
+        self._batch += 1
         if run.args.beta and self.lagged_anchor and self._batch >= self.convex_from:
             run.snapshot("previous")  # this batch has not been trained on yet
         if self._batch >= self.mixing_batches:

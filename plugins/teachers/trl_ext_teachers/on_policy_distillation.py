@@ -16,6 +16,7 @@ class OnPolicyDistillation(Plugin):
 
     paper = "On-Policy Distillation, Thinking Machines Lab"
     sourcing = "authors' code, and two other implementations"
+    replaces_configs = ("AsyncDistillationConfig", "DistillationConfig", "GKDConfig", "GOLDConfig")
     departures = (
         "Both models are evaluated at the sampling temperature. The authors evaluate the teacher at temperature 1.",
         "The task advantage follows scale_rewards. The authors only subtract the group's mean.",

@@ -20,6 +20,7 @@ class Opsd(SelfDistillation):
 
     paper = "Self-Distilled Reasoner, arXiv 2601.18734"
     sourcing = "authors' code of the first release; the cap and the settings of their revision are second-hand"
+    replaces_configs = ("SDFTConfig",)
     departures = (
         "Unlike in the first release, the student's prompt keeps its chat template, and padding does not affect "
         "predictions.",

@@ -38,6 +38,7 @@ class Sdpo(SelfDistillation):
 
     paper = "Reinforcement Learning via Self-Distillation, arXiv 2601.20802"
     sourcing = "authors' code; matches their outputs, and TRL's SDPOTrainer"
+    replaces_configs = ("SDPOConfig",)
     departures = (
         "A note that is too long is shortened in the middle. The authors truncate the end of the prompt, which "
         "removes the assistant's header.",
@@ -80,7 +81,8 @@ class Sdpo(SelfDistillation):
         )
         has_feedback = self.critic is not None or (self.tool_feedback and run.can_branch)
         needs = self._needs(run, top_of="policy", moves_per="batch")
-        return replace(needs, verdicts=True, traits=WITHOUT_REWARDS if has_feedback else ())
+        traits = ("corrects for the sampler", *(WITHOUT_REWARDS if has_feedback else ()))
+        return replace(needs, verdicts=True, traits=traits)
 
     def shape_advantages(self, groups: list[Group], run: Run) -> list[Group]:
         by_prompt: dict[int, list[Group]] = {}

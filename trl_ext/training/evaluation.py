@@ -1,4 +1,4 @@
-"""Measures held-out accuracy and mean rewards, as a recipe's `eval_*` keys specify."""
+"""Measures held-out accuracy and mean rewards, as the `eval_*` keys of a recipe or of the trainer specify."""
 
 import hashlib
 import itertools
@@ -6,11 +6,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel, Field, ValidationError, field_validator
 from tqdm.auto import trange
 
-from trl_ext.errors import UsageError, describe_unknown
-from trl_ext.pipeline.requirements import describe_threshold_problem
-from trl_ext.recipe.schema import ExtraKeys
+from trl_ext.errors import UsageError, describe_option_errors, describe_unknown
+from trl_ext.pipeline.requirements import MEASURE_ONLY_ADVICE, describe_threshold_problem
 from trl_ext.rewards.extraction import count_unscorable_as_wrong
 from trl_ext.rollouts.scorer import RewardAggregator
 from trl_ext.runs import statistics
@@ -19,6 +19,52 @@ from trl_ext.utils.text import print_table
 
 _MAX_BREAKDOWN_VALUES = 100
 """The most distinct values that a column in `eval_by` may have."""
+
+
+class EvaluationSettings(BaseModel):
+    """The keys that control held-out evaluation. docs/comparing.md describes them."""
+
+    eval_accuracy: bool = False
+    eval_every: float | None = Field(None, gt=0, allow_inf_nan=False)
+    eval_samples: int | None = Field(None, gt=0)
+    eval_k: list[int] | None = None
+    eval_temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
+    eval_by: list[str] | None = None
+    eval_limit: int | None = Field(None, gt=0)
+    eval_batch_size: int | None = Field(None, gt=0)
+    correct_threshold: float = 1.0
+
+    @classmethod
+    def from_keys(cls, keys: Mapping[str, Any]) -> "EvaluationSettings":
+        """Read the settings from a mapping, which may have other keys too. Raise a `UsageError` for a bad value."""
+        try:
+            return cls.model_validate(dict(keys))
+        except ValidationError as error:
+            raise UsageError("\n".join(describe_option_errors(error, cls.model_fields))) from None
+
+    @field_validator("eval_k", "eval_by", mode="before")
+    @classmethod
+    def _accept_one_item(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
+    @field_validator("eval_every")
+    @classmethod
+    def _check_interval(cls, value: float | None) -> float | None:
+        if value and value > 1 and value % 1:
+            raise ValueError("It must be a number of steps, or a fraction of the run below 1")
+        return value
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.eval_accuracy or self.eval_every)
+
+    def check_has_rewards(self, has_rewards: bool) -> None:
+        """Refuse to evaluate a run in which nothing says what is correct."""
+        if self.is_on and not has_rewards:
+            raise UsageError(
+                "Held-out accuracy (eval_accuracy, eval_every, and so `trl-ext compare`) needs a reward that says "
+                f"which completions are correct, and the run has none. Turn it off. {MEASURE_ONLY_ADVICE}"
+            )
 
 
 class _ScoredSample(NamedTuple):
@@ -30,40 +76,45 @@ class _ScoredSample(NamedTuple):
 
 
 class Evaluation:
-    """The evaluation of a model on a recipe's held-out set. The constructor rejects settings that cannot work.
+    """The evaluation of a model on a held-out set. The constructor rejects settings that cannot work.
 
     Args:
-        extras: The recipe's keys.
+        settings: How to evaluate.
         args: The `GRPOConfig`.
         held_out: The held-out set. If it is None, as in an offline check, only the settings are checked.
         reward_arguments: The arguments that the recipe gives each reward, in order, with secrets redacted.
     """
 
     def __init__(
-        self, extras: ExtraKeys, args: Any, held_out: Any, reward_arguments: Sequence[Mapping[str, Any]] = ()
+        self,
+        settings: EvaluationSettings,
+        args: Any,
+        held_out: Any,
+        reward_arguments: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        self._extras, self._batch_size = extras, extras.eval_batch_size or args.generation_batch_size // args.world_size
-        self._temperature = args.temperature if extras.eval_temperature is None else extras.eval_temperature
-        self._samples = extras.eval_samples or statistics.default_eval_samples(is_greedy=not self._temperature)
-        self._ks = extras.eval_k or statistics.default_eval_ks(self._samples)
+        self.settings = settings
+        self._batch_size = settings.eval_batch_size or args.generation_batch_size // args.world_size
+        self._temperature = args.temperature if settings.eval_temperature is None else settings.eval_temperature
+        self._samples = settings.eval_samples or statistics.default_eval_samples(is_greedy=not self._temperature)
+        self._ks = settings.eval_k or statistics.default_eval_ks(self._samples)
         if not self._temperature and self._samples > 1:
             raise UsageError("At eval_temperature 0 all samples are the same. Set eval_samples to 1.")
         if not 1 <= min(self._ks) <= max(self._ks) <= self._samples:
             raise UsageError(f"Each eval_k must be from 1 to eval_samples ({self._samples}). Change one of the two.")
         if args.use_vllm and self._temperature != args.temperature:
             raise UsageError("With vLLM, held-out prompts are sampled at `temperature`. Remove eval_temperature.")
-        self._rows = [] if held_out is None else list(itertools.islice(held_out, extras.eval_limit))
-        self._columns = {name: self._column(name) for name in extras.eval_by or () if self._rows}
+        self.rows = [] if held_out is None else list(itertools.islice(held_out, settings.eval_limit))
+        self._columns = {name: self._column(name) for name in settings.eval_by or () if self.rows}
         self._reward_arguments = reward_arguments
 
     def __call__(self, session: Session) -> dict[str, Any]:
         """Evaluate the session's policy, and return the summary that a run folder stores. Every rank must call this."""
         prompts, aggregator = self._sample(session), session.aggregator
-        reward, threshold = aggregator.correctness_reward, self._extras.correct_threshold
+        reward, threshold = aggregator.correctness_reward, self.settings.correct_threshold
         scores = [sample.scores[reward] for samples in prompts for sample in samples]
         if problem := describe_threshold_problem(reward, scores, threshold):
             session.backend.log.warn_once("held-out threshold", f"The held-out accuracy may mean nothing. {problem}")
-        pairs = zip(self._rows, prompts, strict=True)
+        pairs = zip(self.rows, prompts, strict=True)
         correctness = [count_unscorable_as_wrong(row, [sample.correct for sample in samples]) for row, samples in pairs]
         summary = statistics.summarise_accuracy(correctness, self._ks, self._columns)
         if not summary["overall"]["prompts"] and not session.backend.loop.step:
@@ -78,10 +129,10 @@ class Evaluation:
         prompts_per_chunk = max(self._batch_size * session.backend.ranks.count // self._samples, 1)
         hide_progress = None if session.backend.ranks.index == 0 else True
         prompts = []
-        for start in trange(0, len(self._rows), prompts_per_chunk, desc="held out", leave=False, disable=hide_progress):
-            rows = self._rows[start : start + prompts_per_chunk]
+        for start in trange(0, len(self.rows), prompts_per_chunk, desc="held out", leave=False, disable=hide_progress):
+            rows = self.rows[start : start + prompts_per_chunk]
             groups = sample_held_out_groups(
-                session, rows, self._samples, self._extras.eval_temperature, self._batch_size, start
+                session, rows, self._samples, self.settings.eval_temperature, self._batch_size, start
             )
             prompts += [
                 [_ScoredSample(rollout.correct, rollout.reward, rollout.rewards) for rollout in group.rollouts]
@@ -113,9 +164,9 @@ class Evaluation:
 
     def _column(self, name: str) -> list[Any]:
         """Return the values of a column in `eval_by`."""
-        if name not in self._rows[0]:
-            raise UsageError("eval_by: " + describe_unknown("column", name, self._rows[0]))
-        values = [row[name] for row in self._rows]
+        if name not in self.rows[0]:
+            raise UsageError("eval_by: " + describe_unknown("column", name, self.rows[0]))
+        values = [row[name] for row in self.rows]
         if (count := len(set(map(str, values)))) > _MAX_BREAKDOWN_VALUES:
             raise UsageError(
                 f"eval_by: {name!r} has {count} values. Name a column with at most {_MAX_BREAKDOWN_VALUES}."
@@ -126,10 +177,10 @@ class Evaluation:
         """Return a digest of the tasks and of how they are judged. Accuracies are comparable if their digests match."""
         reward = aggregator.correctness_reward
         facts = [
-            [_task_identity(row) for row in self._rows],
-            [row.get("answer") for row in self._rows],
+            [_task_identity(row) for row in self.rows],
+            [row.get("answer") for row in self.rows],
             reward,
-            self._extras.correct_threshold,
+            self.settings.correct_threshold,
             self._temperature,
         ]
         if arguments := self._get_reward_arguments(reward, aggregator):
@@ -146,6 +197,18 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         print_table(*statistics.reward_table(summary))
         for note in statistics.reward_table_notes(summary):
             print(note)
+
+
+def print_held_out_change(first: Mapping[str, Any], last: Mapping[str, Any]) -> None:
+    """Print the last evaluation, and how pass@1 and any graded reward have changed since the first."""
+    print_summary(last)
+    before, after = (summary["overall"].get("pass@1", {"mean": 0})["mean"] for summary in (first, last))
+    print(f"Held-out pass@1: {before:.3f} at step {first['step']}, {after:.3f} after training")
+    start, end = (statistics.scored_rewards(summary).get(statistics.TOTAL_REWARD) for summary in (first, last))
+    if start and end and any(map(statistics.has_graded_reward, (first, last))):
+        before, after = start["overall"]["mean"], end["overall"]["mean"]
+        places = statistics.decimal_places(before, after)
+        print(f"Held-out mean reward: {before:.{places}f} at step {first['step']}, {after:.{places}f} after training")
 
 
 def _task_identity(row: Mapping[str, Any]) -> Any:
