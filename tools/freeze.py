@@ -72,6 +72,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "single": {"plugins": ["a-star-po"], "num_generations": 1, "per_device_train_batch_size": 4},
     "depo": {"plugins": [{"depo": {"decay": 0.4}}]},
     "sdpo": {"plugins": [{"sdpo": {"solution_template": "{solution}", "top_k": 20, "rate": 0.5}}]},
+    "partial": {"plugins": ["partial-rollouts"], "max_completion_length": 40},
     "episodes": {
         "model_name_or_path": "caller",
         "environment_factory": "trl_ext.testing:Tally",

@@ -13,6 +13,7 @@ PARTS = {
     "running-sums": parts.running_sums,
     "follow-ups": parts.follow_ups,
     "defaults": defaults.blocks,
+    "partial-rollouts": parts.partial_rollouts,
     "agent-tuning": parts.agent_tuning,
     "agents": parts.agents,
 }

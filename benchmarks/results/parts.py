@@ -87,6 +87,14 @@ def agents(jobs: int) -> dict[str, str]:
     return {"agents": _comparison(compare_arms(run_comparison(plans, ROOT / "agents", jobs)))}
 
 
+def partial_rollouts(jobs: int) -> dict[str, str]:
+    """On the task whose completions differ most in length."""
+    routes = loader.read_recipe("routes-text") | protocol.PARTIAL_ROLLOUTS_KEYS
+    recipes = {PLAIN: routes, "partial-rollouts": routes | {"plugins": ["partial-rollouts"]}}
+    plans = [ArmPlan(name, values, protocol.SEEDS[:3]) for name, values in recipes.items()]
+    return {"partial-rollouts": _comparison(compare_arms(run_comparison(plans, ROOT / "partial-rollouts", jobs)))}
+
+
 def _agent_recipes() -> dict[str, dict[str, Any]]:
     """Plain GRPO and each turn-credit plugin, on the task `routes`."""
     routes = loader.read_recipe("routes") | {"eval_every": 10}

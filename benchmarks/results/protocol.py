@@ -171,5 +171,8 @@ FOLLOW_UPS: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
 ]
 """(plugin, options, recipe keys) that test why a mechanism did not show. Chosen afterwards; run on four other seeds."""
 
+PARTIAL_ROLLOUTS_KEYS = {"learning_rate": 1e-3}
+"""The best rate for plain GRPO on the recipe `routes-text`."""
+
 AGENT_PLUGINS = ("gigpo", "mt-grpo", "flow-grpo", "refuel")
 AGENT_RATES, AGENT_TUNING_SEEDS, AGENT_SEEDS = (5e-4, 1e-3, 2e-3), range(101, 103), range(1, 7)

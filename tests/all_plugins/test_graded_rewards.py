@@ -48,6 +48,7 @@ def pytest_generate_tests(metafunc):
             (name, kind)
             for i, name in enumerate(installed_plugins().names)
             for kind in (kinds if every else [kinds[i % 4]])
+            if name != "partial-rollouts"  # it reads no reward, and its sampler cannot follow a script
         ]
         metafunc.parametrize(("name", "kind"), cases)
 

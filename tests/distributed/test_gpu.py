@@ -6,7 +6,7 @@ from peft import LoraConfig
 
 from tests.helpers.taught_plugins import Distils, Revisits
 from trl_ext import MovingAverage, kernels
-from trl_ext.testing import make_trainer, relative_error, tiny_model, weight_update
+from trl_ext.testing import make_trainer, relative_error, tiny_model, tiny_tokenizer, weight_update
 
 pytestmark = [
     pytest.mark.filterwarnings("error:The Triton kernel", "error:Variable-length FlashAttention"),
@@ -55,13 +55,15 @@ def test_every_path_passes_its_trial_and_trains(bf16):
     assert trainer.fast_paths.disabled == {}
 
 
-@pytest.mark.parametrize("k", [0, 3])
+@pytest.mark.parametrize("k", [0, len(tiny_tokenizer())])
 def test_a_moving_teacher_and_further_steps_give_in_bf16_about_the_update_of_the_cpu(k):
+    """The step is too small to reach the clip, and the top k has no border. At either, rounding makes a token jump."""
+
     def train(**settings):
         plugins = [Distils(model=MovingAverage(0.5), k=k, added=True), Revisits(when="after")]
-        return weight_update(make_trainer(ROLLOUTS, plugins=plugins, max_steps=2, learning_rate=0.003, **settings))
+        return weight_update(make_trainer(ROLLOUTS, plugins=plugins, max_steps=2, learning_rate=3e-4, **settings))
 
-    assert relative_error(train(use_cpu=not torch.cuda.is_available(), bf16=True), train()) < 0.1
+    assert relative_error(train(use_cpu=not torch.cuda.is_available(), bf16=True), train()) < 0.05
 
 
 @pytest.mark.gpu

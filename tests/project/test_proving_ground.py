@@ -41,7 +41,7 @@ def test_every_plugin_has_its_rows_in_the_results():
         return set(re.findall(pattern, text, re.MULTILINE))
 
     measured = (names("accuracy") & names("mechanisms")) | names("agents") | names("second-round", r"`(.+?)`")
-    measured |= names("defaults", r"^\| `(.+?)`")
+    measured |= names("defaults", r"^\| `(.+?)`") | names("partial-rollouts")
     assert set(installed_plugins().names) - measured == set()
 
 

@@ -1,5 +1,7 @@
 """`generate_ahead`, against the stand-in server."""
 
+import os
+import signal
 import threading
 import time
 
@@ -17,6 +19,7 @@ from trl_ext import Needs, Plugin, Request, Snapshot, UsageError
 from trl_ext.errors import ServerError
 from trl_ext.testing import Recorder, call, make_trainer, relative_error, weight_update
 from trl_ext.testing.training import run_on_two_ranks
+from trl_ext.utils.distributed import get_process_context
 
 PROMPTS = [f"p{i}" for i in range(12)]
 REPLAY = {"replay": {"min_cache_to_replay": 4, "replay_strategy": "all"}}
@@ -203,6 +206,29 @@ def test_a_resumed_run_samples_the_prompts_that_were_in_flight(server, tmp_path,
     ahead(server, plugins=[*plugins, resumed], **settings).train(resume_from_checkpoint=tmp_path / "checkpoint-4")
     assert prompt_ids(resumed.drawn) == prompt_ids(whole.drawn)[4:]
     assert prompt_ids(resumed.trained) == prompt_ids(whole.trained)[4:]
+
+
+def train_until_killed(folder):
+    class Kills(Plugin):
+        def start_update(self, run):
+            if run.step == 3:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with standing_in() as server:
+        server.script = mixed
+        ahead(server, plugins=[Kills()], max_steps=5, **saving(folder)).train()
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_without_losing_a_prompt(server, tmp_path):
+    process = get_process_context(["trl_ext.testing"]).Process(target=train_until_killed, args=(tmp_path,))
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    server.script, whole, resumed = mixed, Recorder(), Recorder()
+    ahead(server, plugins=[whole], max_steps=5, shuffle_dataset=True).train()
+    ahead(server, plugins=[resumed], max_steps=5, **saving(tmp_path)).train(resume_from_checkpoint=True)
+    assert prompt_ids(resumed.trained) == prompt_ids(whole.trained)[2:]
 
 
 class Counts(Plugin):

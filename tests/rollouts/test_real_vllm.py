@@ -114,6 +114,8 @@ def served(folder, patch):
     command += [f"--port={port}", f"--max-model-len={CONTEXT}", "--logprobs-mode=processed_logprobs"]
     command += [
         "--enforce-eager",
+        "--return-sampling-mask",
+        "--enable-scale-out",
         "--gpu-memory-utilization=0.3",
         *(f"--{key}={value}" for key, value in ENGINE.items()),
     ]

@@ -56,7 +56,8 @@ def test_each_request_has_its_own_temperature(engines):
 
 def test_an_engine_that_two_ranks_share_gets_the_budgets_of_both():
     engine = Engine(None, 4)
-    colocated = ColocatedVllm(SimpleNamespace(llm=engine, tensor_parallel_size=2), SimpleNamespace(index=3, count=4))
+    generation = SimpleNamespace(llm=engine, tensor_parallel_size=2, return_sampling_mask=False)
+    colocated = ColocatedVllm(generation, SimpleNamespace(index=3, count=4))
     with colocated.use_sampling_options([SamplingOptions(budget) for budget in [1, 2, 3, 4, 5, 6, 7, None]]):
         engine.generate([{"prompt_token_ids": [5]}] * 4, sampling_params=Params(max_tokens=9), use_tqdm=False)
     assert [budget for _, budget in engine.asked] == [5, 6, 7, 9]
@@ -102,9 +103,9 @@ def test_skipped_requests_count_in_no_denominator(engines, plugins, loss_type):
     assert relative_error(skipping, update([Recorder()], **settings)) < 1e-5
 
 
-def test_without_vllm_check_names_the_extra(recipe, capsys):
+def test_without_vllm_train_names_the_extra(recipe, capsys):
     with mock.patch("trl_ext.jobs.model.find_spec", return_value=None):
-        assert main(["check", recipe(IN_A_RECIPE)]) != 0
+        assert main(["train", recipe(IN_A_RECIPE)]) != 0
     assert "pip install 'trl-ext[vllm]'" in capsys.readouterr().err
 
 

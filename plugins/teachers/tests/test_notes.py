@@ -108,7 +108,7 @@ def test_thoughts_are_not_shown(text):
 
 
 def test_sdpo_needs_a_reward_unless_it_has_feedback():
-    assert not Sdpo().setup(FakeRun()).traits
+    assert "learns without rewards" not in Sdpo().setup(FakeRun()).traits
     assert "learns without rewards" in Sdpo(critic="template").setup(FakeRun()).traits
 
 

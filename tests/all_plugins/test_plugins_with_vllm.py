@@ -1,0 +1,33 @@
+"""Every plugin works with a vLLM server under `top_k` and `top_p`, with the correction on, and a batch ahead."""
+
+import zlib
+
+import pytest
+
+from tests.helpers.plugin_options import EVERY_THIRD, OPTIONS, ROOMY
+from tests.helpers.vllm_formula import TRUNCATED
+from tests.helpers.vllm_server import vllm_server  # noqa: F401 (the fixture `server`)
+from trl_ext import UsageError
+from trl_ext.testing import relative_error, weight_update
+from trl_ext.testing.short_runs import make_short_run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EVERY_THIRD)
+def test_an_exact_server_and_a_policy_that_barely_moves_need_no_correction(server, name):
+    """So a run gives the update of one whose correction is held at 1, whichever rollouts the plugin trains on."""
+
+    def update(**settings):
+        usual = {"max_steps": 6, "learning_rate": 1e-4} | ROOMY.get(name, {}) | TRUNCATED | server.settings
+        return weight_update(make_short_run([{name: OPTIONS.get(name)}], **usual, **settings))
+
+    server.script = lambda prompt, sample: str(zlib.crc32(f"{prompt}{sample}".encode()))[-1 - sample % 3 :]
+    if name == "partial-rollouts":
+        with pytest.raises(UsageError, match="only trl-ext's own sampler"):
+            update()
+        return
+    held_at_one = {f"vllm_importance_sampling_clip_{end}": 1 + 1e-6 * (end == "max") for end in ("min", "max")}
+    expected = update(vllm_importance_sampling_mode="sequence_truncate", **held_at_one)
+    assert expected.any()
+    assert relative_error(update(), expected) < 1e-3
+    assert relative_error(update(generate_ahead=True), expected) < 0.02
