@@ -40,7 +40,7 @@ test-stacks: $(DEEPSPEED)/.installed
 	$(WITH_DEEPSPEED) $(BIN)/python -m pytest -q --stacks -m stacks tests/distributed tests/fast/test_head.py $(ARGS)
 
 test-vllm: setup
-	$(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/rollouts/test_real_vllm.py
+	PYTHONPATH=$(CURDIR)/tests/helpers/real_vllm $(or $(VLLM_PYTHON),$(BIN)/python) -m pytest -q tests/rollouts/test_real_vllm.py
 
 # Try another minor version of TRL, as in TRL=1.22, or else the newest. It gets a folder of its own, ahead of .venv.
 TESTS ?= tests/training tests/rollouts plugins

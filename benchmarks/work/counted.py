@@ -37,5 +37,8 @@ def run(_):
     ]
     table(
         ["measure", "trl-ext", "limit", "TRL"],
-        [[name, f"{ours:.3g}", limit, f"{stock:.3g}" if stock else ""] for name, ours, limit, stock in lines],
+        [
+            [name, f"{ours:.3g}", limit and f"{limit:.3g}", f"{stock:.3g}" if stock else ""]
+            for name, ours, limit, stock in lines
+        ],
     )

@@ -18,10 +18,10 @@ def test_an_exact_server_and_a_policy_that_barely_moves_need_no_correction(serve
     """So a run gives the update of one whose correction is held at 1, whichever rollouts the plugin trains on."""
 
     def update(**settings):
-        usual = {"max_steps": 6, "learning_rate": 1e-4} | ROOMY.get(name, {}) | TRUNCATED | server.settings
+        usual = {"max_steps": 6, "learning_rate": 3e-5} | ROOMY.get(name, {}) | TRUNCATED | server.settings
         return weight_update(make_short_run([{name: OPTIONS.get(name)}], **usual, **settings))
 
-    server.script = lambda prompt, sample: str(zlib.crc32(f"{prompt}{sample}".encode()))[-1 - sample % 3 :]
+    server.script = lambda prompt, sample: str(zlib.crc32(f"{prompt}{sample}".encode()))[sample % 3 : 3]
     if name == "partial-rollouts":
         with pytest.raises(UsageError, match="only trl-ext's own sampler"):
             update()

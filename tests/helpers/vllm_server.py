@@ -41,7 +41,9 @@ class Behaviour:
         """Added to its model's true log-probs. They are at the request's temperature only if `mode` says so."""
         self.first = None
         """If set, the log-prob that it reports for each first token."""
-        self.mode, self.offers_candidates = "processed_logprobs", True
+        self.mode = "processed_logprobs"
+        self.offers_candidates, self.trainer_has_top_k = None, False
+        """Whether it has `--return-sampling-mask`. With None, it has if the newest trainer sets `top_k`."""
         self.longest, self.context = None, 2048
         """Like older vLLMs, it refuses a `max_tokens` that passes `context`."""
         self.enable_lora = False
@@ -68,7 +70,7 @@ class Behaviour:
                 adapter = PeftModel.from_pretrained(tiny_model(), request.body["lora_path"])
             self.models[request.body["lora_name"]] = adapter
         config = {
-            "model_config": {"logprobs_mode": self.mode, "return_sampling_mask": self.offers_candidates},
+            "model_config": {"logprobs_mode": self.mode, "return_sampling_mask": self._returns_candidates()},
             "parallel_config": {"data_parallel_size": 1},
             "lora_config": {"max_lora_rank": 8, "max_loras": 2} if self.enable_lora else None,
         }
@@ -78,7 +80,12 @@ class Behaviour:
         self.events.append("weights")
         assert not self.model.load_state_dict(dict(named), strict=False).unexpected_keys  # a tied head is not sent
 
+    def _returns_candidates(self):
+        return self.trainer_has_top_k if self.offers_candidates is None else self.offers_candidates
+
     def _complete(self, body):
+        if self._returns_candidates() and min(body["temperature"], body["top_k"]) <= 0:
+            return 400, {"error": "candidate sets need a temperature and a top_k above 0"}
         if answer := self.before_sampling():
             return answer
         with self._lock, torch.no_grad():
@@ -132,6 +139,10 @@ def standing_in(model=None, tokenizer=None):
     def is_available(min_version=None):
         return min_version in (None, "0.28.0")  # the first with candidate sets
 
+    def start_generation(*args, **settings):
+        server.trainer_has_top_k = (settings | settings["generation_kwargs"])["top_k"] > 0
+        return vllm_generation.VLLMGeneration(*args, **settings)
+
     transfer = {
         "init_communicator": lambda *_, **__: None,
         "update_named_params": lambda _, __, named: server.load_weights(named),
@@ -140,6 +151,7 @@ def standing_in(model=None, tokenizer=None):
         mock.patch.object(vllm_client, "is_vllm_available", is_available),
         mock.patch.object(vllm_generation, "is_vllm_available", is_available),
         mock.patch("trl.trainer.grpo_trainer.is_vllm_available", is_available),
+        mock.patch("trl.trainer.grpo_trainer.VLLMGeneration", start_generation),
         mock.patch("trl_ext.jobs.model.find_spec", return_value=True),
         mock.patch.multiple(vllm_client.VLLMClient, **transfer),
         serving(server.respond) as http_server,

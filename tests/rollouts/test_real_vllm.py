@@ -1,7 +1,7 @@
 """Training with a real vLLM, in colocate mode and against a server on loopback. Run it with `make test-vllm`.
 
 Each mode starts vLLM once. TRL sends weights to a server through NCCL, which needs two GPUs, so here the server reads
-them from a file. That, and the one change that a CPU needs, are in `vllm_worker.py`.
+them from a file. That, and the changes that a CPU needs, are in `tests/helpers/real_vllm/`.
 """
 
 import functools
@@ -12,7 +12,6 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
@@ -52,11 +51,12 @@ def new_model():
     return tiny_model(head_dim=32)  # the smallest head that vLLM's attention takes
 
 
-@pytest.fixture(scope="module", params=["server", "colocate"])
+@pytest.fixture(scope="module", params=["server", "colocate", "server, truncated", "colocate, truncated"])
 def train(request, tmp_path_factory):
-    """`make_trainer`, on this mode's vLLM."""
-    if not any("test_real_vllm" in argument for argument in request.config.args):
+    """`make_trainer`, on this mode's vLLM. One that returns candidate sets takes only truncated sampling."""
+    if not importlib.util.find_spec("vllm_worker"):
         pytest.skip("vLLM changes the process that it runs in, so this file runs alone: make test-vllm")
+    mode, filters = request.param.split(",")[0], TRUNCATED if "truncated" in request.param else {}
     folder = tmp_path_factory.mktemp("model")
     new_model().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
@@ -64,16 +64,14 @@ def train(request, tmp_path_factory):
     def trainer(prompts, **settings):
         model = new_model()
         model.name_or_path = model.config.name_or_path = str(folder)
-        usual = {"use_vllm": True, "vllm_mode": request.param, "temperature": TEMPERATURE, "reward_funcs": reward}
-        return make_trainer(prompts, model=model, **usual | own | settings)
+        usual = {"use_vllm": True, "vllm_mode": mode, "temperature": TEMPERATURE, "reward_funcs": reward}
+        return make_trainer(prompts, model=model, **usual | filters | own | settings)
 
-    trainer.mode = request.param
+    trainer.mode, trainer.filters = mode, filters
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ENVIRONMENT.items():
             patch.setenv(name, value)
-        patch.syspath_prepend(Path(__file__).parents[1] / "helpers")
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "helpers"), prepend=os.pathsep)
-        with served(folder, patch) if request.param == "server" else colocated(patch) as own:
+        with served(folder, patch, bool(filters)) if mode == "server" else colocated(patch) as own:
             yield trainer
 
 
@@ -94,7 +92,7 @@ def colocated(patch):
 
 
 @contextmanager
-def served(folder, patch):
+def served(folder, patch, returns_candidates):
     from safetensors.torch import save_file
     from trl.generation.vllm_client import VLLMClient
 
@@ -114,8 +112,7 @@ def served(folder, patch):
     command += [f"--port={port}", f"--max-model-len={CONTEXT}", "--logprobs-mode=processed_logprobs"]
     command += [
         "--enforce-eager",
-        "--return-sampling-mask",
-        "--enable-scale-out",
+        *["--return-sampling-mask", "--enable-scale-out"] * returns_candidates,
         "--gpu-memory-utilization=0.3",
         *(f"--{key}={value}" for key, value in ENGINE.items()),
     ]
@@ -161,6 +158,8 @@ def plain_loss(policy, groups):
 
 def test_the_update_is_the_formula_on_the_rows_that_vllm_sampled(train, with_columns):
     """The formula has no correction. So vLLM's log-probs must be the trainer's, also after the weights have moved."""
+    if train.filters:
+        pytest.skip("this formula has no candidate sets")
     prompts, recorder = [f"{i}+{i}=" for i in range(40)], Recorder()
     plugins = ["dynamic-sampling", {"critique": {"template": "{question} {response} {critique}"}}, "rlep", recorder]
     trainer = train(with_columns(prompts, solution=["1234"] * 40), plugins=plugins, max_steps=4)
@@ -178,16 +177,15 @@ def test_the_update_is_the_formula_on_the_rows_that_vllm_sampled(train, with_col
 
 
 @pytest.mark.parametrize("generate_ahead", [False, True])
-@pytest.mark.parametrize("filters", [{}, TRUNCATED], ids=["whole", "truncated"])
-def test_under_truncation_and_a_batch_ahead_the_update_is_the_formula(train, with_columns, filters, generate_ahead):
+def test_under_truncation_and_a_batch_ahead_the_update_is_the_formula(train, with_columns, generate_ahead):
     """The formula finds the candidate sets, and the sampler's log-probs, from its own copies of the policy."""
     if generate_ahead and train.mode == "colocate":
         pytest.skip("only a server can generate ahead")
     prompts, recorder = [f"{i}+{i}=" for i in range(4)], Recorder()
     plugins = ["dynamic-sampling", "rlep", {"replay": {"min_cache_to_replay": 4, "replay_strategy": "all"}}, recorder]
     data = with_columns(prompts, solution=["1234"] * 4)
-    update = weight_update(train(data, plugins=plugins, max_steps=4, generate_ahead=generate_ahead, **filters))
-    formula = Formula(new_model(), TEMPERATURE, prompts_ahead=2 * generate_ahead, **filters)
+    update = weight_update(train(data, plugins=plugins, max_steps=4, generate_ahead=generate_ahead))
+    formula = Formula(new_model(), TEMPERATURE, prompts_ahead=2 * generate_ahead, **train.filters)
     error = relative_error(update, formula.update(recorder))
     print(f"relative error: {error:.1e}")
     assert error < 1e-4
@@ -195,14 +193,14 @@ def test_under_truncation_and_a_batch_ahead_the_update_is_the_formula(train, wit
     assert max(map(len, recorder.drawn)) > 2
 
 
-def generated(train, requests):
+def generated(train, requests, **settings):
     rollouts, never_ends = [], {"logit_bias": {tiny_tokenizer().eos_token_id: -100}}
 
     class Asks(Plugin):
         def end_step(self, run):
             rollouts.extend(run.generate(requests))
 
-    train(["a", "b"], plugins=[Asks()], generation_kwargs=never_ends).train()
+    train(["a", "b"], plugins=[Asks()], generation_kwargs=never_ends, **settings).train()
     return rollouts
 
 
@@ -212,7 +210,16 @@ def test_each_request_has_its_budget_is_cut_at_the_context_or_is_skipped(train):
     assert [sum(row.mask) for row in rows] == [3, 30, 4, 1, 0]
 
 
+def test_a_request_at_temperature_0_gets_the_likeliest_tokens(train):
+    (row,) = generated(train, [Request("a", max_tokens=5, temperature=0)], learning_rate=0.0)
+    logits = new_model()(torch.tensor([row.prompt_ids + row.completion_ids])).logits[0, len(row.prompt_ids) - 1 : -1]
+    logits[:, tiny_tokenizer().eos_token_id] -= 100
+    assert list(row.completion_ids) == logits.argmax(dim=1).tolist()
+
+
 def test_a_call_may_hold_more_prompts_than_a_server_takes_at_once(train):
+    if train.filters:
+        pytest.skip("TRL then sends each prompt by itself")
     vllm = train(["a", "b"], plugins=[Recorder()]).vllm_generation
     prompts = [[3 + i // 100, 3 + i % 100] for i in range(1025)]
     vllm.max_completion_length = 1

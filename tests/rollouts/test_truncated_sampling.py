@@ -10,7 +10,16 @@ from tests.helpers.vllm_server import SCRIPT, vllm_server  # noqa: F401 (the fix
 from trl_ext import Needs, Plugin, Request, UsageError
 from trl_ext.backend import trl_api
 from trl_ext.recipe import schema
-from trl_ext.testing import PlainPolicy, Recorder, call, make_trainer, relative_error, standardise, weight_update
+from trl_ext.testing import (
+    PlainPolicy,
+    Recorder,
+    call,
+    make_trainer,
+    relative_error,
+    standardise,
+    tiny_model,
+    weight_update,
+)
 
 
 @pytest.mark.parametrize(
@@ -137,3 +146,20 @@ def test_where_trl_refuses_a_setting_its_message_gives_one_that_works(server):
     trainer = make_trainer(list(SCRIPT), plugins=["rloo"], top_p=0.95, top_k=50, **server.settings)
     assert weight_update(trainer).any()
     assert trainer.args.vllm_importance_sampling_correction
+
+
+def test_a_server_that_returns_candidate_sets_needs_top_k(server):
+    server.offers_candidates = True
+    with pytest.raises(UsageError, match="Set top_k, such as to 512, or start the server without"):
+        make_trainer(["a", "bb"], **server.settings)
+
+
+def test_such_a_server_takes_a_greedy_request(server):
+    class Asks(Plugin):
+        def end_step(self, run):
+            rows.extend(run.generate([Request("a", max_tokens=4, temperature=0)]))
+
+    server.script, rows = None, []
+    make_trainer(["a", "bb"], plugins=[Asks()], **TRUNCATED, **server.settings).train()
+    logits = tiny_model()(torch.tensor([rows[0].prompt_ids + rows[0].completion_ids])).logits[0]
+    assert list(rows[0].completion_ids) == logits[len(rows[0].prompt_ids) - 1 : -1].argmax(dim=1).tolist()

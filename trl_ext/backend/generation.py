@@ -241,6 +241,11 @@ class TrlGeneration:
     def _set_up_vllm_logps(self, vllm: ColocatedVllm | VllmServer) -> str | None:
         """Ask vLLM for candidate sets if they are needed, and return why its log-probs are unusable, or None."""
         trainer, args = self._trainer, self._trainer.args
+        if vllm.offers_candidates and not vllm_logps.can_return_candidates(args) and trainer.rollout_func is None:
+            raise UsageError(
+                "A vLLM that returns candidate sets refuses every request without top_k. Set top_k, such as to 512, or "
+                "start the server without `--return-sampling-mask`."
+            )
         trainer.vllm_generation.return_sampling_mask = has_candidates = bool(
             (args.vllm_importance_sampling_correction or trainer.generate_ahead)
             and vllm_logps.can_return_candidates(args)

@@ -22,6 +22,8 @@ from trl_ext.utils.patching import patch_attributes
 
 _MAX_PROMPTS_PER_REQUEST = 1024
 """vLLM's default for VLLM_MAX_COMPLETION_PROMPTS."""
+_GREEDY_BY_TOP_K = {"temperature": 1.0, "top_k": 1}
+"""Replaces a temperature of 0, which a vLLM that returns candidate sets refuses."""
 
 
 class CallAhead(NamedTuple):
@@ -57,6 +59,9 @@ class ColocatedVllm:
                 params.max_tokens = _min_limit(sampling_params.max_tokens, max_tokens)
                 if temperature is not None:
                     params.temperature = temperature
+                if temperature == 0 and self.offers_candidates:
+                    for name, value in _GREEDY_BY_TOP_K.items():
+                        setattr(params, name, value)
                 all_params.append(params)
             return generate(prompts, sampling_params=all_params, **settings)
 
@@ -188,8 +193,9 @@ class VllmServer:
         """Send a call's requests all at once, so that the server batches them."""
         if not requests:
             return dict(self._send_request(**arguments))
+        all_arguments = [_request_arguments(arguments, *request, self.offers_candidates) for request in requests]
         with ThreadPoolExecutor(min(len(requests), MAX_CONNECTIONS)) as pool:
-            replies = list(pool.map(lambda part: self._send_request(**_request_arguments(arguments, *part)), requests))
+            replies = list(pool.map(lambda own: self._send_request(**own), all_arguments))
         return _merge_replies(replies, [indices for indices, _ in requests])
 
     def _split_into_requests(self, arguments: dict[str, Any]) -> list[tuple[list[int], SamplingOptions]]:
@@ -238,11 +244,15 @@ def _check_adapter_can_be_sent_alone(model: Any) -> None:
     )
 
 
-def _request_arguments(arguments: dict[str, Any], indices: list[int], options: SamplingOptions) -> dict[str, Any]:
+def _request_arguments(
+    arguments: dict[str, Any], indices: list[int], options: SamplingOptions, offers_candidates: bool
+) -> dict[str, Any]:
     """Return the client's arguments for a request that holds only the prompts at these indices."""
     generation_kwargs = dict(arguments["generation_kwargs"] or {})  # these override the client's other arguments
     generation_kwargs.pop("max_tokens", None)
-    if options.temperature is not None:
+    if options.temperature == 0 and offers_candidates:
+        generation_kwargs |= _GREEDY_BY_TOP_K
+    elif options.temperature is not None:
         generation_kwargs["temperature"] = options.temperature
     if generation_kwargs.get("min_tokens"):  # vLLM rejects a min_tokens above max_tokens
         generation_kwargs["min_tokens"] = _min_limit(generation_kwargs["min_tokens"], options.max_tokens)

@@ -3,6 +3,7 @@
 import torch
 from safetensors.torch import load_file
 from vllm.model_executor.layers import utils
+from vllm.v1.sample.ops import topk_topp_sampler
 
 
 def multiply_plainly(layer, remove_weight):
@@ -11,6 +12,7 @@ def multiply_plainly(layer, remove_weight):
 
 
 utils.dispatch_cpu_unquantized_gemm = multiply_plainly
+topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that one kernel, so vLLM's PyTorch version does
 
 
 class Extension:
