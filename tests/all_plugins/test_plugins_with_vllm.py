@@ -4,16 +4,21 @@ import zlib
 
 import pytest
 
-from tests.helpers.plugin_options import EVERY_THIRD, OPTIONS, ROOMY
+from tests.helpers.plugin_options import NAMES, OPTIONS, ROOMY
 from tests.helpers.vllm_formula import TRUNCATED
 from tests.helpers.vllm_server import vllm_server  # noqa: F401 (the fixture `server`)
 from trl_ext import UsageError
 from trl_ext.testing import relative_error, weight_update
 from trl_ext.testing.short_runs import make_short_run
 
+ALWAYS = {"critique", "dppo", "luffy", "remix", "sdpo", "tba"}
+"""Some that inject, replay or have a loss of their own. `--all` adds the others."""
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EVERY_THIRD)
+@pytest.mark.parametrize(
+    "name", [name if name in ALWAYS else pytest.param(name, marks=pytest.mark.long) for name in NAMES]
+)
 def test_an_exact_server_and_a_policy_that_barely_moves_need_no_correction(server, name):
     """So a run gives the update of one whose correction is held at 1, whichever rollouts the plugin trains on."""
 

@@ -128,6 +128,14 @@ def test_no_stage_starts_once_the_time_is_spent(path):
     assert not path.with_name("token").exists()
 
 
+@pytest.mark.slow
+def test_the_kernels_stage_can_call_every_kernel(path):
+    from benchmarks.speed.gpu import kernels, workload
+
+    kernels.run(workload.TINY, started(path, "kernels"))
+    assert "comparisons" in row(path, "kernels")["from"]
+
+
 def test_the_tests_stage_finds_the_files_that_need_a_gpu():
     files = list_files()
     assert {"tests/fast/test_captured_steps.py", "tests/distributed/test_gpu_plugins.py"} < set(files)

@@ -197,7 +197,11 @@ def saving(folder):
     return {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 2, "shuffle_dataset": True}
 
 
-@pytest.mark.parametrize("plugins", [[], ["dynamic-sampling"], ["vade"], ["remix"], ["depo"]], ids=str)
+@pytest.mark.parametrize(
+    "plugins",
+    [[], ["vade"], *(pytest.param([name], marks=pytest.mark.long) for name in ("dynamic-sampling", "remix", "depo"))],
+    ids=str,
+)
 def test_a_resumed_run_samples_the_prompts_that_were_in_flight(server, tmp_path, plugins):
     server.script = lambda prompt, sample: "no" if prompt == "p3" else mixed(prompt, sample)
     whole, resumed = Recorder(), Recorder()

@@ -12,6 +12,7 @@ from benchmarks.speed.measuring import DEVICE, DTYPE, alternate, seconds_per_cal
 from benchmarks.speed.workload import ROLLOUTS
 from trl_ext.fast.attention import AttentionOptions
 from trl_ext.fast.packing import PackedSequence, RolloutInput
+from trl_ext.kernels.page_table import PageTable
 from trl_ext.kernels.paged_attention import Pages, paged_attention
 from trl_ext.kernels.sampling import sample_tokens
 from trl_ext.testing import tiny_tokenizer
@@ -95,8 +96,8 @@ def _paged_attention(size):
         pages.resize(1 + rows * length)
         pages.pool.normal_()
         table = torch.arange(1, 1 + rows * length, dtype=torch.int32, device=DEVICE).view(rows, length)
-        lengths = table.new_full((rows,), length)
-        call = partial(paged_attention, query, key, value, pages, table, lengths, None, None, None, None)
+        table = PageTable(table, table.new_full((rows,), length))
+        call = partial(paged_attention, query, key, value, pages, table, None, None, None, None)
         yield f"paged_attention, {rows} rows of {length:,}", _both_paths(call)
 
 

@@ -69,7 +69,7 @@ def rows_of(recorder):
     return [[(g.prompt_id, row.completion_ids) for g in groups for row in g.rollouts] for groups in recorder.drawn]
 
 
-@pytest.mark.parametrize("others", [[], ["dynamic-sampling"]], ids=str)
+@pytest.mark.parametrize("others", [[], pytest.param(["dynamic-sampling"], marks=pytest.mark.long)], ids=str)
 def test_no_rollout_is_lost_or_trained_on_twice_across_a_resume(tmp_path, others):
     whole, resumed = Recorder(), Recorder()
     settings = {"output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 2, "max_steps": 6}
