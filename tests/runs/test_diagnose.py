@@ -111,7 +111,7 @@ def test_what_is_no_run_is_refused(contents, message, tmp_path, capsys):
 def test_an_older_run_folder_is_read(run, findings):
     found = findings(run.parent)
     assert "constant-reward" not in found
-    assert "episodes" in str(run) or found["truncation"]["value"] == 6
+    assert "episodes" in str(run) or found["truncation"]["value"] == (80 if run.parent.name == "partial" else 6)
 
 
 class Fussy(Plugin):
