@@ -61,6 +61,10 @@ def test_it_trains_each_row_with_the_image_of_its_prompt(name):
     rows, recorder = [row | {"image": tiny_image(i)} for i, row in enumerate(ROWS)], Recorder()
     settings = {"max_steps": 6} | LONGER.get(name, {}) | ROOMY.get(name, {})
     trainer = make_short_run([{name: (OPTIONS | ON_IMAGES).get(name)}, recorder], rows, **settings)
+    if name == "partial-rollouts":
+        with pytest.raises(UsageError, match="reads no images"):
+            trainer.train()
+        return
     update = weight_update(trainer)
     assert update.isfinite().all()
     assert update.any()

@@ -138,6 +138,8 @@ SCENARIOS = {
         "learning_rate": 0.3,  # so that the update is far larger than the rounding of the weights
     },
 }
+_SERVED_MODEL = tiny_model(tie_word_embeddings=True)
+"""Built before ZeRO 3 starts to shard every new model."""
 STOPS = {"plugins": 3, "ragged batches": 1, "moving teacher": 3}
 """The steps to resume from: in the middle of a batch, and after an empty one, before the optimiser has any state."""
 
@@ -225,7 +227,7 @@ def build(model_folder, script=None, uses_generate=False, uses_server=False, **s
         settings[key] //= int(os.environ.get("WORLD_SIZE", 1))
     until_trained = contextlib.ExitStack()
     if uses_server:
-        server = until_trained.enter_context(standing_in(tiny_model(tie_word_embeddings=True)))
+        server = until_trained.enter_context(standing_in(copy.deepcopy(_SERVED_MODEL)))
         server.script = lambda prompt, sample: "abcdef"[sample : 2 * sample + 1]
         settings |= server.settings | {"generate_ahead": True, "top_k": 20, "top_p": 0.9}
     with contextlib.chdir(model_folder):  # where the teacher is

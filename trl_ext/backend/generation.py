@@ -41,6 +41,7 @@ from trl_ext.backend.records import Completions, GenerationOutput, Images, Sampl
 from trl_ext.backend.tokenization import DecodeCache, find_context_limit
 from trl_ext.backend.trl_api import GenerateResult, TurnResult
 from trl_ext.backend.vllm import CallAhead, ColocatedVllm, VllmServer
+from trl_ext.backend.whole_weights import free_gathered_weights
 from trl_ext.errors import UsageError
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.images import find_images
@@ -237,6 +238,14 @@ class TrlGeneration:
         elif trainer.use_vllm:
             self._vllm = ColocatedVllm(trainer.vllm_generation, ranks)
         self._why_no_logps = self._vllm and self._set_up_vllm_logps(self._vllm)
+        if trainer.use_vllm:
+            generation = trainer.vllm_generation
+            generation.sync_weights = partial(self._sync_weights_from_shards, generation.sync_weights)
+
+    def _sync_weights_from_shards(self, sync_weights: Callable[[], None]) -> None:
+        """TRL expects every weight to be a shard, but FSDP 2 keeps some whole after a no-grad pass."""
+        free_gathered_weights(self._trainer)
+        sync_weights()
 
     def _set_up_vllm_logps(self, vllm: ColocatedVllm | VllmServer) -> str | None:
         """Ask vLLM for candidate sets if they are needed, and return why its log-probs are unusable, or None."""
