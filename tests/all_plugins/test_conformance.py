@@ -96,6 +96,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_a_sound_plugin_passes_and_is_left_untouched():
     plugin = Sound()
     with warnings.catch_warnings(action="error", category=UserWarning):

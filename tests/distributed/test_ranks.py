@@ -12,6 +12,7 @@ from trl_ext.testing.training import run_on_two_ranks
 SCRIPT = Path(__file__).parents[1] / "helpers" / "two_ranks.py"
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_update_of_one(tmp_path, subtests):
     first, second = run_on_two_ranks(lambda: runpy.run_path(str(SCRIPT))["on_each_rank"](tmp_path))
     one_rank = runpy.run_path(str(SCRIPT))

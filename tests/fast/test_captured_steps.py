@@ -157,6 +157,7 @@ def test_the_host_makes_at_most_three_calls_for_each_token():
     assert 1 < sampler_counts.host_calls_per_token() <= 3
 
 
+@pytest.mark.slow
 def test_the_host_waits_at_most_once_in_32_tokens():
     assert 0 < sampler_counts.waits_per_token() <= 1 / 32
 

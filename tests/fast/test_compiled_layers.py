@@ -36,6 +36,7 @@ def with_inductor(_compile_on_a_cpu, monkeypatch):
     switch_on(monkeypatch, compile_graph=None)
 
 
+@pytest.mark.slow
 def test_six_graphs_give_trls_update_with_lora_and_a_reference(capsys):
     """The self-test compiles two with gradients and two without. The passes add two for the disabled adapter."""
     settings = {"peft_config": lora(), "beta": 0.1, "num_iterations": 2, "max_steps": 4}

@@ -40,6 +40,7 @@ def test_no_choice_of_paths_does_more_than_trl(paths, prompt_tokens):
     assert max(ours.passes) <= max(stock.passes)
 
 
+@pytest.mark.slow
 def test_partial_rollouts_halve_the_decoding_steps_with_twice_as_many_rollouts_in_flight():
     plain, partial = partial_rollouts.count(), partial_rollouts.count("partial-rollouts")
     assert partial.trained_rollouts == plain.trained_rollouts

@@ -9,6 +9,7 @@ pytest.importorskip("triton")
 KERNELS = {(name, gpu) for name in ("attention_kernel", "summary_kernel", "draw_kernel") for gpu in (80, 90)}
 
 
+@pytest.mark.slow
 def test_the_usual_kernels_load_16_bytes_at_a_time():
     compiled = compile_ahead("tests.helpers.decoding_launches:launch_usual_kernels")
     assert {(kernel.name, kernel.architecture) for kernel in compiled} == KERNELS

@@ -187,6 +187,7 @@ def test_a_divergence_of_equal_models_and_of_extreme_logits(kind):
     comparison_cases.assert_extreme_logits_are_harmless(kind)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90():
     compiled = compile_ahead("tests.helpers.head_launches:launch_every_kernel")
     names = [name for name in vars(triton_ops) if name.endswith("_kernel")]

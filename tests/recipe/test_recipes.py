@@ -73,6 +73,7 @@ def test_a_launcher_key_starts_the_ranks(recipe, launcher):
     assert relative_error(weights(transformers.AutoModelForCausalLM.from_pretrained("out")), weights(tiny_model())) > 0
 
 
+@pytest.mark.slow
 def test_a_stock_trl_config_gives_the_weights_that_trl_gives(recipe, tmp_path):
     recipe()
     (tmp_path / "stock").mkdir()

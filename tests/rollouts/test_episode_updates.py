@@ -33,6 +33,7 @@ def test_rloo_gives_its_formulas_update(kind):
     assert relative_error(weight_update(trainer_for(kind, plugins=["rloo"])), rloo_update(kind)) < 1e-4
 
 
+@pytest.mark.slow
 def test_both_hold_on_two_ranks():
     def updates():
         runs = {"trl": {"trainer_class": trl.GRPOTrainer}, "nothing": {"plugins": [Nothing()]}}
