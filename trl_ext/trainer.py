@@ -98,14 +98,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         # First, make every check that needs no weights, since loading them can take minutes.
         trl_api.check_trl_methods()
         tools.check_tool_timeout(tool_timeout)
-        eval_keys: dict[str, Any] = {
-            "eval_accuracy": eval_accuracy,
-            "eval_every": eval_every,
-            "eval_samples": eval_samples,
-        }
-        eval_keys |= {"eval_k": eval_k, "eval_temperature": eval_temperature, "eval_by": eval_by}
-        eval_keys |= {"eval_limit": eval_limit, "eval_batch_size": eval_batch_size}
-        eval_settings = EvaluationSettings.from_keys(eval_keys | {"correct_threshold": correct_threshold})
+        eval_settings = EvaluationSettings.from_keys(
+            {
+                "eval_accuracy": eval_accuracy,
+                "eval_every": eval_every,
+                "eval_samples": eval_samples,
+                "eval_k": eval_k,
+                "eval_temperature": eval_temperature,
+                "eval_by": eval_by,
+                "eval_limit": eval_limit,
+                "eval_batch_size": eval_batch_size,
+                "correct_threshold": correct_threshold,
+            }
+        )
         check_trainer_arguments(args, kwargs)
         trl_call = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs)
         arguments = trl_call.arguments  # TRL's arguments by name; changing one changes what TRL is given

@@ -10,7 +10,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial, wraps
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from trl_ext.backend.loop import TrlLog
 from trl_ext.errors import UsageError
 from trl_ext.utils.patching import patch_attributes
 from trl_ext.utils.text import escape_control_tokens
+from trl_ext.utils.threads import run_on_thread
 
 T = TypeVar("T")
 Tool = Callable[..., Any]
@@ -266,17 +267,7 @@ def watch_deadline(seconds: float, name: str, interrupt: Callable[[], None] = la
 
 def _call_in_thread(seconds: float, call: Callable[[], T]) -> T:
     """Run `call` on a new thread. After `seconds`, raise `CallTimedOut` and leave it running: Python cannot stop it."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not outcome.done():
+    outcome = run_on_thread(call)
+    if not wait([outcome], seconds).done:
         raise CallTimedOut
     return outcome.result()

@@ -14,11 +14,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trl_ext.backend.records import SamplingOptions
-from trl_ext.backend.vllm_connection import MAX_CONNECTIONS, ServerConnection, run_on_thread
+from trl_ext.backend.vllm_connection import MAX_CONNECTIONS, ServerConnection
 from trl_ext.backend.weights import INITS_THAT_KEEP_BASE_WEIGHTS
 from trl_ext.errors import UsageError
 from trl_ext.utils.distributed import Ranks
 from trl_ext.utils.patching import patch_attributes
+from trl_ext.utils.threads import run_on_thread
 
 _MAX_PROMPTS_PER_REQUEST = 1024
 """vLLM's default for VLLM_MAX_COMPLETION_PROMPTS."""

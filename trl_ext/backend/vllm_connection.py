@@ -5,34 +5,19 @@ of generated tokens keeps growing.
 """
 
 import re
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter
 
 from trl_ext.errors import ServerError
+from trl_ext.utils.threads import run_on_thread
 
-T = TypeVar("T")
 MAX_CONNECTIONS = 256
 _TOKEN_COUNTERS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total.*$", re.MULTILINE)
-
-
-def run_on_thread(function: Callable[[], T]) -> Future[T]:
-    """Call the function on a thread that does not keep the process alive, as an executor's threads would."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class ServerConnection(HTTPAdapter):  # type: ignore[misc]
